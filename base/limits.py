@@ -1,0 +1,11 @@
+"""The limits past which input is refused. The manual's page on limits states each of them."""
+
+SOURCE_CHARACTERS = 4_000_000  # one model's text
+NESTING = 100  # depth of an expression, with its defs expanded
+DEF_DEPTH = 32
+IMPORT_DEPTH = 16
+EXPANDED_NODES = 2_000_000  # expression nodes of a model, with its defs expanded
+INTEGER = 2**62  # magnitude of an integer in a model
+STATES = 2**24  # labels of one axis that is a variable's type
+INSTANCES = 2**28  # variables, or instances of one factor line, in one grounding
+EXPANDED_BYTES = 2**30  # what one compressed file may unpack to

@@ -1,0 +1,112 @@
+"""What a model expects of its examples: axes, and the sizes, data and variables that lie along them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+Label = bool | int | str
+Domains = Mapping[str, tuple[Label, ...]]  # the labels collected so far for each open domain
+
+_OPERATORS = {
+    **{"+": np.add, "-": np.subtract, "*": np.multiply, "//": np.floor_divide, "%": np.mod, "**": np.power},
+    **{"min": np.minimum, "max": np.maximum},
+}
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """Integer arithmetic on sizes. An operand is an integer, a size's name, or more arithmetic."""
+
+    operator: str
+    left: Extent
+    right: Extent
+
+
+Extent = int | str | Arithmetic
+
+
+def value_of(extent: Extent, sizes: Mapping[str, Any]) -> Any:
+    """An integer, or an array of them where the sizes are arrays over examples."""
+    if isinstance(extent, Arithmetic):
+        with np.errstate(all="ignore"):
+            return _OPERATORS[extent.operator](value_of(extent.left, sizes), value_of(extent.right, sizes))
+    return sizes[extent] if isinstance(extent, str) else extent
+
+
+def sizes_in(extent: Extent) -> frozenset[str]:
+    if isinstance(extent, Arithmetic):
+        return sizes_in(extent.left) | sizes_in(extent.right)
+    return frozenset([extent] if isinstance(extent, str) else [])
+
+
+def spelling(label: object) -> str:
+    """Labels match when these do."""
+    return str(label).lower() if isinstance(label, bool | np.bool_) else str(label)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """An ordered set of labels, in one of three forms.
+
+    Listed: `labels`, which are all bools, all integers or all strings (a mixed list keeps its integers as such).
+    Open: the domain named `open`, whose labels come from training data.
+    Otherwise a range: the `count` integers from `low`. The axis `n` has `count == "n"` and `low == 0`.
+    """
+
+    name: str = field(compare=False)  # as the model spells it
+    labels: tuple[Label, ...] | None = None
+    open: str | None = None
+    low: Extent = 0
+    count: Extent = 0
+    is_bool: bool = False  # (False, True) == (0, 1) in Python
+
+    @property
+    def is_range(self) -> bool:
+        return self.labels is None and self.open is None
+
+    @property
+    def sizes(self) -> frozenset[str]:
+        return sizes_in(self.low) | sizes_in(self.count)
+
+    def extent(self, sizes: Mapping[str, Any], domains: Domains) -> Any:
+        """The number of labels: an integer, or an array of them where the sizes are arrays over examples."""
+        if self.labels is not None:
+            return len(self.labels)
+        if self.open is not None:
+            return len(domains.get(self.open, ()))
+        count = value_of(self.count, sizes)
+        return max(count, 0) if isinstance(count, int) else np.maximum(count, 0)
+
+    def labels_for(self, sizes: Mapping[str, int], domains: Domains) -> tuple[Label, ...] | range:
+        """The labels, in one example."""
+        if self.labels is not None:
+            return self.labels
+        if self.open is not None:
+            return domains.get(self.open, ())
+        low = int(value_of(self.low, sizes))
+        return range(low, low + int(self.extent(sizes, domains)))
+
+
+BOOL = Axis("bool", labels=(False, True), is_bool=True)
+
+
+@dataclass(frozen=True)
+class Field:
+    """A `data` or `var` declaration. A variable's type is always an axis."""
+
+    name: str
+    role: Literal["data", "var"]
+    axes: tuple[Axis, ...]
+    type: Axis | Literal["int", "real", "text", "bag"]
+    column: str | int | None = None  # its `from`: a header, a pattern such as "day*", or a number from 1
+
+
+@dataclass(frozen=True)
+class Schema:
+    fields: Mapping[str, Field]  # in the order of declaration
+    sizes: Mapping[str, str | int | None] = field(default_factory=dict)  # each size, with its `from` column
+    group_by: str | int | None = None

@@ -1,0 +1,1 @@
+"""The algorithm library, inference drivers, learners and data readers."""

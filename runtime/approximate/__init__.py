@@ -1,0 +1,1 @@
+"""Samplers, variational methods and decoders, for models that are too wide to eliminate."""

@@ -1,0 +1,1 @@
+"""Examples from files, frames and mappings, as the batches that the compiler grounds."""

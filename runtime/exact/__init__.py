@@ -1,0 +1,1 @@
+"""Exact inference: bucket elimination over semirings, and the queries that compose from it."""
