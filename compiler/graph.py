@@ -1,0 +1,128 @@
+"""The ground factor graph, where models and algorithms meet: arrays that say how to read one vector of log tables.
+
+    score(y) = sum over v of theta[first[v] + y[v]]
+             + sum over f of scale[f] * theta[base[f] + sum over the slots s of f of stride[s] * y[var[s]]]
+
+A factor is a strided view of `theta`, so many factors may share a table, and evidence moves no number. Beliefs `mu`
+have the layout of `theta`: mu = d log Z / d theta. So `mu[first[v] + k]` is p(y[v] = k), and a shared table's entry is
+the sum of its factors' marginals, each times its scale.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fgc.base.arrays import Array, offsets, owners, runs
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A disjoint union of examples. `theta` is float64, and holds no NaN or +inf; -inf forbids a state.
+
+    Variables' own scores do not overlap each other or any factor's table. A factor has at least one slot and no
+    variable twice; if it has several slots, each has at least two states. Its scale is 1 if its table holds -inf.
+    Strides may be negative, and a table need not be contiguous.
+    """
+
+    card: Array  # int32 [variables], at least 1
+    first: Array  # int64 [variables]
+    start: Array  # int64 [factors + 1]: the slots of f are start[f]..start[f + 1] - 1
+    var: Array  # int32 [slots]
+    stride: Array  # int64 [slots]
+    base: Array  # int64 [factors]
+    scale: Array  # float64 [factors]
+    example: Array  # int32 [variables]; no factor joins two examples
+    examples: int = 1
+
+    @property
+    def variables(self) -> int:
+        return len(self.card)
+
+    @property
+    def factors(self) -> int:
+        return len(self.base)
+
+    def addresses(self, states: Array) -> Array:
+        """[..., factors]: the entry of theta that each factor reads, for states [..., variables]."""
+        if not self.factors:
+            return np.zeros((*states.shape[:-1], 0), np.int64)
+        reached: Array = np.add.reduceat(states[..., self.var] * self.stride, self.start[:-1], axis=-1)
+        return np.add(reached, self.base, out=reached)
+
+    def scores(self, theta: Array, states: Array) -> Array:
+        """[examples]: the score of one assignment of all the variables."""
+        own = np.bincount(self.example, theta[self.first + states], self.examples)
+        values = self.scale * theta[self.addresses(states)]
+        total: Array = own + np.bincount(self.example[self.var[self.start[:-1]]], values, self.examples)
+        return total.astype(np.float64)
+
+    def tally(self, mu: Array, states: Array, weights: Array) -> None:
+        """Adds to mu the gradient of `weights @ scores(theta, states)`."""
+        weight = weights[self.example]
+        mu[self.first + states] += weight
+        np.add.at(mu, self.addresses(states), self.scale * weight[self.var[self.start[:-1]]])
+
+    def condition(self, states: Array) -> Graph:
+        """With each variable whose state is not negative left only that state. Variables keep their numbers.
+
+        A state y of the result is the state `y + result.first - self.first` here.
+        """
+        fixed = states >= 0
+        if not fixed.any():
+            return self
+        chosen = np.where(fixed, states, 0)
+        card = np.where(fixed, 1, self.card).astype(np.int32)
+        return replace(self, card=card, first=self.first + chosen, base=self.addresses(chosen)).trimmed()
+
+    def trimmed(self) -> Graph:
+        """Without the slots of one-state variables, but for one in each factor that has no other."""
+        keep = self.card[self.var] > 1
+        if keep.all():
+            return self
+        kept = np.add.reduceat(keep, self.start[:-1], dtype=np.int64)
+        keep[self.start[:-1][kept == 0]] = True
+        return replace(self, start=offsets(np.maximum(kept, 1)), var=self.var[keep], stride=self.stride[keep])
+
+    def with_factors(self, chosen: Array) -> Graph:
+        """With only the factors of those numbers, in that order."""
+        arity = np.diff(self.start)[chosen]
+        slots = runs(self.start[chosen], arity)
+        views = {"base": self.base[chosen], "scale": self.scale[chosen]}
+        return replace(self, start=offsets(arity), var=self.var[slots], stride=self.stride[slots], **views)
+
+    def extended(self, start: Array, var: Array, stride: Array, base: Array, scale: Array | None = None) -> Graph:
+        """With more factors after the present ones."""
+        return replace(
+            self,
+            start=np.concatenate([self.start, start[1:] + self.start[-1]], dtype=np.int64),
+            var=np.concatenate([self.var, var], dtype=np.int32),
+            stride=np.concatenate([self.stride, stride], dtype=np.int64),
+            base=np.concatenate([self.base, base], dtype=np.int64),
+            scale=np.concatenate([self.scale, np.ones(len(base)) if scale is None else scale]),
+        ).trimmed()
+
+
+def tabular(card: Array, start: Array, scope: Array, log_values: Array) -> tuple[Graph, Array]:
+    """(graph, theta) for factors whose tables follow each other in `log_values`, the last variable changing fastest.
+
+    Factor f is over `scope[start[f]:start[f + 1]]`; one over no variable is given a one-state variable, after the rest.
+    """
+    arity = np.diff(start)
+    if (arity == 0).any():
+        scope = np.insert(scope, start[:-1][arity == 0], len(card))
+        card, arity = np.append(card, 1), np.maximum(arity, 1)
+        start = offsets(arity)
+    owner, stride, size = owners(start), np.empty(len(scope), np.int64), np.ones(len(arity), np.int64)
+    behind = start[1:][owner] - 1 - np.arange(len(scope))
+    by_place = np.argsort(behind, kind="stable")
+    for slots in np.split(by_place, np.flatnonzero(np.diff(behind[by_place])) + 1):
+        stride[slots] = size[owner[slots]]
+        size[owner[slots]] *= card[scope[slots]]
+    first = offsets(card)
+    views = (stride, offsets(size)[:-1] + first[-1], np.ones(len(arity)))
+    graph = Graph(
+        card.astype(np.int32), first[:-1], start, scope.astype(np.int32), *views, np.zeros(len(card), np.int32)
+    )
+    return graph.trimmed(), np.concatenate([np.zeros(first[-1]), log_values])

@@ -1,0 +1,41 @@
+import numpy as np
+import pytest
+
+from fgc.base import simd
+from fgc.base.jit import kernel
+
+
+@kernel
+def elementwise(x, exps, logs, mixed):
+    for at in range(0, len(x), simd.LANES):
+        lanes = simd.load_first(x, at, len(x) - at, 0)
+        simd.store_first(exps, at, len(x) - at, simd.exp(lanes))
+        simd.store_first(logs, at, len(x) - at, simd.log(simd.maximum(lanes, 0)))
+        simd.store_first(mixed, at, len(x) - at, simd.select((lanes > 1) & ~(lanes > 5), -lanes, 2 * lanes + 1))
+
+
+@pytest.mark.parametrize(("dtype", "reach", "error"), [(np.float32, 80, 4e-7), (np.float64, 700, 1e-15)])
+def test_lanes_agree_with_numpy(dtype, reach, error):
+    x = np.append(np.random.default_rng(0).uniform(-reach, reach, 1001), [0, 1, 3, -np.inf]).astype(dtype)
+    exps, logs, mixed = (np.full(len(x) + 1, 7, dtype) for _ in range(3))
+    elementwise(x, exps, logs, mixed)
+    np.testing.assert_allclose(exps[:-1], np.exp(x.astype(float)), rtol=error)
+    with np.errstate(divide="ignore"):
+        np.testing.assert_allclose(logs[:-1], np.log(np.maximum(x.astype(float), 0)), rtol=error, atol=error)
+    np.testing.assert_allclose(mixed[:-1], np.where((x > 1) & (x <= 5), -x, 2 * x + 1), rtol=error)
+    assert exps[-1] == logs[-1] == mixed[-1] == 7
+
+
+@kernel
+def across(table, indices, flag):
+    simd.prefetch(table, 0)
+    lanes = simd.gather(table, 1, simd.load(indices, 0))
+    doubled = simd.convert(simd.convert(simd.load(indices, 0), np.uint32) << 1, np.float64)
+    extremes = simd.lane_max(lanes), simd.lane_min(lanes)
+    return simd.lane_sum(lanes + doubled), extremes, simd.any_lane(lanes < 0), simd.stopped(flag)
+
+
+def test_reductions_across_lanes():
+    table, indices = np.arange(40.0) ** 2, np.arange(16, dtype=np.int8)[::-1].copy()
+    expected = (table[1:17].sum() + 240, (256.0, 1.0), False, True)
+    assert across(table, indices, np.ones(1, np.uint8)) == expected
