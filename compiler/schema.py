@@ -12,8 +12,14 @@ Label = bool | int | str
 Domains = Mapping[str, tuple[Label, ...]]  # the labels collected so far for each open domain
 
 _OPERATORS = {
-    **{"+": np.add, "-": np.subtract, "*": np.multiply, "//": np.floor_divide, "%": np.mod, "**": np.power},
-    **{"min": np.minimum, "max": np.maximum},
+    "+": np.add,
+    "-": np.subtract,
+    "*": np.multiply,
+    "//": np.floor_divide,
+    "%": np.mod,
+    "**": np.power,
+    "min": np.minimum,
+    "max": np.maximum,
 }
 
 

@@ -1,0 +1,1 @@
+"""What can be read off a ground graph before any inference: components, orderings, colourings, ruled-out states."""

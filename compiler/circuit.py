@@ -1,0 +1,69 @@
+"""Global factors on the ground: an arithmetic circuit whose leaves are small tables over the variables.
+
+    score(y) += sum over the terms t of value[factor[t]] * (theta[value[address[t]]] if address[t] >= 0 else 1)
+    score(y) = -inf unless value[r] != 0 for every r in `required`
+
+So a circuit is linear in `theta`, as a graph is, and its beliefs add to the same `mu`. Truth values are 0 and 1.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+from fgc.base.arrays import Array
+from fgc.base.errors import Span
+from fgc.compiler.graph import Graph
+
+
+class Gate(IntEnum):
+    """What a node computes from its children a, b, c, ... Arithmetic is float64, with Python's `//` and `%`."""
+
+    LEAF = 0  # values[the address that factor number `constant` of `leaves` reads]
+    CONSTANT = 1
+    SUM = 2  # these four take one child or more; `all` and `any` are comparisons of a sum with 0
+    MIN = 3  # also `and`
+    MAX = 4  # also `or`
+    CLASHES = 5  # the number of children less the number of distinct values: `alldiff` is EQUAL(CLASHES, 0)
+    MULTIPLY = 6
+    DIVIDE = 7
+    FLOOR_DIVIDE = 8
+    MODULO = 9
+    POWER = 10
+    EQUAL = 11
+    LESS = 12
+    LESS_EQUAL = 13
+    NOT = 14
+    NEGATE = 15
+    ABS = 16
+    EXP = 17
+    LOG = 18
+    SQRT = 19
+    IF = 20  # b if a else c; a NaN in the other branch is harmless
+    LOOKUP = 21  # values[a], or NaN if a is NaN
+
+
+@dataclass(frozen=True, eq=False)
+class Circuit:
+    """Children come before their parents, and may have several. No node joins two examples.
+
+    A term is -inf where it forbids a state. One that is NaN or +inf in a state that nothing forbids, or whose address
+    is NaN (a subscript out of range), is a `ModelError` at `origins[term_origin[t]]`, the span of its factor.
+    """
+
+    leaves: Graph  # over the model's variables; only its factors count, as views of `values`
+    values: Array  # float64
+    gate: Array  # int8 [nodes]
+    constant: Array  # float64 [nodes]
+    start: Array  # int64 [nodes + 1]: the children of n are child[start[n]:start[n + 1]]
+    child: Array  # int32
+    example: Array  # int32 [nodes]
+    factor: Array  # int32 [terms]: a node
+    address: Array  # int32 [terms]: a node, or -1
+    required: Array  # int32: nodes
+    term_origin: Array  # int32 [terms]
+    origins: tuple[Span, ...] = ()
+
+    def condition(self, states: Array) -> Circuit:
+        """The counterpart of `Graph.condition`."""
+        return replace(self, leaves=self.leaves.condition(states))

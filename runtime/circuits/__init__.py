@@ -1,0 +1,1 @@
+"""Global factors: their values, their counter chains, and the moves that sample them."""

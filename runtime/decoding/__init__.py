@@ -1,0 +1,1 @@
+"""MAP where elimination does not fit: graph cuts and local search."""

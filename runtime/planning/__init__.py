@@ -1,0 +1,1 @@
+"""The choice of a method for each query, and the running of it."""

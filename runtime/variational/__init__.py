@@ -1,0 +1,1 @@
+"""Mean field, belief propagation and mini-buckets."""
