@@ -1,0 +1,59 @@
+"""How an answer was reached, and how far it can be trusted."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Report:
+    """A field that does not apply to the method is `None`."""
+
+    method: str
+    exact: bool
+    converged: bool = True
+    seconds: float = 0.0
+    reason: str = ""  # why this method
+    width: int | None = None  # of the elimination order
+    iterations: int | None = None
+    sweeps: int | None = None  # of each chain, after burn-in
+    chains: int | None = None
+    rhat: float | None = None  # the worst split R-hat
+    ess: float | None = None  # the least effective sample size
+    acceptance: float | None = None  # the share of proposals that accept-reject kept
+    proved: bool | None = None  # whether a MAP assignment is known to be the best
+    gap: float | None = None  # how far its score is below an upper bound
+    seed: int | None = None
+    timed_out: bool = False  # whether the clock cut the planned work short, so that the seed may not repeat it
+    doubt: str | None = None  # why it has not converged
+
+    def __str__(self) -> str:
+        parts = [self.method if self.exact and self.method == "exact" else f"{self.method} ({self._kind})"]
+        if self.width is not None:
+            parts.append(f"width {self.width}")
+        counts = {"iteration": self.iterations, "chain": self.chains, "sweep": self.sweeps}
+        parts += [f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in counts.items() if count is not None]
+        figures = {"R-hat {:.3f}": self.rhat, "ESS {:,.0f}": self.ess, "{:.2%} accepted": self.acceptance}
+        parts += [form.format(figure) for form, figure in figures.items() if figure is not None]
+        if self.proved is not None and not self.exact:
+            within = "not proved best" if self.gap is None else f"within {self.gap:.4g} of the best"
+            parts.append("proved best" if self.proved else within)
+        if self.seed is not None:
+            parts.append(f"seed {self.seed}")
+        parts.append(f"{self.seconds:.2f} s")
+        if self.timed_out:
+            parts.append("cut short by the clock")
+        if not self.converged:
+            parts.append("NOT CONVERGED")
+        return ", ".join(parts)
+
+    @property
+    def _kind(self) -> str:
+        return "exact" if self.exact else "approximate"
+
+    def as_dict(self) -> dict[str, Any]:
+        """The fields that apply, for JSON, which has no infinity: that of a stuck chain's R-hat becomes `None`."""
+        present = {name: value for name, value in asdict(self).items() if value is not None}
+        return {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in present.items()}
