@@ -1,14 +1,22 @@
-"""What every file format needs of a network: its problem, and its tables out of the logarithm."""
+"""Between a network and a problem, and what every file format needs of a network."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 
-from fgc.base.arrays import Array
-from fgc.base.errors import DataError
+from fgc.base import limits
+from fgc.base.arrays import Array, offsets
+from fgc.base.errors import DataError, LimitError
 from fgc.compiler.graph import tabular
 from fgc.compiler.network import Network
 from fgc.compiler.problem import Problem
+from fgc.compiler.schema import Label
+from fgc.runtime import tables
+
+Factor = tuple[list[int], Array]  # its variables, and its table
+Labels = tuple[tuple[Label, ...] | range, ...]
 
 _REACH = 708.0  # past it, exp overflows or loses digits
 
@@ -20,6 +28,36 @@ def cardinalities(network: Network) -> Array:
 def problem(network: Network) -> Problem:
     """Variables and factors keep their numbers. One more variable, of one state, holds any factors over none."""
     return Problem(*tabular(cardinalities(network), network.start, network.scope, network.log_values))
+
+
+def tabulate(problem: Problem, names: Sequence[str], labels: Sequence[tuple[Label, ...] | range]) -> Network:
+    """A problem of one example, with no evidence, whose first variables have those names. Any others have one state."""
+    if problem.circuit is not None:
+        raise DataError("this format holds only tables, and a global factor is never tabulated")
+    graph = tables.own_factors(problem.graph)
+    if (count := tables.sizes(graph).sum()) > limits.STATES:
+        raise LimitError(f"the model's tables have {count:,.0f} entries, and a file may hold {limits.STATES:,}")
+    start, scores = tables.values(graph, problem.theta)
+    telling = np.logical_or.reduceat(scores != 0, start[:-1]) if graph.factors else np.zeros(0, bool)
+    graph = graph.with_factors(np.flatnonzero(telling))
+    named = graph.var < len(names)
+    slots = offsets(named)[graph.start], graph.var[named].astype(np.int64)
+    return Network(tuple(names), tuple(labels), *slots, *tables.values(graph, problem.theta))
+
+
+def assemble(names: tuple[str, ...], labels: Labels, parts: list[Factor], *, bayesian: bool) -> Network:
+    start = offsets(np.array([len(scope) for scope, _ in parts], np.int64))
+    scope = np.array([variable for scope, _ in parts for variable in scope], np.int64)
+    table_start = offsets(np.array([table.size for _, table in parts], np.int64))
+    log_values = np.concatenate([np.zeros(0), *(table.ravel() for _, table in parts)])
+    return Network(names, labels, start, scope, table_start, log_values, bayesian)
+
+
+def factors(network: Network, values: Array) -> Iterator[Factor]:
+    """Each factor, with its flat part of `values`, which is laid out as `log_values` is."""
+    for f in range(len(network.start) - 1):
+        scope = network.scope[network.start[f] : network.start[f + 1]]
+        yield scope.tolist(), values[network.table_start[f] : network.table_start[f + 1]]
 
 
 def potentials(network: Network) -> Array:
