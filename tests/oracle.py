@@ -1,0 +1,537 @@
+"""The meaning of a .fg program, by brute force. It shares the parser with the product, and nothing else.
+
+Names are resolved and defs expanded, which leaves a list of factors. Every instance of every factor is then
+interpreted on every assignment, and each query is a sum or a maximum over that one table of scores.
+The program is taken to be valid: a fault in it is a plain Python exception.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+import operator
+import re
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from places import ROOT
+
+from fgc.base.errors import Source
+from fgc.grammar import syntax as s
+from fgc.grammar.parse import parse, parse_expression
+
+# Labels
+
+
+def spelling(value):
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def label(value):
+    """Labels match by spelling, so "1" is 1 and "true" is true."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, str) and re.fullmatch(r"0|-?[1-9][0-9]*", value):
+        return int(value)
+    return {"true": True, "false": False}.get(value, value)
+
+
+def bag(value):
+    """Names with real values, from a list of names or a mapping."""
+    names = Counter()
+    for name, amount in value.items() if isinstance(value, Mapping) else ((name, 1) for name in value):
+        names.update({f"{name}={amount}": 1} if isinstance(amount, str) else {name: amount})
+    return names
+
+
+def shape(text):
+    classes = ("X" if c.isupper() else "x" if c.islower() else "d" if c.isdigit() else c for c in spelling(text))
+    return "".join(c for c, _ in itertools.groupby(classes))
+
+
+FUNCTIONS = {
+    "abs": abs,
+    "min": min,
+    "max": max,
+    "exp": math.exp,
+    "sqrt": math.sqrt,
+    "log": lambda x: math.log(x) if x else -math.inf,
+    "lower": lambda text: spelling(text).lower(),
+    "prefix": lambda text, k: spelling(text)[:k],
+    "suffix": lambda text, k: spelling(text)[-k:] if k else "",
+    "drop": lambda text, k: spelling(text)[k:],
+    "shape": shape,
+}
+REDUCTIONS = {
+    "sum": sum,
+    "count": sum,
+    "all": all,
+    "any": any,
+    "min": min,
+    "max": max,
+    "alldiff": lambda terms: len(set(map(label, terms))) == len(terms),
+}
+UNARY = {"-": operator.neg, "+": operator.pos, "not": operator.not_}
+BINARY = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "**": operator.pow,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "==": lambda a, b: label(a) == label(b),
+    "!=": lambda a, b: label(a) != label(b),
+}
+
+# Resolving names. An axis is a tuple of labels, or one of these words.
+
+OPEN_AXES = ("int", "real", "text", "bag")
+BUILT_IN = {"bool": (False, True)} | {word: word for word in OPEN_AXES}
+
+
+@dataclasses.dataclass(eq=False)
+class Array:
+    """A const, size, data, var or weight. `entries` maps a tuple of labels to a value, or for a var to its cell."""
+
+    role: str
+    axes: tuple
+    entries: dict
+
+
+@dataclasses.dataclass(eq=False)
+class Index:
+    """What one `for` binds. Two loops never share one, so a def cannot capture its caller's."""
+
+    bare: bool
+    axis: object
+
+
+@dataclasses.dataclass
+class Closure:
+    definition: s.Def
+    scope: dict
+
+
+def expand(node, scope):
+    """`node` with each name replaced by what it stands for, and each call of a def by the def's body."""
+    match node:
+        case tuple():
+            return tuple(expand(item, scope) for item in node)
+        case s.Name():
+            return scope.get(node.id, node.id)  # an undeclared word is a label or a built-in function
+        case s.Literal():
+            return node
+        case s.Call() if isinstance(closure := scope.get(node.name.id), Closure):
+            names = [parameter.id for parameter in closure.definition.parameters]
+            bound = dict(zip(names, expand(node.arguments, scope), strict=True))
+            return expand(closure.definition.body, closure.scope | bound)
+        case s.Factor() | s.Reduction():
+            scope, indices = dict(scope), []
+            for loop in node.loops:
+                indices.append(Index(loop.axis is None, expand(loop.axis, scope)))
+                scope[loop.index.id] = indices[-1]
+            guard, body = expand(node.guard, scope), expand(node.body, scope)
+            for index in indices:
+                if index.bare:
+                    (index.axis,) = {axis for item, axis in subscripts((guard, body)) if item is index}
+            return dataclasses.replace(node, loops=tuple(indices), guard=guard, body=body)
+        case s.Node():
+            return type(node)(**{name: expand(part, scope) for name, part in vars(node).items()})
+    return node
+
+
+def children(node):
+    return node if isinstance(node, tuple) else tuple(vars(node).values()) if isinstance(node, s.Node) else ()
+
+
+def walk(node):
+    yield node
+    for child in children(node):
+        yield from walk(child)
+
+
+def subscripts(node):
+    """Each subscript below `node`, with the axis that it is on."""
+    for part in walk(node):
+        if isinstance(part, s.Subscript):
+            yield from zip(part.indices, part.name.axes, strict=True)
+
+
+@functools.lru_cache(maxsize=4096)
+def reads(node):
+    """The arrays and the free indices of an expression."""
+    parts = list(walk(node))
+    bound = {index for part in parts if isinstance(part, s.Reduction) for index in part.loops}
+    return {part for part in parts if isinstance(part, Array)}, {p for p in parts if isinstance(p, Index)} - bound
+
+
+def flatten(factors):
+    for item in factors:
+        yield from flatten(item) if isinstance(item, tuple) else [item]
+
+
+# Interpreting. An environment maps each index, and each cell of a variable, to its label.
+
+
+class Unassigned(Exception):
+    """The expression reads this cell, and the environment has no label for it."""
+
+
+def evaluate(node, env):
+    match node:
+        case str():
+            return node
+        case Index():
+            return env[node]
+        case Array():
+            return entry(node, (), env)
+        case s.Literal():
+            return node.value
+        case s.Subscript():
+            return entry(node.name, [evaluate(index, env) for index in node.indices], env)
+        case s.Operation(operator="and"):
+            return all(evaluate(operand, env) for operand in node.operands)
+        case s.Operation(operator="or"):
+            return any(evaluate(operand, env) for operand in node.operands)
+        case s.Operation(operator="implies"):
+            return not evaluate(node.operands[0], env) or bool(evaluate(node.operands[1], env))
+        case s.Operation():
+            function = (UNARY if len(node.operands) == 1 else BINARY)[node.operator]
+            return function(*[evaluate(operand, env) for operand in node.operands])
+        case s.Conditional():
+            return evaluate(node.then if evaluate(node.condition, env) else node.otherwise, env)
+        case s.Member():
+            return label(evaluate(node.item, env)) in labels(node.among, env)
+        case s.Call():
+            return FUNCTIONS[node.name](*[evaluate(argument, env) for argument in node.arguments])
+        case s.Reduction():
+            return REDUCTIONS[node.name.id]([evaluate(node.body, inner) for inner in instances(node, env)])
+        case s.List():
+            return [evaluate(item, env) for item in node.items]
+    raise TypeError(f"not an expression: {node}")
+
+
+def entry(array, key, env):
+    for at, item in enumerate(key):
+        if isinstance(item, Counter):
+            rows = ((amount, [*key[:at], name, *key[at + 1 :]]) for name, amount in item.items())
+            return sum(amount * entry(array, row, env) for amount, row in rows)
+    key = tuple(map(label, key))
+    if any(axis != "text" and item not in axis for item, axis in zip(key, array.axes, strict=True)):
+        raise IndexError(f"{key} is outside {array.axes}")
+    value = array.entries.get(key, 0.0)  # only a weight lacks entries
+    if array.role == "var" and value not in env:
+        raise Unassigned(value)
+    return env[value] if array.role == "var" else value
+
+
+def labels(axis, env):
+    match axis:
+        case tuple() | str():
+            return axis
+        case s.Set():
+            return tuple(label(evaluate(item, env)) for item in axis.items)
+        case s.Range():
+            return tuple(range(evaluate(axis.low, env), evaluate(axis.high, env) + 1))
+    return tuple(range(evaluate(axis, env)))
+
+
+def bindings(indices, env):
+    if not indices:
+        yield env
+        return
+    for item in labels(indices[0].axis, env):
+        yield from bindings(indices[1:], env | {indices[0]: item})
+
+
+def instances(node, env):
+    """The environments that a factor or a reduction runs over."""
+    bare = {index for index in node.loops if index.bare}
+    for inner in bindings(node.loops, env):
+        if fits(node.guard, inner, bare) and holds(node.guard, inner) and fits(node.body, inner, bare):
+            yield inner
+
+
+def holds(guard, env):
+    return guard is None or evaluate(guard, env)
+
+
+def fits(node, env, bare):
+    """Whether no subscript that moves with one of the `bare` indices is out of range."""
+    if not bare:
+        return True
+    if isinstance(node, s.Conditional):
+        return fits(node.condition, env, bare)
+    if not all(fits(child, env, bare) for child in children(node)):
+        return False
+    if isinstance(node, s.Reduction) and not any(index.bare for index in node.loops):
+        return all(fits(node.body, inner, bare) for inner in instances(node, env))
+    if isinstance(node, s.Subscript):
+        for item, axis in zip(node.indices, node.name.axes, strict=True):
+            arrays, indices = reads(item)
+            known = indices <= env.keys() and all(array.role in ("size", "const") for array in arrays)
+            if known and indices & bare and axis != "text" and label(evaluate(item, env)) not in axis:
+                return False
+    return True
+
+
+def tabulate(axes, values, convert):
+    """Nested lists, as a mapping from tuples of labels."""
+    if not axes:
+        return {(): convert(values)}
+    rows = zip(axes[0], values, strict=True)
+    return {(head, *key): value for head, row in rows for key, value in tabulate(axes[1:], row, convert).items()}
+
+
+def plain(value):
+    return value.item() if isinstance(value, np.generic | np.ndarray) else value
+
+
+class Oracle:
+    """One example of a model. `data` also takes sizes, and `domains` gives the labels of open domains.
+
+    A weight is an array or, if it has a `text` axis, a mapping from tuples with a label for every axis.
+    `evidence` maps `"y"` or `"y[0]"` to labels, sets of labels or None. An assignment maps names to arrays of labels.
+    """
+
+    def __init__(self, text, data=None, weights=None, evidence=None, domains=None, consts=None, folder=Path()):
+        self._given = {**(data or {}), **(weights or {}), **(domains or {}), **(consts or {})}
+        self._evidence = evidence or {}
+        self._position_names = {}  # for `size n from "id"`
+        self.variables = {}  # name: Array
+        self.domain = {}  # cell: labels, where a cell is (name, *subscripts)
+        self.factors = []
+        self._scope = self._run(text, folder)
+        self.cells = list(self.domain)
+        states = list(itertools.product(*(range(len(domain)) for domain in self.domain.values())))
+        self.states = np.array(states, int).reshape(len(states), len(self.cells))  # positions, [assignment, cell]
+
+    # Declarations
+
+    def _run(self, text, folder):
+        statements = parse(Source("<oracle>", text.removeprefix("\ufeff")))
+        scope = dict(BUILT_IN)
+        for node in statements:
+            match node:
+                case s.Import(module=s.Name(id=name)):
+                    scope = self._import(ROOT / "stdlib" / f"{name}.fg", scope)
+                case s.Import():
+                    scope = self._import(folder / node.module.value, scope)
+                case s.Def():
+                    scope[node.name.id] = Closure(node, dict(scope))
+                case s.Domain():
+                    axis = self._axis(node.axis, scope) if node.axis else self._given[node.name.id]
+                    scope[node.name.id] = tuple(map(label, axis))
+                case s.Size():
+                    scope[node.name.id] = self._size(node, statements)
+                case s.Const() | s.Field() | s.Weight():
+                    axes = tuple(self._axis(axis, scope) for axis in node.axes)
+                    declare = {s.Const: self._const, s.Field: self._field, s.Weight: self._weight}[type(node)]
+                    scope[node.name.id] = declare(node, axes, scope)
+                case s.Factor() | s.Call():
+                    self.factors += flatten([expand(node, scope)])
+        return scope
+
+    def _import(self, path, scope):
+        imported = self._run(path.read_text(encoding="utf-8"), path.parent)
+        return scope | {name: item for name, item in imported.items() if item is not BUILT_IN.get(name)}
+
+    def _axis(self, node, scope):
+        return labels(expand(node, scope), {})
+
+    def _size(self, node, statements):
+        name, given = node.name.id, self._given | self._evidence
+        size = Array("size", (), {})
+        if node.column and node.column.value in given:
+            self._position_names[size] = [label(item) for item in given[node.column.value]]
+            size.entries[()] = len(self._position_names[size])
+        elif name in given:
+            size.entries[()] = given[name]
+        for field in statements:
+            if isinstance(field, s.Field) and field.name.id in given:
+                for depth, axis in enumerate(field.axes):
+                    if isinstance(axis, s.Name) and axis.id == name and not size.entries:
+                        size.entries[()] = len(functools.reduce(operator.getitem, [0] * depth, given[field.name.id]))
+        return size
+
+    def _const(self, node, axes, scope):
+        values = self._given.get(node.name.id, evaluate(expand(node.value, scope), {}))
+        if not isinstance(values, list | np.ndarray):
+            return Array("const", axes, dict.fromkeys(itertools.product(*axes), values))
+        return Array("const", axes, tabulate(axes, values, plain))
+
+    def _field(self, node, axes, scope):
+        name, kind = node.name.id, self._axis(node.type, scope)
+        if node.role == "var":
+            self.variables[name] = Array("var", axes, {key: (name, *key) for key in itertools.product(*axes)})
+            self.domain |= dict.fromkeys(self.variables[name].entries.values(), kind)
+            return self.variables[name]
+        if kind in OPEN_AXES:
+            convert = {"int": int, "real": float, "text": str, "bag": bag}[kind]
+            return Array("data", axes, tabulate(axes, self._given[name], convert))
+        written = self._position_names.get(expand(node.type, scope), kind)
+        return Array("data", axes, tabulate(axes, self._given[name], lambda item: kind[written.index(label(item))]))
+
+    def _weight(self, node, axes, scope):
+        if "text" in axes:
+            entries = {tuple(map(label, key)): value for key, value in self._given.get(node.name.id, {}).items()}
+        else:
+            values = self._given.get(node.name.id, evaluate(expand(node.start, scope), {}) if node.start else 0.0)
+            entries = tabulate(axes, np.broadcast_to(values, [len(axis) for axis in axes]), float)
+        if node.symmetric:
+            for key, value in list(entries.items()):
+                assert entries.setdefault((*key[:-2], key[-1], key[-2]), value) == value, "not symmetric"
+        return Array("weight", axes, entries)
+
+    # The table of all assignments
+
+    def _values(self, node, env, rows=None):
+        """An expression on each of the `rows` of `states`. Those that agree on all it reads share one evaluation."""
+        rows = np.arange(len(self.states)) if rows is None else rows
+        if not len(rows):
+            return np.zeros(0)
+        try:
+            return np.full(len(rows), evaluate(node, env), float)
+        except Unassigned as unassigned:
+            (cell,) = unassigned.args
+        values, column = np.empty(len(rows)), self.states[rows, self.cells.index(cell)]
+        for position, item in enumerate(self.domain[cell]):
+            values[column == position] = self._values(node, env | {cell: item}, rows[column == position])
+        return values
+
+    def _factor_scores(self, factor):
+        scores = np.zeros(len(self.states))
+        for env in instances(factor, {}):
+            values = self._values(factor.body, env)
+            scores += np.where(values, 0, -np.inf) if factor.hard else values
+        assert (scores < np.inf).all(), f"a NaN or +inf score in {factor.span.text}"
+        return scores
+
+    @functools.cached_property
+    def free_scores(self):
+        """The score of each assignment, whether or not it fits the evidence."""
+        return sum(map(self._factor_scores, self.factors), np.zeros(len(self.states)))
+
+    def _target(self, text):
+        """The axes and cells of `y` or `y[3]`."""
+        node = expand(parse_expression(Source("<target>", text)), self._scope)
+        if isinstance(node, Array):
+            return node.axes, list(node.entries.values())
+        return (), [node.name.entries[tuple(label(evaluate(index, {})) for index in node.indices)]]
+
+    def _agreeing(self, evidence):
+        """Which assignments fit."""
+        agree = np.ones(len(self.states), bool)
+        for target, values in evidence.items():
+            axes, cells = self._target(target)
+            for cell, allowed in zip(cells, tabulate(axes, values, plain).values(), strict=True):
+                if allowed is not None:
+                    items = allowed if isinstance(allowed, set) else [allowed]
+                    positions = [self.domain[cell].index(label(item)) for item in items]
+                    agree &= np.isin(self.states[:, self.cells.index(cell)], positions)
+        return agree
+
+    @functools.cached_property
+    def scores(self):
+        return np.where(self._agreeing(self._evidence), self.free_scores, -np.inf)
+
+    @functools.cached_property
+    def p(self):
+        return np.exp(self.scores - self.log_z())
+
+    def assignment(self, row):
+        """One row of `states`, as nested lists of labels."""
+        chosen = {cell: self.domain[cell][at] for cell, at in zip(self.cells, self.states[row], strict=True)}
+        return {
+            name: np.array([chosen[cell] for cell in array.entries.values()], object)
+            .reshape([len(axis) for axis in array.axes])
+            .tolist()
+            for name, array in self.variables.items()
+        }
+
+    def row(self, assignment):
+        (row,) = np.flatnonzero(self._agreeing({name: assignment[name] for name in self.variables}))
+        return row
+
+    # Queries
+
+    def score(self, assignment):
+        return self.free_scores[self.row(assignment)]
+
+    def factor_scores(self, assignment):
+        """The score of each named factor."""
+        scores = Counter()
+        for factor in self.factors:
+            if factor.name:
+                scores[factor.name.id] += self._factor_scores(factor)[self.row(assignment)]
+        return dict(scores)
+
+    def log_z(self):
+        return float(np.logaddexp.reduce(self.scores))
+
+    def nll(self):
+        """log Z(data) - log Z(data, evidence)."""
+        return float(np.logaddexp.reduce(self.free_scores)) - self.log_z()
+
+    def entropy(self):
+        p = self.p[self.p > 0]
+        return float(-p @ np.log(p))
+
+    def values(self, text):
+        """An expression on each assignment."""
+        return self._values(expand(parse_expression(Source("<expect>", text)), self._scope), {})
+
+    def expect(self, text):
+        return float(self.p[self.p > 0] @ self.values(text)[self.p > 0])
+
+    def _reduced(self, cells, ufunc, values, start):
+        table = np.full([len(self.domain[cell]) for cell in cells], start)
+        ufunc.at(table, tuple(self.states[:, self.cells.index(cell)] for cell in cells), values)
+        return table
+
+    def _by_variable(self, ufunc, values, start):
+        return {
+            name: np.reshape(
+                [self._reduced([cell], ufunc, values, start) for cell in array.entries.values()],
+                [*map(len, array.axes), -1],
+            )
+            for name, array in self.variables.items()
+            if array.entries
+        }
+
+    def marginals(self):
+        """For each variable that has entries, [*its axes, its labels]."""
+        return self._by_variable(np.add, self.p, 0.0)
+
+    def max_marginals(self):
+        """Likewise, the best score with each entry at each label."""
+        return self._by_variable(np.maximum, self.scores, -np.inf)
+
+    def joint(self, *targets):
+        """A table with an axis for each entry of the targets."""
+        return self._reduced([cell for target in targets for cell in self._target(target)[1]], np.add, self.p, 0.0)
+
+    def probability(self, partial):
+        """Of the assignments that agree with `partial`, which is written as evidence is."""
+        return float(self.p[self._agreeing(partial)].sum())
+
+    def top(self, k):
+        """The k best as (assignment, score), and fewer where fewer are allowed."""
+        rows = np.argsort(-self.scores, kind="stable")[:k]
+        return [(self.assignment(row), float(self.scores[row])) for row in rows if self.scores[row] > -np.inf]
+
+    def map(self):
+        return self.top(1)[0]
+
+    def marginal_map(self, *targets):
+        """The likeliest labels of the targets' entries, in order, with the log of their summed exp(score)."""
+        cells = [cell for target in targets for cell in self._target(target)[1]]
+        table = self._reduced(cells, np.logaddexp, self.scores, -np.inf)
+        best = np.unravel_index(table.argmax(), table.shape)
+        return [self.domain[cell][at] for cell, at in zip(cells, best, strict=True)], float(table.max())

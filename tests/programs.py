@@ -1,0 +1,562 @@
+"""Small random programs, valid by construction, which between them use every construct of the language.
+
+A factor is a *frame* (its `for` clause, and the entries of variables that an instance reads) around a random typed
+expression. Tables, weights and defs are declared as that expression comes to need them. Every added term reads every
+entry of its frame outside the branches of an `if`, so that all terms keep the same instances.
+"""
+
+import itertools
+import math
+import random
+from dataclasses import dataclass, field
+
+import numpy as np
+from oracle import Oracle, spelling
+
+WORDS = ["The", "the", "cat", "Cats", "1.80", "NA", "B-NP", "été", "x2", "#"]
+TEXT_FUNCTIONS = {
+    "{}": lambda word: word,
+    "lower({})": str.lower,
+    "prefix({}, 1)": lambda word: word[:1],
+    "suffix({}, 2)": lambda word: word[-2:],
+    "drop(lower({}), 1)": lambda word: word.lower()[1:],
+}
+
+
+@dataclass
+class Program:
+    text: str
+    data: dict  # with the sizes
+    weights: dict  # as the oracle takes them
+    evidence: dict
+    consts: dict
+    targets: list  # a few distinct entries of variables, such as "y[0]"
+    expression: str  # something to take the expectation of
+
+    def oracle(self, **changes):
+        given = {"data": self.data, "weights": self.weights, "evidence": self.evidence, "consts": self.consts}
+        return Oracle(self.text, **given | changes)
+
+    def __str__(self):
+        notes = (f"# {name} = {value!r}".replace("\n", "") for name, value in vars(self).items() if name != "text")
+        return "\n".join([self.text, *notes])
+
+
+def program(seed, *, global_factors=False, hard=False, weights=False, text=False, assignments=1000):
+    """The same program for the same arguments. At least one assignment fits its constraints and its evidence."""
+    rng = random.Random(seed)
+    while True:
+        made = _Writer(rng, global_factors, hard, weights, text).program(assignments)
+        if made and (not hard or made.oracle().log_z() > -math.inf):
+            return made
+
+
+@dataclass(frozen=True)
+class _Axis:
+    text: str
+    labels: tuple
+
+    @property
+    def numeric(self):
+        return all(isinstance(item, int) for item in self.labels)
+
+
+@dataclass(frozen=True)
+class _Value:
+    """An expression that takes its values in `axis`."""
+
+    text: str
+    axis: _Axis
+
+
+@dataclass
+class _Frame:
+    loops: str = ""
+    cells: list = field(default_factory=list)  # entries of variables
+    known: list = field(default_factory=list)  # indices, and data at them
+
+
+_BOOL = _Axis("bool", (False, True))
+_DOMAINS = {
+    "Sky": ('{sun, fog, "B-NP"}', ("sun", "fog", "B-NP")),
+    "Side": ("{left, right}", ("left", "right")),
+    "Spin": ("{-1, 1}", (-1, 1)),
+    "Down": ("{2, 1}", (2, 1)),
+    "Gaps": ("{3, 0, 1}", (3, 0, 1)),
+    "Level": ("1..3", (1, 2, 3)),
+    "Only": ("{one}", ("one",)),
+}
+
+
+def _literal(value):
+    if isinstance(value, list):
+        return f"[{', '.join(map(_literal, value))}]"
+    return f'"{value}"' if isinstance(value, str) and not value.isidentifier() else spelling(value)
+
+
+def _joined(items):
+    return ", ".join(item.text for item in items)
+
+
+def _subscripted(name, items):
+    return f"{name}[{_joined(items)}]" if items else name
+
+
+class _Writer:
+    def __init__(self, rng, global_factors, hard, weights, text):
+        self.rng, self.global_factors, self.hard, self.weighted, self.text = rng, global_factors, hard, weights, text
+        self.lines, self.data, self.weights, self.consts = [], {}, {}, {}
+        self.variables = {}  # name: (axes, type)
+        self.shared_weights = {}  # axes: name
+        self.serial = itertools.count()
+
+    def chance(self, p):
+        return self.rng.random() < p
+
+    def pick(self, *options):
+        """One of the options that are not false; a function is called."""
+        choice = self.rng.choice([option for option in options if option])
+        return choice() if callable(choice) else choice
+
+    def fresh(self, stem):
+        return f"{stem}{next(self.serial)}"
+
+    def real(self):
+        return round(self.rng.gauss(0, 0.7), 2)
+
+    def filled(self, axes, draw):
+        return [self.filled(axes[1:], draw) for _ in axes[0].labels] if axes else draw()
+
+    def some_labels(self, axis):
+        return self.rng.sample(axis.labels, self.rng.randint(1, max(1, len(axis.labels) - 1)))
+
+    def label_set(self, axis):
+        return f"{{{', '.join(map(_literal, self.some_labels(axis)))}}}"
+
+    # Declarations
+
+    def size(self, name, length):
+        if self.chance(0.6):
+            self.lines.append(f"size {name}")
+            self.data[name] = length
+        else:
+            if self.chance(0.3):
+                self.consts[name] = length
+            self.lines.append(f"const {name} = {length + (name in self.consts)}")
+        return _Axis(name, tuple(range(length)))
+
+    def kind(self):
+        name = self.rng.choice([*_DOMAINS, "bool", "bool", "bool", "count", "range"])
+        if name == "count":
+            return self.size(self.fresh("K"), self.rng.randint(2, 3))
+        if name in _DOMAINS and (line := f"domain {name} = {_DOMAINS[name][0]}") not in self.lines:
+            self.lines.append(line)
+        inline = {"bool": _BOOL, "range": _Axis("-1..1", (-1, 0, 1))}
+        return inline[name] if name in inline else _Axis(name, _DOMAINS[name][1])
+
+    def variable(self, name, axes, kind):
+        self.lines.append(f"var {_subscripted(name, axes)}: {kind.text}")
+        self.variables[name] = axes, kind
+
+    def given(self, axes, kind, draw):
+        name = self.fresh("x")
+        self.lines.append(f"data {_subscripted(name, axes)}: {kind}")
+        self.data[name] = self.filled(axes, draw)
+        if not all(axis.labels for axis in axes):  # nested lists cannot show the axes after an empty one
+            self.data[name] = np.zeros([len(axis.labels) for axis in axes], float if kind == "real" else int)
+        return name
+
+    def given_labels(self, axes, kind):
+        return self.given(axes, kind.text, lambda: self.rng.choice(kind.labels))
+
+    def fixed(self, axes):
+        return all(axis.labels and axis.text not in self.data for axis in axes)
+
+    def table(self, keys, kind, draw):
+        """An entry of a new const or data."""
+        axes = [key.axis for key in keys]
+        if not self.fixed(axes) or self.chance(0.4):
+            return _subscripted(self.given(axes, kind, draw), keys)
+        return _subscripted(self.const(axes, draw), keys)
+
+    def const(self, axes, draw):
+        name = self.fresh("c")
+        self.lines.append(f"const {_subscripted(name, axes)} = {_literal(self.filled(axes, draw))}")
+        return name
+
+    def weight(self, keys):
+        axes = tuple(key.axis for key in keys)
+        if axes not in self.shared_weights or self.chance(0.5):
+            name, values = self.fresh("w"), np.array(self.filled(axes, self.real))
+            modifier = clause = ""
+            if len(axes) > 1 and axes[-1] == axes[-2] and self.chance(0.5):
+                modifier, values = "symmetric ", (values + values.swapaxes(-1, -2)) / 2
+            if self.chance(0.15):
+                clause, values = " >= 0", abs(values)
+            if self.chance(0.15):
+                clause += f" = {abs(self.real())}"
+            else:
+                self.weights[name] = values
+            self.lines.append(f"{modifier}weight {_subscripted(name, axes)}{clause}")
+            self.shared_weights[axes] = name
+        return _subscripted(self.shared_weights[axes], keys)
+
+    def text_weight(self, cells, known):
+        """An entry of a weight that is keyed by words, by a function of them, or by a bag."""
+        where = [item for item in known if item.text in ("i", "e")][:1]
+        axes, name = [item.axis for item in where], self.fresh("w")
+        if self.chance(0.3):
+            draws = (
+                lambda: self.rng.sample(WORDS, self.rng.randint(0, 3)),
+                lambda: {word: self.real() for word in self.rng.sample(WORDS, 2)} | {"pos": "NN"},
+            )
+            keys = [_subscripted(self.given(axes, "bag", self.rng.choice(draws)), where)]
+            vocabulary = [[*WORDS, "pos=NN"]]
+        else:
+            forms = self.rng.sample(list(TEXT_FUNCTIONS), self.rng.choice([1, 1, 2]))
+            keys = [form.format(self.word(where)) for form in forms]
+            vocabulary = [sorted(set(map(TEXT_FUNCTIONS[form], WORDS))) for form in forms]
+        declared = ", ".join(["text"] * len(keys) + [cell.axis.text for cell in cells])
+        self.lines.append(f"weight {name}[{declared}]")
+        rows = [row for row in itertools.product(*vocabulary) if self.chance(0.7)]
+        states = list(itertools.product(*(cell.axis.labels for cell in cells)))
+        self.weights[name] = {(*row, *state): self.real() for row in rows for state in states}
+        return f"{name}[{', '.join(keys + [cell.text for cell in cells])}]"
+
+    def word(self, where):
+        return _subscripted(self.given([item.axis for item in where], "text", lambda: self.rng.choice(WORDS)), where)
+
+    # Expressions. Each reads all of `cells` and may read `known`; each is an atom or is in parentheses.
+
+    def split(self, cells):
+        cells = self.rng.sample(cells, len(cells))
+        at = self.rng.randint(1, len(cells) - 1) if len(cells) > 1 else self.rng.randint(0, 1)
+        return cells[:at], cells[at:]
+
+    def keys(self, cells, known):
+        keys = [item for item in known if self.chance(0.4)][:2] + cells
+        return self.rng.sample(keys, len(keys)) if self.chance(0.3) else keys
+
+    def through_def(self, write, cells, depth):
+        """`write`'s expression as a def, whose parameters have the names of the caller's indices."""
+        parameters = [_Value(name, cell.axis) for name, cell in zip("ijepq", cells, strict=False)]
+        body, name = write(parameters, [], depth), self.fresh("f")
+        self.lines.append(f"def {name}({_joined(parameters)}) = {body}")
+        return f"{name}({_joined(cells)})"
+
+    def test(self, item):
+        """A truth value from one label."""
+        one = _literal(self.rng.choice(item.axis.labels or [0]))
+        integers = item.axis.numeric and item.axis != _BOOL
+        return self.pick(
+            item.axis == _BOOL and item.text,
+            item.axis == _BOOL and f"(not {item.text})",
+            f"({item.text} {self.pick('==', '!=')} {one})",
+            item.axis.labels and f"({item.text} {self.pick('in', 'not in')} {self.label_set(item.axis)})",
+            integers and f"({item.text} {self.pick('<', '<=', '>', '>=')} {one})",
+            integers and self.pick(f"(0 <= {item.text} < 2)", f"({item.text} in 1..2)"),
+            self.text and item.axis.text == "Sky" and f'(prefix({item.text}, 2) == "B-")',
+            self.text and item.axis.text == "Sky" and f'(shape({item.text}) == "x")',
+        )
+
+    def truth(self, cells, known, depth):
+        if not cells:
+            where = self.rng.sample(known, min(len(known), 1))
+            return self.pick(
+                known and (lambda: self.test(self.rng.choice(known))),
+                lambda: _subscripted(self.given_labels([item.axis for item in where], _BOOL), where),
+                lambda: f"({self.table(where, 'real', self.real)} > 0.005)",
+                self.text and (lambda: f'(shape({self.word(where)}) in {{"x", "Xx", "d.d"}})'),
+                self.text and (lambda: f'(lower({self.word(where)}) != "the")'),
+            )
+        if len(cells) == 1 and (depth <= 0 or self.chance(0.6)):
+            return self.test(cells[0])
+        if len(cells) == 2 and cells[0].axis == cells[1].axis and self.chance(0.5):
+            return f"({cells[0].text} {self.pick('==', '!=')} {cells[1].text})"
+        left, right = self.split(cells)
+
+        def joined(write, *operators):
+            return f"({write(left, known, depth - 1)} {self.pick(*operators)} {write(right, known, depth - 1)})"
+
+        return self.pick(
+            lambda: joined(self.truth, "and", "or", "implies", "==", "!="),
+            lambda: f"(not {joined(self.truth, 'and', 'or')})",
+            lambda: joined(self.integer, "<", "<=", "==", "!=", ">", ">="),
+            depth > 0 and (lambda: self.through_def(self.truth, cells, depth - 1)),
+        )
+
+    def integer(self, cells, known, depth):
+        if not cells:
+            numeric = [item.text for item in known if item.axis.numeric]
+            return self.pick(str(self.rng.randint(0, 2)), "n", numeric and self.rng.choice(numeric))
+        if len(cells) == 1 and cells[0].axis.numeric and self.chance(0.6):
+            return cells[0].text
+        left, right = self.split(cells)
+
+        def part(some):
+            return self.integer(some, known, depth - 1)
+
+        return self.pick(
+            lambda: self.table(self.keys(cells, known), "int", lambda: self.rng.randint(-2, 2)),
+            lambda: self.truth(cells, known, depth - 1),
+            depth > 0 and (lambda: f"({part(left)} {self.pick('+', '-', '*')} {part(right)})"),
+            depth > 0 and (lambda: f"{self.pick('min', 'max')}({part(left)}, {part(right)})"),
+            depth > 0 and (lambda: self.pick("({} % 2)", "({} // 2)", "({} % -3)", "abs({})").format(part(cells))),
+        )
+
+    def number(self, cells, known, depth):
+        def lookup():
+            return self.table(self.keys(cells, known), "real", self.real)
+
+        if not cells:
+            return self.pick(f"({self.real()})", lookup)
+        if depth <= 0:
+            return self.pick(lookup, lambda: self.truth(cells, known, 0))
+        left, right = self.split(cells)
+        forms = ("exp(-abs({}))", "sqrt(abs({}))", "log(1 + abs({}))", "({} / 2)", "(-{} ** 2 / 4)", "(+{})")
+
+        def part(some):
+            return self.number(some, known, depth - 1)
+
+        return self.pick(
+            lookup,
+            lambda: self.truth(cells, known, depth),
+            lambda: f"(0.3 * {self.integer(cells, known, depth)})",
+            lambda: f"({part(left)} * {part(right)})",
+            lambda: f"abs({part(left)} {self.pick('+', '-')} {part(right)})",
+            lambda: f"{self.pick('min', 'max')}({part(left)}, {part(right)})",
+            lambda: self.pick(*forms).format(part(cells)),
+            lambda: f"({part(left)} if {self.truth(cells, known, depth - 1)} else {part(right)})",
+            lambda: self.through_def(self.number, cells, depth - 1),
+            lambda: self.clamped_lookup(cells, known),
+            lambda: self.local_reduction(cells, known),
+        )
+
+    def clamped_lookup(self, cells, known):
+        """A subscript that is computed from variables."""
+        three, value = _Axis("3", (0, 1, 2)), self.integer(cells, known, 1)
+        key = _Value(self.pick(f"min(max({value} - 1, 0), 2)", f"{value} % 3"), three)
+        return self.table([key], "real", self.real)
+
+    def local_reduction(self, cells, known):
+        index = _Value(self.fresh("r"), self.pick(_Axis("2", (0, 1)), _Axis("1..3", (1, 2, 3))))
+        body = f"{self.table([index, *cells], 'real', self.real)} * {self.number([], [index, *known], 0)}"
+        loop = index.text + self.pick(" ", f" in {index.axis.text}", f" if {index.text} != 1").rstrip()
+        return f"{self.pick('sum', 'min', 'max')}({body} for {loop})"
+
+    def term(self, cells, known):
+        """An added term of a score."""
+        shapes = [item for item in known if item.axis.labels]
+        options = [lambda: self.number(cells, known, 2), lambda: f"{self.real()} * {self.truth(cells, known, 1)}"]
+        if self.weighted:
+            left, right = self.split(cells)
+            index = _Value(self.fresh("r"), _Axis("2", (0, 1)))
+            options[1:] = [
+                lambda: self.weight(self.keys(cells, shapes)),
+                lambda: f"{self.weight(self.keys([], shapes))} * {self.number(cells, known, 1)}",
+                lambda: f"{self.number(left, known, 1)} * {self.weight(self.keys(right, shapes))} / 2",
+                lambda: f"({self.weight(left)} if {self.truth(cells, known, 1)} else {self.number(right, known, 0)})",
+                lambda: self.weight([_Value(self.truth(cells, known, 1), _BOOL)]),
+                lambda: (
+                    f"sum({self.table([*known[:1], index], 'real', self.real)} * {self.weight([index, *cells])}"
+                    f" for {index.text})"
+                ),
+            ]
+        if self.weighted and self.text:
+            options += [lambda: self.text_weight(cells, known)] * 3
+        return self.pick(*options)
+
+    # Frames
+
+    def frame(self, y="y", nonempty=False):
+        n, kind = self.variables["y"][0][0], self.variables["y"][1]
+        i, j = _Value("i", n), _Value("j", n)
+
+        def at(*places):
+            return [_Value(f"{y}[{place}]", kind) for place in places]
+
+        def with_other():
+            other = self.rng.choice(self.entries())
+            return _Frame("for i", [*at("i"), _Value(*other)], [i])
+
+        def with_data():
+            other = self.kind()
+            return _Frame("for i", at("i"), [i, _Value(f"{self.given_labels([n], other)}[i]", other)])
+
+        def edges():
+            m = self.size(self.fresh("m"), self.rng.randint(0, 4))
+            u, v = self.given_labels([m], n), self.given_labels([m], n)
+            if self.chance(0.3):
+                return _Frame(f"for i, e if {u}[e] == i", at("i", f"{v}[e]"), [i, _Value("e", m)])
+            return _Frame("for e", at(f"{u}[e]", f"{v}[e]"), [_Value("e", m)])
+
+        def over_labels():
+            among = self.pick(kind.text, self.label_set(kind))
+            return _Frame(f"for i, k in {among}", [_Value(f"({y}[i] == k)", _BOOL)], [i, _Value("k", kind)])
+
+        def other_variable():
+            name = self.rng.choice(list(self.variables))
+            axes, other = self.variables[name]
+            if not axes:
+                return _Frame("", [_Value(name, other), *at("n-1")])
+            if len(axes) == 2:
+                cells = ["i, j", *self.pick(["i+1, j"], ["i, j+1"], ["i+1, j-1"], ["i, j+1", "i+1, j"])]
+                known = [_Value("i", axes[0]), _Value("j", axes[1])]
+                return _Frame("for i, j", [_Value(f"{name}[{cell}]", other) for cell in cells], known)
+            along = at(self.pick("i", "i+1")) if axes[0] == n else []
+            return _Frame("for i", [_Value(f"{name}[i]", other), *along], [_Value("i", axes[0])])
+
+        always = [
+            _Frame("for i", at("i"), [i]),
+            _Frame("for i", at("i", self.pick("(i+1) % n", "n-1-i", "i // 2")), [i]),
+            _Frame("for i in n", at("i"), [i]),
+            with_other,
+            with_data,
+        ]
+        if nonempty:
+            return self.pick(*always)
+        return self.pick(
+            *always,
+            _Frame("for i", at("i", "i+1"), [i]),
+            _Frame("for i", at(*self.pick(("i-1", "i"), ("i-1", "i", "i+1"), ("i", "2*i"), ("i+2", "i"))), [i]),
+            _Frame("for i in 1..n-1", at("i-1", "i"), [i]),
+            _Frame("for i in 0..n-1 if i + 1 < n", at("i", "i+1"), [i]),
+            _Frame(f"for i, j if i {self.pick('<', '!=', '+ 1 ==')} j", at("i", "j"), [i, j]),
+            _Frame("for i for j in i+1..n-1", at("i", "j"), [i, j]),
+            _Frame("for i, o in {-1, 2}", at("i", "i+o"), [i, _Value("o", _Axis("-1..2", (-1, 0, 1, 2)))]),
+            _Frame("", at("0", "n-1")),
+            lambda: _Frame(f"for i if {self.truth([], [i], 0)}", at("i", "i+1"), [i]),
+            edges,
+            edges,
+            over_labels,
+            other_variable,
+            other_variable,
+            other_variable,
+        )
+
+    def entries(self):
+        """Every entry of every variable, as (text, type)."""
+        return [
+            (f"{name}[{', '.join(map(_literal, key))}]" if key else name, kind)
+            for name, (axes, kind) in self.variables.items()
+            for key in itertools.product(*(axis.labels for axis in axes))
+        ]
+
+    # Statements
+
+    def forbidding(self, cells, known):
+        if self.chance(0.5):
+            return f"({self.number(cells, known, 0)} if {self.loose(cells, known)} else -inf)"
+        return f"log({self.table(cells, 'real', lambda: self.rng.choice([0.0, 0.2, 0.5, 1.0, 2.0]))})"
+
+    def loose(self, cells, known):
+        return f"({self.truth(cells, known, 1)} or {self.truth(cells, known, 1)})"
+
+    def local_factor(self, y="y"):
+        frame = self.frame(y)
+        name = self.fresh(" part") if self.chance(0.3) else ""
+        head = f"{name} {frame.loops}".rstrip()
+        if self.hard and self.chance(0.25):
+            return f"require{head}: {self.loose(frame.cells, frame.known)}"
+        if self.hard and self.chance(0.15):
+            return f"factor{head}: {self.forbidding(frame.cells, frame.known)}"
+        score = self.term(frame.cells, frame.known)
+        while self.chance(0.25):
+            score += f" {self.pick('+', '-')} {self.term(frame.cells, frame.known)}"
+        return f"factor{head}: {score}"
+
+    def group(self):
+        """Factors in a def, which takes the variable by name."""
+        body, name = [self.local_factor("array") for _ in range(self.rng.randint(1, 2))], self.fresh("group")
+        self.lines += [f"def {name}(array) {{", *(f"    {line}" for line in body), "}"]
+        return f"{name}(y)"
+
+    def reduction(self, name, write):
+        frame = self.frame(nonempty=name in ("min", "max"))
+        return f"{name}({write(frame.cells, frame.known, 1)} {frame.loops or 'for i in 0..1'})"
+
+    def linear(self):
+        """A reduction that splits into local terms."""
+        return self.pick(lambda: self.reduction("count", self.truth), lambda: self.reduction("sum", self.number))
+
+    def counter(self):
+        return self.pick(
+            lambda: self.reduction("count", self.truth),
+            lambda: self.reduction("count", self.truth),
+            lambda: self.reduction(self.pick("sum", "min", "max"), self.integer),
+        )
+
+    def global_truth(self):
+        return self.pick(
+            lambda: self.reduction(self.pick("all", "any"), self.truth),
+            lambda: f"({self.counter()} {self.pick('<=', '==', '!=', '>')} {self.rng.randint(0, 2)})",
+            lambda: f"({self.counter()} % 2 == {self.rng.randint(0, 1)})",
+            lambda: f"({self.counter()} {self.pick('<=', '!=')} {self.counter()})",
+            lambda: f"({self.test(_Value(*self.rng.choice(self.entries())))} == {self.reduction('any', self.truth)})",
+            f"alldiff(y[i] for i{self.pick(' ', ' if i < 2', ' if i % 2 == 0').rstrip()})",
+            "any(count(y[i] == y[j] for j) == 1 for i)",
+        )
+
+    def global_number(self):
+        return self.pick(
+            self.global_truth,
+            lambda: self.pick("(({} - 1) ** 2 / 9)", "abs({} - n / 2)", "min({}, 2)").format(self.counter()),
+            lambda: f"({self.counter()} * {self.test(_Value(*self.rng.choice(self.entries())))})",
+            lambda: self.table([_Value(f"{self.counter()} % 3", _Axis("3", (0, 1, 2)))], "real", self.real),
+            lambda: f"({self.number([], [], 0)} if {self.global_truth()} else {self.number([], [], 0)})",
+        )
+
+    def coefficient(self):
+        return self.weight([]) if self.weighted and self.chance(0.7) else str(self.real())
+
+    def global_factor(self):
+        kind = self.variables["y"][1]
+        return self.pick(
+            lambda: f"factor: {self.coefficient()} * {self.global_number()}",
+            lambda: f"factor: {self.coefficient()} * {self.global_number()} + {self.linear()}",
+            lambda: f"factor for k in {kind.text}: {self.coefficient()} * abs(count(y[i] == k for i) - 1)",
+            lambda: f"factor for j: {self.coefficient()} * (count(y[i] == y[j] for i if i != j) == 1)",
+            self.hard and (lambda: f"require: {self.global_truth()}"),
+            self.hard and (lambda: f"require: {self.global_truth()}"),
+        )
+
+    def evidence(self):
+        evidence = {}
+        for name, (axes, kind) in self.variables.items():
+
+            def observed(kind=kind):
+                return set(self.some_labels(kind)) if self.chance(0.4) else self.rng.choice(kind.labels)
+
+            if self.chance(0.2):
+                evidence[name] = self.filled(axes, lambda: observed() if self.chance(0.4) else None)
+            elif self.chance(0.3):
+                key = ", ".join(_literal(self.rng.choice(axis.labels)) for axis in axes)
+                evidence[f"{name}[{key}]" if axes else name] = observed()
+        return evidence
+
+    def program(self, assignments):
+        """None if it came out too large."""
+        n = self.size("n", self.rng.choice([1, 2, 3, 3, 4, 4, 5, 6]))
+        self.variable("y", [n], self.kind())
+        if self.chance(0.3):
+            self.variable("z", [self.pick(n, self.kind)], self.kind())
+        if self.chance(0.2):
+            self.variable("grid", [self.size("h", 2), self.size("wide", self.rng.randint(1, 3))], self.kind())
+        for name in ("a", "b"):
+            if self.chance(0.35):
+                self.variable(name, [], self.kind())
+        if math.prod(len(kind.labels) for _, kind in self.entries()) > assignments:
+            return None
+        statements = [self.local_factor] * 6 + [self.group, lambda: f"factor: {self.coefficient()} * {self.linear()}"]
+        for write in [self.rng.choice(statements) for _ in range(self.rng.randint(2, 4))]:
+            self.lines.append(write())
+        for _ in range(self.rng.randint(1, 2) if self.global_factors else 0):
+            self.lines.append(self.global_factor())
+        chosen = self.rng.sample(self.entries(), min(len(self.entries()), self.rng.randint(1, 3)))
+        expression = self.pick(
+            self.linear,
+            lambda: self.number([_Value(*entry) for entry in chosen], [], 1),
+            self.global_factors and self.global_number,
+        )
+        text = "\n".join(self.lines) + "\n"
+        return Program(text, self.data, self.weights, self.evidence(), self.consts, [t for t, _ in chosen], expression)
