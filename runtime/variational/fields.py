@@ -1,0 +1,255 @@
+"""Averages of a graph's score under a product of distributions q[v], which is all that mean field asks of a model.
+
+    field[v](k) = E[score | y[v] = k], up to a constant
+
+Potts terms add `weight * q[u]` to a field, and other pairs a combination of their table's rows, in float32 lanes.
+Larger factors, and tables with zeros, are summed over the states that have mass. A state that meets a zero with any
+probability at all has the field -inf. Expected scores are float64 throughout.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fgc.base.arrays import Array
+from fgc.base.jit import inline, kernel
+from fgc.base.simd import lane_max, lane_sum, maximum, select, store
+from fgc.compiler.analysis.edges import PAIR, POTTS, Edges
+from fgc.compiler.analysis.incidence import Incidence, incidence
+from fgc.compiler.graph import Graph
+from fgc.runtime.variational.factors import Factors, add_own, factors_of, table_sizes
+from fgc.runtime.variational.links import LANES, load, load_first, pair_tables, splat
+
+_HUGE = 1e30  # scores are capped here, where their float32 sums cannot overflow
+_POTTS, _SUMMED = -1, -2  # in place of a table
+_STRIDE = 2**22  # table entries that one call reads, so that Ctrl-C gets in
+
+
+class Terms(NamedTuple):
+    """Indices are unsigned, which spares the test for a negative one. Vectors end with LANES of padding."""
+
+    place: Array  # uint64 [variables + 1]
+    start: Array  # uint64 [variables + 1]: each variable's links
+    source: Array  # uint64 [links]: the place of the other end
+    simple: Array  # bool [variables]: its states fit the lanes, and all its links are Potts terms
+    own: Array  # float32 [states], with 0 as each variable's largest
+    weight: Array  # float32 [links]: the Potts term, or the table's scale
+    table: Array  # int64 [links]: a place in `entries`, _POTTS or _SUMMED
+    entries: Array  # float32
+
+
+class Scratch(NamedTuple):
+    field: Array  # float32 [most states, padded]
+    summed: Array  # float64 [most states]
+    mass: Array  # float64 [largest table]: the probabilities of the entries at `address`
+    address: Array
+
+
+def variable_seconds(graph: Graph) -> Array:
+    """[variables]: the estimated cost of an update, were no pair a Potts term."""
+    arity, chunks = np.diff(graph.start), (graph.card + (LANES - 1)) // LANES
+    degree = np.bincount(graph.var, minlength=graph.variables)
+    seconds: Array = 1e-9 * chunks * (6 + degree * (0.5 + 0.2 * graph.card))
+    if arity.max(initial=0) > 2:
+        larger = np.repeat(np.where(arity > 2, 20 + 2 * table_sizes(graph), 0), arity)
+        seconds += 1e-9 * np.bincount(graph.var, larger, graph.variables)
+    return seconds
+
+
+def bytes_needed(graph: Graph) -> float:
+    return 32.0 * int(graph.card.sum(dtype=np.int64)) + 32 * len(graph.var) + 40 * graph.factors + 40 * graph.variables
+
+
+class Fields:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.factors, self._edges = graph, factors_of(graph), Edges(graph)
+        self.place, self.around = self._edges.first, incidence(graph, np.diff(graph.start) > 1)
+        self._source = self.place[self.around.other].view(np.uint64)
+        self._largest = int(table_sizes(graph.with_factors(self._edges.shown)).max(initial=1))
+        self._most_states = int(graph.card.max(initial=1))
+
+    def load(self, theta: Array) -> None:
+        edges, links = self._edges, len(self._source)
+        self.theta, self._split = theta, edges.split(theta)
+        views = np.flatnonzero(np.bincount(edges.view[self._split.kind == PAIR], minlength=len(edges.shown)))
+        places, entries = pair_tables(self.factors, theta, edges.shown[views])
+        table = np.full((len(edges.shown), 2), _SUMMED)
+        if len(views):
+            finite = np.minimum.reduceat(entries, places[:-1]) > -np.inf
+            table[views] = np.where(finite, places[:-1], _SUMMED).reshape(-1, 2)
+            entries -= np.repeat(np.where(finite, entries[places[:-1]], 0), np.diff(places))
+        self.terms = Terms(
+            self.place.view(np.uint64),
+            self.around.start.view(np.uint64),
+            self._source,
+            np.empty(self.graph.variables, np.bool_),
+            np.empty(self.place[-1], np.float32),
+            np.empty(links, np.float32),
+            np.empty(links, np.int64),
+            np.append(np.clip(entries, -1e15, 1e15), np.zeros(LANES)).astype(np.float32),
+        )
+        _lay_out(self.factors, self.around, edges.view, table, *self._split[:3], self.terms)
+
+    def scratch(self) -> Scratch:
+        field = np.empty(self._most_states + LANES, np.float32)
+        return Scratch(field, np.empty(len(field)), np.empty(self._largest), np.empty(self._largest, np.int64))
+
+    def expected_score(self, q: Array) -> Array:
+        """[examples], for float64 distributions q."""
+        total, split = self._split.constant.copy(), self._split
+        _expect_own_and_potts(self.factors, self.place, self.graph.example, *split[:3], q, total)
+        self._visit(np.flatnonzero(split.kind >= PAIR), q, np.zeros(0), total)
+        return total
+
+    def add_mu(self, mu: Array, q: Array, weights: Array) -> None:
+        add_own(self.graph, mu, q, weights)
+        self._visit(np.arange(self.graph.factors), q, mu, weights)
+
+    def _visit(self, chosen: Array, q: Array, mu: Array, each: Array) -> None:
+        if len(chosen):
+            arguments = (self.factors, self.theta, self.place, self.graph.example, q, self.scratch(), mu, each)
+            for part in np.array_split(chosen, min(len(chosen), 1 + len(chosen) * self._largest // _STRIDE)):
+                _visit_tables(*arguments, part)
+
+
+@kernel
+def _lay_out(
+    factors: Factors, around: Incidence, view: Array, table: Array, kind: Array, weight: Array, own: Array, terms: Terms
+) -> None:
+    for v in range(len(factors.card)):
+        peak, simple = -math.inf, factors.card[v] <= LANES
+        for k in range(terms.place[v], terms.place[v + 1]):
+            peak = max(peak, own[k])
+        for k in range(terms.place[v], terms.place[v + 1]):
+            terms.own[k] = max(own[k] - peak, -_HUGE) if own[k] > -math.inf else own[k]
+        for e in range(terms.start[v], terms.start[v + 1]):
+            f = around.factor[e]
+            if kind[f] == POTTS:
+                terms.table[e], terms.weight[e] = _POTTS, min(max(weight[f], -_HUGE), _HUGE)
+            else:
+                terms.table[e] = table[view[f], around.slot[e] - factors.start[f]] if kind[f] == PAIR else _SUMMED
+                terms.weight[e], simple = min(max(factors.scale[f], -1e15), 1e15), False
+        terms.simple[v] = simple
+
+
+@inline
+def _spread(factors: Factors, place: Array, q: Array, scratch: Scratch, f: int, omitted: int) -> int:
+    """Lists the entries of f's table that have mass, with the slot `omitted` at state 0, and returns their number."""
+    mass, address, size = scratch.mass, scratch.address, 1
+    mass[0], address[0] = 1.0, factors.base[f]
+    for slot in range(factors.start[f], factors.start[f + 1]):
+        if slot != omitted:
+            v, live = factors.var[slot], 0
+            for k in range(factors.card[v]):
+                live += q[place[v] + k] > 0
+            copy = live
+            for k in range(factors.card[v]):
+                p = q[place[v] + k]
+                if p > 0:
+                    copy -= 1  # the copy that overwrites the original comes last
+                    for e in range(size):
+                        mass[copy * size + e] = mass[e] * p
+                        address[copy * size + e] = address[e] + k * factors.stride[slot]
+            size *= live
+    return size
+
+
+@inline
+def simple_field(terms: Terms, q: Array, v: int) -> Any:
+    """The field of a `simple` variable, with -inf in the lanes past its states."""
+    field = load_first(terms.own, terms.place[v], terms.place[v + 1] - terms.place[v], -math.inf)
+    for e in range(terms.start[v], terms.start[v + 1]):
+        field += load(q, terms.source[e]) * terms.weight[e]
+    return field
+
+
+@inline
+def any_field(
+    factors: Factors, theta: Array, around: Incidence, terms: Terms, q: Array, scratch: Scratch, v: int
+) -> float:
+    """Leaves v's field in the scratch, padded with -inf, and returns its largest entry."""
+    card, summed, field = factors.card[v], scratch.summed, scratch.field
+    place, top = terms.place.view(np.int64), -math.inf
+    for k in range(card):
+        summed[k] = terms.own[place[v] + k]
+    for e in range(terms.start[v], terms.start[v + 1]):
+        if terms.table[e] == _SUMMED:
+            f, slot = around.factor[e], around.slot[e]
+            size = _spread(factors, place, q, scratch, f, slot)
+            for k in range(card):
+                summed[k] += factors.scale[f] * _average(theta, scratch, size, k * factors.stride[slot])
+    for k in range(card):
+        top = max(top, summed[k])
+    for k in range(card):
+        field[k] = max(summed[k] - top, -_HUGE) if summed[k] > -math.inf else summed[k]
+    peak = splat(np.float32(-math.inf))
+    for chunk in range(0, card, LANES):
+        lanes = load_first(field, chunk, card - chunk, -math.inf)
+        for e in range(terms.start[v], terms.start[v + 1]):
+            source, table = np.int64(terms.source[e]), terms.table[e]
+            if table == _POTTS:
+                lanes += load(q, source + chunk) * terms.weight[e]
+            elif table >= 0:
+                rows = splat(np.float32(0))
+                for k in range(factors.card[around.other[e]]):
+                    rows += load_first(terms.entries, table + k * card + chunk, card - chunk, 0) * q[source + k]
+                lanes += rows * terms.weight[e]
+        store(field, chunk, lanes)
+        peak = maximum(peak, lanes)
+    return float(lane_max(peak))
+
+
+@inline
+def _average(theta: Array, scratch: Scratch, size: int, shift: int) -> float:
+    total = 0.0
+    for e in range(size):
+        entry = theta[scratch.address[e] + shift]
+        if entry == -math.inf:  # even if its mass has underflowed
+            return -math.inf
+        total += scratch.mass[e] * entry
+    return total
+
+
+@kernel
+def _expect_own_and_potts(
+    factors: Factors, place: Array, example: Array, kind: Array, weight: Array, own: Array, q: Array, total: Array
+) -> None:
+    for v in range(len(example)):
+        lanes = splat(0.0)
+        for at in range(place[v], place[v + 1], LANES):
+            p = load_first(q, at, place[v + 1] - at, 0)
+            lanes += select(p > 0, p * load_first(own, at, place[v + 1] - at, 0), 0)
+        total[example[v]] += lane_sum(lanes)
+    for f in range(len(kind)):
+        if kind[f] == POTTS:
+            u, v, lanes = factors.var[factors.start[f]], factors.var[factors.start[f] + 1], splat(0.0)
+            for k in range(0, factors.card[v], LANES):
+                left = factors.card[v] - k
+                lanes += load_first(q, place[u] + k, left, 0) * load_first(q, place[v] + k, left, 0)
+            total[example[v]] += weight[f] * lane_sum(lanes)
+
+
+@kernel
+def _visit_tables(
+    factors: Factors,
+    theta: Array,
+    place: Array,
+    example: Array,
+    q: Array,
+    scratch: Scratch,
+    mu: Array,
+    each: Array,
+    chosen: Array,
+) -> None:
+    """Adds the factors' beliefs to mu, weighted by `each` example's number; with no mu, their scores to that number."""
+    for f in chosen:
+        size, owner = _spread(factors, place, q, scratch, f, -1), example[factors.var[factors.start[f]]]
+        if len(mu):
+            weight = each[owner] * factors.scale[f]
+            for e in range(size):
+                mu[scratch.address[e]] += weight * scratch.mass[e]
+        else:
+            each[owner] += factors.scale[f] * _average(theta, scratch, size, 0)

@@ -1,0 +1,43 @@
+"""Pair factors as links between variables, laid out for kernels that hold a variable's states in SIMD lanes.
+
+A link is one direction of a pair factor: an edge of `Incidence`. Its table has a row for each state of one end, so
+that what the other end needs is a combination of contiguous rows.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fgc.base import simd
+from fgc.base.arrays import Array, offsets
+from fgc.base.jit import kernel
+from fgc.runtime.variational.factors import Factors
+
+LANES = 8
+splat, load, load_first = simd.width(LANES)
+
+
+def table_places(factors: Factors, chosen: Array) -> Array:
+    """[2 * len(chosen) + 1]: table 2i + j is that of `chosen[i]`, with the states of its slot j along a row."""
+    slot = factors.start[chosen]
+    return offsets(np.repeat(factors.card[factors.var[slot]].astype(np.int64) * factors.card[factors.var[slot + 1]], 2))
+
+
+def pair_tables(factors: Factors, theta: Array, chosen: Array) -> tuple[Array, Array]:
+    """(places, entries) of those pair factors' tables, without their scales, as `table_places` lays them out."""
+    places = table_places(factors, chosen)
+    entries = np.empty(places[-1])
+    _copy(factors, theta, chosen.astype(np.int64), entries)
+    return places, entries
+
+
+@kernel
+def _copy(factors: Factors, theta: Array, chosen: Array, entries: Array) -> None:
+    at = 0
+    for f in chosen:
+        for side in range(2):
+            along, down = factors.start[f] + side, factors.start[f] + 1 - side
+            for row in range(factors.card[factors.var[down]]):
+                for k in range(factors.card[factors.var[along]]):
+                    entries[at] = theta[factors.base[f] + row * factors.stride[down] + k * factors.stride[along]]
+                    at += 1

@@ -1,0 +1,129 @@
+"""Mean field: the product of distributions q[v] that is nearest to the model, by coordinate ascent.
+
+    q[v](k) is proportional to exp(field[v](k))
+    log Z >= E[score] + sum over v of entropy(q[v])
+
+The bound holds for any q, and no update lowers it. The q are float32; the bound is that of their float64 normalisation.
+Where tables hold zeros the bound is finite only if every assignment with mass is allowed. So the ascent then starts
+from one allowed assignment, and a state gains mass only when it meets no zero.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from fgc.base.arrays import Array
+from fgc.base.jit import kernel
+from fgc.base.simd import convert, exp, lane_max, lane_sum, log, maximum, select, store, store_first
+from fgc.base.team import Team
+from fgc.compiler.analysis.incidence import Incidence, sweep_order
+from fgc.compiler.graph import Graph
+from fgc.runtime.variational import fields
+from fgc.runtime.variational.factors import Factors, most_likely, plain
+from fgc.runtime.variational.fields import Fields, Scratch, Terms, any_field, simple_field
+from fgc.runtime.variational.links import LANES, load, load_first, splat
+from fgc.runtime.variational.schedule import Progress, Schedule, iterate, reserve
+from fgc.runtime.variational.starts import Start
+
+
+def seconds_per_iteration(graph: Graph) -> float:
+    return 1e-5 + float(fields.variable_seconds(graph).sum())
+
+
+class MeanField:
+    """Each `run` continues from the last one's distributions, whatever its theta; the other methods read its result."""
+
+    def __init__(self, graph: Graph, memory: float = math.inf) -> None:
+        reserve("mean field", fields.bytes_needed(graph), memory)
+        self.graph, self._fields, self._start = graph, Fields(graph), Start(graph, memory)
+        around = self._fields.around
+        self._order = sweep_order(graph.card, around)
+        self._schedule = Schedule(self._order, fields.variable_seconds(graph), around.start, around.factor)
+        self._q = np.zeros(self._fields.place[-1] + LANES, np.float32)
+
+    def run(self, theta: Array, iterations: int, tol: float, team: Team, states: Array | None = None) -> Progress:
+        """With `states`, it starts from that assignment."""
+        model, theta = self._fields, plain(theta)
+        model.load(theta)
+        self._start.prepare(self._q, theta, team, states)
+        arguments = (model.factors, theta, model.around, model.terms, self._q, self._order.view(np.uint32))
+
+        def update(low: int, high: int) -> float:
+            return _ascend(*arguments, model.scratch(), low, high)
+
+        return iterate(lambda: self._schedule.sweep(team, update), iterations, tol, team)
+
+    def marginals(self) -> Array:
+        return self._normalised()[0]
+
+    def log_z(self) -> Array:
+        """[examples]: the lower bound, which is -inf where no allowed assignment was found."""
+        q, entropy = self._normalised()
+        return np.add(entropy, self._fields.expected_score(q), out=entropy)
+
+    def add_mu(self, mu: Array, weights: Array) -> None:
+        """Adds the gradient of `weights @ log_z()` at the present distributions."""
+        self._fields.add_mu(mu, self.marginals(), plain(weights))
+
+    def decode(self) -> Array:
+        """Each variable's likeliest state. Together they are allowed if the bound is finite."""
+        return most_likely(self.graph.card, self.marginals())
+
+    def _normalised(self) -> tuple[Array, Array]:
+        """(float64 distributions, each example's entropy)."""
+        q, entropy = np.empty(self._fields.place[-1]), np.zeros(self.graph.examples)
+        _normalise(self._fields.place, self.graph.example, self._q, q, entropy)
+        return q, entropy
+
+
+@kernel
+def _ascend(
+    factors: Factors,
+    theta: Array,
+    around: Incidence,
+    terms: Terms,
+    q: Array,
+    order: Array,
+    scratch: Scratch,
+    low: int,
+    high: int,
+) -> float:
+    """Returns the largest rise of a probability. A variable that has no allowed state is left as it is."""
+    change = splat(np.float32(0))
+    for v in order[low:high]:
+        at, card = np.int64(terms.place[v]), factors.card[v]
+        if terms.simple[v]:
+            field = simple_field(terms, q, v)
+            peak = lane_max(field)
+            if peak > -math.inf:
+                fresh = exp(field - peak)
+                fresh /= lane_sum(fresh)
+                change = maximum(change, fresh - load(q, at))
+                store_first(q, at, card, fresh)
+            continue
+        top, mass = any_field(factors, theta, around, terms, q, scratch, v), splat(np.float32(0))
+        if top > -math.inf:
+            for chunk in range(0, card, LANES):
+                fresh = exp(load(scratch.field, chunk) - top)
+                store(scratch.field, chunk, fresh)
+                mass += fresh
+            for chunk in range(0, card, LANES):
+                fresh = load(scratch.field, chunk) / lane_sum(mass)
+                change = maximum(change, fresh - load(q, at + chunk))
+                store_first(q, at + chunk, card - chunk, fresh)
+    return float(lane_max(change))
+
+
+@kernel
+def _normalise(place: Array, example: Array, rough: Array, q: Array, entropy: Array) -> None:
+    for v in range(len(example)):
+        mass, terms = splat(0.0), splat(0.0)
+        for at in range(place[v], place[v + 1], LANES):
+            mass += convert(load_first(rough, at, place[v + 1] - at, 0), np.float64)
+        for at in range(place[v], place[v + 1], LANES):
+            p = convert(load_first(rough, at, place[v + 1] - at, 0), np.float64) / lane_sum(mass)
+            store_first(q, at, place[v + 1] - at, p)
+            terms += select(p > 0, p * log(p), 0)
+        entropy[example[v]] -= lane_sum(terms)
