@@ -211,7 +211,8 @@ def evaluate(node, env):
         case s.Call():
             return FUNCTIONS[node.name](*[evaluate(argument, env) for argument in node.arguments])
         case s.Reduction():
-            return REDUCTIONS[node.name.id]([evaluate(node.body, inner) for inner in instances(node, env)])
+            terms = instances(node, frozenset((index, env[index]) for index in reads(node)[1]))
+            return REDUCTIONS[node.name.id]([evaluate(node.body, env | indices) for indices in terms])
         case s.List():
             return [evaluate(item, env) for item in node.items]
     raise TypeError(f"not an expression: {node}")
@@ -250,12 +251,14 @@ def bindings(indices, env):
         yield from bindings(indices[1:], env | {indices[0]: item})
 
 
-def instances(node, env):
-    """The environments that a factor or a reduction runs over."""
+@functools.lru_cache(maxsize=4096)
+def instances(node, outer=frozenset()):
+    """The labels of the indices in each instance of a factor, or in each term of a reduction."""
     bare = {index for index in node.loops if index.bare}
-    for inner in bindings(node.loops, env):
-        if fits(node.guard, inner, bare) and holds(node.guard, inner) and fits(node.body, inner, bare):
-            yield inner
+    every = bindings(node.loops, dict(outer))
+    return [
+        env for env in every if fits(node.guard, env, bare) and holds(node.guard, env) and fits(node.body, env, bare)
+    ]
 
 
 def holds(guard, env):
@@ -271,7 +274,8 @@ def fits(node, env, bare):
     if not all(fits(child, env, bare) for child in children(node)):
         return False
     if isinstance(node, s.Reduction) and not any(index.bare for index in node.loops):
-        return all(fits(node.body, inner, bare) for inner in instances(node, env))
+        terms = instances(node, frozenset(env.items())) if reads(node)[1] <= env.keys() else []
+        return all(fits(node.body, inner, bare) for inner in terms)
     if isinstance(node, s.Subscript):
         for item, axis in zip(node.indices, node.name.axes, strict=True):
             arrays, indices = reads(item)
@@ -407,7 +411,7 @@ class Oracle:
 
     def _factor_scores(self, factor):
         scores = np.zeros(len(self.states))
-        for env in instances(factor, {}):
+        for env in instances(factor):
             values = self._values(factor.body, env)
             scores += np.where(values, 0, -np.inf) if factor.hard else values
         assert (scores < np.inf).all(), f"a NaN or +inf score in {factor.span.text}"
