@@ -4,18 +4,27 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from fgc.base.arrays import Array
 from fgc.base.team import Team
 from fgc.compiler.graph import Graph
 from fgc.runtime.variational.factor_messages import FactorMessages, factor_seconds
-from fgc.runtime.variational.factors import add_own, plain
+from fgc.runtime.variational.factors import add_own, constrained, plain
+from fgc.runtime.variational.pair_messages import PairMessages, variable_seconds
 from fgc.runtime.variational.schedule import Progress, iterate
 
 DAMPING = 0.3
 
 
-def seconds_per_iteration(graph: Graph) -> float:
-    return 2e-5 + float(factor_seconds(graph).sum())
+def seconds_per_iteration(graph: Graph, theta: Array | None = None) -> float:
+    """Without theta, pair factors are taken to be free of zeros and of moderate strength."""
+    in_lanes = _pairwise(graph) and (theta is None or not constrained(graph, theta))
+    return 2e-5 + float((variable_seconds(graph) if in_lanes else factor_seconds(graph)).sum())
+
+
+def _pairwise(graph: Graph) -> bool:
+    return bool(np.diff(graph.start).max(initial=0) == 2)
 
 
 class BeliefPropagation:
@@ -25,12 +34,17 @@ class BeliefPropagation:
     """
 
     def __init__(self, graph: Graph, maximum: bool = False, damping: float = DAMPING, memory: float = math.inf) -> None:
-        self.graph, self.damping = graph, damping
-        self._messages = FactorMessages(graph, maximum, memory)
+        self.graph, self.damping, self._maximum, self._memory = graph, damping, maximum, memory
+        self._messages: PairMessages | FactorMessages
+        self._messages = (PairMessages if _pairwise(graph) else FactorMessages)(graph, maximum, memory)
         self._steps = 0
 
     def run(self, theta: Array, iterations: int, tol: float, team: Team) -> Progress:
-        self._messages.load(plain(theta))
+        theta = plain(theta)
+        if isinstance(self._messages, PairMessages) and not self._messages.load(theta):
+            self._messages, self._steps = FactorMessages(self.graph, self._maximum, self._memory), 0
+        if isinstance(self._messages, FactorMessages):
+            self._messages.load(theta)
 
         def step() -> float:
             self._steps += 1  # the first two, one in each direction, have nothing worth keeping

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, runs
+from fgc.base.arrays import Array, offsets, runs
 from fgc.base.jit import kernel
 from fgc.compiler.analysis.incidence import Incidence
 from fgc.compiler.graph import Graph
@@ -43,6 +43,17 @@ def table_sizes(graph: Graph) -> Array:
         return np.zeros(0)
     sizes: Array = np.multiply.reduceat(graph.card.astype(np.float64)[graph.var], graph.start[:-1])
     return sizes
+
+
+def constrained(graph: Graph, theta: Array) -> bool:
+    """Whether a zero lies within the reach of a factor over several variables."""
+    if not graph.factors or theta.min() > -np.inf:
+        return False
+    reach, starts = graph.stride * (graph.card[graph.var] - 1), graph.start[:-1]
+    low = graph.base + np.add.reduceat(np.minimum(reach, 0), starts)
+    high = graph.base + np.add.reduceat(np.maximum(reach, 0), starts)
+    before = offsets(theta == -np.inf)
+    return bool(((before[high + 1] > before[low]) & (np.diff(graph.start) > 1)).any())
 
 
 def factor_examples(graph: Graph) -> Array:

@@ -10,13 +10,13 @@ probability at all has the field -inf. Expected scores are float64 throughout.
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from fgc.base.arrays import Array
 from fgc.base.jit import inline, kernel
-from fgc.base.simd import lane_max, lane_sum, maximum, select, store
+from fgc.base.simd import lane_max, lane_sum, maximum, select, store, store_first
 from fgc.compiler.analysis.edges import PAIR, POTTS, Edges
 from fgc.compiler.analysis.incidence import Incidence, incidence
 from fgc.compiler.graph import Graph
@@ -24,7 +24,10 @@ from fgc.runtime.variational.factors import Factors, add_own, factors_of, table_
 from fgc.runtime.variational.links import LANES, load, load_first, pair_tables, splat
 
 _HUGE = 1e30  # scores are capped here, where their float32 sums cannot overflow
+_ROOT = math.sqrt(_HUGE)  # the cap of a table's entry, and of its scale
 _POTTS, _SUMMED = -1, -2  # in place of a table
+_ONE_VECTOR, _VECTORS, _ENTRY_BY_ENTRY = range(3)  # only Potts terms, in one vector; any pairs; a _SUMMED table
+_LEAST = np.float32(-3e38)  # stands for the largest entry of a field that is all -inf
 _STRIDE = 2**22  # table entries that one call reads, so that Ctrl-C gets in
 
 
@@ -34,7 +37,7 @@ class Terms(NamedTuple):
     place: Array  # uint64 [variables + 1]
     start: Array  # uint64 [variables + 1]: each variable's links
     source: Array  # uint64 [links]: the place of the other end
-    simple: Array  # bool [variables]: its states fit the lanes, and all its links are Potts terms
+    form: Array  # int8 [variables]: how its field is found
     own: Array  # float32 [states], with 0 as each variable's largest
     weight: Array  # float32 [links]: the Potts term, or the table's scale
     table: Array  # int64 [links]: a place in `entries`, _POTTS or _SUMMED
@@ -42,7 +45,6 @@ class Terms(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    field: Array  # float32 [most states, padded]
     summed: Array  # float64 [most states]
     mass: Array  # float64 [largest table]: the probabilities of the entries at `address`
     address: Array
@@ -69,7 +71,7 @@ class Fields:
         self.place, self.around = self._edges.first, incidence(graph, np.diff(graph.start) > 1)
         self._source = self.place[self.around.other].view(np.uint64)
         self._largest = int(table_sizes(graph.with_factors(self._edges.shown)).max(initial=1))
-        self._most_states = int(graph.card.max(initial=1))
+        self.most_states = int(graph.card.max(initial=1))
 
     def load(self, theta: Array) -> None:
         edges, links = self._edges, len(self._source)
@@ -85,17 +87,16 @@ class Fields:
             self.place.view(np.uint64),
             self.around.start.view(np.uint64),
             self._source,
-            np.empty(self.graph.variables, np.bool_),
+            np.empty(self.graph.variables, np.int8),
             np.empty(self.place[-1], np.float32),
             np.empty(links, np.float32),
             np.empty(links, np.int64),
-            np.append(np.clip(entries, -1e15, 1e15), np.zeros(LANES)).astype(np.float32),
+            np.append(np.clip(entries, -_ROOT, _ROOT), np.zeros(LANES)).astype(np.float32),
         )
         _lay_out(self.factors, self.around, edges.view, table, *self._split[:3], self.terms)
 
     def scratch(self) -> Scratch:
-        field = np.empty(self._most_states + LANES, np.float32)
-        return Scratch(field, np.empty(len(field)), np.empty(self._largest), np.empty(self._largest, np.int64))
+        return Scratch(np.empty(self.most_states), np.empty(self._largest), np.empty(self._largest, np.int64))
 
     def expected_score(self, q: Array) -> Array:
         """[examples], for float64 distributions q."""
@@ -106,7 +107,7 @@ class Fields:
 
     def add_mu(self, mu: Array, q: Array, weights: Array) -> None:
         add_own(self.graph, mu, q, weights)
-        self._visit(np.arange(self.graph.factors), q, mu, weights)
+        self._visit(np.arange(self.graph.factors), q, mu, weights.astype(np.float64))
 
     def _visit(self, chosen: Array, q: Array, mu: Array, each: Array) -> None:
         if len(chosen):
@@ -120,7 +121,7 @@ def _lay_out(
     factors: Factors, around: Incidence, view: Array, table: Array, kind: Array, weight: Array, own: Array, terms: Terms
 ) -> None:
     for v in range(len(factors.card)):
-        peak, simple = -math.inf, factors.card[v] <= LANES
+        peak, form = -math.inf, _ONE_VECTOR if factors.card[v] <= LANES else _VECTORS
         for k in range(terms.place[v], terms.place[v + 1]):
             peak = max(peak, own[k])
         for k in range(terms.place[v], terms.place[v + 1]):
@@ -131,8 +132,9 @@ def _lay_out(
                 terms.table[e], terms.weight[e] = _POTTS, min(max(weight[f], -_HUGE), _HUGE)
             else:
                 terms.table[e] = table[view[f], around.slot[e] - factors.start[f]] if kind[f] == PAIR else _SUMMED
-                terms.weight[e], simple = min(max(factors.scale[f], -1e15), 1e15), False
-        terms.simple[v] = simple
+                terms.weight[e] = min(max(factors.scale[f], -_ROOT), _ROOT)
+                form = max(form, _ENTRY_BY_ENTRY if terms.table[e] == _SUMMED else _VECTORS)
+        terms.form[v] = form
 
 
 @inline
@@ -157,22 +159,44 @@ def _spread(factors: Factors, place: Array, q: Array, scratch: Scratch, f: int, 
     return size
 
 
-@inline
-def simple_field(terms: Terms, q: Array, v: int) -> Any:
-    """The field of a `simple` variable, with -inf in the lanes past its states."""
-    field = load_first(terms.own, terms.place[v], terms.place[v + 1] - terms.place[v], -math.inf)
-    for e in range(terms.start[v], terms.start[v + 1]):
-        field += load(q, terms.source[e]) * terms.weight[e]
-    return field
+@kernel
+def gather_fields(
+    factors: Factors,
+    theta: Array,
+    around: Incidence,
+    terms: Terms,
+    q: Array,
+    scratch: Scratch,
+    batch: Array,
+    out: Array,
+) -> int:
+    """Writes the fields of the variables `batch` end to end, each with 0 as its largest entry, and returns their length.
+
+    It may overwrite LANES entries more.
+    """
+    end = 0
+    for v in batch:
+        card, at = factors.card[v], terms.place[v]
+        if terms.form[v] == _ONE_VECTOR:
+            field = load_first(terms.own, at, card, -math.inf)
+            for e in range(terms.start[v], terms.start[v + 1]):
+                field += load(q, terms.source[e]) * terms.weight[e]
+            store(out, end, field - max(lane_max(field), _LEAST))
+        else:
+            own = terms.own[at:]
+            if terms.form[v] == _ENTRY_BY_ENTRY:
+                own = out[end:]
+                _sum_tables(factors, theta, around, terms, q, scratch, v, own)
+            _add_links(factors, around, terms, q, v, own, out[end:])
+        end += card
+    return end
 
 
 @inline
-def any_field(
-    factors: Factors, theta: Array, around: Incidence, terms: Terms, q: Array, scratch: Scratch, v: int
-) -> float:
-    """Leaves v's field in the scratch, padded with -inf, and returns its largest entry."""
-    card, summed, field = factors.card[v], scratch.summed, scratch.field
-    place, top = terms.place.view(np.int64), -math.inf
+def _sum_tables(
+    factors: Factors, theta: Array, around: Incidence, terms: Terms, q: Array, scratch: Scratch, v: int, out: Array
+) -> None:
+    card, summed, place, top = factors.card[v], scratch.summed, terms.place.view(np.int64), -math.inf
     for k in range(card):
         summed[k] = terms.own[place[v] + k]
     for e in range(terms.start[v], terms.start[v + 1]):
@@ -184,22 +208,28 @@ def any_field(
     for k in range(card):
         top = max(top, summed[k])
     for k in range(card):
-        field[k] = max(summed[k] - top, -_HUGE) if summed[k] > -math.inf else summed[k]
-    peak = splat(np.float32(-math.inf))
+        out[k] = max(summed[k] - top, -_HUGE) if summed[k] > -math.inf else summed[k]
+
+
+@inline
+def _add_links(factors: Factors, around: Incidence, terms: Terms, q: Array, v: int, own: Array, out: Array) -> None:
+    card, peak = factors.card[v], splat(_LEAST)
     for chunk in range(0, card, LANES):
-        lanes = load_first(field, chunk, card - chunk, -math.inf)
+        field = load_first(own, chunk, card - chunk, -math.inf)
         for e in range(terms.start[v], terms.start[v + 1]):
-            source, table = np.int64(terms.source[e]), terms.table[e]
+            source, table = terms.source[e], terms.table[e]
             if table == _POTTS:
-                lanes += load(q, source + chunk) * terms.weight[e]
+                field += load(q, np.int64(source) + chunk) * terms.weight[e]
             elif table >= 0:
-                rows = splat(np.float32(0))
-                for k in range(factors.card[around.other[e]]):
-                    rows += load_first(terms.entries, table + k * card + chunk, card - chunk, 0) * q[source + k]
-                lanes += rows * terms.weight[e]
-        store(field, chunk, lanes)
-        peak = maximum(peak, lanes)
-    return float(lane_max(peak))
+                rows, row = splat(np.float32(0)), table + chunk
+                for at in range(source, terms.place[around.other[e] + 1]):
+                    rows += load(terms.entries, row) * q[at]
+                    row += card
+                field += rows * terms.weight[e]
+        store(out, chunk, field)
+        peak = maximum(peak, field)
+    for chunk in range(0, card, LANES):
+        store(out, chunk, load(out, chunk) - lane_max(peak))
 
 
 @inline
@@ -246,10 +276,33 @@ def _visit_tables(
 ) -> None:
     """Adds the factors' beliefs to mu, weighted by `each` example's number; with no mu, their scores to that number."""
     for f in chosen:
-        size, owner = _spread(factors, place, q, scratch, f, -1), example[factors.var[factors.start[f]]]
+        slot = factors.start[f]
+        owner = example[factors.var[slot]]
+        if factors.start[f + 1] == slot + 2 and factors.stride[slot + 1] == 1:
+            each[owner] += _visit_rows(factors, theta, place, q, mu, each[owner], f)
+            continue
+        size = _spread(factors, place, q, scratch, f, -1)
         if len(mu):
             weight = each[owner] * factors.scale[f]
             for e in range(size):
                 mu[scratch.address[e]] += weight * scratch.mass[e]
         else:
             each[owner] += factors.scale[f] * _average(theta, scratch, size, 0)
+
+
+@inline
+def _visit_rows(factors: Factors, theta: Array, place: Array, q: Array, mu: Array, weight: float, f: int) -> float:
+    """The same for a pair whose rows are contiguous. It returns the score, or 0 if there is a mu."""
+    slot, score = factors.start[f], splat(0.0)
+    u, v = factors.var[slot], factors.var[slot + 1]
+    for chunk in range(0, factors.card[v], LANES):
+        left, rows = factors.card[v] - chunk, splat(0.0)
+        along = load_first(q, place[v] + chunk, left, 0)
+        for k in range(factors.card[u]):
+            at, p = factors.base[f] + k * factors.stride[slot] + chunk, q[place[u] + k]
+            if len(mu):
+                store_first(mu, at, left, load_first(mu, at, left, 0) + along * (weight * factors.scale[f] * p))
+            elif p > 0:
+                rows += load_first(theta, at, left, 0) * p
+        score += select(along > 0, along * rows, 0)
+    return float(factors.scale[f] * lane_sum(score))

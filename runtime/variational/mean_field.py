@@ -11,21 +11,25 @@ from one allowed assignment, and a state gains mass only when it meets no zero.
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
+from fgc.base import simd
 from fgc.base.arrays import Array
-from fgc.base.jit import kernel
+from fgc.base.jit import inline, kernel
 from fgc.base.simd import convert, exp, lane_max, lane_sum, log, maximum, select, store, store_first
 from fgc.base.team import Team
 from fgc.compiler.analysis.incidence import Incidence, sweep_order
 from fgc.compiler.graph import Graph
 from fgc.runtime.variational import fields
 from fgc.runtime.variational.factors import Factors, most_likely, plain
-from fgc.runtime.variational.fields import Fields, Scratch, Terms, any_field, simple_field
-from fgc.runtime.variational.links import LANES, load, load_first, splat
+from fgc.runtime.variational.fields import Fields, Scratch, Terms, gather_fields
+from fgc.runtime.variational.links import LANES, load_first, splat
 from fgc.runtime.variational.schedule import Progress, Schedule, iterate, reserve
 from fgc.runtime.variational.starts import Start
+
+_BATCH_STATES = 1024
 
 
 def seconds_per_iteration(graph: Graph) -> float:
@@ -41,6 +45,8 @@ class MeanField:
         around = self._fields.around
         self._order = sweep_order(graph.card, around)
         self._schedule = Schedule(self._order, fields.variable_seconds(graph), around.start, around.factor)
+        self._begins = np.empty(len(self._order), np.bool_)
+        _find_batches(graph.card, around, self._order, np.zeros(graph.factors, np.int32), self._begins)
         self._q = np.zeros(self._fields.place[-1] + LANES, np.float32)
 
     def run(self, theta: Array, iterations: int, tol: float, team: Team, states: Array | None = None) -> Progress:
@@ -48,10 +54,13 @@ class MeanField:
         model, theta = self._fields, plain(theta)
         model.load(theta)
         self._start.prepare(self._q, theta, team, states)
-        arguments = (model.factors, theta, model.around, model.terms, self._q, self._order.view(np.uint32))
+        arguments = (model.factors, theta, model.around, model.terms, self._q)
+        order, room = self._order.view(np.uint32), _BATCH_STATES + model.most_states + simd.LANES
 
         def update(low: int, high: int) -> float:
-            return _ascend(*arguments, model.scratch(), low, high)
+            return _ascend(
+                *arguments, model.scratch(), np.zeros(room, np.float32), order[low:high], self._begins[low:high]
+            )
 
         return iterate(lambda: self._schedule.sweep(team, update), iterations, tol, team)
 
@@ -65,7 +74,7 @@ class MeanField:
 
     def add_mu(self, mu: Array, weights: Array) -> None:
         """Adds the gradient of `weights @ log_z()` at the present distributions."""
-        self._fields.add_mu(mu, self.marginals(), plain(weights))
+        self._fields.add_mu(mu, self.marginals(), weights)
 
     def decode(self) -> Array:
         """Each variable's likeliest state. Together they are allowed if the bound is finite."""
@@ -79,41 +88,65 @@ class MeanField:
 
 
 @kernel
+def _find_batches(card: Array, around: Incidence, order: Array, batch_of: Array, begins: Array) -> None:
+    """Marks where `order` is to be cut, so that no two variables of a batch share a factor."""
+    batch, states = 0, _BATCH_STATES
+    for i, v in enumerate(order):
+        begins[i] = states >= _BATCH_STATES
+        for e in range(around.start[v], around.start[v + 1]):
+            begins[i] |= batch_of[around.factor[e]] == batch
+        if begins[i]:
+            batch, states = batch + 1, 0
+        states += card[v]
+        for e in range(around.start[v], around.start[v + 1]):
+            batch_of[around.factor[e]] = batch
+
+
+@kernel
 def _ascend(
     factors: Factors,
     theta: Array,
     around: Incidence,
     terms: Terms,
     q: Array,
-    order: Array,
     scratch: Scratch,
-    low: int,
-    high: int,
+    fresh: Array,
+    order: Array,
+    begins: Array,
 ) -> float:
-    """Returns the largest rise of a probability. A variable that has no allowed state is left as it is."""
-    change = splat(np.float32(0))
-    for v in order[low:high]:
-        at, card = np.int64(terms.place[v]), factors.card[v]
-        if terms.simple[v]:
-            field = simple_field(terms, q, v)
-            peak = lane_max(field)
-            if peak > -math.inf:
-                fresh = exp(field - peak)
-                fresh /= lane_sum(fresh)
-                change = maximum(change, fresh - load(q, at))
-                store_first(q, at, card, fresh)
-            continue
-        top, mass = any_field(factors, theta, around, terms, q, scratch, v), splat(np.float32(0))
-        if top > -math.inf:
-            for chunk in range(0, card, LANES):
-                fresh = exp(load(scratch.field, chunk) - top)
-                store(scratch.field, chunk, fresh)
-                mass += fresh
-            for chunk in range(0, card, LANES):
-                fresh = load(scratch.field, chunk) / lane_sum(mass)
-                change = maximum(change, fresh - load(q, at + chunk))
-                store_first(q, at + chunk, card - chunk, fresh)
+    """Returns the largest rise of a probability. A variable that has no allowed state is left as it is.
+
+    A batch goes through each step together, since one variable's steps can only wait for each other.
+    """
+    change, low = splat(np.float32(0)), 0
+    while low < len(order):
+        high = low + 1
+        while high < len(order) and not begins[high]:
+            high += 1
+        batch, low = order[low:high], high
+        for at in range(0, gather_fields(factors, theta, around, terms, q, scratch, batch, fresh), simd.LANES):
+            store(fresh, at, exp(simd.load(fresh, at)))
+        at = 0
+        for v in batch:
+            card, place = factors.card[v], np.int64(terms.place[v])
+            first = mass = load_first(fresh, at, card, 0)
+            for chunk in range(LANES, card, LANES):
+                mass += load_first(fresh, at + chunk, card - chunk, 0)
+            total = lane_sum(mass)
+            if total > 0:
+                change = maximum(change, _replace(q, place, card, first / total))
+                for chunk in range(LANES, card, LANES):
+                    more = load_first(fresh, at + chunk, card - chunk, 0)
+                    change = maximum(change, _replace(q, place + chunk, card - chunk, more / total))
+            at += card
     return float(lane_max(change))
+
+
+@inline
+def _replace(q: Array, at: int, count: int, fresh: Any) -> Any:
+    rise = fresh - load_first(q, at, count, 0)
+    store_first(q, at, count, fresh)
+    return rise
 
 
 @kernel

@@ -7,6 +7,8 @@ import numpy as np
 from fgc.base.arrays import Array, offsets
 from fgc.base.team import Team
 from fgc.compiler.graph import Graph
+from fgc.runtime.variational.belief_propagation import BeliefPropagation
+from fgc.runtime.variational.factors import constrained
 
 _GUIDING_ITERATIONS = 10
 
@@ -22,7 +24,7 @@ class Start:
         self._zeros = zeros
         if states is None and last is not None and np.array_equal(zeros, last):
             return
-        if states is None and len(zeros) and self._constrained(theta):
+        if states is None and len(zeros) and constrained(graph, theta):
             states = self._allowed(theta, team)
         if states is None:
             uniform = np.repeat((1 / graph.card).astype(q.dtype), graph.card)
@@ -31,20 +33,7 @@ class Start:
             q[:] = 0
             q[offsets(graph.card)[:-1] + states] = 1
 
-    def _constrained(self, theta: Array) -> bool:
-        """Whether a zero lies within the reach of a factor over several variables."""
-        graph = self._graph
-        if not graph.factors:
-            return False
-        reach, starts = graph.stride * (graph.card[graph.var] - 1), graph.start[:-1]
-        low = graph.base + np.add.reduceat(np.minimum(reach, 0), starts)
-        high = graph.base + np.add.reduceat(np.maximum(reach, 0), starts)
-        before = offsets(theta == -np.inf)
-        return bool(((before[high + 1] > before[low]) & (np.diff(graph.start) > 1)).any())
-
     def _allowed(self, theta: Array, team: Team) -> Array:
-        from fgc.runtime.variational.belief_propagation import BeliefPropagation
-
         guide = BeliefPropagation(self._graph, memory=self._memory)
         guide.run(theta, _GUIDING_ITERATIONS, 1e-3, team)
         return guide.decode()

@@ -85,3 +85,29 @@ def test_threads_do_not_change_the_answer(corner):
 def test_memory_is_checked():
     with pytest.raises(LimitError, match="memory"):
         solved(*grid(0, 30, 30, np.eye(3)), memory=1000)
+
+
+@pytest.mark.parametrize("maximum", [False, True])
+@pytest.mark.parametrize("states", [2, 3, 8, 11])
+def test_potts_terms_and_pair_tables_agree_with_the_general_path(states, maximum):
+    for table in (0.4 * np.eye(states) - 1, np.random.default_rng(0).normal(0, 0.1, (states, states))):
+        graph, theta = grid(0, 3, 4, table, np.linspace(-1, 1.5, 17))
+        theta[0] = -np.inf
+        idle = graph.extended(np.array([0, 3]), np.arange(3), np.zeros(3, int), np.array([1]), np.zeros(1))
+        (fast, progress), (general, _) = solved(graph, theta, maximum=maximum), solved(idle, theta, maximum=maximum)
+        assert progress.converged
+        np.testing.assert_allclose(fast.marginals(), general.marginals(), atol=1e-9)
+        if maximum:
+            np.testing.assert_array_equal(fast.decode(), general.decode())
+        else:
+            np.testing.assert_allclose(beliefs(fast, theta), beliefs(general, theta), atol=1e-9)
+            assert fast.log_z() == pytest.approx(general.log_z(), abs=1e-9)
+
+
+@pytest.mark.parametrize("strength", [-100, -15, 100, 290, 1000])
+def test_strong_chains_are_exact(strength):
+    unary = np.random.default_rng(0).normal(0, abs(strength), (5, 3))
+    graph, theta = pairwise(unary, [[0, 1], [1, 2], [2, 3], [3, 4]], strength * np.eye(3))
+    engine, truth = solved(graph, theta, 2000)[0], Enumerated(graph, theta)
+    np.testing.assert_allclose(beliefs(engine, theta), truth.mu, atol=1e-7)
+    assert engine.log_z()[0] == pytest.approx(truth.log_z, abs=1e-7)
