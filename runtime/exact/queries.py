@@ -1,0 +1,100 @@
+"""Queries that are made of the engine's own: the best few assignments, entropy, and joint tables."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from fgc.base import limits
+from fgc.base.arrays import Array, offsets, owners, runs
+from fgc.base.errors import LimitError
+from fgc.base.team import Team
+from fgc.compiler.graph import Graph, tabular
+from fgc.runtime.exact.engine import Exact
+
+
+def top(engine: Exact, theta: Array, count: int, team: Team) -> tuple[Array, Array]:
+    """(states [found, variables], scores [found, examples]): each example's best assignments, best first.
+
+    An example with fewer than the others has -inf for the rest. The assignments are kept apart in cells, one for each
+    that was found. A cell's runner-up is the best max-marginal of a state that its winner does not have; the best
+    runner-up splits its cell in two, by whether the variable has that state (Yanover and Weiss's best max-marginal first).
+    """
+    graph = engine.graph
+    own, variable = runs(graph.first, graph.card), owners(offsets(graph.card))
+    example, state = graph.example[variable], own - graph.first[variable]
+    entry, every = np.arange(len(own)), np.arange(graph.examples)
+
+    def within(allowed: Array) -> Array:
+        narrowed = theta.copy()
+        narrowed[own[~allowed]] = -np.inf
+        return narrowed
+
+    def runner_up(allowed: Array, winner: Array) -> tuple[Array, Array]:
+        """For each example, its score and the entry of `own` that sets it apart."""
+        rivals = np.where(state == winner[variable], -np.inf, engine.max_marginals(within(allowed), team)[own])
+        score, where = np.full(graph.examples, -np.inf), np.zeros(graph.examples, np.int64)
+        np.maximum.at(score, example, rivals)
+        reached = np.flatnonzero(rivals == score[example])
+        where[example[reached]] = reached
+        return score, where
+
+    first, score = engine.map(theta, team)
+    # Room doubles as it is needed, since `count` may be far more than there are assignments.
+    winners, scores, cells = first[None], score[None], np.ones((1, len(own)), np.bool_)
+    rivals, splits = (column[None] for column in runner_up(cells[0], first)) if count > 1 else (scores, scores)
+    found = 1
+    while found < count and rivals[:found].max(initial=-np.inf) > -np.inf:
+        if found == len(scores):
+            winners, scores, cells, rivals, splits = (
+                np.concatenate([x, x]) for x in (winners, scores, cells, rivals, splits)
+            )
+        cell = rivals[:found].argmax(0)
+        split, alive = splits[cell, every][example], rivals[cell, every] > -np.inf
+        old = cells[cell[example], entry]
+        cells[found] = old & ((variable != variable[split]) | (entry == split)) & alive[example]
+        cells[cell[example], entry] = old = old & ((entry != split) | ~alive[example])
+        winners[found], scores[found] = engine.map(within(cells[found]), team)
+        scores[found, ~alive] = -np.inf
+        if found + 1 < count:
+            rivals[found], splits[found] = runner_up(cells[found], winners[found])
+            rivals[cell, every], splits[cell, every] = runner_up(
+                old, winners[cell[graph.example], np.arange(graph.variables)]
+            )
+        found += 1
+    return winners[:found], scores[:found]
+
+
+def entropy(engine: Exact, theta: Array, team: Team) -> Array:
+    """[examples]: log Z less the expected score; -inf for an impossible example."""
+    graph = engine.graph
+    result = np.empty(graph.examples)
+    # A shared table's beliefs mix its examples, so each has a pass of its own.
+    for example in range(graph.examples):
+        mu = np.zeros(len(theta))
+        log_z = engine.gradient(theta, mu, np.arange(graph.examples) == example, team)[example]
+        result[example] = max(log_z - mu[mu != 0] @ theta[mu != 0], 0.0) if log_z > -np.inf else -np.inf
+    return result
+
+
+def _with_zero_tables(graph: Graph, theta: Array, start: Array, var: Array) -> tuple[Graph, Array]:
+    added, _ = tabular(graph.card, start, var, np.zeros(0))
+    entries = int(np.multiply.reduceat(graph.card[var], start[:-1], dtype=np.int64).sum()) if len(var) else 0
+    base = added.base - int(graph.card.sum()) + len(theta)
+    return graph.extended(added.start, added.var, added.stride, base), np.concatenate([theta, np.zeros(entries)])
+
+
+def with_joint(graph: Graph, theta: Array, variables: Array) -> tuple[Graph, Array]:
+    """With a factor of zeros over distinct `variables`. Its belief, `mu[len(theta):]`, is their table in C order."""
+    entries = math.prod(graph.card[variables].tolist())
+    if entries > limits.INSTANCES:
+        message = f"the joint table would have {entries:,} entries, and the limit is {limits.INSTANCES:,}"
+        raise LimitError(message, hint="ask for fewer variables")
+    return _with_zero_tables(graph, theta, np.array([0, len(variables)]), np.asarray(variables))
+
+
+def unshared(graph: Graph, theta: Array, factors: Array) -> tuple[Graph, Array]:
+    """With a factor of zeros beside each of `factors`. `mu[len(theta):]` then holds their marginals, in C order."""
+    chosen = graph.with_factors(factors)
+    return _with_zero_tables(graph, theta, chosen.start, chosen.var)

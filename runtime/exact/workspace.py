@@ -1,0 +1,177 @@
+"""One part of a schedule, run on one theta: the tables in memory, and the passes over them.
+
+Runs of small steps go to a kernel whole. A large step is cut into pieces for the team's threads.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from fgc.base.arrays import Array
+from fgc.base.team import Team
+from fgc.compiler.analysis.pruning import Domains
+from fgc.compiler.analysis.schedule import (
+    HEADER,
+    MOST_PARTIALS,
+    SECONDS_PER_PRODUCT,
+    SMALL_RESULT,
+    SPLIT_WORK,
+    UNIT_PLACE,
+    Part,
+    Schedule,
+)
+from fgc.runtime.exact import passes
+from fgc.runtime.exact.contraction import LEVEL, LOG_SUM, MAX, SUM, WIDTH, contract, scratch
+
+_RUN_WORK = 2**27  # products in one call of a kernel, so that Ctrl-C is heard
+
+
+class Underflow(Exception):
+    """Scaled products would lose a state that may matter later; logarithms lose none."""
+
+
+def aligned(entries: int) -> Array:
+    """Room in which the entries after a header start a cache line, and a vector may be read from any entry."""
+    room = np.empty(entries + 3 * WIDTH)
+    return room[-(room.ctypes.data // 8 + HEADER) % WIDTH :]
+
+
+class Workspace:
+    """Building it makes the pass up to the roots; `values` then holds each component's log Z or best score.
+
+    `domains` is by rank. `semirings` gives each step's, and `semiring` is that of the leaves and of the way down.
+    """
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        part: Part,
+        domains: Domains,
+        theta: Array,
+        semiring: int,
+        semirings: Array,
+        team: Team,
+    ) -> None:
+        self.schedule, self.part, self.domains, self.team = schedule, part, domains, team
+        self.semiring, self.semirings = semiring, semirings
+        self.tree, self.places = tree, places = schedule.tree, schedule.places
+        self.work, self.room = aligned(int(part.entries)), scratch(schedule.most_states)
+        self.bounds = schedule.bounds[part.components.start : part.components.stop + 1]
+        self.roots = places.value[schedule.steps[self.bounds[1:] - 1]]
+        self._set_to_one(np.array([UNIT_PLACE]))
+        views = (tree, schedule.leaves, domains, part.leaves, places.value)
+        passes.load_leaves(*views, theta, self.work, self._address_room(), semiring)
+        self._upward(part.steps)
+        with np.errstate(divide="ignore"):
+            entries = np.log(self.work[self.roots]) if semiring == SUM else self.work[self.roots]
+        self.values: Array = entries + self.work[self.roots + LEVEL]
+
+    def beliefs(self, weights: Array, wanted: int) -> Array:
+        """The beliefs of the leaves before `wanted`, each times its component's weight. It uses the tables up."""
+        tree, places = self.tree, self.places
+        weights = np.repeat(np.where(self.values > -np.inf, weights, np.nan), np.diff(self.bounds))
+        beliefs = np.full(self.part.leaf_end + WIDTH, -np.inf if self.semiring == MAX else 0.0)
+        self._set_to_one(self.roots)
+        for run, large in self._runs_from_the_root():
+            steps = self.part.steps[run]
+            if not large:
+                arguments = (self.work, self.room, steps, weights[run], wanted, beliefs, self.semiring)
+                _check(passes.downward(tree, places, *arguments))
+            elif not np.isnan(weights[run.start]):
+                self._large_step_down(int(steps[0]), float(weights[run.start]), wanted, beliefs)
+        return beliefs
+
+    def trace(self, states: Array, stream: Array, semiring: int) -> None:
+        """Fills this part's rows of `states[rank, draw]`."""
+        steps = self.part.steps
+        lists = np.empty((3, states.shape[1]), np.int64)
+        terms = np.empty(int((self.tree.work[steps] / self.tree.size[steps]).max()))
+        for run, _ in self._runs_from_the_root(64 * states.shape[1]):
+            arguments = (self.room.axes, steps[run], states, lists, terms, stream, semiring)
+            passes.trace(self.tree, self.places.value, self.work, *arguments)
+
+    def _address_room(self) -> Array:
+        return np.empty(self.part.largest_leaf, np.int64)
+
+    def _set_to_one(self, places: Array) -> None:
+        one = float(self.semiring == SUM)
+        self.work[places[:, None] + np.arange(-HEADER, 1)] = 0.0, one, 1.0, one
+
+    def _runs(self, steps: Array, overhead: int = 256) -> list[tuple[slice, bool]]:
+        """Cuts steps into runs of small ones, and large ones alone."""
+        work = self.tree.work[steps]
+        if work.sum() + overhead * len(steps) < SPLIT_WORK:
+            return [(slice(0, len(steps)), False)]
+        large = work >= SPLIT_WORK
+        cuts = large | np.roll(large, 1) | (np.diff(np.cumsum(work + overhead) // _RUN_WORK, prepend=-1) > 0)
+        return [(slice(*run), large[run[0]]) for run in itertools.pairwise([*np.flatnonzero(cuts), len(steps)])]
+
+    def _runs_from_the_root(self, overhead: int = 256) -> Iterator[tuple[slice, bool]]:
+        """Runs of the part's steps, last first, each when the tables that it reads are in place."""
+        for low, high in reversed(list(itertools.pairwise(self.part.segments))):
+            steps = self.part.steps[low:high]
+            if high < len(self.part.steps):
+                self._upward(steps[self.places.segment[steps] >= 0])
+            for run, large in reversed(self._runs(steps, overhead)):
+                yield slice(low + run.start, low + run.stop), large
+
+    def _upward(self, steps: Array) -> None:
+        for run, large in self._runs(steps):
+            if large:
+                t = int(steps[run.start])
+                tables = (t, *self.tree.operands[t].tolist())
+                self._contract(tables, self.places.value[list(tables)], int(self.semirings[t]), self.tree.work[t])
+            else:
+                _check(passes.upward(self.tree, self.places, self.work, self.room, steps[run], self.semirings))
+
+    def _large_step_down(self, t: int, weight: float, wanted: int, beliefs: Array) -> None:
+        value, adjoint, _ = self.places
+        for a, b in itertools.permutations(self.tree.operands[t].tolist()):
+            leaf = self.tree.operands[a, 0] < 0
+            if not leaf or a < wanted:
+                self._contract(
+                    (a, t, b), np.array([adjoint[a], adjoint[t], value[b]]), self.semiring, self.tree.work[t]
+                )
+            if leaf and a < wanted:
+                size = int(self.tree.size[a])
+                _check(passes.believe(self.work, value[a], adjoint[a], size, weight, beliefs, self.semiring))
+
+    def _contract(self, tables: tuple[int, ...], places: Array, semiring: int, products: float) -> None:
+        """One step, in pieces whose number depends only on its size."""
+        (at, at_a, at_b), size = places.tolist(), int(self.tree.size[tables[0]])
+        partial = size <= SMALL_RESULT
+        pieces = int(max(min(products / SPLIT_WORK * 4, 16), products / _RUN_WORK))
+        pieces = min(pieces, MOST_PARTIALS) if partial else pieces
+        partials = self.work[self.part.partials :][: pieces * size * partial]
+        partials[:] = 0.0 if semiring == SUM else -np.inf
+
+        def piece(number: int) -> tuple[float, float, float]:
+            where = (self.part.partials + number * size if partial else at, at_a, at_b)
+            room = scratch(self.schedule.most_states)
+            return contract(self.tree, self.work, room, tables, where, semiring, (number, pieces, partial))
+
+        levels, peaks, floors = zip(
+            *self.team.map(piece, range(pieces), products * SECONDS_PER_PRODUCT / 3), strict=True
+        )
+        _check(min(floors) > 0)
+        peak = max(peaks)
+        if partial:
+            plus = {SUM: np.add, LOG_SUM: np.logaddexp, MAX: np.maximum}[semiring]
+            peak = plus.reduce(partials.reshape(pieces, size), out=self.work[at : at + size]).max()
+        self.work[at - HEADER : at] = levels[0], peak, min(floors)
+
+
+def unload(
+    schedule: Schedule, part: Part, domains: Domains, beliefs: Array, wanted: int, mu: Array, semiring: int
+) -> None:
+    """Adds to mu what `Workspace.beliefs` returned."""
+    views = (schedule.tree, schedule.leaves, domains, part.leaves[part.leaves < wanted], schedule.places.value)
+    passes.unload_beliefs(*views, beliefs, mu, np.empty(part.largest_leaf, np.int64), semiring)
+
+
+def _check(safe: bool) -> None:
+    if not safe:
+        raise Underflow
