@@ -1,15 +1,31 @@
-"""What a circuit's requirements say, read off its structure."""
+"""A circuit's roots, and what its requirements say, read off its structure."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets, runs
+from fgc.base.arrays import Array, distinct, offsets, owners, runs
 from fgc.compiler.circuit import Circuit, Gate
 
+# Two more gates, for the roots. A term's children are its factor and its address, if any; its constant is its origin.
+TERM, REQUIRE = -1, -2
 _PAIR_BYTES = 512  # while an inequality is expanded
+
+
+def with_roots(circuit: Circuit, required: Array) -> tuple[Array, Array, Array, Array, Array]:
+    """(gate, constant, start, child, example), with a node for each term, then one over each row of `required`."""
+    pairs = np.stack([circuit.factor, circuit.address], axis=1)
+    arity = np.concatenate([np.diff(circuit.start), (pairs >= 0).sum(axis=1), (required >= 0).sum(axis=1)])
+    return (
+        np.concatenate([circuit.gate, np.full(len(pairs), TERM), np.full(len(required), REQUIRE)]),
+        np.concatenate([circuit.constant, circuit.term_origin, np.zeros(len(required))]),
+        offsets(arity),
+        np.concatenate([circuit.child, pairs[pairs >= 0], required[required >= 0]]),
+        np.concatenate([circuit.example, circuit.example[circuit.factor], circuit.example[circuit.required]]),
+    )
 
 
 def children(circuit: Circuit, nodes: Array) -> Array:
@@ -30,6 +46,54 @@ def _zero_of(circuit: Circuit, nodes: Array, gate: Gate) -> Array:
 def alldiffs(circuit: Circuit) -> Array:
     """For each required node, its CLASHES node if it is an `alldiff`, or else -1."""
     return _zero_of(circuit, circuit.required, Gate.CLASHES)
+
+
+def each_state(card: Array) -> tuple[Array, Array]:
+    """For each state of some variables: (the variable's place among them, the state)."""
+    return owners(offsets(card)), runs(np.zeros_like(card), card)
+
+
+class Terms(NamedTuple):
+    """A row for each state of each term of some `alldiff`s."""
+
+    group: Array  # the number of the alldiff
+    var: Array
+    state: Array
+    value: Array
+
+
+def plain_terms(circuit: Circuit, nodes: Array) -> tuple[Array, Terms]:
+    """(which of `alldiffs(circuit)` are plain, the terms of those).
+
+    Each term of a plain one is a one-to-one function of a variable of its own.
+    """
+    leaves, plain = circuit.leaves, nodes >= 0
+    term, group = (
+        children(circuit, nodes[plain]),
+        np.repeat(np.flatnonzero(plain), np.diff(circuit.start)[nodes[plain]]),
+    )
+    is_leaf = circuit.gate[term] == Gate.LEAF
+    plain[group[~is_leaf]] = False
+    leaf, group = circuit.constant[term[is_leaf]].astype(np.int64), group[is_leaf]
+    slot = leaves.start[leaf]
+    var = leaves.var[slot]
+    row, state = each_state(leaves.card[var])
+    value = circuit.values[leaves.base[leaf][row] + leaves.stride[slot][row] * state]
+    plain[group[(np.diff(leaves.start)[leaf] > 1) | _repeated([group, var])]] = False
+    plain[group[row[np.isnan(value) | _repeated([row, value])]]] = False
+    kept = plain[group[row]]
+    return plain, Terms((np.cumsum(plain) - 1)[group[row[kept]]], var[row[kept]], state[kept], value[kept])
+
+
+def _repeated(columns: list[Array]) -> Array:
+    number = distinct(columns)[1]
+    repeated: Array = np.bincount(number)[number] > 1
+    return repeated
+
+
+def overlap(terms: Terms) -> bool:
+    """Whether a variable that has a choice is in several of the alldiffs."""
+    return bool((np.bincount(terms.var[terms.state == 1]) > 1).any())
 
 
 def pairwise(circuit: Circuit, memory: int) -> Circuit | None:

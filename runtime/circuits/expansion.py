@@ -20,10 +20,10 @@ from fgc.compiler.circuit import Circuit, Gate
 from fgc.compiler.graph import Graph
 from fgc.compiler.problem import Problem
 from fgc.runtime.circuits.automata import Chain, row_classes, too_large
-from fgc.runtime.circuits.constraints import pairwise
+from fgc.runtime.circuits.constraints import REQUIRE, pairwise
 from fgc.runtime.circuits.evaluation import fault
 from fgc.runtime.circuits.tabulation import Table, Tabulation, alphabet
-from fgc.runtime.circuits.templates import REQUIRE, groups, leaf_tables, templates
+from fgc.runtime.circuits.templates import groups, leaf_tables, templates
 
 _BYTES = 32  # for each new entry of theta: it is held here, in a theta, in an engine and in its beliefs
 

@@ -16,8 +16,9 @@ import numpy as np
 from fgc.base.arrays import Array, distinct
 from fgc.compiler.circuit import Gate
 from fgc.runtime.circuits.automata import MOST_VALUES, Automaton, Chain, automaton, row_classes, too_large
+from fgc.runtime.circuits.constraints import REQUIRE, TERM
 from fgc.runtime.circuits.gates import apply
-from fgc.runtime.circuits.templates import REQUIRE, TERM, Template
+from fgc.runtime.circuits.templates import Template
 
 Alphabet = tuple[Array, Array]  # of a table: its sorted distinct values, and the number of each entry's value
 

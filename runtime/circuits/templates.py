@@ -15,9 +15,7 @@ from fgc.base.arrays import Array, distinct, offsets, owners, runs
 from fgc.compiler.circuit import Circuit, Gate
 from fgc.compiler.graph import Graph
 from fgc.runtime.circuits.automata import row_classes
-
-# Two more gates, for the roots. A term's children are its factor and its address, if any; its constant is its origin.
-TERM, REQUIRE = -1, -2
+from fgc.runtime.circuits.constraints import with_roots
 
 
 @dataclass(frozen=True)
@@ -79,23 +77,9 @@ def _hashed(*columns: Array) -> Array:
     return word
 
 
-def _with_roots(circuit: Circuit) -> tuple[Array, Array, Array, Array, Array]:
-    """(gate, constant, start, child, example), with a node for each term and each requirement."""
-    pairs = np.stack([circuit.factor, circuit.address], axis=1)
-    terms, required = len(pairs), len(circuit.required)
-    arity = np.concatenate([np.diff(circuit.start), (pairs >= 0).sum(axis=1), np.ones(required, np.int64)])
-    return (
-        np.concatenate([circuit.gate, np.full(terms, TERM), np.full(required, REQUIRE)]),
-        np.concatenate([circuit.constant, circuit.term_origin, np.zeros(required)]),
-        offsets(arity),
-        np.concatenate([circuit.child, pairs[pairs >= 0], circuit.required]),
-        np.concatenate([circuit.example, circuit.example[circuit.factor], circuit.example[circuit.required]]),
-    )
-
-
 def templates(circuit: Circuit, table_number: Array) -> Iterator[Template]:
     """Covers every term and requirement once, and leaves out the nodes that none of them reads."""
-    gate, constant, start, child, example = _with_roots(circuit)
+    gate, constant, start, child, example = with_roots(circuit, circuit.required[:, None])
     parent, used = owners(start), gate < 0
     while not used[child[used[parent]]].all():
         used[child[used[parent]]] = True

@@ -179,6 +179,20 @@ def assignment(gain):
     return b
 
 
+def latin(n):
+    b, cells = Builder([n] * n**2), np.arange(n**2).reshape(n, n)
+    for line in [*cells, *cells.T]:
+        b.require(b.alldiff(line))
+    return b
+
+
+def sudoku(clues):
+    b = latin(9)
+    for box in np.arange(81).reshape(3, 3, 3, 3).swapaxes(1, 2).reshape(9, 9):
+        b.require(b.alldiff(box))
+    return b.problem().condition(np.array([int(clue) - 1 for clue in clues]))
+
+
 def random_problem(seed):
     """Nested reductions inside random expressions, with weights, requirements and evidence."""
     rng = np.random.default_rng(seed)

@@ -1,10 +1,17 @@
+import math
+
 import numpy as np
 import pytest
 from handmade import MEMORY, Builder, Truth, assignment, chain, random_problem
 
-from fgc.base.errors import LimitError
+from fgc.base.errors import LimitError, ModelError
+from fgc.base.team import Team
+from fgc.compiler.analysis.elimination import analyse
 from fgc.compiler.circuit import Gate
+from fgc.runtime.circuits import facade
 from fgc.runtime.circuits.expansion import Expansion
+from fgc.runtime.circuits.expectation import Expectation
+from fgc.runtime.exact.engine import Exact
 
 
 def completions(graph, theta, states):
@@ -90,3 +97,37 @@ def test_alldiff_is_a_used_set_or_else_pairs():
     assert Expansion(assignment(np.zeros((8, 8))).problem(), MEMORY).graph.card.max() == 71
     graph = Expansion(assignment(np.zeros((30, 30))).problem(), MEMORY).graph
     assert (graph.variables, graph.factors) == (30, 435)
+
+
+def beliefs(problem):
+    mu = np.zeros(len(problem.theta))
+    log_z = Exact(analyse(problem.graph, problem.theta)).gradient(problem.theta, mu, np.ones(1), Team())
+    return log_z, mu
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_mean_of_a_global_quantity(seed):
+    problem, rng = random_problem(seed), np.random.default_rng(seed)
+    truth, b = Truth(problem), Builder(problem.graph.card)
+    b.own = [rng.normal(size=k) for k in b.card]
+    b.factor([0, 3], rng.normal(size=b.card[0] * b.card[3]))
+    b.term(b.gate(Gate.MAX, b.count(range(3)), b.count(range(2, 5), 0)), b.weight([1.5]))
+    quantity = b.problem()
+    expectation = Expectation(facade.expanded(problem, MEMORY, Team()), quantity, MEMORY)
+    assert expectation.mean(beliefs(expectation.problem)[1]) == pytest.approx(truth.p @ Truth(quantity).scores)
+
+
+def test_a_count_of_hundreds_matches_the_binomial():
+    n, b = 300, Builder([2] * 300)
+    b.term(b.gate(Gate.SQRT, b.count(range(n))))
+    log_z = np.logaddexp.reduce([math.log(math.comb(n, k)) + k**0.5 for k in range(n + 1)])
+    assert beliefs(facade.expanded(b.problem(), MEMORY, Team()))[0] == pytest.approx(log_z)
+
+
+def test_a_term_without_a_value_is_an_error_only_if_it_can_be_reached():
+    b = Builder([2] * 4)
+    b.term(b.gate(Gate.DIVIDE, 1.0, b.count(range(4))))
+    with pytest.raises(ModelError, match="NaN or \\+inf"):
+        facade.expanded(b.problem(), MEMORY, Team())
+    b.require(b.count([1, 2, 3]))
+    assert beliefs(facade.expanded(b.problem(), MEMORY, Team()))[0] == pytest.approx(Truth(b.problem()).log_z)
