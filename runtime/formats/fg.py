@@ -31,7 +31,7 @@ def text(network: Network) -> str:
 
     names = _Names()
     variables = [names.new(name) for name in network.names]
-    domains = {labels: "" for labels in map(_domain, network.labels)}
+    domains = dict.fromkeys(map(_domain, network.labels), "")
     domains = {labels: names.new(f"D{number}") for number, labels in enumerate(domains)}
     types = [domains[_domain(labels)] for labels in network.labels]
     lines = [f"domain {name} = {labels}" for labels, name in domains.items()]

@@ -1,0 +1,144 @@
+"""Importance sampling, accept-reject and beam search, guided by mini-buckets. `particles` has the method."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from fgc.base import rng
+from fgc.base.arrays import Array, owners
+from fgc.base.jit import kernel
+from fgc.base.team import Team
+from fgc.runtime.sampling import particles
+from fgc.runtime.variational.minibuckets import MiniBuckets
+
+_WORK_SECONDS = 4e-10  # of one unit of the work that `particles.grow` counts
+_FOLLOW_SECONDS = 1.5e-8  # to draw one variable of one assignment
+
+
+@dataclass(frozen=True)
+class Population:
+    """What one population found. It is an estimate of log Z, or of the best score; from a beam, a lower bound."""
+
+    value: float
+    upper: float  # equal to `value` if nothing was dropped, which makes it exact
+    states: Array  # int32 [draws, variables]; no rows if it died out
+    seconds: float  # by the count of its work
+
+
+class Guide:
+    """Reads the tables that the mini-buckets' last iteration left. It treats all examples as one."""
+
+    def __init__(self, buckets: MiniBuckets) -> None:
+        self._buckets, self._tree, self.bound = buckets, buckets.tree, float(buckets.log_z().sum())
+        parts = buckets.parts
+        count, variable = len(parts.order), owners(parts.bucket)[owners(parts.start)].astype(np.int64)
+        by_scope = np.argsort(parts.scope, kind="stable")
+        parent, root, size = np.full((3, count), -1)
+        _elimination_tree(parts.scope[by_scope], variable[by_scope], np.diff(parts.bucket), parent, root, size)
+        largest_first, position = np.argsort(-size, kind="stable")[: np.count_nonzero(size)], np.full(count, -1)
+        _depth_first(largest_first, parent, size, position, root)
+        self._route = largest_first[np.argsort(position[largest_first])]
+        self._rest = np.flatnonzero(size == 0)[::-1].copy()
+        self._last = np.full(count, -1)
+        np.maximum.at(self._last, parts.scope, position[variable])
+        self._keys = rng.streams(0, count).view(np.int64)
+        self._states = int(parts.card.max(initial=1))
+
+    def room(self, seconds: float, memory: float) -> int:
+        """About how many particles one population can have."""
+        steps, variables = len(self._route), len(self._keys)
+        step_seconds = _WORK_SECONDS * (150 + 20 * float(self._tree.card[self._route].sum()) / max(steps, 1))
+        by_time = seconds / (step_seconds * steps + _FOLLOW_SECONDS * variables + 1e-7)
+        by_memory = memory / (12 * steps + 8 * variables + 16 * self._states + 64)
+        return max(int(min(by_time, by_memory, 2**30 / self._states)), 1)
+
+    def sample(self, room: int, draws: int, seed: int, key: int, team: Team) -> Population:
+        """Each draw is unbiased for the model once it is weighted by exp(value). `draws` is at most `room`."""
+        return self._run(self._people(room, len(self._route), seed, key), draws, team, beam=False)
+
+    def search(self, room: int, team: Team) -> Population:
+        """With one assignment, which under mini-buckets of maxima is the best that it found."""
+        return self._run(self._people(room, len(self._route), 0, 0), 1, team, beam=True)
+
+    def propose(self, count: int, seed: int, key: int, team: Team) -> Array:
+        """Those that are accepted of so many proposals: independent draws, each kept with chance Z / exp(bound)."""
+        people, everything = self._people(count, 0, seed, key), np.arange(len(self._keys))[::-1].copy()
+        particles.follow(self._tree, self._buckets.tables, everything, people, count, False, team.stop)
+        return self._assignments(people, count)
+
+    def proposal_seconds(self) -> float:
+        return _FOLLOW_SECONDS * (len(self._buckets.parts.sizes) + float(self._tree.card.sum()) / 8 + 1)
+
+    def _run(self, people: particles.Population, draws: int, team: Team, *, beam: bool) -> Population:
+        tree, tables, best = self._tree, self._buckets.tables, self._buckets.maximum
+        weight, dropped, work = particles.grow(
+            tree, tables, self._route, self._last, self._keys, people, beam, best, team.stop
+        )
+        value = self.bound + weight
+        upper = min(self.bound + (max(weight, dropped) if best else float(np.logaddexp(weight, dropped))), self.bound)
+        draws = draws if value > -math.inf else 0
+        if draws:
+            particles.trace(self._route, people, draws, best)
+            particles.follow(tree, tables, self._rest, people, draws, best, team.stop)
+        seconds = _WORK_SECONDS * work + _FOLLOW_SECONDS * draws * len(self._keys)
+        return Population(value, value if dropped == -math.inf else upper, self._assignments(people, draws), seconds)
+
+    def _assignments(self, people: particles.Population, draws: int) -> Array:
+        states: Array = people.states[self._buckets.parts.rank, :draws].T
+        kept = people.weights[:draws] > -np.inf
+        return states if kept.all() else states[kept]
+
+    def _people(self, room: int, steps: int, seed: int, key: int) -> particles.Population:
+        return particles.Population(
+            states=np.empty((len(self._keys), room), np.int32),
+            weights=np.empty(room),
+            children=np.empty(self._states * room),
+            shares=np.empty(self._states * room),
+            counts=np.empty(steps + 1, np.int64),
+            ancestors=np.empty((steps, room), np.int32),
+            heads=np.empty((steps, room), np.int32),
+            parts=np.empty((steps, room), np.float32),
+            spare=np.empty((4, room), np.int32),
+            hashes=np.empty(room, np.int64),
+            slots=np.empty(4 << room.bit_length(), np.int32),
+            live=np.empty(len(self._keys), np.int64),
+            stream=rng.streams(seed, 1, key),
+        )
+
+
+@kernel
+def _elimination_tree(later: Array, earlier: Array, members: Array, parent: Array, root: Array, size: Array) -> None:
+    """Liu's algorithm, on pairs sorted by the later variable.
+
+    `size[v]` counts the variables of v's subtree that have a split bucket at or below them.
+    """
+    for pair in range(len(later)):
+        variable = earlier[pair]
+        while 0 <= variable < later[pair]:
+            above, root[variable] = root[variable], later[pair]
+            if above < 0:
+                parent[variable] = later[pair]
+            variable = above
+    for variable in range(len(size)):
+        size[variable] = 0
+    for variable in range(len(size)):
+        size[variable] += size[variable] > 0 or members[variable] > 1
+        if parent[variable] >= 0:
+            size[parent[variable]] += size[variable]
+
+
+@kernel
+def _depth_first(largest_first: Array, parent: Array, size: Array, position: Array, end: Array) -> None:
+    """Each variable's place in a depth-first walk that leaves the largest subtree for last."""
+    roots_end = len(largest_first)
+    for variable in largest_first:
+        if parent[variable] < 0:
+            end[variable] = roots_end
+            roots_end -= size[variable]
+        else:
+            end[variable] = end[parent[variable]]
+            end[parent[variable]] -= size[variable]
+        position[variable] = end[variable] - size[variable]

@@ -1,0 +1,184 @@
+"""Weighted mini-buckets (Liu and Ihler, 2011): upper bounds on log Z and on the best score.
+
+The mini-buckets r of a variable v have tables t_r, and weights w_r > 0 that sum to 1. By Hölder's inequality,
+
+    log sum_v exp(sum_r t_r)  <=  sum_r m_r,    where m_r = w_r log sum_v exp(t_r / w_r)
+
+and with every weight 0, m_r is a maximum and bounds the maximum. The bound holds for any weights, and for any shifts
+of the tables that sum to zero, so both are tuned: the shifts until the mini-buckets' beliefs about the variables that
+they share agree, and the weights until their conditional entropies do.
+
+What a pass leaves is the same model in another form, from which `sampling.particles` draws and searches:
+
+    score(y) = bound + sum_r (t_r - m_r)(y)
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from fgc.base.arrays import Array, offsets, owners, runs
+from fgc.base.team import Team
+from fgc.compiler.graph import Graph
+from fgc.runtime.variational import bucket_passes as passes
+from fgc.runtime.variational.partition import Partition, partition
+from fgc.runtime.variational.schedule import Progress, iterate, reserve
+
+_ENTRY_SECONDS = 8e-9  # of one iteration, for each entry of a table
+_VIEW_SECONDS = 1.5e-7
+_ENTRY_BYTES = 20  # a table's entry, and its share of the messages, the shifts and their beliefs
+_LARGEST = 2**24  # entries of one table: Ctrl-C waits for it
+_LEAST_WEIGHT = 1e-3
+
+
+def seconds_per_iteration(parts: Partition) -> float:
+    return _ENTRY_SECONDS * float(parts.sizes.sum()) + _VIEW_SECONDS * len(parts.home)
+
+
+def bytes_needed(parts: Partition) -> float:
+    return _ENTRY_BYTES * float(parts.sizes.sum()) + 32.0 * len(parts.scope) + 100.0 * len(parts.home)
+
+
+def within(graph: Graph, order: Array, seconds: float, memory: float) -> Partition:
+    """The partition with the largest tables whose iteration fits, or else the one with the smallest."""
+    entries = min(seconds / _ENTRY_SECONDS, memory / _ENTRY_BYTES)
+    limit = min(max(4 * entries / max(graph.variables, 1), 1), _LARGEST)
+    parts = partition(graph, order, limit)
+
+    def excess(parts: Partition) -> float:
+        return max(seconds_per_iteration(parts) / seconds, bytes_needed(parts) / memory)
+
+    while excess(parts) > 1 and limit > 1:
+        limit /= max(excess(parts), 2)
+        parts = partition(graph, order, limit)
+    while excess(parts) < 0.6 and limit < _LARGEST and not parts.exact:
+        limit *= 2
+        if excess(larger := partition(graph, order, limit)) > 1:
+            break
+        parts = larger
+    return parts
+
+
+class MiniBuckets:
+    """`run` continues from the last shifts and weights, so a learner pays few iterations for each new theta."""
+
+    def __init__(self, parts: Partition, *, maximum: bool = False, memory: float = math.inf) -> None:
+        reserve("mini-bucket elimination", bytes_needed(parts), memory)
+        self.parts, self.maximum, self.seconds = parts, maximum, seconds_per_iteration(parts)
+        self.tree, self._function = _tree(parts)
+        self._variable = owners(parts.bucket)  # the rank that each mini-bucket eliminates
+        self._example = parts.graph.example[parts.order][self._variable]
+        self._roots = np.flatnonzero(parts.home[parts.graph.factors :] < 0)
+        self._weights = np.zeros(len(self._variable)) if maximum else 1 / np.diff(parts.bucket)[self._variable]
+        self._entropies = np.zeros(len(self._variable))
+        self._values = self._beliefs = np.zeros(0)
+        self._step, self._bound = 1.0, np.full(parts.graph.examples, np.inf)
+        self.tables = np.empty(self.tree.table[-1])  # t_r - m_r
+        largest = int(parts.sizes.max(initial=1))
+        inner = min(largest, passes.BLOCK * int(parts.card.max(initial=1)))
+        indices = (np.zeros(length, np.int64) for length in (len(parts.order), inner, largest // passes.BLOCK + 1))
+        self._scratch = passes.Scratch(*indices, np.empty(largest))  # type: ignore[call-arg]
+
+    def run(self, theta: Array, iterations: int, tol: float, team: Team) -> Progress:
+        """`tol` is on the fall of the bound in one iteration, in nats."""
+        own = int(self.tree.shift[-1])
+        if not len(self._values):
+            self._values, self._beliefs = np.zeros((2, own + len(theta)))
+        elif not np.array_equal(self._values[own:], theta):
+            self._bound[:], self._step = np.inf, 1.0
+            if (theta[self._values[own:] == -np.inf] > -np.inf).any():  # the zeros that were passed on no longer hold
+                self._values[:] = self._beliefs[:] = 0
+        self._values[own:] = theta
+        return iterate(lambda: self._iterate(team), 1 if self.parts.exact else iterations, tol, team)
+
+    def log_z(self) -> Array:
+        """[examples]: the bound; with `maximum`, that on the best score. -inf proves that no state is allowed."""
+        return self._bound.copy()
+
+    def marginals(self) -> Array:
+        """Variable v's beliefs are at `offsets(card)[v]`; with `maximum`, they are logs whose largest is 0."""
+        graph = self.parts.graph
+        beliefs: Array = self._beliefs[self.tree.shift[-1] + runs(graph.first, graph.card)]
+        return beliefs
+
+    def add_mu(self, mu: Array, weights: Array) -> None:
+        """Adds the gradient of `weights @ log_z()`, at the present shifts."""
+        self._backward(Team(1), 0, weights)
+        mu += self._beliefs[self.tree.shift[-1] :]
+        self._backward(Team(1), self.parts.graph.factors - self.parts.graph.variables)
+
+    def _iterate(self, team: Team) -> float:
+        if not self.maximum:
+            self._reweigh()
+        scales = np.append(self.parts.graph.scale, 1.0)[np.minimum(self._function, self.parts.graph.factors)]
+        arrays = (scales, self._weights, self._step, self._values, self._beliefs, self.tables, team.stop)
+        team.map(lambda _: passes.forward(self.tree, self._scratch, *arrays), [0], self.seconds)
+        self._backward(team, self.parts.graph.factors - self.parts.graph.variables)
+        before, constants = self._bound, self._values[self.tree.message[self._roots]]
+        self._bound = np.bincount(self._example[self._roots], constants, len(before)).astype(np.float64)
+        possible = self._bound > -np.inf
+        fall = float((before[possible] - self._bound[possible]).sum())
+        if fall < 0:
+            self._step /= 2
+        return 0.0 if self.parts.exact else abs(fall)
+
+    def _reweigh(self) -> None:
+        """A step of exponentiated gradient descent: the bound's derivative in a weight is that entropy."""
+        weights, variable = self._weights, self._variable
+        excess = self._entropies - np.bincount(variable, weights * self._entropies)[variable]
+        weights = np.maximum(weights * np.exp(-self._step * weights * excess), _LEAST_WEIGHT)
+        self._weights = weights / np.bincount(variable, weights)[variable]
+
+    def _backward(self, team: Team, first_factor: int, weights: Array | None = None) -> None:
+        """Gives beliefs to the messages, and to the factors from that one on."""
+        graph = self.parts.graph
+        scales = np.concatenate([graph.scale, np.ones(len(self._variable)), [0.0]])
+        scales[:first_factor] = 0
+        if weights is not None:
+            scales[: graph.factors] *= weights[graph.example[graph.var[graph.start[:-1]]]]
+        self._beliefs[:] = -np.inf if self.maximum else 0.0
+        self._beliefs[self.tree.message[self._roots]] = 0.0 if self.maximum else 1.0
+        arrays = (scales[self._function], self._weights, self._beliefs, self.tables, self._entropies, team.stop)
+        team.map(lambda _: passes.backward(self.tree, self._scratch, *arrays), [0], self.seconds)
+
+
+def _tree(parts: Partition) -> tuple[passes.Tree, Array]:
+    """With the function that each view shows; a shift has the number after the last function's."""
+    graph, card, count = parts.graph, parts.card, len(parts.sizes)
+    variable, owner = owners(parts.bucket), owners(parts.start)
+    members = np.diff(parts.bucket)[variable]
+    pairs = variable[owner].astype(np.int64) * len(card) + parts.scope
+    _, pair, holders = np.unique(pairs, return_inverse=True, return_counts=True)
+    shared = (holders[pair] == members[owner]) & (members[owner] > 1)
+    kept = parts.scope != variable[owner]
+
+    message_arity, message_stride, message_size = _layout(card, parts.scope[kept], owner[kept], count)
+    shift_arity, shift_stride, shift_size = _layout(card, parts.scope[shared], owner[shared], count)
+    message = offsets(message_size)
+    shift = offsets(shift_size * (members > 1)) + message[-1]
+
+    home = np.concatenate([parts.home, np.where(members > 1, np.arange(count), -1)])
+    arity = np.concatenate([np.diff(graph.start), message_arity, shift_arity])
+    var = np.concatenate([parts.rank[graph.var], parts.scope[kept], parts.scope[shared]])
+    stride = np.concatenate([graph.stride, message_stride, shift_stride])
+    base = np.concatenate([graph.base + shift[-1], message[:-1], shift[:-1]])
+    views = np.argsort(home, kind="stable")[np.count_nonzero(home < 0) :]
+    slots = runs(offsets(arity)[views], arity[views])
+    inputs = offsets(np.bincount(home[views], minlength=count))
+    tables = (parts.start, parts.scope, offsets(parts.sizes), message, shift, inputs)
+    tree = passes.Tree(card, parts.bucket, *tables, offsets(arity[views]), var[slots], stride[slots], base[views])
+    return tree, np.minimum(views, len(parts.home))
+
+
+def _layout(card: Array, var: Array, owner: Array, count: int) -> tuple[Array, Array, Array]:
+    """(arity, stride, size) of dense tables, the last variable changing fastest."""
+    arity, size = np.bincount(owner, minlength=count), np.ones(count, np.int64)
+    stride, end = np.empty(len(var), np.int64), offsets(arity)[1:]
+    for behind in range(int(arity.max(initial=0))):
+        tables = np.flatnonzero(arity > behind)
+        slots = end[tables] - 1 - behind
+        stride[slots] = size[tables]
+        size[tables] *= card[var[slots]]
+    return arity, stride, size
