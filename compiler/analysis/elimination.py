@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import Array, offsets, owners
 from fgc.base.errors import LimitError
 from fgc.compiler.analysis import ordering
+from fgc.compiler.analysis.chains import Chains, chains
 from fgc.compiler.analysis.components import Incidence, Scopes, components
 from fgc.compiler.analysis.pruning import Domains, domains
 from fgc.compiler.analysis.schedule import MOST_ENTRIES, SECONDS_PER_STEP, Schedule
@@ -45,7 +46,7 @@ class Analysis:
     entries: float  # of the tables of one pass
     bytes: float
     memory: float
-    plan: Elimination | None
+    plan: Chains | Elimination | None
 
     @property
     def seconds(self) -> float:
@@ -88,6 +89,25 @@ def analyse(
     `seconds` is the time that inference may take; it bounds the search for an order. `last` marks the variables that
     marginal MAP maximises over, which are eliminated after the others.
     """
+    found = chains(graph) if last is None else None
+    if found is not None:
+        needed = 16.0 * found.history().max(initial=0) + 64.0 * found.states**2
+        links = graph.variables - len(found.lengths)
+        entries = float(links * found.states**2 + len(found.members) * found.states + len(found.lengths))
+        if needed <= memory and entries <= MOST_ENTRIES:
+            return Analysis(graph, owners(found.bounds), found.costs(), min(links, 1), entries, needed, memory, found)
+    return eliminate(graph, theta, seconds=seconds, memory=memory, last=last)
+
+
+def eliminate(
+    graph: Graph,
+    theta: Array | None = None,
+    *,
+    seconds: float = math.inf,
+    memory: float = DEFAULT_MEMORY,
+    last: Array | None = None,
+) -> Analysis:
+    """`analyse` by the general method, whatever the graph's shape."""
     kept = domains(graph, theta)
     only = np.where((kept.card == 1) & (graph.card > 1), kept.states[kept.begin], -1)
     shape = replace(graph.condition(only), card=kept.card).trimmed()

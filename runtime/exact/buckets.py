@@ -23,7 +23,10 @@ _BRIEF_PART = 0.5  # seconds: a longer one runs on the calling thread, which hea
 
 
 class Buckets:
-    def __init__(self, analysis: Analysis, plan: Elimination) -> None:
+    def __init__(self, analysis: Analysis) -> None:
+        plan = analysis.plan
+        if not isinstance(plan, Elimination):
+            raise analysis.refusal()
         self.graph, self.memory, self.plan, self.schedule = analysis.graph, analysis.memory, plan, plan.schedule
         self.example = np.empty(len(analysis.costs), np.int32)  # of each component
         self.example[analysis.component] = self.graph.example

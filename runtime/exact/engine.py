@@ -6,18 +6,18 @@ import numpy as np
 
 from fgc.base.arrays import Array, runs
 from fgc.base.team import Team
+from fgc.compiler.analysis.chains import Chains
 from fgc.compiler.analysis.elimination import Analysis
 from fgc.runtime.exact.buckets import Buckets
+from fgc.runtime.exact.sequences import Sequences
 
 
 class Exact:
     """Every result has an entry for each example; an impossible example has -inf, and its states mean nothing."""
 
     def __init__(self, analysis: Analysis) -> None:
-        if analysis.plan is None:
-            raise analysis.refusal()
         self.analysis, self.graph = analysis, analysis.graph
-        self._method = Buckets(analysis, analysis.plan)
+        self._method = Sequences(analysis, analysis.plan) if isinstance(analysis.plan, Chains) else Buckets(analysis)
 
     def log_z(self, theta: Array, team: Team) -> Array:
         return self._method.log_z(theta, team)

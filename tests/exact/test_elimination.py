@@ -6,7 +6,7 @@ from graphs import Enumerated, random_graph
 
 from fgc.base.arrays import runs
 from fgc.base.team import Team
-from fgc.compiler.analysis.elimination import analyse
+from fgc.compiler.analysis.elimination import analyse, eliminate
 from fgc.runtime.exact import queries
 from fgc.runtime.exact.engine import Exact
 
@@ -24,7 +24,7 @@ KINDS = {
 def cases(kind, count=25):
     for seed in range(count):
         graph, theta = random_graph(seed, **KINDS[kind])
-        yield graph, theta, Enumerated(graph, theta), Exact(analyse(graph, theta if seed % 2 else None))
+        yield graph, theta, Enumerated(graph, theta), Exact(eliminate(graph, theta if seed % 2 else None))
 
 
 @pytest.mark.parametrize("kind", KINDS)
