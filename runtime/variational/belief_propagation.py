@@ -41,7 +41,7 @@ class BeliefPropagation:
 
     def run(self, theta: Array, iterations: int, tol: float, team: Team) -> Progress:
         theta = plain(theta)
-        if isinstance(self._messages, PairMessages) and not self._messages.load(theta):
+        if isinstance(self._messages, PairMessages) and not self._messages.load(theta, tol):
             self._messages, self._steps = FactorMessages(self.graph, self._maximum, self._memory), 0
         if isinstance(self._messages, FactorMessages):
             self._messages.load(theta)

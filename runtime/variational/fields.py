@@ -21,12 +21,12 @@ from fgc.compiler.analysis.edges import PAIR, POTTS, Edges
 from fgc.compiler.analysis.incidence import Incidence, incidence
 from fgc.compiler.graph import Graph
 from fgc.runtime.variational.factors import Factors, add_own, factors_of, table_sizes
-from fgc.runtime.variational.links import LANES, load, load_first, pair_tables, splat
+from fgc.runtime.variational.links import LANES, aligned, load, load_first, pair_tables, splat
 
 _HUGE = 1e30  # scores are capped here, where their float32 sums cannot overflow
 _ROOT = math.sqrt(_HUGE)  # the cap of a table's entry, and of its scale
 _POTTS, _SUMMED = -1, -2  # in place of a table
-_ONE_VECTOR, _VECTORS, _ENTRY_BY_ENTRY = range(3)  # only Potts terms, in one vector; any pairs; a _SUMMED table
+_MILD = 50.0  # Potts terms that add up to less than this around a variable leave its field within the reach of exp
 _LEAST = np.float32(-3e38)  # stands for the largest entry of a field that is all -inf
 _STRIDE = 2**22  # table entries that one call reads, so that Ctrl-C gets in
 
@@ -37,14 +37,19 @@ class Terms(NamedTuple):
     place: Array  # uint64 [variables + 1]
     start: Array  # uint64 [variables + 1]: each variable's links
     source: Array  # uint64 [links]: the place of the other end
-    form: Array  # int8 [variables]: how its field is found
     own: Array  # float32 [states], with 0 as each variable's largest
     weight: Array  # float32 [links]: the Potts term, or the table's scale
     table: Array  # int64 [links]: a place in `entries`, _POTTS or _SUMMED
     entries: Array  # float32
 
 
-class Scratch(NamedTuple):
+class Tables(NamedTuple):
+    """What it takes to read factors entry by entry, with one thread's workspace."""
+
+    factors: Factors
+    theta: Array
+    around: Incidence
+    place: Array
     summed: Array  # float64 [most states]
     mass: Array  # float64 [largest table]: the probabilities of the entries at `address`
     address: Array
@@ -87,16 +92,17 @@ class Fields:
             self.place.view(np.uint64),
             self.around.start.view(np.uint64),
             self._source,
-            np.empty(self.graph.variables, np.int8),
-            np.empty(self.place[-1], np.float32),
+            aligned(self.place[-1], np.float32),
             np.empty(links, np.float32),
             np.empty(links, np.int64),
             np.append(np.clip(entries, -_ROOT, _ROOT), np.zeros(LANES)).astype(np.float32),
         )
-        _lay_out(self.factors, self.around, edges.view, table, *self._split[:3], self.terms)
+        strength = _lay_out(self.factors, self.around, edges.view, table, *self._split[:3], self.terms)
+        self.mild = strength < _MILD  # whether `potts_fields` will do
 
-    def scratch(self) -> Scratch:
-        return Scratch(np.empty(self.most_states), np.empty(self._largest), np.empty(self._largest, np.int64))
+    def tables(self) -> Tables:
+        workspace = (np.empty(self.most_states), np.empty(self._largest), np.empty(self._largest, np.int64))
+        return Tables(self.factors, self.theta, self.around, self.place, *workspace)
 
     def expected_score(self, q: Array) -> Array:
         """[examples], for float64 distributions q."""
@@ -111,7 +117,7 @@ class Fields:
 
     def _visit(self, chosen: Array, q: Array, mu: Array, each: Array) -> None:
         if len(chosen):
-            arguments = (self.factors, self.theta, self.place, self.graph.example, q, self.scratch(), mu, each)
+            arguments = (self.tables(), self.graph.example, q, mu, each)
             for part in np.array_split(chosen, min(len(chosen), 1 + len(chosen) * self._largest // _STRIDE)):
                 _visit_tables(*arguments, part)
 
@@ -119,9 +125,11 @@ class Fields:
 @kernel
 def _lay_out(
     factors: Factors, around: Incidence, view: Array, table: Array, kind: Array, weight: Array, own: Array, terms: Terms
-) -> None:
+) -> float:
+    """Returns the largest sum of the Potts terms' sizes around a variable, or inf if there is any other link."""
+    strongest = 0.0
     for v in range(len(factors.card)):
-        peak, form = -math.inf, _ONE_VECTOR if factors.card[v] <= LANES else _VECTORS
+        peak, strength = -math.inf, 0.0
         for k in range(terms.place[v], terms.place[v + 1]):
             peak = max(peak, own[k])
         for k in range(terms.place[v], terms.place[v + 1]):
@@ -130,17 +138,18 @@ def _lay_out(
             f = around.factor[e]
             if kind[f] == POTTS:
                 terms.table[e], terms.weight[e] = _POTTS, min(max(weight[f], -_HUGE), _HUGE)
+                strength += abs(weight[f])
             else:
                 terms.table[e] = table[view[f], around.slot[e] - factors.start[f]] if kind[f] == PAIR else _SUMMED
-                terms.weight[e] = min(max(factors.scale[f], -_ROOT), _ROOT)
-                form = max(form, _ENTRY_BY_ENTRY if terms.table[e] == _SUMMED else _VECTORS)
-        terms.form[v] = form
+                terms.weight[e], strength = min(max(factors.scale[f], -_ROOT), _ROOT), math.inf
+        strongest = max(strongest, strength)
+    return strongest
 
 
 @inline
-def _spread(factors: Factors, place: Array, q: Array, scratch: Scratch, f: int, omitted: int) -> int:
+def _spread(tables: Tables, q: Array, f: int, omitted: int) -> int:
     """Lists the entries of f's table that have mass, with the slot `omitted` at state 0, and returns their number."""
-    mass, address, size = scratch.mass, scratch.address, 1
+    factors, place, mass, address, size = tables.factors, tables.place, tables.mass, tables.address, 1
     mass[0], address[0] = 1.0, factors.base[f]
     for slot in range(factors.start[f], factors.start[f + 1]):
         if slot != omitted:
@@ -159,87 +168,75 @@ def _spread(factors: Factors, place: Array, q: Array, scratch: Scratch, f: int, 
     return size
 
 
-@kernel
-def gather_fields(
-    factors: Factors,
-    theta: Array,
-    around: Incidence,
-    terms: Terms,
-    q: Array,
-    scratch: Scratch,
-    batch: Array,
-    out: Array,
-) -> int:
-    """Writes the fields of the variables `batch` end to end, each with 0 as its largest entry, and returns their length.
+@inline
+def potts_fields(terms: Terms, q: Array, batch: Array, card: int, out: Array) -> None:
+    """`gather_fields` for a mild model, and variables that all have `card` states. No maximum is taken off."""
+    for chunk in range((card - 1) // LANES * LANES, -1, -LANES):  # backwards: a last chunk spills onto a first
+        end = chunk
+        for v in batch:
+            field, e = load(terms.own, np.int64(terms.place[v]) + chunk), terms.start[v]
+            while e < terms.start[v + 1]:
+                field += load(q, np.int64(terms.source[e]) + chunk) * terms.weight[e]
+                e += np.uint64(1)
+            store(out, end, field)
+            end += card
 
-    It may overwrite LANES entries more.
-    """
+
+@kernel
+def gather_fields(tables: Tables, terms: Terms, q: Array, batch: Array, out: Array) -> None:
+    """Writes the fields of the variables `batch` end to end, each with 0 as its largest entry, and LANES beyond."""
     end = 0
     for v in batch:
-        card, at = factors.card[v], terms.place[v]
-        if terms.form[v] == _ONE_VECTOR:
-            field = load_first(terms.own, at, card, -math.inf)
-            for e in range(terms.start[v], terms.start[v + 1]):
-                field += load(q, terms.source[e]) * terms.weight[e]
-            store(out, end, field - max(lane_max(field), _LEAST))
-        else:
-            own = terms.own[at:]
-            if terms.form[v] == _ENTRY_BY_ENTRY:
+        card, own, peak = tables.factors.card[v], terms.own[tables.place[v] :], splat(_LEAST)
+        for e in range(terms.start[v], terms.start[v + 1]):
+            if terms.table[e] == _SUMMED:
                 own = out[end:]
-                _sum_tables(factors, theta, around, terms, q, scratch, v, own)
-            _add_links(factors, around, terms, q, v, own, out[end:])
+                _sum_tables(tables, terms, q, v, own)
+                break
+        for chunk in range(0, card, LANES):
+            field = load_first(own, chunk, card - chunk, -math.inf)
+            for e in range(terms.start[v], terms.start[v + 1]):
+                at, row = terms.source[e], terms.table[e] + chunk
+                if terms.table[e] == _POTTS:
+                    field += load(q, np.int64(at) + chunk) * terms.weight[e]
+                elif terms.table[e] != _SUMMED:
+                    rows, last = splat(np.float32(0)), terms.place[tables.around.other[e] + 1]
+                    while at < last:
+                        rows += load(terms.entries, row) * q[at]
+                        at, row = at + np.uint64(1), row + card
+                    field += rows * terms.weight[e]
+            store(out, end + chunk, field)
+            peak = maximum(peak, field)
+        for at in range(end, end + card, LANES):
+            store(out, at, load(out, at) - lane_max(peak))
         end += card
-    return end
 
 
 @inline
-def _sum_tables(
-    factors: Factors, theta: Array, around: Incidence, terms: Terms, q: Array, scratch: Scratch, v: int, out: Array
-) -> None:
-    card, summed, place, top = factors.card[v], scratch.summed, terms.place.view(np.int64), -math.inf
-    for k in range(card):
-        summed[k] = terms.own[place[v] + k]
+def _sum_tables(tables: Tables, terms: Terms, q: Array, v: int, out: Array) -> None:
+    factors, summed, top = tables.factors, tables.summed, -math.inf
+    for k in range(factors.card[v]):
+        summed[k] = terms.own[tables.place[v] + k]
     for e in range(terms.start[v], terms.start[v + 1]):
         if terms.table[e] == _SUMMED:
-            f, slot = around.factor[e], around.slot[e]
-            size = _spread(factors, place, q, scratch, f, slot)
-            for k in range(card):
-                summed[k] += factors.scale[f] * _average(theta, scratch, size, k * factors.stride[slot])
-    for k in range(card):
+            f, slot = tables.around.factor[e], tables.around.slot[e]
+            size = _spread(tables, q, f, slot)
+            for k in range(factors.card[v]):
+                summed[k] += factors.scale[f] * _average(tables, size, k * factors.stride[slot])
+    for k in range(factors.card[v]):
         top = max(top, summed[k])
-    for k in range(card):
+    for k in range(factors.card[v]):
         out[k] = max(summed[k] - top, -_HUGE) if summed[k] > -math.inf else summed[k]
 
 
 @inline
-def _add_links(factors: Factors, around: Incidence, terms: Terms, q: Array, v: int, own: Array, out: Array) -> None:
-    card, peak = factors.card[v], splat(_LEAST)
-    for chunk in range(0, card, LANES):
-        field = load_first(own, chunk, card - chunk, -math.inf)
-        for e in range(terms.start[v], terms.start[v + 1]):
-            source, table = terms.source[e], terms.table[e]
-            if table == _POTTS:
-                field += load(q, np.int64(source) + chunk) * terms.weight[e]
-            elif table >= 0:
-                rows, row = splat(np.float32(0)), table + chunk
-                for at in range(source, terms.place[around.other[e] + 1]):
-                    rows += load(terms.entries, row) * q[at]
-                    row += card
-                field += rows * terms.weight[e]
-        store(out, chunk, field)
-        peak = maximum(peak, field)
-    for chunk in range(0, card, LANES):
-        store(out, chunk, load(out, chunk) - lane_max(peak))
-
-
-@inline
-def _average(theta: Array, scratch: Scratch, size: int, shift: int) -> float:
+def _average(tables: Tables, size: int, shift: int) -> float:
     total = 0.0
     for e in range(size):
-        entry = theta[scratch.address[e] + shift]
+        entry = tables.theta[tables.address[e] + shift]
         if entry == -math.inf:  # even if its mass has underflowed
             return -math.inf
-        total += scratch.mass[e] * entry
+        total += tables.mass[e] * entry
     return total
 
 
@@ -263,31 +260,22 @@ def _expect_own_and_potts(
 
 
 @kernel
-def _visit_tables(
-    factors: Factors,
-    theta: Array,
-    place: Array,
-    example: Array,
-    q: Array,
-    scratch: Scratch,
-    mu: Array,
-    each: Array,
-    chosen: Array,
-) -> None:
+def _visit_tables(tables: Tables, example: Array, q: Array, mu: Array, each: Array, chosen: Array) -> None:
     """Adds the factors' beliefs to mu, weighted by `each` example's number; with no mu, their scores to that number."""
+    factors = tables.factors
     for f in chosen:
         slot = factors.start[f]
         owner = example[factors.var[slot]]
         if factors.start[f + 1] == slot + 2 and factors.stride[slot + 1] == 1:
-            each[owner] += _visit_rows(factors, theta, place, q, mu, each[owner], f)
+            each[owner] += _visit_rows(factors, tables.theta, tables.place, q, mu, each[owner], f)
             continue
-        size = _spread(factors, place, q, scratch, f, -1)
+        size = _spread(tables, q, f, -1)
         if len(mu):
             weight = each[owner] * factors.scale[f]
             for e in range(size):
-                mu[scratch.address[e]] += weight * scratch.mass[e]
+                mu[tables.address[e]] += weight * tables.mass[e]
         else:
-            each[owner] += factors.scale[f] * _average(theta, scratch, size, 0)
+            each[owner] += factors.scale[f] * _average(tables, size, 0)
 
 
 @inline

@@ -17,6 +17,12 @@ LANES = 8
 splat, load, load_first = simd.width(LANES)
 
 
+def aligned(count: int, dtype: type) -> Array:
+    """Zeros that start on a cache line, with LANES more than asked for, so that a vector may be read at any entry."""
+    room = np.zeros(count + LANES + 16, dtype)
+    return room[-room.ctypes.data % 64 // room.itemsize :][: count + LANES]
+
+
 def table_places(factors: Factors, chosen: Array) -> Array:
     """[2 * len(chosen) + 1]: table 2i + j is that of `chosen[i]`, with the states of its slot j along a row."""
     slot = factors.start[chosen]

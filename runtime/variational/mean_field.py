@@ -23,13 +23,13 @@ from fgc.base.team import Team
 from fgc.compiler.analysis.incidence import Incidence, sweep_order
 from fgc.compiler.graph import Graph
 from fgc.runtime.variational import fields
-from fgc.runtime.variational.factors import Factors, most_likely, plain
-from fgc.runtime.variational.fields import Fields, Scratch, Terms, gather_fields
-from fgc.runtime.variational.links import LANES, load_first, splat
+from fgc.runtime.variational.factors import most_likely, plain
+from fgc.runtime.variational.fields import Fields, Tables, Terms, gather_fields, potts_fields
+from fgc.runtime.variational.links import LANES, aligned, load_first, splat
 from fgc.runtime.variational.schedule import Progress, Schedule, iterate, reserve
 from fgc.runtime.variational.starts import Start
 
-_BATCH_STATES = 1024
+_BATCH_STATES = 512
 
 
 def seconds_per_iteration(graph: Graph) -> float:
@@ -45,22 +45,20 @@ class MeanField:
         around = self._fields.around
         self._order = sweep_order(graph.card, around)
         self._schedule = Schedule(self._order, fields.variable_seconds(graph), around.start, around.factor)
-        self._begins = np.empty(len(self._order), np.bool_)
-        _find_batches(graph.card, around, self._order, np.zeros(graph.factors, np.int32), self._begins)
-        self._q = np.zeros(self._fields.place[-1] + LANES, np.float32)
+        self._ends = np.empty(len(self._order), np.int32)
+        _find_batches(graph.card, around, self._order, np.zeros(graph.factors, np.int32), self._ends)
+        self._q = aligned(self._fields.place[-1], np.float32)
 
     def run(self, theta: Array, iterations: int, tol: float, team: Team, states: Array | None = None) -> Progress:
         """With `states`, it starts from that assignment."""
         model, theta = self._fields, plain(theta)
         model.load(theta)
         self._start.prepare(self._q, theta, team, states)
-        arguments = (model.factors, theta, model.around, model.terms, self._q)
         order, room = self._order.view(np.uint32), _BATCH_STATES + model.most_states + simd.LANES
 
         def update(low: int, high: int) -> float:
-            return _ascend(
-                *arguments, model.scratch(), np.zeros(room, np.float32), order[low:high], self._begins[low:high]
-            )
+            tables = None if model.mild else model.tables()
+            return _ascend(tables, model.terms, self._q, np.zeros(room, np.float32), order, self._ends, low, high)
 
         return iterate(lambda: self._schedule.sweep(team, update), iterations, tol, team)
 
@@ -88,47 +86,39 @@ class MeanField:
 
 
 @kernel
-def _find_batches(card: Array, around: Incidence, order: Array, batch_of: Array, begins: Array) -> None:
-    """Marks where `order` is to be cut, so that no two variables of a batch share a factor."""
-    batch, states = 0, _BATCH_STATES
-    for i, v in enumerate(order):
-        begins[i] = states >= _BATCH_STATES
+def _find_batches(card: Array, around: Incidence, order: Array, batch_of: Array, ends: Array) -> None:
+    """Cuts `order` into batches of variables that have as many states and share no factor. Place i's ends at ends[i]."""
+    end = 0
+    for i in range(len(order) - 1, -1, -1):
+        v = order[i]
+        cut = not end or card[v] != card[order[i + 1]] or (end - i - 1) * card[v] >= _BATCH_STATES
         for e in range(around.start[v], around.start[v + 1]):
-            begins[i] |= batch_of[around.factor[e]] == batch
-        if begins[i]:
-            batch, states = batch + 1, 0
-        states += card[v]
+            cut |= batch_of[around.factor[e]] == end
+        ends[i] = end = i + 1 if cut else end
         for e in range(around.start[v], around.start[v + 1]):
-            batch_of[around.factor[e]] = batch
+            batch_of[around.factor[e]] = end
 
 
 @kernel
 def _ascend(
-    factors: Factors,
-    theta: Array,
-    around: Incidence,
-    terms: Terms,
-    q: Array,
-    scratch: Scratch,
-    fresh: Array,
-    order: Array,
-    begins: Array,
+    tables: Tables | None, terms: Terms, q: Array, fresh: Array, order: Array, ends: Array, low: int, high: int
 ) -> float:
     """Returns the largest rise of a probability. A variable that has no allowed state is left as it is.
 
     A batch goes through each step together, since one variable's steps can only wait for each other.
     """
-    change, low = splat(np.float32(0)), 0
-    while low < len(order):
-        high = low + 1
-        while high < len(order) and not begins[high]:
-            high += 1
-        batch, low = order[low:high], high
-        for at in range(0, gather_fields(factors, theta, around, terms, q, scratch, batch, fresh), simd.LANES):
+    change = splat(np.float32(0))
+    while low < high:
+        batch = order[low : min(ends[low], high)]
+        card, low = np.int64(terms.place[batch[0] + 1] - terms.place[batch[0]]), low + len(batch)
+        if tables is None:
+            potts_fields(terms, q, batch, card, fresh)
+        else:
+            gather_fields(tables, terms, q, batch, fresh)
+        for at in range(0, len(batch) * card, simd.LANES):
             store(fresh, at, exp(simd.load(fresh, at)))
-        at = 0
-        for v in batch:
-            card, place = factors.card[v], np.int64(terms.place[v])
+        for i, v in enumerate(batch):
+            at, place = i * card, np.int64(terms.place[v])
             first = mass = load_first(fresh, at, card, 0)
             for chunk in range(LANES, card, LANES):
                 mass += load_first(fresh, at + chunk, card - chunk, 0)
@@ -138,7 +128,6 @@ def _ascend(
                 for chunk in range(LANES, card, LANES):
                     more = load_first(fresh, at + chunk, card - chunk, 0)
                     change = maximum(change, _replace(q, place + chunk, card - chunk, more / total))
-            at += card
     return float(lane_max(change))
 
 

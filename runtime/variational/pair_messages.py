@@ -6,6 +6,7 @@
 For a Potts term that is `floor + K * (1 - floor) * p(j)`, with p the normalised cavity. A variable sends all its
 messages at once, in place. A message stays within exp(span) of 1, where the span is the range of its factor's scores;
 so nothing that matters can underflow while the spans around each variable have a small enough sum.
+Large graphs are bound by memory, so their messages are float32 where the spans and the tolerance allow it.
 """
 
 from __future__ import annotations
@@ -17,17 +18,19 @@ import numpy as np
 
 from fgc.base.arrays import Array, distinct, offsets, runs
 from fgc.base.jit import inline, kernel
-from fgc.base.simd import exp, lane_max, lane_sum, maximum, store, store_first
+from fgc.base.simd import convert, exp, lane_max, lane_sum, maximum, store, store_first
 from fgc.base.team import Team
 from fgc.compiler.analysis.edges import PAIR, Edges, Split
 from fgc.compiler.analysis.incidence import Incidence, incidence, sweep_order
 from fgc.compiler.graph import Graph
 from fgc.runtime.variational.factors import Factors, breadth_first, factors_of
-from fgc.runtime.variational.links import LANES, load, load_first, pair_tables, splat, table_places
+from fgc.runtime.variational.links import LANES, aligned, load, load_first, pair_tables, splat, table_places
 from fgc.runtime.variational.schedule import Schedule, reserve
 
-_MOST_SPAN = 600.0
-_MOST_REPULSION = 16.0  # a Potts term below minus this would lose half its digits in `1 - floor`
+# For each precision: the largest sum of spans, and the most negative Potts term, which cancels digits in `1 - floor`.
+_DOUBLE, _SINGLE = (600.0, -16.0), (60.0, -3.0)
+_SINGLE_TOL = 1e-5  # the least tolerance that float32 messages reach
+_CACHED = 2**17  # entries of messages that stay in a core's cache, where float32 gains little
 
 
 class Links(NamedTuple):
@@ -43,7 +46,6 @@ class Numbers(NamedTuple):
     floor: Array  # [links]: of a Potts term
     table: Array  # int64 [links]: a place in `entries`, with a row for each of the sender's states; or -1
     entries: Array  # with 1 as each table's largest
-    simple: Array  # bool [variables]: its states fit the lanes, and all its links are Potts terms
 
 
 def variable_seconds(graph: Graph) -> Array:
@@ -63,19 +65,17 @@ class PairMessages:
         self._spare = memory - needed
         self._links = Links(place, inbox, np.empty(len(around.other), np.int64))
         _address(self._factors, around, self._links, np.empty(len(graph.var), np.int64))
-        self._message = np.ones(inbox[-1] + LANES)
+        self._message = np.ones(1)  # until a precision is chosen
         self._order = sweep_order(graph.card, around)
         self._schedule = Schedule(self._order, variable_seconds(graph), around.start, around.factor)
         self._room = int(graph.card.max(initial=1)) + LANES
 
-    def load(self, theta: Array) -> bool:
+    def load(self, theta: Array, tol: float) -> bool:
         """False if these numbers need log space, or their tables more memory than there is."""
         graph, edges, links = self._graph, self._edges, len(self._around.other)
         split = edges.split(theta, potts=not self._maximum)
         tabled = np.flatnonzero(split.kind == PAIR)
         shown, number = distinct([edges.view[tabled], graph.scale[tabled]])
-        if split.weight.min(initial=0) < -_MOST_REPULSION:
-            return False
         if 24 * table_places(self._factors, tabled[shown])[-1] > self._spare:
             return False
         places, entries = pair_tables(self._factors, theta, tabled[shown])
@@ -93,24 +93,35 @@ class PairMessages:
             np.empty(links),
             np.empty(links, np.int64),
             np.append(np.exp(entries), np.zeros(LANES)),
-            np.empty(graph.variables, np.bool_),
         )
         _exponentiate(self._links.place, graph.example, split)
-        return _lay_out(self._factors, self._around, split.weight, span, table, places, numbers) < _MOST_SPAN
+        widest = _lay_out(self._factors, self._around, split.weight, span, table, places, numbers)
+        double, single = (widest < most and split.weight.min(initial=0) > least for most, least in (_DOUBLE, _SINGLE))
+        if double:
+            single = single and self._links.inbox[-1] > _CACHED and not 0 < tol < _SINGLE_TOL
+            self._choose_precision(np.float32 if single else np.float64)
+        return double
+
+    def _choose_precision(self, dtype: type) -> None:
+        size, numbers = self._links.inbox[-1], self._numbers
+        if len(self._message) < size or self._message.dtype != dtype:
+            old, self._message = self._message, aligned(size, dtype)
+            self._message[:] = np.maximum(old, math.exp(-_SINGLE[0])) if dtype is np.float32 else old
+        local, floor, entries = (
+            array.astype(dtype, copy=False) for array in (numbers.local, numbers.floor, numbers.entries)
+        )
+        self._rounded = Numbers(local, floor, numbers.table, entries)
 
     def step(self, damping: float, team: Team) -> float:
-        arguments = (
-            self._factors.card,
-            self._around,
-            self._links,
-            self._numbers,
-            self._message,
-            self._maximum,
-            damping,
-        )
+        arguments = (self._links, self._rounded, self._message, self._message.dtype.type(damping))
+        simple = self._room <= 2 * LANES and len(self._numbers.entries) == LANES
 
         def update(low: int, high: int) -> float:
-            return _send(*arguments, np.empty((3, self._room)), self._order[low:high].view(np.uint32))
+            order = self._order[low:high].view(np.uint32)
+            if simple:
+                return _send_potts(*arguments, self._around.start.view(np.uint64), order)
+            scratch = np.empty((3, self._room), self._message.dtype)
+            return _send(*arguments, self._factors.card, self._around, self._maximum, scratch, order)
 
         return self._schedule.sweep(team, update)
 
@@ -182,14 +193,13 @@ def _lay_out(
     widest, last, gain = 0.0, 0.0, 1.0
     for v in range(len(factors.card)):
         card, spans = factors.card[v], 0.0
-        numbers.simple[v] = card <= LANES
         for e in range(around.start[v], around.start[v + 1]):
             f = around.factor[e]
             if weight[f] != last:
                 last, gain = weight[f], math.exp(weight[f])
             numbers.floor[e], numbers.table[e] = card / (gain + (card - 1)), -1
             if table[f] >= 0:
-                numbers.table[e], numbers.simple[v] = places[table[f] + factors.start[f] + 1 - around.slot[e]], False
+                numbers.table[e] = places[table[f] + factors.start[f] + 1 - around.slot[e]]
             spans += span[f]
         widest = max(widest, spans)
     return widest
@@ -197,11 +207,12 @@ def _lay_out(
 
 @inline
 def _belief(links: Links, local: Array, message: Array, v: int, chunk: int) -> Any:
+    """In the precision of `local`."""
     card = links.place[v + 1] - links.place[v]
     belief = load_first(local, links.place[v] + chunk, card - chunk, 0)
     at = links.inbox[v]
     while at < links.inbox[v + 1]:
-        belief *= load_first(message, at + chunk, card - chunk, 1)
+        belief *= convert(load_first(message, at + chunk, card - chunk, 1), local.dtype.type)
         at += card
     return belief
 
@@ -216,62 +227,62 @@ def _deliver(message: Array, at: int, count: int, fresh: Any, damping: float) ->
 
 
 @kernel
+def _send_potts(links: Links, numbers: Numbers, message: Array, damping: float, start: Array, order: Array) -> float:
+    """`_send` where all links are Potts terms, and every variable's states fit one vector."""
+    change = splat(damping) * 0
+    for v in order:
+        card, at, e = links.place[v + 1] - links.place[v], links.inbox[v], start[v]
+        belief, states = _belief(links, numbers.local, message, v, 0), message.dtype.type(card)
+        while e < start[v + 1]:
+            cavity, floor = belief / load_first(message, at, card, 1), numbers.floor[e]
+            mass = lane_sum(cavity)
+            if mass > 0:
+                fresh = cavity * ((states - states * floor) / mass) + floor
+                change = maximum(_deliver(message, links.target[e], card, fresh, damping), change)
+            at, e = at + card, e + np.uint64(1)
+    return float(lane_max(change))
+
+
+@kernel
 def _send(
-    cards: Array,
-    around: Incidence,
     links: Links,
     numbers: Numbers,
     message: Array,
-    maximise: bool,
     damping: float,
+    cards: Array,
+    around: Incidence,
+    maximise: bool,
     scratch: Array,
     order: Array,
 ) -> float:
     """Returns the largest relative change of a message. A variable that has no allowed state sends nothing."""
-    beliefs, cavities, sums, change = scratch[0], scratch[1], scratch[2], splat(0.0)
+    beliefs, cavities, sums = scratch[0], scratch[1], scratch[2]
+    zero = change = splat(damping) * 0
     for v in order:
         card, at = cards[v], links.inbox[v]
-        mine = range(np.uint64(around.start[v]), np.uint64(around.start[v + 1]))
-        if numbers.simple[v]:
-            belief = _belief(links, numbers.local, message, v, 0)
-            for e in mine:
-                cavity, floor = belief / load_first(message, at, card, 1), numbers.floor[e]
-                mass, at = lane_sum(cavity), at + card
-                if mass > 0:
-                    fresh = cavity * (card * (1 - floor) / mass) + floor
-                    change = maximum(_deliver(message, links.target[e], card, fresh, damping), change)
-            continue
         for chunk in range(0, card, LANES):
             store(beliefs, chunk, _belief(links, numbers.local, message, v, chunk))
-        for e in mine:
-            masses, theirs = splat(0.0), cards[around.other[e]]
+        for e in range(np.uint64(around.start[v]), np.uint64(around.start[v + 1])):
+            masses, theirs = zero, cards[around.other[e]]
             for chunk in range(0, card, LANES):
                 cavity = load(beliefs, chunk) / load_first(message, at + chunk, card - chunk, 1)
                 store(cavities, chunk, cavity)
                 masses += cavity
-            source, floor, gain, at = cavities, numbers.floor[e], 1 - numbers.floor[e], at + card
+            source, floor, at = cavities, float(numbers.floor[e]), at + card
             if numbers.table[e] >= 0:
-                source, floor, gain = sums, 0.0, 1.0
-                masses = _through(numbers.entries, numbers.table[e], cavities, card, theirs, maximise, sums)
+                source, floor, masses = sums, 0.0, zero
+                for chunk in range(0, theirs, LANES):
+                    total, row = zero, numbers.table[e] + chunk
+                    for k in range(np.uint64(card)):
+                        term = load_first(numbers.entries, row, theirs - chunk, 0) * cavities[k]
+                        total, row = maximum(total, term) if maximise else total + term, row + theirs
+                    store(sums, chunk, total)
+                    masses += total
             mass = lane_sum(masses)
             for chunk in range(0, theirs if mass > 0 else 0, LANES):
-                fresh = load(source, chunk) * (theirs * gain / mass) + floor
+                fresh = load(source, chunk) * (theirs * (1 - floor) / mass) + floor
                 change = maximum(_deliver(message, links.target[e] + chunk, theirs - chunk, fresh, damping), change)
     return float(lane_max(change))
-
-
-@inline
-def _through(entries: Array, table: int, cavity: Array, rows: int, columns: int, maximise: bool, out: Array) -> Any:
-    """Sets out(j) to the sum or max over k of cavity(k) * table(k, j), and returns its vectors' sum."""
-    masses = splat(0.0)
-    for chunk in range(0, columns, LANES):
-        total = splat(0.0)
-        for k in range(rows):
-            row = load_first(entries, table + k * columns + chunk, columns - chunk, 0)
-            total = maximum(total, row * cavity[k]) if maximise else total + row * cavity[k]
-        store(out, chunk, total)
-        masses += total
-    return masses
 
 
 @kernel
