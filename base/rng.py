@@ -14,7 +14,7 @@ import numpy as np
 
 from fgc.base.arrays import Array
 from fgc.base.jit import inline
-from fgc.base.simd import LANES, convert, load, store
+from fgc.base.simd import LANES, aligned, convert, load, store
 
 
 def fresh_seed() -> int:
@@ -28,7 +28,9 @@ def streams(seed: int, count: int, *key: int) -> Array:
 
 def lane_stream(seed: int, *key: int) -> Array:
     """uint32 [4 * LANES]."""
-    return np.random.SeedSequence(seed, spawn_key=key).generate_state(4 * LANES, np.uint32)
+    state = aligned(4 * LANES, np.uint32)
+    state[:] = np.random.SeedSequence(seed, spawn_key=key).generate_state(4 * LANES, np.uint32)
+    return state
 
 
 @inline

@@ -12,14 +12,25 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
+from fgc.base.arrays import Array
+
 LANES = 16
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _FUSED = ("contract",)
+
+
+def aligned(count: int, dtype: Any) -> Array:
+    """Zeros that begin on a cache line and share none with other arrays, so no vector straddles two."""
+    size = count * np.dtype(dtype).itemsize
+    raw = np.zeros(size + 128, np.uint8)
+    skip = -raw.ctypes.data % 64
+    return raw[skip : skip + size].view(dtype)
 
 
 class Vector(types.Type):  # type: ignore[misc]
@@ -185,6 +196,19 @@ def _gather(_: Any, array: Any, offset: Any, indices: Any) -> Any:
     return vector(array, types.intp, indices), build
 
 
+def _permute(_: Any, vector: Any, indices: Any) -> Any:
+    """vector[indices % lanes], lane by lane: one instruction where the machine has it."""
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        within, result = builder.and_(args[1], _full(args[1].type, vector.lanes - 1)), args[0]
+        for lane in map(_I32, range(vector.lanes)):
+            picked = builder.extract_element(args[0], builder.extract_element(within, lane))
+            result = builder.insert_element(result, picked, lane)
+        return result
+
+    return vector(vector, indices), build
+
+
 def _select(_: Any, mask: Any, then: Any, otherwise: Any) -> Any:
     vector = _common(then, otherwise) or Vector(types.unliteral(then), mask.lanes)
 
@@ -207,8 +231,8 @@ def _extremum(symbol: str) -> Any:
 
 
 def _convert(_: Any, vector: Any, dtype: Any) -> Any:
-    """Each lane as another numpy type, such as `np.float32`. A mask gives 0 and 1."""
-    source, target = vector.element, dtype.instance_type
+    """Each lane as another numpy type, such as `np.float32` or an array's `dtype`. A mask gives 0 and 1."""
+    source, target = vector.element, dtype.dtype
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind, signed = context.get_value_type(signature.return_type), getattr(source, "signed", False)
@@ -328,7 +352,7 @@ def _stopped(_: Any, flag: Any) -> Any:
     return types.boolean(flag), build
 
 
-store, store_first, gather, select = map(intrinsic, (_store, _store_first, _gather, _select))
+store, store_first, gather, permute, select = map(intrinsic, (_store, _store_first, _gather, _permute, _select))
 convert, view, any_lane, exp, log = map(intrinsic, (_convert, _view, _any_lane, _exp, _log))
 prefetch, stopped = intrinsic(_prefetch), intrinsic(_stopped)
 maximum, minimum = _extremum(">"), _extremum("<")

@@ -1,0 +1,125 @@
+"""What Gibbs sampling and annealing have in common: a graph's moves, their cost, and groups of chains to make them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fgc.base import rng
+from fgc.base.arrays import Array
+from fgc.base.errors import ImpossibleError
+from fgc.base.jit import kernel
+from fgc.base.simd import LANES, convert, select, store
+from fgc.base.team import Team
+from fgc.compiler.analysis.pruning import possible_states
+from fgc.compiler.graph import Graph
+from fgc.runtime.sampling import starts
+from fgc.runtime.sampling.chains import Group, Moves, state_type
+from fgc.runtime.sampling.scores import Layout, Scores, measure
+from fgc.runtime.sampling.sites import SPARE_STATES
+
+# A few sweeps that heed only the constraints meet the easy ones for all chains at once, and spare the search.
+_REPAIR = np.array([[[1e-20, -1e24]]], np.float32)
+_REPAIR_SWEEPS = 3
+
+
+def site_seconds(variables: int, states: int, potts: int, tabled: int) -> float:
+    """The cost model of one group's sweep. `potts` and `tabled` sum each such edge's variable's states."""
+    return 1e-9 * (60 + 2 * variables + 5 * states + 0.6 * potts + 2.5 * tabled)
+
+
+def seconds_per_sweep(graph: Graph) -> float:
+    """Of 16 chains of single-variable Gibbs on one core, from structure alone: pairs of one table count as Potts."""
+    arity = np.diff(graph.start)
+    states = np.add.reduceat(graph.card[graph.var], graph.start[:-1], dtype=np.int64)
+    shared = np.append(graph.base[1:] == graph.base[:-1], True)[: graph.factors]
+    potts = (arity == 2) & ((states == 4) | shared)
+    tabled = int(states[(arity > 1) & ~potts].sum())
+    return site_seconds(graph.variables, int(graph.card.sum()), int(states[potts].sum()), tabled)
+
+
+class Sampler:
+    def __init__(self, graph: Graph, theta: Array, seed: int, team: Team, width: int, memory: float) -> None:
+        self.graph, self.seed = graph, seed
+        self.layout = Layout(graph, theta, potts=not width, memory=memory)
+        self.independent = True  # whether the search found most chains a start of their own
+        self._blocks = None
+        self._renew()
+
+    def _renew(self) -> None:
+        if self.layout.constant == -np.inf:
+            raise ImpossibleError("no state fits the constraints and the evidence")
+        card, first, _, couplings, tables = scores = self.layout.scores
+        edges = (int(np.diff(kind.start) @ card) for kind in (couplings, tables))
+        seconds = site_seconds(len(card), int(first[-1]), *edges)
+        self.moves = Moves(scores, self.layout.order, None, int(card.max(initial=1)) + SPARE_STATES, seconds)
+
+    def scatter(self, number: int, live: int = LANES) -> Group:
+        """A group, each of whose variables is uniform over the states that its own scores allow."""
+        card, first, own, _, _ = self.moves.scores
+        group = Group(len(card), state_type(card), rng.lane_stream(self.seed, number), live)
+        _scatter(first, own, group.random, group.states[0])
+        return group
+
+    def start(self, chains: int, team: Team, states: Array | None = None) -> list[Group]:
+        """Groups in allowed states: near the rows of `states`, and past those far apart."""
+        given = np.empty((0, self.graph.variables), np.int32) if states is None else states
+
+        def begin(number: int) -> Group:
+            group = self.scatter(number, min(LANES, chains - number * LANES))
+            rows = given[number * LANES : (number + 1) * LANES]
+            if self.layout.forbids and len(rows) < LANES:
+                for _ in group.move(self.moves, _REPAIR, _REPAIR_SWEEPS, team.stop):
+                    pass
+            group.rows()[: len(rows)] = rows
+            return group
+
+        groups = team.map(begin, range(-(-chains // LANES)), chains / LANES * self.moves.seconds)
+        if self.layout.forbids or len(given):
+            self._repair(groups, team)
+        return groups
+
+    def dispersed(self, group: Group) -> bool:
+        """Whether the chains are in different states, or the zeros plainly leave them only one."""
+        rows = group.rows()
+        if (rows[0] != rows[1]).any() or (rows != rows[0]).any() or not self.graph.variables:
+            return True
+        return np.count_nonzero(possible_states(self.graph, self.layout.theta)) == self.graph.variables
+
+    def retarget(self, theta: Array, groups: list[Group], team: Team) -> None:
+        self.layout.fill(theta)
+        self._renew()
+        if self.layout.forbids or self.moves.scores.own.min() == -np.inf:
+            self._repair(groups, team)
+
+    def _repair(self, groups: list[Group], team: Team) -> None:
+        """Moves each chain that is in a forbidden state to an allowed one nearby, on every rung."""
+        stuck = [(group, lane) for group in groups for lane in np.flatnonzero(~allowed(self.moves.scores, group))]
+        if not stuck:
+            return
+        preferred = np.array([group.rows()[lane] for group, lane in stuck])
+        states, found = starts.search(self.graph, self.layout.theta, preferred, team)
+        states[~found] = np.resize(states[found], (np.count_nonzero(~found), self.graph.variables))
+        self.independent = np.count_nonzero(~found) <= len(groups) * LANES / 2
+        for (group, lane), row in zip(stuck, states, strict=True):
+            group.states[:, lane::LANES] = row
+
+
+def allowed(scores: Scores, group: Group) -> Array:
+    """bool [LANES], of the coldest rung."""
+    measured = np.empty(2 * LANES)
+    measure(scores, group.states[0], measured, 0)
+    result: Array = (measured[:LANES] > -np.inf) & (measured[LANES:] == 0)
+    return result
+
+
+@kernel
+def _scatter(first: Array, own: Array, random: Array, states: Array) -> None:
+    for v in range(len(first) - 1):
+        choices = 0
+        for k in range(first[v], first[v + 1]):
+            choices += own[k] > -np.inf
+        state = convert(rng.lane_uniform(random) * choices, np.int32)
+        for k in range(first[v], first[v + 1] if choices < first[v + 1] - first[v] else 0):
+            if own[k] == -np.inf:
+                state = select(state >= k - first[v], state + 1, state)
+        store(states, v * LANES, convert(state, states.dtype))

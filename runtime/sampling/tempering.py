@@ -1,0 +1,46 @@
+"""The path of distributions from the uniform one (beta = 0) to the model (beta = 1), and ladders along it.
+
+On the path, log p(y) = beta * (score(y) - PENALTY / (1 - beta) * forbidden entries that y is on) + a constant.
+Constraints harden by degrees, so hot chains pass between allowed states that no allowed move joins.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fgc.base.arrays import Array
+
+MOST_RUNGS = 48
+_PENALTY = 8.0
+_HOTTEST = 1e-30  # stands for 0, so that beta * -inf is -inf
+_REFUSED = 0.55  # the share of exchanges that a ladder is spaced to refuse
+
+
+def heats(beta: Array) -> Array:
+    """float32 [..., 2]: (beta, the score of a forbidden entry). From beta = 1 on, that is -inf."""
+    with np.errstate(divide="ignore"):
+        return np.stack([np.maximum(beta, _HOTTEST), -_PENALTY / np.maximum(1 - beta, 0)], -1).astype(np.float32)
+
+
+def first_ladder(rungs: int) -> Array:
+    """Falling from 1 to 0."""
+    return np.linspace(1, 0, rungs) ** 2
+
+
+def respaced(beta: Array, lengths: Array, count: int) -> Array:
+    """`count` points from the first beta to the last, at equal distances, given the length of each step between."""
+    distance = np.concatenate([[0], np.cumsum(lengths + 1e-3 * lengths.mean() + 1e-12)])
+    points: Array = np.interp(np.linspace(0, distance[-1], count), distance, beta)
+    return points
+
+
+def adapted(beta: Array, refused: Array, most: int) -> Array:
+    """A ladder whose exchanges are all refused about equally often, given the share that each of `beta`'s refused."""
+    from statistics import NormalDist
+
+    def length(share: float) -> float:
+        """For normal scores, the gap in beta times their deviation; unlike the share, it adds up along a ladder."""
+        return NormalDist().inv_cdf((1 + min(max(share, 0), 0.9999)) / 2)
+
+    lengths = np.array([length(share) for share in refused])
+    return respaced(beta, lengths, int(np.clip(np.ceil(lengths.sum() / length(_REFUSED)) + 1, 2, most)))
