@@ -1,0 +1,116 @@
+"""From what the sources gave to a validated batch: domains, shapes, then each name's cells by its declared type."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import numpy as np
+
+from fgc.base import limits
+from fgc.base.arrays import Array, distinct, offsets, runs
+from fgc.base.errors import LimitError, nearest
+from fgc.compiler.batch import Batch, Column
+from fgc.compiler.schema import Axis, Domains, Field, Schema, spelling
+from fgc.runtime.data import labels, scalars
+from fgc.runtime.data.bags import bags
+from fgc.runtime.data.cells import Cells, Fault, Given, Place, chained, shown
+from fgc.runtime.data.labels import Context
+from fgc.runtime.data.parts import Part, names_key
+from fgc.runtime.data.sizes import check_shape, solve
+
+
+def assemble(
+    schema: Schema, fields: Mapping[str, Field], part: Part, domains: Domains, grow: bool, sizes: Mapping[str, int]
+) -> Batch:
+    """The batch of a part's examples. Labels that an open domain lacks are added to it, or else counted."""
+    check_complete(schema, part)
+    domains = _grown(fields, part, domains) if grow else domains
+    context = prepare(schema, fields, part, domains, sizes)
+    context.allow_unseen = True
+    return convert(schema, part, context)
+
+
+def check_complete(schema: Schema, part: Part, promised: Mapping[str, object] = {}) -> None:
+    for name, field in schema.fields.items():
+        if field.role == "data" and name not in part.values and name not in promised:
+            column = f"it is read from column {shown(field.column)}" if field.column else None
+            hint = nearest(str(field.column or name), part.unused) or column
+            raise Place(part.place(0).file).error(f"the data `{name}` is not given", hint)
+
+
+def _grown(fields: Mapping[str, Field], part: Part, domains: Domains) -> Domains:
+    found: dict[str, set[str]] = {}
+    for name, given in part.values.items():
+        axis = fields[name].type
+        if isinstance(axis, Axis) and axis.open is not None:
+            spellings = found.setdefault(axis.open, set(map(spelling, domains.get(axis.open, ()))))
+            try:
+                given.cells = given.cells.shared()
+                spellings.update(labels.spellings_in(fields[name], axis, given.cells, domains))
+            except Fault as fault:
+                raise given.error(fault) from None
+    return {**domains, **{name: labels.sorted_labels(spellings) for name, spellings in found.items()}}
+
+
+def prepare(
+    schema: Schema, fields: Mapping[str, Field], part: Part, domains: Domains, sizes: Mapping[str, int]
+) -> Context:
+    """Settles the sizes and the names of positions, and leaves every value of the part with its declared shape."""
+    context = Context(solve(schema, fields, part, sizes), domains)
+    for name, given in part.values.items():
+        if fields[name].axes:
+            check_shape(fields[name], given, context.sizes, domains)
+            if given.shapes.min() < 0:
+                part.values[name] = filled(fields[name], given, context)
+    for size in schema.sizes:
+        if (names := part.values.get(names_key(size))) is not None:
+            context.names[size] = column = _column(fields[names_key(size)], names, context)
+            first, code = distinct([labels.named_positions(column, len(context.vocabulary))])
+            if len(first) < len(code):
+                again = int(np.argmax(first[code] != np.arange(len(code))))
+                raise names.error(Fault(again, f"{shown(names.cells[again])} names two positions of `{size}`"))
+    return context
+
+
+def filled(field: Field, given: Given, context: Context) -> Given:
+    """With missing cells in the examples that gave none."""
+    shapes = np.empty_like(given.shapes)
+    for k, axis in enumerate(field.axes):
+        shapes[:, k] = axis.extent(context.sizes, context.domains)
+    if shapes.prod(axis=1, dtype=np.float64).sum() > limits.CELLS:
+        raise LimitError(f"`{field.name}` would have more than {limits.CELLS} cells")
+    start, held = offsets(shapes.prod(axis=1)), np.diff(given.start)
+    if start[-1] == len(given.cells):
+        return Given(given.cells, shapes, given.where)
+    source = np.full(start[-1], len(given.cells))
+    source[runs(start[:-1], held)] = np.arange(len(given.cells))
+    return Given(chained([given.cells, Cells([None])]).take(source), shapes, given.where)
+
+
+def convert(schema: Schema, part: Part, context: Context) -> Batch:
+    fields = schema.fields
+    columns = {name: _column(fields[name], given, context) for name, given in part.values.items() if name in fields}
+    words, place = list(context.vocabulary), partial(_described, part.place)
+    return Batch(part.count, context.sizes, columns, words, context.domains, context.names, context.unseen, place)
+
+
+def _described(place: Callable[[int], Place], example: int) -> str:
+    return str(place(example))
+
+
+def _column(field: Field, given: Given, context: Context) -> Column:
+    cells, start = given.cells, given.start
+    try:
+        if isinstance(field.type, Axis):
+            return labels.positions(field, field.type, cells, start, context)
+        if field.type == "bag":
+            return bags(cells, start, field.name, context.vocabulary)
+        values: Array
+        if field.type == "text":
+            values = scalars.words(cells, field.name, context.vocabulary)
+        else:
+            values = (scalars.reals if field.type == "real" else scalars.integers)(cells, field.name)
+        return Column(values, start)
+    except Fault as fault:
+        raise given.error(fault) from None

@@ -1,0 +1,110 @@
+"""Bags: names with real values. A cell is `name name:value ...`, a list of names, or a mapping as CRFsuite takes."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Set
+from itertools import chain
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+from fgc.base import limits
+from fgc.base.arrays import Array, offsets, owners, runs
+from fgc.compiler.batch import Column
+from fgc.runtime.data.cells import Cells, Fault, Numbering, shown
+from fgc.runtime.data.nesting import SEQUENCES
+from fgc.runtime.data.scalars import is_missing, item, refusal, text
+
+_VALUED = re.compile(r"(.+):([+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)")
+_COLLECTIONS = (*SEQUENCES, Set)
+
+Feature = tuple[str, float]
+
+
+def bags(cells: Cells, start: Array, name: str, vocabulary: Numbering) -> Column:
+    """Features repeat far more than cells do, so they are numbered in bulk and only the distinct ones are read."""
+    values = cells.values.tolist() if isinstance(cells.values, np.ndarray) else cells.values
+    kinds = set(map(type, values))
+    groups: list[Any]
+    if kinds == {str}:
+        groups, read = list(map(str.split, values)), _written
+    elif kinds == {dict} and _all_simple(map(dict.values, values), {str, bool, int, float}):
+        groups, read = list(map(dict.items, values)), _keyed
+    elif kinds == {list} and _all_simple(values, {str}):
+        groups, read = values, _named
+    else:
+        groups, read = [_features(value, cells, index, name) for index, value in enumerate(values)], _keyed
+    numbering = Numbering()
+    codes = numbering.codes(chain.from_iterable(groups))
+    counts = np.fromiter(map(len, groups), np.int64, len(groups))
+    features = list(map(read, numbering))
+    amounts = np.array([amount for _, amount in features], np.float64)
+    if not np.isfinite(amounts).all():
+        feature = int(np.isfinite(amounts).argmin())
+        cell = cells.first_with(owners(offsets(counts))[np.argmax(codes == feature)])
+        raise Fault(cell, f"the value of {shown(features[feature][0])} in the bag `{name}` is not a finite number")
+    if cells.codes is not None:
+        codes = codes[runs(offsets(counts)[cells.codes], counts[cells.codes])]
+    names = vocabulary.codes(feature for feature, _ in features)
+    return Column(np.zeros(len(cells), np.int64), start, offsets(cells.spread(counts)), names[codes], amounts[codes])
+
+
+def _all_simple(groups: Any, kinds: set[type]) -> bool:
+    return set(map(type, chain.from_iterable(groups))) <= kinds
+
+
+def _written(token: Any) -> Feature:
+    match = _VALUED.fullmatch(token) if ":" in token else None
+    return (match[1], float(match[2])) if match else (token, 1.0)
+
+
+def _named(name: Any) -> Feature:
+    return name, 1.0
+
+
+def _keyed(pair: Any) -> Feature:
+    key, value = pair
+    if isinstance(value, str):
+        return f"{key}={value}", 1.0
+    try:
+        return str(key), float(value)
+    except (OverflowError, TypeError):
+        return str(key), math.nan
+
+
+def _features(value: Any, cells: Cells, index: int, name: str) -> list[tuple[str, Any]]:
+    """Any form of a cell, as pairs for `_keyed`."""
+    value = item(value)
+    try:
+        if isinstance(value, Mapping | Set) or isinstance(value, SEQUENCES):
+            return list(_nested(value, "", 0))
+        if not is_missing(value):
+            return list(map(_written, _name(value).split()))
+    except ValueError as error:
+        raise Fault(cells.first_with(index), f"the bag `{name}` {error}") from None
+    raise refusal(cells.first_with(index), value, name, "a bag")
+
+
+def _nested(bag: Any, prefix: str, level: int) -> Iterator[tuple[str, Any]]:
+    """A bag under the key `k` of another has its names prefixed with `k=`."""
+    if level > limits.NESTING:
+        raise ValueError("is nested too deeply")
+    if not isinstance(bag, Mapping):
+        names = [prefix + _name(name) for name in bag]
+        yield from ((name, 1.0) for name in (sorted(names) if isinstance(bag, Set) else names))
+        return
+    for key, value in zip(map(_name, bag), map(item, bag.values()), strict=True):
+        if isinstance(value, (Mapping, *_COLLECTIONS)):
+            yield from _nested(value, f"{prefix}{key}=", level + 1)
+        else:
+            yield prefix + key, value if isinstance(value, str | Number) else math.nan
+
+
+def _name(value: Any) -> str:
+    name = text(value)
+    if name is None or (isinstance(item(value), float) and "." in name):
+        raise ValueError(f"holds {shown(value)}, which is not a name")
+    return name

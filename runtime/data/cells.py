@@ -1,0 +1,169 @@
+"""Values as a source gave them, before their declared types are applied.
+
+Every source becomes the same thing: for each name, the cells of all its examples in one flat sequence, and each
+example's shape. Repeated cells are kept once, so that whatever must be done in Python is done per distinct value.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain, count
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fgc.base.arrays import Array, distinct, offsets, runs
+from fgc.base.errors import DataError
+
+NUMERIC = "biuf"  # the dtype kinds that hold numbers
+UNKNOWN = -1  # a length that the source does not tell: the value is absent, or an earlier axis is empty
+_FEW = 32  # cells; up to here, looking for repeats costs more than it saves
+
+
+class Numbering(defaultdict[Any, int]):
+    """Numbers keys in the order of their first use. Iterating gives the keys in that order."""
+
+    def __init__(self, first: Iterable[Hashable] = ()) -> None:
+        super().__init__(count().__next__)
+        for key in first:
+            self[key]
+
+    def codes(self, keys: Iterable[Hashable], dtype: type = np.int64) -> Array:
+        return np.fromiter(map(self.__getitem__, keys), dtype)
+
+
+class Place(NamedTuple):
+    """Where a value came from. `example` counts from 1, and is set where no row identifies the example."""
+
+    file: str | None = None
+    row: int | None = None
+    column: str | int | None = None
+    example: int | None = None
+
+    def error(self, message: str, hint: str | None = None) -> DataError:
+        message = f"example {self.example}: {message}" if self.example else message
+        return DataError(message, hint=hint, file=self.file, row=self.row, column=self.column)
+
+    def __str__(self) -> str:
+        words = [self.file, self.row and f"row {self.row}", self.example and f"example {self.example}"]
+        return ", ".join(str(word) for word in words if word) or "the example"
+
+
+class Fault(Exception):
+    """What is wrong with item `index` of some sequence. The caller that knows where that item lies reports it."""
+
+    def __init__(self, index: int, message: str, hint: str | None = None) -> None:
+        super().__init__(message)
+        self.index, self.message, self.hint = int(index), message, hint
+
+
+def shown(value: object) -> str:
+    """A value as a message quotes it: on one line, and short."""
+    if isinstance(value, int) and value.bit_length() > 256:
+        return "a huge number"
+    text = str(value)[:61]
+    text = text if text.isprintable() else repr(text)[1:-1]
+    return f"`{text}`" if len(text) <= 60 else f"`{text[:57]}...`"
+
+
+@dataclass(slots=True)
+class Cells:
+    """Cell c is `values[codes[c]]`, or `values[c]` without codes. Every value is used by some cell.
+
+    `values` is a list of Python objects, or a flat array of numbers that nobody else holds.
+    """
+
+    values: list[Any] | Array
+    codes: Array | None = None
+
+    def __len__(self) -> int:
+        return len(self.values if self.codes is None else self.codes)
+
+    def __getitem__(self, cell: int) -> Any:
+        return self.values[cell if self.codes is None else self.codes[cell]]
+
+    def spread(self, by_value: Array) -> Array:
+        """From one result for each value to one for each cell."""
+        return by_value if self.codes is None else by_value[self.codes]
+
+    def first_with(self, value: int) -> int:
+        return value if self.codes is None else int(np.argmax(self.codes == value))
+
+    def take(self, cells: Array) -> Cells:
+        chosen = cells if self.codes is None else self.codes[cells]
+        if isinstance(self.values, np.ndarray):
+            return Cells(self.values[chosen])
+        first, codes = distinct([chosen])
+        return Cells(list(map(self.values.__getitem__, chosen[first].tolist())), codes)
+
+    def shared(self) -> Cells:
+        """The same cells as a list of values with few repeats."""
+        values = self.values
+        if isinstance(values, np.ndarray):
+            if len(values) <= _FEW:
+                return Cells(values.tolist(), self.codes)
+            first, codes = distinct([values])
+            return Cells(values[first].tolist(), self.spread(codes))
+        if self.codes is not None or len(values) <= _FEW:
+            return self
+        kinds, numbering = set(map(type, values)), Numbering()
+        if kinds == {str}:
+            codes = numbering.codes(values)
+            return Cells(list(numbering), codes)
+        # The type is part of the key since True == 1. Sets and mappings cannot be keys, and stand for themselves.
+        simple = all(issubclass(kind, str | int | float | np.generic | None) for kind in kinds)
+        keys = values if simple else [value if isinstance(value, str | int) else id(value) for value in values]
+        first, codes = distinct([numbering.codes(zip(map(type, values), keys, strict=True))])
+        return Cells(list(map(values.__getitem__, first.tolist())), codes)
+
+    def identities(self) -> Array:
+        """An integer for each cell, equal where the cells are."""
+        cells = self.shared()
+        return cells.spread(Numbering().codes(map(str, cells.values)))
+
+
+def chained(pieces: Sequence[Cells]) -> Cells:
+    """The cells of all the pieces, in order."""
+    pieces = [piece for piece in pieces if len(piece)] or [Cells([])]
+    if len(pieces) == 1:
+        return pieces[0]
+    kinds = {piece.values.dtype.kind if isinstance(piece.values, np.ndarray) else "O" for piece in pieces}
+    if len(kinds) == 1 and kinds != {"O"}:
+        return Cells(np.concatenate([piece.spread(np.asarray(piece.values)) for piece in pieces]))
+    pieces = [piece.shared() for piece in pieces]
+    starts = offsets(np.array([len(piece.values) for piece in pieces]))
+    codes = [piece.spread(np.arange(*starts[k : k + 2])) for k, piece in enumerate(pieces)]
+    return Cells(list(chain.from_iterable(piece.values for piece in pieces)), np.concatenate(codes))
+
+
+@dataclass(slots=True)
+class Given:
+    """One name's values in some examples, each in C order."""
+
+    cells: Cells
+    shapes: Array  # [examples, axes]; may hold UNKNOWN
+    where: Callable[[int, int], Place]  # of an example, and a cell counted from that example's first
+
+    @property
+    def start(self) -> Array:
+        """Where each example's cells begin, and where the last one's end."""
+        if len(self.shapes) == 1:
+            return np.array([0, len(self.cells)])
+        return offsets(np.maximum(self.shapes, 0).prod(axis=1))
+
+    def take(self, examples: Array) -> Given:
+        start, where = self.start, self.where
+        cells = self.cells.take(runs(start[examples], np.diff(start)[examples]))
+        return Given(cells, self.shapes[examples], lambda example, cell: where(int(examples[example]), cell))
+
+    def error(self, fault: Fault) -> DataError:
+        """The error for a fault in one of the cells."""
+        start = self.start
+        example = int(np.searchsorted(start, fault.index, "right")) - 1
+        cell = fault.index - int(start[example])
+        place, message = self.where(example, cell), fault.message
+        if place.column is None and self.shapes.shape[1]:
+            message += f", at index {[int(k) for k in np.unravel_index(cell, self.shapes[example])]}"
+        return place.error(message, fault.hint)

@@ -1,0 +1,187 @@
+"""Tables in text: CSV and TSV as spreadsheets save them, CoNLL and CoNLL-U.
+
+Cells are numbered as they are split off, so a table takes four bytes a cell and one string for each distinct cell.
+Every parser takes `skipped`, the number of lines by which the text's line numbers fall short of the file's.
+"""
+
+from __future__ import annotations
+
+import csv
+import re
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+
+import numpy as np
+
+from fgc.base import limits
+from fgc.base.arrays import Array, offsets
+from fgc.runtime.data.cells import Cells, Numbering, Place
+from fgc.runtime.data.tables import Table
+
+CONLLU_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
+FORMULA = re.compile(r"'*[=+\-@\t\r].", re.DOTALL)  # what a spreadsheet would run, or what such text is escaped to
+_NOT_A_WORD = re.compile(r"^(?:#|[0-9]+[-.][0-9]+\t).*", re.MULTILINE)
+_BLOCK = 2**18  # characters that are split at a time
+_HEAD_ROWS = 50  # how far down a header is looked for
+_EMPTY, _LINE_END, _DOCSTART = range(3)
+
+
+@dataclass(frozen=True)
+class _Grid:
+    """Row r is line `lines[r]`, and its cells are the words `codes[start[r]:start[r] + widths[r]]`."""
+
+    words: list[str]
+    codes: Array
+    start: Array
+    widths: Array
+    lines: Array
+
+    def rows(self, chosen: Array) -> _Grid:
+        return _Grid(self.words, self.codes, self.start[chosen], self.widths[chosen], self.lines[chosen])
+
+    def filled(self, skip: int = 0) -> Array:
+        """Each row's number of cells that are not empty, after the first `skip`."""
+        empty, first = np.flatnonzero(self.codes == _EMPTY), self.start + np.minimum(self.widths, skip)
+        end = self.start + self.widths
+        counts: Array = end - first - (np.searchsorted(empty, end) - np.searchsorted(empty, first))
+        return counts
+
+    def load(self, columns: Sequence[int]) -> Cells:
+        return Cells(self.words, self.codes).take((self.start[:, None] + np.array(columns)).ravel())
+
+    def check_width(self, file: str, width: int, norm: str) -> None:
+        """Empty cells past the last column do no harm."""
+        wrong = self.widths != width
+        if wrong.any() and (wrong := (self.widths < width) | (self.filled(width) > 0)).any():
+            row = wrong.argmax()
+            found = int(self.widths[row])
+            raise Place(file, int(self.lines[row])).error(f"has {found} cell{'s' * (found != 1)}, but {norm} {width}")
+
+
+def _blocks(text: str) -> Iterator[str]:
+    """The text in pieces of whole lines, each of which ends in a newline."""
+    begin = 0
+    while begin < len(text):
+        end = text.find("\n", begin + _BLOCK) + 1 or len(text)
+        yield text[begin:end] + "\n" * (text[end - 1] != "\n")
+        begin = end
+
+
+def _grid(
+    words: list[str], clean: Callable[[str], str], codes: Array, start: Array, widths: Array, lines: Array
+) -> _Grid:
+    """Cleans each distinct cell, and gives the cells that then agree the same code."""
+    cleaned = list(map(clean, words))
+    if cleaned != words:
+        numbering = Numbering()
+        codes, words = numbering.codes(cleaned, np.int32)[codes], list(numbering)
+    return _Grid(words, codes, start, widths, lines)
+
+
+def _split(text: str, tabs: bool, skipped: int) -> _Grid:
+    """Splits on tabs, or on white space. That is done on bytes, so that a no-break space stays inside its word."""
+    numbering, pieces = Numbering([b"", b"\0", b"-DOCSTART-"]), [np.empty(0, np.int32)]
+    for block in _blocks(text):
+        marked = block.encode(errors="surrogatepass").replace(b"\n", b"\t\0\t")
+        pieces.append(numbering.codes(marked[:-1].split(b"\t" if tabs else None), np.int32))
+    codes = np.concatenate(pieces)
+    ends = np.flatnonzero(codes == _LINE_END)
+    start = np.append(0, ends + 1)[:-1]
+    words = b"\n".join(numbering).decode(errors="surrogatepass").split("\n")
+    return _grid(words, _unpadded, codes, start, ends - start, np.arange(len(ends)) + 1 + skipped)
+
+
+def _unpadded(cell: str) -> str:
+    return cell.strip(" ")
+
+
+def conll_table(text: str, file: str, skipped: int = 0, *, universal: bool = False) -> Table:
+    grid = _split(_NOT_A_WORD.sub("-DOCSTART-", text) if universal else text, universal, skipped)
+    blank = (grid.filled() if universal else grid.widths) == 0
+    kept = np.flatnonzero(~blank & (grid.codes[grid.start] != _DOCSTART))
+    breaks, grid = np.diff(np.cumsum(blank)[kept], prepend=-1) > 0, grid.rows(kept)
+    if universal:
+        grid.check_width(file, len(CONLLU_COLUMNS), "CoNLL-U has")
+        return Table(file, CONLLU_COLUMNS, grid.lines, grid.load, breaks, blank="_", verbatim=(5, 8, 9))
+    counts = np.bincount(grid.widths, minlength=1)
+    width = len(counts) - 1 - int(counts[::-1].argmax())
+    grid.check_width(file, width, "the other rows have")
+    return Table(file, [""] * width, grid.lines, grid.load, breaks)
+
+
+def _reader(text: str, delimiter: str) -> Iterator[list[str]]:
+    """Between tabs a quote has no power over what follows it, since there `"` is often a word of its own."""
+    csv.field_size_limit(max(csv.field_size_limit(), limits.EXPANDED_BYTES))
+    lines = chain.from_iterable(re.findall(r".*\n", block) for block in _blocks(text))
+    quoting = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
+    return csv.reader(chain(lines, ["\0"]), delimiter=delimiter, skipinitialspace=True, quoting=quoting)
+
+
+def _cleaner(delimiter: str) -> Callable[[str], str]:
+    def clean(cell: str) -> str:
+        cell = cell.strip()
+        if delimiter == "\t" and len(cell) > 1 and cell[0] == cell[-1] == '"':
+            cell = cell[1:-1].replace('""', '"').strip()
+        return cell[1:] if cell[:1] == "'" and FORMULA.match(cell, 1) else cell
+
+    return clean
+
+
+def _records(text: str, file: str, delimiter: str, skipped: int) -> _Grid:
+    numbering, codes, widths, ends = Numbering([""]), array("i"), array("q"), array("q", [0])
+    reader, code, row = _reader(text, delimiter), numbering.__getitem__, [""]
+    for row in reader:
+        codes.extend(map(code, row))
+        widths.append(len(row))
+        ends.append(reader.line_num)  # type: ignore[attr-defined]
+    if row != ["\0"]:  # the line that `_reader` adds was swallowed
+        raise Place(file, ends[-2] + 1 + skipped).error("has a quote that is never closed")
+    counts = np.array(widths[:-1], np.int64)
+    lines = np.array(ends[:-2], np.int64) + 1 + skipped
+    return _grid(list(numbering), _cleaner(delimiter), np.array(codes, np.int32), offsets(counts)[:-1], counts, lines)
+
+
+def _dialect(text: str, default: str, wanted: Sequence[str]) -> tuple[str, int]:
+    """The delimiter, and the header's index among the rows that are not empty.
+
+    The header is the first row to hold the most of the wanted names; a row with one cell above it is a title.
+    """
+    names = {name.casefold() for name in wanted}
+    head, choices = next(_blocks(text), ""), []
+    for delimiter in dict.fromkeys([default, ",", ";", "\t", "|"]):
+        clean = _cleaner(delimiter)
+        rows = ([clean(cell).casefold() for cell in row] for row in _reader(head, delimiter) if row != ["\0"])
+        top = list(islice(filter(any, rows), _HEAD_ROWS)) or [[]]
+        scores = [
+            (len(names & {*row, *(re.sub("[0-9]+", "*", cell) for cell in row)}), sum(map(bool, row)) > 1)
+            for row in top
+        ]
+        index = scores.index(max(scores))
+        usual = Counter(map(len, top[index + 1 :] or top)).most_common(1)[0][0]
+        plausible = scores[index][0] or delimiter != "|"
+        choices.append(((plausible, scores[index][0], usual == len(top[index]), len(top[index])), delimiter, index))
+    return max(choices, key=lambda choice: (bool(choice[0][0]), *choice[0][1:]))[1:]
+
+
+def csv_table(text: str, file: str, default: str, wanted: Sequence[str] | None, skipped: int = 0) -> Table:
+    """A table with a header, or without one if `wanted` is None."""
+    delimiter, above = _dialect(text, default, wanted or ())
+    if wanted is None and ";" in text:
+        delimiter = ";"
+    grid = _records(text, file, delimiter, skipped)
+    grid = grid.rows(np.flatnonzero(grid.filled()))
+    if not len(grid.lines):
+        raise Place(file).error("has only empty cells")
+    if wanted is None:
+        header = [""] * int(grid.widths[0])
+        grid.check_width(file, len(header), "the first row has")
+    else:
+        header = [grid.words[code] for code in grid.codes[grid.start[above] :][: grid.widths[above]]]
+        grid = grid.rows(np.arange(above + 1, len(grid.lines)))
+        while not header[-1] and len(header) > grid.widths.min(initial=len(header)):
+            header.pop()
+        grid.check_width(file, len(header), "the header has")
+    return Table(file, header, grid.lines, grid.load, delimiter=delimiter)

@@ -1,0 +1,192 @@
+"""The one example that a query runs on, put together from whole values and single entries."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fgc.base import files
+from fgc.base.arrays import Array
+from fgc.base.errors import DataError
+from fgc.compiler.batch import Batch, Column
+from fgc.compiler.schema import Axis, Domains, Field, Schema, value_of
+from fgc.runtime.data import labels, records
+from fgc.runtime.data.assembly import check_complete, convert, filled, prepare
+from fgc.runtime.data.cells import UNKNOWN, Cells, Fault, Given, Numbering, Place, chained, shown
+from fgc.runtime.data.labels import Context
+from fgc.runtime.data.nesting import flatten
+from fgc.runtime.data.parts import Part, numbered, whole
+from fgc.runtime.data.sizes import declaration
+from fgc.runtime.data.sources import Reader, is_path, names_file
+
+_ENTRY = re.compile(r"\s*([^\s\[\]]+)\s*(?:\[(.*)\]\s*)?", re.DOTALL)
+_SUBSCRIPT = re.compile(r"""\s*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^,"'\s](?:[^,]*[^,\s])?))\s*(,|$)""")
+_BY_HAND = numbered(None, 1)
+
+
+def example(
+    schema: Schema,
+    parts: Sequence[Any],
+    *,
+    domains: Domains = {},
+    sizes: Mapping[str, int] = {},
+    encoding: str | None = None,
+) -> Batch:
+    """A batch of one example, from mappings, paths and frames of which later ones replace what earlier ones gave.
+
+    A mapping's keys are sizes, whole names, or entries such as `y[2, 3]`, whose subscripts are labels.
+    """
+    reader, part = Reader(schema, encoding), Part(1, {}, _BY_HAND)
+    entries: dict[str, list[tuple[str, Any]]] = {}
+    for source in parts:
+        for name, value in _assignments(reader, source, part):
+            if isinstance(value, Given):
+                part.values[name] = value
+                entries.pop(name, None)
+            else:
+                entries.setdefault(name, []).append(value)
+    check_complete(schema, part, entries)
+    context = prepare(schema, reader.fields, part, domains, sizes)
+    for name, changes in entries.items():
+        part.values[name] = _changed(schema.fields[name], part.values.get(name), changes, context)
+    return convert(schema, part, context)
+
+
+def _assignments(reader: Reader, source: Any, part: Part) -> Iterator[tuple[str, Given | tuple[str, Any]]]:
+    """Each name that a source sets: to a whole value, or at an entry's key to that entry's value."""
+    schema, entries = reader.schema, {}
+    if isinstance(source, Mapping):
+        for key, value in source.items():
+            if isinstance(key, str) and "[" in key:
+                yield _parsed(schema, key)[0].name, (key, value)
+                continue
+            for name in records.meanings(schema, reader.fields, key):
+                field = reader.fields[name]
+                if names_file(field, value):
+                    yield name, _single(reader.part(None, {key: value})).values[name]
+                else:
+                    yield name, records.single_value(field, value, _BY_HAND)
+        return
+    if is_path(source) and files.suffix(source) == ".json" and os.path.exists(source):
+        file = os.fspath(source)
+        found, place = records.json_records(reader.text(file), file, lines=False)
+        for record in found:
+            entries = {
+                key: record.pop(key) for key in list(record) if key.partition("[")[0] in schema.fields and "[" in key
+            }
+        read = records.json_part(schema, reader.fields, found, place, file)
+    else:
+        read = reader.part(source)
+    part.place, part.unused = _single(read).place, [*part.unused, *read.unused]
+    yield from read.values.items()
+    yield from _assignments(reader, entries, part)
+
+
+def _single(part: Part) -> Part:
+    if part.count != 1:
+        raise Place(part.place(0).file).error(
+            f"holds {part.count} examples, but a query runs on one", "`predict` and `evaluate` take many"
+        )
+    return part
+
+
+def _changed(field: Field, given: Given | None, changes: Sequence[tuple[str, Any]], context: Context) -> Given:
+    """A value with some of its entries replaced."""
+    if given is None:
+        given = filled(field, Given(Cells([]), np.full((1, len(field.axes)), UNKNOWN), whole(_BY_HAND)), context)
+    shape, held = given.shapes[0].tolist(), len(given.cells)
+    locate = _locator(field, shape, context)
+    source, values = np.arange(held), []
+    for key, value in changes:
+        first, rest = locate(key)
+        try:
+            cells, found = flatten([value], len(rest)) if rest else (Cells([value]), None)
+        except Fault as fault:
+            raise DataError(f"{shown(key)} {fault.message}") from None
+        if value is None:
+            cells = Cells([None] * math.prod(rest))
+        elif found is not None and (len(cells) != math.prod(rest) or (len(cells) and found[0].tolist() != rest)):
+            raise DataError(f"{shown(key)} is given the shape {found[0].tolist()}, where {rest} is expected")
+        source[first : first + len(cells)] = range(held + len(values), held + len(values) + len(cells))
+        values.extend(cells.values)
+    numbers = isinstance(given.cells.values, np.ndarray) and set(map(type, values)) <= {float, int}
+    if numbers and field.type == "real" and all(abs(value) < 1e308 for value in values):  # stays in one array
+        pieces = [Cells(np.asarray(given.cells.values, np.float64)), Cells(np.array(values, np.float64))]
+    else:
+        pieces = [given.cells, Cells(values)]
+    where = given.where
+    return Given(
+        chained(pieces).take(source), given.shapes, lambda _, cell: where(0, cell) if source[cell] < held else Place()
+    )
+
+
+def entry(
+    schema: Schema,
+    text: str,
+    sizes: Mapping[str, int],
+    domains: Domains,
+    names: Mapping[str, Sequence[str]] = {},
+) -> tuple[str, Array, tuple[int, ...]]:
+    """What a target such as `y` or `y[3]` refers to: the name, its cells' numbers in C order, and their shape.
+
+    `names` lists, for each size whose positions have names in this example, those names.
+    """
+    field = _parsed(schema, text)[0]
+    context = Context({size: np.array([length]) for size, length in sizes.items()}, domains)
+    for size, words in names.items():
+        context.names[size] = Column(context.vocabulary.codes(words), np.array([0, len(words)]))
+    shape = [int(axis.extent(sizes, domains)) for axis in field.axes]
+    first, rest = _locator(field, shape, context)(text)
+    return field.name, np.arange(first, first + math.prod(rest)), tuple(rest)
+
+
+def _parsed(schema: Schema, text: str) -> tuple[Field, str | None]:
+    match = _ENTRY.fullmatch(text) if isinstance(text, str) else None
+    if match is None:
+        raise DataError(f"{shown(text)} is neither a name nor an entry", hint="an entry is written as `y[3]`")
+    if match[1] not in schema.fields:
+        raise records.unknown_name(match[1], list(schema.fields), "data or variable")
+    return schema.fields[match[1]], match[2]
+
+
+def _subscripts(text: str) -> list[str]:
+    inside, found, at = text.rstrip()[text.index("[") + 1 : -1], [], 0
+    while match := _SUBSCRIPT.match(inside, at):
+        found.append(re.sub(r"\\(.)", r"\1", match[1]) if match[1] else match[2] or match[3] or "")
+        if not match[4]:
+            return found
+        at = match.end()
+    raise DataError(f"the subscripts of {shown(text)} are not labels", hint="an entry is written as `y[2, sun]`")
+
+
+def _locator(field: Field, shape: list[int], context: Context) -> Callable[[str], tuple[int, list[int]]]:
+    """From an entry's text to its first cell, and the shape of the axes that it leaves free."""
+    finders = [_position_finder(axis, context) for axis in field.axes]
+
+    def locate(text: str) -> tuple[int, list[int]]:
+        subscripts, first = _subscripts(text) if "[" in text else [], 0
+        if len(subscripts) > len(shape):
+            raise DataError(f"{shown(text)} has too many subscripts", hint=f"it is declared as {declaration(field)}")
+        for label, axis, find, length in zip(subscripts, field.axes, finders, shape, strict=False):
+            position = find(label)
+            if position is None or not 0 <= position < length:
+                message, hint = labels.outside(label, text.strip(), axis, 0, context)
+                raise DataError(message, hint=hint)
+            first = first * length + position
+        rest = shape[len(subscripts) :]
+        return first * math.prod(rest), rest
+
+    return locate
+
+
+def _position_finder(axis: Axis, context: Context) -> Callable[[str], int | None]:
+    if (names := context.names_on(axis)) is not None:
+        words = list(context.vocabulary)
+        return Numbering(words[code] for code in names.values.tolist()).get
+    find, low = labels.finder(axis, context.domains), int(np.ravel(value_of(axis.low, context.sizes))[0])
+    return lambda label: None if (key := find(label)) is None else key - low

@@ -1,0 +1,213 @@
+"""Cells as positions on an axis.
+
+A cell holds no label (it is missing), one, or a set. Each distinct label becomes an integer key once: its position
+on a listed axis, its value on a range, or its code in the vocabulary where positions have names. Keys then become
+positions in bulk, by the sizes or the names of their own example.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Set
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from fgc.base import limits
+from fgc.base.arrays import Array, offsets, owners, runs
+from fgc.base.errors import listing, nearest
+from fgc.compiler.batch import AMONG, MISSING, UNSEEN, Column
+from fgc.compiler.schema import Axis, Domains, Field, Label, spelling, value_of
+from fgc.runtime.data.cells import Cells, Fault, Numbering, shown
+from fgc.runtime.data.scalars import integer, integers_in_bulk, is_missing, item, refusal, text
+
+_NO_KEY = -limits.INTEGER - 2**32  # is on no axis
+_TRUTH = {"false": 0, "true": 1, "no": 0, "yes": 1, "f": 0, "t": 1, "n": 0, "y": 1, "0": 0, "1": 1}
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+
+
+class Written(str):
+    """A table's cell such as `NA` or `A|B`, which is missing or a set unless the axis has that very label."""
+
+    __slots__ = ()
+
+
+@dataclass(slots=True)
+class Context:
+    """What labels are read against, and what reading them finds."""
+
+    sizes: Mapping[str, Array]
+    domains: Domains
+    allow_unseen: bool = False
+    vocabulary: Numbering = field(default_factory=Numbering)
+    names: dict[str, Column] = field(default_factory=dict)
+    unseen: dict[str, dict[str, int]] = field(default_factory=dict)
+
+    def names_on(self, axis: Axis) -> Column | None:
+        return self.names.get(axis.count) if isinstance(axis.count, str) and axis.low == 0 else None
+
+
+def sorted_labels(spellings: Iterable[str]) -> tuple[Label, ...]:
+    """An open domain's labels: integers or bools if all of them are spelt so, and otherwise strings."""
+    found = set(spellings)
+    if all(map(_INTEGER.fullmatch, found)):
+        return tuple(sorted(map(int, found)))
+    return tuple(sorted(word == "true" for word in found) if found <= {"false", "true"} else sorted(found))
+
+
+def spellings_in(declared: Field, axis: Axis, cells: Cells, domains: Domains) -> Iterable[str]:
+    """The labels that the cells name."""
+    cells = cells.shared()
+    return chain.from_iterable(_members(declared, axis, cells, finder(axis, domains)))
+
+
+def finder(axis: Axis, domains: Domains) -> Callable[[str], int | None]:
+    """From a spelling to its key."""
+    if axis.open is not None:
+        return _positions(*domains.get(axis.open, ())).get
+    if axis.labels is None:
+        return integer
+    known = _TRUTH if axis.is_bool else _positions(*axis.labels)
+
+    def find(label: str) -> int | None:
+        if (position := known.get(label.lower() if axis.is_bool else label)) is not None:
+            return position
+        return None if (number := integer(label)) is None else known.get(str(number))
+
+    return find
+
+
+@lru_cache(maxsize=256, typed=True)
+def _positions(*labels: Label) -> dict[str, int]:
+    return {spelling(label): position for position, label in enumerate(labels)}
+
+
+def positions(declared: Field, axis: Axis, cells: Cells, start: Array, context: Context) -> Column:
+    names = context.names_on(axis)
+    counts = member = None  # each cell's number of labels, unless all have one; each label's index in `labels`
+    labels: Any = cells
+    keys = integers_in_bulk(cells) if axis.is_range and names is None else None
+    if keys is None:
+        cells = cells.shared()
+        find = context.vocabulary.get if names else finder(axis, context.domains)
+        groups = _members(declared, axis, cells, find)
+        labels = list(chain.from_iterable(groups))
+        keys = np.array([_NO_KEY if key is None else key for key in map(find, labels)], np.int64)
+        member = cells.codes
+        if len(labels) != len(groups) or not all(groups):
+            lengths = np.fromiter(map(len, groups), np.int64, len(groups))
+            counts = cells.spread(lengths)
+            member = runs(cells.spread(offsets(lengths)[:-1]), counts)
+        keys = keys if member is None else keys[member]
+    cell = None if counts is None else owners(offsets(counts))
+    found = _on_range(axis, keys, start, cell, context) if axis.is_range else keys
+    if len(found) and found.min() < 0:
+        if not (axis.open and declared.role == "var" and context.allow_unseen):
+            wrong = int(np.argmax(found < 0))
+            at = wrong if cell is None else int(cell[wrong])
+            example = int(np.searchsorted(start, at, "right")) - 1
+            label = labels[wrong if member is None else member[wrong]]
+            raise Fault(at, *outside(label, declared.name, axis, example, context))
+        member = np.arange(len(found)) if member is None else member
+        cell = np.arange(len(found)) if cell is None else cell
+        lost = np.bincount(cell[found >= 0], minlength=len(cells))[cell] == 0
+        if lost.any():
+            context.unseen[declared.name] = dict(Counter(map(labels.__getitem__, member[lost].tolist())))
+        column = _gathered(found[found >= 0], cell[found >= 0], start)
+        column.values[cell[lost]] = UNSEEN
+        return column
+    return Column(found, start) if cell is None else _gathered(found, cell, start)
+
+
+def _members(declared: Field, axis: Axis, cells: Cells, find: Callable[[str], int | None]) -> list[list[str]]:
+    """The spellings of the labels that each value allows; none where it is missing."""
+    groups = []
+    for index, value in enumerate(cells.values):
+        if type(value) is str and value:
+            groups.append([value])
+            continue
+        allowed = _allowed(item(value), axis, find)
+        group: list[Any] = [] if allowed is None else list(map(text, allowed))
+        if allowed is not None and not group:
+            raise Fault(cells.first_with(index), f"the set of labels for `{declared.name}` is empty")
+        if None in group or (declared.role == "data" and len(group) != 1):
+            hint = 'a set of labels is {"a", "b"} in Python, and {"in": ["a", "b"]} in JSON'
+            raise refusal(cells.first_with(index), value, declared.name, "a label", hint * (declared.role == "var"))
+        groups.append(group)
+    return groups
+
+
+def _allowed(value: Any, axis: Axis, find: Callable[[str], int | None]) -> Iterable[Any] | None:
+    if not isinstance(value, str):
+        if isinstance(value, Mapping) and list(value) == ["in"] and isinstance(value["in"], list | tuple | Set):
+            return list(value["in"])
+        return value if isinstance(value, Set) else None if is_missing(value) else [value]
+    if find(value) is None:
+        if not value or (isinstance(value, Written) and value in ("NA", "?") and axis.open is None):
+            return None
+        if isinstance(value, Written) and all(pieces := [piece.strip() for piece in value.split("|")]):
+            return pieces
+    return [value]
+
+
+def _on_range(axis: Axis, keys: Array, start: Array, cell: Array | None, context: Context) -> Array:
+    """Positions from the keys of a range; negative where a key is not on it."""
+    names, low, count = context.names_on(axis), value_of(axis.low, context.sizes), axis.extent(context.sizes, {})
+    example: Any = 0
+    if len(start) > 2 and axis.sizes:
+        example = owners(start) if cell is None else owners(start)[cell]
+    if names is None:
+        found = keys - (low[example] if np.ndim(low) else low)
+        return np.where(found < (count[example] if np.ndim(count) else count), found, -1)
+    known = named_positions(names, len(context.vocabulary))
+    if not len(known):
+        return np.full(len(keys), -1)
+    order = np.argsort(known)
+    wanted = np.where(keys < 0, -1, np.multiply(example, len(context.vocabulary), dtype=np.int64) + keys)
+    nearby = order[np.minimum(np.searchsorted(known[order], wanted), len(known) - 1)]
+    return np.where(known[nearby] == wanted, nearby - names.start[example], -1)
+
+
+def named_positions(names: Column, words: int) -> Array:
+    """One integer for each pair of an example and a name."""
+    pairs: Array = owners(names.start).astype(np.int64) * words + names.values
+    return pairs
+
+
+def _gathered(found: Array, cell: Array, start: Array) -> Column:
+    """The column in which each cell allows the positions that were found for it."""
+    values = np.full(start[-1], MISSING)
+    values[cell] = found
+    if (cell[1:] != cell[:-1]).all():
+        return Column(values, start)
+    order = np.lexsort((found, cell))
+    found, cell = found[order], cell[order]
+    new = np.append(True, (cell[1:] != cell[:-1]) | (found[1:] != found[:-1]))
+    counts = np.bincount(cell[new], minlength=len(values))
+    among = counts > 1
+    values[among] = AMONG
+    return Column(values, start, offsets(counts * among), found[new & among[cell]])
+
+
+def outside(label: Any, name: str, axis: Axis, example: int, context: Context) -> tuple[str, str | None]:
+    """The message and the hint for a label that is not on an axis."""
+    sizes = {size: int(values[example]) for size, values in context.sizes.items()}
+    labels, word = axis.labels_for(sizes, context.domains), text(label) or ""
+    if (names := context.names_on(axis)) is not None:
+        vocabulary = list(context.vocabulary)
+        known = [vocabulary[code] for code in names.values[names.start[example] :][: min(len(labels), 1000)]]
+        return f"`{name}` refers to {shown(word)}, but no position of `{axis.name}` has that name", (
+            f"the names are {listing(known[: len(labels)])}" if len(labels) <= 1000 else None
+        )
+    if isinstance(labels, range):
+        extent = f"runs from {labels[0]} to {labels[-1]}" if labels else "is empty"
+        return f"{shown(word)} is outside `{axis.name}`, as given for `{name}`", f"`{axis.name}` {extent}"
+    hint = nearest(word[:100], labels[:1000]) or f"its labels are {listing(map(spelling, labels))}"
+    if axis.open is not None:
+        hint = hint if labels else "an open domain gets its labels from the training data: fit the model first"
+        return f"{shown(word)} is not a label that training saw in `{axis.name}`, as given for `{name}`", hint
+    return f"{shown(word)} is not a label of `{axis.name}`, as given for `{name}`", hint

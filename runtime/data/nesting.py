@@ -1,0 +1,99 @@
+"""Nested lists and arrays, flattened one level at a time for all examples at once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence, Set
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from fgc.base import limits
+from fgc.base.arrays import Array, offsets, owners
+from fgc.compiler.schema import Field
+from fgc.runtime.data.cells import NUMERIC, UNKNOWN, Cells, Fault, shown
+
+_LISTS = {list, tuple, range}
+SEQUENCES = (list, tuple, range, np.ndarray)
+
+
+def plain(value: Any) -> Any:
+    """A tensor, series or masked array as an ordinary array, in which a missing entry is None or NaN."""
+    if type(value) is np.ndarray or not hasattr(value, "__array__") or isinstance(value, np.generic):
+        return value
+    if isinstance(value, np.ma.MaskedArray):
+        if not np.ma.getmaskarray(value).any():
+            return np.asarray(value)
+        return np.where(value.mask, np.nan if value.dtype.kind in "iuf" else np.array(None), np.asarray(value))
+    if hasattr(value, "detach"):  # PyTorch
+        return np.asarray(value.detach().cpu())
+    array = np.asarray(value)
+    if array.dtype.kind not in NUMERIC and hasattr(value, "isna"):  # pandas has several kinds of missing value
+        return value.to_numpy(dtype=object, na_value=None)
+    return array
+
+
+def depth(value: Any, field: Field) -> int | None:
+    """How many axes a value has; None where it holds no cell to tell by. A list of names is one cell of a bag."""
+    level, layer = 0, [value]
+    while level <= limits.NESTING:
+        first = plain(next((item for item in layer if item is not None), None))
+        if isinstance(first, np.ndarray) and (first.dtype != object or first.ndim == 0):
+            level += first.ndim
+            break
+        if not isinstance(first, SEQUENCES):
+            if first is None and (level == 0 or not layer):
+                return None
+            break
+        lists = (item for item in map(plain, layer) if isinstance(item, SEQUENCES) and np.iterable(item) and len(item))
+        level, layer = level + 1, next(lists, [])
+        layer = layer.tolist() if isinstance(layer, np.ndarray) and not len(layer) else list(layer[:1000])
+    if field.type == "bag" and not isinstance(first, Mapping | Set) and level > len(field.axes):
+        return level - 1
+    return level
+
+
+def flatten(values: Sequence[Any] | Array, axes: int) -> tuple[Cells, Array]:
+    """The cells of several values with that many axes each, and their shapes. A value that is None has no cells."""
+    if isinstance(values, np.ndarray) and values.ndim == axes + 1:
+        return _flat([values]), np.tile(np.array(values.shape[1:], np.int64), (len(values), 1))
+    if axes == 0:
+        return Cells(list(values)), np.empty((len(values), 0), np.int64)
+    present = values
+    if not set(map(type, values)) <= _LISTS:
+        values = list(map(plain, values))
+        arrays = all(type(value) is np.ndarray and value.ndim == axes for value in values)
+        if arrays and len({value.dtype.kind for value in values}) == 1:
+            return _flat(values), np.array([value.shape for value in values], np.int64)
+        for index, value in enumerate(values):
+            if not (value is None or (isinstance(value, SEQUENCES) and np.iterable(value))):
+                raise Fault(index, f"has too few axes: {shown(value)} stands where a list is expected")
+        present = [value for value in values if value is not None]
+    lengths = np.array([UNKNOWN if value is None else len(value) for value in values], np.int64)
+    items = list(chain.from_iterable(present))
+    if axes == 1:
+        return Cells(items), lengths[:, None]
+    try:
+        cells, inner = flatten(items, axes - 1)
+        return cells, stacked(inner, lengths)
+    except Fault as fault:
+        raise Fault(owners(offsets(np.maximum(lengths, 0)))[fault.index], fault.message) from None
+
+
+def stacked(shapes: Array, lengths: Array) -> Array:
+    """The shapes of values that consist of `lengths` consecutive items each, from the shapes of the items."""
+    result = np.full((len(lengths), 1 + shapes.shape[1]), UNKNOWN)
+    result[:, 0] = lengths
+    if shapes.size:
+        start = offsets(np.maximum(lengths, 0))
+        result[lengths > 0, 1:] = shapes[start[:-1][lengths > 0]]
+        differs = (result[owners(start), 1:] != shapes).any(axis=1)
+        if differs.any():
+            raise Fault(differs.argmax(), "has rows of different lengths")
+    return result
+
+
+def _flat(arrays: Sequence[Array]) -> Cells:
+    """This is the one copy of an array that is made, so the caller may go on changing the original."""
+    flat = arrays[0].flatten() if len(arrays) == 1 else np.concatenate(arrays, axis=None)
+    return Cells(flat if flat.dtype.kind in NUMERIC else flat.tolist())

@@ -1,0 +1,173 @@
+"""Examples that are written as nested values: Python mappings, JSON, and arrays given for one name."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from fgc.base.errors import DataError, listing, nearest
+from fgc.compiler.schema import Field, Schema
+from fgc.runtime.data.cells import Cells, Fault, Given, Place, shown
+from fgc.runtime.data.labels import Written
+from fgc.runtime.data.nesting import depth, flatten, plain
+from fgc.runtime.data.parts import Part, names_key, numbered, on_rows, whole
+from fgc.runtime.data.sizes import declaration
+from fgc.runtime.data.tables import Header, nothing_wanted
+
+_RECORD = re.compile(r"^>.*\n?", re.MULTILINE)
+
+
+def meanings(schema: Schema, fields: Mapping[str, Field], key: object) -> list[str]:
+    """What a key given by hand stands for: a declared name, or the names of a size's positions."""
+    names = [names_key(size) for size, column in schema.sizes.items() if column == key and column is not None]
+    if isinstance(key, str) and key in fields:
+        return [key, *names]
+    if not names:
+        raise unknown_name(key, [*schema.fields, *schema.sizes])
+    return names
+
+
+def unknown_name(key: object, known: Sequence[str], kinds: str = "data, variable or size") -> DataError:
+    hint = nearest(str(key)[:100], known) or f"it has {listing(known) or 'none'}"
+    return DataError(f"the model has no {kinds} named {shown(key)}", hint=hint)
+
+
+def file_meanings(schema: Schema, fields: Mapping[str, Field], keys: Iterable[str], file: str) -> dict[str, str]:
+    """For each name that a file holds, its key there. Other keys are ignored, as a table's other columns are."""
+    keys = list(keys)
+    header = Header([key.strip() for key in keys], (field.name for field in fields.values()), Place(file))
+    found = {name: keys[column] for name, field in fields.items() for column in header.find(field.name)}
+    return {name: key for name, key in found.items() if name not in schema.sizes or key == name}
+
+
+def given_for(field: Field, values: Any, place: Callable[[int], Place]) -> Given:
+    """From one value for each example."""
+    try:
+        return Given(*flatten(values, len(field.axes)), whole(place))
+    except Fault as fault:
+        hint = f"it is declared as {declaration(field)}"
+        raise place(fault.index).error(f"`{field.name}` {fault.message}", hint) from None
+
+
+def has_many(field: Field, value: Any) -> bool:
+    """Whether a value has one extra leading axis, which runs over examples."""
+    return depth(value, field) == len(field.axes) + 1
+
+
+def single_value(field: Field, value: Any, place: Callable[[int], Place]) -> Given:
+    value = plain(value)
+    if isinstance(value, np.ndarray) and value.dtype != object and field.type != "bag":
+        if value.ndim != len(field.axes) and value.shape != (0,):
+            raise place(0).error(
+                f"`{field.name}` is given an array of shape {value.shape}", f"it is declared as {declaration(field)}"
+            )
+    return given_for(field, [value], place)
+
+
+def value_part(name: str, field: Field, value: Any, file: str | None = None) -> Part:
+    """One name's value in one example, or with an extra leading axis in many."""
+    value = plain(value)
+    if not has_many(field, value):
+        return Part(1, {name: single_value(field, value, numbered(file, 1))}, numbered(file, 1))
+    place = numbered(file, len(value))
+    return Part(len(value), {name: given_for(field, value, place)}, place)
+
+
+def records_part(
+    fields: Mapping[str, Field],
+    records: Sequence[Mapping[Any, Any]],
+    keys: Mapping[str, object],
+    place: Callable[[int], Place],
+) -> Part:
+    """One example for each record, in which `keys` finds each name."""
+    values = {
+        name: given_for(fields[name], [record.get(key) for record in records], place) for name, key in keys.items()
+    }
+    return Part(len(records), values, place)
+
+
+def parse_json(text: str, file: str, row: int = 1) -> Any:
+    """`row` is the file's line on which the text begins."""
+    try:
+        return _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        several = "a file with one example a line must end in .jsonl" if error.msg == "Extra data" else None
+        raise Place(file, row + error.lineno - 1, error.colno).error(f"is not JSON: {error.msg}", several) from None
+    except (ValueError, RecursionError) as error:
+        cause = "is nested too deeply" if isinstance(error, RecursionError) else str(error).partition(";")[0]
+        raise Place(file, None if "\n" in text else row).error(cause) from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping = dict(pairs)
+    if len(mapping) < len(pairs):
+        raise ValueError(f"has the key {shown(Counter(key for key, _ in pairs).most_common(1)[0][0])} twice")
+    return mapping
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
+
+
+def json_records(text: str, file: str, lines: bool, skipped: int = 0) -> tuple[list[Any], Callable[[int], Place]]:
+    """The objects of a JSON file, which holds one or a list of them, or of one with an object on each line."""
+    if lines:
+        rows = [(row, line) for row, line in enumerate(text.split("\n"), 1 + skipped) if line and not line.isspace()]
+        records = [parse_json(line, file, row) for row, line in rows]
+        place = on_rows(file, np.array([row for row, _ in rows]))
+    else:
+        document = parse_json(text, file)
+        records = document if isinstance(document, list) else [document]
+        place = numbered(file, len(records))
+    for example, record in enumerate(records):
+        if not isinstance(record, dict):
+            raise place(example).error(
+                "an example must be a JSON object, with a key for each name", f"give a bare array as NAME={file}"
+            )
+    return records, place
+
+
+def json_part(
+    schema: Schema, fields: Mapping[str, Field], records: list[Any], place: Callable[[int], Place], file: str
+) -> Part:
+    found = [*dict.fromkeys(chain.from_iterable(records))]
+    for key in found:
+        if "[" in key and key.partition("[")[0] in fields:
+            raise Place(file).error(
+                f"the key {shown(key)} names an entry, which only the example for a query may do",
+                "give the whole list, with null for what is missing",
+            )
+    keys = file_meanings(schema, fields, found, file)
+    if found and not keys:
+        raise nothing_wanted(schema, Place(file), found)
+    used = {key.strip().casefold(): key for key in keys.values()}
+    unused = [key for key in found if key not in keys.values()]
+    for key in unused:
+        if (other := used.get(key.strip().casefold())) is not None:
+            for example, record in enumerate(records):
+                if key in record and other not in record:
+                    raise place(example).error(f"has the key {shown(key)}, where other examples have {shown(other)}")
+    part = records_part(fields, records, keys, place)
+    part.unused = unused
+    return part
+
+
+def fasta_part(name: str, field: Field, text: str, file: str, skipped: int = 0) -> Part:
+    """A record is an example, and each of its characters an entry."""
+    if len(field.axes) != 1:
+        raise Place(file).error(f"holds sequences, but {declaration(field)} is not one")
+    before, *bodies = _RECORD.split(text)
+    if any(line.strip() and not line.startswith(";") for line in before.split("\n")):
+        raise Place(file).error("is not FASTA: a record begins with a line such as `>name`")
+    rows = np.cumsum([1 + skipped + before.count("\n"), *(body.count("\n") + 1 for body in bodies)])[:-1]
+    sequences = ["".join(body.split()) for body in bodies]
+    points = Cells(np.frombuffer("".join(sequences).encode("utf-32-le", "surrogatepass"), "<u4")).shared()
+    cells = Cells([Written("?") if point == ord("?") else chr(point) for point in points.values], points.codes)
+    place = on_rows(file, rows)
+    shapes = np.array(list(map(len, sequences)), np.int64)[:, None]
+    return Part(len(sequences), {name: Given(cells, shapes, whole(place))}, place)

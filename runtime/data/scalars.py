@@ -1,0 +1,134 @@
+"""Cells as numbers and as text.
+
+Each function that takes `Cells` raises a `Fault` at a cell that it cannot read.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from numbers import Integral, Number
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fgc.base import limits
+from fgc.base.arrays import Array
+from fgc.compiler.schema import spelling
+from fgc.runtime.data.cells import Cells, Fault, Numbering, shown
+from fgc.runtime.data.nesting import SEQUENCES, plain
+
+T = TypeVar("T")
+_WHOLE = re.compile(r"\s*([+-]?\d{1,19})(?:\.0*)?\s*")
+
+
+def item(value: Any) -> Any:
+    """A cell as a Python object, where it is a numpy scalar or a tensor without axes."""
+    value = plain(value)
+    return value.item() if isinstance(value, np.generic | np.ndarray) and value.ndim == 0 else value
+
+
+def is_missing(value: Any) -> bool:
+    value = item(value)
+    return value is None or (isinstance(value, float) and value != value)
+
+
+def integer(value: Any) -> int | None:
+    """The integer that a cell holds or spells, as `3`, `3.0` and `"3.0"` do."""
+    value = item(value)
+    if isinstance(value, str):
+        value = int(match[1]) if (match := _WHOLE.fullmatch(value)) else None
+    elif isinstance(value, float):
+        value = int(value) if value.is_integer() else None
+    return value if type(value) is int and abs(value) <= limits.INTEGER else None
+
+
+def text(value: Any) -> str | None:
+    """A cell's spelling. A whole float is spelt as an integer, since one gap turns a frame's integers into floats."""
+    if isinstance(value, str):
+        return str.__str__(value) if type(value) is str else value[:]
+    value = item(value)
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if is_missing(value) or not isinstance(value, Number) or (isinstance(value, int) and value.bit_length() > 256):
+        return None
+    return spelling(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _real(value: Any) -> float | None:
+    value = item(value)
+    if isinstance(value, Number) or (isinstance(value, str) and "_" not in value):
+        with suppress(TypeError, ValueError, OverflowError):
+            return float(value)  # type: ignore[arg-type]
+    return None
+
+
+def refusal(cell: int, value: Any, name: str, wanted: str, hint: str | None = None) -> Fault:
+    """Why a cell is not what `name` takes."""
+    if is_missing(value) or (isinstance(value, str) and not value):
+        what = "NaN" if isinstance(item(value), float) else "missing"
+        return Fault(cell, f"the data `{name}` is {what}", "only variables may have missing values")
+    if isinstance(item(value), SEQUENCES):
+        return Fault(cell, f"`{name}` has too many axes: a list stands where {wanted} is expected", hint)
+    return Fault(cell, f"{shown(value)} is not {wanted}, as `{name}` must be", hint)
+
+
+def each(cells: Cells, read: Callable[[Any], T | None], name: str, wanted: str) -> list[T]:
+    """What `read` makes of each value; it returns None to refuse one."""
+    results: list[Any] = list(map(read, cells.values))
+    if None in results:
+        index = results.index(None)
+        raise refusal(cells.first_with(index), cells.values[index], name, wanted)
+    return results
+
+
+def _in_bulk(values: Sequence[Any], kinds: tuple[type, ...], dtype: type) -> Array | None:
+    """Converts a list in one call, if it holds only those kinds of number, or only strings that spell them."""
+    found = set(map(type, values))
+    if all(issubclass(kind, kinds) and kind is not bool for kind in found):
+        with suppress(OverflowError):
+            return np.array(values, dtype)
+    elif found == {str} and "_" not in "".join(values):  # Python alone reads 1_0 as ten
+        with suppress(ValueError, OverflowError):
+            return np.fromiter(map(float if dtype is np.float64 else int, values), dtype, len(values))
+    return None
+
+
+def reals(cells: Cells, name: str) -> Array:
+    values = cells.values
+    numbers = values if isinstance(values, np.ndarray) else _in_bulk(values, (float, np.floating, Integral), np.float64)
+    if numbers is None:
+        numbers = np.array(each(cells, _real, name, "a number"))
+    numbers = numbers.astype(np.float64, copy=False)
+    if len(numbers) and np.isnan(numbers.min()):  # one pass, and no temporary array
+        raise refusal(cells.first_with(int(np.isnan(numbers).argmax())), np.nan, name, "a number")
+    return cells.spread(numbers)
+
+
+def integers_in_bulk(cells: Cells) -> Array | None:
+    """All the cells as integers, or None if they have to be looked at one by one."""
+    values = cells.values
+    numbers = values if isinstance(values, np.ndarray) else _in_bulk(values, (Integral,), np.int64)
+    if numbers is None or numbers.dtype.kind == "b":
+        return None
+    if len(numbers) and not -limits.INTEGER <= numbers.min().item() <= numbers.max().item() <= limits.INTEGER:
+        return None
+    whole = numbers.astype(np.int64, copy=False)
+    return None if numbers.dtype.kind == "f" and (whole != numbers).any() else cells.spread(whole)
+
+
+def integers(cells: Cells, name: str) -> Array:
+    if (numbers := integers_in_bulk(cells)) is not None:
+        return numbers
+    cells = cells.shared()
+    found = each(cells, lambda value: int(value) if type(item(value)) is bool else integer(value), name, "an integer")
+    return cells.spread(np.array(found, np.int64))
+
+
+def words(cells: Cells, name: str, vocabulary: Numbering) -> Array:
+    """Each cell's code in the vocabulary, which grows to hold it."""
+    if isinstance(cells.values, list) and set(map(type, cells.values)) == {str}:
+        return cells.spread(vocabulary.codes(cells.values))
+    cells = cells.shared()
+    return cells.spread(vocabulary.codes(each(cells, text, name, "text")))

@@ -1,0 +1,289 @@
+"""Every kind of source as parts, and `read`, which makes one batch of them."""
+
+from __future__ import annotations
+
+import glob
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain, groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fgc.base import files
+from fgc.base.errors import DataError, listing
+from fgc.compiler.batch import Batch
+from fgc.compiler.schema import Domains, Field, Schema
+from fgc.runtime.data import binary, delimited, frames, records
+from fgc.runtime.data.assembly import assemble
+from fgc.runtime.data.cells import Cells, Fault, Given, Place
+from fgc.runtime.data.parts import Part, added, combined, inputs, numbered
+from fgc.runtime.data.tables import Table, interpreted, nothing_wanted, table_part, wanted_columns
+
+DELIMITED = {".csv": ",", ".tsv": "\t"}
+CONLL = (".conll", ".txt", ".conllu")
+JSON_LINES = (".jsonl", ".ndjson")
+FASTA = (".fasta", ".fa", ".fas", ".faa", ".fna")
+LINE_FORMATS = (*DELIMITED, *CONLL, *JSON_LINES, *FASTA)
+_BARE = (".npy", *FASTA, *binary.IMAGES)  # formats that do not say which name they hold
+
+
+def read(
+    schema: Schema,
+    sources: Any,
+    named: Mapping[str, Any] = {},
+    *,
+    domains: Domains = {},
+    grow: bool = False,
+    sizes: Mapping[str, int] = {},
+    encoding: str | None = None,
+) -> Batch:
+    """The examples that the sources hold.
+
+    `sources` is a path or glob, a frame, a mapping, or a list of those; `named` gives a file, glob or array for
+    single names. With `grow`, open domains gain the labels that are found; without, those labels are UNSEEN.
+    """
+    if isinstance(sources, Batch):
+        return sources
+    reader = Reader(schema, encoding)
+    return assemble(schema, reader.fields, reader.part(sources, named), domains, grow, sizes)
+
+
+def is_path(source: object) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def listed(sources: Any) -> list[Any]:
+    """One source or several, as a list."""
+    if is_path(sources) or isinstance(sources, Mapping | np.ndarray | bytes) or frames.is_frame(sources):
+        return [sources]
+    return [] if sources is None else list(sources) if np.iterable(sources) else [sources]
+
+
+def matches(path: files.PathLike) -> list[str] | None:
+    """The files that a glob finds, in order; None for an ordinary path."""
+    name = os.fspath(path)
+    if os.path.exists(name) or not any(mark in name for mark in "*?[") or "\0" in name:
+        return None
+    found = sorted(filter(os.path.isfile, glob.glob(name, recursive=True)))
+    if not found:
+        raise DataError("no file matches this pattern", file=name)
+    return found
+
+
+def stem(file: str) -> str:
+    path = Path(file)
+    return (path.with_suffix("") if path.suffix.lower() == ".gz" else path).stem
+
+
+def names_file(field: Field, value: object) -> bool:
+    """A string is a label or text where the name has no axes, unless it ends as a file of arrays does."""
+    if isinstance(value, str):
+        return bool(field.axes) or (field.type != "text" and value.lower().endswith((".npy", ".npy.gz")))
+    return isinstance(value, os.PathLike)
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Reads sources for one schema."""
+
+    schema: Schema
+    encoding: str | None = None
+
+    @cached_property
+    def fields(self) -> dict[str, Field]:
+        return inputs(self.schema)
+
+    def part(self, sources: Any, named: Mapping[str, Any] = {}) -> Part:
+        """All the sources, added and merged."""
+        parts = [*self.parts(listed(sources)), *self.named_parts(named)]
+        if not parts:
+            raise DataError("no examples are given")
+        return combined(self.schema, parts)
+
+    def parts(self, sources: Sequence[Any]) -> Iterator[Part]:
+        done = 0
+        for kind, run in groupby(sources, self._kind):
+            group = list(run)
+            if kind is None:
+                yield from chain.from_iterable(map(self._source, group))
+            else:
+                keys = dict.fromkeys(chain.from_iterable(group))
+                found = {name: key for key in keys for name in records.meanings(self.schema, self.fields, key)}
+                yield records.records_part(self.fields, group, found, numbered(None, len(sources), done))
+            done += len(group)
+
+    @cached_property
+    def _data(self) -> frozenset[str]:
+        return frozenset(name for name, field in self.schema.fields.items() if field.role == "data")
+
+    def _kind(self, source: Any) -> frozenset[str] | None:
+        """Mappings of one example each are read together while they hold the same data; None for other sources."""
+        if not isinstance(source, Mapping) or self._group_key(source) is not None:
+            return None
+        for key, value in source.items():
+            if (field := self.fields.get(key)) and (names_file(field, value) or records.has_many(field, value)):
+                return None
+        return self._data.intersection(source)
+
+    def _group_key(self, arrays: Mapping[Any, Any]) -> str | None:
+        """The key of the column to group by, where a mapping is a table of rows."""
+        key = self.schema.group_by
+        if not isinstance(key, str) or key not in arrays:
+            return None
+        return None if key in self.fields and not records.has_many(self.fields[key], arrays[key]) else key
+
+    def _source(self, source: Any) -> Iterator[Part]:
+        if is_path(source):
+            yield from self._files(source, None)
+        elif frames.is_frame(source):
+            yield self._table_part(frames.frame_table(source))
+        elif isinstance(source, Mapping) and (key := self._group_key(source)) is not None:
+            yield self._table_part(frames.arrays_table(source, key, "the mapping"))
+        elif isinstance(source, Mapping):
+            yield combined(self.schema, list(self.named_parts(source)))
+        else:
+            raise DataError(
+                f"a source of examples cannot be of type `{type(source).__name__}`",
+                hint="give a path, a data frame, a mapping from names to values, or a list of those",
+            )
+
+    def named_parts(self, named: Mapping[str, Any]) -> Iterator[Part]:
+        for key, value in named.items():
+            for name in records.meanings(self.schema, self.fields, key):
+                field = self.fields[name]
+                several = isinstance(value, list | tuple) and value and all(_is_array_file(field, v) for v in value)
+                if several or names_file(field, value):
+                    yield added([part for path in listed(value) for part in self._files(path, name)])
+                else:
+                    yield records.value_part(name, field, value)
+
+    def _files(self, path: files.PathLike, name: str | None) -> Iterator[Part]:
+        found = matches(path)
+        for file in found or [os.fspath(path)]:
+            part = self.file_part(file, name)
+            if not part.count:
+                raise Place(file).error("holds no examples")
+            yield replace(part, stems=[stem(file)] * part.count) if found else part
+
+    def text(self, file: str) -> str:
+        text = files.read_text(file, self.encoding)
+        if not text or text.isspace():
+            raise Place(file).error("is empty")
+        return text
+
+    def file_part(self, file: str, name: str | None = None) -> Part:
+        """The examples of one file; with `name`, the file is that name's array."""
+        suffix = files.suffix(file)
+        if suffix in _BARE:
+            name = name or self._only_name(file)
+        if suffix in (*LINE_FORMATS, ".json"):
+            return self.text_part(self.text(file), file, name)
+        if name is not None:
+            return records.value_part(name, self.fields[name], self._array(file, self.fields[name]), file)
+        if suffix == ".parquet":
+            return self._table_part(frames.frame_table(frames.parquet_frame(file), file))
+        if suffix != ".npz":
+            raise _unknown_format(file, [*DELIMITED, *CONLL, ".json", ".jsonl", ".npz", ".parquet"])
+        archive = binary.Archive(file)
+        if (table := self.archive_table(archive, file)) is not None:
+            return self._table_part(table)
+        keys = records.file_meanings(self.schema, self.fields, archive, file)
+        if not keys:
+            raise nothing_wanted(self.schema, Place(file), list(archive))
+        parts = [records.value_part(name, self.fields[name], archive[key], file) for name, key in keys.items()]
+        return replace(combined(self.schema, parts), unused=[key for key in archive if key not in keys.values()])
+
+    def archive_table(self, archive: binary.Archive, file: str) -> Table | None:
+        key = self._group_key(archive)
+        return None if key is None else frames.arrays_table(archive, key, file)
+
+    def text_part(self, text: str, file: str, name: str | None = None, skipped: int = 0) -> Part:
+        """The examples in a file's text, which may lack `skipped` of the lines before them."""
+        suffix = files.suffix(file)
+        if suffix in FASTA:
+            name = name or self._only_name(file)
+            return records.fasta_part(name, self.fields[name], text, file, skipped)
+        if name is not None and suffix == ".json":
+            return records.value_part(name, self.fields[name], records.parse_json(text, file), file)
+        if name is not None and suffix in (*DELIMITED, ".txt"):
+            return _grid_part(name, self.fields[name], self.text_table(text, file, header=False))
+        if name is not None:
+            raise _unknown_format(file, _NAMED_FORMATS)
+        if suffix in (".json", *JSON_LINES):
+            found, place = records.json_records(text, file, suffix in JSON_LINES, skipped)
+            return records.json_part(self.schema, self.fields, found, place, file)
+        table = self.text_table(text, file, skipped)
+        if suffix in CONLL and not len(table.rows):
+            return Part(0, {}, numbered(file, 0))
+        return self._table_part(table)
+
+    def text_table(self, text: str, file: str, skipped: int = 0, *, header: bool = True) -> Table:
+        suffix = files.suffix(file)
+        if suffix in CONLL:
+            return delimited.conll_table(text, file, skipped, universal=suffix == ".conllu")
+        wanted = wanted_columns(self.schema, self.fields) if header else None
+        return delimited.csv_table(text, file, DELIMITED[suffix], wanted, skipped)
+
+    def _table_part(self, table: Table) -> Part:
+        part = table_part(self.schema, self.fields, table)
+        if not part.count:
+            raise Place(table.file).error("has a header, but no rows")
+        return part
+
+    def _array(self, file: str, field: Field) -> Any:
+        suffix = files.suffix(file)
+        if suffix == ".npy":
+            return binary.npy_array(files.read_bytes(file), file)
+        if suffix in binary.IMAGES:
+            return binary.image_array(file, field)
+        if suffix != ".npz":
+            raise _unknown_format(file, _NAMED_FORMATS, f"`{field.name}` has axes, so a string names its file")
+        archive = binary.Archive(file)
+        if field.name not in archive and len(archive) != 1:
+            raise Place(file).error(f"has no array named `{field.name}`", f"it holds {listing(archive)}")
+        return archive[field.name if field.name in archive else next(iter(archive))]
+
+    def _only_name(self, file: str) -> str:
+        names = [name for name, field in self.schema.fields.items() if field.axes]
+        if len(names) != 1:
+            raise Place(file).error("does not say which name it holds", f"give it as {[*names, 'NAME'][0]}={file}")
+        return names[0]
+
+
+_NAMED_FORMATS = (".npy", ".npz", ".png", ".jpg", ".fasta", ".json", ".csv", ".txt")
+
+
+def _is_array_file(field: Field, value: object) -> bool:
+    """Whether an item of a list given for a name is a file; a string in a list of words is not."""
+    if isinstance(value, str):
+        return field.type not in ("text", "bag") and files.suffix(value) in (*_BARE, ".npz")
+    return isinstance(value, os.PathLike)
+
+
+def _unknown_format(file: str, known: Sequence[str], why: str | None = None) -> DataError:
+    if os.path.isdir(file):
+        return Place(file).error("is a folder", f"name its files with a glob, such as {os.path.join(file, '*.csv')}")
+    hint = f"a file's name must end in one of {', '.join(known)}"
+    return Place(file).error("is not in a known format", f"{why}; {hint}" if why else hint)
+
+
+def _grid_part(name: str, field: Field, table: Table) -> Part:
+    """A table without a header as an array. For a single axis, one row or one column is one example."""
+    rows, width, axes = len(table.rows), len(table.header), len(field.axes)
+    cells = table.load(range(width))
+    assert isinstance(cells, Cells)
+    if axes > 2 or (axes == 0 and width != 1):
+        raise Place(table.file).error(f"is a grid of {rows} by {width}, which does not fit `{field.name}`")
+    shapes = {0: np.empty((rows, 0), np.int64), 1: np.full((rows, 1), width), 2: np.array([[rows, width]])}[axes]
+    shapes = np.array([[rows]]) if axes == width == 1 else shapes
+    step = len(cells) // len(shapes)
+    given = Given(cells, shapes, lambda example, cell: table.place(*divmod(example * step + cell, width)))
+    try:
+        given.cells = interpreted(field, cells, table, False)
+    except Fault as fault:
+        raise given.error(fault) from None
+    return Part(len(shapes), {name: given}, numbered(table.file, len(shapes)))

@@ -1,0 +1,279 @@
+"""Tables of any format as examples: which column holds each name, and where one example ends and the next begins."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fgc.base.arrays import Array, owners
+from fgc.base.errors import listing, nearest
+from fgc.compiler.schema import Axis, Field, Schema
+from fgc.runtime.data.cells import Cells, Fault, Given, Place, shown
+from fgc.runtime.data.labels import Written
+from fgc.runtime.data.nesting import depth, flatten, stacked
+from fgc.runtime.data.parts import Part, names_key, on_rows
+from fgc.runtime.data.scalars import is_missing
+from fgc.runtime.data.sizes import declaration
+
+_COMMA_NUMBER = re.compile(r"[+-]?[0-9]*,[0-9]+(?:[eE][+-]?[0-9]+)?")
+_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[,.][0-9]{3}")
+
+
+@dataclass(frozen=True)
+class Table:
+    file: str
+    header: Sequence[str]  # "" where a column has no name
+    rows: Array  # each row's number in the file
+    load: Callable[[Sequence[int]], Cells | Array]  # some columns, row by row: as text, or as an array [rows, ...]
+    breaks: Array | None = None  # for formats that separate examples: whether each row begins one
+    delimiter: str | None = None
+    ordered: bool = True  # whether `from 3` means anything
+    blank: str = ""  # the spelling of a missing variable
+    verbatim: Sequence[int] = ()  # columns in which `|` is part of a label
+
+    def place(self, row: int, column: int) -> Place:
+        return Place(self.file, int(self.rows[row]), self.header[column] or column + 1)
+
+
+class Header:
+    """Finds columns by name. Letter case is ignored unless it is all that tells two columns, or two names, apart."""
+
+    def __init__(self, names: Sequence[str], wanted: Iterable[object], place: Place) -> None:
+        self._names, self._wanted, self._place = names, set(wanted), place
+        self._folded: dict[str, list[int]] = {}
+        for column, name in enumerate(names):
+            self._folded.setdefault(name.casefold(), []).append(column)
+
+    def find(self, name: str) -> list[int]:
+        """The column of that name, or the columns of a pattern such as `day*` in numeric order."""
+        before, star, after = name.casefold().partition("*")
+        if not star or name in self._names:
+            return self._one(self._folded.get(name.casefold(), []), name)
+        pattern, numbered = re.compile(f"{re.escape(before)}([0-9]{{1,18}}){re.escape(after)}"), {}
+        for folded, columns in self._folded.items():
+            if match := pattern.fullmatch(folded):
+                numbered[int(match[1])] = [*numbered.get(int(match[1]), ()), *columns]
+        return [
+            column
+            for number in sorted(numbered)
+            for column in self._one(numbered[number], name.replace("*", str(number), 1))
+        ]
+
+    def _one(self, columns: list[int], name: str) -> list[int]:
+        exact = [column for column in columns if self._names[column] == name]
+        columns = exact or [column for column in columns if self._names[column] not in self._wanted]
+        if len(columns) > 1:
+            raise self._place.error(
+                f"has {len(columns)} columns named {shown(self._names[columns[0]])}",
+                f"they are columns {listing(column + 1 for column in columns)}; rename or remove all but one",
+            )
+        return columns
+
+
+def wanted_columns(schema: Schema, fields: Mapping[str, Field]) -> list[str]:
+    """The headers and patterns that the model looks for."""
+    declared = [*(field.column for field in fields.values()), schema.group_by]
+    return [*schema.fields, *(column for column in declared if isinstance(column, str))]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a table holds examples: example e is the rows `start[e]:start[e + 1]`."""
+
+    columns: Mapping[str, list[int]]
+    by_row: Mapping[str, Given]  # each name, as if every row were an example
+    along: Sequence[str]  # the names whose first axis runs along the rows
+    start: Array
+
+
+def layout_of(schema: Schema, fields: Mapping[str, Field], table: Table) -> Layout:
+    header = Header(table.header, wanted_columns(schema, fields), Place(table.file))
+    columns = {}
+    for name, field in fields.items():
+        if name in schema.sizes:
+            found = [table.header.index(name)] if name in table.header else []
+        else:
+            found = _columns(field.column, table, header) or header.find(field.name)
+        if found:
+            columns[name] = found
+    if not columns:
+        raise nothing_wanted(schema, Place(table.file), table.header)
+    by_row = {name: _by_row(fields[name], table, found) for name, found in columns.items()}
+    along = [name for name, given in by_row.items() if given.shapes.shape[1] < len(fields[name].axes)]
+    row_axes = [fields[name].axes[0] for name in along if name in schema.fields]
+    for size in schema.sizes:  # a table of edges may have an `id` column of its own
+        if (key := names_key(size)) in along and row_axes and fields[key].axes[0] not in row_axes:
+            along.remove(key)
+            del by_row[key], columns[key]
+    start = _example_starts(schema, table, header) if along else np.arange(len(table.rows) + 1)
+    return Layout(columns, by_row, along, start)
+
+
+def nothing_wanted(schema: Schema, place: Place, held: Sequence[str]) -> Exception:
+    wanted = [str(field.column or name) for name, field in schema.fields.items()]
+    if not any(held):
+        hint = "without a header, a declaration says which column is its own, as in `data word[n]: text from 1`"
+    else:
+        close = next(filter(None, (nearest(name[:100], wanted[:100]) for name in held[:100])), None)
+        hint = f"it holds {listing(map(shown, held))}" + (f"; {close}" if close else "")
+    return place.error(f"holds none of the model's names ({listing(wanted)})", hint)
+
+
+def table_part(schema: Schema, fields: Mapping[str, Field], table: Table) -> Part:
+    layout = layout_of(schema, fields, table)
+    start, values = layout.start, {}
+    for name, given in layout.by_row.items():
+        try:
+            if name in layout.along:
+                values[name] = _along(given, start, table.file)
+            else:
+                values[name] = _constant(given, start) if layout.along else given
+        except Fault as fault:
+            raise given.where(fault.index, 0).error(f"`{fields[name].name}` {fault.message}", fault.hint) from None
+    used = {column for columns in layout.columns.values() for column in columns}
+    unused = [name for column, name in enumerate(table.header) if name and column not in used]
+    return Part(len(start) - 1, values, on_rows(table.file, np.append(table.rows, 0)[start[:-1]]), unused)
+
+
+def _columns(column: str | int | None, table: Table, header: Header) -> list[int]:
+    if isinstance(column, int):
+        return [column - 1] if table.ordered and 0 < column <= len(table.header) else []
+    return header.find(column) if column else []
+
+
+def is_pattern(field: Field, table: Table, columns: Sequence[int]) -> bool:
+    """Whether the columns fill the last axis."""
+    own = table.header[columns[0]].casefold()
+    return "*" in str(field.column) and own not in (str(field.column).casefold(), field.name.casefold())
+
+
+def _by_row(field: Field, table: Table, columns: list[int]) -> Given:
+    loaded, count, pattern = table.load(columns), len(table.rows), is_pattern(field, table, columns)
+
+    def where(row: int, cell: int) -> Place:
+        return table.place(row, columns[cell % len(columns)])
+
+    if isinstance(loaded, Cells):
+        axes = int(pattern)
+    elif pattern:
+        axes, loaded = 1, loaded.reshape(count, len(columns))
+    else:
+        found = depth(loaded, field)
+        axes = max(len(field.axes) if found is None else found, 1) - 1
+        if field.type == "bag" and found == len(field.axes) + 1 and not field.axes:
+            axes = 0
+    if not 0 <= len(field.axes) - axes <= 1:
+        raise Place(table.file, column=where(0, 0).column if count else None).error(
+            f"{declaration(field)} cannot be read from this table, whose rows give it {axes} of its axes",
+            'rows run along the first axis, and columns such as `from "x*"` fill the last',
+        )
+    try:
+        if isinstance(loaded, Cells):
+            given = Given(loaded, np.full((count, axes), len(columns)), where)
+        else:
+            given = Given(*flatten(loaded, axes), where)
+    except Fault as fault:
+        raise where(fault.index, 0).error(f"`{field.name}` {fault.message}") from None
+    try:
+        given.cells = interpreted(field, given.cells, table, columns[0] in table.verbatim)
+    except Fault as fault:
+        raise given.error(fault) from None
+    return given
+
+
+def interpreted(field: Field, cells: Cells, table: Table, verbatim: bool) -> Cells:
+    """Applies the notations that only tables have."""
+    if isinstance(cells.values, np.ndarray):
+        return cells
+    if field.type == "bag":
+        return Cells(
+            ["" if cell is None or cell is np.nan or _is(cell, table.blank) else cell for cell in cells.values],
+            cells.codes,
+        )
+    if table.delimiter and field.type != "text" and not (isinstance(field.type, Axis) and field.type.open):
+        cells = _decimal_points(cells, field, table.delimiter)
+    if field.role == "data":
+        return cells
+    cells = cells.shared()
+    values = ["" if _is(cell, table.blank) else cell for cell in cells.values]
+    for index, cell in enumerate(values):
+        if isinstance(cell, str) and (cell in ("NA", "?") or ("|" in cell and not verbatim)):
+            values[index] = Written(cell)
+    return Cells(values, cells.codes)
+
+
+def _is(cell: object, word: str) -> bool:
+    return isinstance(cell, str) and cell == word
+
+
+def _decimal_points(cells: Cells, field: Field, delimiter: str) -> Cells:
+    """Reads `1,5` as 1.5, unless something in the column suggests that its commas, or its points, mark thousands."""
+    if "," not in "".join(cells.values):
+        return cells
+    labels = field.type.labels or () if isinstance(field.type, Axis) else ()
+    commas = [k for k, cell in enumerate(cells.values) if _COMMA_NUMBER.fullmatch(cell) and cell not in labels]
+    if not commas:
+        return cells
+    hint = "write numbers with one kind of decimal mark, and with no mark between thousands"
+    for index, cell in enumerate(cells.values):
+        if "." in cell and cell not in labels:
+            message = f"{shown(cell)} has a point, where {shown(cells.values[commas[0]])} has a comma"
+            raise Fault(cells.first_with(index), message, hint)
+    if delimiter != ";" and all(_THOUSANDS.fullmatch(cells.values[index]) for index in commas):
+        message = f"the comma in {shown(cells.values[commas[0]])} may mark either decimals or thousands"
+        raise Fault(cells.first_with(commas[0]), message, hint)
+    values = list(cells.values)
+    for index in commas:
+        values[index] = values[index].replace(",", ".")
+    return Cells(values, cells.codes)
+
+
+def _example_starts(schema: Schema, table: Table, header: Header) -> Array:
+    count = len(table.rows)
+    columns = _columns(schema.group_by, table, header)
+    if schema.group_by is not None and not columns and table.breaks is None:
+        raise Place(table.file).error(
+            f"has no column {shown(schema.group_by)} to group its rows by",
+            nearest(str(schema.group_by), table.header) or f"its columns are {listing(table.header)}",
+        )
+    if not columns and table.breaks is None:
+        return np.array([0, count])
+    begins = np.zeros(count, bool) if table.breaks is None else table.breaks.copy()
+    begins[:1] = True
+    if columns:
+        loaded = table.load(columns[:1])
+        cells = (loaded if isinstance(loaded, Cells) else flatten(loaded, 0)[0]).shared()
+        for index, cell in enumerate(cells.values):
+            if is_missing(cell) or _is(cell, ""):
+                raise table.place(cells.first_with(index), columns[0]).error("the cell to group by is empty")
+        group = cells.identities()
+        begins[1:] |= group[1:] != group[:-1]
+    return np.append(np.flatnonzero(begins), count)
+
+
+def _along(by_row: Given, start: Array, file: str) -> Given:
+    shapes = stacked(by_row.shapes, np.diff(start))
+
+    def where(example: int, cell: int) -> Place:
+        if not shapes[example, 0]:
+            return Place(file)
+        row, cell = divmod(cell, max(int(shapes[example, 1:].prod()), 1))
+        return by_row.where(int(start[example]) + row, cell)
+
+    return Given(by_row.cells, shapes, where)
+
+
+def _constant(by_row: Given, start: Array) -> Given:
+    """A name with no axis along the rows repeats its value in every row of an example."""
+    if not start[-1]:
+        return Given(*flatten([None], by_row.shapes.shape[1]), lambda _example, _cell: Place())
+    stacked(by_row.shapes, np.diff(start))
+    identities = Given(Cells(by_row.cells.identities()), by_row.shapes, by_row.where)
+    differs = np.asarray(identities.take(start[owners(start)]).cells.values) != identities.cells.values
+    if differs.any():
+        row = np.searchsorted(by_row.start, differs.argmax(), "right") - 1
+        raise Fault(int(row), "changes within an example", "`group by` starts a new example where a column changes")
+    return by_row.take(start[:-1])
