@@ -87,7 +87,7 @@ class MeanField:
 
 @kernel
 def _find_batches(card: Array, around: Incidence, order: Array, batch_of: Array, ends: Array) -> None:
-    """Cuts `order` into batches of variables that have as many states and share no factor. Place i's ends at ends[i]."""
+    """Cuts `order` into batches of variables that have as many states and share no factor; i's ends at ends[i]."""
     end = 0
     for i in range(len(order) - 1, -1, -1):
         v = order[i]

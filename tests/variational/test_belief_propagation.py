@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from graphs import Enumerated, random_graph
-from variational_models import beliefs, grid, own, pairwise, random_tree, union
+from grids import beliefs, grid, own, pairwise, random_tree, union
 
 from fgc.base.errors import LimitError
 from fgc.base.team import Team

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from graphs import Enumerated, random_graph
-from variational_models import beliefs, grid, pairwise, union
+from grids import beliefs, grid, pairwise, union
 
 from fgc.base.arrays import offsets
 from fgc.base.errors import LimitError
