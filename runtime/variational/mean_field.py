@@ -41,7 +41,7 @@ class MeanField:
 
     def __init__(self, graph: Graph, memory: float = math.inf) -> None:
         reserve("mean field", fields.bytes_needed(graph), memory)
-        self.graph, self._fields, self._start = graph, Fields(graph), Start(graph, memory)
+        self.graph, self._fields, self._start = graph, Fields(graph), Start(graph, graph, memory)
         around = self._fields.around
         self._order = sweep_order(graph.card, around)
         self._schedule = Schedule(self._order, fields.variable_seconds(graph), around.start, around.factor)

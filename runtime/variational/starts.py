@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 import numpy as np
 
 from fgc.base.arrays import Array, offsets
+from fgc.base.errors import ImpossibleError, LimitError
 from fgc.base.team import Team
 from fgc.compiler.graph import Graph
+from fgc.runtime.sampling.starts import search
 from fgc.runtime.variational.belief_propagation import BeliefPropagation
 from fgc.runtime.variational.factors import constrained
 
@@ -14,8 +18,10 @@ _GUIDING_ITERATIONS = 10
 
 
 class Start:
-    def __init__(self, graph: Graph, memory: float) -> None:
-        self._graph, self._memory = graph, memory
+    """`averaged` is the graph with only the factors that are not treated exactly."""
+
+    def __init__(self, graph: Graph, averaged: Graph, memory: float) -> None:
+        self._graph, self._averaged, self._memory = graph, averaged, memory
         self._zeros: Array | None = None
 
     def prepare(self, q: Array, theta: Array, team: Team, states: Array | None) -> None:
@@ -24,7 +30,7 @@ class Start:
         self._zeros = zeros
         if states is None and last is not None and np.array_equal(zeros, last):
             return
-        if states is None and len(zeros) and constrained(graph, theta):
+        if states is None and constrained(self._averaged, theta):
             states = self._allowed(theta, team)
         if states is None:
             uniform = np.repeat((1 / graph.card).astype(q.dtype), graph.card)
@@ -34,6 +40,11 @@ class Start:
             q[offsets(graph.card)[:-1] + states] = 1
 
     def _allowed(self, theta: Array, team: Team) -> Array:
-        guide = BeliefPropagation(self._graph, memory=self._memory)
+        """A likely assignment by belief propagation, repaired by search if need be. Failing that, a forbidden one."""
+        graph, guide = self._graph, BeliefPropagation(self._graph, memory=self._memory)
         guide.run(theta, _GUIDING_ITERATIONS, 1e-3, team)
-        return guide.decode()
+        states = guide.decode()
+        if graph.scores(theta, states).min() == -np.inf:
+            with suppress(ImpossibleError, LimitError):
+                [states], _ = search(graph, theta, states[None], team)
+        return states

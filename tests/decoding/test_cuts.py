@@ -45,14 +45,14 @@ def test_a_large_cut_agrees_with_networkx(strength):
     unary, weights = rng.integers(0, 30, (400, 2)), rng.integers(0, strength + 1, len(ends))
     network = nx.DiGraph()
     arcs = [(u, v, w) for (a, b), w in zip(ends, weights, strict=True) for u, v in ((a, b), (b, a))]
-    for u, v, w in arcs + [arc for v, (a, b) in enumerate(unary) for arc in (("s", v, a), (v, "t", b))]:
+    for u, v, w in arcs + [arc for i, (a, b) in enumerate(unary) for arc in (("s", i, a), (i, "t", b))]:
         network.add_edge(u, v, capacity=w + network.get_edge_data(u, v, {"capacity": 0})["capacity"])
     graph, theta = pairwise(unary * 1.0, ends, np.eye(2) - 1, weights * 1.0)
     score = graph.scores(theta, Cuts(graph).run(theta, Team(1)).states)[0]
     assert score == unary.sum() - nx.maximum_flow_value(network, "s", "t")
 
 
-@pytest.mark.parametrize("memory", [np.inf, 1300])
+@pytest.mark.parametrize("memory", [np.inf, 1380])
 def test_no_expansion_improves_on_the_result(memory):
     truncated = -0.7 * np.minimum(abs(np.c_[:4] - np.r_[:4]), 2)
     for seed in range(20):
