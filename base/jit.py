@@ -70,6 +70,9 @@ class _Cache(caching.NullCache):  # type: ignore[misc]
 def _decorator(*, cached: bool, **options: object) -> Callable[[F], F]:
     def decorate(function: F) -> F:
         compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(function)
+        # numba would compile a callee once more for each integer literal that it is called with.
+        template = compiled.get_call_template
+        compiled.get_call_template = lambda args, kws: template(tuple(map(numba.types.unliteral, args)), kws)
         if cached:
             compiled._cache = _Cache(function)
         return cast(F, compiled)

@@ -1,0 +1,68 @@
+"""Models from text and from files."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping
+from functools import partial
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from fgc.base import files
+from fgc.base.errors import DataError, ModelError, ModelWarning, OptionError, Source, listing, nearest
+from fgc.compiler.checker.statements import check, of_network
+from fgc.model import Model
+from fgc.runtime.formats.fg import refuse_libdai
+
+
+def compile(text: str, consts: Mapping[str, Any] | None = None) -> Model:
+    """The model that a text describes. `consts` overrides constants and fixes sizes; imports start in this folder."""
+    if not isinstance(text, str):
+        raise OptionError(f"a model's text is a string, not {type(text).__name__}", hint="`fgc.load` reads a file")
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return from_source(Source("<model>", text), consts, Path())
+
+
+def load(path: files.PathLike, consts: Mapping[str, Any] | None = None, *, encoding: str | None = None) -> Model:
+    """A .fg, .uai or .bif file, which may be packed as .gz, or a saved .fgm."""
+    name, kind = os.fspath(path), files.suffix(path)
+    if kind not in (".uai", ".bif", ".fgm"):
+        text = files.read_text(name, encoding)
+        refuse_libdai(text, name)
+        return from_source(Source(name, text), consts, Path(name).parent, encoding)
+    if kind == ".fgm":
+        from fgc import storage
+
+        return storage.load(name, consts)
+    if consts:
+        raise OptionError(f"a {kind} file has no const or size `{next(iter(consts))}`")
+    from fgc.runtime.formats import bif, uai
+
+    return Model.of(of_network((uai if kind == ".uai" else bif).read(name, encoding), name))
+
+
+def from_source(source: Source, consts: Mapping[str, Any] | None, folder: Path, encoding: str | None = None) -> Model:
+    program = check(source, consts or {}, partial(_find, folder, encoding))
+    model = Model.of(program, consts)
+    for warning in program.warnings:
+        warnings.warn(warning, ModelWarning, stacklevel=3)
+    return model
+
+
+def _find(folder: Path, encoding: str | None, key: str) -> str:
+    if not (key.startswith("<") and key.endswith(">")):
+        try:
+            return files.read_text(folder / key, encoding)
+        except DataError as error:
+            raise ModelError(f"{error.file} {error.message}", hint=error.hint) from None
+    modules = {
+        file.name.removesuffix(".fg"): file
+        for file in resources.files("fgc.stdlib").iterdir()
+        if file.name.endswith(".fg")
+    }
+    if key[1:-1] not in modules:
+        hint = nearest(key[1:-1], modules) or f"it has {listing(sorted(modules))}; a file's name goes in quotes"
+        raise ModelError(f"the standard library has no module `{key[1:-1]}`", hint=hint)
+    return modules[key[1:-1]].read_text("utf-8")

@@ -1,0 +1,108 @@
+"""A compiled model with its weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from fgc import weights as by_label
+from fgc.base.arrays import Array
+from fgc.base.errors import DataError, nearest
+from fgc.compiler.emit.compiled import Compiled
+from fgc.compiler.program import Program
+from fgc.compiler.schema import Axis, Label
+from fgc.runtime import options
+from fgc.runtime.parameters import Parameters
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+    from fgc.posterior import Posterior
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """Made by `fgc.compile` or `fgc.load`. It never changes: `fit` and `with_weights` return another."""
+
+    _compiled: Compiled
+    _parameters: Parameters = field(default_factory=Parameters)
+    _consts: Mapping[str, Any] = field(default_factory=dict)  # as the caller overrode them
+
+    @staticmethod
+    def of(program: Program, consts: Mapping[str, Any] | None = None) -> Model:
+        given = consts or {}
+        sizes = {name: options.whole(0)(name, given[name]) for name in given if name in program.schema.sizes}
+        overridden = {name: program.constants[name] for name in given if name not in sizes}
+        return Model(Compiled(program), Parameters(sizes=sizes), overridden)
+
+    @property
+    def _program(self) -> Program:
+        return self._compiled.program
+
+    def __repr__(self) -> str:
+        from fgc.display import summary
+
+        return summary(self._program)
+
+    def given(self, /, *sources: Any, encoding: str | None = None, **values: Any) -> Posterior:
+        """The distribution given data and evidence: mappings, paths and keywords, of which later ones replace earlier."""
+        from fgc.posterior import Posterior
+
+        if encoding is not None and "encoding" in self._program.schema.fields:
+            values, encoding = {**values, "encoding": encoding}, None
+        return Posterior(self, (*sources, values), encoding)
+
+    def labels(self, name: str) -> list[Label]:
+        """The labels of a variable, of data or of a domain, in the order of the last axis of its marginals."""
+        axis = axis_named(self._program, name)
+        if unknown := sorted(axis.sizes - self._parameters.sizes.keys()):
+            raise DataError(
+                f"the labels of `{name}` depend on the size `{unknown[0]}`", hint="ask `model.given(...).labels`"
+            )
+        return list(axis.labels_for(self._parameters.sizes, self._parameters.domains))
+
+    @property
+    def weights(self) -> Mapping[str, Array]:
+        """Read-only arrays. A weight's `text` axes are one first axis, which `keys` labels."""
+        return by_label.View(self._program, self._parameters)
+
+    def keys(self, weight: str) -> list[tuple[str, ...]]:
+        """The texts of each row of a weight with `text` axes."""
+        return by_label.keys(self._program, self._parameters, weight)
+
+    def weight(self, name: str, /, *labels: Label) -> float:
+        """One entry, by its labels in the declared order. That of an unseen key is 0."""
+        return by_label.entry(self._program, self._parameters, name, labels)
+
+    def ranked(self, name: str, count: int | None = None) -> list[tuple[tuple[Label, ...], float]]:
+        """(labels, value) for the entries that are not 0, from the highest value down."""
+        return by_label.ranked(self._program, self._parameters, name, count)
+
+    def with_weights(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> Model:
+        """Each is an array, a number for all entries, or a mapping from labels to the entries that change."""
+        parameters = self._parameters
+        for name, value in {**(values or {}), **more}.items():
+            parameters = by_label.changed(self._program, parameters, name, value)
+        return replace(self, _parameters=parameters)
+
+    def code(self) -> str:
+        """The emitted numba module."""
+        return self._compiled.source
+
+    def graph(self) -> nx.Graph[Any]:
+        """The graph of templates: a node for each declaration and each factor line."""
+        from fgc.compiler.analysis.graphs import templates
+
+        return templates(self._program)
+
+
+def axis_named(program: Program, name: str) -> Axis:
+    fields = program.schema.fields
+    axis = fields[name].type if name in fields else program.axes.get(name)
+    if not isinstance(axis, Axis):
+        hint = f"it is `{axis}`" if axis else nearest(str(name), [*fields, *program.axes])
+        raise DataError(
+            f"`{name}` has no labels" if axis else f"the model has no variable, data or domain `{name}`", hint=hint
+        )
+    return axis

@@ -1,0 +1,169 @@
+"""What queries return."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fgc.base.arrays import Array
+from fgc.base.errors import nearest
+from fgc.compiler.batch import Batch
+from fgc.compiler.schema import Axis, Domains, Label, Schema
+from fgc.runtime import data
+from fgc.runtime.report import Report
+from fgc.weights import UnknownName
+
+
+@dataclass(frozen=True)
+class Example:
+    """The shapes and labels of one example."""
+
+    schema: Schema
+    sizes: Mapping[str, int]
+    domains: Domains
+    names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # for each size whose positions have names
+
+    @staticmethod
+    def of(schema: Schema, batch: Batch, example: int = 0) -> Example:
+        names = {
+            size: [
+                batch.words[code] for code in column.values[column.start[example] : column.start[example + 1]].tolist()
+            ]
+            for size, column in batch.names.items()
+        }
+        return Example(schema, batch.sizes_of(example), batch.domains, names)
+
+    def along(self, axis: Axis) -> Sequence[Label]:
+        named = isinstance(axis.count, str) and axis.low == 0 and self.names.get(axis.count)
+        return named or axis.labels_for(self.sizes, self.domains)
+
+    def entry(self, target: str) -> tuple[str, Array, tuple[int, ...]]:
+        """(the name, the cells, their shape) of `y` or `y[3]`."""
+        return data.entry(self.schema, target, self.sizes, self.domains, self.names)
+
+    def type(self, target: str) -> Axis:
+        found = self.schema.fields[target.partition("[")[0].strip()].type
+        assert isinstance(found, Axis)
+        return found
+
+    def axes(self, target: str) -> dict[str, Sequence[Label]]:
+        """The labels along each axis that the target leaves free, under distinct names."""
+        name, _, shape = self.entry(target)
+        axes, found = self.schema.fields[name].axes, dict[str, Sequence[Label]]()
+        for number, axis in enumerate(axes[len(axes) - len(shape) :]):
+            title = axis.name if axis.name.isidentifier() else "index"
+            found[f"{title}_{number}" if title in found else title] = self.along(axis)
+        return found
+
+    def labelled(self, target: str, positions: Array) -> Any:
+        """Labels: an array or, for one position, a plain value."""
+        labels = self.along(self.type(target))
+        if not positions.ndim:
+            return labels[int(positions)]
+        if isinstance(labels, range):
+            return positions.astype(np.int64) + labels.start
+        return np.array(labels, object if len(set(map(type, labels))) > 1 else None)[positions]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ByVariable(Mapping[str, Any]):
+    """Arrays by variable, or by the targets that were asked for. An entry such as `"y[3]"` may be looked up too."""
+
+    _values: Mapping[str, Any]
+    example: Example
+    report: Report
+
+    _leading = 0  # axes before the variable's own
+
+    def __getitem__(self, target: str) -> Any:
+        if target in self._values:
+            return self._values[target]
+        name = target.partition("[")[0].strip() if isinstance(target, str) else None
+        if name not in self._values:
+            raise UnknownName(f"this result has no `{target}`", hint=nearest(str(target), self._values))
+        _, cells, shape = self.example.entry(target)
+        whole = np.asarray(self._values[name])
+        before, after = (
+            whole.shape[: self._leading],
+            whole.shape[self._leading + len(self.example.schema.fields[name].axes) :],
+        )
+        found = whole.reshape(*before, -1, *after).take(cells, self._leading).reshape(before + shape + after)
+        return found if found.ndim else found.item()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Mapping)
+            and self.keys() == other.keys()
+            and all(np.array_equal(self[k], other[k]) for k in self)
+        )
+
+    def labels(self, target: str) -> list[Label]:
+        return list(self.example.along(self.example.type(target)))
+
+    def __repr__(self) -> str:
+        from fgc.display import shown
+
+        return shown(self)
+
+
+class Marginals(ByVariable):
+    """The last axis runs over the variable's labels."""
+
+
+class MaxMarginals(Marginals):
+    """The best score of an assignment with each label."""
+
+
+class Samples(ByVariable):
+    """The first axis runs over the draws."""
+
+    _leading = 1
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Assignment(ByVariable):
+    """For marginal MAP, `score` is the log of the sum of exp(score) over the other variables."""
+
+    score: float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Table:
+    """Probabilities, with the labels along each axis."""
+
+    table: Array
+    axes: Mapping[str, Sequence[Label]]
+    report: Report
+
+    def __repr__(self) -> str:
+        from fgc.display import shown
+
+        return shown(self)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Estimate:
+    """`lower` and `upper` are bounds that always hold. What is not known is None."""
+
+    value: float
+    lower: float | None
+    upper: float | None
+    stderr: float | None
+    report: Report
+
+    def __float__(self) -> float:
+        return self.value
+
+    def __repr__(self) -> str:
+        from fgc.display import shown
+
+        return shown(self)

@@ -1,0 +1,158 @@
+"""Reading and changing weights by name and label."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fgc.base.arrays import Array
+from fgc.base.errors import DataError, nearest
+from fgc.compiler.program import Program, Weight
+from fgc.compiler.schema import Label, spelling
+from fgc.runtime.parameters import Parameters, start
+
+
+class UnknownName(DataError, KeyError):
+    """From a mapping."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class View(Mapping[str, Array]):
+    _program: Program
+    _parameters: Parameters
+
+    def __getitem__(self, name: str) -> Array:
+        weight = _declared(self._program, name)
+        stored = _stored(weight, self._parameters)
+        view = stored[1:] if weight.text_axes else stored.view()
+        view.flags.writeable = False
+        return view
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._program.weights)
+
+    def __len__(self) -> int:
+        return len(self._program.weights)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+
+def _declared(program: Program, name: str) -> Weight:
+    if name not in program.weights:
+        raise UnknownName(f"the model has no weight `{name}`", hint=nearest(str(name), program.weights))
+    return program.weights[name]
+
+
+def _stored(weight: Weight, parameters: Parameters) -> Array:
+    """An axis whose size or labels are not known yet is empty."""
+    if weight.name in parameters.values:
+        return parameters.values[weight.name]
+    sizes = {size: 0 for axis in weight.label_axes for size in axis.sizes} | dict(parameters.sizes)
+    return start(weight, weight.shape(sizes, parameters.domains))
+
+
+def keys(program: Program, parameters: Parameters, name: str) -> list[tuple[str, ...]]:
+    if not _declared(program, name).text_axes:
+        raise DataError(f"the weight `{name}` has no `text` axis")
+    return parameters.all_keys(program)[name].texts()
+
+
+def entry(program: Program, parameters: Parameters, name: str, labels: Sequence[Label]) -> float:
+    weight = _declared(program, name)
+    words, columns, positions = _located(weight, parameters, [tuple(labels)])
+    rows = [parameters.all_keys(program)[name].rows(words, columns)] if weight.text_axes else []
+    return float(_stored(weight, parameters)[(*rows, *positions)].item())
+
+
+def ranked(
+    program: Program, parameters: Parameters, name: str, count: int | None
+) -> list[tuple[tuple[Label, ...], float]]:
+    weight = _declared(program, name)
+    stored = _stored(weight, parameters)
+    held = np.flatnonzero(stored)
+    held = held[np.argsort(-stored.ravel()[held], kind="stable")][:count]
+    places = list(np.unravel_index(held, stored.shape)) if weight.axes else []
+    texts = iter(
+        zip(*parameters.keys[name].take(places.pop(0)).texts(), strict=True) if weight.text_axes and len(held) else ()
+    )
+    columns = []
+    for axis in weight.axes if len(held) else ():
+        labels = axis and axis.labels_for(parameters.sizes, parameters.domains)
+        columns.append(next(texts) if labels is None else [labels[at] for at in places.pop(0).tolist()])
+    return [(tuple(labels), value) for value, *labels in zip(stored.ravel()[held].tolist(), *columns, strict=True)]
+
+
+def changed(program: Program, parameters: Parameters, name: str, given: Any) -> Parameters:
+    weight = _declared(program, name)
+    try:
+        numbers = np.array(list(given.values()) if isinstance(given, Mapping) else given, np.float64)
+    except (TypeError, ValueError):
+        raise DataError(f"the weight `{name}` takes numbers, in rows of equal length") from None
+    if not (np.isfinite(numbers) & (numbers >= weight.lower) & (numbers <= weight.upper)).all():
+        raise DataError(
+            f"the weight `{name}` must be finite and within its bounds, {weight.lower:g} and {weight.upper:g}"
+        )
+    if not isinstance(given, Mapping):  # its shape may be the first news of a size
+        lengths = zip(weight.label_axes[::-1], numbers.shape[::-1], strict=False)
+        sizes = {axis.count: length for axis, length in lengths if isinstance(axis.count, str)}
+        parameters = replace(parameters, sizes=sizes | dict(parameters.sizes))
+    for axis in weight.label_axes:
+        if axis.sizes - parameters.sizes.keys() or (axis.open and axis.open not in parameters.domains):
+            hint = "fit the model first" if axis.open else "give the size in `consts`"
+            raise DataError(f"the shape of `{name}` is not known, since the labels of `{axis.name}` are not", hint=hint)
+    stored = _stored(weight, parameters).copy()
+    if isinstance(given, Mapping):
+        return _with_entries(program, parameters, weight, stored, list(given), numbers)
+    shown = stored[1:] if weight.text_axes else stored
+    if numbers.ndim and numbers.shape != shown.shape:
+        raise DataError(f"the weight `{name}` has the shape {list(shown.shape)}, not {list(numbers.shape)}")
+    shown[...] = numbers
+    if weight.symmetric and not np.array_equal(stored, stored.swapaxes(-1, -2)):
+        raise DataError(f"the weight `{name}` is symmetric, but this value is not")
+    return replace(parameters, values={**parameters.values, name: stored})
+
+
+def _with_entries(
+    program: Program, parameters: Parameters, weight: Weight, stored: Array, entries: list[Any], numbers: Array
+) -> Parameters:
+    if numbers.ndim > 1:
+        raise DataError(f"each entry of `{weight.name}` takes one number")
+    words, columns, places = _located(weight, parameters, [e if isinstance(e, tuple) else (e,) for e in entries])
+    if weight.text_axes:
+        grown, rows = parameters.all_keys(program)[weight.name].grown(words, columns)
+        stored = np.concatenate([stored, np.zeros((len(grown) + 1 - len(stored), *stored.shape[1:]))])
+        parameters, places = replace(parameters, keys={**parameters.keys, weight.name: grown}), [rows, *places]
+    stored[tuple(places)] = numbers if places else numbers.sum()
+    if weight.symmetric:
+        stored[(*places[:-2], places[-1], places[-2])] = numbers
+        if not np.array_equal(stored[tuple(places)], numbers):
+            raise DataError(f"the weight `{weight.name}` is symmetric, but these entries are not")
+    return replace(parameters, values={**parameters.values, weight.name: stored})
+
+
+def _located(
+    weight: Weight, parameters: Parameters, entries: list[tuple[Any, ...]]
+) -> tuple[list[str], list[Array], list[Array]]:
+    """(words, a column of codes into them for each text axis, a column of positions for each other axis)."""
+    for labels in entries:
+        if len(labels) != len(weight.axes):
+            raise DataError(
+                f"an entry of `{weight.name}` has {len(weight.axes)} labels, and {labels!r} has {len(labels)}"
+            )
+    words: dict[str, int] = {}
+    texts, positions = [], []
+    for number, axis in enumerate(weight.axes):
+        column = [spelling(labels[number]) for labels in entries]
+        if axis is None:
+            texts.append(np.array([words.setdefault(word, len(words)) for word in column], np.int64))
+            continue
+        known = axis.labels_for(parameters.sizes, parameters.domains) if axis.sizes <= parameters.sizes.keys() else ()
+        place = {spelling(label): at for at, label in enumerate(known)} | ({"0": 0, "1": 1} if axis.is_bool else {})
+        for word in set(column) - place.keys():
+            raise DataError(f"`{word}` is not a label of `{axis.name}`", hint=nearest(word, place))
+        positions.append(np.array([place[word] for word in column], np.int64))
+    return list(words), texts, positions

@@ -1,0 +1,218 @@
+"""Resolved syntax to typed nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from fgc.base.errors import LimitError, ModelError, Span, nearest
+from fgc.compiler import ir
+from fgc.compiler.checker import axes, operators, subscripts, values
+from fgc.compiler.checker.loops import Binder, Keep, axis_of_bare
+from fgc.compiler.checker.names import Index, Macro, Ref, meaning
+from fgc.compiler.checker.values import Value
+from fgc.compiler.ir import Fault, Node
+from fgc.compiler.program import Factor, Weight
+from fgc.compiler.schema import Axis, Field, spelling
+from fgc.grammar import syntax as s
+
+
+class Expressions:
+    def __init__(self) -> None:
+        self.linear = True  # whether weights must enter linearly
+        self.labels: set[str] = set()  # of the domains declared so far
+        self.open_labels: list[tuple[str, str, Span]] = []
+        self._indices: dict[Index, Value] = {}
+        self._binders: list[Binder] = []
+        self._branch = 0
+
+    def factor(self, line: s.Factor) -> Factor:
+        with self._binding(line.loops, line.guard, line.body) as binder:
+            keeps: list[list[Keep]] = []
+            body = (
+                self.value(line.body).truth() if line.hard else ir.real(self._added(line.body, binder, keeps).number())
+            )
+            binder.keeps += [keep for part in keeps for keep in part]
+        alike = tuple(dict.fromkeys(binder.steps(part) for part in keeps))
+        factor = Factor(line.name and line.name.id, line.span, binder.steps(binder.keeps), body, line.hard)
+        if len(alike) < 2:
+            return factor
+        if all(step.op == "loop" for steps in alike for step in steps):
+            raise factor.unlike_terms()
+        return replace(factor, alike=alike)
+
+    def _added(self, node: s.Node, binder: Binder, keeps: list[list[Keep]]) -> Value:
+        """The value of a score, with what each of its added terms would keep."""
+        if isinstance(node, s.Operation) and node.operator in ("+", "-"):
+            return self._operation(node, [self._added(operand, binder, keeps) for operand in node.operands])
+        value = self.value(node)
+        keeps.append(binder.keeps)
+        binder.keeps = []
+        return value
+
+    def value(self, node: s.Node, expected: Axis | None = None) -> Value:
+        """`expected` is the axis whose labels a bare word may be."""
+        match node:
+            case s.Literal():
+                if expected and expected.open:
+                    self.open_labels.append((expected.open, spelling(node.value), node.span))
+                return Value(ir.const(node.value), node.span)
+            case Ref():
+                return self._name(node, expected)
+            case s.Subscript(name=Ref() as name):
+                if name.declared is None:
+                    raise name.unknown()
+                return subscripts.read(self, name, node.indices, node.span)
+            case s.Operation(operator="==" | "!="):
+                return self._operation(node, self._pair(*node.operands))
+            case s.Operation():
+                return self._operation(node, [self.value(operand) for operand in node.operands])
+            case s.Conditional():
+                condition = self.value(node.condition)
+                self._require_linear("if", [condition])
+                self._branch += 1
+                branches = (
+                    [self.value(b, expected) for b in (node.then, node.otherwise)]
+                    if expected
+                    else self._pair(node.then, node.otherwise)
+                )
+                self._branch -= 1
+                return operators.conditional(condition, branches[0], branches[1], node.span)
+            case s.Member():
+                return self._member(node)
+            case s.Call(name=Ref() as name):
+                return self._call(name, node)
+            case s.Reduction():
+                return self._reduction(node)
+        kind = "list" if isinstance(node, s.List) else "range" if isinstance(node, s.Range) else "set"
+        raise ModelError(f"a {kind} cannot stand here", node.span, "declare it as a `const` or a `domain`")
+
+    def _pair(self, left: s.Node, right: s.Node) -> list[Value]:
+        """Two values, either of which may be a label of the other's axis."""
+        if isinstance(left, s.Literal) or (isinstance(left, Ref) and not isinstance(meaning(left), Field | Index)):
+            second = self.value(right)
+            return [self.value(left, second.axis), second]
+        first = self.value(left)
+        return [first, self.value(right, first.axis)]
+
+    def _name(self, name: Ref, expected: Axis | None) -> Value:
+        listed = expected.labels or () if expected else ()
+        if name.declared is None:
+            if expected and expected.open:
+                self.open_labels.append((expected.open, name.id, name.span))
+            elif name.id not in listed and name.id not in self.labels:
+                raise name.unknown(listed or tuple(sorted(self.labels)))
+            return Value(ir.const(name.id), name.span)
+        if name.id in listed:
+            hint = f'quote the label, "{name.id}", or rename what is {name.declared.note}'
+            raise ModelError(f"`{name.id}` is both a label and a declared name", name.span, hint)
+        match name.meaning:
+            case Index():
+                return replace(self._indices[name.meaning], span=name.span)
+            case Node():
+                return Value(name.meaning, name.span)
+            case Axis() | Macro():
+                kind = "domain" if isinstance(name.meaning, Axis) else "def"
+                raise ModelError(f"`{name.id}` is a {kind}, not a value", name.span, name.declared.note)
+        return subscripts.read(self, name, (), name.span)
+
+    def _require_linear(self, operator: str, operands: list[Value]) -> None:
+        if self.linear and (culprit := operators.nonlinear(operator, operands)):
+            hint = "a weight may be added, or multiplied by something that holds no weight"
+            raise ModelError("a score must be linear in the weights", culprit.span, hint)
+
+    def _operation(self, node: s.Operation, operands: list[Value]) -> Value:
+        self._require_linear(node.operator, operands)
+        try:
+            return Value(operators.operation(node.operator, operands, node.span), node.span)
+        except OverflowError:
+            raise LimitError("this integer is past 2**62", node.span, "write a real, such as 10.0 ** 30") from None
+
+    def _member(self, node: s.Member) -> Value:
+        item = self.value(node.item)
+        self._require_linear("in", [item])
+        if isinstance(node.among, s.Set):
+            members = [self.value(member, item.axis) for member in node.among.items]
+            self._require_linear("in", members)
+            return Value(operators.any_of([values.equal(item, member) for member in members]), node.span)
+        if isinstance(node.among, s.Range):
+            ends = [self.value(node.among.low), self.value(node.among.high)]
+            self._require_linear("in", ends)
+            inside = ir.both(
+                ir.apply("<=", ends[0].integer(), item.integer()), ir.apply("<=", item.integer(), ends[1].integer())
+            )
+            return Value(inside, node.span)
+        return Value(values.position(item, axes.axis(self, node.among))[1], node.span)
+
+    def _call(self, name: Ref, node: s.Call) -> Value:
+        if name.declared is not None:
+            hint = "subscripts go in square brackets" if hasattr(name.meaning, "axes") else name.declared.note
+            raise ModelError(f"`{name.id}` is not a function", name.span, hint)
+        if name.id not in operators.FUNCTIONS:
+            if name.id in operators.REDUCTIONS:
+                raise ModelError(f"`{name.id}` needs a `for`", node.span, f"as in `{name.id}(y[i] for i)`")
+            raise name.unknown(operators.FUNCTIONS)
+        arguments = [self.value(argument) for argument in node.arguments]
+        self._require_linear(name.id, arguments)
+        return Value(operators.function(name.id, arguments, node.span), node.span)
+
+    def _reduction(self, node: s.Reduction) -> Value:
+        name = node.name.id
+        if name not in operators.REDUCTIONS:
+            hint = nearest(name, operators.REDUCTIONS) or f"the reductions are {', '.join(operators.REDUCTIONS)}"
+            raise ModelError(f"`{name}` is not a reduction", node.name.span, hint)
+        with self._binding(node.loops, node.guard, node.body) as binder:
+            body = self.value(node.body)
+        self._require_linear(name, [body])
+        steps, bound = binder.steps(binder.keeps), {loop.detail for loop in binder.loops}
+        for outer in self._binders:  # an outer instance is kept if the subscript is in range for every term
+            outer.keeps = [
+                Keep(ir.reduce("all", steps, k.condition)) if k.condition.indices & bound else k for k in outer.keeps
+            ]
+        return Value(operators.reduction(name, steps, body, node.span), node.span)
+
+    @contextmanager
+    def _binding(self, loops: tuple[s.Loop, ...], guard: s.Node | None, body: s.Node) -> Iterator[Binder]:
+        binder = Binder(self._branch)
+        self._binders.append(binder)
+        users = [node for node in (*(loop.axis for loop in loops), guard, body) if node]
+        for loop in loops:
+            value, step = axes.running(self, loop.index, loop.axis or axis_of_bare(loop.index, users))
+            self._indices[meaning(loop.index)] = value
+            binder.loops.append(step)
+            if loop.axis is None and value.axis:
+                binder.bare[step.detail] = value.axis
+        if guard:
+            binder.guard = self.value(guard).plain("a guard").truth()
+        binder.guard_keeps, binder.keeps = binder.keeps, []
+        yield binder
+        self._binders.pop()
+
+    def position(self, node: s.Node, axis: Axis, array: str) -> Node:
+        """A subscript's place on its axis: in range, because it is checked or because it drops what is not."""
+        value = self.value(node, axis)
+        self._require_linear("[]", [value])
+        at, held = values.position(value, axis)
+        if held == ir.TRUE:
+            return at
+        if (
+            held == ir.FALSE
+            and value.node.op == "const"
+            and not self._branch
+            and all(b.guard == ir.TRUE for b in self._binders)
+        ):
+            raise values.outside(axis, value.node.detail, node.span)
+        owner = next((binder for binder in reversed(self._binders) if at.indices & binder.bare.keys()), None)
+        if owner and owner.branch == self._branch and at.is_static and not at.reads_data:
+            owner.keep(at, axis, held)
+            return at
+        return ir.check(held, at, Fault(f"this subscript of `{array}` leaves {values.describe(axis)}", node.span))
+
+    def key(self, node: s.Node, weight: Weight) -> Node:
+        """A subscript on a `text` axis."""
+        value = self.value(node)
+        self._require_linear("[]", [value])
+        if value.node.is_global:
+            raise ModelError(f"a key of `{weight.name}` cannot depend on a global reduction", node.span)
+        return value.text()

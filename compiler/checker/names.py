@@ -1,0 +1,174 @@
+"""What each name stands for. Defs are expanded here, hygienically: a body sees the names declared before its def."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterator, MutableMapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from fgc.base import limits
+from fgc.base.errors import LimitError, ModelError, Span, nearest
+from fgc.grammar import syntax as s
+
+
+@dataclass(frozen=True, eq=False)
+class Declared:
+    """`meaning` is an Axis, a Field, a Table, a Weight, a Macro, an Index, an Argument, or a size's or const's node."""
+
+    meaning: Any
+    span: Span
+
+    @property
+    def note(self) -> str:
+        return f"declared on line {self.span.line}: {self.span.whole_line.split('#')[0].strip()[:80]}"
+
+
+Scope = MutableMapping[str, Declared]
+
+
+@dataclass(frozen=True)
+class Macro:
+    definition: s.Def
+    scope: Scope
+
+
+@dataclass(frozen=True)
+class Argument:
+    """Passed by name, so that it may be an array, a domain or another def as well as an expression."""
+
+    expression: s.Node
+    scope: Scope
+
+
+class Index:
+    """One expansion of one loop."""
+
+
+class Ref(s.Name):
+    """A resolved name. If nothing is declared under it, it is a built-in, a label or a mistake."""
+
+    declared: Declared | None
+    scope: Scope
+
+    @property
+    def meaning(self) -> Any:
+        return self.declared and self.declared.meaning
+
+    def unknown(self, others: tuple[object, ...] = ()) -> ModelError:
+        hint = nearest(self.id, [*self.scope, *others]) or "names are declared before they are used"
+        return ModelError(f"`{self.id}` is not declared", self.span, hint)
+
+
+def meaning(node: s.Node) -> Any:
+    return node.meaning if isinstance(node, Ref) else None
+
+
+def children(node: s.Node) -> Iterator[s.Node]:
+    for part in fields(node):  # type: ignore[arg-type]
+        value = getattr(node, part.name)
+        yield from (item for item in (value if isinstance(value, tuple) else [value]) if isinstance(item, s.Node))
+
+
+class Resolver:
+    """Copies syntax with a `Ref` for each name and with no call of a def left."""
+
+    def __init__(self) -> None:
+        self._nodes = 0
+        self.used: set[Declared] = set()
+
+    def factors(self, statement: s.Factor | s.Call, scope: Scope, calls: int = 0) -> Iterator[s.Factor]:
+        if isinstance(statement, s.Factor):
+            loops, inner = self._loops(statement.loops, scope, 0, calls)
+            guard = statement.guard and self.resolve(statement.guard, inner, 0, calls)
+            yield replace(statement, loops=loops, guard=guard, body=self.resolve(statement.body, inner, 0, calls))  # type: ignore[type-var]
+            return
+        name = self._name(statement.name, scope, 0, calls)
+        if name.declared is None:
+            raise name.unknown()
+        if not (isinstance(name.meaning, Macro) and isinstance(name.meaning.definition.body, tuple)):
+            raise ModelError(f"`{name.id}` is not a group of factors", name.span, "a score goes after `factor:`")
+        inner = self._bind(name, statement, scope, calls)
+        for line in name.meaning.definition.body:
+            yield from self.factors(line, inner, calls + 1)
+
+    def resolve(self, node: s.Node, scope: Scope, depth: int = 0, calls: int = 0) -> s.Node:
+        if isinstance(node, s.Literal):
+            return node
+        self._nodes += 1
+        if depth > limits.NESTING:
+            raise LimitError(f"this is nested more than {limits.NESTING} deep", node.span)
+        if self._nodes > limits.EXPANDED_NODES:
+            raise LimitError(f"with its defs expanded, the model has over {limits.EXPANDED_NODES:,} parts", node.span)
+        depth += 1
+        match node:
+            case s.Name():
+                declared = scope.get(node.id)
+                if declared and isinstance(declared.meaning, Argument):
+                    return self.resolve(declared.meaning.expression, declared.meaning.scope, depth - 1, calls)
+                if declared:
+                    self.used.add(declared)
+                return Ref(node.span, node.id, declared, scope)
+            case s.Subscript():
+                array = self.resolve(node.name, scope, depth, calls)
+                indices = tuple([self.resolve(index, scope, depth, calls) for index in node.indices])
+                if isinstance(array, s.Subscript):  # a row that was passed to a def
+                    return s.Subscript(node.span, array.name, array.indices + indices)
+                if not isinstance(array, Ref):
+                    raise ModelError(f"`{array.span.text}` takes no subscript", node.span)
+                return s.Subscript(node.span, array, indices)
+            case s.Call():
+                name = self._name(node.name, scope, depth, calls)
+                if not isinstance(name.meaning, Macro):
+                    return s.Call(
+                        node.span, name, tuple([self.resolve(a, scope, depth, calls) for a in node.arguments])
+                    )
+                body = name.meaning.definition.body
+                if isinstance(body, tuple):
+                    raise ModelError(f"`{name.id}` is a group of factors", node.span, "call it on a line of its own")
+                return self.resolve(body, self._bind(name, node, scope, calls), depth - 1, calls + 1)
+            case s.Reduction():
+                loops, inner = self._loops(node.loops, scope, depth, calls)
+                guard = node.guard and self.resolve(node.guard, inner, depth, calls)
+                return s.Reduction(node.span, node.name, self.resolve(node.body, inner, depth, calls), loops, guard)
+            case s.Mapping():
+                pairs = [
+                    (self.resolve(k, scope, depth, calls), self.resolve(v, scope, depth, calls)) for k, v in node.pairs
+                ]
+                return s.Mapping(node.span, tuple(pairs))
+            case s.Operation():
+                operands = tuple([self.resolve(operand, scope, depth, calls) for operand in node.operands])
+                return s.Operation(node.span, node.operator, operands)
+        parts = [self.resolve(child, scope, depth, calls) for child in children(node)]
+        return type(node)(node.span, *([tuple(parts)] if isinstance(node, s.List | s.Set) else parts))
+
+    def _name(self, name: s.Name, scope: Scope, depth: int, calls: int) -> Ref:
+        found = self.resolve(name, scope, depth, calls)
+        if not isinstance(found, Ref):
+            raise ModelError(f"`{found.span.text}` cannot be called", name.span)
+        return found
+
+    def _bind(self, name: Ref, call: s.Call, scope: Scope, calls: int) -> Scope:
+        macro: Macro = name.meaning
+        parameters = macro.definition.parameters
+        if calls >= limits.DEF_DEPTH:
+            raise LimitError(f"defs call each other more than {limits.DEF_DEPTH} deep", call.span)
+        if len(parameters) != len(call.arguments):
+            header = f"{name.id}({', '.join(parameter.id for parameter in parameters)})"
+            wanted = f"{len(parameters)} argument{'s' * (len(parameters) != 1)}"
+            raise ModelError(f"`{name.id}` takes {wanted}, not {len(call.arguments)}", call.span, f"it is `{header}`")
+        given = zip(parameters, call.arguments, strict=True)
+        return ChainMap({p.id: Declared(Argument(a, scope), p.span) for p, a in given}, macro.scope)
+
+    def _loops(
+        self, loops: tuple[s.Loop, ...], scope: Scope, depth: int, calls: int
+    ) -> tuple[tuple[s.Loop, ...], Scope]:
+        resolved = []
+        for loop in loops:
+            name = loop.index
+            if (taken := scope.get(name.id)) and not isinstance(taken.meaning, Macro):
+                raise ModelError(f"the index `{name.id}` would hide another `{name.id}`", name.span, taken.note)
+            axis = loop.axis and self.resolve(loop.axis, scope, depth, calls)
+            scope = ChainMap({name.id: Declared(Index(), name.span)}, scope)
+            resolved.append(s.Loop(loop.span, Ref(name.span, name.id, scope[name.id], scope), axis))
+        return tuple(resolved), scope

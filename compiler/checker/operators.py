@@ -1,0 +1,139 @@
+"""The types of operators, functions and reductions, on arguments that are already checked."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+from fgc.base.errors import ModelError, Span
+from fgc.compiler import ir
+from fgc.compiler.checker.values import Value, alike, equal
+from fgc.compiler.ir import BOOL, INT, TEXT, Fault, Node
+
+ARITIES = {"abs": 1, "exp": 1, "log": 1, "sqrt": 1, "lower": 1, "shape": 1, "prefix": 2, "suffix": 2, "drop": 2}
+FUNCTIONS = (*ARITIES, "min", "max")
+REDUCTIONS = ("sum", "count", "all", "any", "min", "max", "alldiff")
+
+
+def operation(operator: str, operands: list[Value], span: Span) -> Node:
+    if len(operands) == 1:
+        if operator == "not":
+            return ir.apply("not", operands[0].truth())
+        return ir.apply("neg", operands[0].number()) if operator == "-" else operands[0].number()
+    left, right = operands
+    match operator:
+        case "and":
+            return ir.both(left.truth(), right.truth())
+        case "or":
+            return ir.either(left.truth(), right.truth())
+        case "implies":
+            return ir.choose(left.truth(), right.truth(), ir.TRUE)
+        case "==":
+            return equal(left, right)
+        case "!=":
+            return ir.apply("not", equal(left, right))
+    a, b = alike(left.number(), right.number())
+    if operator == "/" or (operator == "**" and not _natural(right)):
+        return ir.apply(operator, ir.real(a), ir.real(b))
+    if operator in ("//", "%") and b.type == INT:
+        b = ir.check(ir.apply("!=", b, ir.ZERO), b, Fault("this divides by zero", span))
+    return ir.apply(operator, a, b)
+
+
+def _natural(value: Value) -> bool:
+    """Whether it is known not to be negative, so that an integer to that power is an integer."""
+    if value.node.op == "const":
+        return bool(value.node.detail >= 0)
+    low = value.axis.low if value.axis and value.axis.is_range else None
+    return value.node.type == BOOL or value.node.op == "size" or (isinstance(low, int) and low >= 0)
+
+
+def nonlinear(operator: str, operands: list[Value]) -> Value | None:
+    """The operand whose weights the operator would not pass on linearly."""
+    weighted = [operand for operand in operands if operand.node.weighted]
+    if operator in ("+", "-", "sum") or not weighted:
+        return None
+    if len(weighted) == 1 and (operator == "*" or (operator == "/" and weighted[0] is operands[0])):
+        return None
+    return weighted[-1]
+
+
+def conditional(condition: Value, then: Value, otherwise: Value, span: Span) -> Value:
+    test = condition.truth()
+    if then.axis == otherwise.axis and then.position and otherwise.position:
+        position = ir.choose(test, then.position, otherwise.position)
+        return Value(ir.choose(test, then.node, otherwise.node), span, then.axis, position)
+    if TEXT in (then.node.type, otherwise.node.type):
+        return Value(ir.choose(test, then.text(), otherwise.text()), span)
+    same = then.node.type == otherwise.node.type
+    return Value(
+        ir.choose(test, *((then.node, otherwise.node) if same else alike(then.number(), otherwise.number()))), span
+    )
+
+
+def function(name: str, arguments: list[Value], span: Span) -> Node:
+    if name not in ARITIES:
+        if len(arguments) < 2:
+            raise ModelError(f"`{name}` takes two arguments or more, or a `for`", span)
+        return _balanced(name, alike(*[argument.number() for argument in arguments]))
+    if len(arguments) != ARITIES[name]:
+        raise ModelError(f"`{name}` takes {('one argument', 'two arguments')[ARITIES[name] - 1]}", span)
+    if name not in ir.TEXT_FUNCTIONS:
+        return ir.apply(name, arguments[0].number() if name == "abs" else ir.real(arguments[0].number()))
+    text, lengths = arguments[0].text(), [length.plain("a length").integer() for length in arguments[1:]]
+    if all(length.op == "const" for length in lengths):
+        return _on_each_text(name, text, lengths)
+    if text.states:
+        raise ModelError("the length must be a constant where the text depends on a variable", arguments[1].span)
+    return Node(name, TEXT, (text, *lengths))
+
+
+def _balanced(name: str, nodes: list[Node]) -> Node:
+    half = len(nodes) // 2
+    return ir.apply(name, _balanced(name, nodes[:half]), _balanced(name, nodes[half:])) if half else nodes[0]
+
+
+def any_of(conditions: list[Node]) -> Node:
+    half = len(conditions) // 2
+    return (
+        ir.either(any_of(conditions[:half]), any_of(conditions[half:]))
+        if half
+        else reduce(ir.either, conditions, ir.FALSE)
+    )
+
+
+def _on_each_text(name: str, text: Node, lengths: list[Node]) -> Node:
+    """f(array[at]) as f(array)[at], so that no kernel handles text."""
+    match text:
+        case Node("const"):
+            return ir.const(ir.TEXT_FUNCTIONS[name](text.detail, *(length.detail for length in lengths)))
+        case Node("if", (condition, then, otherwise)):
+            return ir.choose(condition, _on_each_text(name, then, lengths), _on_each_text(name, otherwise, lengths))
+        case Node("load", (array, address)):
+            return ir.load(Node(name, TEXT, (array, *lengths)), address)
+    return Node(name, TEXT, (text, *lengths))
+
+
+def reduction(name: str, steps: tuple[Node, ...], body: Value, span: Span) -> Node:
+    terms = ir.reduce("sum", steps, ir.ONE)
+    match name:
+        case "sum":
+            return ir.reduce("sum", steps, body.number())
+        case "count":
+            return ir.reduce("sum", steps, ir.number(body.truth()))
+        case "all":
+            return ir.reduce("all", steps, body.truth())
+        case "any":
+            return ir.apply("not", ir.reduce("all", steps, ir.apply("not", body.truth())))
+        case "min" | "max":
+            extreme = ir.reduce("least" if name == "min" else "greatest", steps, body.number())
+            return ir.check(ir.apply("<", ir.ZERO, terms), extreme, Fault(f"this `{name}` has no terms", span))
+    item = body.position or ir.number(body.node)
+    clashes = ir.reduce("clashes", steps, item)
+    if clashes.is_global:
+        return ir.apply("==", clashes, ir.ZERO)
+    # Where it is local: no term equals any but itself.
+    twins = {step.detail: ir.index(step.detail.detail[1]) for step in steps if step.op == "loop"}
+    again = [ir.substitute(step, twins) for step in steps]
+    again = [ir.loop(twins[step.detail], *step.args) if step.op == "loop" else step for step in again]
+    pairs = ir.reduce("sum", (*steps, *again), ir.number(ir.apply("==", item, ir.substitute(item, twins))))
+    return ir.apply("==", pairs, terms)

@@ -1,0 +1,271 @@
+"""A model's statements, in order, to a `Program`."""
+
+from __future__ import annotations
+
+import posixpath
+from collections import ChainMap
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fgc.base import limits
+from fgc.base.errors import LimitError, ModelError, OptionError, Source, Span, nearest, render
+from fgc.compiler import ir
+from fgc.compiler.checker import axes, constants
+from fgc.compiler.checker.commands import command
+from fgc.compiler.checker.expressions import Expressions
+from fgc.compiler.checker.names import Declared, Macro, Resolver, Scope
+from fgc.compiler.checker.values import is_fixed
+from fgc.compiler.network import Network
+from fgc.compiler.program import Command, Factor, Program, Table, Weight
+from fgc.compiler.schema import Axis, Field, Schema, spelling
+from fgc.grammar import syntax as s
+from fgc.grammar.parse import parse, parse_expression
+
+Finder = Callable[[str], str]  # the text for a path from the model's folder, or for "<module>"; or a ModelError
+
+
+def check(source: Source, overrides: Mapping[str, Any], find: Finder) -> Program:
+    """`overrides` may also name sizes, which are left to the caller."""
+    checker = _Checker(overrides, find)
+    scope = checker.file(source, ())
+    for name in overrides:
+        if name not in checker.constants and name not in checker.sizes:
+            known = [*checker.constants, *checker.sizes]
+            raise OptionError(f"the model has no const or size `{name}`", hint=nearest(name, known))
+    used = checker.resolver.used
+    unused = [d for d in scope.maps[0].values() if isinstance(d.meaning, Weight) and d not in used]
+    for line in checker.commands:
+        if line.verb == "expect":
+            quantity(scope, checker.expressions.labels, checker.expectations[line.span])
+    return Program(
+        source,
+        Schema(checker.fields, checker.sizes, checker.group_by),
+        partial(quantity, scope, checker.expressions.labels),
+        checker.weights,
+        tuple(checker.factors),
+        tuple(checker.commands),
+        checker.domains,
+        checker.constants,
+        checker.imports,
+        tuple(checker.expressions.open_labels),
+        tuple(render(f"no factor uses the weight `{d.meaning.name}`", d.span, None) for d in unused),
+    )
+
+
+def of_network(network: Network, name: str) -> Program:
+    source, fields = Source(name, ""), {}
+    for variable, labels in zip(network.names, network.labels, strict=True):
+        if isinstance(labels, range):
+            fields[variable] = Field(variable, "var", (), Axis(str(len(labels)), count=len(labels)))
+        else:
+            fields[variable] = Field(variable, "var", (), Axis(f"the states of {variable}", labels=labels))
+
+    def over_network(expression: str) -> Factor:
+        nowhere = Span(source, 0, 0)
+        return quantity({name: Declared(found, nowhere) for name, found in fields.items()}, set(), expression)
+
+    return Program(source, Schema(fields), over_network, network=network)
+
+
+def quantity(scope: Scope, labels: set[str], expression: str | s.Node) -> Factor:
+    """An expression whose mean is wanted, as a factor with one instance. It reads weights as it reads constants."""
+    node = parse_expression(Source("<expression>", expression)) if isinstance(expression, str) else expression
+    checker = Expressions()
+    checker.linear, checker.labels = False, labels
+
+    def as_constant(part: ir.Node) -> ir.Node | None:
+        if part.op != "weight":
+            return None
+        return ir.load(ir.Node("weights", ir.REAL, (), part.detail), ir.rewrite(part.args[0], as_constant))
+
+    body = ir.real(checker.value(Resolver().resolve(node, scope)).number())
+    return Factor(None, node.span, (), ir.rewrite(body, as_constant))
+
+
+@dataclass
+class _Checker:
+    overrides: Mapping[str, Any]
+    find: Finder
+    resolver: Resolver = field(default_factory=Resolver)
+    expressions: Expressions = field(default_factory=Expressions)
+    fields: dict[str, Field] = field(default_factory=dict)
+    sizes: dict[str, str | int | None] = field(default_factory=dict)
+    group_by: str | int | None = None
+    domains: dict[str, Axis] = field(default_factory=dict)
+    constants: dict[str, Any] = field(default_factory=dict)
+    weights: dict[str, Weight] = field(default_factory=dict)
+    factors: list[Factor] = field(default_factory=list)
+    commands: list[Command] = field(default_factory=list)
+    expectations: dict[Any, s.Node] = field(default_factory=dict)
+    imports: dict[str, str] = field(default_factory=dict)
+    modules: dict[str, Scope] = field(default_factory=dict)
+
+    def file(self, source: Source, importers: tuple[str, ...]) -> ChainMap[str, Declared]:
+        """Returns the file's own names, before those that it imports. `importers` ends in the file itself."""
+        scope: ChainMap[str, Declared] = ChainMap({}, {})
+        for line in parse(source):
+            try:
+                if isinstance(line, s.Import):
+                    scope.maps[1].update(self._import(line, importers))
+                elif not isinstance(line, s.Read | s.Observe | s.Query):
+                    self._statement(line, scope)
+                elif not importers:  # the commands of an imported file are its own
+                    self.commands.append(command(self.expressions, partial(self.resolver.resolve, scope=scope), line))
+                    if isinstance(line, s.Query) and line.kind.id == "expect":
+                        self.expectations[line.span] = line.arguments[0]
+            except ModelError as error:
+                if error.span is None or (error.span.source is not source and not isinstance(line, s.Import)):
+                    inside = (
+                        error.span
+                        and f"in {error.span.source.name}, line {error.span.line}: {error.span.whole_line.strip()}"
+                    )
+                    raise ModelError(error.message, line.span, inside or error.hint) from None
+                raise
+        return scope
+
+    def _import(self, line: s.Import, importers: tuple[str, ...]) -> Scope:
+        if isinstance(line.module, s.Name):
+            key = f"<{line.module.id}>"
+        else:
+            folder = posixpath.dirname(importers[-1]) if importers else ""
+            key = posixpath.normpath(posixpath.join(folder, str(line.module.value)))
+        if key in importers:
+            raise ModelError(
+                f"`{key}` imports itself", line.span, " imports ".join([*importers[importers.index(key) :], key])
+            )
+        if len(importers) >= limits.IMPORT_DEPTH:
+            raise LimitError(f"imports are nested more than {limits.IMPORT_DEPTH} deep", line.span)
+        if key not in self.modules:
+            self.imports[key] = self.find(key)
+            self.modules[key] = self.file(Source(key, self.imports[key]), (*importers, key))
+        return self.modules[key]
+
+    def _statement(self, line: s.Node, scope: ChainMap[str, Declared]) -> None:
+        resolve = partial(self.resolver.resolve, scope=scope)
+        declared: object
+        match line:
+            case s.Factor() | s.Call():
+                for factor in map(self.expressions.factor, self.resolver.factors(line, scope)):
+                    self.factors.append(
+                        factor if factor.span.source is line.span.source else replace(factor, span=line.span)
+                    )
+                return
+            case s.GroupBy():
+                if self.group_by is not None:
+                    raise ModelError("a model has one `group by`", line.span)
+                self.group_by = _column(line.column)
+                return
+            case s.Domain():
+                self._claim(line.name, scope)
+                name = line.name.id
+                declared = self.domains[name] = (
+                    self._axis(resolve(line.axis), name) if line.axis else Axis(name, open=name)
+                )
+            case s.Size():
+                self._claim(line.name, scope)
+                self.sizes[line.name.id] = _column(line.column)
+                declared = ir.of_extent(line.name.id)
+            case s.Const():
+                self._claim(line.name, scope)
+                declared = self._const(line, resolve)
+            case s.Field():
+                self._claim(line.name, scope)
+                declared = self.fields[line.name.id] = self._field(line, resolve)
+            case s.Weight():
+                self._claim(line.name, scope)
+                declared = self.weights[line.name.id] = self._weight(line, resolve)
+            case _:
+                assert isinstance(line, s.Def)
+                self._claim(line.name, scope)
+                if len({parameter.id for parameter in line.parameters}) < len(line.parameters):
+                    raise ModelError(f"two parameters of `{line.name.id}` have one name", line.name.span)
+                declared = Macro(line, {**scope.maps[1], **scope.maps[0]})
+        scope[line.name.id] = Declared(declared, line.name.span)
+
+    def _claim(self, name: s.Name, scope: ChainMap[str, Declared]) -> None:
+        if name.id in scope.maps[0]:
+            raise ModelError(f"`{name.id}` is declared twice", name.span, f"first {scope[name.id].note}")
+        if name.id in self.fields or name.id in self.weights or name.id in self.sizes:
+            raise ModelError(f"another file of this model declares `{name.id}`", name.span, "rename one of them")
+
+    def _axis(self, node: s.Node, name: str | None = None) -> Axis:
+        axis = axes.axis(self.expressions, node, name)
+        self.expressions.labels.update(x for x in axis.labels or () if isinstance(x, str))
+        return axis
+
+    def _const(self, line: s.Const, resolve: Callable[[s.Node], s.Node]) -> ir.Node | Table:
+        name, shape = line.name.id, tuple(self._axis(resolve(axis)) for axis in line.axes)
+        for axis, written in zip(shape, line.axes, strict=True):
+            if not is_fixed(axis):
+                raise ModelError(
+                    f"the labels of `{axis.name}` are not known without data",
+                    written.span,
+                    f"declare `{name}` as `data`",
+                )
+        given = (
+            self.overrides[name] if name in self.overrides else constants.literal(self.expressions, resolve(line.value))
+        )
+        values = constants.array(name, given, shape or None, line.span)
+        self.constants[name] = values.tolist()
+        if not values.ndim:
+            return ir.const(values.item(), named=True)
+        return Table(name, shape or tuple(Axis(str(n), count=n) for n in values.shape), values)
+
+    def _field(self, line: s.Field, resolve: Callable[[s.Node], s.Node]) -> Field:
+        written = resolve(line.type)
+        kind: Any = axes.built_in(written)
+        if kind not in axes.TYPES:
+            kind = self._axis(written)
+        elif line.role == "var":
+            raise ModelError(
+                f"a variable is discrete, and cannot be `{kind}`", written.span, "give it a domain, `bool` or a range"
+            )
+        if line.role == "var" and is_fixed(kind):
+            if not kind.extent({}, {}):
+                raise ModelError("a variable needs a label", written.span)
+            if kind.extent({}, {}) > limits.STATES:
+                raise LimitError(f"a variable has at most {limits.STATES:,} labels", written.span)
+        shape = tuple(self._axis(resolve(axis)) for axis in line.axes)
+        return Field(line.name.id, "var" if line.role == "var" else "data", shape, kind, _column(line.column))
+
+    def _weight(self, line: s.Weight, resolve: Callable[[s.Node], s.Node]) -> Weight:
+        shape = tuple(None if axes.built_in(axis) == "text" else self._axis(axis) for axis in map(resolve, line.axes))
+        name = line.name.id
+        if line.symmetric and (len(shape) < 2 or shape[-1] is None or shape[-1] != shape[-2]):
+            raise ModelError("the last two axes of a symmetric weight are equal, and not `text`", line.name.span)
+
+        def numbers(node: s.Node, on: tuple[Axis, ...]) -> Any:
+            given = constants.literal(self.expressions, resolve(node))
+            values = constants.array(name, given, () if np.isscalar(given) else on, node.span)
+            if values.dtype == object:
+                raise ModelError(f"`{spelling(values.flat[0])}` is not a number", node.span)
+            return values.astype(np.float64)
+
+        weight = Weight(name, shape, line.span, line.sparse, line.symmetric)
+        lower = float(numbers(line.lower, ())) if line.lower else weight.lower
+        upper = float(numbers(line.upper, ())) if line.upper else weight.upper
+        if lower > upper or lower == np.inf or upper == -np.inf:
+            raise ModelError(f"no value of `{name}` is within its bounds", line.span)
+        if (line.sparse or weight.text_axes) and not lower <= 0 <= upper:
+            raise ModelError(f"the bounds of `{name}` must allow 0, the value of its unseen entries", line.span)
+        if not line.start:
+            return replace(weight, lower=lower, upper=upper)
+        fixed = not weight.text_axes and all(map(is_fixed, weight.label_axes))
+        start = numbers(line.start, weight.label_axes if fixed else ())
+        if not (np.isfinite(start) & (start >= lower) & (start <= upper)).all():
+            raise ModelError(f"the start value of `{name}` must be finite and within its bounds", line.start.span)
+        if line.symmetric and start.ndim and not np.array_equal(start, start.swapaxes(-1, -2)):
+            raise ModelError(f"the start value of `{name}` is not symmetric", line.start.span)
+        return replace(weight, start=start, lower=lower, upper=upper)
+
+
+def _column(column: s.Literal | None) -> str | int | None:
+    if column is None:
+        return None
+    if isinstance(column.value, float) or not column.value:
+        raise ModelError("a column is a header in quotes, or a number from 1", column.span)
+    return column.value

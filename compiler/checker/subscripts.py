@@ -1,0 +1,101 @@
+"""Reading an entry of a variable, data, a constant or a weight: subscripts become an address."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import TYPE_CHECKING
+
+from fgc.base.errors import ModelError, Span
+from fgc.compiler import ir
+from fgc.compiler.checker.names import Ref, meaning
+from fgc.compiler.checker.values import Value, label
+from fgc.compiler.ir import BOOL, INT, REAL, TEXT, Node
+from fgc.compiler.program import Table, Weight
+from fgc.compiler.schema import Axis, Field
+from fgc.grammar import syntax as s
+
+if TYPE_CHECKING:
+    from fgc.compiler.checker.expressions import Expressions
+
+_NUMBERS = ("no", "one", "two", "three", "four", "five")
+_ELEMENTS = {"int": INT, "real": REAL, "text": TEXT, "b": BOOL, "i": INT, "f": REAL, "O": TEXT}
+
+
+def read(checker: Expressions, name: Ref, indices: Sequence[s.Node], span: Span) -> Value:
+    array = name.meaning
+    _count(name, indices, span)
+    if isinstance(array, Weight):
+        return Value(_weight(checker, array, indices), span)
+    if isinstance(array, Table):
+        at = _address(
+            [checker.position(i, axis, name.id) for i, axis in zip(indices, array.axes, strict=True)], array.axes
+        )
+        if at.op == "const":
+            return Value(ir.const(array.values.item(at.detail), named=True), span)
+        return Value(ir.load(Node("table", _ELEMENTS[array.values.dtype.kind], (), array), at), span)
+    if array.type == "bag":
+        raise ModelError(f"the bag `{name.id}` can only subscript a `text` axis of a weight", span)
+    cell = _cell(checker, array, indices)
+    if array.role == "var":
+        if cell.states:
+            raise ModelError("a variable cannot subscript another variable", span, "use `sum(x[k] * (y == k) for k)`")
+        return label(array.type, Node("state", INT, (cell,), array), span)
+    if isinstance(array.type, Axis):
+        return label(array.type, ir.load(Node("data", INT, (), name.id), cell), span)
+    return Value(ir.load(Node("data", _ELEMENTS[array.type], (), name.id), cell), span)
+
+
+def _count(name: Ref, indices: Sequence[s.Node], span: Span) -> None:
+    def counted(number: int, one: str, several: str) -> str:
+        return f"{_NUMBERS[number] if number < len(_NUMBERS) else number} {one if number < 2 else several}"
+
+    wanted = len(getattr(name.meaning, "axes", ()))
+    if wanted != len(indices):
+        has, given = counted(wanted, "axis", "axes"), counted(len(indices), "subscript is", "subscripts are")
+        raise ModelError(f"`{name.id}` has {has}, but {given} given", span, name.declared and name.declared.note)
+
+
+def _cell(checker: Expressions, field: Field, indices: Sequence[s.Node]) -> Node:
+    positions = [checker.position(index, axis, field.name) for index, axis in zip(indices, field.axes, strict=True)]
+    return _address(positions, field.axes, Node("start", INT, (), field.name) if field.role == "data" else None)
+
+
+def _address(positions: list[Node], axes: Sequence[Axis], start: Node | None = None, row: Node | None = None) -> Node:
+    """C order, summed with the parts that change least first, so that they leave the inner loops as one number."""
+    parts, stride = [], ir.ONE
+    for position, axis in zip(positions[::-1], axes[::-1], strict=True):
+        parts.append(ir.apply("*", position, stride))
+        stride = ir.apply("*", ir.count(axis), stride)
+    parts += [part for part in (start, row and ir.apply("*", row, stride)) if part]
+    parts.reverse()
+    parts.sort(
+        key=lambda part: (bool(part.states), max((i.detail[0] for i in part.indices if not part.states), default=-1))
+    )
+    return reduce(partial(ir.apply, "+"), parts, ir.ZERO)
+
+
+def _weight(checker: Expressions, weight: Weight, indices: Sequence[s.Node]) -> Node:
+    positions, keys, loops, amounts = [], [], [], []
+    for index, axis in zip(indices, weight.axes, strict=True):
+        bag = index.name if isinstance(index, s.Subscript) else index
+        if axis is not None:
+            positions.append(checker.position(index, axis, weight.name))
+        elif isinstance(bag, Ref) and isinstance(meaning(bag), Field) and bag.meaning.type == "bag":
+            _count(bag, getattr(index, "indices", ()), index.span)
+            cell, item = _cell(checker, bag.meaning, getattr(index, "indices", ())), ir.index("item")
+            bounds = Node("bounds", INT, (), bag.id)
+            loops.append(ir.loop(item, ir.load(bounds, cell), ir.load(bounds, ir.apply("+", cell, ir.ONE))))
+            keys.append(ir.load(Node("items", TEXT, (), bag.id), item))
+            amounts.append(ir.load(Node("amounts", REAL, (), bag.id), item))
+        else:
+            keys.append(checker.key(index, weight))
+    # Keys are looked up before any kernel runs, so w[f(y)] is the sum over labels c of w[f(c)] * (y == c).
+    labels = {state: ir.index("label") for state in ir.slots(*keys, *loops)}
+    keys, loops, amounts = ([ir.substitute(node, labels) for node in part] for part in (keys, loops, amounts))
+    loops[:0] = [ir.loop(counter, ir.ZERO, ir.count(state.detail.type)) for state, counter in labels.items()]
+    amounts += [ir.real(ir.apply("==", state, counter)) for state, counter in labels.items()]
+    row = Node("row", INT, tuple(keys), weight.name) if keys else None
+    entry = Node("weight", REAL, (_address(positions, weight.label_axes, row=row),), weight.name)
+    term = reduce(partial(ir.apply, "*"), [*amounts, entry])
+    return ir.reduce("sum", tuple(loops), term) if loops else term

@@ -1,0 +1,1 @@
+"""From terms to the numba kernels that fill their tables."""

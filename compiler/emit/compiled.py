@@ -1,0 +1,42 @@
+"""A program's terms and their kernels: all that is worked out once, before any data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+from fgc.compiler.emit.module import Kernels, emit
+from fgc.compiler.emit.recipe import Recipe
+from fgc.compiler.program import Factor, Program
+from fgc.compiler.terms import split
+
+
+class Compiled:
+    """Given `factors`, it stands for their sum in place of the program's, and numpy fills its tables."""
+
+    def __init__(self, program: Program, factors: Iterable[Factor] | None = None) -> None:
+        self.program, self.is_model = program, factors is None
+        self.factors = program.factors if factors is None else tuple(factors)
+        terms = [term for factor in self.factors for term in split(factor)]
+        self.recipes = [Recipe(term) for term in terms if not term.is_global]
+        self.global_terms = [term for term in terms if term.is_global]
+
+    @cached_property
+    def _emitted(self) -> tuple[str, list[Kernels]]:
+        return emit(self.recipes)
+
+    @property
+    def source(self) -> str:
+        return self._emitted[0]
+
+    @property
+    def kernels(self) -> list[Kernels]:
+        """One for each recipe."""
+        return self._emitted[1]
+
+    @cached_property
+    def module(self) -> Any:
+        from fgc.base import jit
+
+        return jit.load(self.source)

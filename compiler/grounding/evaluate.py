@@ -1,0 +1,224 @@
+"""Expressions over whole arrays of instances, in numpy: all that is known before a kernel runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fgc.base import limits
+from fgc.base.arrays import Array, distinct, runs
+from fgc.base.errors import DataError, Error, LimitError, ModelError, Span
+from fgc.compiler import ir
+from fgc.compiler.batch import Batch
+from fgc.compiler.grounding.inputs import Inputs
+from fgc.compiler.ir import Node
+from fgc.compiler.schema import spelling
+
+_FOLDS = {"sum": np.add, "least": np.minimum, "greatest": np.maximum, "all": np.logical_and}
+
+
+class Frame:
+    """Instances, as columns: one for each index, "example", and "origin", the row of an earlier frame.
+
+    A column, like any value over a frame, may be one number for all rows.
+    """
+
+    def __init__(self, count: int, columns: dict[object, Any]) -> None:
+        self.count, self.columns = count, columns
+        self.known: dict[object, Any] = {}
+
+    def full(self, values: Any) -> Array:
+        return values if isinstance(values, np.ndarray) and values.ndim else np.full(self.count, values)
+
+    def take(self, rows: Array) -> Frame:
+        return Frame(len(rows), {key: of(column, rows) for key, column in self.columns.items()})
+
+    def repeat(self, times: Any, total: int) -> Frame:
+        return Frame(total, {key: c.repeat(times) if np.ndim(c) else c for key, c in self.columns.items()})
+
+    def marked(self) -> Frame:
+        """With each row as its own origin."""
+        return Frame(self.count, {**self.columns, "origin": np.arange(self.count)})
+
+    def narrowed(self, node: Node) -> tuple[Frame, Array] | None:
+        """(the rows that differ in what the node reads, each row's place among them), if they may be fewer."""
+        read = [*node.indices, "example"]
+        if self.count < 2 or all(key in read or key == "origin" for key in self.columns):
+            return None
+        rows, number = distinct([self.full(self.columns[key]) for key in read])
+        return Frame(len(rows), {key: of(self.columns[key], rows) for key in read}), number
+
+
+def of(values: Any, rows: Any) -> Any:
+    return values[rows] if isinstance(values, np.ndarray) and values.ndim else values
+
+
+class Evaluator:
+    """`span` is the factor at work, for messages."""
+
+    def __init__(self, inputs: Inputs, span: Span | None = None) -> None:
+        self.inputs, self.span = inputs, span
+
+    def examples(self) -> Frame:
+        count = self.inputs.batch.count
+        return Frame(count, {"example": 0 if count == 1 else np.arange(count, dtype=np.int32)})
+
+    def through(self, frame: Frame, steps: Sequence[Node]) -> Frame:
+        """A row for each pass through the loops and guards, in order."""
+        waiting = list(steps)
+        while waiting:
+            step = waiting.pop(0)
+            if step.op != "loop":
+                holds = self.value(step, frame)
+                frame = frame if np.all(holds) else frame.take(np.flatnonzero(frame.full(holds)))
+            else:
+                frame = self._joined(frame, step, waiting) or self._product(frame, step)
+        return frame
+
+    def _product(self, frame: Frame, loop: Node) -> Frame:
+        low, stop = (self.value(end, frame) for end in loop.args)
+        lengths = np.maximum(stop - low, 0)
+        if np.ndim(lengths):
+            result = frame.repeat(lengths, self._bounded(lengths.sum(dtype=np.float64)))
+            result.columns[loop.detail] = runs(frame.full(low), lengths)
+        else:
+            result = frame.repeat(lengths, self._bounded(float(lengths) * frame.count))
+            result.columns[loop.detail] = np.tile(np.arange(low, stop), frame.count)
+        return result
+
+    def _joined(self, frame: Frame, loop: Node, waiting: list[Node]) -> Frame | None:
+        """The loop as a sort-merge join, if a guard equates something of its index with something of earlier ones."""
+        own = {loop.detail}
+        guards = waiting[: next((at for at, step in enumerate(waiting) if step.op == "loop"), len(waiting))]
+        mixed = [guard for guard in guards if guard.indices != own]
+        equality = next(
+            (g for g in mixed if g.op == "==" and sorted(a.indices == own for a in g.args) == [False, True]), None
+        )
+        if equality is None or loop.indices or not frame.count:
+            return None
+        outer, inner = sorted(equality.args, key=lambda side: side.indices == own)
+        before = guards[: guards.index(equality)]
+        if loop.detail in outer.indices or (
+            any(g in mixed for g in before) and any(g.fallible for g in [*before, equality])
+        ):
+            return None
+        early = [guard for guard in guards if guard not in mixed and (guard in before or not guard.fallible)]
+        waiting[: len(guards)] = [guard for guard in guards if guard not in early and guard is not equality]
+        present = np.unique(frame.columns["example"])
+        right = self.through(Frame(len(present), {"example": present}), [loop, *early])
+        if not right.count:
+            return self._product(frame.take(np.zeros(0, np.int64)), loop)
+        sides = [
+            (f.full(f.columns["example"]), f.full(self.value(side, f))) for f, side in ((frame, outer), (right, inner))
+        ]
+        _, code = distinct([np.concatenate(pair) for pair in zip(*sides, strict=True)])
+        wanted, offered = code[: frame.count], code[frame.count :]
+        order = np.argsort(offered, kind="stable")
+        first, last = (np.searchsorted(offered[order], wanted, side) for side in ("left", "right"))  # type: ignore[call-overload]
+        result = frame.repeat(last - first, self._bounded((last - first).sum(dtype=np.float64)))
+        result.columns[loop.detail] = right.columns[loop.detail][order[runs(first, last - first)]]
+        return result
+
+    def _bounded(self, count: float) -> int:
+        if count > limits.INSTANCES:
+            raise LimitError(
+                f"this has {count:.3g} instances or more, and the limit is {limits.INSTANCES:,}", self.span
+            )
+        return int(count)
+
+    def value(self, node: Node, frame: Frame) -> Any:
+        if not frame.count:
+            return np.zeros(0, ir.DTYPES[node.type])
+        if node.op == "const":
+            return self.inputs.lexicon.code(node.detail) if node.type == ir.TEXT else node.detail
+        if node.op == "index":
+            return frame.columns[node]
+        if node.op in ir.FUNCTIONS:
+            arguments = [self.value(argument, frame) for argument in node.args]
+            with np.errstate(all="ignore"):
+                return ir.FUNCTIONS[node.op](*arguments)
+        if node not in frame.known:
+            frame.known[node] = self._special(node, frame)
+        return frame.known[node]
+
+    def _special(self, node: Node, frame: Frame) -> Any:
+        inputs, example = self.inputs, frame.columns["example"]
+        match node:
+            case Node("size"):
+                return of(inputs.sizes[node.detail], example)
+            case Node("count"):
+                return len(inputs.batch.domains.get(node.detail, ()))
+            case Node("start"):
+                return inputs.batch.columns[node.detail].start[example]
+            case Node("load", (array, address)):
+                return inputs.array(array)[self.value(address, frame)]
+            case Node("length", (array,)):
+                return len(inputs.array(array))
+            case Node("row", texts):
+                return inputs.rows(node.detail, [frame.full(self.value(text, frame)) for text in texts]).astype(
+                    np.int64
+                )
+            case Node("check", (condition, value)):
+                if not np.all(holds := self.value(condition, frame)):
+                    raise self.fault(node, frame, int(np.argmin(frame.full(holds))))
+                return self.value(value, frame)
+            case Node("if", (test, then, otherwise)):
+                return self.branched(
+                    test, frame, lambda f: self.value(then, f), lambda f: self.value(otherwise, f), node
+                )
+        if node.op in ir.TEXT_FUNCTIONS:
+            return inputs.lexicon.mapped(node.op, *[self.value(argument, frame) for argument in node.args])
+        if narrowed := frame.narrowed(node):
+            return of(self._reduced(node, narrowed[0]), narrowed[1])
+        return self._reduced(node, frame)
+
+    def branched(
+        self, test: Node, frame: Frame, then: Callable[[Frame], Any], otherwise: Callable[[Frame], Any], node: Node
+    ) -> Any:
+        """Each branch over just the rows that choose it."""
+        holds = self.value(test, frame)
+        if np.all(holds) or not np.any(holds):
+            return (then if np.all(holds) else otherwise)(frame)
+        result = np.empty(frame.count, ir.DTYPES[node.type])
+        for rows, branch in ((np.flatnonzero(holds), then), (np.flatnonzero(~holds), otherwise)):
+            result[rows] = branch(frame.take(rows))
+        return result
+
+    def _reduced(self, node: Node, frame: Frame) -> Array:
+        terms = self.through(frame.marked(), node.args[:-1])
+        origin, values = terms.columns["origin"], terms.full(self.value(node.args[-1], terms))
+        far = np.inf if node.type == ir.REAL else limits.INTEGER
+        result = np.full(
+            frame.count, {"sum": 0, "least": far, "greatest": -far, "all": True}[node.op], ir.DTYPES[node.type]
+        )
+        with np.errstate(all="ignore"):
+            _FOLDS[node.op].at(result, origin, values)
+        return result
+
+    def place(self, frame: Frame, row: int) -> str | None:
+        """Names an instance."""
+        batch, example, parts = self.inputs.batch, int(of(frame.columns["example"], row)), []
+        for index, column in frame.columns.items():
+            if isinstance(index, Node) and index.detail[1]:
+                _, name, axis = index.detail
+                at = int(of(column, row))
+                parts.append(
+                    f"{name} = {spelling(axis.labels_for(batch.sizes_of(example), batch.domains)[at]) if axis else at}"
+                )
+        places = [f"at {', '.join(parts)}"] * bool(parts) + [f"in {batch.place(example)}"] * (batch.count > 1)
+        return " ".join(places) or None
+
+    def fault(self, check: Node, frame: Frame, row: int) -> Error:
+        kind = DataError if check.args[0].reads_data else ModelError
+        return kind(check.detail.message, check.detail.span, self.place(frame, row))
+
+
+def evaluate_constant(node: Node) -> Any:
+    """As a Python value."""
+    if node.op == "const":
+        return node.detail
+    evaluator = Evaluator(Inputs(Batch(1, {}, {}), {}))
+    value = np.ravel(evaluator.value(node, evaluator.examples()))[0].item()
+    return evaluator.inputs.lexicon.words[value] if node.type == ir.TEXT else value

@@ -1,0 +1,226 @@
+"""A program on a batch: its graph, and the linear map from weights to `theta` with its transpose.
+
+theta = [variables' own scores | a network's tables | terms' tables | copies of the weights that the circuit reads]
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fgc.base import limits
+from fgc.base.arrays import Array
+from fgc.base.errors import DataError, LimitError, ModelError, nearest
+from fgc.base.team import Team
+from fgc.compiler.batch import Batch
+from fgc.compiler.circuit import Circuit
+from fgc.compiler.emit.compiled import Compiled
+from fgc.compiler.graph import tabular
+from fgc.compiler.grounding.evaluate import Evaluator, Frame
+from fgc.compiler.grounding.inputs import Inputs, read_only
+from fgc.compiler.grounding.layout import Layout
+from fgc.compiler.grounding.tables import Tables, Views, bad_score, graph_of, lay
+from fgc.compiler.grounding.wiring import wire
+from fgc.compiler.network import Network
+from fgc.compiler.problem import Problem
+from fgc.compiler.schema import spelling
+
+if TYPE_CHECKING:
+    from fgc.compiler.grounding.keys import Keys
+
+Weights = Mapping[str, Array]  # float64, each C-contiguous and in its stored shape
+_TILE = 1 << 16  # own scores that stay in cache while every term adds to them
+_SECONDS_PER_ENTRY = 1e-9
+
+
+class Ground:
+    """`keys` has an entry for each weight with `text` axes. With `grow` they take in the batch's, as `self.keys`.
+
+    `constants` are the weights, for an expression that reads them as constants.
+    """
+
+    def __init__(
+        self,
+        compiled: Compiled,
+        batch: Batch,
+        keys: Mapping[str, Keys],
+        *,
+        grow: bool = False,
+        constants: Weights | None = None,
+    ) -> None:
+        self.compiled, self.batch = compiled, batch
+        self.layout = Layout(compiled.program.schema, batch)
+        self.inputs = Inputs(batch, keys, constants, grow=grow)
+        self.keys = self.inputs.keys
+        self.size = self.layout.size  # of theta
+        self._check()
+        self._network = compiled.program.network if compiled.is_model else None
+        views = [self._network_views(self._network)] if self._network else []
+        self.tables: list[Tables] = []
+        cuts = np.unique(
+            np.searchsorted(
+                np.cumsum((self.layout.cells * self.layout.cards).sum(axis=0)), np.arange(0, self.size, _TILE)[1:]
+            )
+        )
+        self._tile_count = len(cuts) + 1
+        self._tiles: list[Array] = []  # for each term, where its rows are cut; only own scores are cut by example
+        for number, recipe in enumerate(compiled.recipes):
+            evaluator, frame = self._instances(number)
+            tables, factors = lay(recipe, evaluator, frame, self.layout, self.size)
+            count = len(tables.at)
+            inner = np.searchsorted(frame.full(frame.columns["example"]), cuts) if recipe.own and len(cuts) else None
+            self._tiles.append(
+                np.linspace(0, count, len(cuts) + 2).astype(int) if inner is None else np.r_[0, inner, count]
+            )
+            if compiled.is_model:
+                tables.frame = None
+            self.tables.append(tables)
+            self.size += tables.size
+            views += [factors] if factors else []
+        self.graph = graph_of(self.layout, views)
+        self._copies: dict[str, slice] = {}
+        self.circuit: Circuit | None = None
+        if compiled.global_terms:
+            circuit = wire(compiled.global_terms, self.inputs, self.layout, self._copy_of)
+            self.circuit = circuit if len(circuit.gate) else None
+        self.inputs.grow = False
+        self.shapes = {name: self._shape(name) for name in compiled.program.weights}
+
+    def _instances(self, number: int) -> tuple[Evaluator, Frame]:
+        recipe = self.compiled.recipes[number]
+        evaluator = Evaluator(self.inputs, recipe.term.factor.span)
+        return evaluator, evaluator.through(evaluator.examples(), recipe.outer)
+
+    def _check(self) -> None:
+        """What the checker had to leave until there was data."""
+        for domain, label, span in self.compiled.program.open_labels:
+            known = list(map(spelling, self.batch.domains.get(domain, ())))
+            if label not in known:
+                raise ModelError(
+                    f"`{label}` is not among the labels of `{domain}` in the data", span, nearest(label, known)
+                )
+        for factor in self.compiled.factors:
+            evaluator = Evaluator(self.inputs, factor.span)
+            every = (*factor.alike, factor.steps) if factor.alike else ()
+            if len({evaluator.through(evaluator.examples(), steps).count for steps in every}) > 1:
+                raise factor.unlike_terms()
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        weight = self.compiled.program.weights[name]
+        for size in frozenset().union(*(axis.sizes for axis in weight.label_axes)):
+            if np.ndim(self.inputs.sizes[size]):
+                raise DataError(f"`{size}` shapes the weight `{name}`, so it cannot differ between examples")
+        shape = weight.shape(self.inputs.sizes, self.batch.domains, len(self.keys.get(name, ())))
+        if np.prod(shape, dtype=float) > limits.WEIGHT_ENTRIES:
+            raise LimitError(
+                f"`{name}` would have {np.prod(shape, dtype=float):.3g} entries, and the limit is {limits.WEIGHT_ENTRIES:,}",
+                weight.span,
+            )
+        return shape
+
+    def _copy_of(self, name: str) -> int:
+        if name not in self._copies:
+            self._copies[name] = slice(self.size, self.size + int(np.prod(self._shape(name))))
+            self.size = self._copies[name].stop + 1  # an empty weight still has an address
+        return self._copies[name].start
+
+    def _network_views(self, network: Network) -> Views:
+        """One copy of the network's factors for each example, all reading the same tables."""
+        count, variables = self.batch.count, len(network.names)
+        one, _ = tabular(self.layout.cards[:variables, 0], network.start, network.scope, network.log_values[:0])
+        void = one.var == variables
+        var = self.layout.start[np.where(void, 0, one.var)].T.ravel()
+        base = self.size + network.table_start[:-1]
+        self.size += len(network.log_values)
+        arity, stride = np.diff(one.start), np.where(void, 0, one.stride)
+        return Views(
+            np.tile(arity, count), var, np.tile(stride, count), np.tile(base, count), np.ones(len(base) * count)
+        )
+
+    def fill(self, weights: Weights, team: Team, theta: Array | None = None) -> Array:
+        """theta for these weights, written into the one given. It is not searched for NaN: `problem` does that."""
+        if theta is None:
+            theta = np.zeros(self.size)
+        else:
+            theta.fill(0.0)
+        if self._network:
+            theta[self.layout.size :][: len(self._network.log_values)] = self._network.log_values
+        for name, place in self._copies.items():
+            theta[place] = weights[name].ravel()
+        if not self.compiled.is_model:
+            for tables in self.tables:
+                tables.evaluate(theta)
+            return theta
+        flat = {name: read_only(weight, np.float64) for name, weight in weights.items()}
+
+        def fill_tile(tile: int) -> None:
+            for number, cuts in enumerate(self._tiles):
+                self._run(number, "fill", int(cuts[tile]), int(cuts[tile + 1]), theta, flat)
+
+        team.map(fill_tile, range(self._tile_count), self.size * _SECONDS_PER_ENTRY)
+        return theta
+
+    def pull(self, mu: Array, gradient: Weights, team: Team) -> None:
+        """Adds to each weight's array the derivative of `mu @ theta`. Each is summed by one thread, in one order."""
+        flat = {name: array.reshape(-1) for name, array in gradient.items()}
+        terms: dict[str, list[int]] = {}
+        for number, recipe in enumerate(self.compiled.recipes):
+            if recipe.term.weight:
+                terms.setdefault(recipe.term.weight.detail, []).append(number)
+
+        def pull_weight(numbers: list[int]) -> None:
+            for number in numbers:
+                for first, last in pairwise(self._tiles[number].tolist()):
+                    self._run(number, "pull", first, last, mu, flat)
+
+        largest_first = sorted(terms.values(), key=lambda numbers: -sum(len(self.tables[n].at) for n in numbers))
+        team.map(pull_weight, largest_first, self.size * _SECONDS_PER_ENTRY)
+        for name, place in self._copies.items():
+            flat[name] += mu[place]
+
+    def _run(self, number: int, direction: str, first: int, last: int, table: Array, flat: Weights) -> None:
+        if first == last:
+            return
+        tables, kernels = self.tables[number], self.compiled.kernels[number]
+        weight = [flat[tables.recipe.term.weight.detail]] if tables.recipe.term.weight else []
+        function = getattr(self.compiled.module, getattr(kernels, direction))
+        check, row = function(first, last, tables.at, table, *weight, *tables.inputs)
+        if check >= 0:
+            fault = kernels.checks[check].detail
+            raise ModelError(fault.message, fault.span, self._place(number, row) or "in some state of the variables")
+
+    def _place(self, number: int, row: int) -> str | None:
+        evaluator, frame = self._instances(number)
+        tables, _ = lay(self.compiled.recipes[number], evaluator, frame, self.layout, 0)
+        return tables.frame and evaluator.place(tables.frame, row)
+
+    def problem(self, weights: Weights, team: Team) -> Problem:
+        """Without the batch's evidence."""
+        theta = self.fill(weights, team)
+        if not theta.max(initial=0.0) < np.inf:
+            raise self._culprit(weights)
+        return Problem(self.graph, theta, self.circuit)
+
+    def _culprit(self, weights: Weights) -> ModelError:
+        flat = {name: read_only(weight, np.float64) for name, weight in weights.items()}
+        for number, tables in enumerate(self.tables):
+            theta = np.zeros(self.size)
+            if self.compiled.is_model:
+                self._run(number, "fill", 0, len(tables.at), theta, flat)
+            else:
+                tables.evaluate(theta)
+            if len(bad := np.flatnonzero(~(theta < np.inf))):
+                row = int(np.where(tables.at <= bad[0], tables.at, -1).argmax())
+                return bad_score(tables.recipe.term.factor, self._place(number, row))
+        return ModelError("the scores add up to more than a real number can hold")
+
+
+def clamped(problem: Problem, states: Array, ruled_out: Array) -> Problem:
+    """With the evidence that `Layout.observed` gives."""
+    if len(ruled_out):
+        problem = Problem(problem.graph, problem.theta.copy(), problem.circuit)
+        problem.theta[ruled_out] = -np.inf
+    return problem.condition(states)

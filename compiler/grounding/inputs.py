@@ -1,0 +1,105 @@
+"""What expressions read: a batch's sizes and columns, the weights' keys, and the arrays that nodes name."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fgc.base.arrays import Array, distinct
+from fgc.compiler import ir
+from fgc.compiler.batch import Batch
+from fgc.compiler.ir import Node
+from fgc.compiler.schema import spelling
+
+if TYPE_CHECKING:
+    from fgc.compiler.grounding.keys import Keys
+
+
+class Lexicon:
+    """Numbers texts. It starts as a batch's words, and takes in labels and the results of text functions."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self.words = list(words)
+
+    @cached_property
+    def _codes(self) -> dict[str, int]:
+        return dict(zip(self.words, range(len(self.words)), strict=True))
+
+    def code(self, word: str) -> int:
+        code = self._codes.setdefault(word, len(self.words))
+        if code == len(self.words):
+            self.words.append(word)
+        return code
+
+    def codes(self, words: Sequence[str]) -> Array:
+        return np.array([self.code(word) for word in words], np.int64)
+
+    def mapped(self, function: str, texts: Any, *lengths: Any) -> Array:
+        """A text function, called once for each distinct set of arguments."""
+        columns = [column.ravel() for column in np.broadcast_arrays(texts, *lengths)]
+        rows, number = distinct(columns)
+        call, arguments = ir.TEXT_FUNCTIONS[function], zip(*(column[rows].tolist() for column in columns), strict=True)
+        results = self.codes([call(self.words[text], *rest) for text, *rest in arguments])
+        return results[number].reshape(np.broadcast(texts, *lengths).shape)
+
+
+class Inputs:
+    """With `grow`, a key that a weight lacks is added to it."""
+
+    def __init__(
+        self, batch: Batch, keys: Mapping[str, Keys], weights: Mapping[str, Array] | None = None, *, grow: bool = False
+    ) -> None:
+        self.batch, self.keys, self.weights, self.grow = batch, dict(keys), weights or {}, grow
+        self.lexicon = Lexicon(batch.words)
+        # A size that all examples share is one number, and stays one through arithmetic.
+        self.sizes = {
+            n: int(size[0]) if len(size) and (size == size[0]).all() else size for n, size in batch.sizes.items()
+        }
+        self._arrays: dict[Node, Array] = {}
+
+    def rows(self, weight: str, texts: list[Array]) -> Array:
+        if self.grow:
+            self.keys[weight], rows = self.keys[weight].grown(self.lexicon.words, texts)
+            return rows
+        return self.keys[weight].rows(self.lexicon.words, texts)
+
+    def array(self, node: Node) -> Array:
+        """Flat and read-only."""
+        if node not in self._arrays:
+            self._arrays[node] = read_only(self._made(node), ir.DTYPES[node.type])
+        return self._arrays[node]
+
+    def _made(self, node: Node) -> Any:
+        match node.op:
+            case "data":
+                return self.batch.columns[node.detail].values
+            case "bounds" | "items" | "amounts":
+                column = self.batch.columns[node.detail]
+                if column.item_start is None:
+                    return np.zeros(len(column.values) + 1)
+                return {"bounds": column.item_start, "items": column.items, "amounts": column.amounts}[node.op]
+            case "weights":
+                return self.weights[node.detail]
+            case "table":
+                values = node.detail.values
+                return self.lexicon.codes(values.ravel()) if node.type == ir.TEXT else values
+            case "labels":
+                return node.detail.labels
+            case "spellings":
+                return self.lexicon.codes(list(map(spelling, node.detail.labels_for({}, self.batch.domains))))
+            case "positions":
+                codes = self.array(Node("spellings", ir.TEXT, (), node.detail))
+                positions = np.full(codes.max(initial=0) + 2, -1)
+                positions[codes] = np.arange(len(codes))
+                return positions
+        return self.lexicon.mapped(node.op, self.array(node.args[0]), *(length.detail for length in node.args[1:]))
+
+
+def read_only(values: Any, dtype: Any) -> Array:
+    """Flat and contiguous. numba compiles again for an array that differs from the last in being writable."""
+    view = np.ascontiguousarray(values, dtype).reshape(-1)
+    view.flags.writeable = False
+    return view

@@ -1,0 +1,113 @@
+"""Factors as their author wrote them, instance by instance: what each reads, and what it scores."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from fgc.base.arrays import Array, distinct
+from fgc.base.errors import OptionError
+from fgc.compiler import ir
+from fgc.compiler.emit.recipe import Recipe
+from fgc.compiler.grounding.evaluate import Evaluator, Frame
+from fgc.compiler.grounding.ground import Ground, Weights
+from fgc.compiler.grounding.tables import Views, bad_score, lay
+from fgc.compiler.ir import Node
+from fgc.compiler.program import Factor
+from fgc.compiler.schema import Label
+from fgc.compiler.terms import Term
+
+
+class _Assigned(Evaluator):
+    """With a state for every variable, and the weights."""
+
+    def __init__(self, ground: Ground, weights: Weights, states: Array) -> None:
+        super().__init__(ground.inputs)
+        self._layout, self._weights, self._states = ground.layout, weights, states
+
+    def _special(self, node: Node, frame: Frame) -> Any:
+        match node:
+            case Node("state", (cell,)):
+                return self._states[
+                    self._layout.variables(node.detail.name, frame.columns["example"], self.value(cell, frame))
+                ]
+            case Node("weight", (address,)):
+                return self._weights[node.detail].ravel()[self.value(address, frame)]
+            case Node("clashes", (*steps, body)):
+                terms = self.through(frame.marked(), steps)
+                origin = terms.columns["origin"]
+                firsts, _ = distinct([origin, terms.full(self.value(body, terms))])
+                return np.bincount(np.delete(origin, firsts), minlength=frame.count)
+        return super()._special(node, frame)
+
+
+def score(ground: Ground, factor: Factor, weights: Weights, states: Array) -> float:
+    """The sum over the factor's instances."""
+    evaluator = _Assigned(ground, weights, states)
+    frame = evaluator.through(evaluator.examples(), factor.steps)
+    values = frame.full(evaluator.value(factor.body, frame))
+    if factor.hard:
+        return 0.0 if values.all() else -np.inf
+    if not (values < np.inf).all():
+        raise bad_score(factor, evaluator.place(frame, int((values < np.inf).argmin())))
+    return float(values.sum())
+
+
+def reads(ground: Ground, term: Term, steps: tuple[Node, ...]) -> tuple[int, Array, Array]:
+    """(the number of instances, an instance, a variable that it reads), the last two as columns."""
+    evaluator = Evaluator(ground.inputs, term.factor.span)
+
+    def pairs(node: Node, frame: Frame) -> Iterator[tuple[Array, Array]]:
+        match node:
+            case _ if not (node.states and frame.count):
+                pass
+            case Node("state", (cell,)):
+                found = ground.layout.variables(
+                    node.detail.name, frame.columns["example"], evaluator.value(cell, frame)
+                )
+                yield frame.columns["origin"], frame.full(found)
+            case Node("if", (test, then, otherwise)) if test.is_static and test.indices <= frame.columns.keys():
+                yield from pairs(then, evaluator.through(frame, [test]))
+                yield from pairs(otherwise, evaluator.through(frame, [ir.apply("not", test)]))
+            case _ if node.op in ir.REDUCTIONS:
+                yield from pairs(node.args[-1], evaluator.through(frame, node.args[:-1]))
+            case _:
+                for argument in node.args:
+                    yield from pairs(argument, frame)
+
+    instances = evaluator.through(evaluator.examples(), steps).marked()
+    columns = np.concatenate(
+        [np.zeros((2, 0), np.int64), *(pair for part in term.parts for pair in pairs(part, instances))], axis=1
+    )
+    return instances.count, columns[0], columns[1]
+
+
+def own_tables(ground: Ground, factor: Factor) -> tuple[Views, dict[str, Sequence[Label]]]:
+    """For one example: the factor's instances with a table each, from `ground.size` on, and their axes' labels.
+
+    There is an axis for each index (or one for all, if the instances are no full grid), then one for each variable in
+    the order in which the factor reads them.
+    """
+    if factor.body.is_global:
+        raise OptionError(
+            f"`{factor.title}` is a global factor, and has no table", hint="ask for `expect` of what it counts"
+        )
+    evaluator = Evaluator(ground.inputs, factor.span)
+    whole = evaluator.examples()
+    frame = evaluator.through(whole, factor.steps)
+    indices = [step.detail for step in factor.steps if step.op == "loop"]
+    recipe = Recipe(Term(factor, (), ir.real(factor.body)), indices, as_is=True)
+    _, views = lay(recipe, evaluator, frame, ground.layout, ground.size, share=False)
+    assert views is not None
+    sizes, domains, axes = ground.batch.sizes_of(0), ground.batch.domains, dict[str, Sequence[Label]]()
+    if all(step.op == "loop" and not step.indices for step in factor.steps):
+        for step in factor.steps:
+            (_, name, axis), values = step.detail.detail, evaluator.through(whole, [step]).columns[step.detail].tolist()
+            axes[name] = [axis.labels_for(sizes, domains)[at] for at in values] if axis else values
+    else:
+        axes["instance"] = range(frame.count)
+    for number, slot in enumerate(recipe.slots, 1):
+        axes[f"{slot.detail.name} ({number})"] = slot.detail.type.labels_for(sizes, domains)
+    return views, axes

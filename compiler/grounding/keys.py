@@ -1,0 +1,106 @@
+"""The keys of a weight with `text` axes, and the hash table that finds their rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import repeat
+
+import numpy as np
+
+from fgc.base.arrays import Array
+from fgc.base.jit import kernel
+
+
+@dataclass(frozen=True, eq=False)
+class Keys:
+    """Row r + 1 of the weight belongs to the key `words[codes[r, 0]], words[codes[r, 1]], ...`."""
+
+    words: tuple[str, ...]
+    codes: Array  # int32 [keys, text axes]
+
+    @staticmethod
+    def empty(axes: int) -> Keys:
+        return Keys((), np.zeros((0, axes), np.int32))
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Keys, (self.words, self.codes)
+
+    def texts(self) -> list[tuple[str, ...]]:
+        return list(zip(*([self.words[code] for code in column] for column in self.codes.T.tolist()), strict=True))
+
+    def rows(self, words: Sequence[str], columns: Iterable[Array]) -> Array:
+        """For the keys whose parts are `words[column]`; 0 for one that is not here."""
+        own = np.fromiter(map(self._code.get, words, repeat(-1)), np.int32, len(words))
+        asked = np.stack([own[column] for column in columns])
+        rows = np.empty(asked.shape[1], np.int32)
+        _probe(*self._table, len(self), asked, 0, rows, False)
+        return rows
+
+    def grown(self, words: Sequence[str], columns: Iterable[Array]) -> tuple[Keys, Array]:
+        """(these keys and then the new ones among those, their rows)."""
+        columns, code, used = list(columns), dict(self._code), np.zeros(len(words), bool)
+        for column in columns:
+            used[column] = True
+        own = np.full(len(words), -1, np.int32)
+        own[used] = [code.setdefault(words[word], len(code)) for word in np.flatnonzero(used).tolist()]
+        asked = np.stack([own[column] for column in columns])
+        rows, codes, done = np.empty(asked.shape[1], np.int32), self.codes, 0
+        while done < len(rows):
+            slots, room = _hashed(codes, 4 * len(codes) + 4096)
+            done, count = _probe(slots, room, len(codes), asked, done, rows, True)
+            codes = room[:count].copy()
+        return Keys(tuple(code), codes), rows
+
+    def take(self, rows: Array) -> Keys:
+        """With only the keys of those rows."""
+        used, codes = np.unique(self.codes[rows - 1], return_inverse=True)
+        return Keys(
+            tuple(self.words[word] for word in used.tolist()), codes.astype(np.int32).reshape(-1, self.codes.shape[1])
+        )
+
+    @cached_property
+    def _code(self) -> dict[str, int]:
+        return dict(zip(self.words, range(len(self.words)), strict=True))
+
+    @cached_property
+    def _table(self) -> tuple[Array, Array]:
+        return _hashed(self.codes, len(self))
+
+
+def _hashed(codes: Array, capacity: int) -> tuple[Array, Array]:
+    """(slots, the codes with room for `capacity`). At most half of the slots are ever taken."""
+    slots, room = np.zeros(2 << capacity.bit_length(), np.int32), np.empty((capacity, codes.shape[1]), np.int32)
+    _probe(slots, room, 0, np.array(codes.T, order="C"), 0, np.empty(len(codes), np.int32), True)
+    return slots, room
+
+
+@kernel
+def _probe(slots: Array, codes: Array, count: int, asked: Array, first: int, rows: Array, add: bool) -> tuple[int, int]:
+    """Linear probing; a slot holds a row. Returns (the first key not done, for want of room; the number of keys)."""
+    axes, mask = len(asked), len(slots) - 1
+    for k in range(first, len(rows)):
+        mixed = 0
+        for axis in range(axes):
+            mixed = (mixed + asked[axis, k]) * 0x2545F4914F6CDD1D
+        slot = (mixed >> 32) & mask
+        while slots[slot]:
+            same = True
+            for axis in range(axes):
+                same &= codes[slots[slot] - 1, axis] == asked[axis, k]
+            if same:
+                break
+            slot = (slot + 1) & mask
+        if add and not slots[slot]:
+            if count == len(codes):
+                return k, count
+            for axis in range(axes):
+                codes[count, axis] = asked[axis, k]
+            count += 1
+            slots[slot] = count
+        rows[k] = slots[slot]
+    return len(rows), count

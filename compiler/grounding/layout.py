@@ -1,0 +1,84 @@
+"""The numbering of a batch's variables: by declaration, then by example, then in C order."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fgc.base import limits
+from fgc.base.arrays import Array, offsets, runs
+from fgc.base.errors import DataError, LimitError
+from fgc.compiler.batch import AMONG, Batch
+from fgc.compiler.schema import Axis, Schema
+
+
+class Layout:
+    """An example with no variable is given a one-state variable, after all others, to carry its constant terms."""
+
+    def __init__(self, schema: Schema, batch: Batch) -> None:
+        self.batch = batch
+        self.fields = {name: field for name, field in schema.fields.items() if field.role == "var"}
+        self._number = dict(zip(self.fields, range(len(self.fields)), strict=True))
+        cells, card = np.ones((2, len(self.fields) + 1, batch.count))
+        for row, field in enumerate(self.fields.values()):
+            assert isinstance(field.type, Axis)
+            card[row] = field.type.extent(batch.sizes, batch.domains)
+            for axis in field.axes:
+                cells[row] *= axis.extent(batch.sizes, batch.domains)
+        cells[-1] = ~cells[:-1].any(axis=0)
+        self._refuse_extremes(cells, card)
+        self.cells, self.cards = cells.astype(np.int64), card.astype(np.int32)  # [fields + 1, examples]
+        self.start = offsets(self.cells.ravel())[:-1].reshape(cells.shape)
+        self.card = self.cards.ravel().repeat(self.cells.ravel())
+        self.example = np.tile(np.arange(batch.count, dtype=np.int32), len(cells)).repeat(self.cells.ravel())
+        first = offsets(self.card)
+        self.first, self.size = first[:-1], int(first[-1])
+
+    def _refuse_extremes(self, cells: Array, card: Array) -> None:
+        if cells.sum() > limits.INSTANCES:
+            raise LimitError(f"this would be {cells.sum():.3g} variables, and the limit is {limits.INSTANCES:,}")
+        if (cells * card).sum() > limits.TABLE_ENTRIES or card[cells > 0].max(initial=0) > limits.STATES:
+            raise LimitError(
+                f"the variables have {(cells * card).sum():.3g} states; the limit is {limits.STATES:,} each and {limits.TABLE_ENTRIES:,} in all"
+            )
+        for row, example in np.argwhere((cells > 0) & (card == 0))[:1]:
+            field = list(self.fields.values())[row]
+            assert isinstance(field.type, Axis)
+            hint = "an open domain gets its labels from `fit`" if field.type.open else f"in {self.batch.place(example)}"
+            raise DataError(f"`{field.name}` has no label to take: `{field.type.name}` is empty", hint=hint)
+
+    def variables(self, name: str, example: Any = 0, cell: Any = 0) -> Any:
+        return self.start[self._number[name]][example] + cell
+
+    def span(self, name: str) -> slice:
+        """Its variables, in all examples."""
+        row = self._number[name]
+        return slice(int(self.start[row, 0]), int(self.start[row + 1, 0])) if self.batch.count else slice(0, 0)
+
+    def shape(self, name: str, example: int = 0) -> tuple[int, ...]:
+        sizes = self.batch.sizes_of(example)
+        return tuple(int(axis.extent(sizes, self.batch.domains)) for axis in self.fields[name].axes)
+
+    @cached_property
+    def anchor(self) -> Array:
+        """[examples]: a variable of each."""
+        return np.take_along_axis(self.start, (self.cells > 0).argmax(axis=0)[None], axis=0)[0]
+
+    def observed(self, batch: Batch | None = None) -> tuple[Array, Array]:
+        """(each variable's state, negative where it is not known; the own scores that sets of labels rule out).
+
+        `batch` may be other examples of the same sizes.
+        """
+        states, ruled_out = np.where(self.card == 1, 0, -1), [np.zeros(0, np.int64)]
+        for name, column in (batch or self.batch).columns.items():
+            if name not in self.fields:
+                continue
+            span = self.span(name)
+            np.copyto(states[span], column.values, where=column.values >= 0)
+            if column.item_start is not None and column.items is not None:
+                among, first = column.values == AMONG, self.first[span]
+                allowed = first.repeat(np.diff(column.item_start)) + column.items
+                ruled_out.append(np.setdiff1d(runs(first[among], self.card[span][among]), allowed))
+        return states, np.concatenate(ruled_out)

@@ -1,0 +1,150 @@
+"""One local term on the ground: its instances' variables, and the tables that they share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from fgc.base import limits
+from fgc.base.arrays import Array, distinct, offsets
+from fgc.base.errors import LimitError, ModelError
+from fgc.compiler import ir
+from fgc.compiler.emit.recipe import Recipe
+from fgc.compiler.graph import Graph
+from fgc.compiler.grounding.evaluate import Evaluator, Frame, of
+from fgc.compiler.grounding.inputs import read_only
+from fgc.compiler.grounding.layout import Layout
+from fgc.compiler.program import Factor
+
+
+@dataclass(frozen=True)
+class Views:
+    """Factors, as the arrays of a `Graph`."""
+
+    arity: Array
+    var: Array
+    stride: Array
+    base: Array
+    scale: Array
+
+
+def graph_of(layout: Layout, views: Sequence[Views]) -> Graph:
+    def joined(name: str, dtype: Any) -> Array:
+        return np.concatenate([np.zeros(0, dtype), *(getattr(part, name) for part in views)], dtype=dtype)
+
+    factors = (
+        joined("var", np.int32),
+        joined("stride", np.int64),
+        joined("base", np.int64),
+        joined("scale", np.float64),
+    )
+    start = offsets(joined("arity", np.int32))
+    graph = Graph(layout.card, layout.first, start, *factors, layout.example, layout.batch.count)
+    return graph.trimmed() if layout.card.min(initial=2) == 1 else graph
+
+
+def bad_score(factor: Factor, place: str | None = None) -> ModelError:
+    name = f"the factor `{factor.name}`" if factor.name else "this factor"
+    hint = "to forbid a state, write `require`: -inf times 0 is NaN"
+    return ModelError(f"{name} gives a score of NaN or +inf{f' {place}' if place else ''}", factor.span, hint)
+
+
+def lay(
+    recipe: Recipe, evaluator: Evaluator, frame: Frame, layout: Layout, offset: int, *, share: bool = True
+) -> tuple[Tables, Views | None]:
+    """New tables start at `offset`. A term that adds to variables' own scores makes no factors."""
+    values = {n: evaluator.value(node, frame) for n, node in enumerate(recipe.inputs) if n not in recipe.arrays}
+    variables = []
+    for slot, cell in zip(recipe.slots, recipe.cells, strict=True):
+        cells = evaluator.value(cell, frame)
+        found = layout.variables(slot.detail.name, frame.columns["example"], cells)
+        variables.append(found if cell == slot.args[0] else np.where(cells < 0, -1, found))
+    if recipe.own:
+        return Tables(recipe, evaluator, frame, frame.full(layout.first[variables[0]]), values, 0), None
+    varying = [value for value in values.values() if np.ndim(value)]
+    number: Any = 0
+    if not share:
+        rows = number = np.arange(frame.count)
+    elif varying:
+        rows, number = distinct(varying)
+    else:
+        rows = np.arange(min(frame.count, 1))
+    firsts = frame.take(rows)
+    strides, entries = [], np.ones(len(rows))
+    for slot in reversed(recipe.slots):
+        strides.insert(0, entries)
+        entries = entries * evaluator.value(ir.count(slot.detail.type), firsts)
+    if offset + entries.sum() > limits.TABLE_ENTRIES:
+        message = (
+            f"this factor's tables would have {entries.sum():.3g} entries, and the limit is {limits.TABLE_ENTRIES:,}"
+        )
+        raise LimitError(message, evaluator.span, "a reduction, such as `count(... for i)`, is never tabulated")
+    at = offset + offsets(entries.astype(np.int64))
+    scale = frame.full(evaluator.value(recipe.scale, frame) if recipe.scale else 1.0)
+    if recipe.scale and not np.isfinite(scale).all():
+        raise bad_score(recipe.term.factor, evaluator.place(frame, int(np.isfinite(scale).argmin())))
+    tables = Tables(
+        recipe, evaluator, firsts, at[:-1], {n: of(v, rows) for n, v in values.items()}, int(at[-1]) - offset
+    )
+    strides = [stride[number].astype(np.int64) if len(rows) else 0 for stride in strides]
+    return tables, Views(*_scopes(recipe, frame, variables, strides, layout), frame.full(at[number]), scale)
+
+
+def _scopes(
+    recipe: Recipe, frame: Frame, variables: list[Any], strides: list[Any], layout: Layout
+) -> tuple[Array, Array, Array]:
+    """(arity, var, stride), with two slots that are one variable made one, and with a slot in every factor."""
+    shape = (frame.count, max(len(variables), 1))
+    var, stride = np.full(shape, -1, np.int32), np.zeros(shape, np.int64)
+    for slot, (variable, step) in enumerate(zip(variables, strides, strict=True)):
+        var[:, slot], stride[:, slot] = variable, step
+    for a, b in combinations(range(len(variables)), 2):
+        if recipe.slots[a].detail is recipe.slots[b].detail and (same := var[:, a] == var[:, b]).any():
+            stride[same, a] += stride[same, b]
+            var[same, b] = -1
+    if var.min(initial=0) >= 0:
+        return np.full(frame.count, shape[1], np.int32), var.ravel(), stride.ravel()
+    constant = (var < 0).all(axis=1)
+    var[constant, 0], stride[constant, 0] = layout.anchor[of(frame.columns["example"], constant)], 0
+    return (var >= 0).sum(axis=1), var[var >= 0], stride[var >= 0]
+
+
+class Tables:
+    """The arguments of a term's kernels. Row k is a table at `at[k]`; rows are in the order of their examples."""
+
+    def __init__(
+        self, recipe: Recipe, evaluator: Evaluator, frame: Frame, at: Array, values: dict[int, Any], size: int
+    ):
+        self.recipe, self.size = recipe, size  # size: the entries that it adds to theta
+        self.at = read_only(at, np.int32)
+        self.inputs = tuple(
+            evaluator.inputs.array(node) if n in recipe.arrays else read_only(values[n], _dtype(node))
+            for n, node in enumerate(recipe.inputs)
+        )
+        self.frame: Frame | None = frame  # a kernel needs none of it, and the ground lets it go
+        self.evaluator = evaluator
+
+    def evaluate(self, theta: Array) -> None:
+        """What `fill` does, in numpy, for a term with no weight: it compiles nothing."""
+        recipe, evaluator, frame = self.recipe, self.evaluator, self.frame
+        assert frame is not None
+        states = {slot: ir.index("") for slot in recipe.slots}
+        loops, entry = [], ir.ZERO
+        for slot, counter in states.items():
+            loops.append(ir.loop(counter, ir.ZERO, ir.count(slot.detail.type)))
+            entry = ir.apply("+", ir.apply("*", entry, loops[-1].args[1]), counter)
+        entries = evaluator.through(
+            frame.marked(), [*recipe.inner_steps, *loops, ir.substitute(recipe.term.condition, states)]
+        )
+        values = evaluator.value(ir.substitute(recipe.unscaled, states), entries)
+        with np.errstate(all="ignore"):
+            np.add.at(theta, self.at[entries.columns["origin"]] + evaluator.value(entry, entries), values)
+
+
+def _dtype(node: ir.Node) -> Any:
+    """Addresses in weights, of which a corpus has millions, take half the room."""
+    return np.int32 if node.type == ir.INT and any(part.op == "row" for part in node.walk()) else ir.DTYPES[node.type]

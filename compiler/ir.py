@@ -1,0 +1,278 @@
+"""Typed expressions, with every subscript turned into an address. Equal expressions are equal nodes.
+
+| op | args | detail | is |
+| --- | --- | --- | --- |
+| const | | the value | |
+| size, count | | a name | a size; the number of labels of an open domain |
+| index | | (serial, name, axis) | a loop's present value |
+| start | | a name | where this example's cells of that data begin |
+| state | cell | the `Field` | the position of a variable's label on its axis |
+| weight | address | a name | |
+| row | texts | a name | the row of that weight for those keys; 0 if it has none |
+| load, length | array, address | | |
+| check | condition, value | a `Fault` | the value; a fault unless the condition holds |
+| if | condition, a, b | | also `and`, `or` and `implies`: only the chosen branch is evaluated |
+| loop | low, stop | an index | a step: the index runs over low..stop-1. Any other step is a guard |
+| sum, least, greatest, all, clashes | steps, body | | a reduction; `clashes` counts the terms that repeat another |
+
+The rest are the operators in `FUNCTIONS` and `TEXT_FUNCTIONS`, and the arrays: `data`, a bag's `bounds`, `items` and
+`amounts`, a constant `table`, the `weights` of a name, an axis's `labels` or `spellings`, and `positions`, which leads
+from a text to its place on an axis. A text is an integer code into the lexicon of one grounding.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+from fgc.base import limits
+from fgc.base.errors import Span
+from fgc.compiler.schema import Arithmetic, Axis, Extent
+
+
+class Type(Enum):
+    BOOL = "a truth value"
+    INT = "an integer"
+    REAL = "a real number"
+    TEXT = "a label or text"
+
+
+BOOL, INT, REAL, TEXT = Type
+DTYPES = {BOOL: np.bool_, INT: np.int64, REAL: np.float64, TEXT: np.int64}
+REDUCTIONS = ("sum", "least", "greatest", "all", "clashes")
+COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
+FUNCTIONS: Mapping[str, Callable[..., Any]] = {
+    "+": np.add,
+    "-": np.subtract,
+    "*": np.multiply,
+    "/": np.true_divide,
+    "//": np.floor_divide,
+    "%": np.mod,
+    "**": np.power,
+    "==": np.equal,
+    "!=": np.not_equal,
+    "<": np.less,
+    "<=": np.less_equal,
+    ">": np.greater,
+    ">=": np.greater_equal,
+    "not": np.logical_not,
+    "neg": np.negative,
+    "abs": np.abs,
+    "min": np.minimum,
+    "max": np.maximum,
+    "exp": np.exp,
+    "log": np.log,
+    "sqrt": np.sqrt,
+    "int": np.int64,
+    "real": np.float64,
+}
+
+
+def _shape(text: str) -> str:
+    marks = ("X" if c.isupper() else "x" if c.islower() else "d" if c.isdigit() else c for c in text)
+    return re.sub(r"(.)\1+", r"\1", "".join(marks), flags=re.S)
+
+
+TEXT_FUNCTIONS: Mapping[str, Callable[..., str]] = {
+    "lower": str.lower,
+    "shape": _shape,
+    "prefix": lambda text, k: text[:k],
+    "suffix": lambda text, k: text[-k:] if k else "",
+    "drop": lambda text, k: text[k:],
+}
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What to tell the user when a check fails."""
+
+    message: str
+    span: Span = field(compare=False)
+    hint: str | None = field(default=None, compare=False)
+
+
+class Node:
+    """Immutable. What analyses ask about a whole subtree is gathered as it is built."""
+
+    __match_args__ = ("op", "args")
+
+    def __init__(self, op: str, type: Type, args: tuple[Node, ...] = (), detail: Any = None, *, named: bool = False):
+        self.op, self.type, self.args, self.detail = op, type, args, detail
+        self.named = named  # a const that a caller may override, so that it is no literal in emitted code
+        self._key = (op, type, args, detail)
+        self._hash = hash(self._key)
+        self.indices: frozenset[Node] = frozenset([self] if op == "index" else ()).union(*(a.indices for a in args))
+        self.states: frozenset[Node] = frozenset([self] if op == "state" else ()).union(*(a.states for a in args))
+        self.weighted: bool = op == "weight" or any(a.weighted for a in args)
+        self.fallible: bool = op == "check" or any(a.fallible for a in args)
+        self.by_example: bool = op in ("size", "start", "state") or any(a.by_example for a in args)
+        self.reads_data: bool = op in ("data", "bounds") or any(a.reads_data for a in args)
+        self.is_global: bool = any(a.is_global for a in args)  # it holds a reduction over different variables
+        if op in REDUCTIONS:
+            bound = {step.detail for step in args if step.op == "loop"}
+            self.indices -= bound
+            self.is_global = self.is_global or any(state.indices & bound for state in self.states)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Node) and self._hash == other._hash and self._key == other._key)
+
+    def __repr__(self) -> str:
+        parts = [getattr(self.detail, "name", self.detail)] if self.detail is not None else []
+        return f"{self.op}({', '.join(map(repr, [*parts, *self.args]))})"
+
+    @property
+    def is_static(self) -> bool:
+        return not (self.states or self.weighted)
+
+    def having(self, *args: Node) -> Node:
+        return Node(self.op, self.type, args, self.detail, named=self.named)
+
+    def walk(self) -> Iterator[Node]:
+        """Each node before its arguments, from left to right."""
+        waiting = [self]
+        while waiting:
+            yield (node := waiting.pop())
+            waiting += reversed(node.args)
+
+
+def const(value: bool | int | float | str, *, named: bool = False) -> Node:
+    kind = (
+        BOOL if isinstance(value, bool) else INT if isinstance(value, int) else TEXT if isinstance(value, str) else REAL
+    )
+    return Node("const", kind, (), value, named=named)
+
+
+TRUE, FALSE, ZERO, ONE = const(True), const(False), const(0), const(1)
+_serials = itertools.count()
+
+
+def index(name: str, axis: Axis | None = None) -> Node:
+    """With an axis, its value is a position there."""
+    return Node("index", INT, (), (next(_serials), name, axis))
+
+
+def loop(counter: Node, low: Node, stop: Node) -> Node:
+    return Node("loop", INT, (low, stop), counter)
+
+
+def apply(op: str, *args: Node) -> Node:
+    """An operator on arguments of one type, folded where it can be. Integers past the limit raise OverflowError."""
+    kind = BOOL if op in COMPARISONS else INT if op == "int" else REAL if op == "real" else args[0].type
+    if all(a.op == "const" for a in args):
+        return const(_fold(op, kind, [a.detail for a in args]), named=any(a.named for a in args))
+    plain = [a.detail if a.op == "const" and not a.named else None for a in args]
+    if (
+        (op in ("+", "-") and plain[1] == 0)
+        or (op == "*" and plain[1] == 1)
+        or (op in ("int", "real") and args[0].type == kind)
+    ):
+        return args[0]
+    if (op == "+" and plain[0] == 0) or (op == "*" and plain[0] == 1):
+        return args[1]
+    if op == args[0].op and op in ("not", "neg"):
+        return args[0].args[0]
+    return Node(op, kind, args)
+
+
+def _fold(op: str, kind: Type, values: list[Any]) -> Any:
+    if isinstance(values[0], str):
+        return (values[0] == values[1]) == (op == "==")
+    with np.errstate(all="ignore"):
+        if kind == INT and op in ("+", "-", "*", "**") and abs(FUNCTIONS[op](*map(float, values))) > limits.INTEGER:
+            raise OverflowError
+        return FUNCTIONS[op](*values).item()
+
+
+def choose(condition: Node, then: Node, otherwise: Node) -> Node:
+    if condition.op == "const":
+        return then if condition.detail else otherwise
+    if (then, otherwise) == (TRUE, FALSE):
+        return condition
+    return Node("if", then.type, (condition, then, otherwise))
+
+
+def both(first: Node, second: Node) -> Node:
+    return choose(first, second, FALSE)
+
+
+def either(first: Node, second: Node) -> Node:
+    return choose(first, TRUE, second)
+
+
+def conjuncts(condition: Node) -> list[Node]:
+    if condition.op == "if" and condition.args[2] == FALSE:
+        return conjuncts(condition.args[0]) + conjuncts(condition.args[1])
+    return [] if condition == TRUE else [condition]
+
+
+def within(position: Node, count: Node) -> Node:
+    return both(apply("<=", ZERO, position), apply("<", position, count))
+
+
+def check(condition: Node, value: Node, fault: Fault) -> Node:
+    return value if condition == TRUE else Node("check", value.type, (condition, value), fault)
+
+
+def load(array: Node, address: Node) -> Node:
+    return Node("load", array.type, (array, address))
+
+
+def reduce(op: str, steps: tuple[Node, ...], body: Node) -> Node:
+    return Node(op, INT if op == "clashes" else body.type, (*steps, body))
+
+
+def number(node: Node) -> Node:
+    """With a truth value as 0 or 1."""
+    return apply("int", node) if node.type == BOOL else node
+
+
+def real(node: Node) -> Node:
+    """As a real, converted before any arithmetic that could overflow an integer."""
+    if node.type == INT and node.op in ("+", "-", "*", "**", "neg", "abs"):
+        return apply(node.op, *map(real, node.args))
+    if node.type == INT and node.op == "if":
+        return choose(node.args[0], real(node.args[1]), real(node.args[2]))
+    if node.type == INT and node.op == "sum":
+        return reduce("sum", node.args[:-1], real(node.args[-1]))
+    return apply("real", node.args[0] if node.op == "int" else node)
+
+
+def of_extent(extent: Extent) -> Node:
+    if isinstance(extent, Arithmetic):
+        return apply(extent.operator, of_extent(extent.left), of_extent(extent.right))
+    return Node("size", INT, (), extent) if isinstance(extent, str) else const(extent, named=extent != 0)
+
+
+def count(axis: Axis) -> Node:
+    """The number of labels."""
+    if axis.open is not None:
+        return Node("count", INT, (), axis.open)
+    if axis.labels is not None:
+        return const(len(axis.labels))
+    total = of_extent(axis.count)
+    return total if total.op == "size" else apply("max", total, ZERO)
+
+
+def rewrite(node: Node, change: Callable[[Node], Node | None]) -> Node:
+    """With each outermost subtree replaced for which `change` gives a node."""
+    if (changed := change(node)) is not None:
+        return changed
+    return node.having(*[rewrite(a, change) for a in node.args]) if node.args else node
+
+
+def substitute(node: Node, by: Mapping[Node, Node]) -> Node:
+    return rewrite(node, by.get)
+
+
+def slots(*nodes: Node) -> tuple[Node, ...]:
+    """The distinct states that are read, in the order of their first reading."""
+    return tuple(dict.fromkeys(part for node in nodes for part in node.walk() if part.op == "state"))
