@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
-from fgc.base.arrays import Array, offsets, owners
+from fgc.base import limits
+from fgc.base.arrays import Array, distinct, offsets, owners, runs
+from fgc.base.errors import LimitError
 from fgc.compiler.graph import Graph
 
 
@@ -41,3 +45,45 @@ def own_factors(graph: Graph) -> Graph:
     """With each variable's own scores as one more factor. It reads them twice, so it serves only to list tables."""
     count = graph.variables
     return graph.extended(np.arange(count + 1), np.arange(count), np.ones(count, np.int64), graph.first)
+
+
+def blank(graph: Graph, start: Array, var: Array) -> tuple[Graph, Array]:
+    """(the graph with just those scopes for factors, where each one's table starts): dense tables, from address 0."""
+    scopes = replace(graph, start=start, var=var.astype(np.int32), base=start[:-1])
+    if (count := sizes(scopes).sum()) > limits.INSTANCES:
+        raise LimitError(f"the tables would have {count:,.0f} entries, and the limit is {limits.INSTANCES:,}")
+    stride, size = layout(graph.card, start, var)
+    table = offsets(size)
+    return replace(scopes, stride=stride, base=table[:-1], scale=np.ones(len(size))), table
+
+
+def layout(card: Array, start: Array, var: Array) -> tuple[Array, Array]:
+    """(each slot's stride, each table's size) for dense tables over those scopes, which may be empty."""
+    arity = np.diff(start)
+    stride, size = np.empty(len(var), np.int64), np.ones(len(arity), np.int64)
+    for behind in range(int(arity.max(initial=0))):
+        chosen = np.flatnonzero(arity > behind)
+        slots = start[chosen + 1] - 1 - behind
+        stride[slots] = size[chosen]
+        size[chosen] *= card[var[slots]]
+    return stride, size
+
+
+def merged(graph: Graph, theta: Array) -> tuple[Graph, Array, Array, Array]:
+    """The same scores with one table for each distinct scope: (graph, theta, address, target).
+
+    Own scores keep their places. Entry `address[i]` of the old theta is a term of entry `target[i]` of the new one.
+    """
+    arity = np.diff(graph.start)
+    by_variable = np.lexsort((graph.var, owners(graph.start)))
+    graph = replace(graph, var=graph.var[by_variable], stride=graph.stride[by_variable])
+    places = range(int(arity.max(initial=1)))
+    first, scope = distinct([graph.var[graph.start[:-1] + np.minimum(place, arity - 1)] for place in places])
+    kept = graph.with_factors(first)
+    kept, table = blank(graph, kept.start, kept.var)
+    start, address = entries(graph)
+    table = table + len(theta)
+    target = runs(table[scope], np.diff(start))
+    total = np.bincount(target, theta[address] * np.repeat(graph.scale, np.diff(start)), table[-1]).astype(np.float64)
+    total[: len(theta)] = theta
+    return replace(kept, base=table[:-1]), total, address, target

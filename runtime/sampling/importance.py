@@ -1,4 +1,4 @@
-"""Importance sampling, accept-reject and beam search, guided by mini-buckets. `particles` has the method."""
+"""Importance sampling, accept-reject and beam search, guided by mini-buckets (see `particles`)."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Population:
     """What one population found. It is an estimate of log Z, or of the best score; from a beam, a lower bound."""
 
     value: float
-    upper: float  # equal to `value` if nothing was dropped, which makes it exact
+    upper: float  # a bound, which is -inf if it is proved that no state is allowed
     states: Array  # int32 [draws, variables]; no rows if it died out
     seconds: float  # by the count of its work
 
@@ -55,22 +55,20 @@ class Guide:
         by_memory = memory / (12 * steps + 8 * variables + 16 * self._states + 64)
         return max(int(min(by_time, by_memory, 2**30 / self._states)), 1)
 
-    def sample(self, room: int, draws: int, seed: int, key: int, team: Team) -> Population:
-        """Each draw is unbiased for the model once it is weighted by exp(value). `draws` is at most `room`."""
-        return self._run(self._people(room, len(self._route), seed, key), draws, team, beam=False)
+    def sample(self, room: int, seed: int, key: int, team: Team) -> Population:
+        """Each draw is unbiased for the model once it is weighted by exp(value)."""
+        return self._run(self._people(room, len(self._route), seed, key), room, team, beam=False)
 
     def search(self, room: int, team: Team) -> Population:
         """With one assignment, which under mini-buckets of maxima is the best that it found."""
         return self._run(self._people(room, len(self._route), 0, 0), 1, team, beam=True)
 
-    def propose(self, count: int, seed: int, key: int, team: Team) -> Array:
-        """Those that are accepted of so many proposals: independent draws, each kept with chance Z / exp(bound)."""
-        people, everything = self._people(count, 0, seed, key), np.arange(len(self._keys))[::-1].copy()
-        particles.follow(self._tree, self._buckets.tables, everything, people, count, False, team.stop)
-        return self._assignments(people, count)
-
-    def proposal_seconds(self) -> float:
-        return _FOLLOW_SECONDS * (len(self._buckets.parts.sizes) + float(self._tree.card.sum()) / 8 + 1)
+    def propose(self, room: int, seed: int, key: int, team: Team) -> Population:
+        """Those that are accepted of `room` proposals: independent draws, each kept with chance Z / exp(bound)."""
+        people, everything = self._people(room, 0, seed, key), np.arange(len(self._keys))[::-1].copy()
+        particles.follow(self._tree, self._buckets.tables, everything, people, room, False, team.stop)
+        seconds = _FOLLOW_SECONDS * room * (len(self._buckets.parts.sizes) + float(self._tree.card.sum()) / 8)
+        return accepted(self._assignments(people, room), room, self.bound, seconds)
 
     def _run(self, people: particles.Population, draws: int, team: Team, *, beam: bool) -> Population:
         tree, tables, best = self._tree, self._buckets.tables, self._buckets.maximum
@@ -107,6 +105,11 @@ class Guide:
             live=np.empty(len(self._keys), np.int64),
             stream=rng.streams(seed, 1, key),
         )
+
+
+def accepted(states: Array, proposals: int, bound: float, seconds: float) -> Population:
+    value = bound + math.log(len(states) / proposals) if len(states) else -math.inf
+    return Population(value, bound, states, seconds)
 
 
 @kernel

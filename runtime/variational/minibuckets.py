@@ -22,11 +22,12 @@ import numpy as np
 from fgc.base.arrays import Array, offsets, owners, runs
 from fgc.base.team import Team
 from fgc.compiler.graph import Graph
+from fgc.runtime.tables import layout
 from fgc.runtime.variational import bucket_passes as passes
 from fgc.runtime.variational.partition import Partition, partition
 from fgc.runtime.variational.schedule import Progress, iterate, reserve
 
-_ENTRY_SECONDS = 8e-9  # of one iteration, for each entry of a table
+_ENTRY_SECONDS = 1.2e-8  # of one iteration, for each entry of a table
 _VIEW_SECONDS = 1.5e-7
 _ENTRY_BYTES = 20  # a table's entry, and its share of the messages, the shifts and their beliefs
 _LARGEST = 2**24  # entries of one table: Ctrl-C waits for it
@@ -154,13 +155,14 @@ def _tree(parts: Partition) -> tuple[passes.Tree, Array]:
     shared = (holders[pair] == members[owner]) & (members[owner] > 1)
     kept = parts.scope != variable[owner]
 
-    message_arity, message_stride, message_size = _layout(card, parts.scope[kept], owner[kept], count)
-    shift_arity, shift_stride, shift_size = _layout(card, parts.scope[shared], owner[shared], count)
+    message_start, shift_start = offsets(kept)[parts.start], offsets(shared)[parts.start]
+    message_stride, message_size = layout(card, message_start, parts.scope[kept])
+    shift_stride, shift_size = layout(card, shift_start, parts.scope[shared])
     message = offsets(message_size)
     shift = offsets(shift_size * (members > 1)) + message[-1]
 
     home = np.concatenate([parts.home, np.where(members > 1, np.arange(count), -1)])
-    arity = np.concatenate([np.diff(graph.start), message_arity, shift_arity])
+    arity = np.concatenate([np.diff(graph.start), np.diff(message_start), np.diff(shift_start)])
     var = np.concatenate([parts.rank[graph.var], parts.scope[kept], parts.scope[shared]])
     stride = np.concatenate([graph.stride, message_stride, shift_stride])
     base = np.concatenate([graph.base + shift[-1], message[:-1], shift[:-1]])
@@ -170,15 +172,3 @@ def _tree(parts: Partition) -> tuple[passes.Tree, Array]:
     tables = (parts.start, parts.scope, offsets(parts.sizes), message, shift, inputs)
     tree = passes.Tree(card, parts.bucket, *tables, offsets(arity[views]), var[slots], stride[slots], base[views])
     return tree, np.minimum(views, len(parts.home))
-
-
-def _layout(card: Array, var: Array, owner: Array, count: int) -> tuple[Array, Array, Array]:
-    """(arity, stride, size) of dense tables, the last variable changing fastest."""
-    arity, size = np.bincount(owner, minlength=count), np.ones(count, np.int64)
-    stride, end = np.empty(len(var), np.int64), offsets(arity)[1:]
-    for behind in range(int(arity.max(initial=0))):
-        tables = np.flatnonzero(arity > behind)
-        slots = end[tables] - 1 - behind
-        stride[slots] = size[tables]
-        size[tables] *= card[var[slots]]
-    return arity, stride, size

@@ -1,0 +1,49 @@
+"""What the shortest useful run of each approximate method would cost, from structure alone."""
+
+from __future__ import annotations
+
+import math
+
+from fgc.base.errors import LimitError
+from fgc.base.simd import LANES
+from fgc.compiler.problem import Problem
+from fgc.runtime import tables
+from fgc.runtime.decoding import cuts
+from fgc.runtime.planning.exactly import plain
+from fgc.runtime.planning.job import Job
+from fgc.runtime.sampling.gibbs import CHAINS
+from fgc.runtime.sampling.sampler import seconds_per_sweep
+from fgc.runtime.variational import belief_propagation, mean_field
+
+_SWEEPS = 600  # with burn-in: enough for chains that mix well to show it
+_ANNEALING_SWEEPS = 100
+_ITERATIONS = 30
+_SLOT_SECONDS = 1e-5  # to order, partition and tighten the smallest mini-buckets, several times over
+_ENTRY_SECONDS = 1e-7
+_PARTICLES = 8000  # in all populations together
+_PARTICLE_SECONDS = 3e-8  # for each variable and each slot
+
+
+def least_seconds(problem: Problem, methods: tuple[str, ...], job: Job) -> dict[str, float]:
+    """For those of the methods that the planner picks unasked; inf where one does not apply."""
+    graph = problem.graph
+    sweep = seconds_per_sweep(graph)
+    chains = math.ceil((job.options.chains or CHAINS) / LANES) * _SWEEPS * sweep
+    costs = {"gibbs": chains, "ais": 2 * chains, "anneal": _ANNEALING_SWEEPS * sweep, "icm": 10 * sweep}
+    costs["meanfield"] = _ITERATIONS * mean_field.seconds_per_iteration(graph)
+    try:
+        expanded = plain(problem, job)
+    except LimitError:
+        costs |= dict.fromkeys(["bp", "minibucket", "importance"], math.inf)
+    else:
+        size = expanded.graph.variables + len(expanded.graph.var)
+        buckets = _SLOT_SECONDS * size + _ENTRY_SECONDS * float(tables.sizes(expanded.graph).sum())
+        costs["bp"] = _ITERATIONS * belief_propagation.seconds_per_iteration(expanded.graph, expanded.theta)
+        costs |= {"minibucket": buckets, "importance": buckets + _PARTICLES * _PARTICLE_SECONDS * size / 8}
+    if "graphcut" in methods:
+        applies = problem.circuit is None and cuts.Cuts(graph).obstacle(problem.theta) is None
+        costs["graphcut"] = cuts.seconds(graph) if applies else math.inf
+        methods = tuple(method for method in methods if method not in ("gibbs", "meanfield", "bp"))
+    elif "ais" in methods:
+        methods = tuple(method for method in methods if method != "gibbs")
+    return {method: costs[method] for method in methods if method in costs}

@@ -1,0 +1,89 @@
+"""The exact way to an answer: what it would cost, and its engine."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fgc.base.arrays import Array
+from fgc.base.errors import LimitError
+from fgc.compiler.analysis.elimination import Analysis, analyse
+from fgc.compiler.problem import Problem
+from fgc.runtime.planning.job import Job, impossible
+
+if TYPE_CHECKING:
+    from fgc.runtime.circuits.matching import Matching
+    from fgc.runtime.exact.engine import Exact
+
+Posing = Callable[[Problem], Problem]  # adds to a plain problem the tables whose beliefs a query reads
+
+_FORWARD = 1 / 3  # the cost of one pass, as a share of that of all marginals
+_PASSES = {"logz": _FORWARD, "map": _FORWARD, "marginal_map": _FORWARD, "sample": 2 * _FORWARD}
+_OF_MATCHINGS = ("marginals", "logz", "map", "sample")
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    """`problem` is what the engine reads: its first variables, and the first entries of its theta, are the model's."""
+
+    problem: Problem
+    seconds: float  # inf if it is out of reach
+    refusal: LimitError | None = None
+    analysis: Analysis | None = None
+    matching: Matching | None = None
+
+    @property
+    def width(self) -> int | None:
+        return self.analysis.width if self.analysis else None
+
+    def engine(self) -> Exact | Matching:
+        return self.matching or self.elimination()
+
+    def elimination(self) -> Exact:
+        from fgc.runtime.exact.engine import Exact
+
+        if self.refusal:
+            raise self.refusal
+        assert self.analysis is not None
+        return Exact(self.analysis)
+
+
+def plain(problem: Problem, job: Job) -> Problem:
+    """With global factors as chains of counters, whose variables come after the model's."""
+    if problem.circuit is None:
+        return problem
+    from fgc.runtime.circuits import facade
+
+    return facade.expanded(problem, job.options.memory, job.team)
+
+
+def survey(problem: Problem, query: str, job: Job, pose: Posing | None = None, last: Array | None = None) -> Survey:
+    """`last` lists the variables of a marginal MAP. Nothing large is allocated."""
+    memory, passes = job.options.memory, _PASSES.get(query, 1.0)
+    if problem.circuit is not None and query in _OF_MATCHINGS:
+        from fgc.runtime.circuits import facade
+
+        matching = facade.matching(problem)
+        if matching and (query == "map" or matching.bytes <= memory):
+            return Survey(problem, 0.0 if query == "map" else passes * matching.seconds, matching=matching)
+    try:
+        posed = pose(plain(problem, job)) if pose else plain(problem, job)
+    except LimitError as refusal:
+        return Survey(problem, math.inf, refusal)
+    seconds = math.inf if job.options.method == "exact" else job.left / passes
+    marked = None if last is None else np.isin(np.arange(posed.graph.variables), last)
+    analysis = analyse(posed.graph, posed.theta, seconds=seconds, memory=memory, last=marked)
+    if not analysis.fits:
+        return Survey(posed, math.inf, analysis.refusal(), analysis)
+    return Survey(posed, passes * analysis.seconds, None, analysis)
+
+
+def possible(values: Array) -> Array:
+    """Each example's log Z or best score, none of which may be -inf."""
+    if values.min(initial=0) == -np.inf:
+        raise impossible(int(values.argmin()) if len(values) > 1 else None)
+    return values

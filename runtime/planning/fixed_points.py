@@ -1,0 +1,168 @@
+"""Mean field, belief propagation and mini-buckets, each run for as long as a job allows."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fgc.base.arrays import Array
+from fgc.base.errors import OptionError
+from fgc.compiler.graph import Graph
+from fgc.compiler.problem import Problem
+from fgc.runtime import tables
+from fgc.runtime.planning.exactly import plain, possible
+from fgc.runtime.planning.job import Job, none_found
+from fgc.runtime.planning.statistics import Marginals, Statistic
+from fgc.runtime.report import Report
+from fgc.runtime.sampling.product import independent
+
+_ITERATIONS = 1000
+_TOLERANCE = 1e-5  # on a probability
+_TIGHTENINGS = 8  # iterations that mini-buckets are sized for
+_BOUND_TOLERANCE = 1e-2  # nats
+_ORDERING_SHARE = 0.1
+
+
+class Solved(NamedTuple):
+    engine: Any  # with `marginals()`, `log_z()` and `add_mu(mu, weights)`
+    report: Report
+
+
+def solve(problem: Problem, method: str, job: Job, *, maximum: bool = False) -> Solved:
+    """Only mean field takes a problem with global factors as it is; the others' variables go on with its counters."""
+    if method == "meanfield":
+        return mean_field(problem, job)
+    return (propagation if method == "bp" else minibuckets)(plain(problem, job), job, maximum=maximum)
+
+
+def mean_field(problem: Problem, job: Job, states: Array | None = None) -> Solved:
+    graph, memory = problem.graph, job.options.memory
+    engine: Any
+    if job.options.blocks == "trees":
+        from fgc.runtime.variational import structured
+
+        problem = plain(problem, job)
+        engine = structured.StructuredMeanField(problem.graph, problem.theta, memory)
+        seconds = structured.seconds_per_iteration(problem.graph)
+    else:
+        from fgc.runtime.variational import mean_field
+
+        problem = plain(problem, job)
+        engine, seconds = mean_field.MeanField(problem.graph, memory), mean_field.seconds_per_iteration(graph)
+    return _iterate("meanfield", engine, problem.theta, seconds, job, states)
+
+
+def propagation(problem: Problem, job: Job, *, maximum: bool = False) -> Solved:
+    from fgc.runtime.variational.belief_propagation import BeliefPropagation, seconds_per_iteration
+
+    engine = BeliefPropagation(problem.graph, maximum, memory=job.options.memory)
+    return _iterate("bp", engine, problem.theta, seconds_per_iteration(problem.graph, problem.theta), job)
+
+
+def _iterate(method: str, engine: Any, theta: Array, seconds: float, job: Job, *start: Array | None) -> Solved:
+    iterations = job.options.iterations or min(max(int(job.left / seconds), 2), _ITERATIONS)
+    tol = _TOLERANCE if job.options.tol is None else job.options.tol
+    progress = engine.run(theta, iterations, tol, job.team, *start)
+    job.spend(progress.iterations * seconds)
+    doubt = f"a probability still moved by {progress.change:.2g} in iteration {progress.iterations}"
+    converged = progress.converged
+    return Solved(
+        engine, Report(method, False, converged, iterations=progress.iterations, doubt=None if converged else doubt)
+    )
+
+
+def minibuckets(problem: Problem, job: Job, *, maximum: bool = False) -> Solved:
+    """With the largest tables that can be tightened within the job. The bound holds after any iteration."""
+    from fgc.runtime.variational import minibuckets
+
+    graph, options = problem.graph, job.options
+    order = _order(graph, job)
+    parts = minibuckets.within(graph, order, max(job.left, 1e-3) / _TIGHTENINGS, options.memory / 2)
+    engine = minibuckets.MiniBuckets(parts, maximum=maximum, memory=options.memory)
+    iterations = options.iterations or min(max(int(job.left / engine.seconds), 1), 4 * _TIGHTENINGS)
+    progress = engine.run(problem.theta, iterations, _BOUND_TOLERANCE if options.tol is None else options.tol, job.team)
+    job.spend(progress.iterations * engine.seconds)
+    return Solved(engine, Report("minibucket", parts.exact, width=parts.width, iterations=progress.iterations))
+
+
+def _order(graph: Graph, job: Job) -> Array:
+    """The best order that a short search finds; where exact inference is hopeless, the cheapest that is sensible."""
+    from fgc.compiler.analysis import ordering
+    from fgc.compiler.analysis.components import Incidence, Scopes, components
+
+    scopes, component = Scopes(graph.card, graph.start, graph.var), components(graph)
+    largest = int(np.bincount(component).argmax()) if graph.variables else 0
+    members = np.flatnonzero(component == largest)
+    if len(members) and ordering.probe(Incidence(scopes), members[0], len(members)):
+        return np.argsort(np.bincount(graph.var, minlength=graph.variables), kind="stable")
+    best = ordering.greedy(scopes, limit=math.inf)
+    seconds = min(_ORDERING_SHARE * job.left, 1e-9 * float(best.entries.sum()))
+    job.spend(best.seconds)
+    if seconds > 2 * best.seconds and len(members):
+        best = ordering.search(scopes, None, best, 1.0, seconds)
+        job.spend(seconds)
+    return best.variables
+
+
+def log_z(solved: Solved) -> Array:
+    """[examples], none of them -inf."""
+    values: Array = solved.engine.log_z()
+    if solved.report.method == "meanfield" and values.min(initial=0) == -np.inf:
+        raise none_found("mean field")
+    return possible(values)
+
+
+def average(problem: Problem, statistic: Statistic, method: str, job: Job) -> tuple[Array, Solved]:
+    if isinstance(statistic, Marginals):
+        solved = solve(problem, method, job)
+        if problem.circuit is not None or problem.theta.min(initial=0) == -np.inf:
+            log_z(solved)
+        return solved.engine.marginals()[: problem.graph.card.sum()], solved
+    model = plain(problem, job)
+    posed = statistic.pose(model)
+    if method != "bp":
+        solved = solve(posed, method, job)
+        return statistic.read(_beliefs(solved, posed.graph, len(posed.theta))), solved
+    # Two factors over one scope would each take the other for independent evidence, so they are made one.
+    graph, theta, address, target = tables.merged(posed.graph, posed.theta)
+    if _joined(graph) > _joined(tables.merged(model.graph, model.theta)[0]):
+        raise OptionError(
+            "belief propagation has beliefs only about single variables, and about the variables of one factor",
+            hint='use a sampler, such as `method="gibbs"`',
+        )
+    solved = solve(Problem(graph, theta), method, job)
+    mu = _beliefs(solved, graph, len(theta))
+    scale = np.repeat(posed.graph.scale, tables.sizes(posed.graph).astype(np.int64))
+    return statistic.read(mu[: len(posed.theta)] + np.bincount(address, scale * mu[target], len(posed.theta))), solved
+
+
+def entropy(problem: Problem, method: str, job: Job) -> tuple[float, Solved]:
+    """That of the method's beliefs: its log Z less their expected score."""
+    problem = plain(problem, job)
+    solved = solve(problem, method, job)
+    mu = _beliefs(solved, problem.graph, len(problem.theta))
+    reached = (mu != 0) & (problem.theta > -np.inf)
+    return float(log_z(solved).sum() - mu[reached] @ problem.theta[reached]), solved
+
+
+def sample(problem: Problem, count: int, job: Job) -> tuple[Array, Report]:
+    """Draws from mean field's product, in which every assignment with mass is allowed."""
+    if problem.circuit is not None:
+        raise OptionError("mean field cannot give samples of a model with a global factor", hint="use a sampler")
+    marginals, solved = average(problem, Marginals(problem.graph), "meanfield", job)
+    states = independent(problem.graph.card, marginals, count, np.random.default_rng(job.options.seed))
+    return states, replace(solved.report, seed=job.options.seed)
+
+
+def _beliefs(solved: Solved, graph: Graph, size: int) -> Array:
+    log_z(solved)
+    mu = np.zeros(size)
+    solved.engine.add_mu(mu, np.ones(graph.examples))
+    return mu
+
+
+def _joined(graph: Graph) -> int:
+    return int(np.count_nonzero(np.diff(graph.start) > 1))

@@ -1,0 +1,93 @@
+"""One query's budget.
+
+`time` is spent by a count of work, in the seconds that one core is expected to take, so that neither the machine's
+load nor its number of cores changes an answer. The clock is only a backstop.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from numba.core import event
+
+from fgc.base.errors import ConvergenceWarning, ImpossibleError, LimitError
+from fgc.base.team import Team
+from fgc.runtime.options import Options
+from fgc.runtime.report import Report
+
+BACKSTOP = 1.5  # times `time`, after the grace
+_GRACE = 1.0  # seconds
+
+_compiling = event.TimingListener()
+event.register("numba:compiler_lock", _compiling)
+
+
+def _clock() -> float:
+    """It stands still while a kernel compiles, so that a first run gives the answer of later ones."""
+    return time.monotonic() - float(_compiling.duration if _compiling.done else 0)
+
+
+class _Team(Team):
+    def __init__(self, threads: int | None, seconds: float) -> None:
+        super().__init__(threads)
+        self._end = _clock() + seconds
+
+    def late(self) -> bool:
+        self.struck = self.struck or _clock() > self._end
+        return self.struck
+
+
+class Job:
+    def __init__(self, options: Options) -> None:
+        self.options, self.left, self._began = options, options.time, time.perf_counter()
+        counted = options.sweeps or options.iterations or options.method == "exact"
+        self.team: Team = _Team(options.threads, math.inf if counted else _GRACE + BACKSTOP * options.time)
+
+    def spend(self, seconds: float) -> None:
+        self.left = max(self.left - seconds, 0.0)
+
+    @contextmanager
+    def share(self, share: float) -> Iterator[None]:
+        """Within it only that share of the time is left. What it does not spend comes back."""
+        held = (1 - share) * self.left
+        self.left -= held
+        try:
+            yield
+        finally:
+            self.left += held
+
+    def finish(self, report: Report) -> Report:
+        """Completes the report, and warns if the answer is in doubt."""
+        cut_short = self.team.struck and not report.exact
+        report = replace(report, seconds=time.perf_counter() - self._began, timed_out=cut_short)
+        if not report.converged:
+            warnings.warn(f"{report.method} did not converge: {report.doubt}", ConvergenceWarning, _caller_level())
+        return report
+
+
+def _caller_level() -> int:
+    """The `stacklevel` of the first frame that is not fgc's."""
+    frame: Any = sys._getframe(1)
+    level = 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "fgc":
+        frame, level = frame.f_back, level + 1
+    return level
+
+
+def impossible(example: int | None = None) -> ImpossibleError:
+    where = "" if example is None else f" of example {example + 1}"
+    return ImpossibleError(f"no state fits the constraints and the evidence{where}")
+
+
+def none_found(method: str) -> LimitError:
+    return LimitError(
+        f"{method} found no state that fits the constraints and the evidence, though there may be one",
+        hint="raise the `time` option, or try another `method`",
+    )

@@ -1,0 +1,134 @@
+"""Approximate log Z: an estimate, between bounds that always hold.
+
+Mini-buckets bound it from above and mean field from below. A beam search tightens both: the states that it keeps sum
+to a lower bound, and with the mini-buckets' bounds on those that it drops, to an upper one.
+"""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from fgc.base.arrays import Array
+from fgc.base.errors import ImpossibleError, LimitError
+from fgc.compiler.analysis.components import restricted
+from fgc.compiler.problem import Problem
+from fgc.runtime.answers import Estimate
+from fgc.runtime.planning import fixed_points
+from fgc.runtime.planning.exactly import plain
+from fgc.runtime.planning.job import Job, impossible, none_found
+from fgc.runtime.planning.plan import VARIATIONAL, Plan
+from fgc.runtime.planning.populations import Populations
+from fgc.runtime.report import Report
+from fgc.runtime.sampling.importance import Guide
+
+_BOUND_SHARE = 0.05  # of the time left, for each of the beam and mean field
+_PILOT_SHARE = 0.25
+_PROMISING = 0.1  # the standard error with which a pilot needs no rival
+_ESS_PER_SECOND = 10_000  # of `time`
+_DOUBTFUL = 0.25  # nats of standard error
+
+
+def estimate(problem: Problem, plan: Plan, job: Job) -> Estimate:
+    """Of all the problem's examples together."""
+    if plan.method in VARIATIONAL:
+        lower = _mean_field(problem, job) if plan.method == "bp" and job.options.method == "auto" else -math.inf
+        solved = fixed_points.solve(problem, plan.method, job)
+        value = float(fixed_points.log_z(solved).sum())
+        lower = value if plan.method == "meanfield" or solved.report.exact else lower
+        upper = value if plan.method == "minibucket" else math.inf
+        return _between(Estimate(value, None, None, None, solved.report), lower, upper)
+    if plan.method not in ("importance", "rejection"):
+        lower = _mean_field(problem, job)
+        return _between(_annealed(problem, job), lower, math.inf)
+    populations = Populations(problem, plan.method, job)
+    lower, upper, states = _beam(populations, job)
+    if lower == upper:
+        return Estimate(lower, lower, upper, None, Report("minibucket", exact=True))
+    lower = max(lower, _mean_field(problem, job, states))
+    found = _sampled(populations, problem, "ais" in plan.methods, job)
+    if found.value == lower == -math.inf:
+        raise none_found(plan.method)
+    return _between(found, lower, upper)
+
+
+def each(problem: Problem, plan: Plan, job: Job) -> tuple[Array, Report]:
+    """[examples]. A sampler takes them one at a time, and the report is that of one in doubt, if any is."""
+    graph = problem.graph
+    if plan.method in VARIATIONAL:
+        solved = fixed_points.solve(problem, plan.method, job)
+        return (fixed_points.log_z(solved) if plan.method == "meanfield" else solved.engine.log_z()), solved.report
+    if problem.circuit is not None and graph.examples > 1:
+        raise LimitError(
+            "a sampler finds log Z of a model with a global factor for only one example at a time",
+            hint='use `method="bp"` or "meanfield", or give the examples one by one',
+        )
+    values, reports, present = np.zeros(graph.examples), [], np.unique(graph.example)
+    for number, example in enumerate(present):
+        own = replace(restricted(graph, graph.example == example), examples=1)
+        with job.share(1 / (len(present) - number)):
+            try:
+                found = estimate(replace(problem, graph=replace(own, example=np.zeros_like(own.example))), plan, job)
+            except ImpossibleError:
+                values[example] = -math.inf
+            else:
+                values[example] = found.value
+                reports.append(found.report)
+    return values, min(reports, key=lambda r: (r.converged, r.exact), default=Report(plan.method, exact=True))
+
+
+def _between(found: Estimate, lower: float, upper: float) -> Estimate:
+    lower = min(lower, upper)  # they can cross only by rounding
+    low, high = (bound if math.isfinite(bound) else None for bound in (lower, upper))
+    return replace(found, value=min(max(found.value, lower), upper), lower=low, upper=high)
+
+
+def _beam(populations: Populations, job: Job) -> tuple[float, float, Array | None]:
+    """The bounds, and an allowed state if it found one."""
+    guide = populations.proposal
+    if not isinstance(guide, Guide) or job.options.method == "rejection":
+        return -math.inf, guide.bound, None
+    room = guide.room(_BOUND_SHARE * job.left, job.options.memory / 2)
+    (beam,) = job.team.map(lambda _: guide.search(room, job.team), [0])
+    job.spend(beam.seconds)
+    if beam.upper == -math.inf:
+        raise impossible()
+    return beam.value, beam.upper, beam.states[0] if len(beam.states) else None
+
+
+def _mean_field(problem: Problem, job: Job, states: Array | None = None) -> float:
+    with job.share(_BOUND_SHARE), suppress(LimitError):
+        return float(fixed_points.mean_field(problem, job, states).engine.log_z().sum())
+    return -math.inf
+
+
+def _sampled(populations: Populations, problem: Problem, may_anneal: bool, job: Job) -> Estimate:
+    """Annealing has a turn if the populations' pilot is poor, and the smaller standard error wins."""
+    rival, enough = None, _ESS_PER_SECOND * job.options.time
+    populations.advance(_PILOT_SHARE * job.left, enough)
+    if may_anneal and not populations.log_z()[1] < _PROMISING:
+        with job.share(0.6), suppress(LimitError):
+            rival = _annealed(problem, job)
+    populations.advance(job.left, enough)
+    value, stderr = populations.log_z()
+    if rival and rival.stderr is not None and (rival.report.converged, -rival.stderr) > (stderr < _DOUBTFUL, -stderr):
+        return replace(rival, report=replace(rival.report, reason="; but ais had the smaller error"))
+    doubt = None if stderr < _DOUBTFUL else f"the standard error of log Z is {stderr:.2g}"
+    report = replace(populations.report(), converged=doubt is None, doubt=doubt)
+    return Estimate(value, None, None, stderr, report)
+
+
+def _annealed(problem: Problem, job: Job) -> Estimate:
+    from fgc.runtime.planning.chains import block_width
+    from fgc.runtime.sampling import annealed
+
+    options, problem = job.options, plain(problem, job)
+    given = {"sweeps": options.sweeps, "chains": options.chains, "memory": options.memory, "width": block_width(job)}
+    found = annealed.log_z(problem.graph, problem.theta, options.seed, job.team, seconds=job.left, **given)
+    job.spend(job.left)
+    doubt = None if found.converged else f"only about {found.ess:.0f} of its {found.chains} chains carry weight"
+    counts = {"sweeps": found.sweeps, "chains": found.chains, "ess": found.ess, "seed": options.seed}
+    return Estimate(found.value, None, None, found.stderr, Report("ais", False, found.converged, doubt=doubt, **counts))

@@ -1,0 +1,91 @@
+"""The choice among samplers by short pilot runs. The one that did best has the rest of the time.
+
+A sampler's own diagnostics cannot see a mode that none of its runs found. Chains and populations fail in different
+ways, so where both were tried their marginals are compared: two that converged far apart are both in doubt.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from fgc.base.arrays import Array, offsets
+from fgc.base.errors import LimitError
+from fgc.compiler.problem import Problem
+from fgc.runtime.planning.chains import Chains
+from fgc.runtime.planning.job import Job
+from fgc.runtime.planning.populations import Populations
+from fgc.runtime.planning.statistics import Statistic
+from fgc.runtime.report import Report
+
+Sampler = Chains | Populations
+
+_PILOT_SHARE = 0.1  # of the time
+_AMPLE = 1000  # the effective sample size with which a pilot needs no rival
+_ESS_PER_SECOND = 10_000  # of `time`: a run that has this many stops early
+_DRAWING_SHARE = 0.5
+_QUARREL = 0.1  # in mean Hellinger distance
+
+
+def run(
+    problem: Problem, methods: tuple[str, ...], job: Job, statistic: Statistic | None = None, keep: int = 0
+) -> tuple[Sampler, Report]:
+    """The sampler is left ready to give its average, or its `keep` draws."""
+    pilot, enough = _PILOT_SHARE * job.left, _AMPLE if keep else _ESS_PER_SECOND * job.options.time
+    if job.options.method == "auto" and "gibbs" in methods and not job.options.sweeps:
+        methods = (*methods, "tempering")
+    tried: dict[str, Sampler] = {}
+    for method in methods:
+        if _settled(tried, method):
+            break
+        try:
+            sampler = (Chains if method in ("gibbs", "tempering") else Populations)(
+                problem, method, job, statistic, keep
+            )
+        except LimitError:
+            if not tried and method == methods[-1]:
+                raise
+            continue
+        if len(methods) > 1:
+            sampler.advance(pilot, _AMPLE)
+        tried[method] = sampler
+    method = max(tried, key=lambda name: _merit(tried[name])) if len(tried) > 1 else next(iter(tried))
+    best = tried.pop(method)
+    best.advance(job.left * (_DRAWING_SHARE if keep else 1), max(enough, keep * isinstance(best, Populations)))
+    if keep:
+        best.draws()
+    report = _compared(best, [other for other in tried.values() if type(other) is not type(best)], problem)
+    return best, replace(report, reason="" if method == methods[0] else f"; but {method} did better in pilot runs")
+
+
+def _settled(tried: dict[str, Sampler], rival: str) -> bool:
+    """Chains that converge from scattered starts may still all have missed a narrow mode, which populations find."""
+    reports = [sampler.report() for sampler in tried.values()]
+    if rival == "tempering":
+        return any(report.converged for report in reports)
+    return any(r.converged and r.method != "gibbs" and (r.ess or 0) >= _AMPLE for r in reports)
+
+
+def _merit(sampler: Sampler) -> tuple[bool, bool, float]:
+    report = sampler.report()
+    stuck = report.rhat is not None and report.rhat > 1.2
+    return sampler.found, not stuck, (report.ess or 0) / sampler.seconds
+
+
+def _compared(best: Sampler, others: list[Sampler], problem: Problem) -> Report:
+    report = best.report()
+    for other in others:
+        if not (best.found and other.found):
+            continue
+        distance = _hellinger(best.marginals(), other.marginals(), problem.graph.card)
+        if distance > _QUARREL and other.report().converged:
+            doubt = f"its marginals are {distance:.2f} from those of {other.report().method}, in Hellinger distance"
+            return replace(report, converged=False, doubt=doubt)
+    return report
+
+
+def _hellinger(p: Array, q: Array, card: Array) -> float:
+    """The mean over the variables that have a choice."""
+    distances = np.sqrt(np.add.reduceat((np.sqrt(p) - np.sqrt(q)) ** 2, offsets(card)[:-1]) / 2)
+    return float(distances.sum() / max(np.count_nonzero(card > 1), 1))

@@ -1,0 +1,187 @@
+"""Averages and log Z from independent populations of an importance sampler, or batches of accept-reject.
+
+Population g has an unbiased estimate Z_g of Z, and a mean m_g. With w_g = Z_g / sum of Z, the answer is sum of w_g m_g,
+its variance is estimated by sum of w_g**2 (m_g - answer)**2, and the effective sample size of a probability p is
+p (1 - p) over that. All of it rests on there being several populations of weight: 1 / sum of w_g**2 counts them.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from fgc.base.arrays import Array
+from fgc.base.errors import LimitError
+from fgc.compiler.problem import Problem
+from fgc.runtime.planning import fixed_points
+from fgc.runtime.planning.exactly import plain, possible
+from fgc.runtime.planning.job import Job, impossible, none_found
+from fgc.runtime.planning.statistics import Marginals, Statistic
+from fgc.runtime.report import Report
+from fgc.runtime.sampling.diagnostics import ESS
+from fgc.runtime.sampling.importance import Guide, Population
+from fgc.runtime.sampling.product import Product
+
+_GUIDE_SHARE = 0.15  # of the job, to build the proposal
+_POPULATIONS = 32  # that the job is cut into, unless they would be larger than this:
+_MOST_ROOM = 8192
+_TOGETHER = 4  # populations between two looks at the budget
+_CALL_SECONDS = 3e-4
+_COUNT_SECONDS = 4e-9  # to count one state of one draw
+_FEWEST = 5.0  # effective populations
+_RARE = 0.02  # a probability below this has too few hits for its variance to be known
+
+
+class Populations:
+    """`advance` may be called again and again. It keeps `keep` draws, and the mean of a statistic."""
+
+    def __init__(self, problem: Problem, method: str, job: Job, statistic: Statistic | None = None, keep: int = 0):
+        self.method, self._job, self._graph = method, job, problem.graph
+        self._statistic, self._marginals = statistic, Marginals(problem.graph)
+        self.proposal = _proposal(problem, method, job)
+        self._room = min(self.proposal.room(job.left / _POPULATIONS, job.options.memory / 2 / _TOGETHER), _MOST_ROOM)
+        self._values: list[float] = []
+        self._sums, self.seconds = _Sums(), 0.0
+        self._reading = _COUNT_SECONDS * problem.graph.variables + (statistic.seconds if statistic else 0.0)
+        self._random = np.random.default_rng(job.options.seed)
+        self._kept, self._filled = np.empty((keep, problem.graph.variables), np.int32), 0
+
+    def advance(self, seconds: float, enough: float = math.inf) -> None:
+        """It stops early at an effective sample size of `enough`."""
+        end = self._job.left - seconds
+        while not self._values or (self._job.left > max(end, 0) and not self._job.team.late()):
+            self._more()
+            report = self.report()
+            if report.converged and (report.ess or 0) >= enough:
+                break
+
+    def _more(self) -> None:
+        keys = range(len(self._values), len(self._values) + _TOGETHER)
+        for population, means in self._job.team.map(self._run, keys):
+            if population.upper == -math.inf:
+                raise impossible()
+            seconds = population.seconds + _CALL_SECONDS + len(population.states) * self._reading
+            self._job.spend(seconds)
+            self.seconds += seconds
+            self._values.append(population.value)
+            if means is not None:
+                self._keep(population.states, self._sums.add(population.value, means))
+
+    def _run(self, key: int) -> tuple[Population, Array | None]:
+        draw = self.proposal.propose if self.method == "rejection" else self.proposal.sample
+        population = draw(self._room, self._job.options.seed, key, self._job.team)
+        states = population.states[:, : self._graph.variables]
+        if not len(states):
+            return population, None
+        own = self._statistic is None or isinstance(self._statistic, Marginals)
+        return population, np.concatenate([self._marginals.mean(states), [] if own else self._statistic.mean(states)])
+
+    def _keep(self, states: Array, share: float) -> None:
+        """Accepted draws are all kept. A population takes over each place with its share of the weight so far."""
+        if self.method == "rejection":
+            places = np.arange(self._filled, min(self._filled + len(states), len(self._kept)))
+        else:
+            places = np.flatnonzero(self._random.random(len(self._kept)) < share)
+        rows = self._random.choice(len(states), len(places), replace=len(places) > len(states))
+        self._kept[places], self._filled = states[rows, : self._graph.variables], self._filled + len(places)
+
+    @property
+    def found(self) -> bool:
+        return self._sums.weight > 0
+
+    def draws(self) -> Array:
+        while self._filled < len(self._kept) and self._job.left > 0 and not self._job.team.late():
+            self._more()
+        if self._filled < len(self._kept):
+            raise LimitError(
+                f"{self.method} found only {self._filled:,} of {len(self._kept):,} draws",
+                hint="raise the `time` option, or try another `method`",
+            )
+        return self._kept
+
+    def marginals(self) -> Array:
+        if not self.found:
+            raise none_found(self.method)
+        return self._sums.mean()[: self._graph.card.sum()]
+
+    def average(self) -> tuple[Array, Array]:
+        """The statistic's mean and standard error."""
+        own = 0 if isinstance(self._statistic, Marginals) else len(self.marginals())
+        self.marginals()
+        return self._sums.mean()[own:], np.sqrt(self._sums.variance()[own:])
+
+    def log_z(self) -> tuple[float, float]:
+        """The estimate, and its standard error."""
+        if not self.found:
+            return -math.inf, math.inf
+        value = float(np.logaddexp.reduce(self._values)) - math.log(len(self._values))
+        return value, float(np.exp(np.array(self._values) - value).std(ddof=1)) / math.sqrt(len(self._values))
+
+    def report(self) -> Report:
+        count, effective, ess, acceptance = len(self._values), self._sums.effective(), 0.0, None
+        if self.method == "rejection":
+            acceptance = math.exp(self.log_z()[0] - self.proposal.bound)
+            ess, effective = acceptance * count * self._room, math.inf
+        elif self.found:
+            p = self.marginals()
+            variance = self._sums.variance()[: len(p)]
+            common = (np.minimum(p, 1 - p) > _RARE) & (variance > 0)
+            ess = float(((p * (1 - p))[common] / variance[common]).min(initial=effective * self._room))
+        doubt = None
+        if effective < _FEWEST:
+            doubt = f"only about {effective:.0f} of its {count} independent runs carry weight"
+        elif ess < ESS:
+            doubt = f"its effective sample size is {ess:.0f}"
+        seed = self._job.options.seed
+        return Report(self.method, False, doubt is None, ess=ess, acceptance=acceptance, seed=seed, doubt=doubt)
+
+
+def _proposal(problem: Problem, method: str, job: Job) -> Guide | Product:
+    if job.options.blocks != "single":
+        with job.share(_GUIDE_SHARE):
+            buckets = fixed_points.minibuckets(plain(problem, job), job).engine
+        possible(buckets.log_z())
+        return Guide(buckets)
+    with job.share(_GUIDE_SHARE):
+        marginals, _ = fixed_points.average(problem, Marginals(problem.graph), "meanfield", job)
+    product = Product(problem, marginals)
+    if method == "rejection":
+        with job.share(_GUIDE_SHARE):
+            product.bound = float(
+                fixed_points.solve(product.ratio, "minibucket", job, maximum=True).engine.log_z().sum()
+            )
+    return product
+
+
+class _Sums:
+    """Running sums of w, w m, w**2, w**2 m and (w m)**2, with the weights on the scale of the largest so far."""
+
+    def __init__(self) -> None:
+        self._scale, self.weight, self._square = -math.inf, 0.0, 0.0
+        self._moments = np.zeros((3, 1))
+
+    def add(self, log_weight: float, mean: Array) -> float:
+        """Returns the new one's share of the weight."""
+        scale = max(self._scale, log_weight)
+        old, new, self._scale = math.exp(self._scale - scale), math.exp(log_weight - scale), scale
+        if not self.weight:
+            self._origin = mean  # the sums are about it, or a large mean would swallow its variance
+        mean = mean - self._origin
+        self.weight, self._square = old * self.weight + new, old**2 * self._square + new**2
+        terms = np.stack([new * mean, new**2 * mean, (new * mean) ** 2])
+        self._moments = self._moments * np.array([[old], [old**2], [old**2]]) + terms
+        return new / self.weight
+
+    def effective(self) -> float:
+        return self.weight**2 / self._square if self.weight else 0.0
+
+    def mean(self) -> Array:
+        mean: Array = self._origin + self._moments[0] / self.weight
+        return mean
+
+    def variance(self) -> Array:
+        shift, effective = self._moments[0] / self.weight, self.effective()
+        spread = np.maximum(self._moments[2] - 2 * shift * self._moments[1] + shift**2 * self._square, 0)
+        variance: Array = spread / self.weight**2 * effective / max(effective - 1, 1e-9)
+        return variance
