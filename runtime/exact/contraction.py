@@ -8,7 +8,12 @@ A table in a workspace follows a header of three numbers:
     floor   in SUM, its smallest entry above zero. While the floors of two operands have a product well inside the
             range of float64, nothing can underflow; otherwise the step is refused, and the caller turns to LOG_SUM.
 
-The fastest axes of the three tables make a block, which is taken a vector at a time; an odometer walks the others.
+The axes of the three tables are dealt out, fastest first, to four nested loops:
+
+    lanes      as many as fit one vector. An operand's entries for them are adjacent, so a load and a shuffle fetch them
+    burst      summed axes, added up in a register
+    tile       kept axes, each position with a vector of partial sums
+    odometer   the rest
 """
 
 from __future__ import annotations
@@ -21,30 +26,34 @@ from fgc.base import simd
 from fgc.base.arrays import Array
 from fgc.base.jit import inline, kernel
 from fgc.compiler.analysis.trees import Tree
+from fgc.runtime.exact.shuffle import WIDTH, load, shuffle, splat
 
 SUM, LOG_SUM, MAX = range(3)
 LEVEL, PEAK, FLOOR = -3, -2, -1
 TINY = 1e-290
-WIDTH = 8
-splat, load, load_first = simd.width(WIDTH)
 
 CARD, OUT, A, B, DIGIT = range(5)  # columns of `Scratch.axes`: an axis's length, its three strides, its position
-_MOST_AXES = 256
-_BLOCK = 1024
-_DENSE, _CONSTANT, _SCATTERED = range(3)  # how an operand lies along the block
+_VALID = CARD  # a tile or burst has the same columns: how many lanes count, and three offsets
+_MOST_AXES = 128
+_TILE, _BURST, _STREAMS, _ENOUGH = 64, 32, 8, 128  # in vectors; more streams of one stride would share a cache set
 
 
 class Scratch(NamedTuple):
     """One thread's room."""
 
-    axes: Array  # int64 [2 * _MOST_AXES, 5]
-    offsets: Array  # int32 [3 * row]: for each entry of the block, where it is in a, in b, and before folding
-    rows: Array  # float64 [2 * row]
+    axes: Array  # int64 [2 * _MOST_AXES, 5]: all axes, then those of the odometer
+    lanes: Array  # int64 [4 * WIDTH]: 0..WIDTH - 1; the shuffle that makes kept axes fastest; those of a and b
+    tile: Array  # int64 [positions, 4]
+    burst: Array  # int64 [positions, 4]
+    sums: Array  # float64 [positions * WIDTH]
 
 
 def scratch(most_states: int) -> Scratch:
-    row = max(_BLOCK, WIDTH * most_states) + 2 * WIDTH
-    return Scratch(np.empty((2 * _MOST_AXES, 5), np.int64), np.empty(3 * row, np.int32), np.zeros(2 * row))
+    positions = max(_TILE, most_states // 2 + 1)
+    tile, burst = np.empty((2, positions, 4), np.int64)
+    return Scratch(
+        np.empty((2 * _MOST_AXES, 5), np.int64), np.arange(4 * WIDTH), tile, burst, np.empty(positions * WIDTH)
+    )
 
 
 @inline
@@ -73,29 +82,123 @@ def merge_axes(tree: Tree, out: int, a: int, b: int, axes: Array) -> int:
 
 
 @inline
-def _repeat(offsets: Array, at: int, filled: int, length: int, stride: int) -> None:
-    """Adds a slower axis to the `filled` offsets from `at` on."""
-    for i in range(np.uint64(at), np.uint64(at + filled * (length - 1))):
-        offsets[i + np.uint64(filled)] = offsets[i] + stride
+def _repeat(lanes: Array, column: int, filled: int, length: int, stride: int) -> None:
+    """Adds a slower axis to the first `filled` lanes of a shuffle."""
+    for i in range(column * WIDTH, column * WIDTH + filled * (length - 1)):
+        lanes[i + filled] = lanes[i] + stride
 
 
 @inline
-def _fetch(work: Array, at: int, offsets: Array, index: int, j: int, pattern: int) -> Any:
-    if pattern == _DENSE:
-        return load(work, at + j)
-    if pattern == _CONSTANT:
-        return splat(work[at])
-    return simd.gather(work, at, load(offsets, index + j))
+def _deal_lanes(axes: Array, count: int, lanes: Array) -> tuple[int, int, int, int]:
+    """Fills the lanes with whole axes and a chunk of the next. Returns (whole axes, chunk, lanes used, lanes kept)."""
+    whole, used, kept = 0, 1, 1
+    while whole < count and used * axes[whole, CARD] <= WIDTH:
+        whole, used = whole + 1, used * axes[whole, CARD]
+    chunk = (8, 4, 2, 2, 1, 1, 1, 1)[used - 1] if whole < count else 1
+    lanes[OUT * WIDTH] = lanes[A * WIDTH] = lanes[B * WIDTH] = 0
+    for summed in range(2):
+        filled, used = kept, 1
+        for n in range(whole + (chunk > 1)):
+            length = axes[n, CARD] if n < whole else chunk
+            if (axes[n, OUT] == 0) == summed:
+                _repeat(lanes, OUT, filled, length, used)
+                filled *= length
+            _repeat(lanes, A + summed, used, length, axes[n, A + summed])
+            used *= length
+        kept = kept if summed else filled
+    return whole, chunk, used, kept
 
 
 @inline
-def _plus(x: Any, y: Any, semiring: int) -> Any:
+def _extend(loop: Array, filled: int, axes: Array, n: int, chunk: int) -> int:
+    """Adds axis n, a chunk at a time, as the slowest of a tile or burst. Returns the new number of positions."""
+    end = filled
+    for state in range(chunk, axes[n, CARD], chunk):
+        for i in range(filled):
+            loop[end, _VALID] = loop[i, _VALID]
+            for column in range(OUT, DIGIT):
+                loop[end, column] = loop[i, column] + state * axes[n, column]
+            end += 1
+    if chunk > 1:
+        loop[end - 1, _VALID] = loop[0, _VALID] // chunk * (axes[n, CARD] - (end - 1) * chunk)
+    axes[n, CARD] = 1
+    return end
+
+
+@kernel
+def _deal(tree: Tree, room: Scratch, tables: tuple[int, int, int]) -> tuple[int, int, int, int, int, int, int]:
+    """Returns the lanes used and kept, the lengths of tile and burst, and the odometer's end, turns and summed turns."""
+    axes, lanes, tile, burst, _ = room
+    count = merge_axes(tree, tables[0], tables[1], tables[2], axes)
+    whole, chunk, used, kept = _deal_lanes(axes, count, lanes)
+    for column in range(OUT, DIGIT):
+        tile[0, column] = burst[0, column] = 0
+    tile[0, _VALID], burst[0, _VALID] = kept, used
+    positions, terms, near = 1, 1, True
+    for n in range(whole, count):
+        length, step = axes[n, CARD], chunk if n == whole else 1
+        near = near and positions * terms < _ENOUGH
+        if axes[n, OUT]:
+            if step > 1 or (near and positions * length <= _TILE):
+                positions = _extend(tile, positions, axes, n, step)
+        elif step > 1 or terms * length <= (_BURST if near or terms == 1 else _STREAMS):
+            terms = _extend(burst, terms, axes, n, step)
+    # The odometer turns summed axes fastest, then those along which the larger operand stays where it is.
+    larger = A if tree.size[tables[1]] > tree.size[tables[2]] else B
+    end, turns, summed = _MOST_AXES, 1, 1
+    for kind in range(3):
+        for n in range(whole, count):
+            if axes[n, CARD] > 1 and kind == (0 if axes[n, OUT] == 0 else 1 if axes[n, larger] == 0 else 2):
+                for column in range(DIGIT):
+                    axes[end, column] = axes[n, column]
+                end, turns = end + 1, turns * axes[n, CARD]
+        summed = summed if kind else turns
+    return used, kept, positions, terms, end, turns, summed
+
+
+@inline
+def _factors(work: Array, at_a: int, at_b: int, burst: Array, k: int, shuffles: Any) -> tuple[Any, Any, Any]:
+    """Term k of a burst: the entries of a, those of b, and the mask of the lanes that count."""
+    numbers, in_a, in_b = shuffles
+    x, y = load(work, at_a + burst[k, A]), load(work, at_b + burst[k, B])
+    return shuffle(x, in_a), shuffle(y, in_b), numbers < burst[k, _VALID]
+
+
+@inline
+def _add_burst(
+    total: Any, work: Array, at_a: int, at_b: int, burst: Array, terms: int, shuffles: Any, semiring: int
+) -> Any:
     if semiring == SUM:
-        return x + y
-    high = simd.maximum(x, y)
+        for k in range(terms):
+            x, y, valid = _factors(work, at_a, at_b, burst, k, shuffles)
+            total = simd.select(valid, total + x * y, total)
+        return total
+    high = total
+    for k in range(terms):
+        x, y, valid = _factors(work, at_a, at_b, burst, k, shuffles)
+        high = simd.select(valid, simd.maximum(high, x + y), high)
     if semiring == MAX:
         return high
-    return high + simd.log(1.0 + simd.exp(simd.minimum(x, y) - simd.maximum(high, -1e308)))
+    shift = simd.maximum(high, -1e308)
+    total = simd.exp(total - shift) if simd.any_lane(total > -np.inf) else splat(0.0)
+    for k in range(terms):
+        x, y, valid = _factors(work, at_a, at_b, burst, k, shuffles)
+        total = simd.select(valid, total + simd.exp(x + y - shift), total)
+    return high + simd.log(total)
+
+
+@inline
+def _fold(total: Any, layers: int, kept: int, numbers: Any, semiring: int) -> Any:
+    """Adds up `layers` runs of `kept` lanes into the first."""
+    while layers > 1:
+        half = layers >> 1
+        layers -= half
+        other = shuffle(total, numbers + layers * kept)
+        folded = total + other if semiring == SUM else simd.maximum(total, other)
+        if semiring == LOG_SUM:
+            folded = folded + simd.log(1.0 + simd.exp(simd.minimum(total, other) - simd.maximum(folded, -1e308)))
+        total = simd.select(numbers < half * kept, folded, total)
+    return total
 
 
 @kernel
@@ -107,96 +210,51 @@ def contract(
 
     `share` is (piece, pieces, partial): a piece makes some of out's entries, or if `partial`, some terms of them.
     """
-    axes, offsets, rows = room
+    axes, lanes, tile, burst, sums = room
     at_out, at_a, at_b = places
     piece, pieces, partial = share
     peak_a, peak_b = work[at_a + PEAK], work[at_b + PEAK]
     level = work[at_a + LEVEL] + work[at_b + LEVEL]
     if semiring == SUM:
-        zero, norm = 0.0, peak_a * peak_b if min(peak_a, peak_b) > 0 else 1.0
+        zero, norm = 0.0, peak_a * peak_b
+        norm = 1.0 if 1e-4 < norm < 1e4 or norm == 0 else norm
         if work[at_a + FLOOR] * work[at_b + FLOOR] < TINY * max(norm, 1.0):
             return level, 0.0, 0.0
-        norm = 1.0 if 1e-4 < norm < 1e4 else norm
         level, norm = level + np.log(norm) if norm != 1.0 else level, 1 / norm
     else:
         zero, norm = -np.inf, -(peak_a + peak_b) if min(peak_a, peak_b) > -np.inf else 0.0
         level -= norm
 
-    count, total = merge_axes(tree, tables[0], tables[1], tables[2], axes), 1
-    for n in range(count):
-        total *= axes[n, CARD]
-    row = len(rows) // 2
-    inner, block, kept, in_a, in_b, mixed = 0, 1, 1, 1, 1, False
-    while inner < count:
-        grown = block * axes[inner, CARD]
-        if block >= WIDTH and (grown > _BLOCK or grown * grown > 8 * total):
-            break
-        mixed = mixed or (axes[inner, OUT] > 0 and kept < block)  # a kept axis is slower than a summed one
-        kept *= axes[inner, CARD] if axes[inner, OUT] else 1
-        in_a *= axes[inner, CARD] if axes[inner, A] else 1
-        in_b *= axes[inner, CARD] if axes[inner, B] else 1
-        inner, block = inner + 1, grown
-    pattern_a = _DENSE if in_a == block else _CONSTANT if in_a == 1 else _SCATTERED
-    pattern_b = _DENSE if in_b == block else _CONSTANT if in_b == 1 else _SCATTERED
-    for which in range(3):
-        if (pattern_a == _SCATTERED, pattern_b == _SCATTERED, mixed)[which]:
-            offsets[which * row], filled = 0, 1
-            for summed in range(2 if which == 2 else 1):  # before folding, the kept axes are made the fastest
-                within = 1
-                for n in range(inner):
-                    if which < 2 or (axes[n, OUT] == 0) == summed:
-                        stride = within if which == 2 else axes[n, A + which]
-                        _repeat(offsets, which * row, filled, axes[n, CARD], stride)
-                        filled *= axes[n, CARD]
-                    within *= axes[n, CARD]
-            simd.store(offsets, which * row + block, splat(np.int32(0)))
-
-    # The odometer turns summed axes fastest, then those along which the larger operand stays where it is.
-    larger = A if tree.size[tables[1]] > tree.size[tables[2]] else B
-    end, terms = _MOST_AXES, 1
-    for kind in range(3):
-        for n in range(inner, count):
-            if kind == (0 if axes[n, OUT] == 0 else 1 if axes[n, larger] == 0 else 2):
-                for column in range(DIGIT):
-                    axes[end, column] = axes[n, column]
-                terms *= axes[n, CARD] if kind == 0 else 1
-                end += 1
-    low, high, term = 0, total // block, 0
+    used, kept, positions, terms, end, high, summed = _deal(tree, room, tables)
+    numbers, regroup, layers = load(lanes, 0), load(lanes, OUT * WIDTH), np.int32(used) // np.int32(kept)
+    shuffles = (numbers, load(lanes, A * WIDTH), load(lanes, B * WIDTH))
+    low, term = 0, 0
     if pieces > 1:
-        grain = 1 if partial else terms
+        grain = 1 if partial else summed
         low, high = high // grain * piece // pieces * grain, high // grain * (piece + 1) // pieces * grain
-        term = low % terms
+        term = low % summed
     rest = low
     for n in range(_MOST_AXES, end):
-        digit = rest % axes[n, CARD] if rest else 0
-        axes[n, DIGIT], rest = digit, rest // axes[n, CARD] if rest else 0
+        rest, digit = divmod(rest, axes[n, CARD]) if rest else (0, 0)
+        axes[n, DIGIT] = digit
         at_out, at_a, at_b = at_out + digit * axes[n, OUT], at_a + digit * axes[n, A], at_b + digit * axes[n, B]
 
     peak, floor, fresh = splat(zero), splat(np.inf), True
     for number in range(low, high):
-        for j in range(0, block, WIDTH):
-            x, y = _fetch(work, at_a, offsets, 0, j, pattern_a), _fetch(work, at_b, offsets, row, j, pattern_b)
-            product = x * y if semiring == SUM else x + y
-            simd.store(rows, j, product if fresh else _plus(load(rows, j), product, semiring))
-        fresh, term = False, term + 1
-        if term == terms or number == high - 1:
-            fresh, term, at, length = True, 0, 0, block
-            if mixed:
-                at = row
-                for j in range(0, block, WIDTH):
-                    simd.store(rows, row + j, simd.gather(rows, 0, load(offsets, 2 * row + j)))
-            layers = block // kept if block > kept else 1
-            while layers > 1:
-                half = (layers >> 1) * kept
-                layers, length = layers - (layers >> 1), length - half
-                for j in range(0, half, WIDTH):
-                    folded = _plus(load(rows, at + j), load(rows, at + length + j), semiring)
-                    simd.store_first(rows, at + j, half - j, folded)
-            for j in range(0, kept, WIDTH):
-                x = load_first(rows, at + j, kept - j, zero)
-                x = x * norm if semiring == SUM else x + norm
-                peak, floor = simd.maximum(peak, x), simd.minimum(floor, simd.select(x > 0.0, x, np.inf))
-                simd.store_first(work, at_out + j, kept - j, x)
+        term += 1
+        done = term == summed or number == high - 1
+        for i in range(positions):
+            total = splat(zero) if fresh else load(sums, i * WIDTH)
+            total = _add_burst(total, work, at_a + tile[i, A], at_b + tile[i, B], burst, terms, shuffles, semiring)
+            if not done:
+                simd.store(sums, i * WIDTH, total)
+                continue
+            if layers > 1:
+                total = _fold(shuffle(total, regroup), layers, kept, numbers, semiring)
+            total = simd.select(numbers < tile[i, _VALID], total * norm if semiring == SUM else total + norm, zero)
+            peak, floor = simd.maximum(peak, total), simd.select(total > 0.0, simd.minimum(floor, total), floor)
+            simd.store_first(work, at_out + tile[i, OUT], tile[i, _VALID], total)
+        fresh, term = done, 0 if done else term
         for n in range(_MOST_AXES, end):
             turn = 1 if axes[n, DIGIT] + 1 < axes[n, CARD] else -axes[n, DIGIT]
             axes[n, DIGIT] += turn

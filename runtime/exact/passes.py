@@ -25,16 +25,13 @@ from fgc.runtime.exact.contraction import (
     PEAK,
     SUM,
     TINY,
-    WIDTH,
     A,
     B,
     Scratch,
     contract,
-    load,
-    load_first,
     merge_axes,
-    splat,
 )
+from fgc.runtime.exact.shuffle import WIDTH, load, load_first, splat
 
 WHOLE = (0, 1, False)  # the share of a step that one thread does alone
 

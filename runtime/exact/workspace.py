@@ -24,7 +24,8 @@ from fgc.compiler.analysis.schedule import (
     Schedule,
 )
 from fgc.runtime.exact import passes
-from fgc.runtime.exact.contraction import LEVEL, LOG_SUM, MAX, SUM, WIDTH, contract, scratch
+from fgc.runtime.exact.contraction import LEVEL, LOG_SUM, MAX, SUM, contract, scratch
+from fgc.runtime.exact.shuffle import WIDTH
 
 _RUN_WORK = 2**27  # products in one call of a kernel, so that Ctrl-C is heard
 
