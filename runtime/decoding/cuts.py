@@ -27,6 +27,7 @@ from fgc.compiler.analysis.incidence import Incidence, incidence
 from fgc.compiler.graph import Graph
 from fgc.runtime.decoding.maxflow import Network, sink_side
 from fgc.runtime.variational.factors import Factors, breadth_first, factors_of, most_likely, plain
+from fgc.runtime.variational.links import links_of
 from fgc.runtime.variational.schedule import reserve
 
 _ROUNDING = 1e-13  # of a sum of four costs, relative to their sizes
@@ -68,11 +69,9 @@ class Cuts:
         graph, links = self.graph, len(self._around.other)
         needed = 32.0 * links + 60.0 * graph.variables + 4.0 * graph.factors
         reserve("a graph cut", needed, self._memory)
-        arcs = np.empty(len(graph.var), np.uint32)  # of each slot of a pair
-        arcs[self._around.slot] = np.arange(links, dtype=np.uint32)
-        reverse = arcs[2 * graph.start[self._around.factor] + 1 - self._around.slot]
-        start, head = self._around.start.astype(np.uint32), self._around.other.view(np.uint32)
-        network = Network(start, head, reverse, np.empty(links), np.empty(graph.variables))
+        _, start, reverse, arcs = links_of(graph, self._around, np.ones(graph.variables, np.int32))
+        indices = (start.astype(np.uint32), self._around.other.view(np.uint32), reverse.astype(np.uint32))
+        network = Network(*indices, np.empty(links), np.empty(graph.variables))
         if self._labels > 2:
             # Each label keeps its own flow, if there is room.
             flows = self._labels if needed + 4.0 * graph.factors * self._labels <= self._memory else 1

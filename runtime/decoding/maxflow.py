@@ -68,7 +68,7 @@ def _saturate(network: Network, trees: Trees, stop: Array) -> bool:
     side, node, active, ring = trees.side, trees.node, trees.active, len(trees.active) - 1
     first, last, time = 0, _plant(network, trees), 0
     while first < last:
-        v, bridge = active[first & ring], -1
+        v, bridge = active[first & ring], np.int64(-1)
         for e in range(start[v], start[v + 1] if side[v] != _FREE else start[v]):
             u, back = head[e], reverse[e]
             if capacity[e if side[v] == _SOURCE else back] > 0:
@@ -127,7 +127,7 @@ def _plant(network: Network, trees: Trees) -> int:
 
 
 @inline
-def _augment(network: Network, trees: Trees, bridge: int) -> int:
+def _augment(network: Network, trees: Trees, bridge: np.int64) -> int:
     """Pushes all it can over an arc from the source's tree to the sink's. Returns the orphans, or -1 for no limit."""
     _, head, reverse, capacity, excess = network
     node, flow, orphans = trees.node, capacity[bridge], 0
@@ -173,14 +173,14 @@ def _depth(node: Array, u: int, time: int) -> int:
     while node[v].time != time:
         node[v].time, node[v].depth = time, left
         v, left = node[v].parent, left - 1
-    return depth
+    return int(depth)
 
 
 @inline
 def _adopt(network: Network, trees: Trees, v: int, time: int, orphans: int, last: int) -> tuple[int, int]:
     """Gives an orphan its shallowest possible parent, or frees it. Returns the ends of the two rings."""
     start, head, reverse, capacity, _ = network
-    side, node, best, least = trees.side[v], trees.node, 0, _FAR
+    side, node, best, least = trees.side[v], trees.node, np.int64(0), _FAR
     for e in range(start[v], start[v + 1]):
         if trees.side[head[e]] == side and capacity[reverse[e] if side == _SOURCE else e] > 0:
             depth = _depth(node, head[e], time)

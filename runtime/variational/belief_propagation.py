@@ -11,6 +11,7 @@ from fgc.base.team import Team
 from fgc.compiler.graph import Graph
 from fgc.runtime.variational.factor_messages import FactorMessages, factor_seconds
 from fgc.runtime.variational.factors import add_own, constrained, plain
+from fgc.runtime.variational.pair_beliefs import PairBeliefs
 from fgc.runtime.variational.pair_messages import PairMessages, variable_seconds
 from fgc.runtime.variational.schedule import Progress, iterate
 
@@ -54,17 +55,21 @@ class BeliefPropagation:
 
     def marginals(self) -> Array:
         """Zeros for a variable whose every state is ruled out."""
-        return self._messages.marginals()
+        return self._beliefs().marginals()
 
     def log_z(self) -> Array:
         """[examples]: the Bethe estimate, which is no bound. It is -inf only where no assignment is allowed."""
-        return self._messages.log_z()
+        return self._beliefs().log_z()
 
     def add_mu(self, mu: Array, weights: Array) -> None:
         """Adds the beliefs, which at a fixed point are the gradient of `weights @ log_z()`."""
-        add_own(self.graph, mu, self.marginals(), weights)
-        self._messages.add_tables(mu, plain(weights))
+        beliefs = self._beliefs()
+        add_own(self.graph, mu, beliefs.marginals(), weights)
+        beliefs.add_tables(mu, plain(weights))
 
     def decode(self) -> Array:
         """One variable after another, each given those before it. That avoids zeros where it can, and breaks ties."""
-        return self._messages.decode()
+        return self._beliefs().decode()
+
+    def _beliefs(self) -> PairBeliefs | FactorMessages:
+        return self._messages.beliefs() if isinstance(self._messages, PairMessages) else self._messages

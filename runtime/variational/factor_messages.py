@@ -76,9 +76,8 @@ class FactorMessages:
         self._theta, self._zeros = theta, zeros
         _add_up(self._factors, theta, self._state)
 
-    def step(self, damping: float, team: Team, *, shared: bool = False) -> float:
-        """With `shared`, each slot gets an equal part of its factor's max-marginals, which is MPLP's update."""
-        rule = (self._maximum, shared, damping, self._backwards)
+    def step(self, damping: float, team: Team) -> float:
+        rule = (self._maximum, damping, self._backwards)
 
         def update(low: int, high: int) -> float:
             return _send(self._factors, self._theta, self._state, self._scratch(), low, high, *rule)
@@ -205,7 +204,6 @@ def _send(
     low: int,
     high: int,
     maximum: bool,
-    shared: bool,
     damping: float,
     backwards: bool,
 ) -> float:
@@ -217,14 +215,13 @@ def _send(
         size, peak = _unfold(factors, theta, scratch, f)
         if not maximum:
             _exponentiate(scratch, size, peak)
-        share = 1 / (factors.start[f + 1] - factors.start[f]) if shared else 1.0
         inner, here = 1, 0
         for slot in range(factors.start[f], factors.start[f + 1]):
             v, at = factors.var[slot], state.at[slot]
             card, top = factors.card[v], -math.inf
             for k in range(card):
                 belief = _reduce(scratch, k * inner, inner, inner * card, size, peak, maximum)
-                fresh[k] = share * belief - cavity[here + k] if belief > -math.inf else belief
+                fresh[k] = belief - cavity[here + k] if belief > -math.inf else belief
                 top = max(top, fresh[k])
             for k in range(card):
                 old, new = state.message[at + k], fresh[k]

@@ -29,7 +29,7 @@ class Factors(NamedTuple):
 
 def plain(array: Array, dtype: type = np.float64) -> Array:
     """In the one form for which kernels are compiled."""
-    return np.require(array, dtype, "CW")
+    return np.require(array, dtype, ("C", "W"))
 
 
 def factors_of(graph: Graph) -> Factors:

@@ -6,20 +6,51 @@ that what the other end needs is a combination of contiguous rows.
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from fgc.base import simd
 from fgc.base.arrays import Array, offsets
 from fgc.base.jit import kernel
+from fgc.compiler.analysis.incidence import Incidence
+from fgc.compiler.graph import Graph
 from fgc.runtime.variational.factors import Factors
 
 LANES = 8
 splat, load, load_first = simd.width(LANES)
 
 
+class Links(NamedTuple):
+    """Where messages lie: a variable's incoming ones end to end, in the order of its links."""
+
+    place: Array  # int64 [variables + 1]: where its states lie in a vector over all states
+    inbox: Array  # int64 [variables + 1]
+    target: Array  # int64 [links]: the message that goes out along the link
+    of_slot: Array  # int64 [slots]: the message that a pair factor sends to that slot's variable
+
+
+def links_of(graph: Graph, around: Incidence, length: Array) -> Links:
+    """For the incidence of the pair factors, and messages to v that have `length[v]` entries."""
+    inbox = offsets(np.diff(around.start) * length)
+    links = Links(offsets(length), inbox, np.empty(len(around.other), np.int64), np.empty(len(graph.var), np.int64))
+    _address(graph.start, around, links)
+    return links
+
+
+@kernel
+def _address(start: Array, around: Incidence, links: Links) -> None:
+    for v in range(len(links.place) - 1):
+        at, length = links.inbox[v], links.place[v + 1] - links.place[v]
+        for e in range(around.start[v], around.start[v + 1]):
+            links.of_slot[around.slot[e]], at = at, at + length
+    for e in range(len(links.target)):
+        links.target[e] = links.of_slot[2 * start[around.factor[e]] + 1 - around.slot[e]]
+
+
 def aligned(count: int, dtype: type) -> Array:
     """Zeros that start on a cache line, with LANES more than asked for, so that a vector may be read at any entry."""
-    room = np.zeros(count + LANES + 16, dtype)
+    room: Array = np.zeros(count + LANES + 16, dtype)
     return room[-room.ctypes.data % 64 // room.itemsize :][: count + LANES]
 
 

@@ -58,7 +58,17 @@ class MeanField:
 
         def update(low: int, high: int) -> float:
             tables = None if model.mild else model.tables()
-            return _ascend(tables, model.terms, self._q, np.zeros(room, np.float32), order, self._ends, low, high)
+            return _ascend(
+                tables,
+                model.terms,
+                model.factors.card,
+                self._q,
+                np.zeros(room, np.float32),
+                order,
+                self._ends,
+                low,
+                high,
+            )
 
         return iterate(lambda: self._schedule.sweep(team, update), iterations, tol, team)
 
@@ -101,7 +111,15 @@ def _find_batches(card: Array, around: Incidence, order: Array, batch_of: Array,
 
 @kernel
 def _ascend(
-    tables: Tables | None, terms: Terms, q: Array, fresh: Array, order: Array, ends: Array, low: int, high: int
+    tables: Tables | None,
+    terms: Terms,
+    cards: Array,
+    q: Array,
+    fresh: Array,
+    order: Array,
+    ends: Array,
+    low: int,
+    high: int,
 ) -> float:
     """Returns the largest rise of a probability. A variable that has no allowed state is left as it is.
 
@@ -110,7 +128,7 @@ def _ascend(
     change = splat(np.float32(0))
     while low < high:
         batch = order[low : min(ends[low], high)]
-        card, low = np.int64(terms.place[batch[0] + 1] - terms.place[batch[0]]), low + len(batch)
+        card, low = cards[batch[0]], low + len(batch)
         if tables is None:
             potts_fields(terms, q, batch, card, fresh)
         else:
@@ -118,7 +136,7 @@ def _ascend(
         for at in range(0, len(batch) * card, simd.LANES):
             store(fresh, at, exp(simd.load(fresh, at)))
         for i, v in enumerate(batch):
-            at, place = i * card, np.int64(terms.place[v])
+            at, place = i * card, terms.place[v]
             first = mass = load_first(fresh, at, card, 0)
             for chunk in range(LANES, card, LANES):
                 mass += load_first(fresh, at + chunk, card - chunk, 0)
@@ -127,12 +145,12 @@ def _ascend(
                 change = maximum(change, _replace(q, place, card, first / total))
                 for chunk in range(LANES, card, LANES):
                     more = load_first(fresh, at + chunk, card - chunk, 0)
-                    change = maximum(change, _replace(q, place + chunk, card - chunk, more / total))
+                    change = maximum(change, _replace(q, np.int64(place) + chunk, card - chunk, more / total))
     return float(lane_max(change))
 
 
 @inline
-def _replace(q: Array, at: int, count: int, fresh: Any) -> Any:
+def _replace(q: Array, at: Any, count: int, fresh: Any) -> Any:
     rise = fresh - load_first(q, at, count, 0)
     store_first(q, at, count, fresh)
     return rise
