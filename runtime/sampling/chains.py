@@ -16,7 +16,8 @@ from fgc.base.arrays import Array
 from fgc.base.jit import inline, kernel
 from fgc.base.rng import lane_uniform
 from fgc.base.simd import LANES, aligned, convert, exp, lane_sum, load, minimum, select, store
-from fgc.runtime.sampling.blocks import Blocks, sweep_blocks
+from fgc.runtime.sampling.blocks import sweep_blocks
+from fgc.runtime.sampling.buckets import Blocks
 from fgc.runtime.sampling.scores import Scores, measure
 from fgc.runtime.sampling.sites import sweep_sites
 
@@ -77,7 +78,7 @@ class Group:
             if stop[0]:
                 return
             count = min(length, sweeps - done)
-            now = heats[done : done + count] if len(heats) > 1 else heats
+            now = np.ascontiguousarray(heats[done : done + count] if len(heats) > 1 else heats)
             held = (self.states, self.random, self.rejected, work, live, sums)
             _move(moves.scores, moves.order, moves.blocks, now, self.sweeps, count, *held, measured.ravel(), trail)
             self.sweeps += count

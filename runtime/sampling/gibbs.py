@@ -13,7 +13,7 @@ from fgc.base.simd import LANES, aligned
 from fgc.base.team import Team, progress
 from fgc.compiler.graph import Graph
 from fgc.runtime.sampling import tempering
-from fgc.runtime.sampling.chains import Group, Stretch, state_type
+from fgc.runtime.sampling.chains import Group, Stretch
 from fgc.runtime.sampling.diagnostics import BATCHES, batch_lengths
 from fgc.runtime.sampling.sampler import Sampler
 from fgc.runtime.sampling.summary import Indicators, Summary, count_entries, normalised
@@ -44,16 +44,12 @@ class Gibbs:
         memory: float = np.inf,
     ) -> None:
         self.graph, self.chains, self._indicators = graph, chains, Indicators(graph.card)
-        groups, rung = -(-chains // LANES), graph.variables * LANES * np.dtype(state_type(graph.card)).itemsize
-        each = 2 * rung + 8 * int(graph.card.sum()) + 8 * LANES * (BATCHES + 4) * self._indicators.count
-        self._spare = memory - groups * each
-        if self._spare < 0:
-            hint = "raise the `memory` option, or lower `chains`"
-            raise LimitError(f"{chains} chains need {-(-groups * each >> 20)} MB", hint=hint)
-        self._sampler = Sampler(graph, theta, seed, team, width, self._spare)
+        self._sampler, groups = Sampler(graph, theta, seed, width, memory), -(-chains // LANES)
+        sums = 8 * int(graph.card.sum()) + 8 * LANES * (BATCHES + 4) * self._indicators.count
+        self._spare = self._sampler.reserve(groups, "lower `chains`", sums)
         self._groups = self._sampler.start(chains, team, states)
         self._dispersed = self._sampler.dispersed(self._groups[0])
-        self._most_rungs = int(min(tempering.MOST_RUNGS, 1 + self._spare / max(2 * groups * rung, 1)))
+        self._most_rungs = int(min(tempering.MOST_RUNGS, 1 + self._spare / max(groups * self._sampler.rung_bytes, 1)))
         self.ladder = np.ones(1)  # the inverse temperature of each rung
         self.refused = np.zeros(0)  # the share of exchanges that each pair of rungs refused when last measured
         if tempered and self._most_rungs > 1:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from fgc.base import rng
 from fgc.base.arrays import Array
-from fgc.base.errors import ImpossibleError
+from fgc.base.errors import ImpossibleError, LimitError
 from fgc.base.jit import kernel
 from fgc.base.simd import LANES, convert, select, store
 from fgc.base.team import Team
 from fgc.compiler.analysis.pruning import possible_states
 from fgc.compiler.graph import Graph
 from fgc.runtime.sampling import starts
-from fgc.runtime.sampling.chains import Group, Moves, state_type
+from fgc.runtime.sampling.buckets import plan_blocks
+from fgc.runtime.sampling.chains import Group, Moves, Stretch, state_type
 from fgc.runtime.sampling.scores import Layout, Scores, measure
 from fgc.runtime.sampling.sites import SPARE_STATES
 
@@ -24,7 +27,7 @@ _REPAIR_SWEEPS = 3
 
 def site_seconds(variables: int, states: int, potts: int, tabled: int) -> float:
     """The cost model of one group's sweep. `potts` and `tabled` sum each such edge's variable's states."""
-    return 1e-9 * (60 + 2 * variables + 5 * states + 0.6 * potts + 2.5 * tabled)
+    return 1e-9 * (60 + 2 * variables + 5 * states + 0.6 * potts + 10 * tabled)
 
 
 def seconds_per_sweep(graph: Graph) -> float:
@@ -38,11 +41,11 @@ def seconds_per_sweep(graph: Graph) -> float:
 
 
 class Sampler:
-    def __init__(self, graph: Graph, theta: Array, seed: int, team: Team, width: int, memory: float) -> None:
-        self.graph, self.seed = graph, seed
+    def __init__(self, graph: Graph, theta: Array, seed: int, width: int, memory: float) -> None:
+        self.graph, self.seed, self.memory = graph, seed, memory
         self.layout = Layout(graph, theta, potts=not width, memory=memory)
         self.independent = True  # whether the search found most chains a start of their own
-        self._blocks = None
+        self._blocks = plan_blocks(self.layout, width, seed, memory) if width else None
         self._renew()
 
     def _renew(self) -> None:
@@ -51,7 +54,32 @@ class Sampler:
         card, first, _, couplings, tables = scores = self.layout.scores
         edges = (int(np.diff(kind.start) @ card) for kind in (couplings, tables))
         seconds = site_seconds(len(card), int(first[-1]), *edges)
-        self.moves = Moves(scores, self.layout.order, None, int(card.max(initial=1)) + SPARE_STATES, seconds)
+        work, blocks = int(card.max(initial=1)) + SPARE_STATES, self._blocks
+        if blocks is None:
+            self.moves = Moves(scores, self.layout.order, None, work, seconds)
+        else:
+            self.moves = Moves(scores, None, blocks, work + blocks.work(), seconds / 4 + blocks.seconds(card))
+
+    def reserve(self, groups: int, remedy: str, besides: int = 0) -> float:
+        """Checks that the groups fit, with `besides` more bytes for each. Returns the bytes that are left."""
+        needed = groups * (self.rung_bytes + 4 * LANES * self.moves.work + besides)
+        if needed > self.memory:
+            hint = f"raise the `memory` option, or {remedy}"
+            raise LimitError(f"the sampler's chains need {-(-needed >> 20)} MB", hint=hint)
+        return self.memory - needed
+
+    @property
+    def rung_bytes(self) -> int:
+        """Of one group's states, and a copy."""
+        return 2 * self.graph.variables * LANES * np.dtype(state_type(self.graph.card)).itemsize
+
+    def cool(self, group: Group, heats: Array, team: Team) -> Iterator[tuple[Array, Stretch]]:
+        """A sweep at each row of `heats`, yielded with their stretches. Once the clock strikes, most are skipped."""
+        for part in np.array_split(heats, min(len(heats), 16)):
+            rows = part[-1:] if team.late() else part
+            for stretch in group.move(self.moves, rows[:, None], len(rows), team.stop):
+                now, rows = np.split(rows, [len(stretch.score)])
+                yield now, stretch
 
     def scatter(self, number: int, live: int = LANES) -> Group:
         """A group, each of whose variables is uniform over the states that its own scores allow."""

@@ -81,6 +81,24 @@ class Layout:
         self.forbids = bool(tables.values.min() == -np.inf)
         self.theta = theta
 
+    def spreads(self, zero: float) -> Array:
+        """[factors]: the range of a table's finite scores, plus `zero` if it has another; 0 for the other kinds."""
+        values, begin = self.scores.tables.values[:-LANES], self._copies[:-1]
+        spread = np.zeros(len(self.edges.shown))
+        finite = np.minimum.reduceat(np.where(values > -np.inf, values, 0), begin)
+        spread[self.edges.view[self._shown]] = zero * (np.minimum.reduceat(values, begin) == -np.inf) - finite
+        result: Array = spread[self.edges.view] * abs(self.graph.scale)
+        return result
+
+    def typical_range(self) -> float:
+        """The median, over the variables that have one, of the summed ranges of a variable's finite scores."""
+        graph, (_, first, own, _, _) = self.graph, self.scores
+        spread = self.spreads(0.0)
+        spread[self._pairs] = abs(self.scores.couplings.pair_weight)
+        ranges = np.bincount(graph.var, np.repeat(spread, np.diff(graph.start)), graph.variables).astype(float)
+        ranges -= np.minimum.reduceat(np.where(own > -np.inf, own, 0), first[:-1])
+        return float(np.clip(np.median(ranges[ranges > 0]), 1e-12, 1e12)) if ranges.any() else 1.0
+
     def _arrange(self, kind: Array) -> None:
         graph, self.kind = self.graph, kind
         potts, tabled = incidence(graph, kind == POTTS), incidence(graph, kind >= PAIR)

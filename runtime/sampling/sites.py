@@ -55,6 +55,16 @@ def exponentiate(work: Array, at: int, count: int, beta: np.float32) -> tuple[An
 
 
 @inline
+def draw(masses: Array, count: int, total: Any, random: Array) -> Any:
+    """Counts the running sums that are below a random target. A state of no mass adds nothing, so is never drawn."""
+    target, below, state = lane_uniform(random) * total, splat(np.float32(0)), splat(np.int32(0))
+    for k in range(count - 1):
+        below += load(masses, k * LANES)
+        state = select(below <= target, state + 1, state)
+    return state
+
+
+@inline
 def sweep_sites(
     scores: Scores,
     order: Array,
@@ -86,12 +96,7 @@ def sweep_sites(
             continue
         _conditional(scores, v, states, floor, work)
         total = exponentiate(work, 0, card[v], beta)[1]
-        # A state of no mass adds nothing to the running sum, so the count of sums below the target never ends on it.
-        target, below, state = lane_uniform(random) * total, splat(np.float32(0)), splat(np.int32(0))
-        for k in range(card[v] - 1):
-            below += load(work, k * LANES)
-            state = select(below <= target, state + 1, state)
-        store(states, v * LANES, convert(state, states.dtype))
+        store(states, v * LANES, convert(draw(work, card[v], total, random), states.dtype))
         if len(marginals):
             share = live / total
             for k in range(card[v]):
