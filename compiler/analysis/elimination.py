@@ -1,6 +1,6 @@
 """What exact inference would cost on a graph, and the plan for it, found before any table is allocated.
 
-graph -> prune states -> components -> order -> contraction tree -> places in memory
+graph -> prune states -> components -> order -> contraction tree -> annealing -> places in memory
 """
 
 from __future__ import annotations
@@ -10,19 +10,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets, owners
+from fgc.base.arrays import Array, owners
 from fgc.base.errors import LimitError
-from fgc.compiler.analysis import ordering
+from fgc.compiler.analysis.annealing import annealed, reranked
 from fgc.compiler.analysis.chains import Chains, chains
-from fgc.compiler.analysis.components import Incidence, Scopes, components
+from fgc.compiler.analysis.components import Scopes, components
 from fgc.compiler.analysis.pruning import Domains, domains
-from fgc.compiler.analysis.schedule import MOST_ENTRIES, SECONDS_PER_STEP, Schedule
+from fgc.compiler.analysis.schedule import MOST_ENTRIES, SECONDS_PER_PRODUCT, SECONDS_PER_STEP, Schedule
+from fgc.compiler.analysis.search import SECONDS_PER_ORDERED_ENTRY, Effort, best_order
 from fgc.compiler.analysis.trees import bucket_tree, post_order
 from fgc.compiler.graph import Graph
 
 DEFAULT_MEMORY = 4 << 30
-_SECONDS_PER_ENTRY = 2e-9  # of an order's tables, before the tree tells more
-_SEARCH_SHARE = 0.1  # of the time that inference would take, spent on looking for a better order
+_ORDER_SHARE, _TREE_SHARE = 0.01, 0.25  # of the time that inference would take, spent on finding a better plan
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ class Elimination:
 
 @dataclass(frozen=True, eq=False)
 class Analysis:
-    """Where an order was given up, `width`, `entries` and `bytes` are lower bounds on what that order needs."""
+    """Where an order was given up, `width` and `entries` tell how far it had come, and `bytes` is 0."""
 
     graph: Graph
     component: Array  # int32 [variables]
@@ -112,19 +112,21 @@ def eliminate(
     only = np.where((kept.card == 1) & (graph.card > 1), kept.states[kept.begin], -1)
     shape = replace(graph.condition(only), card=kept.card).trimmed()
     component = components(shape)
-    most_entries = min(MOST_ENTRIES, seconds / _SECONDS_PER_ENTRY)
-    order = _order(Scopes(shape.card, shape.start, shape.var), component, last, most_entries)
-    width, entries = int(order.width.max(initial=0)), float(order.entries.sum())
-    if order.entries.max(initial=0) > MOST_ENTRIES:
-        costs = order.entries * _SECONDS_PER_ENTRY + np.bincount(component) * 3 * SECONDS_PER_STEP
+    reach = min(seconds, MOST_ENTRIES * SECONDS_PER_PRODUCT)
+    order = best_order(Scopes(shape.card, shape.start, shape.var), component, last, Effort(_ORDER_SHARE, reach))
+    width, ranked = int(order.width.max(initial=0)), order.variables
+    if len(ranked) < graph.variables:
+        costs = order.entries * SECONDS_PER_ORDERED_ENTRY + np.bincount(component) * 3 * SECONDS_PER_STEP
         costs[order.entries > MOST_ENTRIES] = np.inf
-        return Analysis(graph, component, costs, width, entries, 8 * entries, memory, None)
+        return Analysis(graph, component, costs, width, float(order.entries.sum()), 0.0, memory, None)
 
-    ranked = order.variables
-    tree, leaves = bucket_tree(shape, ranked)
-    made = np.flatnonzero(tree.start[1:] == tree.start[:-1])[1:]  # the tables over no variable, but for the unit
-    final = ranked[tree.scope[tree.start[tree.operands[made].min(1)]]]
-    steps, bounds = post_order(tree, made[np.argsort(component[final])])
+    tree, leaves, roots = bucket_tree(shape, ranked, component)
+    steps, bounds = post_order(tree, roots)
+    better = tree if last is not None else annealed(tree, steps, bounds, Effort(_TREE_SHARE, reach))
+    if better is not tree:
+        steps, bounds = post_order(better, roots)
+        tree, leaves, old = reranked(better, leaves, steps)
+        ranked = ranked[old]
     free = np.ones(len(ranked), np.bool_) if last is None else last[ranked]
     schedule = Schedule(tree, leaves, steps, bounds, kept.begin[ranked], free, memory)
     entries = sum(map(schedule.entries, schedule.parts))
@@ -135,39 +137,3 @@ def eliminate(
     fits = needed <= memory and entries <= MOST_ENTRIES
     plan = Elimination(kept, ranked, schedule, last) if fits else None
     return Analysis(graph, component, schedule.costs, width, entries, needed, memory, plan)
-
-
-def _order(scopes: Scopes, component: Array, last: Array | None, most_entries: float) -> ordering.Order:
-    """One greedy pass over everything that is not plainly hopeless, then a search in each component that is worth it."""
-    sizes = np.bincount(component)
-    incidence = Incidence(scopes)
-    hopeless = {}
-    large = np.flatnonzero(sizes >= 512)
-    for c, centre in zip(large, np.searchsorted(np.maximum.accumulate(component), large), strict=True):
-        if failed := ordering.probe(incidence, centre, sizes[c]):
-            hopeless[c] = failed
-    if hopeless:
-        rest = np.flatnonzero(~np.isin(component, list(hopeless)))
-        found = ordering.greedy(incidence.induced(rest), component[rest], None if last is None else last[rest])
-        missing = (0, len(sizes) - len(found.width))
-        order = ordering.Order(rest[found.variables], np.pad(found.entries, missing), np.pad(found.width, missing), 0)
-    else:
-        order = ordering.greedy(scopes, component, last)
-    share = _SEARCH_SHARE * _SECONDS_PER_ENTRY
-    worth = np.flatnonzero(order.entries * share > 3e-4 + 2e-6 * sizes)
-    for c, failed in hopeless.items():
-        order.entries[c], order.width[c] = failed.entries[0], failed.width[0]
-    if not len(worth):
-        return order
-    members, begin = np.argsort(component, kind="stable"), offsets(sizes)
-    ordered = order.variables[np.argsort(component[order.variables], kind="stable")]
-    pieces = np.split(ordered, np.searchsorted(component[ordered], np.stack([worth, worth + 1], 1).ravel()))
-    for i, c in enumerate(worth):
-        own, numbers = members[begin[c] : begin[c + 1]], slice(c, c + 1)
-        each = order.seconds * len(own) / len(component)
-        best = ordering.Order(
-            np.searchsorted(own, pieces[2 * i + 1]), order.entries[numbers], order.width[numbers], each
-        )
-        best = ordering.search(incidence.induced(own), None if last is None else last[own], best, most_entries, share)
-        pieces[2 * i + 1], order.entries[c], order.width[c] = own[best.variables], best.entries[0], best.width[0]
-    return order._replace(variables=np.concatenate(pieces))

@@ -226,37 +226,3 @@ def sweep(scopes: Scopes, last: Array | None = None, *, limit: float = 2**HOPELE
     priority = np.empty(count)
     priority[incidence.ball(incidence.ball(begin, count)[-1], count)] = np.arange(count, 0, -1)
     return greedy(scopes, None, last, limit=limit, noise=0.0, priority=priority)
-
-
-def probe(incidence: Incidence, centre: int, count: int) -> Order | None:
-    """The failed order of a small part of a component of `count` variables, if some part is already hopeless."""
-    size = 128
-    while 4 * size <= count:
-        order = greedy(incidence.induced(incidence.ball(centre, size)))
-        if len(order.variables) < size:
-            return order
-        size *= 8
-    return None
-
-
-def search(scopes: Scopes, last: Array | None, best: Order, most_entries: float, seconds_per_entry: float) -> Order:
-    """For one component: the best of `best`, sweeps and randomised min-fill.
-
-    It spends `seconds_per_entry` for each entry of the best order so far, up to `most_entries`.
-    """
-    rng, count = np.random.default_rng(0), len(scopes.card)
-    weights = (scopes.card, np.ones(count), 1 + np.log2(scopes.card).round())
-    spent, each, attempt = 0.0, best.seconds, 0
-    while attempt == 0 or spent + each < seconds_per_entry * min(best.entries[0], most_entries):
-        limit = min(best.entries[0], 2**HOPELESS_BITS)
-        if attempt % 16 == 0:
-            order = sweep(scopes, last, limit=limit, begin=int(rng.integers(count)) if attempt else 0)
-        else:
-            noise = 1 + rng.random(count) * rng.choice([0.01, 0.3, 1.0])
-            order = greedy(scopes, None, last, limit=limit, weight=weights[attempt % 3], noise=noise)
-        if len(order.variables) == count:
-            best = order
-        if len(best.variables) < count:
-            break
-        spent, attempt = spent + order.seconds, attempt + 1
-    return best

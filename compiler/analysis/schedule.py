@@ -27,9 +27,10 @@ UNIT_PLACE = HEADER
 SPLIT_WORK = 2**20  # a step with this many products is shared among threads
 SMALL_RESULT, MOST_PARTIALS = 2**13, 64  # if its result is small, each piece of it makes a whole partial result
 
-SECONDS_PER_PRODUCT, SECONDS_PER_ENTRY, SECONDS_PER_STEP = 0.7e-9, 1.2e-9, 4e-7  # both passes, on one core
+SECONDS_PER_PRODUCT, SECONDS_PER_ENTRY, SECONDS_PER_STEP = 0.7e-9, 4e-9, 6e-7  # both passes, on one core
 _PART_SECONDS = 2e-3
-_CHEAP_ENTRIES = 2**23  # storing so many costs less than computing them again
+_SECONDS_PER_FRESH_ENTRY = 7e-9  # the system clears each page of a workspace when it is first touched
+_CHEAP_ENTRIES = 2**22  # storing so many costs less than computing them again
 
 
 class Places(NamedTuple):
@@ -136,9 +137,10 @@ def _place_steps(
     return count, end
 
 
-def step_seconds(tree: Tree, steps: Array) -> Array:
+def run_seconds(tree: Tree, steps: Array, starts: Array) -> Array:
+    """For each run of `steps` that begins at one of `starts`."""
     seconds: Array = SECONDS_PER_PRODUCT * tree.work[steps] + SECONDS_PER_ENTRY * tree.size[steps] + SECONDS_PER_STEP
-    return seconds
+    return np.add.reduceat(seconds, starts) if len(steps) else seconds
 
 
 class Schedule:
@@ -155,7 +157,7 @@ class Schedule:
         self.places = Places(*np.empty((3, len(tree.size)), np.int64))
         self.parts: list[Part] = []
         self.most_states = int(tree.card.max(initial=1))
-        seconds = np.add.reduceat(step_seconds(tree, steps), bounds[:-1]) if len(steps) else np.zeros(0)
+        seconds = run_seconds(tree, steps, bounds[:-1])
         large = seconds > _PART_SECONDS
         group = offsets(np.minimum(seconds / _PART_SECONDS * 2**20, 2**20).astype(np.int64))[:-1] >> 20
         edges = np.flatnonzero(np.diff(group, prepend=-1) | large).tolist()
@@ -191,10 +193,12 @@ class Schedule:
         if too_much or end > max(_CHEAP_ENTRIES, 64 * len(steps)):
             capacities = (end * 0.6 ** np.arange(1, 2 + math.log(len(steps), 2.5))).tolist()
             least, capacity = min((place(capacity)[1], capacity) for capacity in capacities)
-            segments, end = place(capacity if too_much or least < end / 3 else 1e300)
+            segments, end = place(capacity if too_much or least < end * 0.6 else 1e300)
         # Slices are visited twice: for their shares of Z, and for the query.
         passes = 1 + (segments > 1) / 3 + (slices > 1) / 3
-        seconds = float(step_seconds(tree, steps).sum()) * passes * slices + 1e-4 * slices
+        seconds = (
+            float(run_seconds(tree, steps, bounds[:1])[0]) * passes + 1e-4
+        ) * slices + end * _SECONDS_PER_FRESH_ENTRY
         shared = (distinct[:count].copy(), int(leaf_end), int(largest))
         return Part(
             components, steps, bounds[: segments + 1].copy(), *shared, int(end), end + spare, cut, slices, seconds

@@ -97,8 +97,8 @@ def _join_buckets(tree: Tree, stride: Array, unit: int, head: Array, link: Array
     return t
 
 
-def bucket_tree(graph: Graph, order: Array) -> tuple[Tree, Leaves]:
-    """The tree in which each variable is summed over by the last step of its bucket, and by no other."""
+def bucket_tree(graph: Graph, order: Array, component: Array) -> tuple[Tree, Leaves, Array]:
+    """The tree in which each variable is summed over by the last step of its bucket, and its components' roots."""
     variables = graph.variables
     rank = np.empty(variables, np.int32)
     rank[order] = np.arange(variables)
@@ -119,7 +119,9 @@ def bucket_tree(graph: Graph, order: Array) -> tuple[Tree, Leaves]:
         room *= 4
     views = (np.concatenate([graph.first, graph.base]), np.concatenate([np.ones(variables), graph.scale]), stride)
     tree = Tree(card, start[: tables + 1], scope[: start[tables]], *(column[:tables] for column in tree[3:]))
-    return tree, Leaves(*views)
+    roots = np.flatnonzero(tree.start[unit + 2 :] == tree.start[unit + 1 : -1]) + unit + 1
+    summed = order[scope[start[tree.operands[roots].min(1)]]]  # the unit is never the earlier operand
+    return tree, Leaves(*views), roots[np.argsort(component[summed])]
 
 
 @kernel

@@ -1,0 +1,88 @@
+"""The search for an order: cheap proof that there is no hope, one greedy pass, and more passes where they may pay."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fgc.base.arrays import Array, offsets
+from fgc.compiler.analysis.components import Incidence, Scopes
+from fgc.compiler.analysis.ordering import HOPELESS_BITS, Order, greedy, sweep
+
+SECONDS_PER_ORDERED_ENTRY = 3e-9  # for all marginals, before a tree tells more
+_FIRST_BALL = 128
+
+
+class Effort(NamedTuple):
+    """How long to look for a better plan. Times are estimates from counts of work, so the outcome never varies."""
+
+    share: float  # of the time that the best plan so far would take
+    reach: float  # seconds; a plan that takes longer is of no use
+
+    def allowed(self, seconds: float) -> float:
+        """A plan out of reach gets a share of a few seconds, and less the farther out it is."""
+        if seconds <= self.reach:
+            return self.share * seconds
+        return float(self.share * min(self.reach, 8.0) * (self.reach / seconds) ** (1 / 8))
+
+
+def best_order(scopes: Scopes, component: Array, last: Array | None, effort: Effort) -> Order:
+    sizes, incidence = np.bincount(component), Incidence(scopes)
+    entries, width = np.zeros(len(sizes)), np.zeros(len(sizes), np.int64)
+    large = np.flatnonzero(sizes >= 4 * _FIRST_BALL)
+    for c, centre in zip(large, np.searchsorted(np.maximum.accumulate(component), large), strict=True):
+        entries[c], width[c] = _probe(incidence, centre, sizes[c])
+    hopeful = entries == 0
+    rest = np.flatnonzero(hopeful[component])
+    order = greedy(scopes if hopeful.all() else incidence.induced(rest), component[rest], _at(last, rest))
+    entries[: len(order.entries)] += order.entries
+    width[: len(order.width)] += order.width
+    worth = np.flatnonzero(hopeful & (entries * SECONDS_PER_ORDERED_ENTRY > 1e-3 + 4e-6 * sizes))
+    if not len(worth):
+        return Order(rest[order.variables], entries, width, order.seconds)
+
+    position = np.full(len(component), -1)
+    position[rest[order.variables]] = np.arange(len(order.variables))
+    members, begin = np.argsort(component, kind="stable"), offsets(sizes)
+    for c in worth:
+        own, each = members[begin[c] : begin[c + 1]], order.seconds * sizes[c] / len(rest)
+        shared = effort._replace(reach=effort.reach / len(worth))
+        if better := _restart(incidence.induced(own), _at(last, own), entries[c], each, shared):
+            position[own[better.variables]] = np.arange(len(own))
+            entries[c], width[c] = better.entries[0], better.width[0]
+    variables = np.argsort(position, kind="stable")
+    return Order(variables[position[variables] >= 0], entries, width, order.seconds)
+
+
+def _at(mask: Array | None, variables: Array) -> Array | None:
+    return None if mask is None else mask[variables]
+
+
+def _probe(incidence: Incidence, centre: int, count: int) -> tuple[float, int]:
+    """The entries and width at which the order of some small part of a component is given up, or zeros."""
+    size = _FIRST_BALL
+    while 4 * size <= count:
+        order = greedy(incidence.induced(incidence.ball(centre, size)))
+        if len(order.variables) < size:
+            return order.entries[0], order.width[0]
+        size *= 8
+    return 0.0, 0
+
+
+def _restart(scopes: Scopes, last: Array | None, entries: float, each: float, effort: Effort) -> Order | None:
+    """For one component: an order with fewer than `entries`, from a sweep and from randomised min-fill."""
+    rng, count = np.random.default_rng(0), len(scopes.card)
+    weights = (scopes.card, np.ones(count), 1 + np.log2(scopes.card).round())
+    best, spent, attempt = None, 0.0, 0
+    while not attempt or spent + each < effort.allowed(entries * SECONDS_PER_ORDERED_ENTRY):
+        limit = min(entries, 2**HOPELESS_BITS)
+        if attempt % 16 == 0:
+            order = sweep(scopes, last, limit=limit, begin=int(rng.integers(count)) if attempt else 0)
+        else:
+            noise = 1 + rng.random(count) * rng.choice([0.01, 0.3, 1.0])
+            order = greedy(scopes, None, last, limit=limit, weight=weights[attempt % 3], noise=noise)
+        if len(order.variables) == count:
+            best, entries = order, order.entries[0]
+        spent, attempt = spent + order.seconds, attempt + 1
+    return best
