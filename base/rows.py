@@ -28,6 +28,7 @@ def add_row(target: Array, to: int, source: Array, at: int, coefficient: float, 
     whole = count - count % _LANES
     for k in range(0, whole, _LANES):
         simd.store(target, to + k, _load(target, to + k) + coefficient * _load(source, at + k))
-    if rest := count - whole:
+    rest = count - whole
+    if rest:
         total = _load_first(target, to + whole, rest, 0.0) + coefficient * _load_first(source, at + whole, rest, 0.0)
         simd.store_first(target, to + whole, rest, total)
