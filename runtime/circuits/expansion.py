@@ -37,6 +37,7 @@ class _Draft:
         self.circuit, self.size, self._memory, self._begin = circuit, size, memory, size
         self.card, self.first, self.example = [graph.card], [graph.first], [graph.example]
         self.factors: list[tuple[Array, Array, int]] = []  # variables [factors, slots], strides, base
+        self.outputs = [np.full(graph.factors, -1)]
         self.moves: dict[tuple[tuple[int, ...], bytes], tuple[int, Array]] = {}  # base, and each row's allowed entry
         self.tables: list[tuple[int, Array, int]] = []  # base, (coefficient, address) for each entry, origin
         self._variables = graph.variables
@@ -80,6 +81,7 @@ class _Draft:
         if key not in self.moves:
             self.moves[key] = self._reserve(math.prod(shape)), np.arange(table.size) * states + table.ravel()
         self._add_factors(np.concatenate([*inputs, output[..., None]], axis=-1), shape, self.moves[key][0])
+        self.outputs.append(output.ravel())
 
     def _leaves(self, nodes: Array) -> View:
         """Of leaves with one table: their variables [instances, nodes, slots], and the number of each entry's value."""
@@ -123,6 +125,7 @@ class _Draft:
         base = self._reserve(values.size // 2)
         self.tables.append((base, values.reshape(-1, 2), int(self._template.constant[root])))
         self._add_factors(var, values.shape[:-1], base)
+        self.outputs.append(np.full(len(var), -1))
 
     def joined(self, graph: Graph) -> Graph:
         """The graph with the new variables and factors. Slots of a factor that are one variable become its diagonal."""
@@ -160,6 +163,7 @@ class Expansion:
                 raise
             draft = _Draft(problem.graph, relaxed, self._size, memory)
         self.graph = draft.joined(problem.graph)
+        self.output = np.concatenate(draft.outputs)  # [factors]: the variable that it defines, at stride 1, or -1
         self._fixed = np.zeros(draft.size)
         for (shape, _), (base, allowed) in draft.moves.items():
             self._fixed[base : base + math.prod(shape)] = -np.inf

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from fgc.base.arrays import Array, distinct, offsets, runs
 from fgc.base.errors import LimitError
+from fgc.base.rng import streams
 from fgc.base.team import Team
 from fgc.compiler.analysis.incidence import incidence
 from fgc.compiler.circuit import Circuit, Gate
@@ -17,28 +17,23 @@ from fgc.compiler.problem import Problem
 from fgc.runtime.circuits.constraints import REQUIRE, alldiffs, children, with_roots
 from fgc.runtime.circuits.evaluation import node_values, scores
 from fgc.runtime.circuits.incremental import Views, Wiring, workspace
-from fgc.runtime.circuits.walks import Moves, Schedule, Walker, advance
+from fgc.runtime.circuits.walks import Chain, Moves, Schedule, Walker, advance
 
 # The probabilities of a single move, and of that or a swap: for a variable under no requirement, under one, and under
 # an alldiff.
 _SHARES = np.array([[0.7, 0.9], [0.3, 0.6], [0.15, 0.95]])
+TUNING = 0.2  # the rate at which block moves are tuned in burn-in
 _BLOCKS = np.array([8, 32, 128, 512])
 _PIECE_SECONDS, _PIECE_ENTRIES = 0.05, 2**19  # of the sweeps between two returns to Python
-
-
-@dataclass(eq=False)
-class Chain:
-    ladder: Array  # int64 [rungs, variables]: the model's assignment first, then hotter ones
-    random: Array  # uint64 [1]
-    penalties: Array  # [rungs, sizes of blocks]
 
 
 class Landscape:
     """It depends on no number in theta. `seconds` is the cost of one sweep of one assignment, block moves included."""
 
-    def __init__(self, problem: Problem, memory: float = np.inf) -> None:
+    def __init__(self, problem: Problem, memory: int) -> None:
         assert problem.circuit is not None
         self.graph, self.circuit = graph, circuit = problem.graph, problem.circuit
+        self.memory = memory
         compared, unit = _distances(graph, circuit)
         gate, constant, start, child, example = with_roots(circuit, compared)
         constant[gate == REQUIRE] = 1 / unit
@@ -89,20 +84,23 @@ class Landscape:
         weight = np.where(gate[node] == Gate.CLASHES, 1 + np.diff(start)[node] / 100, 1)
         climb = np.minimum(np.bincount(group[inner], weight[inner], len(roots)), 20)
         reads = np.diff(self.wiring.factors.begin) + np.diff(self.wiring.leaves.begin)
-        step = 3e-8 + (2 - shares[:, 0]) * 1.2e-8 * (reads + np.bincount(var, climb[above], graph.variables))
+        step = 4e-8 + (2 - shares[:, 0]) * 1.8e-8 * (reads + np.bincount(var, climb[above], graph.variables))
         self.seconds = 2e-7 + 2 * float(tries @ step) + 5e-9 * (graph.variables + len(graph.var) + len(child))
 
-    def chain(self, states: Array, random: Array, rungs: int = 1) -> Chain:
-        penalties = np.log(self.moves.blocks * self.graph.card.max(initial=1))
-        return Chain(
-            np.tile(states.astype(np.int64), (rungs, 1)), random.reshape(1).copy(), np.tile(penalties, (rungs, 1))
-        )
+    def uniform(self, count: int, seed: int) -> Array:
+        """Random states [count, variables]."""
+        return np.random.default_rng(seed).integers(self.graph.card, size=(count, self.graph.variables))
+
+    def chains(self, states: Array, seed: int, key: int) -> list[Chain]:
+        """One of one rung at each row of states."""
+        penalties = np.log(self.moves.blocks * self.graph.card.max(initial=1))[None]
+        starts = zip(states.astype(np.int64)[:, None], streams(seed, len(states), key)[:, None], strict=True)
+        return [Chain(ladder.copy(), penalties.copy(), np.zeros(1), random) for ladder, random in starts]
 
     def sweeps(self, theta: Array, chain: Chain, schedule: Schedule, team: Team) -> Iterator[tuple[Array, Array]]:
-        """Moves a chain, and yields (states [sweeps, variables], totals [sweeps, examples, 4]) a few sweeps at a time."""
+        """Moves a chain, and yields (states [sweeps, variables], totals [sweeps, examples, 4]) piece by piece."""
         variables, examples = self.graph.variables, self.graph.examples
         work, block, before = workspace(self.wiring, examples), np.empty(variables, np.int64), np.full(variables, -1)
-        # A copy in the middle of its own cache lines, so that threads share none.
         random = np.resize(chain.random, 33)[16:17]
         walker = Walker(random, block, before, np.empty(examples), np.empty(examples, bool), team.stop)
         most = min(_PIECE_SECONDS / self.seconds / len(chain.ladder), _PIECE_ENTRIES / (variables + 4 * examples))
@@ -110,7 +108,7 @@ class Landscape:
             beta, penalty = (np.array(x[begin : begin + step], np.float64, order="C") for x in schedule[:2])
             piece = Schedule(beta, penalty, bool(schedule.repair), float(schedule.tuning))
             states, totals = np.empty((len(beta), variables), np.int32), np.empty((len(beta), examples, 4))
-            advance(self.wiring, self.moves, theta, work, walker, piece, chain.ladder, chain.penalties, states, totals)
+            advance(self.wiring, self.moves, theta, work, walker, piece, chain, states, totals)
             chain.random[:] = random
             if team.stop[0]:
                 return
@@ -128,7 +126,7 @@ def _views(graph: Graph) -> Views:
     return Views(graph.start, graph.var, graph.stride, graph.base, *incidence(graph)[:3])
 
 
-def _below(start: Array, child: Array, roots: Array, memory: float) -> tuple[Array, Array]:
+def _below(start: Array, child: Array, roots: Array, memory: int) -> tuple[Array, Array]:
     """The distinct pairs (the number of a root, a node under it or itself)."""
     pairs, total = [(np.arange(len(roots)), roots)], 0
     while len(pairs[-1][0]):

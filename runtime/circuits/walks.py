@@ -45,10 +45,17 @@ class Moves(NamedTuple):
     blocks: Array  # the sizes of block moves
 
 
+class Chain(NamedTuple):
+    ladder: Array  # int64 [rungs, variables]: the model's assignment first, then hotter ones
+    penalties: Array  # [rungs, sizes of blocks]: those of the block moves
+    refused: Array  # [rungs]: how many exchanges with the next rung were refused
+    random: Array  # uint64 [1]
+
+
 class Walker(NamedTuple):
     """A thread's scratch, beside its workspace."""
 
-    random: Array  # uint64 [1]
+    random: Array  # the chain's stream, copied to a cache line that no other thread writes
     block: Array  # [variables]
     before: Array  # [variables]: the state of a member of the block before the move; -1 for other variables
     hotter: Array  # [examples]: the score on the rung above
@@ -176,13 +183,16 @@ def _grow(wiring: Wiring, moves: Moves, walker: Walker, y: Array, most: int) -> 
 
 
 @inline
-def _exchange(wiring: Wiring, work: Workspace, walker: Walker, ladder: Array, beta: Array, rung: int) -> None:
+def _exchange(wiring: Wiring, work: Workspace, walker: Walker, chain: Chain, beta: Array, rung: int) -> None:
     """Offers the states of this rung and the hotter one to each other, example by example."""
+    ladder = chain.ladder
     for example in range(len(work.totals)):
         gain = (beta[rung] - beta[rung + 1]) * (walker.hotter[example] - work.totals[example, SCORE])
         walker.exchanged[example] = math.log(uniform(walker.random, 0)) < gain
         if walker.exchanged[example]:
             work.totals[example, SCORE] = walker.hotter[example]
+        else:
+            chain.refused[rung] += 1
     for v in range(ladder.shape[1]):
         if walker.exchanged[wiring.example[v]]:
             ladder[rung, v], ladder[rung + 1, v] = ladder[rung + 1, v], ladder[rung, v]
@@ -196,15 +206,15 @@ def advance(
     work: Workspace,
     walker: Walker,
     schedule: Schedule,
-    ladder: Array,
-    penalties: Array,
+    chain: Chain,
     states: Array,
     totals: Array,
 ) -> None:
-    """Moves ladder[rung, variable], and leaves the first rung's states and totals after each sweep.
+    """Moves a chain, and leaves its first rung's states and totals after each sweep.
 
-    With an infinite penalty, block moves, whose own are penalties[rung, size], take as many steps as the scan does.
+    With an infinite penalty, block moves take as many steps as the scan does.
     """
+    ladder, penalties = chain.ladder, chain.penalties
     for sweep in range(len(schedule.penalty)):
         penalty = schedule.penalty[sweep]
         for rung in range(len(ladder) - 1, -1, -1):
@@ -220,7 +230,7 @@ def advance(
                     for v in walker.block[:block]:
                         walker.before[v] = -1
             if rung + 1 < len(ladder):
-                _exchange(wiring, work, walker, ladder, schedule.beta[sweep], rung)
+                _exchange(wiring, work, walker, chain, schedule.beta[sweep], rung)
             for example in range(len(work.totals)):
                 walker.hotter[example] = work.totals[example, SCORE]
         for v in range(ladder.shape[1]):

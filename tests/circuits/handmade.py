@@ -58,6 +58,9 @@ class Builder:
     def alldiff(self, variables):
         return self.gate(Gate.EQUAL, self.gate(Gate.CLASHES, *self.each(variables)), 0.0)
 
+    def even(self, variables):
+        return self.gate(Gate.EQUAL, self.gate(Gate.MODULO, self.count(variables), 2.0), 0.0)
+
     def lookup(self, table, node):
         self.looked_up.extend(table)
         return self.gate(Gate.LOOKUP, self.gate(Gate.SUM, node, float(len(self.looked_up) - len(table))))
@@ -183,6 +186,14 @@ def latin(n):
     b, cells = Builder([n] * n**2), np.arange(n**2).reshape(n, n)
     for line in [*cells, *cells.T]:
         b.require(b.alldiff(line))
+    return b
+
+
+def queens(n):
+    b = Builder([n] * n)
+    for slope in (0, 1, -1):
+        lines = [b.leaf([v], lambda y, shift=slope * v: y + shift) for v in range(n)]
+        b.require(b.gate(Gate.EQUAL, b.gate(Gate.CLASHES, *lines), 0.0))
     return b
 
 

@@ -1,0 +1,155 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from handmade import MEMORY, Builder, Truth, assignment, chain, latin, queens, random_problem, sudoku
+
+from fgc.base.arrays import runs
+from fgc.base.errors import ImpossibleError, LimitError, ModelError
+from fgc.base.team import Team
+from fgc.compiler.analysis.elimination import analyse
+from fgc.compiler.circuit import Gate
+from fgc.runtime.circuits import annealing, facade
+from fgc.runtime.circuits.evaluation import scores
+from fgc.runtime.circuits.incremental import BROKEN, SCORE
+from fgc.runtime.circuits.landscape import Landscape
+from fgc.runtime.circuits.metropolis import Metropolis
+from fgc.runtime.circuits.walks import Schedule
+from fgc.runtime.exact.engine import Exact
+
+TEAM = Team(1)
+
+
+def exactly(problem):
+    """(log Z, marginals, the best score)."""
+    plain = facade.expanded(problem, MEMORY, TEAM)
+    engine, mu = Exact(analyse(plain.graph, plain.theta)), np.zeros(len(plain.theta))
+    log_z = engine.gradient(plain.theta, mu, np.ones(1), TEAM)[0]
+    return log_z, mu[runs(problem.graph.first, problem.graph.card)], engine.map(plain.theta, TEAM)[1][0]
+
+
+def scored(b, spread=0.7):
+    rng = np.random.default_rng(1)
+    b.own = [rng.normal(0, spread, k) for k in b.card]
+    return b.problem()
+
+
+def constrained(b, *conditions):
+    for condition in conditions:
+        b.require(condition(b))
+    return scored(b)
+
+
+HARD = {
+    "permutation": lambda: scored(assignment(np.zeros((8, 8))), 1.0),
+    "parity": lambda: constrained(chain(12), lambda b: b.even(range(12))),
+    "fixed count": lambda: constrained(chain(12), lambda b: b.gate(Gate.EQUAL, b.count(range(12)), 4.0)),
+    "Hamming code": lambda: constrained(
+        Builder([2] * 7), lambda b: b.even([0, 2, 4, 6]), lambda b: b.even([1, 2, 5, 6]), lambda b: b.even([3, 4, 5, 6])
+    ),
+    "Latin square": lambda: scored(latin(3), 0.3),
+}
+
+
+@pytest.mark.parametrize("name", HARD)
+def test_chains_mix_where_no_single_variable_can_move(name):
+    problem = HARD[name]()
+    sampler = Metropolis(problem, 1, TEAM, memory=MEMORY)
+    sampler.burn(500, TEAM)
+    draws = sampler.run(int(1.0 / sampler.seconds_per_sweep()), TEAM, draws=1000)
+    assert np.isfinite(scores(problem, draws)).all()
+    assert sampler.summary.diagnosis().converged
+    np.testing.assert_allclose(sampler.summary.marginals(), exactly(problem)[1], atol=0.015)
+
+
+@pytest.mark.parametrize("name", HARD)
+def test_annealing_finds_the_best_state_and_log_z(name):
+    problem = HARD[name]()
+    log_z, _, best = exactly(problem)
+    assert scores(problem, annealing.anneal(problem, 1, TEAM, seconds=0.05, memory=MEMORY).states) == pytest.approx(
+        best
+    )
+    estimate = annealing.log_z(problem, 1, TEAM, seconds=0.2, memory=MEMORY)
+    assert estimate.converged
+    assert abs(estimate.value - log_z) < 4 * estimate.stderr < 0.5
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_running_totals_equal_fresh_ones(seed):
+    problem = random_problem(seed)
+    landscape = Landscape(problem, MEMORY)
+    [walk] = landscape.chains(landscape.uniform(1, seed), seed, 0)
+    schedule = Schedule(np.full((200, 1), 0.3), np.full(200, 0.5), False, 0)
+    for states, totals in landscape.sweeps(problem.theta, walk, schedule, TEAM):
+        running = np.where(totals[..., BROKEN] > 0, -np.inf, totals[..., SCORE])
+        np.testing.assert_allclose(running, scores(problem, states), atol=1e-9)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_persistent_chains_estimate_the_beliefs(seed):
+    problem = random_problem(seed)
+    truth, mu = Truth(problem), np.zeros(len(problem.theta))
+    if truth.log_z == -np.inf:
+        with pytest.raises(ImpossibleError):
+            Metropolis(problem, seed, TEAM, memory=MEMORY)
+        return
+    sampler = Metropolis(replace(problem, theta=0 * problem.theta), seed, TEAM, memory=MEMORY)
+    sampler.retarget(problem.theta, TEAM)
+    sampler.burn(100, TEAM)
+    sampler.add_mu(mu, np.ones(1), 3000, TEAM)
+    np.testing.assert_allclose(mu, truth.mu, atol=0.03, rtol=0.03)
+
+
+def test_tempering_crosses_between_modes():
+    b = Builder([2] * 20)
+    b.own = [np.array([0, 0.03])] * 20
+    b.term(b.gate(Gate.MULTIPLY, 0.4, b.gate(Gate.POWER, b.gate(Gate.SUM, b.count(range(20)), -10.0), 2.0)))
+    plain, tempered = (Metropolis(b.problem(), 1, TEAM, tempered=t, memory=MEMORY) for t in (False, True))
+    for sampler in (plain, tempered):
+        sampler.burn(200, TEAM)
+        sampler.run(2000, TEAM)
+    assert not plain.summary.diagnosis().converged
+    assert tempered.summary.diagnosis().converged
+    np.testing.assert_allclose(tempered.summary.marginals(), exactly(b.problem())[1], atol=0.03)
+
+
+def test_a_seed_gives_one_answer_on_any_number_of_threads():
+    problem = HARD["parity"]()
+    one, two = (Metropolis(problem, 5, t, memory=MEMORY).run(2000, t, draws=50) for t in (Team(1), Team(2)))
+    assert np.array_equal(one, two)
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        lambda: sudoku("800000000003600000070090200050007000000045700000100030001000068008500010090000400"),
+        lambda: queens(60).problem(),
+        lambda: constrained(chain(2000), lambda b: b.gate(Gate.EQUAL, b.count(range(2000)), 7.0)),
+    ],
+)
+def test_an_allowed_start_is_found(problem):
+    assert scores(problem(), Metropolis(problem(), 1, TEAM, chains=2, memory=MEMORY).states()).min() > -np.inf
+
+
+def test_no_start_is_proved_or_else_reported():
+    with pytest.raises(ImpossibleError):
+        Metropolis(queens(3).problem(), 1, TEAM, memory=MEMORY)
+    b, rng = Builder([2] * 40), np.random.default_rng(0)
+    b.require(b.gate(Gate.LESS, b.gate(Gate.SUM, *b.each(range(40), lambda _: rng.random())), 0.0))
+    with pytest.raises(LimitError, match="found no state"):
+        Metropolis(b.problem(), 1, Team(1, seconds=0), memory=MEMORY)
+
+
+def test_icm_ends_where_no_swap_gains():
+    gain = np.random.default_rng(0).normal(size=(12, 12))
+    found = annealing.icm(assignment(gain).problem(), 1, TEAM, memory=MEMORY)
+    taken = gain[:, found.states]
+    assert found.converged
+    assert (taken + taken.T <= np.add.outer(taken.diagonal(), taken.diagonal()) + 1e-9).all()
+
+
+def test_a_term_without_a_value_is_an_error_when_a_chain_meets_it():
+    b = chain(4)
+    b.term(b.gate(Gate.DIVIDE, 1.0, b.count(range(4))))
+    with pytest.raises(ModelError, match="NaN or \\+inf"):
+        Metropolis(b.problem(), 1, TEAM, states=np.ones((8, 4), int), memory=MEMORY).run(100, TEAM)
