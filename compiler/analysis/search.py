@@ -38,7 +38,7 @@ def best_order(scopes: Scopes, component: Array, last: Array | None, effort: Eff
     order = greedy(scopes if hopeful.all() else incidence.induced(rest), component[rest], _at(last, rest))
     entries[: len(order.entries)] += order.entries
     width[: len(order.width)] += order.width
-    worth = np.flatnonzero(hopeful & (entries * SECONDS_PER_ORDERED_ENTRY > 1e-3 + 4e-6 * sizes))
+    worth = np.flatnonzero(hopeful & (entries * SECONDS_PER_ORDERED_ENTRY > 1e-3 + 1e-6 * sizes))
     if not len(worth):
         return Order(rest[order.variables], entries, width, order.seconds)
 
