@@ -23,7 +23,7 @@ from fgc.compiler.grounding.ground import Ground, clamped
 from fgc.compiler.problem import Problem
 from fgc.compiler.schema import Axis, Label, Schema, spelling
 from fgc.model import Model, axis_named
-from fgc.runtime import data, inference
+from fgc.runtime import data, inference, tables
 from fgc.runtime.options import Options, whole
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ class Posterior:
             )
         found = inference.joint(self._problem(settings), variables, settings)
         table = np.zeros(layout.card[variables])
-        table[tuple(slice(None) if state < 0 else slice(state, state + 1) for state in states)] = found.tables[0]
+        table[tuple(slice(None) if state < 0 else slice(state, state + 1) for state in states)] = found.values
         names = self._names(variables)
         return results.Table(
             table, {name: self._example.along(self._example.type(name)) for name in names}, found.report
@@ -93,12 +93,10 @@ class Posterior:
         free, shape = self._free(settings), tuple(map(len, axes.values()))
         graph = free.graph.extended(offsets(views.arity), views.var, views.stride, views.base)
         problem = clamped(Problem(graph, np.append(free.theta, np.zeros(shape)), free.circuit), *self._observed)
-        found = inference.factor_marginals(problem, np.arange(free.graph.factors, graph.factors), settings)
-        table, graph = np.zeros(int(np.prod(shape))), problem.graph
-        for factor, beliefs in enumerate(found.tables, free.graph.factors):
-            slots = slice(graph.start[factor], graph.start[factor + 1])
-            reached = np.tensordot(graph.stride[slots], np.indices(graph.card[graph.var[slots]]), 1)
-            np.add.at(table, graph.base[factor] - len(free.theta) + reached.ravel(), beliefs.ravel())
+        added = np.arange(free.graph.factors, graph.factors)
+        found = inference.factor_marginals(problem, added, settings)
+        _, addresses = tables.entries(problem.graph.with_factors(added))
+        table = np.bincount(addresses - len(free.theta), found.values, math.prod(shape)).astype(np.float64)
         return results.Table(table.reshape(shape), axes, found.report)
 
     def map(self, *targets: str, **options: Any) -> results.Assignment:

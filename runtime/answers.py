@@ -16,7 +16,7 @@ class Marginals:
 
 @dataclass(frozen=True, eq=False)
 class Tables:
-    tables: list[Array]
+    values: Array
     report: Report
 
 

@@ -44,11 +44,12 @@ def marginals(problem: Problem, options: Options) -> Marginals:
 def joint(problem: Problem, variables: Array, options: Options) -> Tables:
     """One table, with an axis for each of the variables."""
     variables = _distinct(variables)
-    return _tables(problem, np.array([0, len(variables)]), variables, Job(options))
+    found = _tables(problem, np.array([0, len(variables)]), variables, Job(options))
+    return replace(found, values=found.values.reshape(problem.graph.card[variables]))
 
 
 def factor_marginals(problem: Problem, factors: Array, options: Options) -> Tables:
-    """A table for each of those factors of the graph, with an axis for each of its slots."""
+    """The tables of those factors of the graph, flat and one after another, as `tables.entries` lists them."""
     chosen = problem.graph.with_factors(np.asarray(factors, np.int64))
     return _tables(problem, chosen.start, chosen.var, Job(options))
 
@@ -273,10 +274,8 @@ def _log_z(problem: Problem, chosen: Plan, job: Job) -> Estimate:
 
 
 def _tables(problem: Problem, start: Array, var: Array, job: Job) -> Tables:
-    wanted, card = statistics.Joints(problem.graph, start, var), problem.graph.card[var]
-    mean, _, report = _average(problem, wanted, "joint", job)
-    pieces = zip(np.split(mean, wanted.start[1:]), np.split(card, start[1:]), strict=True)
-    return Tables([table.reshape(shape) for table, shape in list(pieces)[:-1]], report)
+    mean, _, report = _average(problem, statistics.Joints(problem.graph, start, var), "joint", job)
+    return Tables(mean, report)
 
 
 def _average(

@@ -14,7 +14,7 @@ from fgc.base.errors import OptionError, listing, nearest
 
 METHODS = (
     *("auto", "exact", "gibbs", "tempering", "ais", "importance", "rejection"),
-    *("meanfield", "bp", "minibucket", "graphcut", "anneal", "icm"),
+    *("meanfield", "bp", "minibucket", "graphcut", "trws", "anneal", "icm"),
 )
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 

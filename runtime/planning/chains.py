@@ -3,45 +3,30 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
 from fgc.base.arrays import Array
 from fgc.compiler.problem import Problem
+from fgc.runtime.planning import walkers
 from fgc.runtime.planning.job import Job
 from fgc.runtime.planning.statistics import Joints, Mean, Statistic
 from fgc.runtime.report import Report
 from fgc.runtime.sampling.diagnostics import ESS, RHAT
-from fgc.runtime.sampling.gibbs import CHAINS, Gibbs
 
 _FIRST_SWEEPS = 64
-_BLOCK_WIDTH = 6
 _BURN = 0.25  # of given sweeps; and of its first advance, what a ladder of temperatures has to adapt in
 _DRAWN_STATES = 2**24  # that one round keeps, to count joint tables in
 _OVERHEAD = 1.5  # of gathering marginals and diagnostics, as a factor on a sweep
 _ROUND_SECONDS = 3e-3
 
 
-def block_width(job: Job) -> int:
-    return _BLOCK_WIDTH if job.options.blocks == "trees" else 0
-
-
 class Chains:
     """It has the methods of `Populations`. Options that are given are obeyed, and then `advance` runs only once."""
 
     def __init__(self, problem: Problem, method: str, job: Job, statistic: Statistic | None = None, keep: int = 0):
-        self._job, self._statistic, self._keep, options = job, statistic, keep, job.options
-        self.engine: Any = Gibbs(
-            problem.graph,
-            problem.theta,
-            options.seed,
-            job.team,
-            chains=options.chains or CHAINS,
-            width=block_width(job),
-            tempered=method == "tempering",
-            memory=options.memory,
-        )
+        self._job, self._statistic, self._keep = job, statistic, keep
+        self.engine = walkers.chains(problem, job, tempered=method == "tempering")
         self._variables, self._made = problem.graph.variables, 0  # sweeps, burn-in included
         self._tables: Array | float = 0.0
         self._drawn: Array | None = None

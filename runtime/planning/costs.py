@@ -13,7 +13,7 @@ from fgc.runtime.planning.exactly import plain
 from fgc.runtime.planning.job import Job
 from fgc.runtime.sampling.gibbs import CHAINS
 from fgc.runtime.sampling.sampler import seconds_per_sweep
-from fgc.runtime.variational import belief_propagation, mean_field
+from fgc.runtime.variational import belief_propagation, dual, mean_field
 
 _SWEEPS = 600  # with burn-in: enough for chains that mix well to show it
 _ANNEALING_SWEEPS = 100
@@ -43,6 +43,8 @@ def least_seconds(problem: Problem, methods: tuple[str, ...], job: Job) -> dict[
     if "graphcut" in methods:
         applies = problem.circuit is None and cuts.Cuts(graph).obstacle(problem.theta) is None
         costs["graphcut"] = cuts.seconds(graph) if applies else math.inf
+        pairwise = problem.circuit is None and dual.applies(graph)
+        costs["trws"] = _ITERATIONS * dual.seconds_per_iteration(graph) if pairwise else math.inf
         methods = tuple(method for method in methods if method not in ("gibbs", "meanfield", "bp"))
     elif "ais" in methods:
         methods = tuple(method for method in methods if method != "gibbs")

@@ -11,7 +11,7 @@ from fgc.base.arrays import Array
 from fgc.base.errors import LimitError, OptionError
 from fgc.compiler.problem import Problem
 from fgc.runtime.answers import Decoded
-from fgc.runtime.planning import fixed_points
+from fgc.runtime.planning import fixed_points, walkers
 from fgc.runtime.planning.exactly import plain, possible
 from fgc.runtime.planning.job import Job, impossible, none_found
 from fgc.runtime.report import Report
@@ -20,6 +20,8 @@ _ROUNDING = 1e-10  # of a score, relative to its size
 _TIGHTENING_SHARE = 0.4  # of the mini-buckets' turn; the beams have the rest
 _FIRST_ROOM = 16
 _WIDENING = 8
+_GAP_TOLERANCE = 1e-3  # the share of the gap that an iteration of TRW-S must close
+_LEAVE_IT = "leave the method to the planner"
 _DRAWS = 256  # of which Gibbs sampling keeps the best
 
 
@@ -44,7 +46,7 @@ def decode(problem: Problem, methods: tuple[str, ...], job: Job) -> Decoded:
     for number, method in enumerate(methods):
         try:
             with job.share(1 / (len(methods) - number)):
-                turn = _TURNS[method](problem, job)
+                turn = _TURNS[method](problem, job, best.states if best else None)
         except LimitError:
             if best is None and method == methods[-1]:
                 raise
@@ -72,13 +74,11 @@ def _slack(value: float) -> float:
     return _ROUNDING * (1 + abs(value))
 
 
-def _cut(problem: Problem, job: Job) -> _Turn:
+def _cut(problem: Problem, job: Job, _: Array | None) -> _Turn:
     from fgc.runtime.decoding import cuts
 
     if problem.circuit is not None:
-        raise OptionError(
-            "graph cuts do not apply: the model has a global factor", hint="leave the method to the planner"
-        )
+        raise OptionError("graph cuts do not apply: the model has a global factor", hint=_LEAVE_IT)
     cut = cuts.Cuts(problem.graph, job.options.memory).run(problem.theta, job.team)
     job.spend(cuts.seconds(problem.graph))
     doubt = None if cut.converged else "a move to some label may still raise the score"
@@ -86,7 +86,7 @@ def _cut(problem: Problem, job: Job) -> _Turn:
     return _Turn(cut.states, report, score(problem, cut.states) if cut.exact else math.inf)
 
 
-def _beams(problem: Problem, job: Job) -> _Turn:
+def _beams(problem: Problem, job: Job, _: Array | None) -> _Turn:
     """Wider and wider, until one has dropped nothing that could beat what it found."""
     from fgc.runtime.sampling.importance import Guide
 
@@ -107,30 +107,31 @@ def _beams(problem: Problem, job: Job) -> _Turn:
         room = wider
 
 
-def _anneal(problem: Problem, job: Job) -> _Turn:
-    from fgc.runtime.decoding import search
-    from fgc.runtime.planning.chains import CHAINS, block_width
+def _dual(problem: Problem, job: Job, _: Array | None) -> _Turn:
+    from fgc.runtime.variational import dual
 
-    options, problem = job.options, plain(problem, job)
-    chains = options.chains or CHAINS
-    given = {"sweeps": options.sweeps, "chains": chains, "memory": options.memory, "width": block_width(job)}
-    found = search.anneal(problem.graph, problem.theta, options.seed, job.team, seconds=job.left, **given)
-    job.spend(job.left)
-    return _Turn(found.states, Report("anneal", False, sweeps=found.sweeps, chains=chains, seed=options.seed))
+    if problem.circuit is not None or not dual.applies(problem.graph):
+        raise OptionError("TRW-S takes only factors over at most two variables", hint=_LEAVE_IT)
+    engine, seconds = dual.DualAscent(problem.graph, job.options.memory), dual.seconds_per_iteration(problem.graph)
+    report = fixed_points.iterate("trws", engine, problem.theta, seconds, job, tol=_GAP_TOLERANCE).report
+    upper, states = float(possible(engine.bound()).sum()), engine.decode()
+    report = replace(report, converged=True, doubt=None)  # its bound holds after any iteration
+    return _Turn(_icm(problem, job, states).states, report, upper)
 
 
-def _icm(problem: Problem, job: Job, states: Array | None = None) -> _Turn:
-    from fgc.runtime.decoding import search
+def _anneal(problem: Problem, job: Job, states: Array | None) -> _Turn:
+    found = walkers.anneal(problem, job, states)
+    return _Turn(found.states, Report("anneal", False, sweeps=found.sweeps, seed=job.options.seed))
 
-    options, problem = job.options, plain(problem, job)
-    found = search.icm(problem.graph, problem.theta, options.seed, job.team, states, options.iterations or 1000)
+
+def _icm(problem: Problem, job: Job, states: Array | None) -> _Turn:
+    found = walkers.icm(problem, job, states)
     doubt = None if found.converged else "a change of one variable may still raise the score"
-    return _Turn(
-        found.states, Report("icm", False, found.converged, sweeps=found.sweeps, seed=options.seed, doubt=doubt)
-    )
+    report = Report("icm", False, found.converged, sweeps=found.sweeps, seed=job.options.seed, doubt=doubt)
+    return _Turn(found.states, report)
 
 
-def _beliefs(problem: Problem, job: Job) -> _Turn:
+def _beliefs(problem: Problem, job: Job, _: Array | None) -> _Turn:
     """What mean field or max-product believes; if that is forbidden, an allowed state near it."""
     solved = fixed_points.solve(problem, job.options.method, job, maximum=True)
     states = solved.engine.decode()[: problem.graph.variables]
@@ -140,7 +141,7 @@ def _beliefs(problem: Problem, job: Job) -> _Turn:
     return _Turn(states, solved.report)
 
 
-def _best_draw(problem: Problem, job: Job) -> _Turn:
+def _best_draw(problem: Problem, job: Job, _: Array | None) -> _Turn:
     from fgc.runtime.circuits.evaluation import scores
     from fgc.runtime.planning import pilots
 
@@ -149,9 +150,10 @@ def _best_draw(problem: Problem, job: Job) -> _Turn:
     return _Turn(_icm(problem, job, draws[np.argmax(scores(problem, draws).sum(axis=1))]).states, report)
 
 
-_TURNS = {
+_TURNS = {  # each is given the best state so far
     "graphcut": _cut,
     "minibucket": _beams,
+    "trws": _dual,
     "anneal": _anneal,
     "icm": _icm,
     "meanfield": _beliefs,

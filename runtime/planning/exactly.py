@@ -58,7 +58,15 @@ def plain(problem: Problem, job: Job) -> Problem:
         return problem
     from fgc.runtime.circuits import facade
 
-    return facade.expanded(problem, job.options.memory, job.team)
+    if problem not in job.expansions:
+        try:
+            job.expansions[problem] = facade.expanded(problem, job.options.memory, job.team)
+        except LimitError as refusal:
+            job.expansions[problem] = refusal
+    expanded = job.expansions[problem]
+    if isinstance(expanded, LimitError):
+        raise expanded
+    return expanded
 
 
 def survey(problem: Problem, query: str, job: Job, pose: Posing | None = None, last: Array | None = None) -> Survey:

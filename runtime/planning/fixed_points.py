@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -23,7 +22,7 @@ _ITERATIONS = 1000
 _TOLERANCE = 1e-5  # on a probability
 _TIGHTENINGS = 8  # iterations that mini-buckets are sized for
 _BOUND_TOLERANCE = 1e-2  # nats
-_ORDERING_SHARE = 0.1
+_ORDERING_SHARE = 0.3
 
 
 class Solved(NamedTuple):
@@ -41,30 +40,35 @@ def solve(problem: Problem, method: str, job: Job, *, maximum: bool = False) -> 
 def mean_field(problem: Problem, job: Job, states: Array | None = None) -> Solved:
     graph, memory = problem.graph, job.options.memory
     engine: Any
-    if job.options.blocks == "trees":
+    if problem.circuit is not None:
+        from fgc.runtime.circuits.mean_field import GlobalMeanField
+
+        engine = GlobalMeanField(problem, memory)
+        seconds = engine.seconds
+    elif job.options.blocks == "trees":
         from fgc.runtime.variational import structured
 
-        problem = plain(problem, job)
-        engine = structured.StructuredMeanField(problem.graph, problem.theta, memory)
-        seconds = structured.seconds_per_iteration(problem.graph)
+        engine = structured.StructuredMeanField(graph, problem.theta, memory)
+        seconds = structured.seconds_per_iteration(graph)
     else:
         from fgc.runtime.variational import mean_field
 
-        problem = plain(problem, job)
-        engine, seconds = mean_field.MeanField(problem.graph, memory), mean_field.seconds_per_iteration(graph)
-    return _iterate("meanfield", engine, problem.theta, seconds, job, states)
+        engine, seconds = mean_field.MeanField(graph, memory), mean_field.seconds_per_iteration(graph)
+    return iterate("meanfield", engine, problem.theta, seconds, job, states)
 
 
 def propagation(problem: Problem, job: Job, *, maximum: bool = False) -> Solved:
     from fgc.runtime.variational.belief_propagation import BeliefPropagation, seconds_per_iteration
 
     engine = BeliefPropagation(problem.graph, maximum, memory=job.options.memory)
-    return _iterate("bp", engine, problem.theta, seconds_per_iteration(problem.graph, problem.theta), job)
+    return iterate("bp", engine, problem.theta, seconds_per_iteration(problem.graph, problem.theta), job)
 
 
-def _iterate(method: str, engine: Any, theta: Array, seconds: float, job: Job, *start: Array | None) -> Solved:
+def iterate(
+    method: str, engine: Any, theta: Array, seconds: float, job: Job, *start: Array | None, tol: float = _TOLERANCE
+) -> Solved:
     iterations = job.options.iterations or min(max(int(job.left / seconds), 2), _ITERATIONS)
-    tol = _TOLERANCE if job.options.tol is None else job.options.tol
+    tol = tol if job.options.tol is None else job.options.tol
     progress = engine.run(theta, iterations, tol, job.team, *start)
     job.spend(progress.iterations * seconds)
     doubt = f"a probability still moved by {progress.change:.2g} in iteration {progress.iterations}"
@@ -89,22 +93,15 @@ def minibuckets(problem: Problem, job: Job, *, maximum: bool = False) -> Solved:
 
 
 def _order(graph: Graph, job: Job) -> Array:
-    """The best order that a short search finds; where exact inference is hopeless, the cheapest that is sensible."""
-    from fgc.compiler.analysis import ordering
-    from fgc.compiler.analysis.components import Incidence, Scopes, components
+    """The best order that a short search finds; where it gives up, the variables with the fewest factors first."""
+    from fgc.compiler.analysis.components import Scopes, components
+    from fgc.compiler.analysis.search import Effort, best_order
 
-    scopes, component = Scopes(graph.card, graph.start, graph.var), components(graph)
-    largest = int(np.bincount(component).argmax()) if graph.variables else 0
-    members = np.flatnonzero(component == largest)
-    if len(members) and ordering.probe(Incidence(scopes), members[0], len(members)):
-        return np.argsort(np.bincount(graph.var, minlength=graph.variables), kind="stable")
-    best = ordering.greedy(scopes, limit=math.inf)
-    seconds = min(_ORDERING_SHARE * job.left, 1e-9 * float(best.entries.sum()))
-    job.spend(best.seconds)
-    if seconds > 2 * best.seconds and len(members):
-        best = ordering.search(scopes, None, best, 1.0, seconds)
-        job.spend(seconds)
-    return best.variables
+    effort = Effort(_ORDERING_SHARE, job.left)
+    found = best_order(Scopes(graph.card, graph.start, graph.var), components(graph), None, effort)
+    job.spend(found.seconds + _ORDERING_SHARE / 2 * job.left)
+    by_degree = np.argsort(np.bincount(graph.var, minlength=graph.variables), kind="stable")
+    return np.concatenate([found.variables, by_degree[~np.isin(by_degree, found.variables)]])
 
 
 def log_z(solved: Solved) -> Array:

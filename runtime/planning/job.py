@@ -19,6 +19,7 @@ from numba.core import event
 
 from fgc.base.errors import ConvergenceWarning, ImpossibleError, LimitError
 from fgc.base.team import Team
+from fgc.compiler.problem import Problem
 from fgc.runtime.options import Options
 from fgc.runtime.report import Report
 
@@ -47,11 +48,17 @@ class _Team(Team):
 class Job:
     def __init__(self, options: Options) -> None:
         self.options, self.left, self._began = options, options.time, time.perf_counter()
+        self.expansions: dict[Problem, Problem | LimitError] = {}  # several methods may ask for one
         counted = options.sweeps or options.iterations or options.method == "exact"
         self.team: Team = _Team(options.threads, math.inf if counted else _GRACE + BACKSTOP * options.time)
 
     def spend(self, seconds: float) -> None:
         self.left = max(self.left - seconds, 0.0)
+
+    def take(self) -> float:
+        """All the time that is left."""
+        seconds, self.left = self.left, 0.0
+        return seconds
 
     @contextmanager
     def share(self, share: float) -> Iterator[None]:

@@ -13,12 +13,11 @@ from dataclasses import replace
 import numpy as np
 
 from fgc.base.arrays import Array
-from fgc.base.errors import ImpossibleError, LimitError
+from fgc.base.errors import ImpossibleError, LimitError, OptionError
 from fgc.compiler.analysis.components import restricted
 from fgc.compiler.problem import Problem
 from fgc.runtime.answers import Estimate
-from fgc.runtime.planning import fixed_points
-from fgc.runtime.planning.exactly import plain
+from fgc.runtime.planning import fixed_points, walkers
 from fgc.runtime.planning.job import Job, impossible, none_found
 from fgc.runtime.planning.plan import VARIATIONAL, Plan
 from fgc.runtime.planning.populations import Populations
@@ -100,8 +99,9 @@ def _beam(populations: Populations, job: Job) -> tuple[float, float, Array | Non
 
 
 def _mean_field(problem: Problem, job: Job, states: Array | None = None) -> float:
-    with job.share(_BOUND_SHARE), suppress(LimitError):
-        return float(fixed_points.mean_field(problem, job, states).engine.log_z().sum())
+    with job.share(_BOUND_SHARE), suppress(LimitError, OptionError):
+        start = None if states is None else states[: problem.graph.variables]
+        return float(fixed_points.mean_field(problem, job, start).engine.log_z().sum())
     return -math.inf
 
 
@@ -122,13 +122,7 @@ def _sampled(populations: Populations, problem: Problem, may_anneal: bool, job: 
 
 
 def _annealed(problem: Problem, job: Job) -> Estimate:
-    from fgc.runtime.planning.chains import block_width
-    from fgc.runtime.sampling import annealed
-
-    options, problem = job.options, plain(problem, job)
-    given = {"sweeps": options.sweeps, "chains": options.chains, "memory": options.memory, "width": block_width(job)}
-    found = annealed.log_z(problem.graph, problem.theta, options.seed, job.team, seconds=job.left, **given)
-    job.spend(job.left)
+    found = walkers.annealed(problem, job)
     doubt = None if found.converged else f"only about {found.ess:.0f} of its {found.chains} chains carry weight"
-    counts = {"sweeps": found.sweeps, "chains": found.chains, "ess": found.ess, "seed": options.seed}
+    counts = {"sweeps": found.sweeps, "chains": found.chains, "ess": found.ess, "seed": job.options.seed}
     return Estimate(found.value, None, None, found.stderr, Report("ais", False, found.converged, doubt=doubt, **counts))

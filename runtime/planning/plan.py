@@ -9,6 +9,7 @@ import numpy as np
 
 from fgc.base.arrays import Array
 from fgc.base.errors import LimitError, OptionError, listing
+from fgc.compiler.analysis.components import components
 from fgc.compiler.problem import Problem
 from fgc.runtime.planning import exactly
 from fgc.runtime.planning.exactly import Posing, Survey
@@ -24,12 +25,13 @@ _QUERIES = {  # what each is called, and the approximate methods that can answer
     "entropy": ("the entropy", ("ais", *_AVERAGES)),
     "logz": ("log Z", ("ais", *_AVERAGES)),
     "sample": ("samples", (*SAMPLERS, "meanfield")),
-    "map": ("a MAP state", ("graphcut", "anneal", "icm", "gibbs", *VARIATIONAL)),
+    "map": ("a MAP state", ("graphcut", "trws", "anneal", "icm", "gibbs", *VARIATIONAL)),
     "marginal_map": ("a marginal MAP state", _AVERAGES),
     "max_marginals": ("max-marginals", ("minibucket",)),
     "top": ("the best few states", ()),
 }
 _BY_COMPONENT = ("marginals", "logz", "sample", "map")
+_SEARCH_SHARE = 0.1  # of the time: about what the search for an exact plan has taken when it fails
 _EASY_SHARE = 0.3  # of the time, for the components that are solved exactly beside approximate ones
 
 
@@ -108,6 +110,7 @@ def choose(
         raise survey.refusal or LimitError(message, hint='raise the `time` option, or set `method` to "exact"')
     else:
         methods, reason = _approximate(problem, query, costs, job)
+        job.spend(_SEARCH_SHARE * job.left)
         cost = "is out of reach" if survey.seconds == math.inf else f"would take {duration(survey.seconds)}"
         reason = f"exact inference {cost}, and {reason}"
         if query in _BY_COMPONENT and problem.circuit is None and (easy := _easy(survey, job)) is not None:
@@ -121,7 +124,9 @@ def _easy(survey: Survey, job: Job) -> Array | None:
     assert survey.analysis is not None
     costs, component = survey.analysis.costs, survey.analysis.component
     cheapest = np.argsort(costs, kind="stable")
-    easy = np.isin(component, cheapest[np.cumsum(costs[cheapest]) <= _EASY_SHARE * job.left])
+    cheap = np.isin(component, cheapest[np.cumsum(costs[cheapest]) <= _EASY_SHARE * job.left])
+    whole = components(survey.problem.graph)  # the analysis also cuts at variables that zeros leave one state
+    easy: Array = np.bincount(whole, ~cheap)[whole] == 0
     return easy if (survey.problem.graph.card[easy] > 1).any() and not easy.all() else None
 
 
@@ -148,6 +153,7 @@ def _approximate(problem: Problem, query: str, costs: dict[str, float], job: Job
 def _decoders(fit: set[str], costs: dict[str, float]) -> tuple[list[str], str]:
     reasons = {
         "graphcut": "the pair factors suit graph cuts",
+        "trws": "the factors are over pairs, for which TRW-S gives a state and a bound",
         "minibucket": "mini-buckets fit to guide and bound a search",
         "anneal": "enough sweeps fit",
     }

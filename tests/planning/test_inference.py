@@ -48,12 +48,10 @@ def test_averages_match_enumeration(given):
     found = inference.marginals(problem, options)
     np.testing.assert_allclose(found.mu[own], truth.mu[own], **near)
     assert found.report.exact == (given in EXACT)
-    np.testing.assert_allclose(
-        inference.joint(problem, some, options).tables[0], table(truth, graph.card, some), **near
-    )
-    for f, got in zip([5, 1], inference.factor_marginals(problem, [5, 1], options).tables, strict=True):
-        scope = graph.var[graph.start[f] : graph.start[f + 1]]
-        np.testing.assert_allclose(got, table(truth, graph.card, scope), **near)
+    np.testing.assert_allclose(inference.joint(problem, some, options).values, table(truth, graph.card, some), **near)
+    scopes = [graph.var[graph.start[f] : graph.start[f + 1]] for f in (5, 1)]
+    expected = np.concatenate([table(truth, graph.card, scope).ravel() for scope in scopes])
+    np.testing.assert_allclose(inference.factor_marginals(problem, [5, 1], options).values, expected, **near)
     quantity = Problem(graph, np.cos(np.arange(len(problem.theta))))
     mean = inference.expect(problem, quantity, options)
     assert mean.value == pytest.approx(

@@ -1,0 +1,73 @@
+"""The engines that walk from state to state. Each has a form for plain graphs and one for global factors."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from fgc.base.arrays import Array
+from fgc.compiler.problem import Problem
+from fgc.runtime.planning.job import Job
+from fgc.runtime.variational.factors import constrained
+
+if TYPE_CHECKING:
+    from fgc.runtime.circuits.metropolis import Metropolis
+    from fgc.runtime.decoding.search import Found
+    from fgc.runtime.sampling.annealed import Annealed
+    from fgc.runtime.sampling.gibbs import Gibbs
+
+_BLOCK_WIDTH = 10  # log2 of the entries of a block's tables
+
+
+def chains(problem: Problem, job: Job, *, tempered: bool) -> Gibbs | Metropolis:
+    seed, given = job.options.seed, _settings(problem, job, "chains")
+    if problem.circuit is not None:
+        from fgc.runtime.circuits.metropolis import Metropolis
+
+        return Metropolis(problem, seed, job.team, tempered=tempered, **given)
+    from fgc.runtime.sampling.gibbs import Gibbs
+
+    return Gibbs(problem.graph, problem.theta, seed, job.team, tempered=tempered, **given)
+
+
+def annealed(problem: Problem, job: Job) -> Annealed:
+    """It spends what is left of the job, as `anneal` does."""
+    seed, given = job.options.seed, _settings(problem, job, "chains", "sweeps") | {"seconds": job.take()}
+    if problem.circuit is not None:
+        from fgc.runtime.circuits import annealing
+
+        return annealing.log_z(problem, seed, job.team, **given)
+    from fgc.runtime.sampling.annealed import log_z
+
+    return log_z(problem.graph, problem.theta, seed, job.team, **given)
+
+
+def anneal(problem: Problem, job: Job, states: Array | None) -> Found:
+    seed, given = job.options.seed, _settings(problem, job, "chains", "sweeps") | {"seconds": job.take()}
+    if problem.circuit is not None:
+        from fgc.runtime.circuits import annealing
+
+        return annealing.anneal(problem, seed, job.team, states=states, **given)
+    from fgc.runtime.decoding import search
+
+    return search.anneal(problem.graph, problem.theta, seed, job.team, states=states, **given)
+
+
+def icm(problem: Problem, job: Job, states: Array | None) -> Found:
+    from fgc.runtime.decoding import search
+
+    given = (job.options.seed, job.team, states, job.options.iterations or search.ITERATIONS)
+    if problem.circuit is not None:
+        from fgc.runtime.circuits import annealing
+
+        return annealing.icm(problem, *given, memory=job.options.memory)
+    return search.icm(problem.graph, problem.theta, *given)
+
+
+def _settings(problem: Problem, job: Job, *names: str) -> dict[str, Any]:
+    """Unless told otherwise it takes blocks where there are zeros, which can bar every move of one variable."""
+    options = job.options
+    given = {name: getattr(options, name) for name in (*names, "memory") if getattr(options, name) is not None}
+    if problem.circuit is None:
+        blocked = options.blocks == "trees" or (options.blocks == "auto" and constrained(problem.graph, problem.theta))
+        given["width"] = _BLOCK_WIDTH if blocked else 0
+    return given
