@@ -272,6 +272,16 @@ def _across(combine: Callable[..., Any]) -> Any:
     return intrinsic(across)
 
 
+def _fold(_: Any, x: Any, y: Any) -> Any:
+    """The sums of neighbouring lanes, x's and then y's. A tree of folds sums many vectors for little more than one."""
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        picks = [ir.Constant(ir.VectorType(_I32, x.lanes), list(range(k, 2 * x.lanes, 2))) for k in (0, 1)]
+        return builder.fadd(*(builder.shuffle_vector(*args, pick) for pick in picks))
+
+    return x(x, y), build
+
+
 def _any_lane(_: Any, mask: Any) -> Any:
     def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
         bits = builder.bitcast(args[0], ir.IntType(mask.lanes))
@@ -354,7 +364,7 @@ def _stopped(_: Any, flag: Any) -> Any:
 
 store, store_first, gather, permute, select = map(intrinsic, (_store, _store_first, _gather, _permute, _select))
 convert, view, any_lane, exp, log = map(intrinsic, (_convert, _view, _any_lane, _exp, _log))
-prefetch, stopped = intrinsic(_prefetch), intrinsic(_stopped)
+fold, prefetch, stopped = map(intrinsic, (_fold, _prefetch, _stopped))
 maximum, minimum = _extremum(">"), _extremum("<")
 lane_sum = _across(lambda b, element, x, y: b.fadd(x, y) if isinstance(element, types.Float) else b.add(x, y))
 lane_max = _across(lambda b, element, x, y: b.select(_compare(b, element, ">", x, y), x, y))

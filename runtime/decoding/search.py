@@ -52,7 +52,7 @@ class _Model(NamedTuple):
 def icm(
     graph: Graph, theta: Array, seed: int, team: Team, states: Array | None = None, iterations: int = ITERATIONS
 ) -> Found:
-    """From `states`, or else from each variable's best own state. It first moves a forbidden start to an allowed one."""
+    """From `states`, or else from each variable's best own state. A forbidden start is first made an allowed one."""
     model = _Model.of(graph, theta)
     if states is None:
         states = np.zeros(graph.variables, np.int32)

@@ -16,7 +16,7 @@ from fgc.runtime.sampling.scores import Layout, Tables
 # A bucket: its variable; its separator's number of states; where its table [separator, variable] and its message
 # [separator] lie in the workspace; and where its rows of `separators` and `inputs` begin.
 VARIABLE, SIZE, TABLE, MESSAGE, SEPARATOR, INPUTS = range(6)
-# An input is a child's message, or (if EDGE is not negative) an edge of `Tables`. For state s of the separator and k
+# An input is a child's message, or (if REACH is not 0) an edge of `Tables`. For state s of the separator and k
 # of the variable, it is read at AT + index[INDEX + s] + k * STEP; an edge's other variables add less than REACH.
 EDGE, AT, STEP, INDEX, REACH = range(5)
 
@@ -28,12 +28,12 @@ _SETUP_SECONDS = 0.5
 class Blocks(NamedTuple):
     """Sweep t draws the blocks of partition `t % partitions`, one after another."""
 
-    partitions: Array  # int64 [partitions + 1]: the first block of each
-    blocks: Array  # int64 [blocks + 1]: the first bucket of each
-    buckets: Array  # int64 [buckets + 1, 6]
-    separators: Array  # int64 [rows, 2]: (variable, stride)
-    inputs: Array  # int64 [inputs, 5]
-    index: Array  # int32
+    partitions: Array  # uint32 [partitions + 1]: the first block of each
+    blocks: Array  # uint32 [blocks + 1]: the first bucket of each
+    buckets: Array  # uint32 [buckets + 1, 6]
+    separators: Array  # uint32 [rows, 2]: (variable, stride)
+    inputs: Array  # uint32 [inputs, 5]
+    index: Array  # uint32
 
     def work(self) -> int:
         """Vectors of workspace."""
@@ -41,7 +41,7 @@ class Blocks(NamedTuple):
 
     def seconds(self, card: Array) -> float:
         """The cost model of one group's sweep."""
-        rows, inputs = self.buckets[:-1], np.diff(self.buckets[:, INPUTS])
+        rows, inputs = self.buckets[:-1].astype(np.int64), np.diff(self.buckets[:, INPUTS])
         entries = rows[:, SIZE] * card[rows[:, VARIABLE]]
         nanoseconds = 50 * len(rows) + 10 * inputs.sum() + 8 * rows[:, SIZE].sum() + entries @ (4 + 2 * inputs)
         return 2.2e-9 * float(nanoseconds) / (len(self.partitions) - 1)
@@ -78,14 +78,15 @@ def _joined(parts: list[Blocks]) -> Blocks:
         part.inputs[:, INDEX] += index
         buckets, separators, inputs = part.blocks[-1], *part.buckets[-1, SEPARATOR:]
         index += len(part.index)
-    return Blocks(
-        offsets(np.array([len(part.blocks) - 1 for part in parts])),
-        np.concatenate([part.blocks[:-1] for part in parts] + [parts[-1].blocks[-1:]]),
-        np.concatenate([part.buckets[:-1] for part in parts] + [parts[-1].buckets[-1:]]),
-        np.concatenate([part.separators for part in parts]),
-        np.concatenate([part.inputs for part in parts]),
-        np.concatenate([part.index for part in parts]),
-    )
+    columns = [
+        [offsets(np.array([len(part.blocks) - 1 for part in parts]))],
+        [part.blocks[:-1] for part in parts] + [parts[-1].blocks[-1:]],
+        [part.buckets[:-1] for part in parts] + [parts[-1].buckets[-1:]],
+        [part.separators for part in parts],
+        [part.inputs for part in parts],
+        [part.index for part in parts],
+    ]
+    return Blocks(*(np.concatenate(column, dtype=np.uint32, casting="unsafe") for column in columns))
 
 
 @allocating_kernel
@@ -99,7 +100,7 @@ def _schedule(card: Array, tables: Tables, order: Array, bounds: Array) -> tuple
         place[v] = i
     stride, seen = np.zeros(len(card), np.int64), np.zeros(len(card), np.int64)
     child, sibling = np.zeros(len(order), np.int64), np.zeros(len(order), np.int64)  # linked lists, numbered from 1
-    buckets, separators, inputs, index = [0][:0], [0][:0], [0][:0], [np.int32(0)][:0]
+    buckets, separators, inputs, index = [0][:0], [0][:0], [0][:0], [np.uint32(0)][:0]
     for block in range(len(bounds) - 1):
         low, high, used = bounds[block], bounds[block + 1], 0
         for i in range(low, high):
@@ -115,7 +116,7 @@ def _schedule(card: Array, tables: Tables, order: Array, bounds: Array) -> tuple
                     else:
                         reach += (card[u] - 1) * step
                 if first:
-                    reads.extend((e, tables.at[e], np.int64(tables.span[e]), reach, len(terms)))
+                    reads.extend((np.int64(e), np.int64(tables.at[e]), np.int64(tables.span[e]), reach, len(terms)))
                 else:
                     del terms[begin:]
             c = child[i]
@@ -127,7 +128,7 @@ def _schedule(card: Array, tables: Tables, order: Array, bounds: Array) -> tuple
                         step = separators[2 * t + 1]
                     else:
                         terms.extend((separators[2 * t], separators[2 * t + 1]))
-                reads.extend((-1, buckets[6 * (c - 1) + MESSAGE], step, 0, len(terms)))
+                reads.extend((0, buckets[6 * (c - 1) + MESSAGE], step, 0, len(terms)))
                 c = sibling[c - 1]
 
             size, parent, begin = 1, high, len(separators)
@@ -144,13 +145,13 @@ def _schedule(card: Array, tables: Tables, order: Array, bounds: Array) -> tuple
             for r in range(0, len(reads), 5):
                 at, mine = len(index), range(reads[r - 1] if r else 0, reads[r + 4], 2)
                 inputs.extend((reads[r], reads[r + 1], reads[r + 2], at, reads[r + 3]))
-                index.append(np.int32(0))
+                index.append(np.uint32(0))
                 for t in mine:
                     stride[terms[t]] = terms[t + 1]
                 for t in range(begin, len(separators), 2):
                     u, known = separators[t], separators[t + 1]
                     for s in range(at, at + (card[u] - 1) * known):
-                        index.append(np.int32(index[s] + stride[u]))
+                        index.append(np.uint32(index[s] + stride[u]))
                     stride[u] = 0
     buckets.extend((0, 0, 0, 0, len(separators) // 2, len(inputs) // 5))
     return np.array(buckets), np.array(separators), np.array(inputs), np.array(index)

@@ -18,7 +18,7 @@ from fgc.base.rng import lane_uniform
 from fgc.base.simd import LANES, aligned, convert, exp, lane_sum, load, minimum, select, store
 from fgc.runtime.sampling.blocks import sweep_blocks
 from fgc.runtime.sampling.buckets import Blocks
-from fgc.runtime.sampling.scores import Scores, measure
+from fgc.runtime.sampling.scores import Scores, Sites, measure
 from fgc.runtime.sampling.sites import sweep_sites
 
 _TRAIL_BYTES = 2**18
@@ -26,10 +26,10 @@ _STRETCH_SECONDS = 0.02
 
 
 class Moves(NamedTuple):
-    """How a sweep is made: over single variables in `order`, or else over `blocks`."""
+    """How a sweep is made: over single `sites`, or else over `blocks`."""
 
     scores: Scores
-    order: Array | None
+    sites: Sites | None
     blocks: Blocks | None
     work: int  # vectors of workspace
     seconds: float  # of one sweep of one rung, by the cost model
@@ -64,14 +64,18 @@ class Group:
         self.states, self.rejected = self.states[rungs], np.zeros(len(rungs))
 
     def move(
-        self, moves: Moves, heats: Array, sweeps: int, stop: Array, marginals: Array | None = None
+        self, moves: Moves, heats: Array, sweeps: int, stop: Array, marginals: Array | None = None, period: int = 1
     ) -> Iterator[Stretch]:
-        """`heats` is float32 [sweeps or 1, rungs, 2]: (beta, floor). The conditionals are added to `marginals`."""
+        """`heats` is float32 [sweeps or 1, rungs, 2]: (beta, floor). The conditionals are added to `marginals`.
+
+        The score is measured on every `period`-th sweep, and repeated between; with several rungs, that must be 1.
+        """
         rungs, size = self.states.shape
         most = min(_TRAIL_BYTES // max(self.states[0].nbytes, 256), _STRETCH_SECONDS / moves.seconds / rungs)
         length = max(1, min(int(most), sweeps))
         trail = np.empty((length if length > 1 else 0, size), self.states.dtype)
-        measured, work = np.empty((length, rungs, 2, LANES)), aligned(moves.work * LANES, np.float32)
+        measured, record = np.empty(rungs * 2 * LANES), np.empty((length, 2, LANES))
+        work = aligned(moves.work * LANES, np.float32)
         live = (np.arange(LANES) < self.live).astype(np.float32)
         sums = np.empty(0) if marginals is None else marginals
         for done in range(0, sweeps, length):
@@ -79,11 +83,11 @@ class Group:
                 return
             count = min(length, sweeps - done)
             now = np.ascontiguousarray(heats[done : done + count] if len(heats) > 1 else heats)
-            held = (self.states, self.random, self.rejected, work, live, sums)
-            _move(moves.scores, moves.order, moves.blocks, now, self.sweeps, count, *held, measured.ravel(), trail)
+            held = (self.states, self.random, self.rejected, work, live, sums, measured, record.ravel(), trail)
+            _move(moves.scores, moves.sites, moves.blocks, now, self.sweeps, count, done, period, *held)
             self.sweeps += count
             states = trail[:count] if length > 1 else self.states[:1]
-            yield Stretch(states, measured[:count, 0, 0], measured[:count, 0, 1])
+            yield Stretch(states, record[:count, 0], record[:count, 1])
 
 
 @inline
@@ -93,9 +97,9 @@ def _log_density(heat: Array, measured: Array, at: int) -> Any:
 
 
 @inline
-def _exchange(states: Array, heats: Array, rung: int, measured: Array, at: int, random: Array) -> float:
-    """Between `rung`, whose measures are at `at`, and the next. Returns the mean chance of a refusal."""
-    cold, hot, beside = heats[rung], heats[rung + 1], at + 2 * LANES
+def _exchange(states: Array, heats: Array, rung: int, measured: Array, random: Array) -> float:
+    """Between `rung` and the next. Returns the mean chance of a refusal."""
+    cold, hot, at, beside = heats[rung], heats[rung + 1], rung * 2 * LANES, (rung + 1) * 2 * LANES
     gain = _log_density(cold, measured, beside) - _log_density(cold, measured, at)
     gain += _log_density(hot, measured, at) - _log_density(hot, measured, beside)
     chance = exp(convert(minimum(gain, 0), np.float32))
@@ -114,11 +118,13 @@ def _exchange(states: Array, heats: Array, rung: int, measured: Array, at: int, 
 @kernel
 def _move(
     scores: Scores,
-    order: Array | None,
+    sites: Sites | None,
     blocks: Blocks | None,
     heats: Array,
     before: int,
     sweeps: int,
+    phase: int,
+    period: int,
     states: Array,
     random: Array,
     rejected: Array,
@@ -126,19 +132,23 @@ def _move(
     live: Array,
     marginals: Array,
     measured: Array,
+    record: Array,
     trail: Array,
 ) -> None:
     rungs, lanes = len(states), load(live, 0)
     for sweep in range(sweeps):
-        heat, at = heats[min(sweep, len(heats) - 1)], sweep * rungs * 2 * LANES
+        heat = heats[min(sweep, len(heats) - 1)]
         for rung in range(rungs):
             beta, floor, sums = heat[rung, 0], heat[rung, 1], marginals[: 0 if rung else len(marginals)]
-            if order is not None:
-                sweep_sites(scores, order, states[rung], beta, floor, random, work, lanes, sums)
+            if sites is not None:
+                sweep_sites(scores, sites, states[rung], beta, floor, random, work, lanes, sums)
             if blocks is not None:
                 sweep_blocks(scores, blocks, before + sweep, states[rung], beta, floor, random, work, lanes, sums)
-            measure(scores, states[rung], measured, at + rung * 2 * LANES)
+            if (phase + sweep) % period == 0:
+                measure(scores, states[rung], measured, rung * 2 * LANES)
         for rung in range((before + sweep) & 1, rungs - 1, 2):
-            rejected[rung] += _exchange(states, heat, rung, measured, at + rung * 2 * LANES, random)
+            rejected[rung] += _exchange(states, heat, rung, measured, random)
+        for at in range(0, 2 * LANES, LANES):
+            store(record, sweep * 2 * LANES + at, load(measured, at))
         for v in range(0, states.shape[1] if len(trail) else 0, LANES):
             store(trail[sweep], v, load(states[0], v))

@@ -21,6 +21,7 @@ from fgc.runtime.sampling.summary import Indicators, Summary, count_entries, nor
 CHAINS = 32
 _ROUND_SECONDS = 0.25  # of one group's work between looks at the clock
 _FIRST_RUNGS = 12
+_LARGE, _SCORE_PERIOD = 10_000, 4  # past so many variables, the score is read once in so many sweeps
 
 
 class Gibbs:
@@ -45,7 +46,7 @@ class Gibbs:
     ) -> None:
         self.graph, self.chains, self._indicators = graph, chains, Indicators(graph.card)
         self._sampler, groups = Sampler(graph, theta, seed, width, memory), -(-chains // LANES)
-        sums = 8 * int(graph.card.sum()) + 8 * LANES * (BATCHES + 4) * self._indicators.count
+        sums = 12 * int(graph.card.sum()) + 8 * LANES * (BATCHES + 4) * self._indicators.count
         self._spare = self._sampler.reserve(groups, "lower `chains`", sums)
         self._groups = self._sampler.start(chains, team, states)
         self._dispersed = self._sampler.dispersed(self._groups[0])
@@ -108,31 +109,33 @@ class Gibbs:
 
     @property
     def summary(self) -> Summary:
-        self._summary.sums = sum(self._sums[1:], self._sums[0].copy())
+        self._summary.sums = self._sampler.layout.unpacked(self._sums)
         return self._summary
 
     def add_mu(self, mu: Array, weights: Array, sweeps: int, team: Team) -> None:
         """Makes some sweeps, outside `summary`, and adds to mu their estimate of weights[example] * beliefs."""
-        graph, first = self.graph, self._sampler.moves.scores.first
+        graph, layout = self.graph, self._sampler.layout
         leading, arity = graph.var[graph.start[:-1]], np.diff(graph.start)
         weight = graph.scale * weights[graph.example[leading]]
         joint, unary = np.flatnonzero(arity > 1), np.flatnonzero(arity == 1)
         share = weight[joint] / (sweeps * self.chains)
 
         def gather(group: Group) -> tuple[Array, Array]:
-            sums, counts = np.zeros(first[-1]), np.zeros(len(mu))
+            sums, counts = layout.new_sums(), np.zeros(len(mu))
             for stretch in self._move(group, sweeps, team, sums):
                 count_entries(graph, joint, share, stretch.states, group.live, counts)
             return sums, counts
 
-        sums, counts = map(sum, zip(*team.map(gather, self._groups, sweeps * self.seconds_per_sweep()), strict=True))
-        marginals = normalised(graph.card, np.asarray(sums))
-        mu += counts
+        parts = team.map(gather, self._groups, sweeps * self.seconds_per_sweep())
+        marginals = normalised(graph.card, layout.unpacked([sums for sums, _ in parts]))
+        mu += sum(counts for _, counts in parts)
         mu[runs(graph.first, graph.card)] += marginals * np.repeat(weights[graph.example], graph.card)
         card = graph.card[leading[unary]]
         state = runs(np.zeros(len(unary), np.int64), card)
         entries = np.repeat(graph.base[unary], card) + state * np.repeat(graph.stride[graph.start[unary]], card)
-        np.add.at(mu, entries, marginals[runs(first[leading[unary]], card)] * np.repeat(weight[unary], card))
+        np.add.at(
+            mu, entries, marginals[runs(layout.edges.first[leading[unary]], card)] * np.repeat(weight[unary], card)
+        )
 
     def states(self) -> Array:
         """int32 [chains, variables]: where the chains are."""
@@ -140,7 +143,7 @@ class Gibbs:
 
     def _forget(self) -> None:
         sampler = self._sampler
-        self._sums = [np.zeros(sampler.moves.scores.first[-1]) for _ in self._groups]
+        self._sums = [sampler.layout.new_sums() for _ in self._groups]
         facts = (self._dispersed, sampler.independent, sampler.layout.constant)
         self._summary = Summary(self.graph.card, self.chains, np.zeros(0), *facts)
 
@@ -160,7 +163,8 @@ class Gibbs:
             yield (k + 1) * sweeps // rounds - k * sweeps // rounds
 
     def _move(self, group: Group, sweeps: int, team: Team, sums: Array | None = None) -> Iterator[Stretch]:
-        return group.move(self._sampler.moves, tempering.heats(self.ladder)[None], sweeps, team.stop, sums)
+        period = _SCORE_PERIOD if len(self.ladder) == 1 and self.graph.variables > _LARGE else 1
+        return group.move(self._sampler.moves, tempering.heats(self.ladder)[None], sweeps, team.stop, sums, period)
 
     def _skip(self, sweeps: int, team: Team, group: Group) -> None:
         for _ in self._move(group, sweeps, team):

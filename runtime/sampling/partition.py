@@ -20,7 +20,7 @@ from fgc.compiler.graph import Graph
 _WINDOW = 4096  # candidates for one block: their adjacency is a bit matrix, and a key has 12 bits for their rank
 _PAIR_ENTRIES = 2**17  # and the sum of their card squared, since a tree's tables may be that large at any width
 _TOO_WIDE, _GONE = 1 << 17, 2**31 - 1
-_NOISE, RANK, DEG = 0.5, 1.0, 1.0
+_NOISE = 0.5  # the deviation of the log of the factor by which a strength is perturbed
 
 
 class Partitioner:
@@ -46,8 +46,7 @@ class Partitioner:
             _connect(scopes, window, local, adjacent)
             local[window] = -1
             keys, near, taken = np.empty(count, np.int32), np.empty((2, count), np.int64), np.empty(count, np.int64)
-            reluctance = (np.arange(count) + 1.0) ** RANK
-            size = _eliminate(adjacent, bits[window], float(self.width), reluctance, DEG, keys, near, taken)
+            size = _eliminate(adjacent, bits[window], float(self.width), keys, near, taken)
             order[bounds[-1] : bounds[-1] + size] = window[taken[:size]]
             window[size:] = np.delete(window, taken[:size])
             bounds.append(bounds[-1] + size)
@@ -117,9 +116,7 @@ def _key(adjacent: Array, bits: Array, width: float, v: int, near: Array) -> int
 
 
 @kernel
-def _eliminate(
-    adjacent: Array, bits: Array, width: float, reluctance: Array, deg: float, keys: Array, near: Array, taken: Array
-) -> int:
+def _eliminate(adjacent: Array, bits: Array, width: float, keys: Array, near: Array, taken: Array) -> int:
     """Lists in `taken` the variables that are eliminated, and returns their number."""
     around, scratch, size = near[0], near[1], 0
     for v in range(len(keys)):
@@ -134,9 +131,9 @@ def _eliminate(
             taken[size] = v
             size += 1
         else:
-            around[count], most = v, 0.0
+            around[count], most = v, 0
             for u in around[: count + 1]:
-                gain = reluctance[u] * _neighbours(adjacent, u, scratch) ** deg
+                gain = (u + 1) * _neighbours(adjacent, u, scratch)
                 if gain > most:
                     v, most = u, gain
             count = _neighbours(adjacent, v, around)

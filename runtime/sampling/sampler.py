@@ -18,7 +18,7 @@ from fgc.runtime.sampling import starts
 from fgc.runtime.sampling.buckets import plan_blocks
 from fgc.runtime.sampling.chains import Group, Moves, Stretch, state_type
 from fgc.runtime.sampling.scores import Layout, Scores, measure
-from fgc.runtime.sampling.sites import SPARE_STATES
+from fgc.runtime.sampling.sites import SPARE
 
 # A few sweeps that heed only the constraints meet the easy ones for all chains at once, and spare the search.
 _REPAIR = np.array([[[1e-20, -1e24]]], np.float32)
@@ -54,9 +54,9 @@ class Sampler:
         card, first, _, couplings, tables = scores = self.layout.scores
         edges = (int(np.diff(kind.start) @ card) for kind in (couplings, tables))
         seconds = site_seconds(len(card), int(first[-1]), *edges)
-        work, blocks = int(card.max(initial=1)) + SPARE_STATES, self._blocks
+        work, blocks = int(card.max(initial=1)) + SPARE, self._blocks
         if blocks is None:
-            self.moves = Moves(scores, self.layout.order, None, work, seconds)
+            self.moves = Moves(scores, self.layout.sites, None, work, seconds)
         else:
             self.moves = Moves(scores, None, blocks, work + blocks.work(), seconds / 4 + blocks.seconds(card))
 

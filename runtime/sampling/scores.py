@@ -5,6 +5,7 @@ reads short rows, and a row of up to 16 entries is looked up by one permutation.
 scores are shifted to a maximum of 0, which keeps float32's digits for the differences.
 
 A tempered distribution is exp(beta * score), where a table's forbidden entries score `floor` in place of -inf.
+Indices are unsigned, which spares numba a test for negative ones at every read.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from fgc.base.errors import LimitError
 from fgc.base.jit import inline, kernel
 from fgc.base.simd import LANES, convert, gather, load, permute, select, splat, store
 from fgc.compiler.analysis.edges import PAIR, POTTS, Edges
-from fgc.compiler.analysis.incidence import incidence, sweep_order
+from fgc.compiler.analysis.incidence import Incidence, incidence, sweep_order
 from fgc.compiler.graph import Graph
 
 _LOWEST = -1e18  # a finite score stays finite in float32, and so does a sum of many
@@ -29,30 +30,50 @@ _FLUSH = 64  # float32 terms that are summed before their sum joins a float64 to
 class Couplings(NamedTuple):
     """The Potts edges of v are start[v]..start[v + 1] - 1; `ends` and `pair_weight` list each edge once."""
 
-    start: Array  # int64 [variables + 1]
-    other: Array  # int32
+    start: Array  # uint32 [variables + 1]
+    other: Array  # uint32
     weight: Array  # float32
-    ends: Array  # int32 [pairs, 2]
+    ends: Array  # uint32 [pairs, 2]
     pair_weight: Array  # float32 [pairs]
 
 
 class Tables(NamedTuple):
     """Edge e gives state k the score `scale[e] * values[at[e] + k * span[e] + sum of stride[t] * y[var[t]]]`."""
 
-    start: Array  # int64 [variables + 1]: the edges of each variable
-    at: Array  # int64 [edges]
-    span: Array  # int32 [edges]
+    start: Array  # uint32 [variables + 1]: the edges of each variable
+    at: Array  # uint32 [edges]
+    span: Array  # uint32 [edges]
     scale: Array  # float32 [edges]
     leads: Array  # bool [edges]: true of one edge of each factor
-    terms: Array  # int64 [edges + 1]: t runs over terms[e]..terms[e + 1] - 1
-    var: Array  # int32
+    terms: Array  # uint32 [edges + 1]: t runs over terms[e]..terms[e + 1] - 1
+    var: Array  # uint32
     stride: Array  # int32
     values: Array  # float32
 
 
+class Spins(NamedTuple):
+    """The two-state variables that have only Potts edges, packed in the order of a sweep.
+
+    The log odds of state 1 of spin i are `bias[i] + sum of weight[e] * y[other[e]]` over start[i]..start[i + 1] - 1.
+    """
+
+    var: Array  # uint32 [spins]
+    bias: Array  # float32 [spins]
+    start: Array  # uint32 [spins + 1]
+    other: Array  # uint32
+    weight: Array  # float32
+
+
+class Sites(NamedTuple):
+    """The variables that have a choice."""
+
+    spins: Spins
+    others: Array  # uint32
+
+
 class Scores(NamedTuple):
     card: Array  # int32 [variables]
-    first: Array  # int64 [variables + 1]
+    first: Array  # uint32 [variables + 1]
     own: Array  # float32
     couplings: Couplings
     tables: Tables
@@ -78,8 +99,22 @@ class Layout:
         if len(peaks):
             _copy_tables(*views, theta, self._shown, self._copies, tables.values, peaks)
         self.constant = float(split.constant.sum() + peaks @ self._uses + _shift(first, split.own, own))
+        if len(self.sites.spins.var):
+            _pack_spins(self.scores, self.sites.spins)
         self.forbids = bool(tables.values.min() == -np.inf)
         self.theta = theta
+
+    def new_sums(self) -> Array:
+        """For a group's conditionals: an entry for each state, then one for each spin, padding, and a count."""
+        return np.zeros(self.edges.first[-1] + len(self.sites.spins.var) + LANES)
+
+    def unpacked(self, parts: list[Array]) -> Array:
+        """[sum of card]: the total of some `new_sums`."""
+        total, first, spins = sum(parts[1:], parts[0].copy()), self.edges.first, self.sites.spins.var
+        ones, at = total[first[-1] :][: len(spins)], first[spins]
+        total[at] += total[-1] - ones
+        total[at + 1] += ones
+        return total[: first[-1]]
 
     def spreads(self, zero: float) -> Array:
         """[factors]: the range of a table's finite scores, plus `zero` if it has another; 0 for the other kinds."""
@@ -103,11 +138,12 @@ class Layout:
         graph, self.kind = self.graph, kind
         potts, tabled = incidence(graph, kind == POTTS), incidence(graph, kind >= PAIR)
         self._potts_edges, self._pairs = potts.factor, np.flatnonzero(kind == POTTS)
-        slots = graph.start[self._pairs]
-        ends = np.stack([graph.var[slots], graph.var[slots + 1]], axis=1)
+        ends = np.empty((len(self._pairs), 2), np.uint32)
+        for side in range(2):
+            ends[:, side] = graph.var[graph.start[self._pairs] + side]
         weights = np.empty(len(potts.other), np.float32), np.empty(len(ends), np.float32)
-        couplings = Couplings(potts.start, potts.other, weights[0], ends, weights[1])
-        self.order = sweep_order(graph.card, max(potts, tabled, key=lambda edges: len(edges.other)))
+        couplings = Couplings(potts.start.astype(np.uint32), potts.other.view(np.uint32), weights[0], ends, weights[1])
+        self.sites = _sites(graph.card, potts, tabled)
 
         factors, view = np.flatnonzero(kind >= PAIR), self.edges.view
         used = np.flatnonzero(np.bincount(view[factors], minlength=len(self.edges.shown)))
@@ -118,27 +154,49 @@ class Layout:
         size = np.multiply.reduceat(cards, offsets(arity[self._shown])[:-1], dtype=np.int64)
         self._copies = offsets(size * arity[self._shown])
         terms = offsets(arity[tabled.factor] - 1)
-        needed = 4 * int(self._copies[-1]) + 8 * int(terms[-1])
+        needed = 4 * int(self._copies[-1]) + 8 * int(terms[-1]) + 4 * int(self.edges.first[-1])
         if needed > min(self.memory, 2**33):
             raise LimitError(f"the sampler's tables need {needed >> 20} MB", hint="raise the `memory` option")
 
         place = np.searchsorted(used, view[tabled.factor])
         position = tabled.slot - graph.start[tabled.factor]
         tables = Tables(
-            tabled.start,
-            self._copies[place] + position * size[place],
-            (size[place] // graph.card[graph.var[tabled.slot]]).astype(np.int32),
+            tabled.start.astype(np.uint32),
+            (self._copies[place] + position * size[place]).astype(np.uint32),
+            (size[place] // graph.card[graph.var[tabled.slot]]).astype(np.uint32),
             graph.scale[tabled.factor].astype(np.float32),
             position == 0,
-            terms,
-            np.empty(terms[-1], np.int32),
+            terms.astype(np.uint32),
+            np.empty(terms[-1], np.uint32),
             np.empty(terms[-1], np.int32),
             np.zeros(self._copies[-1] + LANES, np.float32),
         )
         if len(factors):
             _list_terms(graph.card, graph.start, graph.var, tabled.factor, tabled.slot, tables)
-        first = self.edges.first
+        first = self.edges.first.astype(np.uint32)
         self.scores = Scores(graph.card, first, np.zeros(first[-1] + LANES, np.float32), couplings, tables)
+
+
+def _sites(card: Array, potts: Incidence, tabled: Incidence) -> Sites:
+    order = sweep_order(card, max(potts, tabled, key=lambda edges: len(edges.other))).view(np.uint32)
+    is_spin = ((card == 2) & (np.diff(tabled.start) == 0))[order]
+    var, edges = order[is_spin], len(potts.other) if is_spin.any() else 0
+    start, other = np.zeros(len(var) + 1, np.uint32), np.empty(edges, np.uint32)
+    bias, weight = np.empty(len(var), np.float32), np.empty(edges, np.float32)
+    return Sites(Spins(var, bias, start, other, weight), order[~is_spin])
+
+
+@kernel
+def _pack_spins(scores: Scores, spins: Spins) -> None:
+    """An edge w * (y == z) adds w * (2 z - 1) to the log odds of y."""
+    couplings, at = scores.couplings, 0
+    for i, v in enumerate(spins.var):
+        bias = np.float64(scores.own[scores.first[v] + 1]) - scores.own[scores.first[v]]
+        for e in range(couplings.start[v], couplings.start[v + 1]):
+            spins.other[at], spins.weight[at] = couplings.other[e], 2 * couplings.weight[e]
+            bias -= couplings.weight[e]
+            at += 1
+        spins.bias[i], spins.start[i + 1] = bias, at
 
 
 @kernel
@@ -242,7 +300,7 @@ def measure(scores: Scores, states: Array, out: Array, at: int) -> None:
     ends, weight = couplings.ends, couplings.pair_weight
     for low in range(0, len(ends), _FLUSH):
         part = splat(np.float32(0))
-        for e in range(np.uint64(low), np.uint64(min(low + _FLUSH, len(ends)))):
+        for e in range(low, min(low + _FLUSH, len(ends))):
             same = load(states, ends[e, 0] * LANES) == load(states, ends[e, 1] * LANES)
             part = select(same, part + weight[e], part)
         total += convert(part, np.float64)

@@ -12,10 +12,10 @@ import numpy as np
 from fgc.base.arrays import Array
 from fgc.base.jit import inline
 from fgc.base.rng import lane_uniform
-from fgc.base.simd import LANES, convert, exp, lane_sum, load, maximum, select, splat, store
-from fgc.runtime.sampling.scores import Scores, column_of, look_up
+from fgc.base.simd import LANES, convert, exp, fold, lane_sum, load, maximum, select, splat, store
+from fgc.runtime.sampling.scores import Scores, Sites, Spins, column_of, look_up
 
-SPARE_STATES = 3  # Potts edges are summed for four states at a time, past the last
+SPARE = LANES  # vectors of workspace besides one for each state
 
 
 @inline
@@ -23,10 +23,9 @@ def _conditional(scores: Scores, v: int, states: Array, floor: np.float32, work:
     """Writes the score of each state of v, given the rest, to `work`."""
     card, first, own, couplings, tables = scores
     for k in range(0, card[v], 4):
-        at = np.uint64(first[v] + k)
-        a, b = splat(own[at]), splat(own[at + np.uint64(1)])
-        c, d = splat(own[at + np.uint64(2)]), splat(own[at + np.uint64(3)])
-        for e in range(np.uint64(couplings.start[v]), np.uint64(couplings.start[v + 1])):
+        at = first[v] + k
+        a, b, c, d = splat(own[at]), splat(own[at + 1]), splat(own[at + 2]), splat(own[at + 3])
+        for e in range(couplings.start[v], couplings.start[v + 1]):
             other, weight = load(states, couplings.other[e] * LANES) - k, couplings.weight[e]
             a, b = select(other == 0, a + weight, a), select(other == 1, b + weight, b)
             c, d = select(other == 2, c + weight, c), select(other == 3, d + weight, d)
@@ -65,9 +64,34 @@ def draw(masses: Array, count: int, total: Any, random: Array) -> Any:
 
 
 @inline
+def _sweep_spins(
+    spins: Spins, states: Array, beta: np.float32, random: Array, work: Array, live: Any, ones: Array
+) -> None:
+    """Unless `ones` is empty, adds p(y = 1) to each spin's entry, 16 spins at a time, and the lanes to its last."""
+    for low in range(0, len(spins.var), LANES):
+        for i in range(np.uint64(low), np.uint64(min(low + LANES, len(spins.var)))):
+            gap = splat(spins.bias[i])
+            for e in range(spins.start[i], spins.start[i + np.uint64(1)]):
+                gap = select(load(states, spins.other[e] * LANES) == 0, gap, gap + spins.weight[e])
+            odds = exp(gap * beta)
+            store(states, spins.var[i] * LANES, convert(lane_uniform(random) * (odds + 1) < odds, states.dtype))
+            store(work, (np.int64(i) - low) * LANES, odds)
+        if len(ones):
+            for k in range(LANES // 2):
+                x, y = load(work, 2 * k * LANES), load(work, (2 * k + 1) * LANES)
+                store(work, k * LANES, fold(x / (x + 1) * live, y / (y + 1) * live))
+            for k in range(LANES // 2 - 1):
+                pair = fold(load(work, 2 * k * LANES), load(work, (2 * k + 1) * LANES))
+                store(work, (LANES // 2 + k) * LANES, pair)
+            store(ones, low, load(ones, low) + convert(load(work, (LANES - 2) * LANES), np.float64))
+    if len(ones):
+        ones[-1] += lane_sum(live)
+
+
+@inline
 def sweep_sites(
     scores: Scores,
-    order: Array,
+    sites: Sites,
     states: Array,
     beta: np.float32,
     floor: np.float32,
@@ -76,28 +100,14 @@ def sweep_sites(
     live: Any,
     marginals: Array,
 ) -> None:
-    """`live` is 1 in the lanes that count towards `marginals`, which may be empty."""
-    card, first, own, couplings, tables = scores
-    counted = lane_sum(live)
-    for i in range(len(order)):
-        v = np.int64(np.uint32(order[i]))
-        at = np.uint64(first[v])
-        if card[v] == 2 and tables.start[v] == tables.start[v + 1]:
-            gap = splat(own[at + np.uint64(1)] - own[at])
-            for e in range(np.uint64(couplings.start[v]), np.uint64(couplings.start[v + 1])):
-                weight = couplings.weight[e]
-                gap += select(load(states, couplings.other[e] * LANES) == 0, -weight, weight)
-            odds = exp(gap * beta)
-            store(states, v * LANES, convert(lane_uniform(random) * (odds + 1) < odds, states.dtype))
-            if len(marginals):
-                ones = lane_sum(odds / (odds + 1) * live)
-                marginals[at] += counted - ones
-                marginals[at + np.uint64(1)] += ones
-            continue
+    """`live` is 1 in the lanes that count towards `marginals`, which is `Layout.new_sums()` or empty."""
+    card = scores.card
+    _sweep_spins(sites.spins, states, beta, random, work, live, marginals[scores.first[-1] :])
+    for v in sites.others:
         _conditional(scores, v, states, floor, work)
         total = exponentiate(work, 0, card[v], beta)[1]
         store(states, v * LANES, convert(draw(work, card[v], total, random), states.dtype))
         if len(marginals):
             share = live / total
             for k in range(card[v]):
-                marginals[at + np.uint64(k)] += lane_sum(load(work, k * LANES) * share)
+                marginals[scores.first[v] + k] += lane_sum(load(work, k * LANES) * share)
