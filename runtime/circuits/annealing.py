@@ -91,9 +91,9 @@ def _pilot(landscape: Landscape, theta: Array, seed: int, team: Team) -> tuple[f
     schedule = Schedule(np.zeros((_PILOT_SWEEPS, 1)), np.zeros(_PILOT_SWEEPS), False, 0)
 
     def wander(_: None) -> Array:
-        return np.concatenate([totals for _, totals in landscape.sweeps(theta, chain, schedule, team)]).sum(axis=1)
+        return np.concatenate([totals for _, totals in landscape.sweeps(theta, chain, schedule, team)])
 
-    [totals] = team.map(wander, [None], _PILOT_SWEEPS * landscape.seconds)
+    totals = team.map(wander, [None], _PILOT_SWEEPS * landscape.seconds)[0].sum(axis=1)
     return float(totals[:, SCORE].clip(-1e100, 1e100).std()), bool(totals[:, BROKEN].any())
 
 

@@ -56,7 +56,7 @@ def diagrams(model: Graph, expansion: Expansion, theta: Array, memory: int) -> D
     layers: list[tuple[int, ...]] = []
     following, roots, ends = [np.zeros(0, np.int64)], [], [np.zeros((3, 0), np.int64)]
     states = moves = 0
-    for term in model.factors + np.flatnonzero(expansion.output[model.factors :] < 0):
+    for term in (model.factors + np.flatnonzero(expansion.output[model.factors :] < 0)).tolist():
         roots.append(states)
         live: dict[int, Array] = {}  # each remembered variable's state, in each of the layer's states
         count = 1
@@ -76,9 +76,9 @@ def diagrams(model: Graph, expansion: Expansion, theta: Array, memory: int) -> D
         example = np.full(count, graph.example[graph.var[graph.start[term]]])
         ends.append(np.stack([states + np.arange(count), _address(graph, term, live, count), example]))
         states += count
-    columns = np.array(sorted(layers), np.int64).reshape(-1, 4).T.copy()
+    variable, low, high, at = np.array(sorted(layers), np.int64).reshape(-1, 4).T.copy()
     last = np.concatenate(ends, axis=1)
-    return Diagrams(*columns, np.concatenate(following), np.array(roots, np.int64), *last)
+    return Diagrams(variable, low, high, at, np.concatenate(following), np.array(roots, np.int64), *last)
 
 
 def _address(graph: Graph, f: int, live: dict[int, Array], count: int) -> Array:

@@ -97,8 +97,8 @@ def _listed(problem: Problem, solutions: Array) -> Problem:
     count, cell = len(solutions), offsets(graph.card)
     tables = np.full((count, cell[-1]), -np.inf)
     np.put_along_axis(tables, cell[:-1] + solutions, 0, axis=1)
-    more = {"card": count, "first": len(theta), "example": 0}
-    wider = replace(graph, **{name: np.insert(getattr(graph, name), graph.variables, x) for name, x in more.items()})
+    card, example = np.append(graph.card, np.int32(count)), np.append(graph.example, np.int32(0))
+    wider = replace(graph, card=card, first=np.append(graph.first, len(theta)), example=example)
     model = np.arange(graph.variables)
     var, stride = np.insert(model, model, graph.variables), np.tile([cell[-1], 1], graph.variables)
     wider = wider.extended(2 * np.arange(graph.variables + 1), var, stride, len(theta) + count + cell[:-1])

@@ -85,7 +85,8 @@ class Landscape:
         climb = np.minimum(np.bincount(group[inner], weight[inner], len(roots)), 20)
         reads = np.diff(self.wiring.factors.begin) + np.diff(self.wiring.leaves.begin)
         step = 4e-8 + (2 - shares[:, 0]) * 1.8e-8 * (reads + np.bincount(var, climb[above], graph.variables))
-        self.seconds = 2e-7 + 2 * float(tries @ step) + 5e-9 * (graph.variables + len(graph.var) + len(child))
+        scans = 2.0 if len(circuit.required) else 1.3  # a block move that meets no constraint is short
+        self.seconds = 2e-7 + scans * float(tries @ step) + 5e-9 * (graph.variables + len(graph.var) + len(child))
 
     def uniform(self, count: int, seed: int) -> Array:
         """Random states [count, variables]."""

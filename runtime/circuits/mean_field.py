@@ -46,7 +46,7 @@ class GlobalMeanField:
         self._expansion.check(self._diagrams.address)
         if (theta[self._diagrams.address] == -np.inf).any():
             raise _refusal()
-        self._fields, self._start, self._size = Fields(graph), Start(graph, memory), len(theta)
+        self._fields, self._start, self._size = Fields(graph), Start(graph, graph, memory), len(theta)
         self._q = aligned(self._fields.place[-1], np.float32)
         self._value, self._mass = np.zeros((2, self._diagrams.ends.max(initial=0) + 1))
         self.seconds = 1e-5 + 3 * float(fields.variable_seconds(graph).sum()) + 5e-9 * len(self._diagrams.following)

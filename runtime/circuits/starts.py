@@ -60,7 +60,7 @@ def allowed_states(
     preferred = landscape.uniform(chains, seed)
     if states is not None:
         preferred[: len(states)] = states[:chains]
-    allowed = (scores(Problem(graph, theta, landscape.circuit), preferred) > -np.inf).all(axis=1)
+    allowed = scores(Problem(graph, theta, landscape.circuit), preferred).min(axis=1) > -np.inf
     for chain, ready in zip(landscape.chains(preferred, seed, _KEY), allowed, strict=True):
         if not ready:
             if spent > _TURN_SECONDS[-1] or (reached := search(chain, turn)) is None:

@@ -9,9 +9,9 @@ Barker's rule gives detailed balance for
 which with an infinite penalty is the model, tempered. Swaps keep a permutation or a count, and pairs a parity.
 
 Constraints that cross, as in a Latin square or a code, need more variables to change at once. A block move runs the
-chain with a finite penalty on a random block for a fixed number of steps, through forbidden states, and is taken back
-unless it ends in an allowed one. A reversible kernel to a power is reversible, and so is its restriction to the allowed
-states by rejection. The penalties are tuned during burn-in.
+chain with a finite penalty on a random block, through forbidden states, until it has been in allowed ones a fixed
+number of times; it is taken back if that takes too long. Such a path read backwards is another, so the move is
+reversible for the model itself, whatever the penalty. The penalties are tuned during burn-in.
 """
 
 from __future__ import annotations
@@ -26,8 +26,8 @@ from fgc.base.simd import stopped
 from fgc.runtime.circuits.constraints import REQUIRE
 from fgc.runtime.circuits.incremental import BROKEN, SCORE, VIOLATION, Wiring, Workspace, address, load, settle, trial
 
-_BLOCK_SWEEPS = 6  # the length of a block move, in sweeps of its block
-_KEPT = 0.4  # the share of block moves that should end in an allowed state
+_BLOCK_SWEEPS = 12  # the greatest length of a block move, in sweeps of its block
+_KEPT = 0.75  # the share of block moves that should end in time
 
 
 class Moves(NamedTuple):
@@ -137,19 +137,20 @@ def _walk(
     block: int,
 ) -> bool:
     """Steps at each free variable in turn or, given its size, one block move. Returns whether that was kept."""
-    steps, following, v, example, kept = 0, 0, 0, 0, True
+    visits, following, v, example, kept = 0, 0, 0, 0, True
     for u in walker.block[:block]:
-        steps += _BLOCK_SWEEPS * moves.tries[u]
-    while kept:
+        visits += moves.tries[u]
+    steps = _BLOCK_SWEEPS * visits
+    while kept and (visits or not block):
         if steps and (not repair or work.totals[example, BROKEN]):
             steps -= 1
             v = walker.block[below(walker.random, 0, block)] if block else v
             count, example = _propose(wiring, moves, work, walker, y, v, block), wiring.example[v]
-        elif block and work.totals[example, BROKEN]:
+        elif block:
             count, kept = block, False
             for k in range(block):
                 work.moved[k], work.target[k] = walker.block[k], walker.before[walker.block[k]]
-        elif not block and following < len(moves.free) and not stopped(walker.stop):
+        elif following < len(moves.free) and not stopped(walker.stop):
             v, following, count = moves.free[following], following + 1, 0
             example = wiring.example[v]
             steps = moves.tries[v] if not repair or _in_conflict(wiring, moves, theta, work.cells, y, v) else 0
@@ -165,6 +166,7 @@ def _walk(
                 gain = beta * change[SCORE] - (penalty * change[VIOLATION] if penalty < math.inf else 0.0)
                 keep = gain > -30 and uniform(walker.random, 0) * (1 + math.exp(-gain)) < 1
             settle(work, y, example, count, change, writes, keep or not kept)
+        visits -= block > 0 and not work.totals[example, BROKEN]
     return kept
 
 
@@ -212,7 +214,7 @@ def advance(
 ) -> None:
     """Moves a chain, and leaves its first rung's states and totals after each sweep.
 
-    With an infinite penalty, block moves take as many steps as the scan does.
+    With an infinite penalty, block moves take about as many steps as the scan does.
     """
     ladder, penalties = chain.ladder, chain.penalties
     for sweep in range(len(schedule.penalty)):
@@ -222,7 +224,7 @@ def advance(
             load(wiring, theta, work, y)
             _walk(wiring, moves, theta, work, walker, y, beta, penalty, schedule.repair, 0)
             for size in range(len(moves.blocks) if penalty == math.inf > beta else 0):
-                due = len(moves.free) / (len(moves.blocks) * _BLOCK_SWEEPS * moves.blocks[size])
+                due = len(moves.free) / (len(moves.blocks) * _BLOCK_SWEEPS / 2 * moves.blocks[size])
                 for _ in range(0 if stopped(walker.stop) else int(due + uniform(walker.random, 0))):
                     block = _grow(wiring, moves, walker, y, moves.blocks[size])
                     kept = _walk(wiring, moves, theta, work, walker, y, beta, penalties[rung, size], False, block)

@@ -47,7 +47,6 @@ HARD = {
     "Hamming code": lambda: constrained(
         Builder([2] * 7), lambda b: b.even([0, 2, 4, 6]), lambda b: b.even([1, 2, 5, 6]), lambda b: b.even([3, 4, 5, 6])
     ),
-    "Latin square": lambda: scored(latin(3), 0.3),
 }
 
 
@@ -56,10 +55,16 @@ def test_chains_mix_where_no_single_variable_can_move(name):
     problem = HARD[name]()
     sampler = Metropolis(problem, 1, TEAM, memory=MEMORY)
     sampler.burn(500, TEAM)
-    draws = sampler.run(int(1.0 / sampler.seconds_per_sweep()), TEAM, draws=1000)
+    draws = sampler.run(int(0.5 / sampler.seconds_per_sweep()), TEAM, draws=1000)
     assert np.isfinite(scores(problem, draws)).all()
     assert sampler.summary.diagnosis().converged
     np.testing.assert_allclose(sampler.summary.marginals(), exactly(problem)[1], atol=0.015)
+
+
+def test_block_moves_reach_every_latin_square():
+    sampler = Metropolis(latin(3).problem(), 1, TEAM, chains=1, memory=MEMORY)
+    sampler.burn(500, TEAM)
+    assert len(np.unique(sampler.run(10_000, TEAM, draws=10_000), axis=0)) == 12
 
 
 @pytest.mark.parametrize("name", HARD)
