@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
 from fgc.base.arrays import Array, offsets, runs
 from fgc.compiler.schema import Domains
+
+T = TypeVar("T")
 
 MISSING = -1  # an entry of a variable that was not observed
 UNSEEN = -2  # one whose label an open domain does not hold
@@ -52,6 +56,11 @@ def _numbered(example: int) -> str:
     return f"example {example + 1}"
 
 
+def among(place: Callable[[int], T], examples: Array, example: int) -> T:
+    """The place of one of some chosen examples. Unlike a closure, a partial of this pickles."""
+    return place(int(examples[example]))
+
+
 @dataclass(frozen=True)
 class Batch:
     """Every size and every `data` name is present; a variable that no example observes may have no column."""
@@ -72,7 +81,7 @@ class Batch:
             sizes={name: size[examples] for name, size in self.sizes.items()},
             columns={name: column.take(examples) for name, column in self.columns.items()},
             names={name: column.take(examples) for name, column in self.names.items()},
-            place=lambda example: self.place(int(examples[example])),
+            place=partial(among, self.place, examples),
         )
 
     def without(self, names: Sequence[str]) -> Batch:

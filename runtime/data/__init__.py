@@ -1,9 +1,26 @@
-"""Examples from files, frames and mappings, as the batches that the compiler grounds.
+"""Examples from files, frames and mappings, as the batches that the compiler grounds; and results as files.
 
-source -> Part (cells as given, with shapes and places) -> sources added and merged -> sizes solved -> Batch
+A source becomes a `Part`: each name's cells as they were given, with their shapes and places. Parts are added and
+merged, the sizes are solved from the shapes, and only then are the cells converted by their declared types.
 """
 
 from fgc.runtime.data.evidence import entry, example
+from fgc.runtime.data.joining import join, united
+from fgc.runtime.data.predictions import write_predictions
 from fgc.runtime.data.sources import read
+from fgc.runtime.data.streaming import Shard, shards, stream
+from fgc.runtime.data.writing import write_array, write_rows
 
-__all__ = ["entry", "example", "read"]
+__all__ = [
+    "Shard",
+    "entry",
+    "example",
+    "join",
+    "read",
+    "shards",
+    "stream",
+    "united",
+    "write_array",
+    "write_predictions",
+    "write_rows",
+]

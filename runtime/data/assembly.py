@@ -92,7 +92,7 @@ def convert(schema: Schema, part: Part, context: Context) -> Batch:
     fields = schema.fields
     columns = {name: _column(fields[name], given, context) for name, given in part.values.items() if name in fields}
     words, place = list(context.vocabulary), partial(_described, part.place)
-    return Batch(part.count, context.sizes, columns, words, context.domains, context.names, context.unseen, place)
+    return Batch(part.count, context.sizes, columns, words, dict(context.domains), context.names, context.unseen, place)
 
 
 def _described(place: Callable[[int], Place], example: int) -> str:

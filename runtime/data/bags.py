@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from itertools import chain
 from numbers import Number
 from typing import Any
@@ -18,8 +18,8 @@ from fgc.runtime.data.cells import Cells, Fault, Numbering, shown
 from fgc.runtime.data.nesting import SEQUENCES
 from fgc.runtime.data.scalars import is_missing, item, refusal, text
 
-_VALUED = re.compile(r"(.+):([+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)")
-_COLLECTIONS = (*SEQUENCES, Set)
+_VALUED = re.compile(r"(.+):([+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)")
+_COLLECTIONS = (*SEQUENCES, Set, Mapping)
 
 Feature = tuple[str, float]
 
@@ -29,6 +29,7 @@ def bags(cells: Cells, start: Array, name: str, vocabulary: Numbering) -> Column
     values = cells.values.tolist() if isinstance(cells.values, np.ndarray) else cells.values
     kinds = set(map(type, values))
     groups: list[Any]
+    read: Callable[[Any], Feature]
     if kinds == {str}:
         groups, read = list(map(str.split, values)), _written
     elif kinds == {dict} and _all_simple(map(dict.values, values), {str, bool, int, float}):
@@ -79,7 +80,7 @@ def _features(value: Any, cells: Cells, index: int, name: str) -> list[tuple[str
     """Any form of a cell, as pairs for `_keyed`."""
     value = item(value)
     try:
-        if isinstance(value, Mapping | Set) or isinstance(value, SEQUENCES):
+        if isinstance(value, _COLLECTIONS):
             return list(_nested(value, "", 0))
         if not is_missing(value):
             return list(map(_written, _name(value).split()))
@@ -97,7 +98,7 @@ def _nested(bag: Any, prefix: str, level: int) -> Iterator[tuple[str, Any]]:
         yield from ((name, 1.0) for name in (sorted(names) if isinstance(bag, Set) else names))
         return
     for key, value in zip(map(_name, bag), map(item, bag.values()), strict=True):
-        if isinstance(value, (Mapping, *_COLLECTIONS)):
+        if isinstance(value, _COLLECTIONS):
             yield from _nested(value, f"{prefix}{key}=", level + 1)
         else:
             yield prefix + key, value if isinstance(value, str | Number) else math.nan

@@ -59,9 +59,7 @@ class Archive(Mapping[str, Array]):
             raise DataError("is not a .npz archive", file=file) from None
         self._members = {info.filename[:-4]: info for info in self._zip.infolist() if info.filename.endswith(".npy")}
         if sum(info.file_size for info in self._members.values()) > max(limits.EXPANDED_BYTES, len(content)):
-            raise LimitError(
-                f"{file} unpacks to more than {limits.EXPANDED_BYTES >> 20} MB", hint="save it without compression"
-            )
+            raise files.too_large(file, "save it without compression")
 
     def __getitem__(self, name: str) -> Array:
         info, member = self._members[name], f"{self._file}, array `{name}`"
@@ -104,7 +102,7 @@ def image_array(file: str, field: Field) -> Array:
 
 
 def _pixels(file: str) -> Array:
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     content = files.read_bytes(file)
     too_large = LimitError(f"{file} has more than {limits.PIXELS} pixels", hint="crop it, or save it as .npy")
@@ -118,7 +116,7 @@ def _pixels(file: str) -> Array:
             return np.asarray(upright)
     except Image.DecompressionBombError:
         raise too_large from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise DataError("is not an image", file=file) from None
     except (OSError, SyntaxError, ValueError, TypeError, EOFError, OverflowError) as error:
         raise DataError(f"is a damaged image: {error}", file=file) from None

@@ -95,8 +95,14 @@ class Cells:
         chosen = cells if self.codes is None else self.codes[cells]
         if isinstance(self.values, np.ndarray):
             return Cells(self.values[chosen])
-        first, codes = distinct([chosen])
-        return Cells(list(map(self.values.__getitem__, chosen[first].tolist())), codes)
+        codes: Array
+        if len(self.values) > 16 * len(chosen):
+            kept, codes = np.unique(chosen, return_inverse=True)
+        else:
+            used = np.zeros(len(self.values), bool)
+            used[chosen] = True
+            kept, codes = np.flatnonzero(used), (np.cumsum(used, dtype=np.int32) - 1)[chosen]
+        return Cells(list(map(self.values.__getitem__, kept.tolist())), codes)
 
     def shared(self) -> Cells:
         """The same cells as a list of values with few repeats."""

@@ -7,25 +7,30 @@ Every parser takes `skipped`, the number of lines by which the text's line numbe
 from __future__ import annotations
 
 import csv
+import io
 import re
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
+from typing import Any
 
 import numpy as np
 
 from fgc.base import limits
 from fgc.base.arrays import Array, offsets
 from fgc.runtime.data.cells import Cells, Numbering, Place
-from fgc.runtime.data.tables import Table
+from fgc.runtime.data.notation import unescaped
+from fgc.runtime.data.tables import Table, pattern_of
 
 CONLLU_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
-FORMULA = re.compile(r"'*[=+\-@\t\r].", re.DOTALL)  # what a spreadsheet would run, or what such text is escaped to
 _NOT_A_WORD = re.compile(r"^(?:#|[0-9]+[-.][0-9]+\t).*", re.MULTILINE)
 _BLOCK = 2**18  # characters that are split at a time
 _HEAD_ROWS = 50  # how far down a header is looked for
+OPEN_QUOTE = "has a quote that is not closed at the end of its cell"
+_QUOTING = 'a cell that holds a quote is put in quotes, and its own are doubled: "a ""b"" c"'
+_END = ["\0"]
 _EMPTY, _LINE_END, _DOCSTART = range(3)
 
 
@@ -112,12 +117,13 @@ def conll_table(text: str, file: str, skipped: int = 0, *, universal: bool = Fal
     return Table(file, [""] * width, grid.lines, grid.load, breaks)
 
 
-def _reader(text: str, delimiter: str) -> Iterator[list[str]]:
-    """Between tabs a quote has no power over what follows it, since there `"` is often a word of its own."""
+def _reader(text: str, delimiter: str, strict: bool = False) -> Any:
+    """Ends with the row `_END`. Between tabs a quote reaches no other cell, since there it is often a word."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.EXPANDED_BYTES))
-    lines = chain.from_iterable(re.findall(r".*\n", block) for block in _blocks(text))
-    quoting = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
-    return csv.reader(chain(lines, ["\0"]), delimiter=delimiter, skipinitialspace=True, quoting=quoting)
+    lines = chain(chain.from_iterable(map(io.StringIO, _blocks(text))), _END)
+    if delimiter == "\t":
+        return csv.reader(lines, delimiter=delimiter, quoting=csv.QUOTE_NONE)
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
 def _cleaner(delimiter: str) -> Callable[[str], str]:
@@ -125,7 +131,7 @@ def _cleaner(delimiter: str) -> Callable[[str], str]:
         cell = cell.strip()
         if delimiter == "\t" and len(cell) > 1 and cell[0] == cell[-1] == '"':
             cell = cell[1:-1].replace('""', '"').strip()
-        return cell[1:] if cell[:1] == "'" and FORMULA.match(cell, 1) else cell
+        return unescaped(cell)
 
     return clean
 
@@ -136,34 +142,56 @@ def _records(text: str, file: str, delimiter: str, skipped: int) -> _Grid:
     for row in reader:
         codes.extend(map(code, row))
         widths.append(len(row))
-        ends.append(reader.line_num)  # type: ignore[attr-defined]
-    if row != ["\0"]:  # the line that `_reader` adds was swallowed
-        raise Place(file, ends[-2] + 1 + skipped).error("has a quote that is never closed")
+        ends.append(reader.line_num)
+    if row != _END:
+        raise Place(file, ends[-2] + 1 + skipped).error(OPEN_QUOTE, _QUOTING)
+    if ends[-1] > len(widths):
+        _check_quotes(text, file, delimiter, skipped)
     counts = np.array(widths[:-1], np.int64)
     lines = np.array(ends[:-2], np.int64) + 1 + skipped
     return _grid(list(numbering), _cleaner(delimiter), np.array(codes, np.int32), offsets(counts)[:-1], counts, lines)
 
 
-def _dialect(text: str, default: str, wanted: Sequence[str]) -> tuple[str, int]:
-    """The delimiter, and the header's index among the rows that are not empty.
+def _check_quotes(text: str, file: str, delimiter: str, skipped: int) -> None:
+    """A cell may span lines only if its quotes are in order: otherwise a stray one has swallowed some rows."""
+    reader, done = _reader(text, delimiter, strict=True), 0
+    while True:
+        try:
+            if next(reader, None) is None:
+                return
+        except csv.Error:
+            if reader.line_num > done + 1:
+                raise Place(file, done + 1 + skipped).error(OPEN_QUOTE, _QUOTING) from None
+        done = reader.line_num
 
-    The header is the first row to hold the most of the wanted names; a row with one cell above it is a title.
-    """
-    names = {name.casefold() for name in wanted}
+
+def _header_row(top: list[list[str]], wanted: Sequence[str]) -> tuple[int, int]:
+    """The first row to hold the most of the wanted names, and how many it holds. The rows above it are a title."""
+    names, patterns = {name.casefold() for name in wanted}, list(filter(None, map(pattern_of, wanted)))
+    scores, widest = [], 0
+    for row in top:
+        found = len(names.intersection(row)) + sum(any(map(pattern.fullmatch, row)) for pattern in patterns)
+        width = sum(map(bool, row))
+        is_data = found < 2 and widest >= max(width, 2)  # one word of a row that is like an earlier one
+        scores.append((0 if is_data else found, width > 1))
+        widest = max(widest, width)
+    return scores.index(max(scores)), max(scores)[0]
+
+
+def _dialect(text: str, default: str, wanted: Sequence[str]) -> tuple[str, int]:
+    """The delimiter under which the header is best, and the header's index among the rows that are not empty."""
     head, choices = next(_blocks(text), ""), []
-    for delimiter in dict.fromkeys([default, ",", ";", "\t", "|"]):
+    # One column of decimal commas has no semicolon in it.
+    for delimiter in dict.fromkeys([default, *(mark for mark in ",;\t|" if mark in head or mark == ";")]):
         clean = _cleaner(delimiter)
-        rows = ([clean(cell).casefold() for cell in row] for row in _reader(head, delimiter) if row != ["\0"])
-        top = list(islice(filter(any, rows), _HEAD_ROWS)) or [[]]
-        scores = [
-            (len(names & {*row, *(re.sub("[0-9]+", "*", cell) for cell in row)}), sum(map(bool, row)) > 1)
-            for row in top
-        ]
-        index = scores.index(max(scores))
+        rows = ([clean(cell).casefold() for cell in row] for row in _reader(head, delimiter) if row != _END)
+        top = list(islice(filter(any, rows), _HEAD_ROWS)) or [[""]]
+        index, found = _header_row(top, wanted)
         usual = Counter(map(len, top[index + 1 :] or top)).most_common(1)[0][0]
-        plausible = scores[index][0] or delimiter != "|"
-        choices.append(((plausible, scores[index][0], usual == len(top[index]), len(top[index])), delimiter, index))
-    return max(choices, key=lambda choice: (bool(choice[0][0]), *choice[0][1:]))[1:]
+        if found or delimiter != "|":
+            width = len(top[index])
+            choices.append(((found, width > 1, usual == width, width), delimiter, index))
+    return max(choices, key=lambda choice: choice[0])[1:]
 
 
 def csv_table(text: str, file: str, default: str, wanted: Sequence[str] | None, skipped: int = 0) -> Table:

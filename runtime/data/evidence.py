@@ -22,18 +22,19 @@ from fgc.runtime.data.labels import Context
 from fgc.runtime.data.nesting import flatten
 from fgc.runtime.data.parts import Part, numbered, whole
 from fgc.runtime.data.sizes import declaration
-from fgc.runtime.data.sources import Reader, is_path, names_file
+from fgc.runtime.data.sources import NO_DOMAINS, Reader, is_path, matches, named_files, within_memory
 
 _ENTRY = re.compile(r"\s*([^\s\[\]]+)\s*(?:\[(.*)\]\s*)?", re.DOTALL)
 _SUBSCRIPT = re.compile(r"""\s*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^,"'\s](?:[^,]*[^,\s])?))\s*(,|$)""")
 _BY_HAND = numbered(None, 1)
 
 
+@within_memory()
 def example(
     schema: Schema,
     parts: Sequence[Any],
     *,
-    domains: Domains = {},
+    domains: Domains = NO_DOMAINS,
     sizes: Mapping[str, int] = {},
     encoding: str | None = None,
 ) -> Batch:
@@ -67,18 +68,16 @@ def _assignments(reader: Reader, source: Any, part: Part) -> Iterator[tuple[str,
                 continue
             for name in records.meanings(schema, reader.fields, key):
                 field = reader.fields[name]
-                if names_file(field, value):
+                if named_files(field, value):
                     yield name, _single(reader.part(None, {key: value})).values[name]
                 else:
                     yield name, records.single_value(field, value, _BY_HAND)
         return
-    if is_path(source) and files.suffix(source) == ".json" and os.path.exists(source):
+    if is_path(source) and files.suffix(source) == ".json" and matches(source) is None:
         file = os.fspath(source)
         found, place = records.json_records(reader.text(file), file, lines=False)
-        for record in found:
-            entries = {
-                key: record.pop(key) for key in list(record) if key.partition("[")[0] in schema.fields and "[" in key
-            }
+        if len(found) == 1:
+            entries = {key: found[0].pop(key) for key in list(found[0]) if records.is_entry(schema, key)}
         read = records.json_part(schema, reader.fields, found, place, file)
     else:
         read = reader.part(source)
@@ -101,7 +100,8 @@ def _changed(field: Field, given: Given | None, changes: Sequence[tuple[str, Any
         given = filled(field, Given(Cells([]), np.full((1, len(field.axes)), UNKNOWN), whole(_BY_HAND)), context)
     shape, held = given.shapes[0].tolist(), len(given.cells)
     locate = _locator(field, shape, context)
-    source, values = np.arange(held), []
+    source = np.arange(held)
+    values: list[Any] = []
     for key, value in changes:
         first, rest = locate(key)
         try:

@@ -11,7 +11,7 @@ import numpy as np
 
 from fgc.base import files, limits
 from fgc.base.arrays import Array
-from fgc.base.errors import DataError, LimitError
+from fgc.base.errors import DataError
 from fgc.runtime.data.cells import NUMERIC, Place
 from fgc.runtime.data.nesting import SEQUENCES, plain
 from fgc.runtime.data.tables import Table
@@ -114,10 +114,7 @@ def parquet_frame(file: str) -> Any:
         cells = sum(group.column(k).num_values for group in groups for k in range(group.num_columns))
         size = max(sum(group.total_byte_size for group in groups), 8 * max(cells, parquet.metadata.num_rows))
         if size > max(limits.EXPANDED_BYTES, len(content)):
-            raise LimitError(
-                f"{file} unpacks to more than {limits.EXPANDED_BYTES >> 20} MB",
-                hint="split it, and name the files by a glob",
-            )
+            raise files.too_large(file, "split it, and name the files by a glob")
         frame = parquet.read(use_threads=False)
         frame.validate(full=True)
     except (pyarrow.ArrowException, OSError, ValueError) as error:

@@ -33,21 +33,23 @@ def plain(value: Any) -> Any:
     return array
 
 
-def depth(value: Any, field: Field) -> int | None:
-    """How many axes a value has; None where it holds no cell to tell by. A list of names is one cell of a bag."""
-    level, layer = 0, [value]
-    while level <= limits.NESTING:
-        first = plain(next((item for item in layer if item is not None), None))
+def depth(value: Any, field: Field) -> int:
+    """How many axes a value has, going by its first cell. A list of names is one cell of a bag."""
+    siblings: Any = ()
+    level, first = 0, plain(value)
+    while isinstance(first, SEQUENCES) and level <= limits.NESTING:
         if isinstance(first, np.ndarray) and (first.dtype != object or first.ndim == 0):
             level += first.ndim
             break
-        if not isinstance(first, SEQUENCES):
-            if first is None and (level == 0 or not layer):
-                return None
-            break
-        lists = (item for item in map(plain, layer) if isinstance(item, SEQUENCES) and np.iterable(item) and len(item))
-        level, layer = level + 1, next(lists, [])
-        layer = layer.tolist() if isinstance(layer, np.ndarray) and not len(layer) else list(layer[:1000])
+        if not len(first):
+            first = next(
+                (other for other in siblings if isinstance(other, SEQUENCES) and np.iterable(other) and len(other)),
+                first,
+            )
+        level, siblings, first = level + 1, first, None
+        for item in siblings:
+            if (first := plain(item)) is not None:
+                break
     if field.type == "bag" and not isinstance(first, Mapping | Set) and level > len(field.axes):
         return level - 1
     return level

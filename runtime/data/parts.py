@@ -11,16 +11,19 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, chain
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from fgc.base import limits
 from fgc.base.arrays import Array
 from fgc.base.errors import DataError, LimitError, listing
+from fgc.compiler.batch import among
 from fgc.compiler.schema import Axis, Field, Schema
 from fgc.runtime.data.cells import Given, Place, chained
 from fgc.runtime.data.nesting import flatten
+
+T = TypeVar("T")
 
 
 def names_key(size: str) -> str:
@@ -49,7 +52,7 @@ class Part:
     def take(self, examples: Array) -> Part:
         values = {name: given.take(examples) for name, given in self.values.items()}
         stems = self.stems and [self.stems[example] for example in examples]
-        return Part(len(examples), values, partial(_among, self.place, examples), self.unused, stems)
+        return Part(len(examples), values, partial(among, self.place, examples), self.unused, stems)
 
 
 def numbered(file: str | None, count: int, before: int = 0) -> Callable[[int], Place]:
@@ -71,14 +74,11 @@ def _numbered(file: str | None, count: int, before: int, example: int) -> Place:
 
 
 def _on_row(file: str, rows: Array, example: int) -> Place:
-    return Place(file, int(rows[example]) or None)
+    return Place(file, int(rows[example]) or None if len(rows) else None)
 
 
-def _among(place: Callable[[int], Place], examples: Array, example: int) -> Place:
-    return place(int(examples[example]))
-
-
-def _in_turn(starts: Sequence[int], places: Sequence[Callable[..., Place]], example: int, *cell: int) -> Place:
+def in_turn(starts: Sequence[int], places: Sequence[Callable[..., T]], example: int, *cell: int) -> T:
+    """The place of an example, where source k holds those from `starts[k]` on."""
     source = bisect_right(starts, example) - 1
     return places[source](example - starts[source], *cell)
 
@@ -95,11 +95,11 @@ def added(parts: Sequence[Part]) -> Part:
             part.values.get(name) or Given(*flatten([None] * part.count, axes[name]), whole(part.place))
             for part in parts
         ]
-        where = partial(_in_turn, starts, [piece.where for piece in pieces])
+        where = partial(in_turn, starts, [piece.where for piece in pieces])
         shapes = np.concatenate([piece.shapes for piece in pieces])
         values[name] = Given(chained([piece.cells for piece in pieces]), shapes, where)
     stems = [stem for part in parts for stem in part.stems or ()]
-    place = partial(_in_turn, starts, [part.place for part in parts])
+    place = partial(in_turn, starts, [part.place for part in parts])
     return Part(starts[-1], values, place, parts[0].unused, stems if len(stems) == starts[-1] else None)
 
 
@@ -120,11 +120,15 @@ def overlapping(held: Iterable[Iterable[str]]) -> list[list[int]]:
     return [sorted(sources) for _, sources in groups]
 
 
+def checked(part: Part) -> Part:
+    if not part.count:
+        raise Place(part.place(0).file).error("holds no examples")
+    return part
+
+
 def combined(schema: Schema, parts: Sequence[Part]) -> Part:
     """One part that holds what all the sources do."""
-    for part in parts:
-        if not part.count:
-            raise Place(part.place(0).file).error("holds no examples")
+    parts = list(map(checked, parts))
     held = [[name for name in part.values if name in schema.fields] or list(part.values) for part in parts]
     groups = [added([parts[source] for source in sources]) for sources in overlapping(held)]
     if len(groups) == 1:
@@ -172,7 +176,7 @@ def _aligned(fields: Mapping[str, Field], part: Part, lead: Part) -> Part:
     )
 
 
-def check_paired(*globs: tuple[Sequence[str], Callable[[int], Any]]) -> None:
+def check_paired(*globs: tuple[Sequence[str], Callable[[int], Place]]) -> None:
     """Each glob, given as its stems and their places, must have found the same stems."""
     counts = [Counter(stems) for stems, _ in globs]
     for (stems, place), own in zip(globs, counts, strict=True):

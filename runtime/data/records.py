@@ -33,6 +33,10 @@ def meanings(schema: Schema, fields: Mapping[str, Field], key: object) -> list[s
     return names
 
 
+def is_entry(schema: Schema, key: str) -> bool:
+    return "[" in key and key.partition("[")[0].strip() in schema.fields
+
+
 def unknown_name(key: object, known: Sequence[str], kinds: str = "data, variable or size") -> DataError:
     hint = nearest(str(key)[:100], known) or f"it has {listing(known) or 'none'}"
     return DataError(f"the model has no {kinds} named {shown(key)}", hint=hint)
@@ -51,8 +55,18 @@ def given_for(field: Field, values: Any, place: Callable[[int], Place]) -> Given
     try:
         return Given(*flatten(values, len(field.axes)), whole(place))
     except Fault as fault:
-        hint = f"it is declared as {declaration(field)}"
-        raise place(fault.index).error(f"`{field.name}` {fault.message}", hint) from None
+        _check_array(field, values[fault.index], place(fault.index))
+        raise place(fault.index).error(
+            f"`{field.name}` {fault.message}", f"it is declared as {declaration(field)}"
+        ) from None
+
+
+def _check_array(field: Field, value: Any, place: Place) -> None:
+    typed = isinstance(value, np.ndarray) and value.dtype != object and field.type != "bag"
+    if typed and value.ndim != len(field.axes) and value.shape != (0,):
+        raise place.error(
+            f"`{field.name}` is given an array of shape {value.shape}", f"it is declared as {declaration(field)}"
+        )
 
 
 def has_many(field: Field, value: Any) -> bool:
@@ -62,11 +76,7 @@ def has_many(field: Field, value: Any) -> bool:
 
 def single_value(field: Field, value: Any, place: Callable[[int], Place]) -> Given:
     value = plain(value)
-    if isinstance(value, np.ndarray) and value.dtype != object and field.type != "bag":
-        if value.ndim != len(field.axes) and value.shape != (0,):
-            raise place(0).error(
-                f"`{field.name}` is given an array of shape {value.shape}", f"it is declared as {declaration(field)}"
-            )
+    _check_array(field, value, place(0))
     return given_for(field, [value], place)
 
 
@@ -137,7 +147,7 @@ def json_part(
 ) -> Part:
     found = [*dict.fromkeys(chain.from_iterable(records))]
     for key in found:
-        if "[" in key and key.partition("[")[0] in fields:
+        if is_entry(schema, key):
             raise Place(file).error(
                 f"the key {shown(key)} names an entry, which only the example for a query may do",
                 "give the whole list, with null for what is missing",

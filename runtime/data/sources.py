@@ -5,23 +5,26 @@ from __future__ import annotations
 import glob
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, groupby
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from fgc.base import files
-from fgc.base.errors import DataError, listing
+from fgc.base.errors import DataError, LimitError, listing
 from fgc.compiler.batch import Batch
 from fgc.compiler.schema import Domains, Field, Schema
 from fgc.runtime.data import binary, delimited, frames, records
 from fgc.runtime.data.assembly import assemble
-from fgc.runtime.data.cells import Cells, Fault, Given, Place
-from fgc.runtime.data.parts import Part, added, combined, inputs, numbered
-from fgc.runtime.data.tables import Table, interpreted, nothing_wanted, table_part, wanted_columns
+from fgc.runtime.data.cells import Place
+from fgc.runtime.data.joining import join
+from fgc.runtime.data.parts import Part, added, checked, combined, inputs, numbered
+from fgc.runtime.data.tables import Table, grid_part, nothing_wanted, table_part, wanted_columns
 
 DELIMITED = {".csv": ",", ".tsv": "\t"}
 CONLL = (".conll", ".txt", ".conllu")
@@ -29,14 +32,26 @@ JSON_LINES = (".jsonl", ".ndjson")
 FASTA = (".fasta", ".fa", ".fas", ".faa", ".fna")
 LINE_FORMATS = (*DELIMITED, *CONLL, *JSON_LINES, *FASTA)
 _BARE = (".npy", *FASTA, *binary.IMAGES)  # formats that do not say which name they hold
+_ARRAY_FILES = tuple(suffix + packed for suffix in (*_BARE, ".npz") for packed in ("", ".gz"))
+_NAMED_FORMATS = (".npy", ".npz", ".png", ".jpg", ".fasta", ".json", ".csv", ".txt")
+NO_DOMAINS: Domains = MappingProxyType({})
 
 
+@contextmanager
+def within_memory() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise LimitError("the examples do not fit in memory", hint="split them into several files") from None
+
+
+@within_memory()
 def read(
     schema: Schema,
     sources: Any,
     named: Mapping[str, Any] = {},
     *,
-    domains: Domains = {},
+    domains: Domains = NO_DOMAINS,
     grow: bool = False,
     sizes: Mapping[str, int] = {},
     encoding: str | None = None,
@@ -48,7 +63,9 @@ def read(
     """
     if isinstance(sources, Batch):
         return sources
-    reader = Reader(schema, encoding)
+    sources, reader = listed(sources), Reader(schema, encoding)
+    if sources and all(isinstance(source, Batch) for source in sources):
+        return join(schema, sources)
     return assemble(schema, reader.fields, reader.part(sources, named), domains, grow, sizes)
 
 
@@ -79,11 +96,26 @@ def stem(file: str) -> str:
     return (path.with_suffix("") if path.suffix.lower() == ".gz" else path).stem
 
 
-def names_file(field: Field, value: object) -> bool:
-    """A string is a label or text where the name has no axes, unless it ends as a file of arrays does."""
-    if isinstance(value, str):
-        return bool(field.axes) or (field.type != "text" and value.lower().endswith((".npy", ".npy.gz")))
-    return isinstance(value, os.PathLike)
+def not_empty(text: str, file: str) -> str:
+    if not text or text.isspace():
+        raise Place(file).error("is empty")
+    return text
+
+
+def named_files(field: Field, value: object) -> list[files.PathLike]:
+    """The files or globs that a value names, if any.
+
+    A string alone is a file if the name has axes. Otherwise, and in a list, it is one only if it ends as arrays' do.
+    """
+    if isinstance(value, str) and field.axes:
+        return [value]
+    paths: list[Any] = []
+    for item in value if isinstance(value, list | tuple) else [value]:
+        ends_so = isinstance(item, str) and field.type not in ("text", "bag") and item.lower().endswith(_ARRAY_FILES)
+        if not (ends_so or isinstance(item, os.PathLike)):
+            return []
+        paths.append(item)
+    return paths
 
 
 @dataclass(frozen=True)
@@ -125,7 +157,7 @@ class Reader:
         if not isinstance(source, Mapping) or self._group_key(source) is not None:
             return None
         for key, value in source.items():
-            if (field := self.fields.get(key)) and (names_file(field, value) or records.has_many(field, value)):
+            if (field := self.fields.get(key)) and (named_files(field, value) or records.has_many(field, value)):
                 return None
         return self._data.intersection(source)
 
@@ -136,13 +168,25 @@ class Reader:
             return None
         return None if key in self.fields and not records.has_many(self.fields[key], arrays[key]) else key
 
+    def table(self, source: Any) -> Table | None:
+        """A source's table, if it is one."""
+        if frames.is_frame(source):
+            return frames.frame_table(source)
+        file = os.fspath(source) if is_path(source) else "the mapping"
+        suffix = files.suffix(file)
+        if suffix in (*DELIMITED, *CONLL):
+            return self.text_table(self.text(file), file)
+        if suffix == ".parquet":
+            return frames.frame_table(frames.parquet_frame(file), file)
+        arrays = binary.Archive(file) if suffix == ".npz" and isinstance(self.schema.group_by, str) else source
+        key = self._group_key(arrays) if isinstance(arrays, Mapping) else None
+        return None if key is None else frames.arrays_table(arrays, key, file)
+
     def _source(self, source: Any) -> Iterator[Part]:
         if is_path(source):
             yield from self._files(source, None)
-        elif frames.is_frame(source):
-            yield self._table_part(frames.frame_table(source))
-        elif isinstance(source, Mapping) and (key := self._group_key(source)) is not None:
-            yield self._table_part(frames.arrays_table(source, key, "the mapping"))
+        elif (table := self.table(source)) is not None:
+            yield checked(table_part(self.schema, self.fields, table))
         elif isinstance(source, Mapping):
             yield combined(self.schema, list(self.named_parts(source)))
         else:
@@ -155,25 +199,19 @@ class Reader:
         for key, value in named.items():
             for name in records.meanings(self.schema, self.fields, key):
                 field = self.fields[name]
-                several = isinstance(value, list | tuple) and value and all(_is_array_file(field, v) for v in value)
-                if several or names_file(field, value):
-                    yield added([part for path in listed(value) for part in self._files(path, name)])
+                if paths := named_files(field, value):
+                    yield added([part for path in paths for part in self._files(path, name)])
                 else:
                     yield records.value_part(name, field, value)
 
     def _files(self, path: files.PathLike, name: str | None) -> Iterator[Part]:
         found = matches(path)
         for file in found or [os.fspath(path)]:
-            part = self.file_part(file, name)
-            if not part.count:
-                raise Place(file).error("holds no examples")
+            part = checked(self.file_part(file, name))
             yield replace(part, stems=[stem(file)] * part.count) if found else part
 
     def text(self, file: str) -> str:
-        text = files.read_text(file, self.encoding)
-        if not text or text.isspace():
-            raise Place(file).error("is empty")
-        return text
+        return not_empty(files.read_text(file, self.encoding), file)
 
     def file_part(self, file: str, name: str | None = None) -> Part:
         """The examples of one file; with `name`, the file is that name's array."""
@@ -184,22 +222,16 @@ class Reader:
             return self.text_part(self.text(file), file, name)
         if name is not None:
             return records.value_part(name, self.fields[name], self._array(file, self.fields[name]), file)
-        if suffix == ".parquet":
-            return self._table_part(frames.frame_table(frames.parquet_frame(file), file))
+        if (table := self.table(file)) is not None:
+            return table_part(self.schema, self.fields, table)
         if suffix != ".npz":
             raise _unknown_format(file, [*DELIMITED, *CONLL, ".json", ".jsonl", ".npz", ".parquet"])
         archive = binary.Archive(file)
-        if (table := self.archive_table(archive, file)) is not None:
-            return self._table_part(table)
         keys = records.file_meanings(self.schema, self.fields, archive, file)
         if not keys:
             raise nothing_wanted(self.schema, Place(file), list(archive))
         parts = [records.value_part(name, self.fields[name], archive[key], file) for name, key in keys.items()]
         return replace(combined(self.schema, parts), unused=[key for key in archive if key not in keys.values()])
-
-    def archive_table(self, archive: binary.Archive, file: str) -> Table | None:
-        key = self._group_key(archive)
-        return None if key is None else frames.arrays_table(archive, key, file)
 
     def text_part(self, text: str, file: str, name: str | None = None, skipped: int = 0) -> Part:
         """The examples in a file's text, which may lack `skipped` of the lines before them."""
@@ -210,7 +242,7 @@ class Reader:
         if name is not None and suffix == ".json":
             return records.value_part(name, self.fields[name], records.parse_json(text, file), file)
         if name is not None and suffix in (*DELIMITED, ".txt"):
-            return _grid_part(name, self.fields[name], self.text_table(text, file, header=False))
+            return grid_part(name, self.fields[name], self.text_table(text, file, header=False))
         if name is not None:
             raise _unknown_format(file, _NAMED_FORMATS)
         if suffix in (".json", *JSON_LINES):
@@ -219,7 +251,7 @@ class Reader:
         table = self.text_table(text, file, skipped)
         if suffix in CONLL and not len(table.rows):
             return Part(0, {}, numbered(file, 0))
-        return self._table_part(table)
+        return table_part(self.schema, self.fields, table)
 
     def text_table(self, text: str, file: str, skipped: int = 0, *, header: bool = True) -> Table:
         suffix = files.suffix(file)
@@ -227,12 +259,6 @@ class Reader:
             return delimited.conll_table(text, file, skipped, universal=suffix == ".conllu")
         wanted = wanted_columns(self.schema, self.fields) if header else None
         return delimited.csv_table(text, file, DELIMITED[suffix], wanted, skipped)
-
-    def _table_part(self, table: Table) -> Part:
-        part = table_part(self.schema, self.fields, table)
-        if not part.count:
-            raise Place(table.file).error("has a header, but no rows")
-        return part
 
     def _array(self, file: str, field: Field) -> Any:
         suffix = files.suffix(file)
@@ -254,36 +280,8 @@ class Reader:
         return names[0]
 
 
-_NAMED_FORMATS = (".npy", ".npz", ".png", ".jpg", ".fasta", ".json", ".csv", ".txt")
-
-
-def _is_array_file(field: Field, value: object) -> bool:
-    """Whether an item of a list given for a name is a file; a string in a list of words is not."""
-    if isinstance(value, str):
-        return field.type not in ("text", "bag") and files.suffix(value) in (*_BARE, ".npz")
-    return isinstance(value, os.PathLike)
-
-
 def _unknown_format(file: str, known: Sequence[str], why: str | None = None) -> DataError:
     if os.path.isdir(file):
         return Place(file).error("is a folder", f"name its files with a glob, such as {os.path.join(file, '*.csv')}")
     hint = f"a file's name must end in one of {', '.join(known)}"
     return Place(file).error("is not in a known format", f"{why}; {hint}" if why else hint)
-
-
-def _grid_part(name: str, field: Field, table: Table) -> Part:
-    """A table without a header as an array. For a single axis, one row or one column is one example."""
-    rows, width, axes = len(table.rows), len(table.header), len(field.axes)
-    cells = table.load(range(width))
-    assert isinstance(cells, Cells)
-    if axes > 2 or (axes == 0 and width != 1):
-        raise Place(table.file).error(f"is a grid of {rows} by {width}, which does not fit `{field.name}`")
-    shapes = {0: np.empty((rows, 0), np.int64), 1: np.full((rows, 1), width), 2: np.array([[rows, width]])}[axes]
-    shapes = np.array([[rows]]) if axes == width == 1 else shapes
-    step = len(cells) // len(shapes)
-    given = Given(cells, shapes, lambda example, cell: table.place(*divmod(example * step + cell, width)))
-    try:
-        given.cells = interpreted(field, cells, table, False)
-    except Fault as fault:
-        raise given.error(fault) from None
-    return Part(len(shapes), {name: given}, numbered(table.file, len(shapes)))

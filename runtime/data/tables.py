@@ -10,16 +10,13 @@ import numpy as np
 
 from fgc.base.arrays import Array, owners
 from fgc.base.errors import listing, nearest
-from fgc.compiler.schema import Axis, Field, Schema
+from fgc.compiler.schema import Field, Schema
 from fgc.runtime.data.cells import Cells, Fault, Given, Place, shown
-from fgc.runtime.data.labels import Written
 from fgc.runtime.data.nesting import depth, flatten, stacked
-from fgc.runtime.data.parts import Part, names_key, on_rows
-from fgc.runtime.data.scalars import is_missing
+from fgc.runtime.data.notation import NUMBER, interpreted
+from fgc.runtime.data.parts import Part, names_key, numbered, on_rows
+from fgc.runtime.data.scalars import is_missing, text
 from fgc.runtime.data.sizes import declaration
-
-_COMMA_NUMBER = re.compile(r"[+-]?[0-9]*,[0-9]+(?:[eE][+-]?[0-9]+)?")
-_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[,.][0-9]{3}")
 
 
 @dataclass(frozen=True)
@@ -38,6 +35,12 @@ class Table:
         return Place(self.file, int(self.rows[row]), self.header[column] or column + 1)
 
 
+def pattern_of(name: str) -> re.Pattern[str] | None:
+    """What a name with a `*` matches, in folded case."""
+    before, star, after = name.casefold().partition("*")
+    return re.compile(f"{re.escape(before)}([0-9]{{1,18}}){re.escape(after)}") if star else None
+
+
 class Header:
     """Finds columns by name. Letter case is ignored unless it is all that tells two columns, or two names, apart."""
 
@@ -49,17 +52,17 @@ class Header:
 
     def find(self, name: str) -> list[int]:
         """The column of that name, or the columns of a pattern such as `day*` in numeric order."""
-        before, star, after = name.casefold().partition("*")
-        if not star or name in self._names:
+        pattern = pattern_of(name)
+        if pattern is None or name in self._names:
             return self._one(self._folded.get(name.casefold(), []), name)
-        pattern, numbered = re.compile(f"{re.escape(before)}([0-9]{{1,18}}){re.escape(after)}"), {}
+        by_number: dict[int, list[int]] = {}
         for folded, columns in self._folded.items():
             if match := pattern.fullmatch(folded):
-                numbered[int(match[1])] = [*numbered.get(int(match[1]), ()), *columns]
+                by_number[int(match[1])] = [*by_number.get(int(match[1]), ()), *columns]
         return [
             column
-            for number in sorted(numbered)
-            for column in self._one(numbered[number], name.replace("*", str(number), 1))
+            for number in sorted(by_number)
+            for column in self._one(by_number[number], name.replace("*", str(number), 1))
         ]
 
     def _one(self, columns: list[int], name: str) -> list[int]:
@@ -76,7 +79,8 @@ class Header:
 def wanted_columns(schema: Schema, fields: Mapping[str, Field]) -> list[str]:
     """The headers and patterns that the model looks for."""
     declared = [*(field.column for field in fields.values()), schema.group_by]
-    return [*schema.fields, *(column for column in declared if isinstance(column, str))]
+    own = [name for name, field in schema.fields.items() if not isinstance(field.column, int)]
+    return [*own, *(column for column in declared if isinstance(column, str))]
 
 
 @dataclass(frozen=True)
@@ -102,6 +106,8 @@ def layout_of(schema: Schema, fields: Mapping[str, Field], table: Table) -> Layo
     if not columns:
         raise nothing_wanted(schema, Place(table.file), table.header)
     by_row = {name: _by_row(fields[name], table, found) for name, found in columns.items()}
+    if table.delimiter:
+        _check_header(fields, table, columns, by_row)
     along = [name for name, given in by_row.items() if given.shapes.shape[1] < len(fields[name].axes)]
     row_axes = [fields[name].axes[0] for name in along if name in schema.fields]
     for size in schema.sizes:  # a table of edges may have an `id` column of its own
@@ -110,6 +116,24 @@ def layout_of(schema: Schema, fields: Mapping[str, Field], table: Table) -> Layo
             del by_row[key], columns[key]
     start = _example_starts(schema, table, header) if along else np.arange(len(table.rows) + 1)
     return Layout(columns, by_row, along, start)
+
+
+def _check_header(
+    fields: Mapping[str, Field], table: Table, columns: Mapping[str, list[int]], by_row: Mapping[str, Given]
+) -> None:
+    """Where columns go by number, a file without a header would lose its first row in silence."""
+    if list(table.header) == [str(k) for k in range(len(table.header))]:  # as pandas heads an array
+        return
+    if all(isinstance(fields[name].column, int) for name in columns):
+        for name, [column] in columns.items():
+            head = table.header[column]
+            if fields[name].type not in ("text", "bag") and (
+                head in by_row[name].cells.values or NUMBER.fullmatch(head)
+            ):
+                raise Place(table.file).error(
+                    f"has no header: column {column + 1} begins with {shown(head)}",
+                    "add a first row that names the columns",
+                )
 
 
 def nothing_wanted(schema: Schema, place: Place, held: Sequence[str]) -> Exception:
@@ -138,6 +162,19 @@ def table_part(schema: Schema, fields: Mapping[str, Field], table: Table) -> Par
     return Part(len(start) - 1, values, on_rows(table.file, np.append(table.rows, 0)[start[:-1]]), unused)
 
 
+def grid_part(name: str, field: Field, table: Table) -> Part:
+    """A table without a header as an array. With one axis, each row is an example, unless there is a single column."""
+    rows, width, axes = len(table.rows), len(table.header), len(field.axes)
+    if axes > 2 or (axes == 0 and width != 1) or not rows:
+        raise Place(table.file).error(f"is a grid of {rows} by {width}, which does not fit {declaration(field)}")
+    cells = table.load(range(width))
+    assert isinstance(cells, Cells)
+    shapes = np.array([[rows, width][:axes]]) if axes == 2 or axes == width == 1 else np.full((rows, axes), width)
+    step = len(cells) // len(shapes)
+    given = Given(cells, shapes, lambda example, cell: table.place(*divmod(example * step + cell, width)))
+    return Part(len(shapes), {name: _interpreted(field, given, table, 0)}, numbered(table.file, len(shapes)))
+
+
 def _columns(column: str | int | None, table: Table, header: Header) -> list[int]:
     if isinstance(column, int):
         return [column - 1] if table.ordered and 0 < column <= len(table.header) else []
@@ -161,10 +198,7 @@ def _by_row(field: Field, table: Table, columns: list[int]) -> Given:
     elif pattern:
         axes, loaded = 1, loaded.reshape(count, len(columns))
     else:
-        found = depth(loaded, field)
-        axes = max(len(field.axes) if found is None else found, 1) - 1
-        if field.type == "bag" and found == len(field.axes) + 1 and not field.axes:
-            axes = 0
+        axes = max(depth(loaded, field) - 1, 0)
     if not 0 <= len(field.axes) - axes <= 1:
         raise Place(table.file, column=where(0, 0).column if count else None).error(
             f"{declaration(field)} cannot be read from this table, whose rows give it {axes} of its axes",
@@ -177,58 +211,15 @@ def _by_row(field: Field, table: Table, columns: list[int]) -> Given:
             given = Given(*flatten(loaded, axes), where)
     except Fault as fault:
         raise where(fault.index, 0).error(f"`{field.name}` {fault.message}") from None
+    return _interpreted(field, given, table, columns[0])
+
+
+def _interpreted(field: Field, given: Given, table: Table, column: int) -> Given:
     try:
-        given.cells = interpreted(field, given.cells, table, columns[0] in table.verbatim)
+        cells = interpreted(field, given.cells, table.delimiter, table.blank, column in table.verbatim)
     except Fault as fault:
         raise given.error(fault) from None
-    return given
-
-
-def interpreted(field: Field, cells: Cells, table: Table, verbatim: bool) -> Cells:
-    """Applies the notations that only tables have."""
-    if isinstance(cells.values, np.ndarray):
-        return cells
-    if field.type == "bag":
-        return Cells(
-            ["" if cell is None or cell is np.nan or _is(cell, table.blank) else cell for cell in cells.values],
-            cells.codes,
-        )
-    if table.delimiter and field.type != "text" and not (isinstance(field.type, Axis) and field.type.open):
-        cells = _decimal_points(cells, field, table.delimiter)
-    if field.role == "data":
-        return cells
-    cells = cells.shared()
-    values = ["" if _is(cell, table.blank) else cell for cell in cells.values]
-    for index, cell in enumerate(values):
-        if isinstance(cell, str) and (cell in ("NA", "?") or ("|" in cell and not verbatim)):
-            values[index] = Written(cell)
-    return Cells(values, cells.codes)
-
-
-def _is(cell: object, word: str) -> bool:
-    return isinstance(cell, str) and cell == word
-
-
-def _decimal_points(cells: Cells, field: Field, delimiter: str) -> Cells:
-    """Reads `1,5` as 1.5, unless something in the column suggests that its commas, or its points, mark thousands."""
-    if "," not in "".join(cells.values):
-        return cells
-    labels = field.type.labels or () if isinstance(field.type, Axis) else ()
-    commas = [k for k, cell in enumerate(cells.values) if _COMMA_NUMBER.fullmatch(cell) and cell not in labels]
-    if not commas:
-        return cells
-    hint = "write numbers with one kind of decimal mark, and with no mark between thousands"
-    for index, cell in enumerate(cells.values):
-        if "." in cell and cell not in labels:
-            message = f"{shown(cell)} has a point, where {shown(cells.values[commas[0]])} has a comma"
-            raise Fault(cells.first_with(index), message, hint)
-    if delimiter != ";" and all(_THOUSANDS.fullmatch(cells.values[index]) for index in commas):
-        message = f"the comma in {shown(cells.values[commas[0]])} may mark either decimals or thousands"
-        raise Fault(cells.first_with(commas[0]), message, hint)
-    values = list(cells.values)
-    for index in commas:
-        values[index] = values[index].replace(",", ".")
-    return Cells(values, cells.codes)
+    return Given(cells, given.shapes, given.where)
 
 
 def _example_starts(schema: Schema, table: Table, header: Header) -> Array:
@@ -247,7 +238,7 @@ def _example_starts(schema: Schema, table: Table, header: Header) -> Array:
         loaded = table.load(columns[:1])
         cells = (loaded if isinstance(loaded, Cells) else flatten(loaded, 0)[0]).shared()
         for index, cell in enumerate(cells.values):
-            if is_missing(cell) or _is(cell, ""):
+            if is_missing(cell) or text(cell) == "":
                 raise table.place(cells.first_with(index), columns[0]).error("the cell to group by is empty")
         group = cells.identities()
         begins[1:] |= group[1:] != group[:-1]

@@ -1,7 +1,9 @@
 """Schemas written by hand, and batches turned back into the labels and lists that they stand for."""
 
 import numpy as np
+import pytest
 
+from fgc.base.errors import DataError
 from fgc.compiler.batch import AMONG, MISSING, UNSEEN
 from fgc.compiler.schema import BOOL, Axis, Field, Schema
 
@@ -69,3 +71,10 @@ def _cell(field, batch, column, cell, sizes):
 
 def contents(model, batch):
     return {name: cells(model, batch, name) for name in model.fields if name in batch.columns}
+
+
+def refusal(call, *arguments, kind=DataError, **keywords):
+    """The text of the error that a call raises."""
+    with pytest.raises(kind) as caught:
+        call(*arguments, **keywords)
+    return str(caught.value)
