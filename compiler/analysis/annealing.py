@@ -15,9 +15,10 @@ from numba.extending import intrinsic
 from fgc.base import rng, simd
 from fgc.base.arrays import Array, offsets, owners, runs
 from fgc.base.jit import inline, kernel
+from fgc.compiler.analysis.components import sorted_set
 from fgc.compiler.analysis.schedule import SECONDS_PER_ENTRY, SECONDS_PER_PRODUCT, SECONDS_PER_STEP, run_seconds
 from fgc.compiler.analysis.search import Effort
-from fgc.compiler.analysis.trees import Leaves, Tree
+from fgc.compiler.analysis.trees import Tree
 
 _WORDS = 8  # of a set, in one vector
 _splat, _load, _ = simd.width(_WORDS)
@@ -156,24 +157,10 @@ def _with_steps(tree: Tree, nodes: Array, operands: Array, node: Array, rank: Ar
     result.size[steps] = 1
     np.multiply.at(result.size, steps[node[moved]], tree.card[rank[moved]].astype(np.float64))
     result.operands[steps] = np.take_along_axis(operands, np.argsort(result.size[operands], 1), 1)
+    # A step's products run over both operands' variables, each once.
     tables = operands.ravel()
-    pairs = np.unique(
-        owners(offsets(lengths[operands].sum(1))).astype(np.int64) << 32
-        | scope[runs(result.start[tables], lengths[tables])]
-    )
+    held = scope[runs(result.start[tables], lengths[tables])]
+    pairs = sorted_set(np.repeat(steps, lengths[operands].sum(1)) << 32 | held)
     result.work[steps] = 1
-    np.multiply.at(result.work, steps[pairs >> 32], tree.card[pairs & 0xFFFFFFFF].astype(np.float64))
+    np.multiply.at(result.work, pairs >> 32, tree.card[pairs & 0xFFFFFFFF].astype(np.float64))
     return result
-
-
-def reranked(tree: Tree, leaves: Leaves, steps: Array) -> tuple[Tree, Leaves, Array]:
-    """With variables ranked by when `steps` sum over them, and scopes sorted. Also each new rank's old one."""
-    owner, used = owners(tree.start), np.zeros(len(tree.size), np.int64)
-    used[tree.operands[steps]] = np.arange(len(steps))[:, None]
-    summed = np.zeros(len(tree.card), np.int64)
-    np.maximum.at(summed, tree.scope, used[owner])
-    old = np.argsort(summed, kind="stable")
-    scope = np.argsort(old).astype(np.int32)[tree.scope]
-    by_rank = np.argsort(owner.astype(np.int64) << 32 | scope, kind="stable")
-    stride = leaves.stride[by_rank[: len(leaves.stride)]]
-    return tree._replace(card=tree.card[old], scope=scope[by_rank]), leaves._replace(stride=stride), old

@@ -63,18 +63,24 @@ def _incidence(start: Array, var: Array, begin: Array, factor: Array) -> None:
 
 
 @kernel
-def _breadth_first(start: Array, var: Array, begin: Array, factor: Array, seen: Array, queue: Array) -> None:
-    seen[queue[0]] = True
+def _breadth_first(start: Array, var: Array, begin: Array, factor: Array, level: Array, queue: Array) -> None:
+    level[queue[0]] = 1
     filled = 1
     for v in queue:
         for f in factor[begin[v] : begin[v + 1]]:
             for u in var[start[f] : start[f + 1]]:
                 if filled == len(queue):
                     return
-                if not seen[u]:
-                    seen[u] = True
+                if not level[u]:
+                    level[u] = level[v] + 1
                     queue[filled] = u
                     filled += 1
+
+
+def sorted_set(values: Array) -> Array:
+    """`np.unique`, by sorting: its hash table is many times slower on a million distinct integers."""
+    values = np.sort(values)
+    return values[np.diff(values, prepend=-1) > 0]
 
 
 class Scopes(NamedTuple):
@@ -96,15 +102,22 @@ class Incidence:
 
     def ball(self, centre: int, count: int) -> Array:
         """The `count` variables nearest to `centre`, nearest first. Its component must have that many."""
-        queue, seen = np.full(count, centre, np.int64), np.zeros(len(self.scopes.card), np.bool_)
-        _breadth_first(self.scopes.start, self.scopes.var, self.begin, self.factor, seen, queue)
-        return queue
+        return self._search(centre, count)[0]
+
+    def levels(self, centre: int) -> Array:
+        """For a connected graph: one more than each variable's distance from `centre`."""
+        return self._search(centre, len(self.scopes.card))[1]
+
+    def _search(self, centre: int, count: int) -> tuple[Array, Array]:
+        queue, level = np.full(count, centre, np.int64), np.zeros(len(self.scopes.card), np.int32)
+        _breadth_first(self.scopes.start, self.scopes.var, self.begin, self.factor, level, queue)
+        return queue, level
 
     def induced(self, variables: Array) -> Scopes:
         """The factors' scopes within `variables`, which are renumbered in the order given."""
         card, start, var = self.scopes
         begin = self.begin[variables]
-        factors = np.unique(self.factor[runs(begin, self.begin[variables + 1] - begin)])
+        factors = sorted_set(self.factor[runs(begin, self.begin[variables + 1] - begin)])
         arity = start[factors + 1] - start[factors]
         number = np.zeros(len(card), np.int32)
         number[variables] = np.arange(1, len(variables) + 1)

@@ -12,13 +12,13 @@ import numpy as np
 
 from fgc.base.arrays import Array, owners
 from fgc.base.errors import LimitError
-from fgc.compiler.analysis.annealing import annealed, reranked
+from fgc.compiler.analysis.annealing import annealed
 from fgc.compiler.analysis.chains import Chains, chains
 from fgc.compiler.analysis.components import Scopes, components
 from fgc.compiler.analysis.pruning import Domains, domains
 from fgc.compiler.analysis.schedule import MOST_ENTRIES, SECONDS_PER_PRODUCT, SECONDS_PER_STEP, Schedule
 from fgc.compiler.analysis.search import SECONDS_PER_ORDERED_ENTRY, Effort, best_order
-from fgc.compiler.analysis.trees import bucket_tree, post_order
+from fgc.compiler.analysis.trees import bucket_tree, in_order_of_use, post_order
 from fgc.compiler.graph import Graph
 
 DEFAULT_MEMORY = 4 << 30
@@ -125,8 +125,8 @@ def eliminate(
     better = tree if last is not None else annealed(tree, steps, bounds, Effort(_TREE_SHARE, reach))
     if better is not tree:
         steps, bounds = post_order(better, roots)
-        tree, leaves, old = reranked(better, leaves, steps)
-        ranked = ranked[old]
+    tree, leaves, old_rank = in_order_of_use(better, leaves, steps)
+    ranked, steps = ranked[old_rank], np.arange(len(tree.size) - len(steps), len(tree.size))
     free = np.ones(len(ranked), np.bool_) if last is None else last[ranked]
     schedule = Schedule(tree, leaves, steps, bounds, kept.begin[ranked], free, memory)
     entries = sum(map(schedule.entries, schedule.parts))

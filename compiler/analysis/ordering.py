@@ -221,8 +221,9 @@ def greedy(
 
 
 def sweep(scopes: Scopes, last: Array | None = None, *, limit: float = 2**HOPELESS_BITS, begin: int = 0) -> Order:
-    """For one component: towards the variable that is farthest from `begin`, from the far side."""
+    """For one component: level by level towards the variable farthest from `begin`, and within a level by fill."""
     incidence, count = Incidence(scopes), len(scopes.card)
-    priority = np.empty(count)
-    priority[incidence.ball(incidence.ball(begin, count)[-1], count)] = np.arange(count, 0, -1)
-    return greedy(scopes, None, last, limit=limit, noise=0.0, priority=priority)
+    level = incidence.levels(incidence.ball(begin, count)[-1])
+    return greedy(
+        scopes, None, last, limit=limit, weight=np.ones(count), priority=HOPELESS_BITS**2 * (level.max() - level)
+    )

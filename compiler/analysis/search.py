@@ -46,11 +46,12 @@ def best_order(scopes: Scopes, component: Array, last: Array | None, effort: Eff
     position[rest[order.variables]] = np.arange(len(order.variables))
     members, begin = np.argsort(component, kind="stable"), offsets(sizes)
     for c in worth:
-        own, each = members[begin[c] : begin[c + 1]], order.seconds * sizes[c] / len(rest)
-        shared = effort._replace(reach=effort.reach / len(worth))
-        if better := _restart(incidence.induced(own), _at(last, own), entries[c], each, shared):
-            position[own[better.variables]] = np.arange(len(own))
-            entries[c], width[c] = better.entries[0], better.width[0]
+        own = members[begin[c] : begin[c + 1]]
+        first = Order(np.argsort(position[own]), entries[[c]], width[[c]], order.seconds * sizes[c] / len(rest))
+        best = _restart(incidence.induced(own), _at(last, own), first, effort._replace(reach=effort.reach / len(worth)))
+        if best is not first:
+            position[own[best.variables]] = np.arange(len(own))
+            entries[c], width[c] = best.entries[0], best.width[0]
     variables = np.argsort(position, kind="stable")
     return Order(variables[position[variables] >= 0], entries, width, order.seconds)
 
@@ -70,19 +71,20 @@ def _probe(incidence: Incidence, centre: int, count: int) -> tuple[float, int]:
     return 0.0, 0
 
 
-def _restart(scopes: Scopes, last: Array | None, entries: float, each: float, effort: Effort) -> Order | None:
-    """For one component: an order with fewer than `entries`, from a sweep and from randomised min-fill."""
+def _restart(scopes: Scopes, last: Array | None, best: Order, effort: Effort) -> Order:
+    """For one component: the best of `best`, sweeps and randomised min-fill."""
     rng, count = np.random.default_rng(0), len(scopes.card)
     weights = (scopes.card, np.ones(count), 1 + np.log2(scopes.card).round())
-    best, spent, attempt = None, 0.0, 0
-    while not attempt or spent + each < effort.allowed(entries * SECONDS_PER_ORDERED_ENTRY):
-        limit = min(entries, 2**HOPELESS_BITS)
+    spent, attempt = 0.0, 0
+    while not attempt or spent + best.seconds < effort.allowed(best.entries[0] * SECONDS_PER_ORDERED_ENTRY):
+        limit = min(2 * best.entries[0], 2**HOPELESS_BITS)
         if attempt % 16 == 0:
             order = sweep(scopes, last, limit=limit, begin=int(rng.integers(count)) if attempt else 0)
         else:
             noise = 1 + rng.random(count) * rng.choice([0.01, 0.3, 1.0])
             order = greedy(scopes, None, last, limit=limit, weight=weights[attempt % 3], noise=noise)
         if len(order.variables) == count:
-            best, entries = order, order.entries[0]
+            narrower = min(best.width[0] - order.width[0], 3)  # is worth a few more entries, for the cache's sake
+            best = order if order.entries[0] < best.entries[0] * 1.25**narrower else best
         spent, attempt = spent + order.seconds, attempt + 1
     return best

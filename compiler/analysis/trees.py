@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import Array, offsets, runs
 from fgc.base.jit import inline, kernel
 from fgc.compiler.graph import Graph
 
@@ -37,6 +37,18 @@ class Leaves(NamedTuple):
     stride: Array  # int64
 
 
+@kernel
+def _sort_scopes(start: Array, scope: Array, stride: Array) -> None:
+    """By insertion. The leaves' strides move with their variables."""
+    for t in range(len(start) - 1):
+        for s in range(start[t], start[t + 1]):
+            while s > start[t] and scope[s - 1] > scope[s]:
+                scope[s - 1], scope[s] = scope[s], scope[s - 1]
+                if s < len(stride):
+                    stride[s - 1], stride[s] = stride[s], stride[s - 1]
+                s -= 1
+
+
 @inline
 def _union(tree: Tree, a: int, b: int, at: int) -> tuple[int, float]:
     """Writes the union of two scopes from `scope[at]` on. Returns where it ends and its number of entries."""
@@ -52,15 +64,12 @@ def _union(tree: Tree, a: int, b: int, at: int) -> tuple[int, float]:
 
 
 @kernel
-def _join_buckets(tree: Tree, stride: Array, unit: int, head: Array, link: Array, held: Array) -> int:
+def _join_buckets(tree: Tree, unit: int, head: Array, link: Array, held: Array) -> int:
     """Returns the number of tables, or -1 if their scopes do not fit."""
     card, start, scope, operands, size, work = tree
     for t in range(unit):
         for s in range(start[t], start[t + 1]):
             size[t] *= card[scope[s]]
-            while s > start[t] and scope[s - 1] > scope[s]:
-                scope[s - 1], scope[s], stride[s - 1], stride[s] = scope[s], scope[s - 1], stride[s], stride[s - 1]
-                s -= 1
         link[t], head[scope[start[t]]] = head[scope[start[t]]], t
     t = unit + 1
     for rank in range(len(card)):
@@ -110,10 +119,11 @@ def bucket_tree(graph: Graph, order: Array, component: Array) -> tuple[Tree, Lea
         start[:variables], start[variables : unit + 1] = np.arange(variables), graph.start + variables
         start[unit + 1], scope[:variables], scope[variables:slots] = slots, rank, rank[graph.var]
         stride = np.concatenate([np.ones(variables, np.int64), graph.stride])
+        _sort_scopes(start[: unit + 1], scope, stride)
         card = graph.card[order].astype(np.int64)
         tree = Tree(card, start, scope, np.full((most, 2), -1), np.ones(most), np.zeros(most))
         buckets = (np.full(variables, -1), np.empty(most, np.int64), np.empty(_WINDOW, np.int64))
-        tables = _join_buckets(tree, stride, unit, *buckets)
+        tables = _join_buckets(tree, unit, *buckets)
         if tables >= 0:
             break
         room *= 4
@@ -144,3 +154,31 @@ def post_order(tree: Tree, roots: Array) -> tuple[Array, Array]:
     steps, lengths = np.empty(np.count_nonzero(tree.work), np.int64), np.empty(len(roots), np.int64)
     _post_order(tree.operands, roots, steps, lengths, np.empty(len(steps), np.int64))
     return steps, offsets(lengths)
+
+
+def in_order_of_use(tree: Tree, leaves: Leaves, steps: Array) -> tuple[Tree, Leaves, Array]:
+    """Renumbered, so that a pass reads every array from end to end. Also returns each new rank's old one.
+
+    Steps come in the order of `steps`, the leaves of each kind as those use them, and variables as they are summed
+    over, which keeps the longest-lived axes of a table the fastest. Scopes come out sorted.
+    """
+    variables, unit, operands = len(tree.card), len(leaves.base), tree.operands[steps]
+    used = operands[operands < unit]
+    old = np.concatenate([used[used < variables], used[used >= variables], [unit], steps])
+    new = np.empty(len(old), np.int64)
+    new[old] = np.arange(len(old))
+    operands = np.concatenate([np.full((unit + 1, 2), -1), new[operands]])
+    begin = tree.start[old]
+    lengths = tree.start[old + 1] - begin
+    slots = runs(begin, lengths)
+    scope = tree.scope[slots]
+
+    user, summed = np.empty(len(old), np.int64), np.zeros(variables, np.int64)
+    user[operands[unit + 1 :]] = np.arange(len(steps))[:, None]
+    np.maximum.at(summed, scope, np.repeat(user, lengths))
+    old_rank, new_rank = np.argsort(summed, kind="stable"), np.empty(variables, np.int32)
+    new_rank[old_rank] = np.arange(variables)
+    result = Tree(tree.card[old_rank], offsets(lengths), new_rank[scope], operands, tree.size[old], tree.work[old])
+    stride = leaves.stride[slots[: len(leaves.stride)]]
+    _sort_scopes(result.start, result.scope, stride)
+    return result, Leaves(leaves.base[old[:unit]], leaves.scale[old[:unit]], stride), old_rank
