@@ -1,7 +1,7 @@
 """The engines for a problem with global factors, each with the methods of its counterpart for plain graphs.
 
 Exact DP, belief propagation and mini-buckets run on the `expanded` problem, unless it is a `matching`. Single-variable
-methods must not: the counters would pin every variable. They have engines of their own here.
+methods must not: the counters would pin every variable. They are in `metropolis`, `annealing` and `mean_field`.
 """
 
 from __future__ import annotations
@@ -15,28 +15,14 @@ from fgc.base.errors import LimitError
 from fgc.base.team import Team
 from fgc.compiler.analysis.elimination import analyse
 from fgc.compiler.problem import Problem
-from fgc.runtime.circuits.annealing import anneal, icm, log_z
 from fgc.runtime.circuits.backtracking import Backtracking
 from fgc.runtime.circuits.constraints import alldiffs, overlap, plain_terms
 from fgc.runtime.circuits.evaluation import scores
 from fgc.runtime.circuits.expansion import Expansion
-from fgc.runtime.circuits.landscape import Landscape
 from fgc.runtime.circuits.matching import Matching, matching
-from fgc.runtime.circuits.mean_field import GlobalMeanField
-from fgc.runtime.circuits.metropolis import Metropolis
 from fgc.runtime.exact.engine import Exact
 
-__all__ = [
-    "GlobalMeanField",
-    "Matching",
-    "Metropolis",
-    "anneal",
-    "expanded",
-    "icm",
-    "log_z",
-    "matching",
-    "seconds_per_sweep",
-]
+__all__ = ["Matching", "expanded", "matching", "seconds_per_sweep"]
 
 _LISTED_ENTRIES = 2**22  # in the tables of a list of solutions
 _LISTING_SECONDS = 0.5
@@ -44,7 +30,9 @@ _PROBING_SECONDS = 5.0
 
 
 def seconds_per_sweep(problem: Problem, memory: int) -> float:
-    """Of one chain of `Metropolis`, `anneal`, `icm` or `log_z`, on one core."""
+    """Of one chain of `metropolis` or `annealing`, on one core."""
+    from fgc.runtime.circuits.landscape import Landscape
+
     return Landscape(problem, memory).seconds
 
 

@@ -26,7 +26,6 @@ from fgc.runtime.circuits.expansion import Expansion
 from fgc.runtime.variational import fields
 from fgc.runtime.variational.factors import most_likely
 from fgc.runtime.variational.fields import Fields, Tables, Terms, gather_fields
-from fgc.runtime.variational.links import aligned
 from fgc.runtime.variational.schedule import Progress, iterate, reserve
 from fgc.runtime.variational.starts import Start
 
@@ -47,7 +46,7 @@ class GlobalMeanField:
         if (theta[self._diagrams.address] == -np.inf).any():
             raise _refusal()
         self._fields, self._start, self._size = Fields(graph), Start(graph, graph, memory), len(theta)
-        self._q = aligned(self._fields.place[-1], np.float32)
+        self._q = np.zeros(self._fields.place[-1] + 2 * LANES, np.float32)  # vectors are read past the end
         self._value, self._mass = np.zeros((2, self._diagrams.ends.max(initial=0) + 1))
         self.seconds = 1e-5 + 3 * float(fields.variable_seconds(graph).sum()) + 5e-9 * len(self._diagrams.following)
 
