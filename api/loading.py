@@ -13,8 +13,11 @@ from typing import Any
 from fgc.base import files
 from fgc.base.errors import DataError, ModelError, ModelWarning, OptionError, Source, listing, nearest
 from fgc.compiler.checker.statements import check, of_network
+from fgc.compiler.program import Command
 from fgc.model import Model
+from fgc.runtime import options
 from fgc.runtime.formats.fg import refuse_libdai
+from fgc.runtime.learning import options as fit_options
 
 
 def compile(text: str, consts: Mapping[str, Any] | None = None) -> Model:
@@ -45,10 +48,22 @@ def load(path: files.PathLike, consts: Mapping[str, Any] | None = None, *, encod
 
 def from_source(source: Source, consts: Mapping[str, Any] | None, folder: Path, encoding: str | None = None) -> Model:
     program = check(source, consts or {}, partial(_find, folder, encoding))
+    for command in program.commands:
+        _check_options(command)
     model = Model.of(program, consts)
     for warning in program.warnings:
         warnings.warn(warning, ModelWarning, stacklevel=3)
     return model
+
+
+def _check_options(command: Command) -> None:
+    """Here and not in the checker, which knows nothing of the runtime."""
+    readers = {"load": {}, "learn": fit_options.READERS}.get(command.verb, options.READERS)
+    own = ("targets", "encoding") if command.verb == "evaluate" else fit_options.PATHS * (command.verb == "learn")
+    try:
+        options.checked({name: value for name, value in command.options.items() if name not in own}, readers)
+    except OptionError as error:
+        raise ModelError(error.message, command.span, error.hint) from None
 
 
 def _find(folder: Path, encoding: str | None, key: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from fgc.base.arrays import Array
 from fgc.base.errors import nearest
 from fgc.compiler.batch import Batch
-from fgc.compiler.schema import Axis, Domains, Label, Schema
+from fgc.compiler.schema import Axis, Domains, Label, Schema, spelling
 from fgc.runtime import data
 from fgc.runtime.report import Report
 from fgc.weights import UnknownName
@@ -109,6 +110,17 @@ class ByVariable(Mapping[str, Any]):
     def labels(self, target: str) -> list[Label]:
         return list(self.example.along(self.example.type(target)))
 
+    def rows(self) -> tuple[list[str], list[tuple[Any, ...]]]:
+        """(a header, rows): one row for each entry of each variable."""
+        return ["variable", "label"], [
+            row for target in self for row in zip(self._entries(target), np.ravel(self[target]).tolist(), strict=True)
+        ]
+
+    def _entries(self, target: str) -> list[str]:
+        axes = [list(map(spelling, labels)) for labels in self.example.axes(target).values()]
+        opening = f"{target.rstrip()[:-1]}, " if "[" in target else f"{target}["
+        return [f"{opening}{', '.join(labels)}]" for labels in product(*axes)] if axes else [target]
+
     def __repr__(self) -> str:
         from fgc.display import shown
 
@@ -118,15 +130,35 @@ class ByVariable(Mapping[str, Any]):
 class Marginals(ByVariable):
     """The last axis runs over the variable's labels."""
 
+    _column = "p"
+
+    def rows(self) -> tuple[list[str], list[tuple[Any, ...]]]:
+        """One row for each label of each entry."""
+        rows = [
+            (*key, value)
+            for target in self
+            for key, value in zip(
+                product(self._entries(target), self.labels(target)), self[target].ravel().tolist(), strict=True
+            )
+        ]
+        return ["variable", "label", self._column], rows
+
 
 class MaxMarginals(Marginals):
     """The best score of an assignment with each label."""
+
+    _column = "score"
 
 
 class Samples(ByVariable):
     """The first axis runs over the draws."""
 
     _leading = 1
+
+    def rows(self) -> tuple[list[str], list[tuple[Any, ...]]]:
+        """One row for each draw, and a column for each entry."""
+        columns = [column for draws in self.values() for column in draws.reshape(len(draws), -1).T.tolist()]
+        return [entry for target in self for entry in self._entries(target)], list(zip(*columns, strict=True))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -143,6 +175,11 @@ class Table:
     table: Array
     axes: Mapping[str, Sequence[Label]]
     report: Report
+
+    def rows(self) -> tuple[list[str], list[tuple[Any, ...]]]:
+        """(a header, a row for each cell)."""
+        cells = zip(product(*self.axes.values()), self.table.ravel().tolist(), strict=True)
+        return [*self.axes, "p"], [(*labels, p) for labels, p in cells]
 
     def __repr__(self) -> str:
         from fgc.display import shown

@@ -1,0 +1,3 @@
+from fgc.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,45 @@
+"""The `fgc` command. Exit codes: 0; 1 for a fault in the model or the data; 2 for wrong usage."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from fgc.base.errors import Error, OptionError
+from fgc.cli.arguments import parse
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            arguments = parse(sys.argv[1:] if argv is None else argv)
+            from fgc.cli import actions
+
+            getattr(actions, arguments.action)(arguments)
+            sys.stdout.flush()
+    except Error as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, OptionError) else 1
+    except MemoryError:
+        print("error: the machine ran out of memory\n  = a lower `memory` trades it for time", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    except OSError as error:  # of standard output: a closed pipe, or a full disk
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            print(f"error: {error.strerror or error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"warning: {message}", file=sys.stderr)

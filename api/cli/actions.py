@@ -1,0 +1,182 @@
+"""One function for each word after `fgc`."""
+
+from __future__ import annotations
+
+import json
+import sys
+from argparse import Namespace
+
+from fgc.base import cache as kernel_cache
+from fgc.base.errors import OptionError, listing, nearest
+from fgc.cli import flags
+from fgc.cli.script import PREPARING, Script
+from fgc.compiler.checker.commands import QUERIES
+from fgc.compiler.program import Command
+
+_PLANNED_AS = {"maxmarginals": "max_marginals", "factor": "joint"}
+
+
+def check(arguments: Namespace) -> None:
+    Script(arguments).model.code()
+    if arguments.json:
+        print("[]")
+
+
+def run(arguments: Namespace) -> None:
+    script = Script(arguments)
+    silent = all(command.verb in ("load", "observe") for command in script.commands)
+    _carry_out(script, arguments, [*script.commands, *[Command("marginals")] * silent])
+
+
+def query(arguments: Namespace) -> None:
+    kind, targets = _kind(arguments.kind), tuple(arguments.targets)
+    if kind == "expect":
+        targets = (" ".join(targets),) if targets else ()
+    wanted = {"top": "a count", "expect": "an expression", "factor": "a factor's name", "joint": "targets"}.get(kind)
+    most = 0 if kind in ("logz", "entropy") else 1 if kind in ("top", "sample", "factor") else len(targets)
+    if (wanted and not targets) or len(targets) > most:
+        raise OptionError(f"the query `{kind}` takes {wanted or ('a count' if most else 'no target')}")
+    script = Script(arguments)
+    _carry_out(script, arguments, [Command(kind, arguments=targets)], prepared=True)
+
+
+def _kind(word: str) -> str:
+    kind = word.lower().replace("_", "").replace("-", "")
+    if kind not in QUERIES:
+        raise OptionError(
+            f"`{word}` is not a query", hint=nearest(word, QUERIES) or f"the queries are {listing(QUERIES, 20)}"
+        )
+    return kind
+
+
+def _carry_out(script: Script, arguments: Namespace, commands: list[Command], *, prepared: bool = False) -> None:
+    from fgc.cli.output import Output
+
+    output = Output(arguments, [command.verb for command in commands if command.verb not in ("load", "observe")])
+    if prepared:
+        script.prepare()
+    for command in commands:
+        output.add(script.carry_out(command))
+    output.close(script.model)
+
+
+def learn(arguments: Namespace) -> None:
+    from fgc.cli.output import Output
+
+    script, sources = Script(arguments), _files(arguments)
+    if not sources:
+        own = [command for command in script.commands if command.verb == "learn"]
+        if not own:
+            raise OptionError("there is nothing to learn from", hint="name a file of examples")
+        return _carry_out(script, arguments, own)
+    output = Output(arguments, ["learn"])
+    output.add(script.learn(Command("learn"), sources))
+    return output.close(script.model)
+
+
+def evaluate(arguments: Namespace) -> None:
+    from fgc.cli.output import Output
+
+    script, output = Script(arguments), Output(arguments, ["evaluate"])
+    script.prepare(("learn",))
+    output.add(script.evaluate(Command("evaluate", options={"targets": arguments.target}), _files(arguments)))
+    output.close(script.model)
+
+
+def _files(arguments: Namespace) -> list[object]:
+    if arguments.observe:
+        raise OptionError(f"`fgc {arguments.action}` reads its evidence from its files, and takes no `--observe`")
+    return flags.sources([*arguments.files, *arguments.data])
+
+
+def predict(arguments: Namespace) -> None:
+    """Standard output holds the predictions or, with `-o` or `--json`, the accuracy, which otherwise goes beside it."""
+    from fgc import display
+    from fgc.cli.output import writable
+    from fgc.evaluation import combined, evaluate
+    from fgc.runtime import data
+
+    script, sources = Script(arguments), _files(arguments)
+    writable(arguments.output)
+    if arguments.plot:
+        raise OptionError("`fgc predict` draws nothing", hint="`fgc query MODEL map --data FILE --plot ...` draws one")
+    script.prepare(("learn",))
+    options = {"encoding": script.encoding, **script.query_flags}
+    read, settings = script.model._read(sources, tuple(arguments.target), arguments.keep, options)
+    decoded = read.decode(settings)
+    assignments, targets = read.assignments(decoded), list(read.hidden)
+    evaluation = evaluate(read, decoded, settings) if read.labelled and not arguments.keep else None
+    if arguments.output or not arguments.json:
+        text = data.write_predictions(
+            read.schema, sources, {}, assignments, targets, arguments.output, encoding=script.encoding
+        )
+        sys.stdout.write(text or "")
+    if arguments.json:
+        value = [{name: assignment[name] for name in targets} for assignment in assignments]
+        records = [{"command": "predict", "value": value, "report": combined(decoded).as_dict()}]
+        if evaluation:
+            records.append(
+                {"command": "evaluate", "value": evaluation.as_dict(), "report": evaluation.report.as_dict()}
+            )
+        print(json.dumps(display.plain(records)))
+    elif evaluation:
+        print(evaluation, file=sys.stdout if arguments.output else sys.stderr)
+
+
+def explain(arguments: Namespace) -> None:
+    from fgc import display
+
+    script = Script(arguments)
+    program, queries = script.model._program, [command for command in script.commands if command.verb in QUERIES]
+    first = Command(_kind(arguments.kind)) if arguments.kind else (queries or [Command("marginals")])[0]
+    kind = "marginal_map" if first.verb == "map" and first.arguments else _PLANNED_AS.get(first.verb, first.verb)
+    given = (
+        script.data or script.observations or any(command.verb in ("load", "observe") for command in script.commands)
+    )
+    lacks_data = not given and (
+        program.schema.sizes.keys() - script.model._parameters.sizes.keys()
+        or any(f.role == "data" for f in program.schema.fields.values())
+    )
+    text, value = display.summary(program), dict[str, object]()
+    posterior = None
+    if lacks_data:
+        text += "\nthe plan depends on an example: give one with --data, --observe or --set"
+    else:
+        # Weights change no structure, so they are learned only where a domain waits for its labels.
+        script.prepare(PREPARING if any(axis.open for axis in program.axes.values()) else ("load", "observe"))
+        posterior = script.posterior()
+        plan = posterior.plan(kind, **{**first.options, **script.query_flags})
+        sizes = ", ".join(f"{name} = {size:,}" for name, size in posterior._example.sizes.items())
+        text += f"\n{sizes}" * bool(sizes) + f"\n{plan}"
+        value = {
+            name: getattr(plan, name)
+            for name in ("query", "method", "reason", "width", "variables", "factors", "costs")
+        }
+    if arguments.code:
+        value["code"] = script.model.code()
+        text = "".join(f"# {line}\n" for line in text.splitlines()) + script.model.code().rstrip()
+    if arguments.draw:
+        from fgc import plots
+
+        plots.draw(posterior or script.model, arguments.draw)
+    if arguments.json:
+        text = json.dumps([{"command": "explain", "value": display.plain(value), "report": {}}])
+    if arguments.output:
+        from fgc.base import files
+
+        files.write_text(arguments.output, text + "\n")
+    else:
+        print(text)
+
+
+def convert(arguments: Namespace) -> None:
+    from fgc.cli import conversion
+
+    conversion.convert(Script(arguments), arguments.output)
+
+
+def cache(arguments: Namespace) -> None:
+    if arguments.clear:
+        kernel_cache.trim(0)
+    used, most = kernel_cache.size() / 2**20, kernel_cache.MOST_BYTES >> 20
+    print(f"{kernel_cache.folder()}: {used:.1f} MB of at most {most} MB")

@@ -1,0 +1,88 @@
+"""The command line's words and flags."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+
+from fgc import __version__
+from fgc.runtime.learning.options import READERS as FIT_OPTIONS
+from fgc.runtime.options import METHODS
+from fgc.runtime.options import READERS as QUERY_OPTIONS
+
+_HELP = {
+    "method": ", ".join(METHODS),
+    "time": "seconds of work to plan for (10)",
+    "memory": "for tables and chains (4GB)",
+    "seed": "the same seed gives the same answer",
+    "threads": "(all cores)",
+    "blocks": "auto, single or trees",
+    "device": "cpu or cuda",
+    "objective": "likelihood, pseudolikelihood or ssvm",
+    "l2": "a number, or by weight: '{a: 0.1, b: 0}' (1/N)",
+    "l1": "as l2 (0)",
+}
+_SOURCE = "[NAME=]FILE"
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """`options` holds the query and fit options that were given, as text."""
+    top = argparse.ArgumentParser(prog="fgc", description="A language and compiler for discrete factor graphs.")
+    top.add_argument("--version", action="version", version=f"fgc {__version__}")
+    commands = top.add_subparsers(dest="action", required=True, metavar="COMMAND")
+
+    def command(name: str, does: str, *, flags: bool = True) -> argparse.ArgumentParser:
+        parser = commands.add_parser(name, help=does, description=does[0].upper() + does[1:] + ".", allow_abbrev=False)
+        parser.set_defaults(action=name)
+        if name != "cache":
+            parser.add_argument("model", metavar="MODEL", help="a .fg, .fgm, .uai or .bif file")
+            parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="a const or a size")
+            parser.add_argument("--encoding", help="of the model and the data (utf-8)")
+        if flags:
+            _add_flags(parser)
+        return parser
+
+    command("run", "carry out a file's commands; with none, print marginals")
+    command("check", "print a model's errors and warnings", flags=False).add_argument("--json", action="store_true")
+    explain = command("explain", "print sizes, treewidth, each method's cost, and the choice with its reason")
+    explain.add_argument("kind", nargs="?", metavar="KIND", help="the query to plan (the file's first, or marginals)")
+    explain.add_argument("--code", action="store_true", help="print the emitted kernels")
+    explain.add_argument("--draw", metavar="FILE", help="draw the factor graph: a picture, or .dot")
+    query = command("query", "answer one query")
+    query.add_argument(
+        "kind", metavar="KIND", help="marginals, joint, map, top, sample, logz, entropy, expect, maxmarginals or factor"
+    )
+    query.add_argument(
+        "targets", nargs="*", metavar="TARGET", help="such as y or 'y[3]'; or a count, an expression, a factor's name"
+    )
+    command("learn", "fit the weights, and save them with -o").add_argument("files", nargs="*", metavar=_SOURCE)
+    for parser in (command("predict", "decode every example"), command("evaluate", "print accuracy and mean NLL")):
+        parser.add_argument("files", nargs="+", metavar=_SOURCE)
+        parser.add_argument("--target", action="append", default=[], metavar="NAME", help="a variable to hide (all)")
+    commands.choices["predict"].add_argument("--keep", action="store_true", help="keep the labels that the file has")
+    convert = command("convert", "convert between .fg, .uai and .bif", flags=False)
+    convert.add_argument("output", metavar="OUT")
+    convert.add_argument("--data", action="append", default=[], metavar=_SOURCE, help="the data of a .fg model")
+    command("cache", "print the kernel cache's folder and size", flags=False).add_argument(
+        "--clear", action="store_true"
+    )
+
+    # Flags may come between a command's words, which argparse allows only in a parser without subcommands.
+    chosen = commands.choices.get(argv[0]) if argv else None
+    arguments = chosen.parse_intermixed_args(argv[1:]) if chosen else top.parse_args(argv)
+    given = {name.removeprefix("option_"): v for name, v in vars(arguments).items() if name.startswith("option_")}
+    arguments.options = {name: value for name, value in given.items() if value is not None}
+    return arguments
+
+
+def _add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--data", action="append", default=[], metavar=_SOURCE, help="data or evidence")
+    parser.add_argument("--observe", action="append", default=[], metavar="'y[0]=sun'", help="or 'y[0] in {sun, fog}'")
+    parser.add_argument("--json", action="store_true", help="print results as JSON")
+    parser.add_argument("--plot", metavar="FILE", help="draw the last result")
+    parser.add_argument("-o", "--output", metavar="FILE", help="save the result; the ending tells the format")
+    group = parser.add_argument_group("query and fit options")
+    for name in {**QUERY_OPTIONS, **FIT_OPTIONS}:
+        if name not in ("client", "encoding"):
+            flags = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
+            group.add_argument(*flags, dest=f"option_{name}", metavar="X", help=_HELP.get(name))

@@ -1,0 +1,67 @@
+"""The values of `--set`, `--data` and `--observe`, and of options."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from fgc.base.errors import Error, OptionError, Source
+from fgc.compiler.checker.constants import literal
+from fgc.compiler.checker.expressions import Expressions
+from fgc.compiler.checker.names import Resolver
+from fgc.grammar.parse import parse_expression
+
+_OBSERVATION = re.compile(r"""([^\[\]=\s]+\s*(?:\[(?:"[^"]*"|[^\]])*\])?)\s*(=|(?<=[\s\]])in\b)(.+)""", re.S)
+
+
+def value(flag: str, text: str) -> Any:
+    """A constant, as the language writes it; a bare word is a label."""
+    try:
+        return literal(Expressions(), Resolver().resolve(parse_expression(Source(flag, text)), {}), words=True)
+    except Error as error:
+        raise OptionError(error.message, error.span, error.hint) from None
+
+
+def constants(flags: Sequence[str]) -> dict[str, Any]:
+    pairs = [flag.partition("=") for flag in flags]
+    for name, _, text in pairs:
+        if not text:
+            raise OptionError(f"`--set {name}` gives no value", hint="as in `--set K=8`")
+    return {name.strip(): value("--set", text) for name, _, text in pairs}
+
+
+def options(given: dict[str, str]) -> dict[str, Any]:
+    """Those that are lists, mappings or arithmetic, such as `2/704`, are worked out; the rest stay text."""
+    worked_out = re.compile(r"[\[{].*|[0-9.eE ]+[/*][0-9.eE /*]+", re.S)
+    return {name: value(f"--{name}", text) if worked_out.fullmatch(text) else text for name, text in given.items()}
+
+
+def sources(flags: Sequence[str]) -> list[Any]:
+    """Paths, and then one mapping of those that are given by name."""
+    paths, named = [], []
+    for flag in flags:
+        name, _, path = flag.partition("=")
+        if path and name.isidentifier() and not os.path.exists(flag):
+            if not named or name in named[-1]:
+                named.append({})
+            named[-1][name] = path
+        else:
+            paths.append(flag)
+    return [*paths, *named]
+
+
+def observation(flag: str) -> dict[str, Any]:
+    """A label needs no quotes, however odd it is."""
+    match = _OBSERVATION.fullmatch(flag.strip())
+    if not match:
+        raise OptionError(f"`{flag}` is not an observation", hint="write 'y[0]=sun' or 'y[0] in {sun, fog}'")
+    target, text = match[1].strip(), match[3].strip()
+    if text.startswith(("[", '"')) or (text.startswith("{") and ('"' in text or ":" in text)):
+        return {target: value("--observe", text)}
+    if text.startswith("{") and text.endswith("}"):
+        return {target: {label.strip() for label in text[1:-1].split(",") if label.strip()}}
+    if match[2] == "in":
+        raise OptionError(f"`{text}` is not a set of labels", hint="write 'y[0] in {sun, fog}'")
+    return {target: text}

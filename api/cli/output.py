@@ -1,0 +1,150 @@
+"""Where results go: to standard output as text or JSON, to a file, and to a picture."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+from typing import Any
+
+import numpy as np
+
+from fgc import display
+from fgc.base import files
+from fgc.base.errors import DataError, OptionError, listing
+from fgc.cli.script import Outcome
+from fgc.model import Model
+from fgc.results import Assignment, ByVariable, Estimate, Table
+
+_ARRAYS = (".npy", ".png", ".csv", ".tsv")
+_UAI = {".pr": "logz", ".mar": "marginals", ".map": "map"}
+_TAKES = {  # the commands whose results each kind of file can hold
+    **dict.fromkeys((*_ARRAYS, ".npz"), ("marginals", "maxmarginals", "map", "sample", "joint", "factor")),
+    **{ending: (verb,) for ending, verb in _UAI.items()},
+}
+
+
+def writable(path: str | None) -> None:
+    """Asked before the work, which may be long."""
+    if path is not None and (os.path.isdir(path) or not os.path.isdir(os.path.dirname(path) or ".")):
+        raise DataError(
+            f"cannot be written: {'it is a' if os.path.isdir(path) else 'there is no such'} folder", file=path
+        )
+
+
+class Output:
+    def __init__(self, arguments: argparse.Namespace, verbs: list[str]) -> None:
+        """`verbs` are the commands to come."""
+        self._json, self._path, self._plot = arguments.json, arguments.output, arguments.plot
+        self._ending = files.suffix(self._path) if self._path else None
+        self._outcomes: list[Outcome] = []
+        self._titled = len(verbs) > 1
+        writable(self._path)
+        writable(self._plot)
+        if self._ending not in (None, ".json", ".txt", ".fgm", *_TAKES):
+            endings = listing([".json", ".txt", ".fgm", *_ARRAYS, ".npz", *map(str.upper, _UAI)], 20)
+            raise OptionError(f"`{self._path}` does not end in a format that `-o` writes", hint=f"it writes {endings}")
+        if self._ending in _TAKES and not set(verbs) & set(_TAKES[self._ending]):
+            raise OptionError(
+                f"a {self._ending} file holds the result of {listing(_TAKES[self._ending])}", hint="save it as .json"
+            )
+        if self._plot:
+            from fgc import plots
+
+            plots.check(self._plot)
+
+    def add(self, outcome: Outcome | None) -> None:
+        """Text is printed as it comes."""
+        if outcome is not None:
+            if not self._json:
+                print("\n" * bool(self._outcomes) + self._text(outcome), flush=True)
+            self._outcomes.append(outcome)
+
+    def close(self, model: Model) -> None:
+        if self._json:
+            print(self._as_json())
+        if self._ending == ".fgm":
+            model.save(self._path)
+        elif self._ending in _TAKES:
+            _write(self._path, [o.result for o in self._outcomes if o.command.verb in _TAKES[self._ending]][-1])
+        elif self._ending:
+            files.write_text(
+                self._path,
+                (self._as_json() if self._ending == ".json" else "\n\n".join(map(self._text, self._outcomes))) + "\n",
+            )
+        if self._plot:
+            from fgc import plots
+
+            plots.save([outcome.result for outcome in self._outcomes], self._plot)
+
+    def _text(self, outcome: Outcome) -> str:
+        command, result = outcome.command, outcome.result
+        if isinstance(result, Model):
+            text = f"{display.weights(result)}\n[{result.training}]"
+        else:
+            text = str(result) if command.verb == "evaluate" else display.shown(result)
+        title = " ".join((command.span.text if command.span else command.verb).split())
+        return f"> {title}\n{text}" if self._titled else text
+
+    def _as_json(self) -> str:
+        return json.dumps([display.plain({"command": o.command.verb, **_record(o.result)}) for o in self._outcomes])
+
+
+def _record(result: Any) -> dict[str, Any]:
+    if isinstance(result, Model):
+        keyed = {name for name, weight in result._program.weights.items() if weight.text_axes}
+        value = {
+            name: [[*key, v] for key, v in result.ranked(name)] if name in keyed else result.weights[name]
+            for name in result.weights
+        }
+        return {"value": value, "report": result.training.as_dict()}
+    if isinstance(result, list):
+        return {"value": result, "score": [found.score for found in result], "report": result[0].report.as_dict()}
+    if isinstance(result, Estimate):
+        return {**vars(result), "report": result.report.as_dict()}
+    if isinstance(result, Table):
+        return {
+            "value": result.table,
+            "axes": {name: list(axis) for name, axis in result.axes.items()},
+            "report": result.report.as_dict(),
+        }
+    if isinstance(result, ByVariable):
+        more = {"score": result.score} if isinstance(result, Assignment) else {}
+        return {
+            "value": result,
+            **more,
+            "labels": {name: result.labels(name) for name in result},
+            "report": result.report.as_dict(),
+        }
+    return {"value": result.as_dict(), "report": result.report.as_dict()}
+
+
+def _write(path: str, result: Any) -> None:
+    from fgc.runtime import data
+    from fgc.runtime.formats import uai
+
+    ending = files.suffix(path)
+    arrays = {"table": result.table} if isinstance(result, Table) else {} if ending == ".pr" else dict(result)
+    if ending == ".pr":
+        uai.write_log_z(path, result.value)
+    elif ending == ".mar":
+        uai.write_marginals(path, [row for array in arrays.values() for row in array.reshape(-1, array.shape[-1])])
+    elif ending == ".map":
+        places = {name: {label: at for at, label in enumerate(result.labels(name))} for name in arrays}
+        uai.write_map(
+            path, np.array([places[name][label] for name in arrays for label in np.ravel(arrays[name]).tolist()])
+        )
+    elif ending == ".npz":
+        with files.replacing(path) as file:
+            np.savez(
+                file,
+                **{name: np.asarray(a, str if np.asarray(a).dtype == object else None) for name, a in arrays.items()},
+            )
+    elif ending in (".csv", ".tsv"):
+        data.write_rows(path, *result.rows())
+    elif len(arrays) == 1:
+        data.write_array(path, np.asarray(*arrays.values()))
+    else:
+        raise OptionError(
+            f"a {ending} file holds one array, and the result has {len(arrays)}", hint="save it as .npz or .json"
+        )

@@ -1,0 +1,123 @@
+"""Carrying out commands, those of a file and those of the command line."""
+
+from __future__ import annotations
+
+import argparse
+import glob
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from fgc.base import files
+from fgc.base.errors import DataError, ModelError, OptionError
+from fgc.cli import flags
+from fgc.compiler.program import Command
+from fgc.loading import load
+from fgc.runtime import options as query_options
+from fgc.runtime.learning import options as fit_options
+
+if TYPE_CHECKING:
+    from fgc.posterior import Posterior
+
+_METHODS = {"logz": "log_z", "maxmarginals": "max_marginals", "factor": "factor_marginals"}
+_SHARED = ("seed", "threads", "memory", "device", "client")  # other options that both take are the queries' alone
+PREPARING = ("load", "observe", "learn")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`result` is a query's result, an evaluation or, for `learn`, the fitted model."""
+
+    command: Command
+    result: Any
+
+
+class Script:
+    """A model, with the example that its queries run on. Flags have the last word over the file."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        given, self.encoding = flags.options(arguments.options), arguments.encoding
+        learning = arguments.action == "learn"
+        self.query_flags = {} if learning else {n: v for n, v in given.items() if n in query_options.READERS}
+        self.fit_flags = {
+            n: v for n, v in given.items() if n not in self.query_flags or (n in _SHARED and n in fit_options.READERS)
+        }
+        query_options.checked(self.query_flags, query_options.READERS)
+        query_options.checked(self.fit_flags, fit_options.READERS)
+        self.data = flags.sources(getattr(arguments, "data", []))
+        self.observations = [flags.observation(flag) for flag in getattr(arguments, "observe", [])]
+        self.model = load(arguments.model, flags.constants(arguments.set), encoding=self.encoding)
+        # A saved model has had its commands carried out.
+        self.commands = () if files.suffix(arguments.model) == ".fgm" else self.model._program.commands
+        self._folder = os.path.dirname(arguments.model)
+        self._example: list[Any] = []
+
+    def posterior(self) -> Posterior:
+        return self.model.given(*self._example, *self.data, *self.observations, encoding=self.encoding)
+
+    def carry_out(self, command: Command) -> Outcome | None:
+        with self._blamed(command):
+            match command.verb:
+                case "load":
+                    replaced = {name for source in self.data if isinstance(source, dict) for name in source}
+                    self._example = self._sources(command, replaced)
+                    return None
+                case "observe":
+                    self._example.append(command.named)
+                    return None
+                case "learn":
+                    return self.learn(command, self._sources(command))
+                case "evaluate":
+                    return self.evaluate(command, self._sources(command))
+            query = getattr(self.posterior(), _METHODS.get(command.verb, command.verb))
+            return Outcome(command, query(*command.arguments, **{**command.options, **self.query_flags}))
+
+    def prepare(self, verbs: tuple[str, ...] = PREPARING) -> None:
+        for command in self.commands:
+            if command.verb in verbs:
+                self.carry_out(command)
+
+    def learn(self, command: Command, sources: list[Any]) -> Outcome:
+        options = {"encoding": self.encoding, **command.options}
+        options |= {
+            name: os.path.join(self._folder, options[name])
+            for name in fit_options.PATHS
+            if isinstance(options.get(name), str)
+        }
+        self.model = self.model.fit(sources, **options | self.fit_flags)
+        return Outcome(command, self.model)
+
+    def evaluate(self, command: Command, sources: list[Any]) -> Outcome:
+        options = {"encoding": self.encoding, **command.options, **self.query_flags}
+        targets = options.pop("targets", [])
+        return Outcome(
+            command, self.model.evaluate(sources, *([targets] if isinstance(targets, str) else targets), **options)
+        )
+
+    def _sources(self, command: Command, without: frozenset[str] | set[str] = frozenset()) -> list[Any]:
+        def beside(path: str) -> str:
+            plain = os.path.join(self._folder, path)
+            return (
+                os.path.join(glob.escape(self._folder), path)
+                if glob.has_magic(path) and not os.path.exists(plain)
+                else plain
+            )
+
+        named = {name: beside(path) for name, path in command.named.items() if name not in without}
+        return [*map(beside, command.arguments), *[named] * bool(named)]
+
+    @contextmanager
+    def _blamed(self, command: Command) -> Iterator[None]:
+        """An error that names no place gets the file's line, and is then no fault of the command line's."""
+        try:
+            yield
+        except OptionError as error:
+            if command.span is None or self.query_flags or self.fit_flags:
+                raise
+            raise ModelError(error.message, command.span, error.hint) from None
+        except DataError as error:
+            if error.span is None and error.file is None and not (self.data or self.observations):
+                error.span = command.span
+            raise
