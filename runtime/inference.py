@@ -181,7 +181,7 @@ def sample(problem: Problem, count: int, options: Options) -> Draws:
     easy, hard = _split(problem, chosen, job)
     known = _drawn(easy, count, job) if easy else None
     if chosen.method == "meanfield":
-        states, report = fixed_points.sample(hard, count, job)
+        states, (_, report) = fixed_points.sample(hard, count, job)
     else:
         sampler, report = pilots.run(hard, chosen.methods, job, keep=max(count, 1))
         states = sampler.draws()[:count]

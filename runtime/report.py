@@ -26,11 +26,14 @@ class Report:
     proved: bool | None = None  # whether a MAP assignment is known to be the best
     gap: float | None = None  # how far its score is below an upper bound
     seed: int | None = None
+    device: str | None = None  # unless it is the CPU
     timed_out: bool = False  # whether the clock cut the planned work short, so that the seed may not repeat it
     doubt: str | None = None  # why it has not converged
 
     def __str__(self) -> str:
         parts = [self.method if self.exact and self.method == "exact" else f"{self.method} ({self._kind})"]
+        if self.device:
+            parts.append(f"on {self.device}")
         if self.width is not None:
             parts.append(f"width {self.width}")
         counts = {"iteration": self.iterations, "chain": self.chains, "sweep": self.sweeps}

@@ -16,30 +16,38 @@ from fgc.runtime.sampling.sampler import seconds_per_sweep
 from fgc.runtime.variational import belief_propagation, dual, mean_field
 
 _SWEEPS = 600  # with burn-in: enough for chains that mix well to show it
-_ANNEALING_SWEEPS = 100
+_ANNEALING_SWEEPS = 500
 _ITERATIONS = 30
 _SLOT_SECONDS = 1e-5  # to order, partition and tighten the smallest mini-buckets, several times over
 _ENTRY_SECONDS = 1e-7
 _PARTICLES = 8000  # in all populations together
-_PARTICLE_SECONDS = 3e-8  # for each variable and each slot
+_PARTICLE_SECONDS = 4e-9  # for each variable and each slot
 
 
 def least_seconds(problem: Problem, methods: tuple[str, ...], job: Job) -> dict[str, float]:
     """For those of the methods that the planner picks unasked; inf where one does not apply."""
     graph = problem.graph
-    sweep = seconds_per_sweep(graph)
-    chains = math.ceil((job.options.chains or CHAINS) / LANES) * _SWEEPS * sweep
+    if problem.circuit is None:
+        sweep = seconds_per_sweep(graph)
+        chains = math.ceil((job.options.chains or CHAINS) / LANES) * _SWEEPS * sweep
+    else:
+        from fgc.runtime.circuits import facade, metropolis
+
+        sweep = (job.options.chains or metropolis.CHAINS) * facade.seconds_per_sweep(problem, job.options.memory)
+        chains = _SWEEPS * sweep
     costs = {"gibbs": chains, "ais": 2 * chains, "anneal": _ANNEALING_SWEEPS * sweep, "icm": 10 * sweep}
     costs["meanfield"] = _ITERATIONS * mean_field.seconds_per_iteration(graph)
     try:
         expanded = plain(problem, job)
     except LimitError:
-        costs |= dict.fromkeys(["bp", "minibucket", "importance"], math.inf)
+        costs |= dict.fromkeys(["meanfield", "bp", "minibucket", "importance"], math.inf)
     else:
         size = expanded.graph.variables + len(expanded.graph.var)
         buckets = _SLOT_SECONDS * size + _ENTRY_SECONDS * float(tables.sizes(expanded.graph).sum())
         costs["bp"] = _ITERATIONS * belief_propagation.seconds_per_iteration(expanded.graph, expanded.theta)
-        costs |= {"minibucket": buckets, "importance": buckets + _PARTICLES * _PARTICLE_SECONDS * size / 8}
+        costs |= {"minibucket": buckets, "importance": buckets + _PARTICLES * _PARTICLE_SECONDS * size}
+    if problem.circuit is not None and costs["bp"] < math.inf:
+        costs["meanfield"] = math.inf if len(problem.circuit.required) else costs["bp"]
     if "graphcut" in methods:
         applies = problem.circuit is None and cuts.Cuts(graph).obstacle(problem.theta) is None
         costs["graphcut"] = cuts.seconds(graph) if applies else math.inf

@@ -30,6 +30,7 @@ _OF_MATCHINGS = ("marginals", "logz", "map", "sample")
 class Survey:
     """`problem` is what the engine reads: its first variables, and the first entries of its theta, are the model's."""
 
+    job: Job
     problem: Problem
     seconds: float  # inf if it is out of reach
     refusal: LimitError | None = None
@@ -49,7 +50,8 @@ class Survey:
         if self.refusal:
             raise self.refusal
         assert self.analysis is not None
-        return Exact(self.analysis)
+        engine: Exact = self.job.engine("exact", Exact)(self.analysis)
+        return engine
 
 
 def plain(problem: Problem, job: Job) -> Problem:
@@ -77,17 +79,17 @@ def survey(problem: Problem, query: str, job: Job, pose: Posing | None = None, l
 
         matching = facade.matching(problem)
         if matching and (query == "map" or matching.bytes <= memory):
-            return Survey(problem, 0.0 if query == "map" else passes * matching.seconds, matching=matching)
+            return Survey(job, problem, 0.0 if query == "map" else passes * matching.seconds, matching=matching)
     try:
         posed = pose(plain(problem, job)) if pose else plain(problem, job)
     except LimitError as refusal:
-        return Survey(problem, math.inf, refusal)
+        return Survey(job, problem, math.inf, refusal)
     seconds = math.inf if job.options.method == "exact" else job.left / passes
     marked = None if last is None else np.isin(np.arange(posed.graph.variables), last)
     analysis = analyse(posed.graph, posed.theta, seconds=seconds, memory=memory, last=marked)
     if not analysis.fits:
-        return Survey(posed, math.inf, analysis.refusal(), analysis)
-    return Survey(posed, passes * analysis.seconds, None, analysis)
+        return Survey(job, posed, math.inf, analysis.refusal(), analysis)
+    return Survey(job, posed, passes * analysis.seconds, None, analysis)
 
 
 def possible(values: Array) -> Array:

@@ -19,9 +19,10 @@ from fgc.runtime.report import Report
 from fgc.runtime.sampling.product import independent
 
 _ITERATIONS = 1000
-_TOLERANCE = 1e-5  # on a probability
+_TOLERANCE = 1e-4  # on a probability
 _TIGHTENINGS = 8  # iterations that mini-buckets are sized for
 _BOUND_TOLERANCE = 1e-2  # nats
+_DRAWN_STATES = 2**22
 _ORDERING_SHARE = 0.3
 
 
@@ -37,15 +38,17 @@ def solve(problem: Problem, method: str, job: Job, *, maximum: bool = False) -> 
     return (propagation if method == "bp" else minibuckets)(plain(problem, job), job, maximum=maximum)
 
 
-def mean_field(problem: Problem, job: Job, states: Array | None = None) -> Solved:
+def mean_field(problem: Problem, job: Job, states: Array | None = None, *, trees: bool = False) -> Solved:
     graph, memory = problem.graph, job.options.memory
     engine: Any
     if problem.circuit is not None:
         from fgc.runtime.circuits.mean_field import GlobalMeanField
 
+        if job.options.blocks == "trees":
+            raise OptionError("structured mean field cannot take a global factor", hint='leave `blocks` at "auto"')
         engine = GlobalMeanField(problem, memory)
         seconds = engine.seconds
-    elif job.options.blocks == "trees":
+    elif trees or job.options.blocks == "trees":
         from fgc.runtime.variational import structured
 
         engine = structured.StructuredMeanField(graph, problem.theta, memory)
@@ -53,14 +56,15 @@ def mean_field(problem: Problem, job: Job, states: Array | None = None) -> Solve
     else:
         from fgc.runtime.variational import mean_field
 
-        engine, seconds = mean_field.MeanField(graph, memory), mean_field.seconds_per_iteration(graph)
+        engine = job.engine("meanfield", mean_field.MeanField)(graph, memory)
+        seconds = mean_field.seconds_per_iteration(graph)
     return iterate("meanfield", engine, problem.theta, seconds, job, states)
 
 
 def propagation(problem: Problem, job: Job, *, maximum: bool = False) -> Solved:
     from fgc.runtime.variational.belief_propagation import BeliefPropagation, seconds_per_iteration
 
-    engine = BeliefPropagation(problem.graph, maximum, memory=job.options.memory)
+    engine = job.engine("bp", BeliefPropagation)(problem.graph, maximum, memory=job.options.memory)
     return iterate("bp", engine, problem.theta, seconds_per_iteration(problem.graph, problem.theta), job)
 
 
@@ -86,6 +90,7 @@ def minibuckets(problem: Problem, job: Job, *, maximum: bool = False) -> Solved:
     order = _order(graph, job)
     parts = minibuckets.within(graph, order, max(job.left, 1e-3) / _TIGHTENINGS, options.memory / 2)
     engine = minibuckets.MiniBuckets(parts, maximum=maximum, memory=options.memory)
+    job.spend(minibuckets.seconds_to_build(parts))
     iterations = options.iterations or min(max(int(job.left / engine.seconds), 1), 4 * _TIGHTENINGS)
     progress = engine.run(problem.theta, iterations, _BOUND_TOLERANCE if options.tol is None else options.tol, job.team)
     job.spend(progress.iterations * engine.seconds)
@@ -99,7 +104,7 @@ def _order(graph: Graph, job: Job) -> Array:
 
     effort = Effort(_ORDERING_SHARE, job.left)
     found = best_order(Scopes(graph.card, graph.start, graph.var), components(graph), None, effort)
-    job.spend(found.seconds + _ORDERING_SHARE / 2 * job.left)
+    job.spend(found.seconds + _ORDERING_SHARE / 4 * job.left)
     by_degree = np.argsort(np.bincount(graph.var, minlength=graph.variables), kind="stable")
     return np.concatenate([found.variables, by_degree[~np.isin(by_degree, found.variables)]])
 
@@ -118,6 +123,10 @@ def average(problem: Problem, statistic: Statistic, method: str, job: Job) -> tu
         if problem.circuit is not None or problem.theta.min(initial=0) == -np.inf:
             log_z(solved)
         return solved.engine.marginals()[: problem.graph.card.sum()], solved
+    if method == "meanfield" and (problem.circuit is not None or statistic.has_counters):
+        # A counter is a function of other variables, so a product of distributions over both would be stuck.
+        states, solved = sample(problem, 1 + _DRAWN_STATES // (problem.graph.variables + 1), job)
+        return statistic.mean(states), solved
     model = plain(problem, job)
     posed = statistic.pose(model)
     if method != "bp":
@@ -138,6 +147,9 @@ def average(problem: Problem, statistic: Statistic, method: str, job: Job) -> tu
 
 def entropy(problem: Problem, method: str, job: Job) -> tuple[float, Solved]:
     """That of the method's beliefs: its log Z less their expected score."""
+    if method == "meanfield" and problem.circuit is not None:
+        p, solved = average(problem, Marginals(problem.graph), method, job)
+        return float(-p[p > 0] @ np.log(p[p > 0])), solved
     problem = plain(problem, job)
     solved = solve(problem, method, job)
     mu = _beliefs(solved, problem.graph, len(problem.theta))
@@ -145,13 +157,11 @@ def entropy(problem: Problem, method: str, job: Job) -> tuple[float, Solved]:
     return float(log_z(solved).sum() - mu[reached] @ problem.theta[reached]), solved
 
 
-def sample(problem: Problem, count: int, job: Job) -> tuple[Array, Report]:
+def sample(problem: Problem, count: int, job: Job) -> tuple[Array, Solved]:
     """Draws from mean field's product, in which every assignment with mass is allowed."""
-    if problem.circuit is not None:
-        raise OptionError("mean field cannot give samples of a model with a global factor", hint="use a sampler")
     marginals, solved = average(problem, Marginals(problem.graph), "meanfield", job)
     states = independent(problem.graph.card, marginals, count, np.random.default_rng(job.options.seed))
-    return states, replace(solved.report, seed=job.options.seed)
+    return states, Solved(solved.engine, replace(solved.report, seed=job.options.seed))
 
 
 def _beliefs(solved: Solved, graph: Graph, size: int) -> Array:

@@ -20,11 +20,12 @@ from numba.core import event
 from fgc.base.errors import ConvergenceWarning, ImpossibleError, LimitError
 from fgc.base.team import Team
 from fgc.compiler.problem import Problem
+from fgc.runtime import cuda
 from fgc.runtime.options import Options
 from fgc.runtime.report import Report
 
-BACKSTOP = 1.5  # times `time`, after the grace
-_GRACE = 1.0  # seconds
+BACKSTOP = 2.5  # times `time`, after the grace
+_GRACE = 3.0  # seconds
 
 _compiling = event.TimingListener()
 event.register("numba:compiler_lock", _compiling)
@@ -52,6 +53,10 @@ class Job:
         counted = options.sweeps or options.iterations or options.method == "exact"
         self.team: Team = _Team(options.threads, math.inf if counted else _GRACE + BACKSTOP * options.time)
 
+    def engine(self, method: str, on_cpu: Any) -> Any:
+        """The class of a method's engine on the job's device."""
+        return on_cpu if self.options.device == "cpu" else cuda.engine(method)
+
     def spend(self, seconds: float) -> None:
         self.left = max(self.left - seconds, 0.0)
 
@@ -73,7 +78,8 @@ class Job:
     def finish(self, report: Report) -> Report:
         """Completes the report, and warns if the answer is in doubt."""
         cut_short = self.team.struck and not report.exact
-        report = replace(report, seconds=time.perf_counter() - self._began, timed_out=cut_short)
+        device = None if self.options.device == "cpu" else self.options.device
+        report = replace(report, seconds=time.perf_counter() - self._began, timed_out=cut_short, device=device)
         if not report.converged:
             warnings.warn(f"{report.method} did not converge: {report.doubt}", ConvergenceWarning, _caller_level())
         return report

@@ -25,24 +25,27 @@ from fgc.runtime.report import Report
 from fgc.runtime.sampling.importance import Guide
 
 _BOUND_SHARE = 0.05  # of the time left, for each of the beam and mean field
-_PILOT_SHARE = 0.25
-_PROMISING = 0.1  # the standard error with which a pilot needs no rival
+_UPPER_SHARE = 0.25
+_TREE_ITERATIONS = 5
+_STRONG = 0.9
+_PILOT_SHARE = 0.15
+_PROMISING = 0.05  # the standard error with which a pilot needs no rival
 _ESS_PER_SECOND = 10_000  # of `time`
 _DOUBTFUL = 0.25  # nats of standard error
 
 
 def estimate(problem: Problem, plan: Plan, job: Job) -> Estimate:
     """Of all the problem's examples together."""
-    if plan.method in VARIATIONAL:
-        lower = _mean_field(problem, job) if plan.method == "bp" and job.options.method == "auto" else -math.inf
+    if plan.method in ("meanfield", "minibucket"):
         solved = fixed_points.solve(problem, plan.method, job)
         value = float(fixed_points.log_z(solved).sum())
-        lower = value if plan.method == "meanfield" or solved.report.exact else lower
+        lower = value if plan.method == "meanfield" or solved.report.exact else -math.inf
         upper = value if plan.method == "minibucket" else math.inf
         return _between(Estimate(value, None, None, None, solved.report), lower, upper)
     if plan.method not in ("importance", "rejection"):
-        lower = _mean_field(problem, job)
-        return _between(_annealed(problem, job), lower, math.inf)
+        lower = _mean_field(problem, job) if "meanfield" in plan.methods else -math.inf
+        upper = _minibuckets(problem, job) if "minibucket" in plan.methods else math.inf
+        return _between((_bethe if plan.method == "bp" else _annealed)(problem, job), lower, upper)
     populations = Populations(problem, plan.method, job)
     lower, upper, states = _beam(populations, job)
     if lower == upper:
@@ -99,23 +102,52 @@ def _beam(populations: Populations, job: Job) -> tuple[float, float, Array | Non
 
 
 def _mean_field(problem: Problem, job: Job, states: Array | None = None) -> float:
+    """The lower bound from that assignment, if one is given, and then from trees, if they are worth it."""
+    lower = -math.inf
     with job.share(_BOUND_SHARE), suppress(LimitError, OptionError):
-        start = None if states is None else states[: problem.graph.variables]
-        return float(fixed_points.mean_field(problem, job, start).engine.log_z().sum())
-    return -math.inf
+        engine = fixed_points.mean_field(
+            problem, job, None if states is None else states[: problem.graph.variables]
+        ).engine
+        lower = float(engine.log_z().sum())
+        if problem.circuit is None and job.options.blocks == "auto" and _has_strong_trees(problem, job):
+            structured = fixed_points.mean_field(problem, job, engine.decode(), trees=True).engine
+            lower = max(lower, float(structured.log_z().sum()))
+    return lower
+
+
+def _has_strong_trees(problem: Problem, job: Job) -> bool:
+    """Whether as few factors as a forest has hold nearly all the coupling, and some iterations over it fit."""
+    from fgc.compiler.analysis.forests import strengths
+    from fgc.runtime.variational.structured import seconds_per_iteration
+
+    if _TREE_ITERATIONS * seconds_per_iteration(problem.graph) > job.left:
+        return False
+    squares = np.sort(strengths(problem.graph, problem.theta) ** 2)[::-1]
+    return bool(squares[: problem.graph.variables].sum() > _STRONG * squares.sum())
+
+
+def _minibuckets(problem: Problem, job: Job) -> float:
+    with job.share(_UPPER_SHARE), suppress(LimitError):
+        return float(fixed_points.log_z(fixed_points.solve(problem, "minibucket", job)).sum())
+    return math.inf
+
+
+def _bethe(problem: Problem, job: Job) -> Estimate:
+    solved = fixed_points.solve(problem, "bp", job)
+    return Estimate(float(fixed_points.log_z(solved).sum()), None, None, None, solved.report)
 
 
 def _sampled(populations: Populations, problem: Problem, may_anneal: bool, job: Job) -> Estimate:
-    """Annealing has a turn if the populations' pilot is poor, and the smaller standard error wins."""
-    rival, enough = None, _ESS_PER_SECOND * job.options.time
+    """Annealing has a turn if the populations' pilot is poor. The rest of the time is theirs unless it did better."""
+    enough = _ESS_PER_SECOND * job.options.time
     populations.advance(_PILOT_SHARE * job.left, enough)
     if may_anneal and not populations.log_z()[1] < _PROMISING:
-        with job.share(0.6), suppress(LimitError):
+        with job.share(0.5), suppress(LimitError):
             rival = _annealed(problem, job)
+            if rival.report.converged and rival.stderr is not None and rival.stderr < populations.log_z()[1] / 2:
+                return replace(rival, report=replace(rival.report, reason="; but ais had the smaller error"))
     populations.advance(job.left, enough)
     value, stderr = populations.log_z()
-    if rival and rival.stderr is not None and (rival.report.converged, -rival.stderr) > (stderr < _DOUBTFUL, -stderr):
-        return replace(rival, report=replace(rival.report, reason="; but ais had the smaller error"))
     doubt = None if stderr < _DOUBTFUL else f"the standard error of log Z is {stderr:.2g}"
     report = replace(populations.report(), converged=doubt is None, doubt=doubt)
     return Estimate(value, None, None, stderr, report)

@@ -22,7 +22,8 @@ from fgc.runtime.report import Report
 Sampler = Chains | Populations
 
 _PILOT_SHARE = 0.1  # of the time
-_AMPLE = 1000  # the effective sample size with which a pilot needs no rival
+_CHECK_SHARE = 0.2  # that populations are sized for, when they only check on chains that have converged
+_AMPLE = 1000  # the effective sample size at which a pilot ends
 _ESS_PER_SECOND = 10_000  # of `time`: a run that has this many stops early
 _DRAWING_SHARE = 0.5
 _QUARREL = 0.1  # in mean Hellinger distance
@@ -33,23 +34,22 @@ def run(
 ) -> tuple[Sampler, Report]:
     """The sampler is left ready to give its average, or its `keep` draws."""
     pilot, enough = _PILOT_SHARE * job.left, _AMPLE if keep else _ESS_PER_SECOND * job.options.time
-    if job.options.method == "auto" and "gibbs" in methods and not job.options.sweeps:
-        methods = (*methods, "tempering")
     tried: dict[str, Sampler] = {}
     for method in methods:
-        if _settled(tried, method):
+        converged = [sampler for sampler in tried.values() if sampler.report().converged]
+        if converged and (method == "tempering" or any(isinstance(sampler, Populations) for sampler in converged)):
             break
+        kind = Chains if method in ("gibbs", "tempering") else Populations
         try:
-            sampler = (Chains if method in ("gibbs", "tempering") else Populations)(
-                problem, method, job, statistic, keep
-            )
+            with job.share(_CHECK_SHARE if converged else 1):
+                sampler = kind(problem, method, job, statistic, keep)
+                if len(methods) > 1:
+                    sampler.advance(min(pilot, job.left / 4), _AMPLE)
         except LimitError:
             if not tried and method == methods[-1]:
                 raise
-            continue
-        if len(methods) > 1:
-            sampler.advance(pilot, _AMPLE)
-        tried[method] = sampler
+        else:
+            tried[method] = sampler
     method = max(tried, key=lambda name: _merit(tried[name])) if len(tried) > 1 else next(iter(tried))
     best = tried.pop(method)
     best.advance(job.left * (_DRAWING_SHARE if keep else 1), max(enough, keep * isinstance(best, Populations)))
@@ -59,18 +59,10 @@ def run(
     return best, replace(report, reason="" if method == methods[0] else f"; but {method} did better in pilot runs")
 
 
-def _settled(tried: dict[str, Sampler], rival: str) -> bool:
-    """Chains that converge from scattered starts may still all have missed a narrow mode, which populations find."""
-    reports = [sampler.report() for sampler in tried.values()]
-    if rival == "tempering":
-        return any(report.converged for report in reports)
-    return any(r.converged and r.method != "gibbs" and (r.ess or 0) >= _AMPLE for r in reports)
-
-
-def _merit(sampler: Sampler) -> tuple[bool, bool, float]:
+def _merit(sampler: Sampler) -> tuple[bool, bool, bool, float]:
     report = sampler.report()
     stuck = report.rhat is not None and report.rhat > 1.2
-    return sampler.found, not stuck, (report.ess or 0) / sampler.seconds
+    return sampler.found, report.converged, not stuck, (report.ess or 0) / sampler.seconds
 
 
 def _compared(best: Sampler, others: list[Sampler], problem: Problem) -> Report:

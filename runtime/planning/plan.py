@@ -11,6 +11,7 @@ from fgc.base.arrays import Array
 from fgc.base.errors import LimitError, OptionError, listing
 from fgc.compiler.analysis.components import components
 from fgc.compiler.problem import Problem
+from fgc.runtime import cuda
 from fgc.runtime.planning import exactly
 from fgc.runtime.planning.exactly import Posing, Survey
 from fgc.runtime.planning.job import Job
@@ -68,7 +69,10 @@ class Plan:
         lines.append(f"least cost of {_QUERIES[self.query][0]}, against time = {self.time:g} s:")
         for method, seconds in self.costs.items():
             lines.append(f"  {'*' if method == self.method else ' '} {method:<11}{duration(seconds)}")
-        return "\n".join([*lines, f"method: {self.method}, since {self.reason}"])
+        lines.append(f"method: {self.method}, since {self.reason}")
+        if self.methods[1:]:
+            lines.append(f"also run, where it may do better or add a bound: {', '.join(self.methods[1:])}")
+        return "\n".join(lines)
 
 
 def duration(seconds: float) -> str:
@@ -77,7 +81,7 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e3:.2g} ms" if seconds < 0.09 else f"{seconds:.2g} s" if seconds < 90 else f"{seconds:,.0f} s"
 
 
-def check(query: str, method: str) -> None:
+def _check(query: str, method: str) -> None:
     if query not in _QUERIES:
         raise OptionError(f"unknown query `{query}`", hint=f"the queries are {listing(_QUERIES, len(_QUERIES))}")
     noun, methods = _QUERIES[query]
@@ -91,30 +95,42 @@ def choose(
 ) -> Plan:
     """It costs only the methods that bear on the choice, unless the plan is to be shown in `full`."""
     asked, graph = job.options.method, problem.graph
-    check(query, asked)
+    _check(query, asked)
+    allowed = _QUERIES[query][1]
+    if job.options.device == "cuda":
+        allowed = cuda.methods(query, job.options)
+        if problem.circuit is not None:
+            raise cuda.no_form("a global factor")
     survey = exactly.survey(problem, query, job, pose, last) if full or asked in ("auto", "exact") else None
     costs = {"exact": survey.seconds} if survey else {}
+    if survey and job.options.device == "cuda" and not ("exact" in allowed and cuda.solves(survey.analysis)):
+        costs["exact"] = math.inf
     if full or (asked == "auto" and costs["exact"] > job.left):
         from fgc.runtime.planning.costs import least_seconds
 
-        costs |= least_seconds(problem, _QUERIES[query][1], job)
+        costs |= least_seconds(problem, allowed, job)
     easy = None
     if asked != "auto" or survey is None:
         methods, reason = [asked], "it was asked for"
-    elif survey.seconds <= job.left:
+    elif costs["exact"] <= job.left:
         methods, reason = ["exact"], f"it needs about {duration(survey.seconds)}"
-    elif survey.seconds <= min(costs.get("meanfield", 0), costs.get("bp", 0)) * 4 < math.inf:
-        methods, reason = ["exact"], f"it needs about {duration(survey.seconds)}, and no other method is much faster"
+    elif costs["exact"] <= costs.get("bp", 0) < math.inf:
+        methods, reason = ["exact"], f"it needs about {duration(survey.seconds)}, and iterating would take longer"
     elif query in ("top", "max_marginals"):
         message = f"only exact inference gives {_QUERIES[query][0]}, and it needs about {duration(survey.seconds)}"
         raise survey.refusal or LimitError(message, hint='raise the `time` option, or set `method` to "exact"')
+    elif job.options.device == "cuda":
+        methods = [next(method for method in allowed if method != "exact")]
+        reason = "on a GPU exact inference takes only chains, and this is the most accurate of the others"
     else:
-        methods, reason = _approximate(problem, query, costs, job)
+        methods, reason = _decoders(costs, job) if query == "map" else _estimators(problem, query, costs, job)
         job.spend(_SEARCH_SHARE * job.left)
         cost = "is out of reach" if survey.seconds == math.inf else f"would take {duration(survey.seconds)}"
         reason = f"exact inference {cost}, and {reason}"
         if query in _BY_COMPONENT and problem.circuit is None and (easy := _easy(survey, job)) is not None:
             reason += f"; {np.count_nonzero(easy & (graph.card > 1)):,} variables in small components are exact"
+    if query == "logz" and methods[0] in ("ais", "gibbs", "tempering"):
+        methods.append("meanfield")
     free = int(np.count_nonzero(graph.card > 1))
     return Plan(query, tuple(methods), reason, free, graph.factors, job.options.time, costs, survey, easy)
 
@@ -130,32 +146,35 @@ def _easy(survey: Survey, job: Job) -> Array | None:
     return easy if (survey.problem.graph.card[easy] > 1).any() and not easy.all() else None
 
 
-def _approximate(problem: Problem, query: str, costs: dict[str, float], job: Job) -> tuple[list[str], str]:
+def _estimators(problem: Problem, query: str, costs: dict[str, float], job: Job) -> tuple[list[str], str]:
     from fgc.runtime.variational.factors import constrained
 
+    options, normalising = job.options, query in ("logz", "entropy")
     fit = {method for method, seconds in costs.items() if seconds <= job.left}
     zeros = problem.circuit is None and constrained(problem.graph, problem.theta)
-    if query == "map":
-        return _decoders(fit, costs)
-    chains = "ais" if query in ("logz", "entropy") else "gibbs"
-    guided = "importance" in fit and not (job.options.sweeps or job.options.chains or job.options.blocks != "auto")
-    if guided and (zeros or chains == "ais" or chains not in fit):
+    chains = ["ais"] if normalising else ["gibbs"] if options.sweeps else ["gibbs", "tempering"]
+    bounds = ["minibucket"] if query == "logz" and "minibucket" in fit else []
+    guided = "importance" in fit and not (options.sweeps or options.chains or options.blocks != "auto")
+    if guided and (zeros or normalising or chains[0] not in fit):
         why = "zeros can trap a chain" if zeros else "mini-buckets fit to guide a sampler"
-        return ["importance", *[chains] * (chains in fit)], why
-    fixed_point = "bp" if "bp" in fit or (zeros and costs.get("bp", math.inf) < math.inf) else "meanfield"
-    if chains in fit or job.options.sweeps or query in ("sample", "joint", "marginal_map"):
-        why = "enough sweeps fit" if chains in fit else "this query needs draws"
-        return [chains, *["importance"] * guided], why
-    why = "belief propagation does" if fixed_point == "bp" else "mean field is the cheapest"
-    return [fixed_point], f"too few sweeps of a sampler fit, but {why}"
+        return ["importance", *(chains if chains[0] in fit else [])], why
+    fixed_points = [method for method in ("bp", "meanfield") if costs[method] < math.inf]
+    if chains[0] in fit or options.sweeps or query not in ("marginals", "logz", "entropy") or not fixed_points:
+        why = "enough sweeps fit" if chains[0] in fit else "only a sampler can give this"
+        return [chains[0], *["importance"] * guided, *chains[1:], *bounds], why
+    if fixed_points[0] == "bp" and ("bp" in fit or zeros or len(fixed_points) == 1):
+        bounds += ["meanfield"] if query == "logz" else []
+        return ["bp", *bounds], "too few sweeps of a sampler fit"
+    return ["meanfield"], "too few sweeps of a sampler fit, and too few iterations of belief propagation"
 
 
-def _decoders(fit: set[str], costs: dict[str, float]) -> tuple[list[str], str]:
+def _decoders(costs: dict[str, float], job: Job) -> tuple[list[str], str]:
     reasons = {
         "graphcut": "the pair factors suit graph cuts",
         "trws": "the factors are over pairs, for which TRW-S gives a state and a bound",
         "minibucket": "mini-buckets fit to guide and bound a search",
         "anneal": "enough sweeps fit",
     }
-    methods = [method for method in reasons if method in fit or (method == "graphcut" and costs[method] < math.inf)]
+    methods = [method for method in reasons if costs[method] <= job.left]
+    methods = methods or [method for method in ("graphcut",) if costs[method] < math.inf]
     return (methods, reasons[methods[0]]) if methods else (["icm"], "too few sweeps of annealing fit")

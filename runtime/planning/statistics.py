@@ -17,6 +17,7 @@ _READ_SECONDS = 8e-9
 
 class Statistic(Protocol):
     seconds: float  # to read one draw, beyond counting its states
+    has_counters: bool  # whether `pose` adds variables
 
     def pose(self, plain: Problem) -> Problem:
         """The same distribution, with any tables that `read` needs as more factors."""
@@ -32,7 +33,7 @@ class Marginals:
     """Each variable's probabilities, one variable after another."""
 
     def __init__(self, graph: Graph) -> None:
-        self._graph, self.seconds = graph, 0.0
+        self._graph, self.seconds, self.has_counters = graph, 0.0, False
 
     def pose(self, plain: Problem) -> Problem:
         return plain
@@ -50,7 +51,7 @@ class Joints:
     """The joint tables of several scopes, one after another, each with its last variable changing fastest."""
 
     def __init__(self, graph: Graph, start: Array, var: Array) -> None:
-        self._views, self.start = tables.blank(graph, start, var)
+        (self._views, self.start), self.has_counters = tables.blank(graph, start, var), False
         self.strides, self.seconds = self._views.stride, _READ_SECONDS * (len(var) + 2)
 
     def pose(self, plain: Problem) -> Problem:
@@ -71,7 +72,7 @@ class Mean:
     """The mean of a second score over the same variables, as an array of one number."""
 
     def __init__(self, quantity: Problem, memory: int) -> None:
-        self._quantity, self._memory = quantity, memory
+        self._quantity, self._memory, self.has_counters = quantity, memory, quantity.circuit is not None
         nodes = len(quantity.circuit.gate) if quantity.circuit else 0
         self.seconds = _READ_SECONDS * (quantity.graph.variables + len(quantity.graph.var) + 2 * nodes + 2)
 

@@ -26,7 +26,8 @@ def chains(problem: Problem, job: Job, *, tempered: bool) -> Gibbs | Metropolis:
         return Metropolis(problem, seed, job.team, tempered=tempered, **given)
     from fgc.runtime.sampling.gibbs import Gibbs
 
-    return Gibbs(problem.graph, problem.theta, seed, job.team, tempered=tempered, **given)
+    engine: Gibbs = job.engine("gibbs", Gibbs)(problem.graph, problem.theta, seed, job.team, tempered=tempered, **given)
+    return engine
 
 
 def annealed(problem: Problem, job: Job) -> Annealed:
@@ -68,6 +69,7 @@ def _settings(problem: Problem, job: Job, *names: str) -> dict[str, Any]:
     options = job.options
     given = {name: getattr(options, name) for name in (*names, "memory") if getattr(options, name) is not None}
     if problem.circuit is None:
-        blocked = options.blocks == "trees" or (options.blocks == "auto" and constrained(problem.graph, problem.theta))
+        free = options.blocks == "auto" and options.device == "cpu"
+        blocked = options.blocks == "trees" or (free and constrained(problem.graph, problem.theta))
         given["width"] = _BLOCK_WIDTH if blocked else 0
     return given

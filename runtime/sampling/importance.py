@@ -14,8 +14,11 @@ from fgc.base.team import Team
 from fgc.runtime.sampling import particles
 from fgc.runtime.variational.minibuckets import MiniBuckets
 
-_WORK_SECONDS = 4e-10  # of one unit of the work that `particles.grow` counts
-_FOLLOW_SECONDS = 1.5e-8  # to draw one variable of one assignment
+# For each particle:
+_STEP_SECONDS = 2e-8  # to resample and merge it
+_STATE_SECONDS = 3e-10  # to read one of its states
+_ENTRY_SECONDS = 2.5e-9  # to read one entry of a table
+_FOLLOW_SECONDS = 1e-8  # to draw one of its variables
 
 
 @dataclass(frozen=True)
@@ -46,12 +49,21 @@ class Guide:
         np.maximum.at(self._last, parts.scope, position[variable])
         self._keys = rng.streams(0, count).view(np.int64)
         self._states = int(parts.card.max(initial=1))
+        steps = len(self._route)
+        live = np.arange(1, steps + 1) - np.cumsum(np.bincount(self._last[self._route], minlength=steps))
+        reading = (
+            _STATE_SECONDS * np.diff(parts.start[parts.bucket]) + _ENTRY_SECONDS * np.diff(parts.bucket) * parts.card
+        )
+        self._effort = (
+            _STEP_SECONDS + 3 * _STATE_SECONDS * live + (reading + 2 * _ENTRY_SECONDS * parts.card)[self._route]
+        )
+        self._proposing = float((_FOLLOW_SECONDS + reading).sum()) + _FOLLOW_SECONDS
+        self._drawing = self._proposing - float(reading[self._route].sum())
 
     def room(self, seconds: float, memory: float) -> int:
         """About how many particles one population can have."""
         steps, variables = len(self._route), len(self._keys)
-        step_seconds = _WORK_SECONDS * (150 + 20 * float(self._tree.card[self._route].sum()) / max(steps, 1))
-        by_time = seconds / (step_seconds * steps + _FOLLOW_SECONDS * variables + 1e-7)
+        by_time = seconds / (float(self._effort.sum()) + self._drawing)
         by_memory = memory / (12 * steps + 8 * variables + 16 * self._states + 64)
         return max(int(min(by_time, by_memory, 2**30 / self._states)), 1)
 
@@ -67,13 +79,12 @@ class Guide:
         """Those that are accepted of `room` proposals: independent draws, each kept with chance Z / exp(bound)."""
         people, everything = self._people(room, 0, seed, key), np.arange(len(self._keys))[::-1].copy()
         particles.follow(self._tree, self._buckets.tables, everything, people, room, False, team.stop)
-        seconds = _FOLLOW_SECONDS * room * (len(self._buckets.parts.sizes) + float(self._tree.card.sum()) / 8)
-        return accepted(self._assignments(people, room), room, self.bound, seconds)
+        return accepted(self._assignments(people, room), room, self.bound, room * self._proposing)
 
     def _run(self, people: particles.Population, draws: int, team: Team, *, beam: bool) -> Population:
         tree, tables, best = self._tree, self._buckets.tables, self._buckets.maximum
         weight, dropped, work = particles.grow(
-            tree, tables, self._route, self._last, self._keys, people, beam, best, team.stop
+            tree, tables, self._route, self._last, self._keys, self._effort, people, beam, best, team.stop
         )
         value = self.bound + weight
         upper = min(self.bound + (max(weight, dropped) if best else float(np.logaddexp(weight, dropped))), self.bound)
@@ -81,7 +92,7 @@ class Guide:
         if draws:
             particles.trace(self._route, people, draws, best)
             particles.follow(tree, tables, self._rest, people, draws, best, team.stop)
-        seconds = _WORK_SECONDS * work + _FOLLOW_SECONDS * draws * len(self._keys)
+        seconds = work + draws * self._drawing
         return Population(value, value if dropped == -math.inf else upper, self._assignments(people, draws), seconds)
 
     def _assignments(self, people: particles.Population, draws: int) -> Array:

@@ -27,7 +27,6 @@ from fgc.runtime.variational.bucket_passes import Tree
 
 _FULL = 0.95  # the search for a threshold ends once it fills this share of the room
 _HALVINGS = 40
-_PARTICLE_WORK = 60  # of a step, in the units of reading one state
 
 
 class Population(NamedTuple):
@@ -205,18 +204,19 @@ def grow(
     route: Array,
     last: Array,
     keys: Array,
+    effort: Array,
     people: Population,
     beam: bool,
     best: bool,
     stop: Array,
-) -> tuple[float, float, int]:
+) -> tuple[float, float, float]:
     """Takes the variables of `route`, of which v is last read at step `last[v]`.
 
     Returns the log weight of the one particle that is left; that of all that was dropped, which is 0 if that happened
-    at random; and the work done.
+    at random; and the seconds that it took, if a step takes `effort[step]` for each particle.
     """
     people.weights[0], people.counts[0] = 0.0, 1
-    lives, dropped, work = 0, -np.inf, 0
+    lives, dropped, work = 0, -np.inf, 0.0
     for step, variable in enumerate(route):
         before, card, ancestors = people.counts[step], tree.card[variable], people.ancestors[step]
         _expand(tree, tables, people, variable, before)
@@ -237,9 +237,7 @@ def grow(
         people.counts[step + 1], people.heads[step, 0] = count, -1
         if lives <= had:
             _merge(people, keys, lives, count, best, people.heads[step], people.parts[step])
-        reads = tree.start[tree.bucket[variable + 1]] - tree.start[tree.bucket[variable]]
-        members = tree.bucket[variable + 1] - tree.bucket[variable]
-        work += (count + LANES) * (_PARTICLE_WORK + 2 * lives + reads // 2 + (10 + 6 * members) * card)
+        work += (count + LANES) * effort[step]
     return _extremes(people.weights, people.counts[len(route)])[1], dropped, work
 
 

@@ -29,6 +29,7 @@ from fgc.runtime.variational.schedule import Progress, iterate, reserve
 
 _ENTRY_SECONDS = 1.2e-8  # of one iteration, for each entry of a table
 _VIEW_SECONDS = 1.5e-7
+_BUILD_SECONDS = 1e-6  # for each slot of a scope
 _ENTRY_BYTES = 20  # a table's entry, and its share of the messages, the shifts and their beliefs
 _LARGEST = 2**24  # entries of one table: Ctrl-C waits for it
 _LEAST_WEIGHT = 1e-3
@@ -36,6 +37,11 @@ _LEAST_WEIGHT = 1e-3
 
 def seconds_per_iteration(parts: Partition) -> float:
     return _ENTRY_SECONDS * float(parts.sizes.sum()) + _VIEW_SECONDS * len(parts.home)
+
+
+def seconds_to_build(parts: Partition) -> float:
+    """With the search for the partition."""
+    return 1e-3 + _BUILD_SECONDS * (len(parts.scope) + len(parts.graph.var))
 
 
 def bytes_needed(parts: Partition) -> float:
