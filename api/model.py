@@ -9,16 +9,22 @@ from typing import TYPE_CHECKING, Any
 from fgc import weights as by_label
 from fgc.base.arrays import Array
 from fgc.base.errors import DataError, nearest
+from fgc.base.files import PathLike
 from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.program import Program
 from fgc.compiler.schema import Axis, Label
-from fgc.runtime import options
+from fgc.runtime.learning.options import FitOptions
+from fgc.runtime.learning.record import Training
+from fgc.runtime.options import Options, whole
 from fgc.runtime.parameters import Parameters
 
 if TYPE_CHECKING:
     import networkx as nx
 
+    from fgc.evaluation import Evaluation
     from fgc.posterior import Posterior
+    from fgc.prediction import Examples
+    from fgc.results import Assignment, Marginals
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,11 +34,12 @@ class Model:
     _compiled: Compiled
     _parameters: Parameters = field(default_factory=Parameters)
     _consts: Mapping[str, Any] = field(default_factory=dict)  # as the caller overrode them
+    training: Training | None = None  # of the fit that gave these weights
 
     @staticmethod
     def of(program: Program, consts: Mapping[str, Any] | None = None) -> Model:
         given = consts or {}
-        sizes = {name: options.whole(0)(name, given[name]) for name in given if name in program.schema.sizes}
+        sizes = {name: whole(0)(name, given[name]) for name in given if name in program.schema.sizes}
         overridden = {name: program.constants[name] for name in given if name not in sizes}
         return Model(Compiled(program), Parameters(sizes=sizes), overridden)
 
@@ -44,6 +51,65 @@ class Model:
         from fgc.display import summary
 
         return summary(self._program)
+
+    def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
+        from fgc import storage
+
+        return storage.reduced(self)
+
+    def save(self, path: PathLike) -> None:
+        """As one .fgm file, which `fgc.load` reads. After any failure, a file that was there is still whole."""
+        from fgc import storage
+
+        storage.save(self, path)
+
+    def fit(self, examples: Any, /, **options: Any) -> Model:
+        """With the weights that minimise `mean loss + l2/2 * sum(w**2) + l1 * sum(abs(w))`, from the present ones.
+
+        `examples` is a path, a data frame, a mapping, or a list of those. The manual's page on learning has the options.
+        """
+        from fgc import fitting
+
+        return fitting.fit(self, examples, FitOptions.of(**options))
+
+    def nll(self, examples: Any, /, *targets: str, **options: Any) -> float:
+        """The mean of -log p(the targets' labels | the rest of an example). It is exact unless a `method` is named."""
+        read, settings = self._read(examples, targets, False, {**options, "method": options.get("method") or "exact"})
+        return read.nll(settings)
+
+    def predict(self, examples: Any, /, *targets: str, keep: bool = False, **options: Any) -> list[Assignment]:
+        """Each example's best assignment. The targets, by default all variables, are hidden; with `keep`, nothing is."""
+        read, settings = self._read(examples, targets, keep, options)
+        return read.assignments(read.decode(settings))
+
+    def predict_marginals(self, examples: Any, /, *targets: str, keep: bool = False, **options: Any) -> list[Marginals]:
+        """As `predict`, but with the probability of each label."""
+        read, settings = self._read(examples, targets, keep, options)
+        return read.marginals(settings)
+
+    def predict_top(
+        self, examples: Any, count: int, /, *targets: str, keep: bool = False, **options: Any
+    ) -> list[list[Assignment]]:
+        """As `predict`, but with each example's `count` best assignments; fewer, if fewer are allowed."""
+        read, settings = self._read(examples, targets, keep, options)
+        return read.top(whole(1)("count", count), settings)
+
+    def evaluate(self, examples: Any, /, *targets: str, **options: Any) -> Evaluation:
+        """What `predict` gives, against the targets' labels: accuracy, NLL, precision and recall, and chunk F1."""
+        from fgc.evaluation import evaluate
+
+        read, settings = self._read(examples, targets, False, options)
+        read.require_labels()
+        return evaluate(read, read.decode(settings), settings)
+
+    def _read(
+        self, examples: Any, targets: tuple[str, ...], keep: bool, options: dict[str, Any]
+    ) -> tuple[Examples, Options]:
+        from fgc.prediction import Examples
+
+        encoding = options.pop("encoding", None)
+        settings = Options.of(**options)
+        return Examples(self, examples, targets, encoding, keep=keep), settings
 
     def given(self, /, *sources: Any, encoding: str | None = None, **values: Any) -> Posterior:
         """The distribution given data and evidence: mappings, paths and keywords, of which later ones replace earlier."""
@@ -84,7 +150,7 @@ class Model:
         parameters = self._parameters
         for name, value in {**(values or {}), **more}.items():
             parameters = by_label.changed(self._program, parameters, name, value)
-        return replace(self, _parameters=parameters)
+        return replace(self, _parameters=parameters, training=None)
 
     def code(self) -> str:
         """The emitted numba module."""

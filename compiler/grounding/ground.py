@@ -81,7 +81,7 @@ class Ground:
             self.size += tables.size
             views += [factors] if factors else []
         self.graph = graph_of(self.layout, views)
-        self._copies: dict[str, slice] = {}
+        self.copies: dict[str, slice] = {}  # the places in theta of the weights that the circuit reads
         self.circuit: Circuit | None = None
         if compiled.global_terms:
             circuit = wire(compiled.global_terms, self.inputs, self.layout, self._copy_of)
@@ -122,10 +122,10 @@ class Ground:
         return shape
 
     def _copy_of(self, name: str) -> int:
-        if name not in self._copies:
-            self._copies[name] = slice(self.size, self.size + int(np.prod(self._shape(name))))
-            self.size = self._copies[name].stop + 1  # an empty weight still has an address
-        return self._copies[name].start
+        if name not in self.copies:
+            self.copies[name] = slice(self.size, self.size + int(np.prod(self._shape(name))))
+            self.size = self.copies[name].stop + 1  # an empty weight still has an address
+        return self.copies[name].start
 
     def _network_views(self, network: Network) -> Views:
         """One copy of the network's factors for each example, all reading the same tables."""
@@ -148,7 +148,7 @@ class Ground:
             theta.fill(0.0)
         if self._network:
             theta[self.layout.size :][: len(self._network.log_values)] = self._network.log_values
-        for name, place in self._copies.items():
+        for name, place in self.copies.items():
             theta[place] = weights[name].ravel()
         if not self.compiled.is_model:
             for tables in self.tables:
@@ -178,7 +178,7 @@ class Ground:
 
         largest_first = sorted(terms.values(), key=lambda numbers: -sum(len(self.tables[n].at) for n in numbers))
         team.map(pull_weight, largest_first, self.size * _SECONDS_PER_ENTRY)
-        for name, place in self._copies.items():
+        for name, place in self.copies.items():
             flat[name] += mu[place]
 
     def _run(self, number: int, direction: str, first: int, last: int, table: Array, flat: Weights) -> None:

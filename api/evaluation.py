@@ -1,0 +1,171 @@
+"""`Model.evaluate`: decoded labels against the true ones."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fgc.base.arrays import Array, owners
+from fgc.base.errors import LimitError, listing
+from fgc.compiler.batch import AMONG, MISSING, Column
+from fgc.compiler.schema import Axis, Label, spelling
+from fgc.prediction import Decoded, Examples
+from fgc.runtime.learning import spans
+from fgc.runtime.learning.examples import with_unseen_labels
+from fgc.runtime.options import Options
+from fgc.runtime.report import Report
+
+_SHOWN_LABELS = 50
+
+
+@dataclass(frozen=True)
+class Scores:
+    """A ratio of nothing is 0."""
+
+    correct: int
+    predicted: int
+    true: int
+
+    @property
+    def precision(self) -> float:
+        return self.correct / max(self.predicted, 1)
+
+    @property
+    def recall(self) -> float:
+        return self.correct / max(self.true, 1)
+
+    @property
+    def f1(self) -> float:
+        return 2 * self.correct / max(self.predicted + self.true, 1)
+
+    def as_dict(self) -> dict[str, float]:
+        return {"precision": self.precision, "recall": self.recall, "f1": self.f1, **asdict(self)}
+
+
+@dataclass(frozen=True, repr=False)
+class Evaluation:
+    """Only entries that have a true label count. One that is known up to a set is right if it is in the set."""
+
+    correct: int
+    entries: int
+    examples: int
+    exact_match: float  # the share of the examples with no wrong entry
+    nll: float | None  # None where exact inference is out of reach, or every example is left out
+    left_out: int  # of the NLL: the examples with an unseen label
+    unseen: Mapping[str, Mapping[str, int]]  # by variable: the labels that training never saw, counted
+    by_label: Mapping[str, Mapping[Label, Scores]]  # by variable
+    chunks: Mapping[str, Scores]  # by variable with BIO labels: whole chunks, as conlleval counts them
+    by_chunk_type: Mapping[str, Mapping[str, Scores]]
+    report: Report  # of the decoding
+
+    @property
+    def accuracy(self) -> float:
+        return self.correct / self.entries
+
+    @property
+    def chunk_f1(self) -> float | None:
+        """From 0 to 1, over all variables with BIO labels."""
+        return _sum(self.chunks).f1 if self.chunks else None
+
+    def as_dict(self) -> dict[str, Any]:
+        """For JSON, in which an infinite NLL becomes `None`."""
+        plain = {name: _plain(value) for name, value in vars(self).items()}
+        return {"accuracy": self.accuracy, "chunk_f1": self.chunk_f1, **plain}
+
+    def __repr__(self) -> str:
+        lines = [f"accuracy {self.accuracy:.4f} ({self.correct:,} of {self.entries:,})"]
+        lines[0] += f", {self.exact_match:.4f} of {self.examples:,} examples wholly right" * (self.examples > 1)
+        lines[0] += f", by {self.report.method} (approximate)" * (not self.report.exact)
+        lines.append("mean NLL not computed" if self.nll is None else f"mean NLL {self.nll:.6f}")
+        lines[-1] += f", without {self.left_out:,} of the examples, for their unseen labels" * bool(self.left_out)
+        for name, counts in self.unseen.items():
+            lines.append(f"unseen labels of {name}, counted wrong: {listing(f'{k} ({n})' for k, n in counts.items())}")
+        for name, scores in self.by_label.items():
+            lines += _table(name, scores) if len(scores) <= _SHOWN_LABELS else []
+            if name in self.chunks:
+                lines += _table("chunks", {**self.by_chunk_type[name], "all chunks": self.chunks[name]})
+        return "\n".join(lines)
+
+
+def _sum(scores: Mapping[str, Scores]) -> Scores:
+    return Scores(*(sum(getattr(each, name) for each in scores.values()) for name in ("correct", "predicted", "true")))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {spelling(key): _plain(item) for key, item in value.items()}
+    return value.as_dict() if isinstance(value, Scores | Report) else None if value == math.inf else value
+
+
+def _table(title: str, rows: Mapping[Any, Scores]) -> list[str]:
+    width = max(map(len, [title, *map(spelling, rows)]))
+    lines = [
+        f"{spelling(k):<{width}} {s.precision:10.4f} {s.recall:7.4f} {s.f1:7.4f} {s.true:9,}" for k, s in rows.items()
+    ]
+    return ["", f"{title:<{width}}  precision  recall      F1      true", *lines]
+
+
+def evaluate(read: Examples, decoded: Sequence[Decoded], options: Options) -> Evaluation:
+    batch, names = read.with_all_labels(), [name for name in read.hidden if name in read.batch.columns]
+    wrong, entries, by_label, by_type = np.zeros(batch.count, np.int64), 0, {}, {}
+    for name in names:
+        column, field = batch.columns[name], read.schema.fields[name]
+        assert isinstance(field.type, Axis)
+        guess = np.concatenate([chunk.states[chunk.layout.span(name)] for chunk in decoded])
+        labels = () if field.type.sizes else field.type.labels_for({}, batch.domains)
+        if field.type.open:
+            place = {spelling(label): at for at, label in enumerate(labels)}
+            guess = np.array([place[spelling(label)] for label in read.batch.domains[field.type.open]])[guess]
+        truth = _resolved(column, np.where(read.hidden[name], column.values, MISSING), guess)
+        entries += int(np.count_nonzero(truth != MISSING))
+        wrong += np.bincount(owners(column.start)[(truth != guess) & (truth != MISSING)], minlength=batch.count)
+        if labels:
+            by_label[name] = _by_label(labels, truth, guess)
+        if len(field.axes) == 1 and spans.are_tags(labels):
+            counts = spans.counts(list(map(str, labels)), truth, guess, column.start)
+            by_type[name] = {kind: Scores(*numbers) for kind, numbers in counts.items()}
+    unseen = read.batch.unseen
+    losses, left_out = np.zeros(0), int(np.count_nonzero(with_unseen_labels(read.batch)))
+    with contextlib.suppress(LimitError):
+        losses = read.losses(replace(options, method="exact"), math.inf if options.method == "exact" else options.time)
+    return Evaluation(
+        entries - int(wrong.sum()),
+        entries,
+        batch.count,
+        float(np.mean(wrong == 0)),
+        float(losses.mean()) if len(losses) else None,
+        left_out,
+        {name: unseen[name] for name in names if name in unseen},
+        by_label,
+        {name: _sum(scores) for name, scores in by_type.items()},
+        by_type,
+        combined(decoded),
+    )
+
+
+def combined(decoded: Sequence[Decoded]) -> Report:
+    """The least sure of the reports, with the seconds of all."""
+    worst = min((chunk.report for chunk in decoded), key=lambda report: (report.converged, report.exact))
+    return replace(worst, seconds=sum(chunk.report.seconds for chunk in decoded))
+
+
+def _resolved(column: Column, truth: Array, guess: Array) -> Array:
+    """With each set that holds the guess replaced by it."""
+    if column.item_start is None:
+        return truth
+    cell = owners(column.item_start)
+    hits = cell[(column.items == guess[cell]) & (truth[cell] == AMONG)]
+    truth = truth.copy()
+    truth[hits] = guess[hits]
+    return truth
+
+
+def _by_label(labels: Sequence[Label], truth: Array, guess: Array) -> dict[Label, Scores]:
+    tallied = (guess[truth == guess], guess[truth != MISSING], truth[truth >= 0])
+    counts = np.stack([np.bincount(positions, minlength=len(labels)) for positions in tallied], axis=1)
+    return {labels[at]: Scores(*counts[at].tolist()) for at in np.flatnonzero(counts.any(axis=1)).tolist()}

@@ -1,0 +1,81 @@
+"""`Model.fit`: reading the examples, resuming from a checkpoint, and saying how it went."""
+
+from __future__ import annotations
+
+import os
+import time
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fgc import storage
+from fgc.base.errors import ConvergenceWarning, DataError, OptionError
+from fgc.base.team import Team
+from fgc.model import Model
+from fgc.runtime import data
+from fgc.runtime.learning import part
+from fgc.runtime.learning.census import Census
+from fgc.runtime.learning.examples import with_unseen_labels
+from fgc.runtime.learning.objective import Parts, Task, strengths
+from fgc.runtime.learning.options import FitOptions
+from fgc.runtime.learning.record import Training
+from fgc.runtime.learning.training import task_of, train
+from fgc.runtime.parameters import Parameters
+
+
+def fit(model: Model, examples: Any, options: FitOptions) -> Model:
+    began, team = time.perf_counter(), Team(options.threads)
+    for option in ("l2", "l1"):
+        strengths(model._program, option, getattr(options, option), 0.0)  # a misspelt name should not wait for the data
+    model = _resumed(model, options.checkpoint) if options.checkpoint else model
+
+    def finished(parameters: Parameters, training: Training) -> Model:
+        fitted = replace(model, _parameters=parameters, training=training)
+        if options.checkpoint:
+            fitted.save(options.checkpoint)
+        return fitted
+
+    task = _task(model, examples, options, team)
+    validation = None if options.validation is None else _validation(model, task)
+    parameters, training = train(task, began, validation, finished if options.checkpoint else None)
+    fitted = finished(parameters, training)
+    if not training.converged:
+        warnings.warn(f"the fit did not converge: {training.doubt}", ConvergenceWarning, stacklevel=3)
+    return fitted
+
+
+def _task(model: Model, examples: Any, options: FitOptions, team: Team) -> Task:
+    program, present = model._program, model._parameters
+    batch = data.read(
+        program.schema, examples, domains=present.domains, grow=True, sizes=present.sizes, encoding=options.encoding
+    )
+    weights = np.ones(batch.count) if options.example_weights is None else options.example_weights
+    if len(weights) != batch.count:
+        raise OptionError(f"`example_weights` has {len(weights):,} numbers, for {batch.count:,} examples")
+    corpus = Parts(part.cut(model._compiled, batch, weights, team), team)
+    return task_of(program, corpus, Census.merged(corpus.map(part.Part.census)), present, options, team)
+
+
+def _validation(model: Model, task: Task) -> Parts:
+    """Without the examples that have a label which the training data lack."""
+    space, options = task.space, task.options
+    batch = data.read(
+        task.program.schema, options.validation, domains=space.domains, sizes=space.sizes, encoding=options.encoding
+    )
+    if (unseen := with_unseen_labels(batch)).all():
+        raise DataError("every validation example has a label that the training data lack")
+    return Parts(part.cut(model._compiled, batch, 1.0 - unseen, task.team), task.team)
+
+
+def _resumed(model: Model, path: str) -> Model:
+    """With the checkpoint's weights, if there is one. It is never one that another model would be written over."""
+    if not os.path.exists(path):
+        if not os.access(os.path.dirname(path) or ".", os.W_OK):
+            raise DataError("cannot be written: its folder is missing or read-only", file=path)
+        return model
+    saved = storage.load(path)
+    if not storage.same_model(saved, model):
+        raise DataError("is the checkpoint of another model", file=path, hint="delete it, or name another file")
+    return replace(model, _parameters=saved._parameters)

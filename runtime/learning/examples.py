@@ -1,0 +1,101 @@
+"""Whole examples of a batch: which are equal, which are fully labelled, and where to cut a batch into pieces."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fgc.base.arrays import Array, distinct, offsets, runs
+from fgc.compiler.batch import UNSEEN, Batch, Column
+from fgc.compiler.schema import Axis, Schema
+
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
+
+
+def variable_names(schema: Schema) -> list[str]:
+    return [name for name, field in schema.fields.items() if field.role == "var"]
+
+
+def equal(batch: Batch) -> tuple[Array, Array]:
+    """(the first example of each group of equal ones, in order; each example's group).
+
+    Hashes propose the groups, and a comparison with the group's first example confirms each member.
+    """
+    ragged = [array for column in batch.columns.values() for array in _ragged(column)]
+    proposal = [np.zeros(batch.count, np.int64), *batch.sizes.values()]
+    for values, start in ragged if batch.count > 1 else ():
+        proposal += [np.diff(start), _hashes(values, start)]
+    firsts, group = distinct(proposal)
+    first = firsts[group]
+    copies = np.flatnonzero(first != np.arange(batch.count))
+    for values, start in ragged:
+        lengths = np.diff(start)[copies]
+        differs = values[runs(start[copies], lengths)] != values[runs(start[first[copies]], lengths)]
+        collided = copies[_sums(differs, offsets(lengths)) > 0]
+        first[collided] = collided
+    return distinct([first])
+
+
+def _ragged(column: Column) -> list[tuple[Array, Array]]:
+    """All that it holds, as (values, where each example's start)."""
+    if column.item_start is None:
+        return [(column.values, column.start)]
+    items = [(held, column.item_start[column.start]) for held in (column.items, column.amounts) if held is not None]
+    return [(column.values, column.start), (np.diff(column.item_start), column.start), *items]
+
+
+def _hashes(values: Array, start: Array) -> Array:
+    mixed = runs(np.ones(len(start) - 1, np.int64), np.diff(start)).view(np.uint64)
+    mixed *= _MIXER
+    mixed += values.view(np.uint64) if values.itemsize == 8 else values.astype(np.uint64)
+    for _ in range(2):
+        mixed ^= mixed >> np.uint64(29)
+        mixed *= _MIXER
+    return _sums(mixed.view(np.int64), start)
+
+
+def _sums(values: Array, start: Array) -> Array:
+    """Of each run of integers or truth values."""
+    return np.diff(offsets(values)[start])
+
+
+def complete(schema: Schema, batch: Batch) -> Array:
+    """bool [examples]: whether every entry of every variable has one known label."""
+    found = np.ones(batch.count, bool)
+    for column in map(batch.columns.get, variable_names(schema)):
+        found &= column is not None and _sums(column.values < 0, column.start) == 0
+    return found
+
+
+def with_unseen_labels(batch: Batch) -> Array:
+    """bool [examples]."""
+    found = np.zeros(batch.count, bool)
+    for column in (batch.columns[name] for name in batch.unseen):
+        found |= _sums(column.values == UNSEEN, column.start) > 0
+    return found
+
+
+def cells(axes: tuple[Axis, ...], batch: Batch) -> Array:
+    """float64 [examples]: the product of the axes' lengths."""
+    product = np.ones(batch.count)
+    for axis in axes:
+        product *= axis.extent(batch.sizes, batch.domains)
+    return product
+
+
+def states(schema: Schema, batch: Batch) -> Array:
+    """[examples]: the number of states of all variables, and 1. It stands for the room that an example takes."""
+    total = np.ones(batch.count)
+    for field in schema.fields.values():
+        if field.role == "var" and isinstance(field.type, Axis):
+            total += cells((*field.axes, field.type), batch)
+    return total
+
+
+def pieces(costs: Array, most: float) -> list[Array]:
+    """Consecutive numbers, in pieces of like cost, each of about `most` or less. Threads share 2**k pieces evenly."""
+    if not len(costs):
+        return []
+    ends = np.cumsum(costs)
+    count = min(2 ** int(np.ceil(np.log2(max(ends[-1] / most, 1)))), len(costs))
+    piece = np.floor((ends - costs / 2) * (count / ends[-1]))
+    return np.split(np.arange(len(costs)), np.flatnonzero(np.diff(piece)) + 1)

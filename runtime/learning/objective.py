@@ -1,0 +1,168 @@
+"""What optimisers minimise: the mean of a loss over the parts of a corpus, and a penalty."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from fgc.base.arrays import Array
+from fgc.base.errors import OptionError, nearest
+from fgc.base.team import Team
+from fgc.compiler.grounding.ground import Weights
+from fgc.compiler.program import Program
+from fgc.runtime.learning.census import Census
+from fgc.runtime.learning.options import FitOptions, Strength
+from fgc.runtime.learning.part import Part
+from fgc.runtime.learning.space import Binding, Space
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# Of one part: (its weights, zeros that it adds the gradient to, team) -> the sum over its examples, each by its weight.
+Loss = Callable[[Weights, Weights, Team], float]
+LossOf = Callable[[Part, Team], Loss]  # it should pickle: a class, or a `partial` of one
+Function = Callable[[Array], tuple[float, Array]]  # x -> (value, gradient)
+
+
+class Corpus(Protocol):
+    """Parts, wherever they are kept. Nothing but vocabularies, weights and gradients passes through this."""
+
+    def map(self, function: Callable[[Part, Team], R]) -> list[R]:
+        """Of each part, in order."""
+
+    def total(self, space: Space, loss: LossOf) -> Function:
+        """The sum of the parts' losses, taken in their order."""
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """One part's loss as a function of x."""
+
+    binding: Binding
+    loss: Loss
+
+    @staticmethod
+    def of(part: Part, team: Team, space: Space, loss: LossOf) -> Term:
+        return Term(space.bind(part.ground.keys), loss(part, team))
+
+    def __call__(self, x: Array, team: Team) -> tuple[float, Array]:
+        """(the value, what it adds to the gradient at `binding.places`)."""
+        binding, gradient = self.binding, self.binding.zeros()
+        return self.loss(binding.weights(x), binding.arrays(gradient), team), gradient[binding.at]
+
+
+@dataclass(frozen=True, eq=False)
+class Parts:
+    """A corpus in this process."""
+
+    parts: Sequence[Part]
+    team: Team
+
+    def map(self, function: Callable[[Part, Team], R]) -> list[R]:
+        return self._each(function, self.parts)
+
+    def total(self, space: Space, loss: LossOf) -> Function:
+        terms = self.map(lambda part, team: Term.of(part, team, space, loss))
+
+        def summed(x: Array) -> tuple[float, Array]:
+            results, gradient = self._each(lambda term, team: term(x, team), terms), np.zeros(len(x))
+            for term, (_, slopes) in zip(terms, results, strict=True):
+                np.add.at(gradient, term.binding.places, slopes)
+            return sum(value for value, _ in results), gradient
+
+        return summed
+
+    def _each(self, function: Callable[[T, Team], R], items: Sequence[T]) -> list[R]:
+        """Threads take whole parts, and any that are left over work inside them."""
+        if len(items) == 1:
+            return [function(items[0], self.team)]
+        inner = Team(max(self.team.threads // max(len(items), 1), 1))
+        inner.stop = self.team.stop
+        return self.team.map(lambda item: function(item, inner), items)
+
+
+@dataclass(frozen=True, eq=False)
+class Penalty:
+    """`l2/2 * x**2 + l1 * abs(x)` within the bounds, for each place of x."""
+
+    l2: Array
+    l1: Array
+    lower: Array
+    upper: Array
+
+    @staticmethod
+    def of(program: Program, space: Space, options: FitOptions, total: float) -> Penalty:
+        """`total` is the sum of the examples' weights."""
+        return Penalty(
+            space.by_name(strengths(program, "l2", options.l2, 1 / total)),
+            space.by_name(strengths(program, "l1", options.l1, 0.0)),
+            space.by_name({name: weight.lower for name, weight in program.weights.items()}),
+            space.by_name({name: weight.upper for name, weight in program.weights.items()}),
+        )
+
+    @cached_property
+    def smooth(self) -> bool:
+        return not (self.l1.any() or np.isfinite(self.lower).any() or np.isfinite(self.upper).any())
+
+    def __call__(self, x: Array) -> float:
+        return dot(self.l2 * x, x) / 2 + (0.0 if self.smooth else dot(self.l1, abs(x)))
+
+    def proximal(self, x: Array, step: Array | float, places: Array | slice = slice(None)) -> Array:
+        """The z that minimises `(z - x)**2 / (2 step) + penalty(z)`, for those places."""
+        shrunk = np.sign(x) * np.maximum(abs(x) - step * self.l1[places], 0) / (1 + step * self.l2[places])
+        within: Array = shrunk.clip(self.lower[places], self.upper[places])
+        return within
+
+
+def strengths(program: Program, option: str, given: Strength | None, default: float) -> dict[str, float]:
+    if not isinstance(given, Mapping):
+        return dict.fromkeys(program.weights, default if given is None else given)
+    for name in (name for name in given if name not in program.weights):
+        raise OptionError(f"`{option}` names `{name}`, which is not a weight", hint=nearest(name, program.weights))
+    return dict.fromkeys(program.weights, default) | dict(given)
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """All that a learner is given."""
+
+    program: Program
+    corpus: Corpus
+    census: Census
+    space: Space
+    penalty: Penalty
+    options: FitOptions
+    team: Team
+
+    def mean(self, loss: LossOf) -> Function:
+        """Without the penalty."""
+        return divided(self.corpus.total(self.space, loss), self.census.total)
+
+
+def divided(function: Function, total: float) -> Function:
+    def mean(x: Array) -> tuple[float, Array]:
+        value, gradient = function(x)
+        return value / total, np.divide(gradient, total, out=gradient)
+
+    return mean
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """An optimiser yields one for its start, and one after each iteration. It never writes to an x that it yielded."""
+
+    iteration: int  # a step with the number of the last takes its place
+    x: Array  # the best so far
+    objective: float  # with the penalty
+    gradient_norm: float
+    converged: bool = False
+    doubt: str | None = None  # why it stops without having converged
+
+
+def dot(a: Array, b: Array) -> float:
+    """Not by BLAS, whose sum depends on its number of threads."""
+    return float(np.einsum("i,i", a, b))

@@ -1,0 +1,92 @@
+"""The options of `fit`, checked once, whether they come from Python, a .fg file or a command line."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fgc.base import files
+from fgc.base.arrays import Array
+from fgc.base.errors import OptionError
+from fgc.runtime import options
+from fgc.runtime.options import Reader, checked, one_of, real, whole
+
+Strength = float | Mapping[str, float]  # of a penalty: for all weights, or by name
+
+
+@dataclass(frozen=True)
+class FitOptions:
+    """`None` leaves the choice to the learner. Values from a user go through `FitOptions.of`."""
+
+    objective: str = "likelihood"
+    method: str = "auto"
+    l2: Strength | None = None
+    l1: Strength | None = None
+    example_weights: Array | None = None
+    min_count: float = 0.0
+    iterations: int | None = None
+    tol: float | None = None
+    batch_size: int | None = None
+    validation: Any = None
+    patience: int = 10
+    checkpoint: str | None = None
+    memory: int = options.Options.memory
+    seed: int = field(default_factory=lambda: secrets.randbits(32))
+    threads: int | None = None
+    encoding: str | None = None
+
+    @classmethod
+    def of(cls, /, **given: Any) -> FitOptions:
+        return cls(**checked(given, READERS))
+
+
+def _strength(name: str, value: Any) -> Strength:
+    if isinstance(value, Mapping):
+        return {str(key): real(zero=True)(f"{name}[{key}]", number) for key, number in value.items()}
+    return float(real(zero=True)(name, value))
+
+
+def _example_weights(name: str, value: Any) -> Array:
+    """Numbers, or a .npy or text file of them."""
+    if isinstance(value, str | os.PathLike) and files.suffix(value) == ".npy":
+        from fgc.runtime.data.binary import npy_array
+
+        value = npy_array(files.read_bytes(value), os.fspath(value))
+    elif isinstance(value, str | os.PathLike):
+        value = files.read_text(value).split()
+    try:
+        weights = np.array(value, np.float64)
+    except (TypeError, ValueError, OverflowError):
+        weights = np.array(np.nan)
+    if weights.ndim != 1 or not ((weights >= 0) & (weights < 1e100)).all() or not weights.any():
+        raise OptionError(f"`{name}` must be a finite number of at least 0 for each example, and not all 0")
+    return weights
+
+
+def _saved_model(name: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value).lower().endswith(".fgm"):
+        raise OptionError(f"`{name}` must be the path of a .fgm file, not `{value}`")
+    return str(os.fspath(value))
+
+
+PATHS = ("example_weights", "validation", "checkpoint")  # the options that may name a file
+READERS: Mapping[str, Reader] = {
+    "objective": one_of("likelihood"),
+    "method": one_of("auto", "exact"),
+    "l2": _strength,
+    "l1": _strength,
+    "example_weights": _example_weights,
+    "min_count": real(zero=True),
+    "iterations": whole(0),
+    "batch_size": whole(1),
+    "validation": lambda _, value: value,
+    "patience": whole(1),
+    "checkpoint": _saved_model,
+    "encoding": lambda _, value: str(value),
+    **{name: options.READERS[name] for name in ("tol", "memory", "seed", "threads")},
+}

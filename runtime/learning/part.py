@@ -1,0 +1,155 @@
+"""Some training examples on the ground, with keys of their own. A corpus, a shard or a minibatch is made of these."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from fgc.base.arrays import Array
+from fgc.base.errors import DataError, ImpossibleError
+from fgc.base.team import Team
+from fgc.compiler.batch import MISSING, Batch
+from fgc.compiler.emit.compiled import Compiled
+from fgc.compiler.grounding import instances
+from fgc.compiler.grounding.ground import Ground
+from fgc.compiler.problem import Problem
+from fgc.runtime.circuits import evaluation
+from fgc.runtime.learning import examples
+from fgc.runtime.learning.census import Census, Entries, reach
+from fgc.runtime.parameters import Parameters
+
+_PART_STATES = 2**19  # whose scores, beliefs and weights' rows stay in the processor's cache
+_CHUNK_SLOTS = 2**20  # of repeated inputs that are on the ground at once
+
+
+class ForbiddenExample(DataError, ImpossibleError):
+    """Its probability is 0 under any weights."""
+
+
+@dataclass(frozen=True, eq=False)
+class Labelled:
+    """Examples on the ground, with their labels as `Layout.observed` gives them."""
+
+    ground: Ground
+    examples: Array  # their numbers in the part
+    weights: Array
+    states: Array
+    ruled_out: Array
+    complete: Array  # bool [examples]: whether every label is known
+
+
+class Part:
+    """`ground` holds one example for each distinct input: the `firsts` of the groups, whose weights are `totals`."""
+
+    def __init__(self, compiled: Compiled, batch: Batch, weights: Array) -> None:
+        self.compiled, self.batch, self.weights = compiled, batch, weights
+        self.firsts, self.group = examples.equal(batch.without(examples.variable_names(compiled.program.schema)))
+        self.totals = np.bincount(self.group, weights)
+        inputs = batch if len(self.firsts) == batch.count else batch.take(self.firsts)
+        self.ground = Ground(compiled, inputs, Parameters().all_keys(compiled.program), grow=True)
+
+    def zeros(self) -> dict[str, Array]:
+        return {name: np.zeros(shape) for name, shape in self.ground.shapes.items()}
+
+    def problem(self, team: Team, ground: Ground | None = None) -> Problem:
+        """At weights of 0. The states that it forbids are forbidden at any."""
+        return (ground or self.ground).problem(self.zeros(), team)
+
+    def labelled(self) -> Iterator[Labelled]:
+        """Every example once: first those of `ground`, then the repeated inputs, grounded a chunk at a time."""
+        yield self._labelled(self.ground, self.firsts)
+        graph, circuit = self.ground.graph, self.ground.circuit
+        rest = np.flatnonzero(self.firsts[self.group] != np.arange(self.batch.count))
+        if not len(rest):
+            return
+        rest = rest[np.argsort(examples.complete(self.compiled.program.schema, self.batch)[rest], kind="stable")]
+        slots = np.bincount(graph.example, graph.card) + np.bincount(graph.example[graph.var], minlength=graph.examples)
+        slots += np.bincount(circuit.example, minlength=graph.examples) if circuit else 0
+        for piece in examples.pieces(slots[self.group[rest]], _CHUNK_SLOTS):
+            yield self._labelled(Ground(self.compiled, self.batch.take(rest[piece]), self.ground.keys), rest[piece])
+
+    def _labelled(self, ground: Ground, numbers: Array) -> Labelled:
+        states, ruled_out = ground.layout.observed()
+        complete = np.bincount(ground.graph.example[states < 0], minlength=len(numbers)) == 0
+        return Labelled(ground, numbers, self.weights[numbers], states, ruled_out, complete)
+
+    def tally(self, chunk: Labelled, statistics: dict[str, Array], team: Team) -> float:
+        """Adds the sufficient statistics of its complete examples. Returns the part of their score with no weight."""
+        if not chunk.complete.any():
+            return 0.0
+        problem, weights = self.problem(team, chunk.ground), chunk.weights * chunk.complete
+        states, mu = np.maximum(chunk.states, 0), np.zeros(chunk.ground.size)
+        scores = np.where(chunk.complete, evaluation.scores(problem, states), 0.0)
+        self.refuse_forbidden(chunk.examples, scores)
+        evaluation.tally(problem, mu, states, weights)
+        chunk.ground.pull(mu, statistics, team)
+        return float((weights * scores).sum())
+
+    def refuse_forbidden(self, numbers: Array, log_z: Array) -> None:
+        """Names the first of those examples whose score or log Z is -inf and, if it can, the line that it breaks."""
+        for number in numbers[log_z == -np.inf][:1]:
+            ground = Ground(self.compiled, self.batch.take(np.array([number])), self.ground.keys)
+            states, place = ground.layout.observed()[0], self.batch.place(int(number))
+            hint = "mend its labels, or give it 0 in `example_weights`"
+            for factor in self.compiled.factors if states.min() >= 0 else ():
+                if instances.score(ground, factor, self.zeros(), states) == -np.inf:
+                    raise ForbiddenExample(f"{place}: the labels of this example break a constraint", factor.span, hint)
+            raise ForbiddenExample(f"{place}: no state fits the constraints and the labels of this example", hint=hint)
+
+    def census(self, team: Team) -> Census:
+        """An entry is touched if it is not 0 under random positive beliefs, where no two values cancel."""
+        counts, touched, complete, random = self.zeros(), self.zeros(), True, np.random.default_rng(0)
+        for chunk in self.labelled():
+            ground = chunk.ground
+            mu = reach(ground.graph.condition(chunk.states), ground.size, chunk.ruled_out, chunk.weights)
+            if ground.circuit is not None:
+                mu += self._circuit_reach(chunk, team)
+            ground.pull(mu, counts, team)
+            held = np.flatnonzero(mu != 0)
+            mu[held] *= 1 + random.random(len(held))
+            ground.pull(mu, touched, team)
+            complete &= bool(chunk.complete.all())
+        program, keys = self.compiled.program, self.ground.keys
+        for name in keys:
+            touched[name][0] = 0
+        shaping = {size for weight in program.weights.values() for axis in weight.label_axes for size in axis.sizes}
+        columns = {name: self.batch.columns.get(name) for name in examples.variable_names(program.schema)}
+        return Census(
+            {name: Entries.of(keys.get(name), counts[name], touched[name]) for name in counts},
+            self.batch.domains,
+            {size: int(self.batch.sizes[size][0]) for size in sorted(shaping)},
+            self.batch.count,
+            float(self.weights.sum()),
+            frozenset(name for name, column in columns.items() if column and (column.values != MISSING).any()),
+            complete,
+        )
+
+    def _circuit_reach(self, chunk: Labelled, team: Team) -> Array:
+        """A global factor over a hidden variable could touch any entry of its weights."""
+        problem, mu = self.problem(team, chunk.ground), np.zeros(chunk.ground.size)
+        circuit_only = Problem(problem.graph.with_factors(np.zeros(0, np.int64)), problem.theta, problem.circuit)
+        evaluation.tally(circuit_only, mu, np.maximum(chunk.states, 0), chunk.weights * chunk.complete)
+        mu[: chunk.ground.layout.size] = 0
+        for place in chunk.ground.copies.values():
+            mu[place] = abs(mu[place]) + chunk.weights[~chunk.complete].sum() / max(place.stop - place.start, 1)
+        return mu
+
+
+def cut(compiled: Compiled, batch: Batch, weights: Array, team: Team) -> list[Part]:
+    """The examples of some weight as parts, with equal inputs in one. The cuts do not depend on the threads."""
+    program = compiled.program
+    if not weights.all():
+        batch, weights = batch.take(np.flatnonzero(weights)), weights[weights > 0]
+    firsts, group = examples.equal(batch.without(examples.variable_names(program.schema)))
+    # Every part has a copy of the weights that have no keys, which must not outweigh it.
+    shared = sum(
+        examples.cells(w.label_axes, batch).max(initial=0) for w in program.weights.values() if not w.text_axes
+    )
+    pieces = examples.pieces(examples.states(program.schema, batch)[firsts], max(_PART_STATES, 4 * shared))
+    if len(pieces) == 1:
+        return [Part(compiled, batch, weights)]
+    order = np.argsort(group, kind="stable")
+    members = np.split(order, np.searchsorted(group[order], [piece[0] for piece in pieces]))[1:]
+    return team.map(lambda numbers: Part(compiled, batch.take(numbers), weights[numbers]), members)

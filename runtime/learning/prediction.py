@@ -1,0 +1,145 @@
+"""Queries on many examples at once. They are grounded a chunk at a time, and each chunk is one problem."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from fgc.base.arrays import Array, runs
+from fgc.base.errors import ImpossibleError, LimitError
+from fgc.base.team import Team, progress
+from fgc.compiler.batch import MISSING, Batch
+from fgc.compiler.emit.compiled import Compiled
+from fgc.compiler.grounding.ground import Ground, clamped
+from fgc.compiler.problem import Problem
+from fgc.runtime import inference
+from fgc.runtime.circuits import evaluation
+from fgc.runtime.learning import examples
+from fgc.runtime.learning.exact import ExactInference
+from fgc.runtime.options import Options
+from fgc.runtime.parameters import Parameters
+from fgc.runtime.report import Report
+
+_CHUNK_STATES = 2**19
+
+Hidden = Mapping[str, Array]  # for each target, bool over the cells of its column
+
+
+def hiding(batch: Batch, hidden: Hidden) -> Batch:
+    columns = dict(batch.columns)
+    for name in (name for name in hidden if name in columns):
+        if hidden[name].all():
+            del columns[name]
+        else:
+            columns[name] = replace(columns[name], values=np.where(hidden[name], MISSING, columns[name].values))
+    return replace(batch, columns=columns)
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    """States that come out of it are positions among all of a variable's labels."""
+
+    numbers: Array  # of its examples
+    ground: Ground
+    free: Problem
+    options: Options
+
+    @cached_property
+    def _evidence(self) -> tuple[Array, Array]:
+        return self.ground.layout.observed()
+
+    @cached_property
+    def _problem(self) -> Problem:
+        return clamped(self.free, *self._evidence)
+
+    def map(self) -> tuple[Array, Array, Report]:
+        """(states, each example's score, the report)."""
+        try:
+            found = inference.map(self._problem, self.options)
+        except ImpossibleError as error:
+            raise self._named(error) from None
+        return (
+            found.states + np.maximum(self._evidence[0], 0),
+            evaluation.scores(self._problem, found.states),
+            found.report,
+        )
+
+    def top(self, count: int) -> tuple[Array, Array, Report]:
+        """(states [found, variables], scores [found, examples], which are -inf past an example's last; the report)."""
+        from fgc.runtime.exact.queries import top
+        from fgc.runtime.planning.job import Job
+        from fgc.runtime.planning.plan import choose
+
+        job = Job(self.options)
+        plan = choose(self._problem, "top", job)
+        states, scores = top(plan.exact.elimination(), plan.exact.problem.theta, count, job.team)
+        self._refuse_impossible(scores[0])
+        report = job.finish(Report("exact", True, reason=plan.reason, width=plan.width, proved=True, gap=0.0))
+        return states[:, : self.free.graph.variables] + np.maximum(self._evidence[0], 0), scores, report
+
+    def marginals(self) -> tuple[Array, Report]:
+        """(the probability of each state, at its own entry of theta; the report)."""
+        try:
+            found = inference.marginals(self._problem, self.options)
+        except ImpossibleError as error:
+            raise self._named(error) from None
+        layout, states = self.ground.layout, self._evidence[0]
+        mu, seen = found.mu[: layout.size], np.flatnonzero(states >= 0)
+        mu[runs(layout.first[seen], layout.card[seen])] = 0.0
+        mu[layout.first[seen] + states[seen]] = 1.0
+        return mu, found.report
+
+    def log_z(self, labels: Batch | None = None, *, seconds: float = math.inf) -> Array:
+        """Of each example, given its evidence or those labels. Exact inference may take `seconds`, or is refused."""
+        states, ruled_out = self.ground.layout.observed(labels)
+        if states.min(initial=0) >= 0:
+            return evaluation.scores(self.free, states)
+        problem, team = clamped(self.free, states, ruled_out), Team(self.options.threads)
+        if self.options.method != "exact":
+            return inference.log_z_each(problem, self.options).values
+        exact = ExactInference(problem, team, memory=self.options.memory, seconds=seconds)
+        if exact.seconds > seconds:
+            raise LimitError(f"exact inference needs about {exact.seconds:,.0f} s", hint="raise the `time` option")
+        return exact.log_z(problem.theta, team)
+
+    def _named(self, error: ImpossibleError) -> ImpossibleError:
+        """The error, unless a second look finds the example to blame."""
+        if len(self.numbers) > 1:
+            self._refuse_impossible(inference.log_z_each(self._problem, self.options).values)
+        return ImpossibleError(f"{self.ground.batch.place(0)}: {error.message}") if len(self.numbers) == 1 else error
+
+    def _refuse_impossible(self, totals: Array) -> None:
+        for example in np.flatnonzero(totals == -np.inf)[:1].tolist():
+            place = self.ground.batch.place(example)
+            raise ImpossibleError(f"{place}: no state fits the constraints and the evidence") from None
+
+
+def chunks(compiled: Compiled, parameters: Parameters, batch: Batch, options: Options) -> Iterator[Chunk]:
+    program = compiled.program
+    keys, pieces = parameters.all_keys(program), examples.pieces(examples.states(program.schema, batch), _CHUNK_STATES)
+    with progress("examples", batch.count) as advance:
+        for numbers in pieces:
+            ground = Ground(compiled, batch if len(pieces) == 1 else batch.take(numbers), keys)
+            free = ground.problem(parameters.arrays(program, ground.shapes), Team(options.threads))
+            yield Chunk(numbers, ground, free, options)
+            advance(len(numbers))
+
+
+def losses(
+    compiled: Compiled, parameters: Parameters, batch: Batch, given: Batch, options: Options, seconds: float = math.inf
+) -> Array:
+    """Each example's `log Z(given) - log Z(batch)`; inf if its labels are forbidden. Equal inputs share a log Z."""
+    firsts, group = examples.equal(given)
+    free, labelled = np.zeros(len(firsts)), np.zeros(batch.count)
+    for chunk in chunks(compiled, parameters, given.take(firsts), options):
+        free[chunk.numbers] = chunk.log_z(seconds=seconds)
+        labelled[firsts[chunk.numbers]] = chunk.log_z(batch.take(firsts[chunk.numbers]), seconds=seconds)
+    rest = np.flatnonzero(firsts[group] != np.arange(batch.count))
+    for chunk in chunks(compiled, parameters, batch.take(rest), options):
+        labelled[rest[chunk.numbers]] = chunk.log_z(seconds=seconds)
+    found: Array = np.subtract(free[group], labelled, out=np.full(batch.count, np.inf), where=labelled > -np.inf)
+    return found

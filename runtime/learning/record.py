@@ -1,0 +1,49 @@
+"""How a fit went."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Training:
+    objective: float  # at the weights that were kept, with the penalty
+    iterations: int
+    converged: bool
+    history: tuple[float, ...]  # the objective at the start and after each iteration
+    gradient_norms: tuple[float, ...]  # beside each entry of `history`
+    held_out: tuple[float, ...]  # likewise, the mean loss on the validation examples, if there were any
+    loss: str
+    method: str
+    exact: bool  # whether `objective` is the loss's true value, and not an estimate or a bound
+    reason: str  # why this learner
+    examples: int
+    weights: int  # the number that were free
+    seconds: float
+    seed: int
+    interrupted: bool = False  # by Ctrl-C
+    doubt: str | None = None  # why it has not converged
+
+    def __str__(self) -> str:
+        counts = {"weight": self.weights, "example": self.examples, "iteration": self.iterations}
+        parts = [f"{self.loss} by {self.method}{' (approximate)' * (not self.exact)}"]
+        parts += [f"objective {self.objective:.6f}"] * math.isfinite(self.objective)
+        parts += [f"held-out loss {min(self.held_out):.6f}"] if self.held_out else []
+        parts += [f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in counts.items()]
+        parts.append(f"{self.seconds:.2f} s")
+        return ", ".join(parts + ["INTERRUPTED" if self.interrupted else "NOT CONVERGED"] * (not self.converged))
+
+    def __repr__(self) -> str:
+        return f"<Training: {self}>"
+
+    def as_dict(self) -> dict[str, Any]:
+        """For JSON, in which a number that is not finite becomes `None`."""
+        return {name: _plain(value) for name, value in asdict(self).items() if value is not None}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return list(map(_plain, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,185 @@
+"""The free weights as one vector x, and the linear map from it to the stored arrays.
+
+A sparse weight's untouched entries, and the rows of keys under the cut-off, have no place in x and are 0. The two
+halves of a symmetric weight share their places. So the gradient in x is the transpose: a sum over each place's entries.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fgc.base import limits
+from fgc.base.arrays import Array, offsets, runs
+from fgc.base.errors import LimitError
+from fgc.compiler.grounding.keys import Keys
+from fgc.compiler.program import Program, Weight
+from fgc.compiler.schema import Domains, spelling
+from fgc.runtime.learning.census import Census, Entries, aligned, summed
+from fgc.runtime.parameters import Parameters
+
+_NOISE = 0.3  # the deviation of the start that tells hidden states apart
+
+
+@dataclass(frozen=True, eq=False)
+class Binding:
+    """The map from x to the arrays of one ground, which lie end to end: `stored[at] = x[places]`."""
+
+    shapes: Mapping[str, tuple[int, ...]]
+    at: Array
+    places: Array
+
+    def zeros(self) -> Array:
+        return np.zeros(sum(map(math.prod, self.shapes.values())))
+
+    def arrays(self, stored: Array) -> dict[str, Array]:
+        """Views of it."""
+        pieces = np.split(stored, np.cumsum([math.prod(shape) for shape in self.shapes.values()], dtype=np.int64))
+        return {name: piece.reshape(shape) for (name, shape), piece in zip(self.shapes.items(), pieces, strict=False)}
+
+    def weights(self, x: Array) -> dict[str, Array]:
+        stored = self.zeros()
+        stored[self.at] = x[self.places]
+        return self.arrays(stored)
+
+
+@dataclass(frozen=True, eq=False)
+class Space:
+    """It pickles. Its keys are sorted, so it does not depend on how the examples were divided."""
+
+    places: Mapping[str, Entries]  # each weight's free entries, in order, with their places in x
+    spans: Mapping[str, slice]  # of x
+    counts: Array  # how often the labels touch each free weight
+    start: Array
+    domains: Domains
+    sizes: Mapping[str, int]
+
+    @staticmethod
+    def of(program: Program, census: Census, present: Parameters, min_count: float = 0.0, seed: int = 0) -> Space:
+        """Entries of the present weights that are not 0 stay free, and start there, whatever labels and keys are new."""
+        hidden = any(f.role == "var" and name not in census.observed for name, f in program.schema.fields.items())
+        places, spans, counts, starts, size = {}, {}, [np.zeros(0)], [np.zeros(0)], 0
+        for number, (name, weight) in enumerate(program.weights.items()):
+            seen, old = census.counts[name], _present(weight, present, census)
+            seen, old = aligned([seen, old]) if old else (seen, None)
+            at, count = _free(weight, seen, old, min_count)
+            if old:
+                start = _looked_up(old.at, old.values, at)
+            elif weight.start is not None:
+                start = np.broadcast_to(weight.start, seen.row).ravel()[at % max(seen.width, 1)].astype(np.float64)
+            elif hidden:
+                start = np.random.default_rng([seed, number]).normal(0, _NOISE, len(at)) * (count > 0)
+            else:
+                start = np.zeros(len(at))
+            places[name] = _stored(weight, replace(seen, at=at, values=size + np.arange(len(at))))
+            spans[name], size = slice(size, size + len(at)), size + len(at)
+            counts.append(count)
+            starts.append(start.clip(weight.lower, weight.upper))
+        sizes = {**present.sizes, **census.sizes}
+        return Space(places, spans, np.concatenate(counts), np.concatenate(starts), census.domains, sizes)
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    def by_name(self, values: Mapping[str, float]) -> Array:
+        """Like x, with one number for all places of each weight."""
+        lengths = np.array([span.stop - span.start for span in self.spans.values()], np.int64)
+        return np.array([values[name] for name in self.spans], np.float64).repeat(lengths)
+
+    def name_at(self, place: int) -> str:
+        return next(name for name, span in self.spans.items() if place < span.stop)
+
+    def bind(self, keys: Mapping[str, Keys]) -> Binding:
+        """For a ground with those keys. The row of a key that is not in this space is 0."""
+        shapes, at, places, size = {}, [np.zeros(0, np.int64)], [np.zeros(0, np.int64)], 0
+        for name, free in self.places.items():
+            own = free
+            if free.keys is not None:
+                rows = free.keys.rows(keys[name].words, keys[name].codes.T).astype(np.int64)
+                first, stop = (np.searchsorted(free.at, (rows + side) * free.width) for side in (0, 1))
+                chosen = runs(first, stop - first)
+                shift = ((np.arange(1, len(rows) + 1) - rows) * free.width).repeat(stop - first)
+                own = Entries(keys[name], free.row, free.at[chosen] + shift, free.values[chosen])
+            shapes[name] = own.shape
+            at.append(size + own.at)
+            places.append(own.values)
+            size += math.prod(own.shape)
+        return Binding(shapes, np.concatenate(at), np.concatenate(places))
+
+    def parameters(self, x: Array) -> Parameters:
+        values = {name: np.zeros(free.shape) for name, free in self.places.items()}
+        for name, free in self.places.items():
+            values[name].reshape(-1)[free.at] = x[free.values]
+        keys = {name: free.keys for name, free in self.places.items() if free.keys is not None}
+        return Parameters(values, keys, self.domains, self.sizes)
+
+
+def _present(weight: Weight, present: Parameters, census: Census) -> Entries | None:
+    """Its entries that are not 0, moved to the places that their labels have now."""
+    if weight.name not in present.values:
+        return None
+    stored, row = present.values[weight.name], census.counts[weight.name].row
+    old = Entries.of(present.keys.get(weight.name, Keys.empty(weight.text_axes)) if weight.text_axes else None, stored)
+    if old.row == row or not len(old.at):
+        return replace(old, row=row)
+    positions = list(np.unravel_index(old.at, stored.shape))
+    for number, axis in enumerate(weight.label_axes, bool(weight.text_axes)):
+        if axis.open:
+            place = {spelling(label): at for at, label in enumerate(census.domains[axis.open])}
+            positions[number] = np.array([place[spelling(x)] for x in present.domains[axis.open]])[positions[number]]
+    moved = replace(old, row=row)
+    return replace(moved, at=np.ravel_multi_index(positions, moved.shape))
+
+
+def _mirrored(at: Array, side: int) -> Array:
+    """With the last two axes swapped."""
+    row, column = np.divmod(at % max(side * side, 1), max(side, 1))
+    swapped: Array = at + (column - row) * (side - 1)
+    return swapped
+
+
+def _free(weight: Weight, seen: Entries, old: Entries | None, min_count: float) -> tuple[Array, Array]:
+    """(the free entries in order, one of each symmetric pair; their counts)."""
+
+    def upper(at: Array) -> Array:
+        return np.minimum(at, _mirrored(at, seen.row[-1])) if weight.symmetric else at
+
+    if math.prod(seen.shape) > limits.WEIGHT_ENTRIES:
+        message = f"`{weight.name}` would have {math.prod(seen.shape):.3g} entries"
+        raise LimitError(f"{message}, and the limit is {limits.WEIGHT_ENTRIES:,}", weight.span)
+    touched, counts = summed(upper(seen.at), seen.values) if weight.symmetric else (seen.at, seen.values)
+    counts, kept, width = abs(counts), old.at if old else touched[:0], max(seen.width, 1)
+    enough = min_count * (1 - 1e-9)  # counts are sums of rounded numbers
+    if weight.sparse:
+        free = np.unique(np.concatenate([touched[counts >= enough], upper(kept)]))
+    elif seen.keys is not None:
+        frequent = np.bincount(touched // width, counts, len(seen.keys) + 1) >= enough
+        frequent[kept // width], frequent[0] = True, False
+        free = (np.flatnonzero(frequent)[:, None] * width + np.arange(seen.width)).ravel()
+    else:
+        free = np.arange(seen.width)
+    free = free[upper(free) == free]
+    return free, _looked_up(touched, counts, free)
+
+
+def _looked_up(at: Array, values: Array, wanted: Array) -> Array:
+    """At each wanted place, which are in order, its value or else 0."""
+    found, place = np.zeros(len(wanted) + 1), np.searchsorted(wanted, at)
+    held = np.append(wanted, -1)[place] == at
+    found[place[held]] = values[held]
+    return found[:-1]
+
+
+def _stored(weight: Weight, free: Entries) -> Entries:
+    """With both halves of a symmetric weight, and without the keys that have no free entry."""
+    if weight.symmetric:
+        at, origin = np.unique(np.concatenate([free.at, _mirrored(free.at, free.row[-1])]), return_index=True)
+        free = replace(free, at=at, values=np.tile(free.values, 2)[origin])
+    if free.keys is None:
+        return free
+    row, column = np.divmod(free.at, max(free.width, 1))
+    begins = np.diff(row, prepend=0) > 0
+    return replace(free, keys=free.keys.take(row[begins]), at=offsets(begins)[1:] * free.width + column)
