@@ -59,6 +59,8 @@ def anneal(
     """For each example, the best that any chain met, after `icm`."""
     landscape, graph, theta = Landscape(problem, memory), problem.graph, problem.theta
     starts = allowed_states(landscape, theta, chains, seed, team, None if states is None else np.atleast_2d(states))
+    if not (len(landscape.circuit.factor) or theta[theta > -np.inf].any()):
+        return Found(starts[0], 0, True)  # a puzzle: every allowed state scores 0
     # A stiff global factor and the local scores may be of very different sizes, and the schedule spans both.
     local = scores(Problem(graph, np.where(theta > -np.inf, theta, 0)), landscape.uniform(_PILOT_SWEEPS, seed))
     spreads = np.array([_pilot(landscape, theta, seed, team)[0], local.sum(axis=1).std()])

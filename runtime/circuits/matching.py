@@ -1,11 +1,6 @@
 """Plain assignment problems: `alldiff`s over different variables, whose other factors read one variable each.
 
-Each `alldiff` is a matrix w of n variables by m >= n values, and its Z is the permanent of exp(w). The values are dealt
-out in order. With f[k, S] the log weight of giving the variables in S the first |S| + k values but for k of them,
-
-    f[k, S] = logsumexp(f[k - 1, S], f[k, S - {i}] + w[i, |S| + k - 1] for i in S),    log Z = f[m - n, all].
-
-Marginals are the reverse pass, and a sample is a walk back. The best assignment takes polynomial time at any size.
+Each `alldiff` is a matrix of variables by values, which `permanent` or SciPy solves. Any other variable is independent.
 """
 
 from __future__ import annotations
@@ -16,86 +11,14 @@ import math
 import numpy as np
 
 from fgc.base.arrays import Array, distinct, offsets, owners, runs
-from fgc.base.jit import inline, kernel
-from fgc.base.rng import streams, uniform
-from fgc.base.simd import stopped
+from fgc.base.rng import streams
 from fgc.base.team import Team
 from fgc.compiler.graph import Graph
 from fgc.compiler.problem import Problem
+from fgc.runtime.circuits import permanent
 from fgc.runtime.circuits.constraints import Terms, alldiffs, each_state, overlap, plain_terms
 
 _SECONDS = 1.5e-8  # for one variable of one entry of f, forward and back
-
-
-@inline
-def _column(n: int, entry: int) -> int:
-    """The last value dealt out at entry = k * 2**n + S."""
-    column, members = (entry >> n) - 1, entry & ((1 << n) - 1)
-    while members:
-        column, members = column + 1, members & (members - 1)
-    return column
-
-
-@inline
-def _before(n: int, entry: int, i: int) -> int:
-    """The entry from which variable i, or for i = n nobody, takes the last value; negative if there is none."""
-    return entry - (1 << i) if i == n or entry >> i & 1 else -1
-
-
-@inline
-def _arrival(w: Array, f: Array, entry: int, column: int, i: int) -> float:
-    before = _before(len(w), entry, i)
-    return -math.inf if before < 0 else float(f[before] + (w[i, column] if i < len(w) else 0.0))
-
-
-@kernel
-def _forward(w: Array, f: Array, stop: Array) -> None:
-    n, f[0] = len(w), 0.0
-    for entry in range(1, len(f)):
-        if entry % 4096 == 0 and stopped(stop):
-            return
-        column, top, total = _column(n, entry), -math.inf, 0.0
-        for i in range(n + 1):
-            top = max(top, _arrival(w, f, entry, column, i))
-        for i in range(n + 1):
-            arrival = _arrival(w, f, entry, column, i)
-            if arrival > -math.inf:
-                total += math.exp(arrival - top)
-        f[entry] = top + math.log(total)
-
-
-@kernel
-def _backward(w: Array, f: Array, flow: Array, marginals: Array, stop: Array) -> None:
-    """flow[entry] becomes the probability of passing through it."""
-    n, flow[-1] = len(w), 1.0
-    for entry in range(len(f) - 1, 0, -1):
-        if entry % 4096 == 0 and stopped(stop):
-            return
-        column = _column(n, entry)
-        for i in range(n + 1 if flow[entry] else 0):
-            arrival = _arrival(w, f, entry, column, i)
-            if arrival > -math.inf:
-                share = flow[entry] * math.exp(arrival - f[entry])
-                flow[_before(n, entry, i)] += share
-                if i < n:
-                    marginals[i, column] += share
-
-
-@kernel
-def _walk(w: Array, f: Array, random: Array, columns: Array) -> None:
-    """columns[draw, variable]."""
-    n = len(w)
-    for draw in range(len(columns)):
-        entry = len(f) - 1
-        while entry:
-            column, left, chosen = _column(n, entry), uniform(random, 0), 0
-            for i in range(n + 1):
-                share = math.exp(_arrival(w, f, entry, column, i) - f[entry])
-                if share > 0 and left > 0:
-                    chosen, left = i, left - share
-            if chosen < n:
-                columns[draw, chosen] = column
-            entry = _before(n, entry, chosen)
 
 
 def matching(problem: Problem) -> Matching | None:
@@ -114,7 +37,7 @@ class Matching:
 
     def __init__(self, graph: Graph, example: Array, terms: Terms) -> None:
         group, var, state, value = terms
-        self._graph, self._example, self._begin = graph, example, offsets(graph.card)
+        self.graph, self._example, self._begin = graph, example, offsets(graph.card)
         # A state's score adds its own entry of theta and those of its variable's factors.
         factor, k = each_state(graph.card[graph.var])
         self._reader = np.append(np.arange(self._begin[-1]), self._begin[graph.var[factor]] + k)
@@ -154,7 +77,7 @@ class Matching:
 
     def _total(self, of_variables: Array) -> Array:
         """[examples]: the part of the variables that are in no matrix, or -inf where the structure leaves no room."""
-        graph = self._graph
+        graph = self.graph
         total = np.bincount(graph.example[self._lone], of_variables[self._lone], graph.examples).astype(np.float64)
         total[self._clash] = -np.inf
         return total
@@ -185,18 +108,31 @@ class Matching:
         np.add.at(total, [example for example, _, _ in matrices], best)
         return states, total
 
+    def max_marginals(self, theta: Array, team: Team) -> Array:
+        """Like theta: at each own entry, the best score of its example with the variable in that state."""
+        graph, scores, (states, best) = self.graph, self._scores(theta), self.map(theta, team)
+        taken, possible = self._begin[:-1] + states, best > -np.inf
+        lost = np.append(np.repeat(np.where(possible[graph.example], scores[taken], 0), graph.card), 0) - scores
+        lost[runs(self._begin[self._rows], graph.card[self._rows])] = np.inf
+        for example, var, cells in self._matrices():
+            if possible[example]:
+                lost[cells] = permanent.regrets(scores[cells], (cells == taken[var, None]).argmax(axis=1))
+        result = np.full(len(theta), -np.inf)
+        result[runs(graph.first, graph.card)] = np.repeat(best[graph.example], graph.card) - lost[:-1]
+        return result
+
     def _solve(self, theta: Array, team: Team, *, marginals: bool, draws: int = 0, seed: int = 0) -> tuple[Array, ...]:
         """(log Z [examples], the probability of each state if asked for, states [draws, variables])."""
         scores = self._scores(theta)
         log_z = np.logaddexp.reduceat(scores[:-1], self._begin[:-1])
-        p = np.exp(scores - np.append(np.repeat(np.where(log_z > -np.inf, log_z, 0), self._graph.card), 0))
+        p = np.exp(scores - np.append(np.repeat(np.where(log_z > -np.inf, log_z, 0), self.graph.card), 0))
         noise = np.random.default_rng(seed)
-        states = np.zeros((draws, self._graph.variables), np.int32)
-        for card in np.unique(self._graph.card[self._lone]):
-            var = self._lone[self._graph.card[self._lone] == card]
+        states = np.zeros((draws, self.graph.variables), np.int32)
+        for card in np.unique(self.graph.card[self._lone]):
+            var = self._lone[self.graph.card[self._lone] == card]
             gumbel = noise.gumbel(size=(draws, len(var), card))
             states[:, var] = (scores[self._begin[var, None] + np.arange(card)] + gumbel).argmax(axis=-1)
-        p[runs(self._begin[self._rows], self._graph.card[self._rows])] = 0
+        p[runs(self._begin[self._rows], self.graph.card[self._rows])] = 0
         total = self._total(log_z)
 
         def solve(_: None) -> None:
@@ -204,17 +140,17 @@ class Matching:
             for (example, var, cells), random in zip(matrices, streams(seed, len(matrices))[:, None], strict=True):
                 (n, m), w = cells.shape, scores[cells]
                 f = np.zeros((m - n + 1) << n)
-                _forward(w, f, team.stop)
+                permanent.forward(w, f, team.stop)
                 total[example] += f[-1]
                 if team.stop[0]:
                     return
                 if marginals and f[-1] > -np.inf:
                     beliefs = np.zeros((n, m))
-                    _backward(w, f, np.zeros(len(f)), beliefs, team.stop)
+                    permanent.backward(w, f, np.zeros(len(f)), beliefs, team.stop)
                     p[cells] = beliefs
                 if draws and f[-1] > -np.inf:
                     columns = np.empty((draws, n), np.int64)
-                    _walk(w, f, random, columns)
+                    permanent.walk(w, f, random, columns)
                     states[:, var] = cells[np.arange(n), columns] - self._begin[var]
 
         team.map(solve, [None], self.seconds)
@@ -226,7 +162,7 @@ class Matching:
     def gradient(self, theta: Array, mu: Array, weights: Array, team: Team, tables: bool = True) -> Array:
         """log Z [examples]; adds the weighted beliefs to mu, without `tables` only at the variables' own entries."""
         log_z, p, _ = self._solve(theta, team, marginals=True)
-        weight = np.repeat(np.where(log_z > -np.inf, weights, 0)[self._graph.example], self._graph.card)
+        weight = np.repeat(np.where(log_z > -np.inf, weights, 0)[self.graph.example], self.graph.card)
         reads = slice(None if tables else self._begin[-1])
         np.add.at(mu, self._address[reads], (self._scale * (weight * p[:-1])[self._reader])[reads])
         return log_z

@@ -54,7 +54,8 @@ class GlobalMeanField:
         """Continues from the last run's distributions or, with `states`, starts from that assignment."""
         model = self._fields
         model.load(theta)
-        self._start.prepare(self._q, theta, team, states)
+        if (q := self._start.distributions(theta, team, states, np.float32)) is not None:
+            self._q[: len(q)] = q
         self._value[self._diagrams.ends] = self._expansion.theta(theta)[self._diagrams.address]
         variables = np.arange(self.graph.variables, dtype=np.uint32)
         scratch = (np.zeros(model.most_states + 2 * LANES, np.float32), np.zeros(model.most_states))

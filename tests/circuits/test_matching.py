@@ -34,6 +34,9 @@ def test_matches_enumeration(seed):
     np.testing.assert_allclose(mu, 2 * truth.mu, atol=1e-12)
     states, best = engine.map(problem.theta, team)
     np.testing.assert_allclose(best, truth.scores.max())
+    most = np.full(len(mu), -np.inf)
+    np.maximum.at(most, problem.graph.first + truth.states, truth.scores[:, None])
+    np.testing.assert_allclose(engine.max_marginals(problem.theta, team), most)
     if truth.log_z > -np.inf:
         np.testing.assert_allclose(scores(problem, states), best)
         draws, _ = engine.sample(problem.theta, 20_000, 1, team)
