@@ -44,10 +44,20 @@ def forest(graph: Graph, theta: Array) -> Forest:
     tree, ring = np.tile(np.arange(graph.variables, dtype=np.int32), (2, 1))
     size, marks = np.ones(graph.variables, np.int32), np.full((2, graph.variables), -1)
     _grow(graph.start, graph.var, around, order[several[order]], tree, ring, size, marks[0], marks[1])
-    colour = np.full(graph.variables, -1, np.int32)
-    _colour(graph.start, graph.var, around, tree, ring, np.full(graph.variables + 1, -1), colour)
+    colour = _colours(graph, around, ring)
     joined = offsets(np.diff(tree[graph.var], append=-1) == 0)  # counts the slots whose tree is the next slot's
     return Forest(tree, colour, several & (joined[graph.start[:-1] + 1] > joined[graph.start[:-1]]))
+
+
+def colours(graph: Graph) -> Array:
+    """int32 [variables]: those of the forest in which every variable is a tree by itself."""
+    return _colours(graph, incidence(graph), np.arange(graph.variables, dtype=np.int32))
+
+
+def _colours(graph: Graph, around: Incidence, ring: Array) -> Array:
+    colour = np.full(graph.variables, -1, np.int32)
+    _colour(graph.start, graph.var, around, ring, np.full(graph.variables + 1, -1), colour)
+    return colour
 
 
 @kernel
@@ -133,9 +143,9 @@ def _grow(
 
 
 @kernel
-def _colour(start: Array, var: Array, around: Incidence, tree: Array, ring: Array, taken: Array, colour: Array) -> None:
+def _colour(start: Array, var: Array, around: Incidence, ring: Array, taken: Array, colour: Array) -> None:
     """Greedy. `taken[c]` is the last tree that had a neighbour of colour c."""
-    for v in range(len(tree)):
+    for v in range(len(ring)):
         u, free = v, 0
         while colour[v] < 0:
             for g in around.factor[around.start[u] : around.start[u + 1]]:

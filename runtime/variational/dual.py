@@ -84,7 +84,8 @@ class DualAscent:
 
     def bound(self) -> Array:
         """[examples]: no assignment scores more."""
-        return np.maximum(self._bound, self._best)
+        bound: Array = np.maximum(self._bound, self._best)
+        return bound
 
     def proved(self) -> Array:
         """bool [examples]: whether the decoded score reaches the bound, up to rounding."""

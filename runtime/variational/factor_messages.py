@@ -29,7 +29,7 @@ from fgc.compiler.graph import Graph
 from fgc.runtime.variational.factors import Factors, breadth_first, by_example, factor_examples, factors_of, table_sizes
 from fgc.runtime.variational.schedule import Schedule, reserve
 
-_FLOOR = -1e9  # of a finite message: around a loop of hard constraints, messages can grow without end
+FLOOR = -1e9  # of a finite message: around a loop of hard constraints, messages can grow without end
 _VIOLATION = -1e15  # what decoding charges for a zero, so that where none can be avoided it meets the fewest
 _REACH = 600.0  # how far below 0 exp keeps its precision, with room to spare
 
@@ -54,6 +54,11 @@ def factor_seconds(graph: Graph) -> Array:
     arity = np.diff(graph.start)
     seconds: Array = 1e-9 * (table_sizes(graph) * (5 + 2 * arity) + 45 * arity)
     return seconds
+
+
+def bethe(graph: Graph, degree: Array, of_variables: Array, of_factors: Array) -> Array:
+    """[examples], from each log Z[v] and log Z[f]."""
+    return by_example(graph, of_variables * np.where(of_variables > -np.inf, 1 - degree, 1), of_factors)
 
 
 class FactorMessages:
@@ -91,10 +96,8 @@ class FactorMessages:
         return self._variable_beliefs()[0]
 
     def log_z(self) -> Array:
-        of_factors, of_variables = self._factor_beliefs(np.zeros(0), np.zeros(0)), self._variable_beliefs()[1]
-        finite = of_variables > -np.inf
-        of_variables[finite] *= 1 - np.bincount(self._graph.var, minlength=self._graph.variables)[finite]
-        return by_example(self._graph, of_variables, of_factors)
+        degree = np.bincount(self._graph.var, minlength=self._graph.variables)
+        return bethe(self._graph, degree, self._variable_beliefs()[1], self._factor_beliefs(np.zeros(0), np.zeros(0)))
 
     def add_tables(self, mu: Array, weights: Array) -> None:
         self._factor_beliefs(mu, weights[factor_examples(self._graph)])
@@ -226,7 +229,7 @@ def _send(
             for k in range(card):
                 old, new = state.message[at + k], fresh[k]
                 if new > -math.inf:
-                    new = max(new - top, _FLOOR)
+                    new = max(new - top, FLOOR)
                     change = max(change, abs(new - old) / (1 - new))
                     new += damping * (old - new)
                 elif cavity[here + k] > -math.inf:
@@ -303,7 +306,7 @@ def _decide(
             size, peak = _unfold(factors, theta, scratch, f)
             for k in range(card if peak > -math.inf else 0):  # a factor that is violated already has no say
                 best = _reduce(scratch, k * inner, inner, inner * card, size, peak, True)
-                field[k] += max(best - peak, _FLOOR if best > -math.inf else _VIOLATION)
+                field[k] += max(best - peak, FLOOR if best > -math.inf else _VIOLATION)
         states[v] = 0
         for k in range(card):
             if field[k] > field[states[v]]:

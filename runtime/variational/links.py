@@ -49,9 +49,8 @@ def _address(start: Array, around: Incidence, links: Links) -> None:
 
 
 def aligned(count: int, dtype: type) -> Array:
-    """Zeros that start on a cache line, with LANES more than asked for, so that a vector may be read at any entry."""
-    room: Array = np.zeros(count + LANES + 16, dtype)
-    return room[-room.ctypes.data % 64 // room.itemsize :][: count + LANES]
+    """Aligned zeros, with LANES more than asked for, so that a vector may be read at any entry."""
+    return simd.aligned(count + LANES, dtype)
 
 
 def table_places(factors: Factors, chosen: Array) -> Array:

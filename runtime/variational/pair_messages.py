@@ -164,7 +164,7 @@ def _deliver(message: Array, at: int, count: int, fresh: Any, damping: float) ->
 
 
 @kernel
-def _send_potts(links: Links, numbers: Numbers, message: Array, damping: float, start: Array, order: Array) -> float:
+def _send_potts(links: Links, numbers: Numbers, message: Array, damping: Any, start: Array, order: Array) -> float:
     """`_send` where all links are Potts terms, and every variable's states fit one vector."""
     change = splat(damping) * 0
     for v in order:
@@ -185,7 +185,7 @@ def _send(
     links: Links,
     numbers: Numbers,
     message: Array,
-    damping: float,
+    damping: Any,
     cards: Array,
     around: Incidence,
     maximise: bool,

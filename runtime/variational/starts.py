@@ -24,13 +24,13 @@ class Start:
         self._graph, self._averaged, self._memory = graph, averaged, memory
         self._zeros: Array | None = None
 
-    def prepare(self, q: Array, theta: Array, team: Team, states: Array | None) -> None:
-        """Sets the distributions q, unless those of the last run can be continued."""
+    def prepare(self, q: Array, theta: Array, team: Team, states: Array | None) -> bool:
+        """Sets the distributions q, unless the last run's can be continued. If theta has no zero, it may be empty."""
         graph, zeros, last = self._graph, np.flatnonzero(theta == -np.inf), self._zeros
         self._zeros = zeros
         if states is None and last is not None and np.array_equal(zeros, last):
-            return
-        if states is None and constrained(self._averaged, theta):
+            return False
+        if states is None and len(zeros) and constrained(self._averaged, theta):
             states = self._allowed(theta, team)
         if states is None:
             uniform = np.repeat((1 / graph.card).astype(q.dtype), graph.card)
@@ -38,6 +38,7 @@ class Start:
         else:
             q[:] = 0
             q[offsets(graph.card)[:-1] + states] = 1
+        return True
 
     def _allowed(self, theta: Array, team: Team) -> Array:
         """A likely assignment by belief propagation, repaired by search if need be. Failing that, a forbidden one."""

@@ -1,0 +1,295 @@
+"""Gibbs sampling on a GPU: a thread for each chain at each variable of one colour.
+
+A draw's random number is a function of the seed, the sweep, the variable and the chain (Threefry-2x32; Salmon, Moraes,
+Dror and Shaw, 2011), so no generator has state and no result depends on the grid. The sums behind the marginals and the
+diagnostics stay on the device until a batch ends.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import cuda
+
+from fgc.base.arrays import Array, owners
+from fgc.base.team import Team, progress
+from fgc.compiler.analysis.pruning import possible_states
+from fgc.compiler.graph import Graph
+from fgc.runtime.cuda import device, graphs, no_form
+from fgc.runtime.cuda.device import DeviceArray, Each, download, function, upload, zeros
+from fgc.runtime.cuda.graphs import DeviceGraph, Structure, accumulate, by_colour
+from fgc.runtime.sampling import starts
+from fgc.runtime.sampling.diagnostics import batch_lengths
+from fgc.runtime.sampling.gibbs import CHAINS
+from fgc.runtime.sampling.sampler import seconds_per_sweep
+from fgc.runtime.sampling.summary import Indicators, Summary
+from fgc.runtime.variational import schedule
+from fgc.runtime.variational.factors import plain
+
+_FEWEST_CHAINS = 4  # those beyond the number asked for are witnesses in R-hat
+_PARTS = 256  # of each chain's score, so that few threads add to one number
+_WORD = 0xFFFFFFFF
+_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
+
+
+class Population(NamedTuple):
+    chains: int
+    states: DeviceArray  # [variables * chains], a variable's side by side
+    score: DeviceArray  # [parts * chains]
+
+
+class Gibbs:
+    def __init__(
+        self,
+        graph: Graph,
+        theta: Any,
+        seed: int,
+        team: Team,
+        *,
+        chains: int = CHAINS,
+        width: int = 0,
+        tempered: bool = False,
+        states: Array | None = None,
+        memory: float = math.inf,
+    ) -> None:
+        if width or tempered:
+            raise no_form("blocked or tempered Gibbs sampling")
+        self.graph, self.chains, self.ladder, self._memory = graph, chains, np.ones(1), memory
+        self._all, self._indicators = max(chains, _FEWEST_CHAINS), Indicators(graph.card)
+        self._dtype = np.min_scalar_type(graph.card.max(initial=1) - 1)
+        each = self._dtype.itemsize * graph.variables + 8.0 * (_PARTS + 2 + self._indicators.count)
+        own = self._all * each + 16.0 * graph.card.sum(dtype=np.int64) + 4.0 * graph.variables
+        device.reserve("Gibbs sampling", graphs.bytes_needed(graph) + own, memory)
+        self._model, self._colours = DeviceGraph(graph), [upload(group) for group in by_colour(graph)]
+        watched = owners(self._indicators.start)
+        classes = np.arange(len(watched)) - self._indicators.start[watched]
+        moduli = np.maximum(np.diff(self._indicators.start), 2)[watched]
+        self._watched = [upload(a) for a in (self._indicators.variables[watched], classes, moduli)]
+        rng, self._made, self._independent = np.random.default_rng(seed), 0, True
+        self._key = tuple(rng.integers(_WORD + 1, size=2).tolist())
+        rows = np.stack([rng.integers(graph.card).astype(self._dtype) for _ in range(self._all)])
+        if states is not None:
+            rows[: len(states)] = states
+        forbidding = device.if_forbidding(theta)
+        rows = self._place(rows, forbidding, team)
+        alone = len(forbidding) and np.count_nonzero(possible_states(graph, forbidding)) == graph.variables
+        self._dispersed = bool((rows != rows[0]).any() or alone or not self._colours)
+        self._model.load(theta)
+        self._forget()
+
+    def seconds_per_sweep(self, threads: int = 1) -> float:
+        """The CPU's cost, so that `time` buys as many sweeps on either device."""
+        return seconds_per_sweep(self.graph) * -(-self.chains // 16)
+
+    def retarget(self, theta: Any, team: Team) -> None:
+        if len(forbidding := device.if_forbidding(theta)):
+            self._place(self._rows(), forbidding, team)
+        self._model.load(theta)
+        self._forget()
+
+    def burn(self, sweeps: int, team: Team) -> int:
+        done, nowhere = 0, zeros(0)
+        while done < sweeps and not team.late():
+            self._sweep(nowhere)
+            done += 1
+        self._forget()
+        return done
+
+    def run(
+        self, sweeps: int, team: Team, *, draws: int = 0, function: Callable[[Array], Array] | None = None
+    ) -> Array:
+        """Draws, and the states that `function` reads, are the only states that come to the host."""
+        kept, summary = -(-draws // self.chains), self._summary
+        schedule.reserve(f"keeping {draws:,} draws", 4.0 * kept * self.chains * self.graph.variables, self._memory)
+        sweeps, out = max(sweeps, kept), np.empty((kept, self.chains, self.graph.variables), np.int32)
+        due, done = {(number + 1) * sweeps // kept: number for number in range(kept)}, 0
+        with progress("sampling", sweeps) as advance:
+            for length in batch_lengths(sweeps):
+                began, values, quantities = done, [], 2 + self._indicators.count
+                traced = zeros(self._all * quantities)
+                self._measure()
+                while done < began + length and (draws or not done or not team.late()):
+                    self._sweep(self._sums)
+                    _trace(traced.size, self._population, *self._watched, traced)
+                    done += 1
+                    if done in due:
+                        out[due[done]] = self.states()
+                    if function is not None:
+                        values.append(np.reshape(function(self.states()), (self.chains, -1)))
+                    advance(1)
+                if done > began:
+                    squares, *sums = download(traced).reshape(quantities, self._all)
+                    summary.traces.add(np.transpose(sums), np.sum([squares, *sums[1:]], axis=1), done - began)
+                    summary.sweeps += done - began
+                if values:
+                    summary.values.add(np.sum(values, axis=0), np.square(values, dtype=float).sum((0, 1)), len(values))
+        return out.reshape(kept * self.chains, self.graph.variables)[:draws]
+
+    @property
+    def summary(self) -> Summary:
+        self._summary.sums = download(self._sums)
+        return self._summary
+
+    def add_mu(self, mu: Any, weights: Array, sweeps: int, team: Team) -> None:
+        model, sums, each = self._model, zeros(self._model.cells), upload(plain(weights))
+        with device.updating(mu) as total:
+            for _ in range(sweeps):
+                self._sweep(sums)
+                _tally(self.graph.factors * self._all, model.structure, self._population, each, 1 / sweeps, total)
+            _normalise(self.graph.variables, model.structure, sums)
+            model.add_marginals(total, sums, each)
+
+    def states(self) -> Array:
+        return self._rows()[: self.chains].astype(np.int32, order="C")
+
+    def _rows(self) -> Array:
+        return download(self._population.states).reshape(self.graph.variables, self._all).T
+
+    def _place(self, rows: Array, forbidding: Array, team: Team) -> Array:
+        """Puts the chains in those states or, if anything is forbidden, in allowed ones nearby."""
+        if len(forbidding):
+            rows, found = starts.search(self.graph, plain(forbidding), rows, team)
+            rows[~found] = np.resize(rows[found], (np.count_nonzero(~found), self.graph.variables))
+            self._independent = bool(found.mean() >= 0.5)
+        parts = min(_PARTS, self.graph.variables) or 1
+        self._population = Population(self._all, upload(rows.T.astype(self._dtype).ravel()), zeros(parts * self._all))
+        return rows
+
+    def _forget(self) -> None:
+        self._sums = zeros(self._model.cells)
+        self._summary = Summary(self.graph.card, self.chains, np.zeros(0), self._dispersed, self._independent, 0.0)
+
+    def _measure(self) -> None:
+        model, population = self._model, self._population
+        device.clear(population.score.size, population.score)
+        _add_scores(self.graph.variables * self._all, model.structure, model.theta, model.own, population)
+
+    def _sweep(self, sums: DeviceArray) -> None:
+        model, self._made = self._model, self._made + 1
+        key = (self._key[0] ^ self._made & _WORD, self._key[1] ^ self._made >> 32)
+        for group in self._colours:
+            _draw(group.size * self._all, group, model.structure, model.theta, model.own, self._population, *key, sums)
+        cuda.synchronize()  # launches do not wait, and the clock and Ctrl-C should see the work that is done
+
+
+@function
+def threefry(key0: int, key1: int, left: Any, right: Any) -> tuple[int, int]:
+    """Two random 32-bit words, from two of key and two of counter."""
+    key2 = 0x1BD11BDA ^ key0 ^ key1
+    left, right = (left + key0) & _WORD, (right + key1) & _WORD
+    for group in range(5):
+        for turn in range(4):
+            bits = _ROTATIONS[4 * (group & 1) + turn]
+            left = (left + right) & _WORD
+            right = ((right << bits | right >> (32 - bits)) & _WORD) ^ left
+        key0, key1, key2 = key1, key2, key0
+        left, right = (left + key0) & _WORD, (right + key1 + group + 1) & _WORD
+    return left, right
+
+
+@function
+def _address(graph: Structure, population: Population, f: int, chain: int, omitted: int) -> int:
+    """The entry that a factor reads in one chain, with the slot `omitted` at state 0."""
+    address = graph.base[f]
+    for slot in range(graph.start[f], graph.start[f + 1]):
+        if slot != omitted:
+            state = population.states[np.int64(graph.var[slot]) * population.chains + chain]
+            address += np.int64(state) * graph.stride[slot]
+    return int(address)
+
+
+@function
+def _conditional(
+    graph: Structure, theta: DeviceArray, own: DeviceArray, population: Population, v: int, chain: int, k: int
+) -> float:
+    score = own[graph.place[v] + k]
+    for e in range(graph.joint_start[v], graph.joint_start[v + 1]):
+        slot, f = graph.joint[e], graph.factor[graph.joint[e]]
+        score += graph.scale[f] * theta[_address(graph, population, f, chain, slot) + k * graph.stride[slot]]
+    return float(score)
+
+
+@Each
+def _draw(
+    i: int,
+    group: DeviceArray,
+    graph: Structure,
+    theta: DeviceArray,
+    own: DeviceArray,
+    population: Population,
+    key0: int,
+    key1: int,
+    sums: DeviceArray,
+) -> None:
+    """It also adds the conditional to `sums`, if there are any, and the change of score to the chain's."""
+    v, chain = int(group[i // population.chains]), i % population.chains
+    site, peak, total = np.int64(v) * population.chains + chain, -math.inf, 0.0
+    for k in range(graph.card[v]):
+        peak, total = accumulate(peak, total, _conditional(graph, theta, own, population, v, chain, k))
+    high, low = threefry(key0, key1, np.int64(v), chain)
+    left, old, new, before, after = ((high << 20 | low >> 12) + 0.5) * 2.0**-52, population.states[site], 0, 0.0, 0.0
+    for k in range(graph.card[v]):
+        score = _conditional(graph, theta, own, population, v, chain, k)
+        p, before = math.exp(score - peak) / total, score if k == old else before
+        if p > 0 and left > 0:  # so that rounding cannot run past the last allowed state
+            new, after, left = k, score, left - p
+        if len(sums):
+            cuda.atomic.add(sums, graph.place[v] + k, p)
+    if new != old:
+        population.states[site] = new
+        cuda.atomic.add(population.score, site % len(population.score), after - before)
+
+
+@Each
+def _add_scores(site: int, graph: Structure, theta: DeviceArray, own: DeviceArray, population: Population) -> None:
+    """A variable's own score, and those of the factors whose first slot it has."""
+    v, chain = site // population.chains, site % population.chains
+    score = own[graph.place[v] + population.states[site]]
+    for e in range(graph.joint_start[v], graph.joint_start[v + 1]):
+        f = graph.factor[graph.joint[e]]
+        if graph.joint[e] == graph.start[f]:
+            score += graph.scale[f] * theta[_address(graph, population, f, chain, -1)]
+    cuda.atomic.add(population.score, site % len(population.score), score)
+
+
+@Each
+def _trace(
+    i: int,
+    population: Population,
+    variables: DeviceArray,
+    classes: DeviceArray,
+    moduli: DeviceArray,
+    traced: DeviceArray,
+) -> None:
+    """`traced` is [quantities, chains]: the score's square, the score, and the indicators."""
+    quantity, chain = i // population.chains, i % population.chains
+    if quantity < 2:
+        score = 0.0
+        for part in range(chain, len(population.score), population.chains):
+            score += population.score[part]
+        traced[i] += score if quantity else score * score
+    else:
+        state = np.int64(population.states[np.int64(variables[quantity - 2]) * population.chains + chain])
+        traced[i] += state % moduli[quantity - 2] == classes[quantity - 2]
+
+
+@Each
+def _tally(
+    i: int, graph: Structure, population: Population, weights: DeviceArray, share: float, mu: DeviceArray
+) -> None:
+    f, chain = i // population.chains, i % population.chains
+    if graph.start[f + 1] > graph.start[f] + 1:
+        weight = graph.scale[f] * weights[graph.example[graph.var[graph.start[f]]]] * share / population.chains
+        cuda.atomic.add(mu, _address(graph, population, f, chain, -1), weight)
+
+
+@Each
+def _normalise(v: int, graph: Structure, sums: DeviceArray) -> None:
+    total = 0.0
+    for cell in range(graph.place[v], graph.place[v + 1]):
+        total += sums[cell]
+    for cell in range(graph.place[v], graph.place[v + 1]):
+        sums[cell] = sums[cell] / total if total > 0 else 1 / graph.card[v]

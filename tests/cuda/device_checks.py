@@ -1,0 +1,197 @@
+"""The GPU engines against enumeration and their CPU twins. test_cuda.py runs this file, on a GPU or the simulator."""
+
+import os
+import pickle
+import sys
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from graphs import Enumerated, random_graph
+from grids import beliefs, grid, own, pairwise, random_tree, union
+from numba import config
+
+from fgc.base.errors import ImpossibleError, LimitError, OptionError
+from fgc.base.team import Team
+from fgc.compiler.analysis.elimination import analyse
+from fgc.runtime import cuda
+from fgc.runtime.cuda import belief_propagation, chains, device, gibbs, graphs, mean_field
+from fgc.runtime.exact.engine import Exact
+from fgc.runtime.variational.belief_propagation import BeliefPropagation
+from fgc.runtime.variational.mean_field import MeanField
+
+TEAM = Team(1)
+sys.setswitchinterval(1e-5)  # the simulator polls its threads in a busy loop
+
+
+def on_host(value):
+    if isinstance(value, tuple):
+        items = [on_host(item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    return np.zeros(1, value.dtype) if hasattr(value, "copy_to_host") else value
+
+
+@pytest.fixture(scope="module", autouse=True)
+def launches():
+    """Leaves the arguments of each kernel's first launch in a file, where one is named, for compile_kernels.py."""
+    modules = (device, graphs, mean_field, belief_propagation, chains, gibbs)
+    names = {id(value): (module.__name__, name) for module in modules for name, value in vars(module).items()}
+    seen, launch = {}, device.Kernel.launch
+
+    def recorded(kernel, blocks, threads, *arguments):
+        if id(kernel) in names and names[id(kernel)] not in seen:
+            seen[names[id(kernel)]] = on_host(arguments)
+        launch(kernel, blocks, threads, *arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(device.Kernel, "launch", recorded)
+        yield
+    if path := os.environ.get("FGC_TEST_LAUNCHES"):
+        Path(path).write_bytes(pickle.dumps(seen))
+
+
+def solved(engine, theta, tol):
+    assert engine.run(theta, 300, tol, TEAM).converged
+    return engine
+
+
+@pytest.mark.parametrize(("seed", "zeros"), [(1, 0), (2, 0.1)])
+def test_mean_field(seed, zeros):
+    graph, theta = union(random_graph(seed, zeros=zeros, spread=0.4), random_graph(0, factors=3, spread=0.4))
+    cpu, gpu = solved(MeanField(graph), theta, 1e-6), solved(cuda.engine("meanfield")(graph), theta, 1e-6)
+    assert np.isfinite(cpu.log_z()).all()
+    np.testing.assert_allclose(gpu.log_z(), cpu.log_z(), atol=1e-7)
+    np.testing.assert_allclose(gpu.marginals(), cpu.marginals(), atol=1e-5)
+    np.testing.assert_allclose(beliefs(gpu, theta, (2.0, -1.0)), beliefs(cpu, theta, (2.0, -1.0)), atol=1e-5)
+    np.testing.assert_array_equal(gpu.decode(), cpu.decode())
+
+
+def test_belief_propagation_on_loops():
+    graph, theta = union(random_graph(1, spread=0.4), grid(0, 2, 2, 0.5 * np.eye(2)))
+    cpu, gpu = solved(BeliefPropagation(graph), theta, 1e-9), cuda.engine("bp")(graph, damping=0.1)
+    np.testing.assert_allclose(solved(gpu, theta, 1e-8).log_z(), cpu.log_z(), atol=1e-7)
+    np.testing.assert_allclose(beliefs(gpu, theta, (2.0, -1.0)), beliefs(cpu, theta, (2.0, -1.0)), atol=1e-6)
+
+
+def test_belief_propagation_on_a_tree_whose_zeros_change():
+    graph, _ = random_tree(2, factors=3)
+    sums, maxima = (cuda.engine("bp")(graph, maximum, 0.0) for maximum in (False, True))
+    for zeros in (0.3, 1, 0):
+        theta = random_tree(2, factors=3, zeros=zeros)[1]
+        truth = Enumerated(graph, theta)
+        assert solved(sums, device.upload(theta), 1e-12).log_z()[0] == pytest.approx(truth.log_z)
+        np.testing.assert_allclose(beliefs(sums, theta), truth.mu, atol=1e-10)
+        np.testing.assert_allclose(sums.marginals(), own(graph, truth.mu), atol=1e-10)
+        assert graph.scores(theta, solved(maxima, theta, 1e-12).decode())[0] == pytest.approx(truth.scores.max())
+
+
+def batch_of_chains():
+    """Chains of 3, 1, 2 and 4 (impossible), a one-state variable, two tables on each link, and a unary factor."""
+    rng, ends = np.random.default_rng(0), [[0, 1], [1, 2], [4, 5], [7, 8], [8, 9], [9, 10]]
+    graph, theta = pairwise(rng.normal(size=(11, 3)), ends, rng.normal(size=(3, 3)))
+    theta = np.append(theta, [0, 0.3, -np.inf])
+    graph = graph.extended(graph.start, graph.var, np.tile([0, 1], 6), np.full(6, 42))
+    graph = graph.extended(np.arange(2), np.array([1]), np.array([1]), np.array([34]), np.array([-2.0]))
+    theta[[24, 25]] = -np.inf
+    example = np.array([0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2], np.int32)
+    return replace(graph, example=example, examples=3).condition(np.where(np.arange(11) == 6, 1, -1)), theta
+
+
+@pytest.mark.parametrize("tables", [False, True])
+def test_chains(tables):
+    (graph, theta), weights = batch_of_chains(), np.array([2.0, -0.5, 1.0])
+    cpu, gpu = Exact(analyse(graph)), cuda.engine("exact")(analyse(graph))
+    expected, mu = np.ones(len(theta)), device.upload(np.ones(len(theta)))
+    log_z = cpu.gradient(theta, expected, weights, TEAM, tables)
+    assert log_z[2] == -np.inf
+    np.testing.assert_allclose(gpu.gradient(device.upload(theta), mu, weights, TEAM, tables), log_z, rtol=1e-12)
+    np.testing.assert_allclose(device.download(mu), expected, atol=1e-12)
+    states, scores = gpu.map(theta, TEAM)
+    np.testing.assert_allclose(scores, cpu.map(theta, TEAM)[1], rtol=1e-12)
+    np.testing.assert_allclose(graph.scores(theta, states), scores, rtol=1e-12)
+
+
+def test_a_state_that_underflows_on_the_way_still_wins():
+    unary, stay = np.array([[0, -900], [0, 0], [-1000, 0.0]]), np.where(np.eye(2), 0, -np.inf)
+    graph, theta = pairwise(unary, [[0, 1], [1, 2]], stay)
+    mu = np.zeros(len(theta))
+    assert cuda.engine("exact")(analyse(graph)).gradient(theta, mu, np.ones(1), TEAM) == pytest.approx([-900])
+    np.testing.assert_allclose(mu, [0, 1] * 3 + [0, 0, 0, 2], atol=1e-12)
+
+
+@device.Each
+def known_answer(i, out):
+    out[0], out[1] = gibbs.threefry(0x13198A2E, 0x03707344, 0x243F6A88, 0x85A308D3)
+
+
+def test_the_generator_is_threefry():
+    out = device.zeros(2, np.int64)
+    known_answer(1, out)
+    assert device.download(out).tolist() == [0xC4923A9C, 0x483DF7A0]
+
+
+def test_gibbs():
+    graph, theta = random_graph(5, variables=4, factors=4, zeros=0.1, spread=0.5)
+    truth, engine = Enumerated(graph, theta), cuda.engine("gibbs")(graph, theta, 1, TEAM, chains=8)
+    assert (truth.p == 0).any()
+    engine.burn(5, TEAM)
+    draws = engine.run(80, TEAM, draws=640, function=lambda states: states[:, 0])
+    scores, summary = np.array([graph.scores(theta, row)[0] for row in draws]), engine.summary
+    assert summary.diagnosis().converged
+    assert summary.score()[0] == pytest.approx(scores.mean(), abs=1e-9)
+    assert summary.values.moments().mean == pytest.approx([draws[:, 0].mean()])
+    free = np.flatnonzero(graph.card > 1)
+    assert summary.traces.moments().mean[1] == pytest.approx((draws[:, free[0]] == 0).mean())
+    np.testing.assert_allclose(summary.marginals(), own(graph, truth.mu), atol=0.04)
+    mu = np.zeros(len(theta))
+    engine.add_mu(mu, np.array([0.5]), 60, TEAM)
+    np.testing.assert_allclose(mu, 0.5 * truth.mu, atol=0.05)
+
+
+def test_gibbs_repeats_its_seed_and_follows_new_zeros():
+    graph, theta = grid(0, 2, 2, np.eye(2))
+    engines = [cuda.engine("gibbs")(graph, device.upload(theta), seed, TEAM, chains=3) for seed in (1, 1, 2)]
+    first, again, other = (engine.run(4, TEAM, draws=11) for engine in engines)
+    assert first.shape == (11, 4)
+    assert (first == again).all()
+    assert (first != other).any()
+    theta[[0, 9, 10]] = -np.inf
+    engines[0].retarget(theta, TEAM)
+    assert (engines[0].run(2, TEAM, draws=6) == 1).all()
+    theta[3] = -np.inf
+    with pytest.raises(ImpossibleError):
+        engines[0].retarget(theta, TEAM)
+
+
+def test_stuck_chains_have_not_converged():
+    graph, theta = grid(0, 1, 2, 60 * np.eye(2))
+    engine = cuda.engine("gibbs")(graph, theta, 0, TEAM, chains=2, states=np.array([[0, 0], [1, 1]]))
+    engine.run(8, TEAM)
+    assert not engine.summary.diagnosis().converged
+
+
+@pytest.mark.skipif(config.ENABLE_CUDASIM, reason="the simulator has no device pointers")
+def test_another_library_s_arrays_are_used_in_place():
+    graph, theta = grid(0, 1, 3, np.eye(2))
+    arrays = device.upload(theta), device.zeros(len(theta))
+    foreign = [SimpleNamespace(__cuda_array_interface__=array.__cuda_array_interface__) for array in arrays]
+    cuda.engine("exact")(analyse(graph)).gradient(*foreign, np.ones(1), TEAM)
+    np.testing.assert_allclose(device.download(arrays[1]), Enumerated(graph, theta).mu)
+
+
+def test_refusals(monkeypatch):
+    graph, theta = grid(0, 3, 3, np.eye(2))
+    with pytest.raises(OptionError, match="no GPU form"):
+        cuda.engine("exact")(analyse(graph))
+    with pytest.raises(OptionError, match="no GPU form"):
+        cuda.engine("gibbs")(graph, theta, 0, TEAM, tempered=True)
+    with pytest.raises(OptionError, match="float64"):
+        cuda.engine("bp")(graph).run(device.upload(theta.astype(np.float32)), 1, 0, TEAM)
+    with pytest.raises(LimitError, match="`memory`"):
+        cuda.engine("bp")(graph, memory=100)
+    full = SimpleNamespace(get_memory_info=lambda: SimpleNamespace(free=100))
+    monkeypatch.setattr(device.cuda, "current_context", lambda: full)
+    with pytest.raises(LimitError, match="on the GPU"):
+        cuda.engine("meanfield")(graph)
