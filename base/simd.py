@@ -64,9 +64,7 @@ def _common(*kinds: Any) -> Vector | None:
 def llvm(builder: Any, name: str, result: Any, *arguments: Any, on: Any = None) -> Any:
     """Calls the intrinsic `llvm.NAME`, in its form for the vector type `on` (by default, that of the result)."""
     on = on or result
-    suffix = f"v{on.count}{on.element.intrinsic_name}"
-    signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.{suffix}"), arguments)
+    return _call(builder, f"{name}.v{on.count}{on.element.intrinsic_name}", result, *arguments)
 
 
 def _compare(builder: Any, element: Any, symbol: str, x: Any, y: Any) -> Any:
@@ -196,17 +194,36 @@ def _gather(_: Any, array: Any, offset: Any, indices: Any) -> Any:
     return vector(array, types.intp, indices), build
 
 
+def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}"), arguments)
+
+
+def _lanes(builder: Any, x: Any, y: Any, picks: range) -> Any:
+    return builder.shuffle_vector(x, y, ir.Constant(ir.VectorType(_I32, len(picks)), list(picks)))
+
+
 def _permute(_: Any, vector: Any, indices: Any) -> Any:
-    """vector[indices % lanes], lane by lane: one instruction where the machine has it."""
+    """vector[indices % 16], for float32 and int32. LLVM does not find x86's instructions for it inside a loop."""
 
     def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        within, result = builder.and_(args[1], _full(args[1].type, vector.lanes - 1)), args[0]
-        for lane in map(_I32, range(vector.lanes)):
+        features = context.codegen().magic_tuple()[2].split(",")
+        if "+avx512f" in features:
+            return _call(builder, "x86.avx512.permvar.sf.512", args[0].type, *args)
+        if "+avx2" in features:
+            tables, picks = ([_lanes(builder, x, x, range(k, k + 8)) for k in (0, 8)] for x in args)
+            found = [[_call(builder, "x86.avx2.permps", table.type, table, pick) for pick in picks] for table in tables]
+            low, high = (_lanes(builder, *halves, range(LANES)) for halves in found)
+            upper = builder.icmp_unsigned("!=", builder.and_(args[1], _full(args[1].type, 8)), _full(args[1].type, 0))
+            return builder.select(upper, high, low)
+        within, result = builder.and_(args[1], _full(args[1].type, LANES - 1)), args[0]
+        for lane in map(_I32, range(LANES)):
             picked = builder.extract_element(args[0], builder.extract_element(within, lane))
             result = builder.insert_element(result, picked, lane)
         return result
 
-    return vector(vector, indices), build
+    fits = (vector, indices) == (Vector(types.float32), Vector(types.int32))
+    return (vector(vector, indices), build) if fits else None
 
 
 def _select(_: Any, mask: Any, then: Any, otherwise: Any) -> Any:
@@ -263,8 +280,8 @@ def _across(combine: Callable[..., Any]) -> Any:
             value, lanes = args[0], vector.lanes
             while lanes > 1:
                 lanes //= 2
-                halves = [ir.Constant(ir.VectorType(_I32, lanes), list(range(k, k + lanes))) for k in (0, lanes)]
-                value = combine(builder, vector.element, *(builder.shuffle_vector(value, value, h) for h in halves))
+                halves = [_lanes(builder, value, value, range(k, k + lanes)) for k in (0, lanes)]
+                value = combine(builder, vector.element, *halves)
             return builder.extract_element(value, _I32(0))
 
         return vector.element(vector), build
@@ -276,8 +293,7 @@ def _fold(_: Any, x: Any, y: Any) -> Any:
     """The sums of neighbouring lanes, x's and then y's. A tree of folds sums many vectors for little more than one."""
 
     def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        picks = [ir.Constant(ir.VectorType(_I32, x.lanes), list(range(k, 2 * x.lanes, 2))) for k in (0, 1)]
-        return builder.fadd(*(builder.shuffle_vector(*args, pick) for pick in picks))
+        return builder.fadd(*(_lanes(builder, args[0], args[1], range(k, 2 * x.lanes, 2)) for k in (0, 1)))
 
     return x(x, y), build
 
@@ -346,8 +362,7 @@ def _prefetch(_: Any, array: Any, offset: Any) -> Any:
     def build(context: Any, builder: Any, _: Any, args: Any) -> None:
         where = builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]])
         arguments = [builder.bitcast(where, cgutils.voidptr_t), _I32(0), _I32(3), _I32(1)]  # read, keep, data
-        signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
-        builder.call(cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0"), arguments)
+        _call(builder, "prefetch.p0", ir.VoidType(), *arguments)
 
     return types.none(array, types.intp), build
 

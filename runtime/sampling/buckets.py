@@ -8,8 +8,10 @@ import numpy as np
 
 from fgc.base import rng
 from fgc.base.arrays import Array, offsets
+from fgc.base.errors import LimitError
 from fgc.base.jit import allocating_kernel
 from fgc.compiler.analysis.edges import POTTS
+from fgc.compiler.graph import Graph
 from fgc.runtime.sampling.partition import Partitioner
 from fgc.runtime.sampling.scores import Layout, Tables
 
@@ -22,7 +24,8 @@ EDGE, AT, STEP, INDEX, REACH = range(5)
 
 _HARD = 8.0  # the strength that a zero adds to a table
 _PARTITIONS = 64
-_SETUP_SECONDS = 0.5
+_SETUP_SECONDS = 0.25
+_MOST_ENTRIES = 2**23  # bounds the variables times 2**width
 
 
 class Blocks(NamedTuple):
@@ -43,8 +46,8 @@ class Blocks(NamedTuple):
         """The cost model of one group's sweep."""
         rows, inputs = self.buckets[:-1].astype(np.int64), np.diff(self.buckets[:, INPUTS])
         entries = rows[:, SIZE] * card[rows[:, VARIABLE]]
-        nanoseconds = 50 * len(rows) + 10 * inputs.sum() + 8 * rows[:, SIZE].sum() + entries @ (4 + 2 * inputs)
-        return 2.2e-9 * float(nanoseconds) / (len(self.partitions) - 1)
+        nanoseconds = 100 * len(rows) + 16 * inputs.sum() + 12 * rows[:, SIZE].sum() + entries @ (5 + 1.5 * inputs)
+        return 1e-9 * float(nanoseconds) / (len(self.partitions) - 1)
 
 
 def _strengths(layout: Layout) -> Array:
@@ -53,20 +56,41 @@ def _strengths(layout: Layout) -> Array:
     return np.where(split.kind == POTTS, abs(split.weight), layout.spreads(_HARD))
 
 
+def setup_seconds(graph: Graph) -> float:
+    """The cost model of `plan_blocks`."""
+    return _partitions(graph) * _partition_seconds(graph)
+
+
+def _partition_seconds(graph: Graph) -> float:
+    return 3e-4 + 2.5e-6 * np.count_nonzero(graph.card > 1) + 1e-7 * len(graph.var)
+
+
+def _partitions(graph: Graph) -> int:
+    return int(np.clip(_SETUP_SECONDS / _partition_seconds(graph), 2, _PARTITIONS))
+
+
 def plan_blocks(layout: Layout, width: int, seed: int, memory: float) -> Blocks:
-    """As many partitions as are quick to find and fit in `memory`, and at least one."""
+    """As many partitions as are quick to find and fit in `memory`. A large graph gets less than `width`."""
     graph, scores = layout.graph, layout.scores
+    width = min(width, max(2, (_MOST_ENTRIES // (1 + int(np.count_nonzero(graph.card > 1)))).bit_length() - 1))
+    needed = 1000 * graph.variables + 200 * len(graph.var)
+    if needed > memory:
+        hint = 'raise the `memory` option, or set `blocks="single"`'
+        raise LimitError(f"the sampler's blocks need {-(-needed >> 20)} MB", hint=hint)
     partitioner = Partitioner(graph, _strengths(layout), width)
     random = np.random.default_rng(rng.streams(seed, 2))
     parts: list[Blocks] = []
-    spent, held = 0.0, 0
-    while len(parts) < 2 or (len(parts) < _PARTITIONS and spent < _SETUP_SECONDS and 4 * held < memory):
+    held = 0
+    for _ in range(_partitions(graph)):
         order, bounds = partitioner.draw(random)
         buckets, separators, inputs, index = _schedule(scores.card, scores.tables, order, bounds)
         shaped = (buckets.reshape(-1, 6), separators.reshape(-1, 2), inputs.reshape(-1, 5))
         parts.append(Blocks(np.array([0, len(bounds) - 1]), bounds, *shaped, index))
-        spent += 2e-6 * len(order) + 1e-7 * len(graph.var) + 1e-8 * len(index) + 5e-5 * len(bounds)
+        if len(bounds) <= 2:  # one block holds everything, and draws are independent
+            return _joined(parts[-1:])
         held += sum(array.nbytes for array in parts[-1])
+        if 4 * held > memory:
+            break
     return _joined(parts)
 
 

@@ -19,6 +19,7 @@ from fgc.compiler.graph import Graph
 
 _WINDOW = 4096  # candidates for one block: their adjacency is a bit matrix, and a key has 12 bits for their rank
 _PAIR_ENTRIES = 2**17  # and the sum of their card squared, since a tree's tables may be that large at any width
+_WIDEST_PAIR = 17  # log2 of that
 _TOO_WIDE, _GONE = 1 << 17, 2**31 - 1
 _NOISE = 0.5  # the deviation of the log of the factor by which a strength is perturbed
 
@@ -39,16 +40,16 @@ class Partitioner:
         local, order, bounds = np.full(graph.variables, -1), np.empty(len(free), np.int64), [0]
         while bounds[-1] < len(free):
             waiting = ranked[bounds[-1] :][:_WINDOW]
-            window = waiting[: 1 + np.searchsorted(np.cumsum(pairs[waiting]), _PAIR_ENTRIES)]
+            window = waiting[: max(1, int(np.searchsorted(np.cumsum(pairs[waiting]), _PAIR_ENTRIES, side="right")))]
             count = len(window)
             local[window] = np.arange(count)
             adjacent = np.zeros((count, -(-count // 64)), np.uint64)
             _connect(scopes, window, local, adjacent)
             local[window] = -1
-            keys, near, taken = np.empty(count, np.int32), np.empty((2, count), np.int64), np.empty(count, np.int64)
-            size = _eliminate(adjacent, bits[window], float(self.width), keys, near, taken)
-            order[bounds[-1] : bounds[-1] + size] = window[taken[:size]]
-            window[size:] = np.delete(window, taken[:size])
+            keys, lists = np.empty(count, np.int32), np.empty((3, count), np.int64)
+            size = _eliminate(adjacent, bits[window], float(self.width), np.empty(count), keys, lists)
+            order[bounds[-1] : bounds[-1] + size] = window[lists[0, :size]]
+            window[size:] = np.delete(window, lists[0, :size])
             bounds.append(bounds[-1] + size)
         return order, np.array(bounds)
 
@@ -101,41 +102,44 @@ def _neighbours(adjacent: Array, v: int, out: Array) -> int:
     return count
 
 
+@inline
+def _too_wide(size: float, v: int) -> int:
+    return (_TOO_WIDE + min(int(4 * size), _TOO_WIDE)) * _WINDOW + v
+
+
 @kernel
-def _key(adjacent: Array, bits: Array, width: float, v: int, near: Array) -> int:
+def _key(adjacent: Array, bits: Array, sizes: Array, width: float, v: int, near: Array) -> int:
     """Orders by fill and then by size; a variable whose table is too large comes after all others."""
-    count, size, fill = _neighbours(adjacent, v, near), bits[v], 0
+    count, fill, sizes[v] = _neighbours(adjacent, v, near), 0, bits[v]
     for i in range(count):
-        size += bits[near[i]]
-    if size > width + 1e-9 and count > 1:
-        return (_TOO_WIDE + min(int(4 * size), _TOO_WIDE)) * _WINDOW + v
+        sizes[v] += bits[near[i]]
+    if sizes[v] > width + 1e-9 and count > 1:
+        return _too_wide(sizes[v], v)
     for i in range(count):
         for j in range(i):
             fill += not adjacent[near[i], near[j] >> 6] & _bit(near[j])
-    return (64 * fill + int(size)) * _WINDOW + v
+    return (64 * fill + int(sizes[v])) * _WINDOW + v
 
 
 @kernel
-def _eliminate(adjacent: Array, bits: Array, width: float, keys: Array, near: Array, taken: Array) -> int:
-    """Lists in `taken` the variables that are eliminated, and returns their number."""
-    around, scratch, size = near[0], near[1], 0
+def _eliminate(adjacent: Array, bits: Array, width: float, sizes: Array, keys: Array, lists: Array) -> int:
+    """Puts the variables that are eliminated in `lists[0]`, and returns their number. A size is log2 of a table's."""
+    taken, around, near, eliminated = lists[0], lists[1], lists[2], 0
     for v in range(len(keys)):
-        keys[v] = _key(adjacent, bits, width, v, scratch)
+        keys[v] = _key(adjacent, bits, sizes, width, v, near)
     for _ in range(len(keys)):
         least = np.int32(_GONE)
         for i in range(len(keys)):
             least = min(least, keys[i])
-        v, fits = least % _WINDOW, least < _TOO_WIDE * _WINDOW
+        v, fits = int(least) % _WINDOW, least < _TOO_WIDE * _WINDOW
         count = _neighbours(adjacent, v, around)
         if fits:
-            taken[size] = v
-            size += 1
+            taken[eliminated] = v
+            eliminated += 1
         else:
-            around[count], most = v, 0
-            for u in around[: count + 1]:
-                gain = (u + 1) * _neighbours(adjacent, u, scratch)
-                if gain > most:
-                    v, most = u, gain
+            for u in around[:count]:
+                if (u + 1) * sizes[u] > (v + 1) * sizes[v]:
+                    v = u
             count = _neighbours(adjacent, v, around)
         keys[v] = _GONE
         for u in around[:count]:
@@ -143,6 +147,8 @@ def _eliminate(adjacent: Array, bits: Array, width: float, keys: Array, near: Ar
                 adjacent[u, w] |= adjacent[v, w]
             adjacent[u, u >> 6] &= ~_bit(u)
             adjacent[u, v >> 6] &= ~_bit(v)
+            sizes[u] -= bits[v]
         for u in around[:count]:
-            keys[u] = _key(adjacent, bits, width, u, scratch)
-    return size
+            hopeless = not fits and sizes[u] > width + _WIDEST_PAIR
+            keys[u] = _too_wide(sizes[u], u) if hopeless else _key(adjacent, bits, sizes, width, u, near)
+    return eliminated

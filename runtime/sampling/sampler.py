@@ -25,9 +25,11 @@ _REPAIR = np.array([[[1e-20, -1e24]]], np.float32)
 _REPAIR_SWEEPS = 3
 
 
-def site_seconds(variables: int, states: int, potts: int, tabled: int) -> float:
-    """The cost model of one group's sweep. `potts` and `tabled` sum each such edge's variable's states."""
-    return 1e-9 * (60 + 2 * variables + 5 * states + 0.6 * potts + 10 * tabled)
+def _site_seconds(card: Array, potts: Array, tabled: Array) -> float:
+    """The cost model of one group's sweep, given how many edges of each kind each variable has."""
+    spin = (card == 2) & (tabled == 0)
+    each = np.where(spin, 8.0, 12.0 + 4.0 * card)[card > 1].sum()
+    return 1e-9 * float(60 + 2 * len(card) + each + 0.8 * (card @ potts) + (10 + 1.5 * card) @ tabled)
 
 
 def seconds_per_sweep(graph: Graph) -> float:
@@ -36,8 +38,8 @@ def seconds_per_sweep(graph: Graph) -> float:
     states = np.add.reduceat(graph.card[graph.var], graph.start[:-1], dtype=np.int64)
     shared = np.append(graph.base[1:] == graph.base[:-1], True)[: graph.factors]
     potts = (arity == 2) & ((states == 4) | shared)
-    tabled = int(states[(arity > 1) & ~potts].sum())
-    return site_seconds(graph.variables, int(graph.card.sum()), int(states[potts].sum()), tabled)
+    kinds = (graph.var[np.repeat(kind, arity)] for kind in (potts, (arity > 1) & ~potts))
+    return _site_seconds(graph.card, *(np.bincount(var, minlength=graph.variables) for var in kinds))
 
 
 class Sampler:
@@ -51,9 +53,8 @@ class Sampler:
     def _renew(self) -> None:
         if self.layout.constant == -np.inf:
             raise ImpossibleError("no state fits the constraints and the evidence")
-        card, first, _, couplings, tables = scores = self.layout.scores
-        edges = (int(np.diff(kind.start) @ card) for kind in (couplings, tables))
-        seconds = site_seconds(len(card), int(first[-1]), *edges)
+        card, _, _, couplings, tables = scores = self.layout.scores
+        seconds = _site_seconds(card, np.diff(couplings.start), np.diff(tables.start).astype(np.int64))
         work, blocks = int(card.max(initial=1)) + SPARE, self._blocks
         if blocks is None:
             self.moves = Moves(scores, self.layout.sites, None, work, seconds)
