@@ -86,8 +86,10 @@ def _stationary(kind: Array, letters: list[Array], combine: np.ufunc, wrap: Arra
     moves = [wrap[np.minimum(combine(np.arange(states)[:, None], row), len(wrap) - 1)] for row in letters]
     reach = np.array([row.max() for row in letters])[kind]
     terms = np.flatnonzero(reach)
-    card = np.minimum(combine.accumulate(np.append(0, reach[terms])) + 1, states)
-    return Chain(terms, card, kind[terms], moves, outcome)
+    card = combine.accumulate(np.append(0, reach[terms])) + 1
+    # Long counters grow in a few stages, so that their steps are the same views and an engine keeps one table for each.
+    stage = 2 ** np.where(card > 64, np.frexp(card)[1] - 4, 0).astype(np.int64)
+    return Chain(terms, np.minimum(-(-card // stage) * stage, states), kind[terms], moves, outcome)
 
 
 @kernel
