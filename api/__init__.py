@@ -47,5 +47,10 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(f"fgc.{_LAZY[name]}"), name)
 
 
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext fgc` adds the `%%fg` cell."""
+    importlib.import_module("fgc.notebook").register(shell)
+
+
 def __dir__() -> list[str]:
     return __all__

@@ -11,7 +11,7 @@ import numpy as np
 from fgc.base.arrays import Array
 from fgc.compiler.program import Program
 from fgc.compiler.schema import Axis, Label, spelling
-from fgc.results import Assignment, ByVariable, Estimate, Marginals, MaxMarginals, Samples, Table
+from fgc.results import Assignment, ByVariable, Estimate, Marginals, MaxMarginals, Result, Samples, Table
 
 if TYPE_CHECKING:
     from fgc.model import Model
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _ROWS, _COLUMNS, _WIDTH = 32, 10, 100
 
 
-def shown(result: ByVariable | Table | Estimate | list[Assignment]) -> str:
+def shown(result: Result | list[Assignment]) -> str:
     """With the report last."""
     if isinstance(result, list):
         lines = _shortened(len(result), lambda k: [f"{k + 1}.", *_indented(_assignment(result[k]))], "assignments", 10)
@@ -31,6 +31,7 @@ def shown(result: ByVariable | Table | Estimate | list[Assignment]) -> str:
     elif isinstance(result, Assignment):
         lines = _assignment(result)
     else:
+        assert isinstance(result, ByVariable)
         names, each = list(result), _draws if isinstance(result, Samples) else _distribution
         lines = _shortened(len(names), lambda k: each(result, names[k]), "variables")
     return "\n".join([*lines, f"[{result.report}]"])

@@ -20,6 +20,7 @@ from fgc.runtime.parameters import Parameters
 
 if TYPE_CHECKING:
     import networkx as nx
+    from matplotlib.figure import Figure
 
     from fgc.evaluation import Evaluation
     from fgc.posterior import Posterior
@@ -51,6 +52,12 @@ class Model:
         from fgc.display import summary
 
         return summary(self._program)
+
+    def _repr_html_(self) -> str:
+        from fgc import display, notebook
+
+        parts = [repr(self), self._parameters.values and display.weights(self), self.training]
+        return notebook.preformatted("\n".join(str(part) for part in parts if part))
 
     def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
         from fgc import storage
@@ -161,6 +168,18 @@ class Model:
         from fgc.compiler.analysis.graphs import templates
 
         return templates(self._program)
+
+    def plot(self, path: PathLike | None = None) -> Figure:
+        """The training curve and the weights."""
+        from fgc import plots
+
+        return plots.plot([self], path)
+
+    def draw(self, path: PathLike | None = None) -> Figure | None:
+        """The graph of templates, as a picture or a .dot file."""
+        from fgc import plots
+
+        return plots.draw(self, path)
 
 
 def axis_named(program: Program, name: str) -> Axis:

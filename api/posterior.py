@@ -28,6 +28,7 @@ from fgc.runtime.options import Options, whole
 
 if TYPE_CHECKING:
     import networkx as nx
+    from matplotlib.figure import Figure
 
     from fgc.runtime.planning.plan import Plan
 
@@ -184,6 +185,12 @@ class Posterior:
         from fgc.compiler.analysis.graphs import ground_graph
 
         return ground_graph(self._ground, self._names(np.arange(self._ground.layout.start[-1, 0])), self._observed[0])
+
+    def draw(self, path: files.PathLike | None = None) -> Figure | None:
+        """The ground factor graph or, if that is large, the graph of templates: as a picture or a .dot file."""
+        from fgc import plots
+
+        return plots.draw(self, path)
 
     def code(self) -> str:
         return self.model.code()

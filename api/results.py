@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fgc.base.arrays import Array
 from fgc.base.errors import nearest
+from fgc.base.extras import optional
+from fgc.base.files import PathLike
 from fgc.compiler.batch import Batch
 from fgc.compiler.schema import Axis, Domains, Label, Schema, spelling
 from fgc.runtime import data
 from fgc.runtime.report import Report
 from fgc.weights import UnknownName
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True)
@@ -69,8 +75,39 @@ class Example:
         return np.array(labels, object if len(set(map(type, labels))) > 1 else None)[positions]
 
 
+class Result(ABC):
+    report: Report
+
+    @abstractmethod
+    def rows(self) -> tuple[list[str], list[tuple[Any, ...]]]:
+        """(a header, rows)."""
+
+    def to_frame(self) -> Any:
+        """`rows` as a pandas frame, with the report in its `attrs`."""
+        header, rows = self.rows()
+        frame = optional("pandas", "frames").DataFrame(rows, columns=header)
+        frame.attrs["report"] = self.report.as_dict()
+        return frame
+
+    def plot(self, path: PathLike | None = None) -> Figure:
+        """A matplotlib figure that suits the shape, which is saved if there is a path."""
+        from fgc import plots
+
+        return plots.plot([self], path)
+
+    def __repr__(self) -> str:
+        from fgc.display import shown
+
+        return shown(self)
+
+    def _repr_html_(self) -> str:
+        from fgc import notebook
+
+        return notebook.result_html(self)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class ByVariable(Mapping[str, Any]):
+class ByVariable(Result, Mapping[str, Any]):
     """Arrays by variable, or by the targets that were asked for. An entry such as `"y[3]"` may be looked up too."""
 
     _values: Mapping[str, Any]
@@ -110,8 +147,14 @@ class ByVariable(Mapping[str, Any]):
     def labels(self, target: str) -> list[Label]:
         return list(self.example.along(self.example.type(target)))
 
+    def positions(self, target: str) -> Array:
+        """The labels of an assignment or of draws, as their places in `labels(target)`."""
+        place = {label: at for at, label in enumerate(self.labels(target))}
+        labels = np.asarray(self[target])
+        return np.array([place[label] for label in labels.ravel().tolist()], np.int64).reshape(labels.shape)
+
     def rows(self) -> tuple[list[str], list[tuple[Any, ...]]]:
-        """(a header, rows): one row for each entry of each variable."""
+        """One row for each entry of each variable."""
         return ["variable", "label"], [
             row for target in self for row in zip(self._entries(target), np.ravel(self[target]).tolist(), strict=True)
         ]
@@ -120,11 +163,6 @@ class ByVariable(Mapping[str, Any]):
         axes = [list(map(spelling, labels)) for labels in self.example.axes(target).values()]
         opening = f"{target.rstrip()[:-1]}, " if "[" in target else f"{target}["
         return [f"{opening}{', '.join(labels)}]" for labels in product(*axes)] if axes else [target]
-
-    def __repr__(self) -> str:
-        from fgc.display import shown
-
-        return shown(self)
 
 
 class Marginals(ByVariable):
@@ -155,6 +193,23 @@ class Samples(ByVariable):
 
     _leading = 1
 
+    def by_chain(self, draws: Array) -> Array:
+        """[chains, draws of each, ...]. Chains take turns to give a draw, and an unfinished last round is left out."""
+        chains = min(self.report.chains or 1, len(draws))
+        return draws[: len(draws) // chains * chains].reshape(-1, chains, *draws.shape[1:]).swapaxes(0, 1)
+
+    def to_arviz(self) -> Any:
+        """As ArviZ's posterior group. Labels that are not numbers become their places in `labels`."""
+        numbers = {name: draws if draws.dtype.kind == "i" else self.positions(name) for name, draws in self.items()}
+        axes = {
+            name: {f"{name}_{axis}": list(along) for axis, along in self.example.axes(name).items()} for name in self
+        }
+        return optional("arviz", "arviz").convert_to_inference_data(
+            {name: self.by_chain(draws) for name, draws in numbers.items()},
+            coords={axis: along for found in axes.values() for axis, along in found.items()},
+            dims={name: list(found) for name, found in axes.items()},
+        )
+
     def rows(self) -> tuple[list[str], list[tuple[Any, ...]]]:
         """One row for each draw, and a column for each entry."""
         columns = [column for draws in self.values() for column in draws.reshape(len(draws), -1).T.tolist()]
@@ -169,7 +224,7 @@ class Assignment(ByVariable):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Table:
+class Table(Result):
     """Probabilities, with the labels along each axis."""
 
     table: Array
@@ -177,18 +232,13 @@ class Table:
     report: Report
 
     def rows(self) -> tuple[list[str], list[tuple[Any, ...]]]:
-        """(a header, a row for each cell)."""
+        """One row for each cell."""
         cells = zip(product(*self.axes.values()), self.table.ravel().tolist(), strict=True)
         return [*self.axes, "p"], [(*labels, p) for labels, p in cells]
 
-    def __repr__(self) -> str:
-        from fgc.display import shown
-
-        return shown(self)
-
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Estimate:
+class Estimate(Result):
     """`lower` and `upper` are bounds that always hold. What is not known is None."""
 
     value: float
@@ -200,7 +250,6 @@ class Estimate:
     def __float__(self) -> float:
         return self.value
 
-    def __repr__(self) -> str:
-        from fgc.display import shown
-
-        return shown(self)
+    def rows(self) -> tuple[list[str], list[tuple[Any, ...]]]:
+        known = {name: value for name, value in vars(self).items() if isinstance(value, float)}
+        return list(known), [tuple(known.values())]

@@ -75,7 +75,7 @@ class Output:
         if self._plot:
             from fgc import plots
 
-            plots.save([outcome.result for outcome in self._outcomes], self._plot)
+            plots.plot([outcome.result for outcome in self._outcomes], self._plot)
 
     def _text(self, outcome: Outcome) -> str:
         command, result = outcome.command, outcome.result
@@ -130,10 +130,7 @@ def _write(path: str, result: Any) -> None:
     elif ending == ".mar":
         uai.write_marginals(path, [row for array in arrays.values() for row in array.reshape(-1, array.shape[-1])])
     elif ending == ".map":
-        places = {name: {label: at for at, label in enumerate(result.labels(name))} for name in arrays}
-        uai.write_map(
-            path, np.array([places[name][label] for name in arrays for label in np.ravel(arrays[name]).tolist()])
-        )
+        uai.write_map(path, np.concatenate([result.positions(name).ravel() for name in result]))
     elif ending == ".npz":
         with files.replacing(path) as file:
             np.savez(

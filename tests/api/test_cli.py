@@ -167,7 +167,7 @@ def test_learn_saves_a_model_whose_commands_are_done(fgc_, tmp_path):
         (["query", "weather.fg", "top", "many"], 2, "whole number"),
         (["query", "weather.fg", "logz", "y"], 2, "no target"),
         (["query", "weather.fg", "logz", "-o", "z.png"], 2, "holds the result of"),
-        (["query", "weather.fg", "expect", "y[9]"], 1, "not in 0..2"),
+        (["query", "weather.fg", "expect", "y[9]"], 1, "which is 0..2"),
         (["learn", "weather.fg"], 2, "nothing to learn from"),
         (["convert", "weather.fg", "out.txt"], 2, ".fg, .uai or .bif"),
     ],

@@ -1,0 +1,153 @@
+"""Which panels show a result: bars for a few variables, a heat map along a chain, an image for a grid."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import islice, product
+from typing import Any
+
+import numpy as np
+
+from fgc.base.arrays import Array
+from fgc.compiler.schema import spelling
+from fgc.model import Model
+from fgc.plots.canvas import Panel, Scale, bars, curves, heat_map
+from fgc.results import Assignment, ByVariable, Marginals, MaxMarginals, Samples, Table
+
+_MOST_BARS = 40
+
+
+def panels(subject: Any) -> list[Panel]:
+    match subject:
+        case Marginals():
+            return list(_marginals(subject))
+        case Samples():
+            return list(_samples(subject))
+        case Assignment():
+            return list(_assignments([subject]))
+        case [Assignment(), *_]:
+            return list(_assignments(subject))
+        case Table():
+            return [_table(subject.table, list(subject.axes.items()), "joint table", "p")] if subject.table.size else []
+        case Model():
+            return list(_model(subject))
+    return []
+
+
+def _flat(scales: Sequence[Scale]) -> Scale:
+    """Several axes as one."""
+    if len(scales) == 1:
+        return scales[0]
+    count = math.prod(len(labels) for _, labels in scales)
+    cells = product(*(labels for _, labels in scales))
+    return ", ".join(title for title, _ in scales), [
+        ", ".join(map(spelling, c)) for c in cells
+    ] if count < 10_000 else range(count)
+
+
+def _table(values: Array, scales: list[Scale], title: str, unit: str) -> Panel:
+    if values.ndim < 2 and values.size <= _MOST_BARS:
+        along, labels = _flat(scales)
+        return bars(title, dict(zip(map(spelling, labels), values.ravel().tolist(), strict=True)), unit, along)
+    return heat_map(title, values.reshape(-1, values.shape[-1]), _flat(scales[:-1]), scales[-1], unit)
+
+
+def _by_shape(result: ByVariable) -> tuple[list[str], dict[str, list[Scale]]]:
+    """(the single variables, the axes of each other one that is not empty)."""
+    scales = {name: list(result.example.axes(name).items()) for name in result if np.size(result[name])}
+    return [name for name in scales if not scales[name]], {name: found for name, found in scales.items() if found}
+
+
+def _marginals(result: Marginals) -> Iterator[Panel]:
+    (singles, arrays), unit = _by_shape(result), "score" if isinstance(result, MaxMarginals) else "p"
+    note = "" if result.report.exact else f" (approximate: {result.report.method})"
+    each = (
+        (f"{name} = {spelling(label)}", p)
+        for name in singles
+        for label, p in zip(result.labels(name), result[name].tolist(), strict=True)
+        if p > -math.inf
+    )
+    if values := dict(islice(each, _MOST_BARS)):
+        yield bars("marginals" + note + ", the first few" * any(each), values, unit)
+    for name, scales in arrays.items():
+        labels, values_ = result.labels(name), result[name]
+        if len(scales) == 1:
+            yield heat_map(name + note, values_.T, (result.example.type(name).name, labels), scales[0], unit)
+            continue
+        grid, rows = values_.reshape(-1, *values_.shape[-2:]), _flat(scales[:-1])
+        if len(labels) == 2 and unit == "p":
+            yield heat_map(
+                f"p({name} = {spelling(labels[1])}){note}", grid[..., 1], rows, scales[-1], unit, square=True
+            )
+        else:
+            yield heat_map(
+                f"the likeliest label of {name}{note}", grid.argmax(axis=-1), rows, scales[-1], labels, square=True
+            )
+
+
+def _labelled(result: ByVariable, rows: Scale, stacked: dict[str, Array]) -> Iterator[Panel]:
+    """Each variable's positions, with a first axis over `rows`."""
+    singles, arrays = _by_shape(result)
+    if singles:
+        words = np.array(
+            [list(map(spelling, np.array(result.labels(n), object)[stacked[n]])) for n in singles[:_MOST_BARS]]
+        )
+        labels, positions = np.unique(words, return_inverse=True)
+        yield heat_map(
+            "single variables", positions.reshape(words.shape).T, rows, ("", singles[:_MOST_BARS]), labels.tolist()
+        )
+    for name, scales in arrays.items():
+        if len(scales) == 1:
+            yield heat_map(name, stacked[name], rows, scales[0], result.labels(name))
+        for row, grid in zip(rows[1][:3], stacked[name], strict=False) if len(scales) > 1 else ():
+            title = f"{name}, {rows[0]} {row}"
+            yield heat_map(
+                title,
+                grid.reshape(-1, grid.shape[-1]),
+                _flat(scales[:-1]),
+                scales[-1],
+                result.labels(name),
+                square=True,
+            )
+
+
+def _assignments(results: Sequence[Assignment]) -> Iterator[Panel]:
+    stacked = {name: np.stack([result.positions(name) for result in results]) for name in results[0]}
+    return _labelled(results[0], ("score", [f"{result.score:.6g}" for result in results]), stacked)
+
+
+def _samples(result: Samples) -> Iterator[Panel]:
+    stacked = {name: result.positions(name) for name in result}
+    count, chains = len(next(iter(stacked.values()), ())), result.report.chains or 1
+    yield from _labelled(result, ("draw", range(1, count + 1)), stacked)
+    for name in list(stacked)[:2] if chains > 1 and count >= 2 * chains else ():
+        share = (result.by_chain(stacked[name]) == 0).reshape(chains, count // chains, -1).mean(axis=2)
+        title = f"traces of {min(chains, 8)} of the {chains} chains"
+        yield curves(
+            title,
+            range(1, len(share.T) + 1),
+            share[:8].T,
+            "draw",
+            f"share of {name} = {spelling(result.labels(name)[0])}",
+        )
+
+
+def _model(model: Model) -> Iterator[Panel]:
+    if model.training and len(history := model.training.history) > 1:
+        yield curves("training", range(len(history)), np.array(history), "iteration", "objective")
+    if singles := {name: float(values) for name, values in model.weights.items() if not values.ndim}:
+        yield bars("weights", dict(islice(singles.items(), _MOST_BARS)), "weight")
+    known = model._parameters
+    for name, weight in model._program.weights.items():
+        if weight.text_axes and (ranked := model.ranked(name, 15)):
+            yield bars(
+                f"{name}, the highest entries",
+                {", ".join(map(spelling, key)): value for key, value in ranked},
+                "weight",
+            )
+        elif weight.axes and not weight.text_axes and model.weights[name].size:
+            scales: list[Scale] = [
+                (axis.name, axis.labels_for(known.sizes, known.domains)) for axis in weight.label_axes
+            ]
+            yield _table(model.weights[name], scales, name, "weight")
