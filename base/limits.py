@@ -2,9 +2,12 @@
 
 SOURCE_CHARACTERS = 4_000_000  # one model's text
 NESTING = 100  # depth of an expression, with its defs expanded
+AXES = 60  # of one name
+PASSES = 2**32  # through loops of constant length that have no guard, one inside another
 DEF_DEPTH = 32
 IMPORT_DEPTH = 16
-EXPANDED_NODES = 2_000_000  # expression nodes of a model, with its defs expanded
+EXPANDED_NODES = 500_000  # expression nodes of a model, with its defs expanded
+EXPRESSION_NODES = 100_000  # of one expression, with the range checks that repeat parts of it
 INTEGER = 2**62  # magnitude of an integer in a model
 STATES = 2**24  # labels of one axis that is a variable's type
 INSTANCES = 2**28  # variables, or instances of one factor line, in one grounding

@@ -109,6 +109,7 @@ class Node:
         self._hash = hash(self._key)
         self.indices: frozenset[Node] = frozenset([self] if op == "index" else ()).union(*(a.indices for a in args))
         self.states: frozenset[Node] = frozenset([self] if op == "state" else ()).union(*(a.states for a in args))
+        self.size: int = 1 + sum(a.size for a in args)  # as a tree: an argument that is shared counts each time
         self.weighted: bool = op == "weight" or any(a.weighted for a in args)
         self.fallible: bool = op == "check" or any(a.fallible for a in args)
         self.by_example: bool = op in ("size", "start", "state") or any(a.by_example for a in args)
@@ -152,6 +153,7 @@ def const(value: bool | int | float | str, *, named: bool = False) -> Node:
 
 
 TRUE, FALSE, ZERO, ONE = const(True), const(False), const(0), const(1)
+OVERFLOW = "this integer is past 2**62"
 _serials = itertools.count()
 
 
@@ -239,6 +241,8 @@ def real(node: Node) -> Node:
     """As a real, converted before any arithmetic that could overflow an integer."""
     if node.type == INT and node.op in ("+", "-", "*", "**", "neg", "abs"):
         return apply(node.op, *map(real, node.args))
+    if node.op == "check" and node.detail.message == OVERFLOW:
+        return real(node.args[1])
     if node.type == INT and node.op == "if":
         return choose(node.args[0], real(node.args[1]), real(node.args[2]))
     if node.type == INT and node.op == "sum":

@@ -95,7 +95,8 @@ def _span(source: Source, token: Token) -> Span:
 
 _HINTS = (  # a pattern for the text from the fault on, and what its writer probably meant
     (r"\.[0-9]|[0-9]+\.(?!\.)|\.(?!\.)", "a decimal point has digits on both sides, as in 0.5 and 1.0"),
-    (r"[\"']", "this string does not end on its line"),
+    (r"([\"'])(?!.*\1)", "this string does not end on its line"),
+    (r"[0-9]+[^\W\d]", "a name does not start with a digit, and a product is written with `*`"),
     (r"[“”‘’]", 'write plain quotes: "'),  # noqa: RUF001
     (r"[−–—]", "write a plain minus: -"),  # noqa: RUF001
     (r"&", "write `and`"),
@@ -123,6 +124,8 @@ def _syntax_error(source: Source, error: lark.UnexpectedCharacters | lark.Unexpe
         return ModelError("this is a libDAI factor graph, which only shares the ending .fg", span, "save it as .uai")
     if expected == {"LPAR"} and before.isidentifier():
         word = Span(source, source.text.rfind(before, 0, start), source.text.rfind(before, 0, start) + len(before))
+        if before in STATEMENTS:
+            return ModelError(f"`{before}` cannot stand in a def", word, "a def holds factors, requires and calls")
         hint = nearest(before, STATEMENTS) or "a line starts with a word such as `var`, `factor` or `query`"
         return ModelError(f"`{before}` does not start a statement", word, hint)
     if found in RESERVED and "NAME" in expected and "NUMBER" not in expected:
@@ -134,6 +137,12 @@ def _syntax_error(source: Source, error: lark.UnexpectedCharacters | lark.Unexpe
         hints.append("a comparison is written `==`")
     if found == "[" and before.endswith("]"):
         hints.append("subscripts share one pair of brackets, as in `x[i, j]`")
+    if at_end and {"NAME", "NUMBER"} <= expected and not before.endswith((":", "=")):
+        hints.append("to go on in the next line, put the expression in brackets")
+    if expected == {"EQUAL"} and re.fullmatch(r"(load|learn|evaluate)\s+\w+", before):
+        hints = ["a file's name goes in quotes"]
+    if not (at_end or found.isprintable()):
+        hints.append("this character is invisible: delete it")
     shown = "end of line" if at_end else f"`{found}`" if found.isprintable() else ascii(found)
     return ModelError(f"unexpected {shown}", span, hints[0] if hints else _expectation(expected))
 
@@ -279,7 +288,9 @@ class _Builder(lark.visitors.Transformer_NonRecursive[Token, Any]):
     disjunction = conjunction = sum = product = binary
 
     def comparison(self, meta: Any, *parts: Any) -> Any:
-        links = [item for at in range(1, len(parts), 2) for item in ("and", self._join(*parts[at - 1 : at + 2]))]
+        links: list[Any] = [
+            item for at in range(1, len(parts), 2) for item in ("and", self._join(*parts[at - 1 : at + 2]))
+        ]
         return self.binary(meta, *links[1:])
 
     def member(self, meta: Any, item: s.Node, negated: Any, among: s.Node) -> s.Node:

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from fgc.base.errors import ModelError, nearest
+from fgc.base import limits
+from fgc.base.errors import LimitError, ModelError, nearest
 from fgc.compiler import ir
 from fgc.compiler.checker import axes, values
 from fgc.compiler.checker.constants import literal
@@ -121,6 +122,8 @@ def _observe(checker: Expressions, target: s.Node, value: s.Node, line: s.Observ
         among = axes.axis(checker, value)
         if not values.is_fixed(among):
             raise ModelError("these labels are not known without data", value.span)
+        if among.extent({}, {}) > limits.STATES:
+            raise LimitError(f"a variable has at most {limits.STATES:,} labels", value.span)
         given = set(among.labels_for({}, {}))
     else:
         given = literal(checker, value, words=True, expected=axis)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from fgc.base import limits
 from fgc.base.errors import LimitError, ModelError, Span, nearest
 from fgc.compiler import ir
 from fgc.compiler.checker import axes, operators, subscripts, values
@@ -35,7 +37,7 @@ class Expressions:
             )
             binder.keeps += [keep for part in keeps for keep in part]
         alike = tuple(dict.fromkeys(binder.steps(part) for part in keeps))
-        factor = Factor(line.name and line.name.id, line.span, binder.steps(binder.keeps), body, line.hard)
+        factor = Factor(line.name.id if line.name else None, line.span, binder.steps(binder.keeps), body, line.hard)
         if len(alike) < 2:
             return factor
         if all(step.op == "loop" for steps in alike for step in steps):
@@ -53,6 +55,13 @@ class Expressions:
 
     def value(self, node: s.Node, expected: Axis | None = None) -> Value:
         """`expected` is the axis whose labels a bare word may be."""
+        value = self._value(node, expected)
+        if value.node.size > limits.EXPRESSION_NODES:
+            message = f"with its defs and range checks written out, this has over {limits.EXPRESSION_NODES:,} parts"
+            raise LimitError(message, node.span)
+        return value
+
+    def _value(self, node: s.Node, expected: Axis | None) -> Value:
         match node:
             case s.Literal():
                 if expected and expected.open:
@@ -127,7 +136,7 @@ class Expressions:
         try:
             return Value(operators.operation(node.operator, operands, node.span), node.span)
         except OverflowError:
-            raise LimitError("this integer is past 2**62", node.span, "write a real, such as 10.0 ** 30") from None
+            raise LimitError(ir.OVERFLOW, node.span, "write a real, such as 10.0 ** 30") from None
 
     def _member(self, node: s.Member) -> Value:
         item = self.value(node.item)
@@ -185,6 +194,8 @@ class Expressions:
                 binder.bare[step.detail] = value.axis
         if guard:
             binder.guard = self.value(guard).plain("a guard").truth()
+        if math.prod(each.passes for each in self._binders) > limits.PASSES:
+            raise LimitError(f"this loop would run more than {limits.PASSES:,} times", loops[-1].span)
         binder.guard_keeps, binder.keeps = binder.keeps, []
         yield binder
         self._binders.pop()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 
 from fgc.base.errors import ModelError
@@ -37,6 +38,12 @@ class Binder:
         index, shift = _shifted(position)
         on_own_axis = index in self.bare and self.bare[index] == axis and axis.is_range
         self.keeps.append(Keep(condition, index, shift) if on_own_axis else Keep(condition))
+
+    @property
+    def passes(self) -> int:
+        """How often its loops of constant length run, if no guard cuts them short."""
+        known = [(low, stop) for low, stop in (loop.args for loop in self.loops) if low.op == stop.op == "const"]
+        return math.prod(max(stop.detail - low.detail, 0) for low, stop in known) if self.guard == ir.TRUE else 1
 
     def steps(self, keeps: list[Keep]) -> tuple[Node, ...]:
         """The loops, narrowed, with each condition as early as it can be tested."""

@@ -65,9 +65,14 @@ def meaning(node: s.Node) -> Any:
 
 
 def children(node: s.Node) -> Iterator[s.Node]:
-    for part in fields(node):  # type: ignore[arg-type]
+    for part in fields(node):
         value = getattr(node, part.name)
         yield from (item for item in (value if isinstance(value, tuple) else [value]) if isinstance(item, s.Node))
+
+
+def _before(names: Scope, scope: Scope) -> Scope:
+    """One flat chain, so that a look-up does not recurse."""
+    return scope.new_child(names) if isinstance(scope, ChainMap) else ChainMap(names, scope)
 
 
 class Resolver:
@@ -79,9 +84,10 @@ class Resolver:
 
     def factors(self, statement: s.Factor | s.Call, scope: Scope, calls: int = 0) -> Iterator[s.Factor]:
         if isinstance(statement, s.Factor):
+            self._nodes += 20 * bool(calls)  # a line costs the compiler as much as that many parts
             loops, inner = self._loops(statement.loops, scope, 0, calls)
             guard = statement.guard and self.resolve(statement.guard, inner, 0, calls)
-            yield replace(statement, loops=loops, guard=guard, body=self.resolve(statement.body, inner, 0, calls))  # type: ignore[type-var]
+            yield replace(statement, loops=loops, guard=guard, body=self.resolve(statement.body, inner, 0, calls))
             return
         name = self._name(statement.name, scope, 0, calls)
         if name.declared is None:
@@ -93,8 +99,8 @@ class Resolver:
             yield from self.factors(line, inner, calls + 1)
 
     def resolve(self, node: s.Node, scope: Scope, depth: int = 0, calls: int = 0) -> s.Node:
-        if isinstance(node, s.Literal):
-            return node
+        if all(isinstance(part, s.Literal) for part in getattr(node, "operands", [node])):
+            return node  # so that a table of numbers, with their signs, counts as one part
         self._nodes += 1
         if depth > limits.NESTING:
             raise LimitError(f"this is nested more than {limits.NESTING} deep", node.span)
@@ -163,12 +169,14 @@ class Resolver:
     def _loops(
         self, loops: tuple[s.Loop, ...], scope: Scope, depth: int, calls: int
     ) -> tuple[tuple[s.Loop, ...], Scope]:
+        if depth + len(loops) > limits.NESTING:
+            raise LimitError(f"this is nested more than {limits.NESTING} deep", loops[-1].span)
         resolved = []
         for loop in loops:
             name = loop.index
             if (taken := scope.get(name.id)) and not isinstance(taken.meaning, Macro):
                 raise ModelError(f"the index `{name.id}` would hide another `{name.id}`", name.span, taken.note)
             axis = loop.axis and self.resolve(loop.axis, scope, depth, calls)
-            scope = ChainMap({name.id: Declared(Index(), name.span)}, scope)
+            scope = _before({name.id: Declared(Index(), name.span)}, scope)
             resolved.append(s.Loop(loop.span, Ref(name.span, name.id, scope[name.id], scope), axis))
         return tuple(resolved), scope

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import reduce
 
+from fgc.base import limits
 from fgc.base.errors import ModelError, Span
 from fgc.compiler import ir
 from fgc.compiler.checker.values import Value, alike, equal
@@ -36,7 +37,21 @@ def operation(operator: str, operands: list[Value], span: Span) -> Node:
         return ir.apply(operator, ir.real(a), ir.real(b))
     if operator in ("//", "%") and b.type == INT:
         b = ir.check(ir.apply("!=", b, ir.ZERO), b, Fault("this divides by zero", span))
-    return ir.apply(operator, a, b)
+    result = ir.apply(operator, a, b)
+    if result.type == INT and _may_overflow(operator, left, right):
+        small = ir.apply("<=", ir.apply("abs", ir.real(result)), ir.const(float(limits.INTEGER)))
+        return ir.check(small, result, Fault(ir.OVERFLOW, span))
+    return result
+
+
+def _may_overflow(operator: str, left: Value, right: Value) -> bool:
+    """Powers and products are checked, but for those of everyday use: a square, a small multiple, one of labels."""
+    slight = [v.node.type == BOOL or (v.node.op == "const" and abs(v.node.detail) <= 2) for v in (left, right)]
+    short = [
+        v.axis or v.node.op in ("size", "index") or (v.node.op == "const" and abs(v.node.detail) < 2**31)
+        for v in (left, right)
+    ]
+    return not slight[1] if operator == "**" else operator == "*" and not (any(slight) or all(short))
 
 
 def _natural(value: Value) -> bool:

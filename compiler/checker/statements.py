@@ -41,6 +41,8 @@ def check(source: Source, overrides: Mapping[str, Any], find: Finder) -> Program
     for line in checker.commands:
         if line.verb == "expect":
             quantity(scope, checker.expressions.labels, checker.expectations[line.span])
+        if line.verb == "factor" and line.arguments[0] not in (named := [f.name for f in checker.factors if f.name]):
+            raise ModelError(f"no factor is named `{line.arguments[0]}`", line.span, nearest(line.arguments[0], named))
     return Program(
         source,
         Schema(checker.fields, checker.sizes, checker.group_by),
@@ -147,6 +149,8 @@ class _Checker:
     def _statement(self, line: s.Node, scope: ChainMap[str, Declared]) -> None:
         resolve = partial(self.resolver.resolve, scope=scope)
         declared: object
+        if isinstance(line, s.Const | s.Field | s.Weight) and len(line.axes) > limits.AXES:
+            raise LimitError(f"`{line.name.id}` has more than {limits.AXES} axes", line.name.span)
         match line:
             case s.Factor() | s.Call():
                 for factor in map(self.expressions.factor, self.resolver.factors(line, scope)):

@@ -53,7 +53,9 @@ def _count(name: Ref, indices: Sequence[s.Node], span: Span) -> None:
     wanted = len(getattr(name.meaning, "axes", ()))
     if wanted != len(indices):
         has, given = counted(wanted, "axis", "axes"), counted(len(indices), "subscript is", "subscripts are")
-        raise ModelError(f"`{name.id}` has {has}, but {given} given", span, name.declared and name.declared.note)
+        raise ModelError(
+            f"`{name.id}` has {has}, but {given} given", span, name.declared.note if name.declared else None
+        )
 
 
 def _cell(checker: Expressions, field: Field, indices: Sequence[s.Node]) -> Node:

@@ -116,7 +116,7 @@ class Evaluator:
         _, code = distinct([np.concatenate(pair) for pair in zip(*sides, strict=True)])
         wanted, offered = code[: frame.count], code[frame.count :]
         order = np.argsort(offered, kind="stable")
-        first, last = (np.searchsorted(offered[order], wanted, side) for side in ("left", "right"))  # type: ignore[call-overload]
+        first, last = (np.searchsorted(offered[order], wanted, side) for side in ("left", "right"))
         result = frame.repeat(last - first, self._bounded((last - first).sum(dtype=np.float64)))
         result.columns[loop.detail] = right.columns[loop.detail][order[runs(first, last - first)]]
         return result
@@ -181,7 +181,7 @@ class Evaluator:
         holds = self.value(test, frame)
         if np.all(holds) or not np.any(holds):
             return (then if np.all(holds) else otherwise)(frame)
-        result = np.empty(frame.count, ir.DTYPES[node.type])
+        result: Array = np.empty(frame.count, ir.DTYPES[node.type])
         for rows, branch in ((np.flatnonzero(holds), then), (np.flatnonzero(~holds), otherwise)):
             result[rows] = branch(frame.take(rows))
         return result
@@ -190,7 +190,7 @@ class Evaluator:
         terms = self.through(frame.marked(), node.args[:-1])
         origin, values = terms.columns["origin"], terms.full(self.value(node.args[-1], terms))
         far = np.inf if node.type == ir.REAL else limits.INTEGER
-        result = np.full(
+        result: Array = np.full(
             frame.count, {"sum": 0, "least": far, "greatest": -far, "all": True}[node.op], ir.DTYPES[node.type]
         )
         with np.errstate(all="ignore"):

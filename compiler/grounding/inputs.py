@@ -55,7 +55,7 @@ class Inputs:
         self.batch, self.keys, self.weights, self.grow = batch, dict(keys), weights or {}, grow
         self.lexicon = Lexicon(batch.words)
         # A size that all examples share is one number, and stays one through arithmetic.
-        self.sizes = {
+        self.sizes: dict[str, Any] = {
             n: int(size[0]) if len(size) and (size == size[0]).all() else size for n, size in batch.sizes.items()
         }
         self._arrays: dict[Node, Array] = {}

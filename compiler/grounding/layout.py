@@ -64,7 +64,8 @@ class Layout:
     @cached_property
     def anchor(self) -> Array:
         """[examples]: a variable of each."""
-        return np.take_along_axis(self.start, (self.cells > 0).argmax(axis=0)[None], axis=0)[0]
+        first: Array = self.start[(self.cells > 0).argmax(axis=0), np.arange(self.batch.count)]
+        return first
 
     def observed(self, batch: Batch | None = None) -> tuple[Array, Array]:
         """(each variable's state, negative where it is not known; the own scores that sets of labels rule out).

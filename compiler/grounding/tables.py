@@ -74,7 +74,8 @@ def lay(
     else:
         rows = np.arange(min(frame.count, 1))
     firsts = frame.take(rows)
-    strides, entries = [], np.ones(len(rows))
+    strides: list[Any] = []
+    entries = np.ones(len(rows))
     for slot in reversed(recipe.slots):
         strides.insert(0, entries)
         entries = entries * evaluator.value(ir.count(slot.detail.type), firsts)

@@ -68,8 +68,8 @@ def wire(terms: Sequence[Term], inputs: Inputs, layout: Layout, weight_at: Calla
             roots["term_origin"].append(np.full(frame.count, number))
             addresses.append((term.weight, frame, term.weight and wiring.nodes(address, frame)))
     for weight, frame, nodes in addresses:  # only now do the weights have all their rows
-        shifted = weight and wiring.layer(Gate.SUM, frame, [nodes, wiring.constant(weight_at(weight.detail), frame)])
-        roots["address"].append(frame.full(-1) if shifted is None else shifted)
+        parts = [nodes, wiring.constant(weight_at(weight.detail), frame)] if weight else []
+        roots["address"].append(wiring.layer(Gate.SUM, frame, parts) if parts else frame.full(-1))
     gate, constant, example, arity, child = (np.concatenate(column) for column in zip(*wiring.layers, strict=True))
     return Circuit(
         graph_of(layout, wiring.leaves),
