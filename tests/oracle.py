@@ -459,6 +459,16 @@ class Oracle:
             for name, array in self.variables.items()
         }
 
+    def rows(self, draws):
+        """The rows of `states` for assignments that are stacked along a first axis."""
+        rows = 0
+        for name, array in self.variables.items():
+            entries = np.array(draws[name], object).reshape(len(draws[name]), len(array.entries))
+            for cell, column in zip(array.entries.values(), entries.T, strict=True):
+                position = {item: self.domain[cell].index(label(item)) for item in set(column)}
+                rows = rows * len(self.domain[cell]) + np.array([position[item] for item in column])
+        return rows
+
     def row(self, assignment):
         (row,) = np.flatnonzero(self._agreeing({name: assignment[name] for name in self.variables}))
         return row

@@ -8,6 +8,7 @@ entry of its frame outside the branches of an `if`, so that all terms keep the s
 import itertools
 import math
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,7 +24,7 @@ TEXT_FUNCTIONS = {
 }
 
 
-@dataclass
+@dataclass(repr=False)
 class Program:
     text: str
     data: dict  # with the sizes
@@ -32,13 +33,15 @@ class Program:
     consts: dict
     targets: list  # a few distinct entries of variables, such as "y[0]"
     expression: str  # something to take the expectation of
+    redraw: Callable[[], dict]  # other data for the same text, with other sizes where the model allows them
 
     def oracle(self, **changes):
         given = {"data": self.data, "weights": self.weights, "evidence": self.evidence, "consts": self.consts}
         return Oracle(self.text, **given | changes)
 
-    def __str__(self):
-        notes = (f"# {name} = {value!r}".replace("\n", "") for name, value in vars(self).items() if name != "text")
+    def __repr__(self):
+        shown = ("data", "weights", "evidence", "consts", "targets", "expression")
+        notes = (f"# {name} = {getattr(self, name)!r}".replace("\n", "") for name in shown)
         return "\n".join([self.text, *notes])
 
 
@@ -108,6 +111,7 @@ class _Writer:
         self.lines, self.data, self.weights, self.consts = [], {}, {}, {}
         self.variables = {}  # name: (axes, type)
         self.shared_weights = {}  # axes: name
+        self.draws = {}  # name of data: (axes, a function that draws an entry)
         self.serial = itertools.count()
 
     def chance(self, p):
@@ -161,10 +165,22 @@ class _Writer:
     def given(self, axes, kind, draw):
         name = self.fresh("x")
         self.lines.append(f"data {_subscripted(name, axes)}: {kind}")
-        self.data[name] = self.filled(axes, draw)
-        if not all(axis.labels for axis in axes):  # nested lists cannot show the axes after an empty one
-            self.data[name] = np.zeros([len(axis.labels) for axis in axes], float if kind == "real" else int)
+        self.draws[name], self.data[name] = (axes, draw), self.array(axes, draw)
         return name
+
+    def array(self, axes, draw):
+        lengths = [len(axis.labels) for axis in axes]
+        return self.filled(axes, draw) if all(lengths) else np.zeros(lengths, int)  # lists lose axes after an empty one
+
+    def redraw(self):
+        shaping = {axis.text for axes in self.shared_weights for axis in axes}
+        sizes = {name: length for name, length in self.data.items() if name not in self.draws}
+        longer = {name: _Axis(name, tuple(range(length + 1))) for name, length in sizes.items() if name[0] in "nm"}
+        longer = {name: axis for name, axis in longer.items() if name not in shaping and self.chance(0.5)}
+        return {name: length + (name in longer) for name, length in sizes.items()} | {
+            name: self.array([longer.get(axis.text, axis) for axis in axes], draw)
+            for name, (axes, draw) in self.draws.items()
+        }
 
     def given_labels(self, axes, kind):
         return self.given(axes, kind.text, lambda: self.rng.choice(kind.labels))
@@ -559,4 +575,5 @@ class _Writer:
             self.global_factors and self.global_number,
         )
         text = "\n".join(self.lines) + "\n"
-        return Program(text, self.data, self.weights, self.evidence(), self.consts, [t for t, _ in chosen], expression)
+        targets = [target for target, _ in chosen]
+        return Program(text, self.data, self.weights, self.evidence(), self.consts, targets, expression, self.redraw)

@@ -7,8 +7,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from agreement import assert_agrees, close
 from oracle import Oracle
 from places import ROOT
+
+pytestmark = pytest.mark.usefixtures("interpreted")
 
 rng = np.random.default_rng(0)
 U, T, T3, FIRST, LAST = (rng.normal(size=shape) for shape in [(4, 3), (3, 3), (3, 3, 3), 3, 3])
@@ -28,6 +31,7 @@ data J[m], tables[m, 3, 3], chance[n], cells[2, 3, 3], grey[2, 3], colour[2, 3, 
 data seen[n]: 3
 data u[m], v[m]: n
 weight w = 0.7
+factor: 0 * w
 """
 
 
@@ -166,7 +170,8 @@ def enumerated(oracle, score):
 @pytest.mark.parametrize(("text", "score"), EVERY_CASE)
 def test_a_definition_means_what_it_says(text, score):
     oracle = Oracle(text, DATA)
-    np.testing.assert_allclose(oracle.scores, enumerated(oracle, score), atol=1e-12)
+    close(oracle.scores, enumerated(oracle, score))
+    assert_agrees(text, data=DATA)
 
 
 @pytest.mark.parametrize("path", MODULES, ids=lambda path: path.stem)
