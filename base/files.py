@@ -19,7 +19,7 @@ from fgc.base import limits
 from fgc.base.errors import DataError, LimitError, OptionError
 
 PathLike = str | os.PathLike[str]
-_SMALL = 2**26  # bytes that may be unpacked before it is known how many follow
+_SMALL = 2**24  # bytes that may be unpacked before it is known how many follow
 
 
 def suffix(path: PathLike) -> str:

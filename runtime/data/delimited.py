@@ -9,9 +9,8 @@ from __future__ import annotations
 import csv
 import io
 import re
-from array import array
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
@@ -27,6 +26,7 @@ from fgc.runtime.data.tables import Table, pattern_of
 CONLLU_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 _NOT_A_WORD = re.compile(r"^(?:#|[0-9]+[-.][0-9]+\t).*", re.MULTILINE)
 _BLOCK = 2**18  # characters that are split at a time
+_ROWS = 256  # that are numbered at a time
 _HEAD_ROWS = 50  # how far down a header is looked for
 OPEN_QUOTE = "has a quote that is not closed at the end of its cell"
 _QUOTING = 'a cell that holds a quote is put in quotes, and its own are doubled: "a ""b"" c"'
@@ -57,13 +57,15 @@ class _Grid:
     def load(self, columns: Sequence[int]) -> Cells:
         return Cells(self.words, self.codes).take((self.start[:, None] + np.array(columns)).ravel())
 
-    def check_width(self, file: str, width: int, norm: str) -> None:
+    def check_width(self, file: str, width: int, norm: str, hint: str | None = None) -> None:
         """Empty cells past the last column do no harm."""
         wrong = self.widths != width
         if wrong.any() and (wrong := (self.widths < width) | (self.filled(width) > 0)).any():
             row = wrong.argmax()
             found = int(self.widths[row])
-            raise Place(file, int(self.lines[row])).error(f"has {found} cell{'s' * (found != 1)}, but {norm} {width}")
+            raise Place(file, int(self.lines[row])).error(
+                f"has {found} cell{'s' * (found != 1)}, but {norm} {width}", hint
+            )
 
 
 def _blocks(text: str) -> Iterator[str]:
@@ -75,32 +77,35 @@ def _blocks(text: str) -> Iterator[str]:
         begin = end
 
 
-def _grid(
-    words: list[str], clean: Callable[[str], str], codes: Array, start: Array, widths: Array, lines: Array
-) -> _Grid:
-    """Cleans each distinct cell, and gives the cells that then agree the same code."""
-    cleaned = list(map(clean, words))
-    if cleaned != words:
-        numbering = Numbering()
-        codes, words = numbering.codes(cleaned, np.int32)[codes], list(numbering)
-    return _Grid(words, codes, start, widths, lines)
+def _renumbered(words: list[str], cleaned: list[str], codes: Array) -> tuple[list[str], Array]:
+    """Gives the cells that agree once they are cleaned the same code."""
+    if cleaned == words:
+        return words, codes
+    numbering = Numbering()
+    codes = numbering.codes(cleaned, np.int32)[codes]
+    return list(numbering), codes
+
+
+def _numbered(numbering: Numbering, groups: Iterable[Iterable[Hashable]]) -> Array:
+    return numbering.codes(chain.from_iterable(groups), np.int32)
 
 
 def _split(text: str, tabs: bool, skipped: int) -> _Grid:
-    """Splits on tabs, or on white space. That is done on bytes, so that a no-break space stays inside its word."""
-    numbering, pieces = Numbering([b"", b"\0", b"-DOCSTART-"]), [np.empty(0, np.int32)]
-    for block in _blocks(text):
-        marked = block.encode(errors="surrogatepass").replace(b"\n", b"\t\0\t")
-        pieces.append(numbering.codes(marked[:-1].split(b"\t" if tabs else None), np.int32))
-    codes = np.concatenate(pieces)
+    """Splits on tabs, or on white space. That is done on bytes, so that a no-break space stays inside its word.
+
+    Most lines of a tagged corpus are repeats: each distinct line is split once, and its rows share the cells.
+    """
+    lines, cells = Numbering(), Numbering([b"", b"\0", b"-DOCSTART-"])
+    line = _numbered(lines, (block[:-1].split("\n") for block in _blocks(text)))
+    marked = (
+        block.encode(errors="surrogatepass").replace(b"\n", b"\t\0\t") for block in _blocks("\n".join([*lines, ""]))
+    )
+    codes = _numbered(cells, (block[:-1].split(b"\t" if tabs else None) for block in marked))
     ends = np.flatnonzero(codes == _LINE_END)
     start = np.append(0, ends + 1)[:-1]
-    words = b"\n".join(numbering).decode(errors="surrogatepass").split("\n")
-    return _grid(words, _unpadded, codes, start, ends - start, np.arange(len(ends)) + 1 + skipped)
-
-
-def _unpadded(cell: str) -> str:
-    return cell.strip(" ")
+    words = b"\n".join(cells).decode(errors="surrogatepass").split("\n")
+    words, codes = _renumbered(words, [word.strip(" ") for word in words], codes)
+    return _Grid(words, codes, start[line], (ends - start)[line], np.arange(len(line)) + 1 + skipped)
 
 
 def conll_table(text: str, file: str, skipped: int = 0, *, universal: bool = False) -> Table:
@@ -126,30 +131,33 @@ def _reader(text: str, delimiter: str, strict: bool = False) -> Any:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
-def _cleaner(delimiter: str) -> Callable[[str], str]:
-    def clean(cell: str) -> str:
-        cell = cell.strip()
-        if delimiter == "\t" and len(cell) > 1 and cell[0] == cell[-1] == '"':
-            cell = cell[1:-1].replace('""', '"').strip()
-        return unescaped(cell)
-
-    return clean
+def _cleaned(cells: list[str], delimiter: str) -> list[str]:
+    cells = list(map(str.strip, cells))
+    joined = "".join(cells)
+    if delimiter == "\t" and '"' in joined:
+        cells = [cell[1:-1].replace('""', '"').strip() if cell[1:][-1:] == cell[:1] == '"' else cell for cell in cells]
+    return list(map(unescaped, cells)) if "'" in joined else cells
 
 
 def _records(text: str, file: str, delimiter: str, skipped: int) -> _Grid:
-    numbering, codes, widths, ends = Numbering([""]), array("i"), array("q"), array("q", [0])
-    reader, code, row = _reader(text, delimiter), numbering.__getitem__, [""]
-    for row in reader:
-        codes.extend(map(code, row))
-        widths.append(len(row))
-        ends.append(reader.line_num)
-    if row != _END:
-        raise Place(file, ends[-2] + 1 + skipped).error(OPEN_QUOTE, _QUOTING)
-    if ends[-1] > len(widths):
+    reader, numbering, last, done = _reader(text, delimiter), Numbering([""]), _END, 0
+    pieces, widths, heights = [], [], []
+    while rows := list(islice(reader, _ROWS)):
+        pieces.append(_numbered(numbering, rows))
+        widths.append(np.fromiter(map(len, rows), np.int64))
+        spans_lines = reader.line_num - done > len(rows)
+        heights.append(
+            np.array([1 + "".join(row).count("\n") for row in rows]) if spans_lines else np.ones(len(rows), int)
+        )
+        last, done = rows[-1], reader.line_num
+    lines, counts = offsets(np.concatenate(heights))[:-1] + 1 + skipped, np.concatenate(widths)[:-1]
+    if last != _END:
+        raise Place(file, int(lines[-1])).error(OPEN_QUOTE, _QUOTING)
+    if done > len(lines):
         _check_quotes(text, file, delimiter, skipped)
-    counts = np.array(widths[:-1], np.int64)
-    lines = np.array(ends[:-2], np.int64) + 1 + skipped
-    return _grid(list(numbering), _cleaner(delimiter), np.array(codes, np.int32), offsets(counts)[:-1], counts, lines)
+    words = list(numbering)
+    words, codes = _renumbered(words, _cleaned(words, delimiter), np.concatenate(pieces))
+    return _Grid(words, codes, offsets(counts)[:-1], counts, lines[:-1])
 
 
 def _check_quotes(text: str, file: str, delimiter: str, skipped: int) -> None:
@@ -183,8 +191,7 @@ def _dialect(text: str, default: str, wanted: Sequence[str]) -> tuple[str, int]:
     head, choices = next(_blocks(text), ""), []
     # One column of decimal commas has no semicolon in it.
     for delimiter in dict.fromkeys([default, *(mark for mark in ",;\t|" if mark in head or mark == ";")]):
-        clean = _cleaner(delimiter)
-        rows = ([clean(cell).casefold() for cell in row] for row in _reader(head, delimiter) if row != _END)
+        rows = ([*map(str.casefold, _cleaned(row, delimiter))] for row in _reader(head, delimiter) if row != _END)
         top = list(islice(filter(any, rows), _HEAD_ROWS)) or [[""]]
         index, found = _header_row(top, wanted)
         usual = Counter(map(len, top[index + 1 :] or top)).most_common(1)[0][0]
@@ -211,5 +218,6 @@ def csv_table(text: str, file: str, default: str, wanted: Sequence[str] | None, 
         grid = grid.rows(np.arange(above + 1, len(grid.lines)))
         while not header[-1] and len(header) > grid.widths.min(initial=len(header)):
             header.pop()
-        grid.check_width(file, len(header), "the header has")
+        quoted = "between tabs, a cell cannot hold a tab or a line break, even in quotes: save the table with commas"
+        grid.check_width(file, len(header), "the header has", quoted if delimiter == "\t" and '"' in text else None)
     return Table(file, header, grid.lines, grid.load, delimiter=delimiter)

@@ -33,12 +33,20 @@ def frame_table(frame: Any, file: str = FRAME) -> Table:
 
 
 def _polars(series: Any) -> Array:
-    exact = series.dtype.is_float() or (series.dtype.is_integer() and not series.null_count())
+    kind = getattr(series.dtype, "inner", series.dtype)
+    exact = kind.is_numeric() and not kind.is_decimal() and not series.null_count()
     return np.asarray(series.to_numpy()) if exact else _objects(series.to_list())
 
 
 def _arrow(column: Any) -> Array:
-    exact = str(column.type).startswith(("int", "uint", "float", "double", "bool")) and not column.null_count
+    if hasattr(column.type, "index_type"):  # a dictionary: each distinct value is made once
+        pieces = [
+            _objects([*chunk.dictionary.to_pylist(), None])[chunk.indices.cast("int64").fill_null(-1).to_numpy()]
+            for chunk in column.chunks
+        ]
+        return np.concatenate([_objects([]), *pieces])
+    kind = str(getattr(column.type, "value_type", column.type))
+    exact = kind.startswith(("int", "uint", "float", "double", "bool")) and not column.null_count
     return np.asarray(column.to_numpy()) if exact else _objects(column.to_pylist())
 
 
@@ -108,14 +116,23 @@ def arrow(file: str) -> ModuleType:
 
 def parquet_frame(file: str) -> Any:
     pyarrow, content = arrow(file), files.read_bytes(file)
+    most = max(limits.EXPANDED_BYTES, len(content))
+    too_large = files.too_large(file, "split it, and name the files by a glob")
     try:
-        parquet = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content))
-        groups = [parquet.metadata.row_group(k) for k in range(parquet.metadata.num_row_groups)]
-        cells = sum(group.column(k).num_values for group in groups for k in range(group.num_columns))
-        size = max(sum(group.total_byte_size for group in groups), 8 * max(cells, parquet.metadata.num_rows))
-        if size > max(limits.EXPANDED_BYTES, len(content)):
-            raise files.too_large(file, "split it, and name the files by a glob")
-        frame = parquet.read(use_threads=False)
+        # The metadata of single columns is not looked at: if it is damaged, that aborts the process.
+        about = pyarrow.parquet.read_metadata(pyarrow.BufferReader(content))
+        stored = sum(about.row_group(k).total_byte_size for k in range(about.num_row_groups))
+        if max(stored, 8 * about.num_rows * about.num_columns) > most:
+            raise too_large
+        # Text stays a dictionary, or one long word in every row would take memory that no header tells of.
+        texts = [column.path for column in about.schema if column.physical_type == "BYTE_ARRAY"]
+        parquet = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content), read_dictionary=texts)
+        pieces, held = [], 0
+        for k in range(about.num_row_groups):
+            pieces.append(parquet.read_row_group(k, use_threads=False))
+            if (held := held + pieces[-1].nbytes) > most:
+                raise too_large
+        frame = pyarrow.concat_tables(pieces) if pieces else parquet.schema_arrow.empty_table()
         frame.validate(full=True)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise DataError(f"is not a readable Parquet file: {str(error).strip()}", file=file) from None

@@ -12,7 +12,8 @@ from fgc.runtime.data.labels import Written
 from fgc.runtime.data.scalars import is_missing
 
 NUMBER = re.compile(r"[+-]?(?:(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][+-]?[0-9]+)?|inf)")
-_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
+_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[,.][0-9]{3}")
+_MINUS = "\N{MINUS SIGN}"
 _FORMULA = re.compile(r"'*[=+\-@\t\r].", re.DOTALL)  # what a spreadsheet would run, or what that is escaped to
 
 
@@ -33,8 +34,8 @@ def interpreted(field: Field, cells: Cells, delimiter: str | None, blank: str, v
         return Cells(["" if gap else cell for gap, cell in zip(empty, cells.values, strict=True)], cells.codes)
     if isinstance(cells.values, np.ndarray):
         return cells
-    if delimiter and field.type != "text" and not (isinstance(field.type, Axis) and field.type.open):
-        cells = _decimal_points(field, cells, delimiter)
+    if delimiter and _takes_numbers(field):
+        cells = _plain_numbers(cells, delimiter)
     if field.role == "data":
         return cells
     cells = cells.shared()
@@ -45,23 +46,32 @@ def interpreted(field: Field, cells: Cells, delimiter: str | None, blank: str, v
     return Cells(values, cells.codes)
 
 
-def _decimal_points(field: Field, cells: Cells, delimiter: str) -> Cells:
+def _takes_numbers(field: Field) -> bool:
+    if isinstance(field.type, Axis):
+        # The positions of a size may have names, such as `1.100`.
+        axis = field.type
+        return axis.open is None and not axis.sizes and not any(isinstance(label, str) for label in axis.labels or ())
+    return field.type != "text"
+
+
+def _plain_numbers(cells: Cells, delimiter: str) -> Cells:
     """Reads `1,5` as 1.5, unless something in the column suggests that its commas, or its points, mark thousands."""
-    if "," not in "".join(cells.values):
+    joined = "".join(cells.values)
+    if _MINUS in joined:
+        cells = Cells([cell.replace(_MINUS, "-") for cell in cells.values], cells.codes)
+    if "," not in joined and not (delimiter == ";" and "." in joined):
         return cells
-    labels, values = field.type.labels or () if isinstance(field.type, Axis) else (), list(cells.values)
-    numbers = [index for index, cell in enumerate(values) if NUMBER.fullmatch(cell) and cell not in labels]
-    commas = [index for index in numbers if "," in values[index]]
-    if not commas:
-        return cells
+    values = list(cells.values)
+    commas, points = ([k for k, cell in enumerate(values) if mark in cell and NUMBER.fullmatch(cell)] for mark in ",.")
     hint = "write numbers with one kind of decimal mark, and with no mark between thousands"
-    for index in numbers:
-        if "." in values[index]:
-            message = f"{shown(values[index])} has a point, where {shown(values[commas[0]])} has a comma"
-            raise Fault(cells.first_with(index), message, hint)
-    if delimiter != ";" and all(_THOUSANDS.fullmatch(values[index]) for index in commas):
-        message = f"the comma in {shown(values[commas[0]])} may mark either decimals or thousands"
-        raise Fault(cells.first_with(commas[0]), message, hint)
+    if commas and points:
+        message = f"{shown(values[points[0]])} has a point, where {shown(values[commas[0]])} has a comma"
+        raise Fault(cells.first_with(points[0]), message, hint)
+    # Semicolons divide the cells where the decimal mark is a comma.
+    unusual, mark = (points, "point") if delimiter == ";" else (commas, "comma")
+    if unusual and all(_THOUSANDS.fullmatch(values[index]) for index in unusual):
+        message = f"the {mark} in {shown(values[unusual[0]])} may mark either decimals or thousands"
+        raise Fault(cells.first_with(unusual[0]), message, hint)
     for index in commas:
         values[index] = values[index].replace(",", ".")
     return Cells(values, cells.codes)

@@ -107,8 +107,9 @@ def parse_json(text: str, file: str, row: int = 1) -> Any:
     try:
         return _DECODER.decode(text)
     except json.JSONDecodeError as error:
-        several = "a file with one example a line must end in .jsonl" if error.msg == "Extra data" else None
-        raise Place(file, row + error.lineno - 1, error.colno).error(f"is not JSON: {error.msg}", several) from None
+        mixed_up = error.msg == "Extra data" or text.strip() in ("[", "{")
+        hint = "a .json file holds one JSON value, and a .jsonl file one on each line" if mixed_up else None
+        raise Place(file, row + error.lineno - 1, error.colno).error(f"is not JSON: {error.msg}", hint) from None
     except (ValueError, RecursionError) as error:
         cause = "is nested too deeply" if isinstance(error, RecursionError) else str(error).partition(";")[0]
         raise Place(file, None if "\n" in text else row).error(cause) from None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,8 +16,10 @@ from fgc.runtime.data.cells import Cells, Fault, Given, Place, shown
 from fgc.runtime.data.nesting import depth, flatten, stacked
 from fgc.runtime.data.notation import NUMBER, interpreted
 from fgc.runtime.data.parts import Part, names_key, numbered, on_rows
-from fgc.runtime.data.scalars import is_missing, text
+from fgc.runtime.data.scalars import is_missing, reals, text
 from fgc.runtime.data.sizes import declaration
+
+_TOTALS = ("total", "totals", "grand total", "sum")
 
 
 @dataclass(frozen=True)
@@ -108,6 +111,7 @@ def layout_of(schema: Schema, fields: Mapping[str, Field], table: Table) -> Layo
     by_row = {name: _by_row(fields[name], table, found) for name, found in columns.items()}
     if table.delimiter:
         _check_header(fields, table, columns, by_row)
+        _check_footer(fields, table, by_row)
     along = [name for name, given in by_row.items() if given.shapes.shape[1] < len(fields[name].axes)]
     row_axes = [fields[name].axes[0] for name in along if name in schema.fields]
     for size in schema.sizes:  # a table of edges may have an `id` column of its own
@@ -134,6 +138,19 @@ def _check_header(
                     f"has no header: column {column + 1} begins with {shown(head)}",
                     "add a first row that names the columns",
                 )
+
+
+def _check_footer(fields: Mapping[str, Field], table: Table, by_row: Mapping[str, Given]) -> None:
+    """A spreadsheet's row of totals would pass for data."""
+    if len(table.rows) < 3 or str(table.load([0])[len(table.rows) - 1]).casefold().rstrip(":") not in _TOTALS:
+        return
+    for name, given in by_row.items():
+        if fields[name].type in ("real", "int"):
+            with suppress(Fault):
+                numbers = reals(given.cells, name).reshape(len(table.rows), -1)
+                with np.errstate(all="ignore"):
+                    if numbers[-1].any() and np.allclose(numbers[:-1].sum(axis=0), numbers[-1], rtol=1e-3, atol=0):
+                        raise Place(table.file, int(table.rows[-1])).error("is a row of totals", "remove it")
 
 
 def nothing_wanted(schema: Schema, place: Place, held: Sequence[str]) -> Exception:

@@ -116,7 +116,7 @@ def test_faults_in_mappings(source, message):
     ("name", "text", "message"),
     [
         ("a.json", '{"U":\n [[1,]]}', "a.json, row 2, column 6: is not JSON"),
-        ("a.json", '{"U": [[1]]}\n{"U": [[1]]}', "must end in .jsonl"),
+        ("a.json", '{"U": [[1]]}\n{"U": [[1]]}', "a .jsonl file one on each line"),
         ("a.json", '{"U": [[1]], "U": [[2]]}', "has the key `U` twice"),
         ("a.json", "[[1]]", "an example must be a JSON object"),
         ("a.json", "[" * 100_000, "is nested too deeply"),

@@ -41,6 +41,7 @@ ORDINARY = {
     "trailing delimiter": CLEAN.replace("\n", ",\n"),
     "trailing delimiter in the header": CLEAN.replace("\n", ",\n", 1),
     "an index and unused columns": ",x,x,temp,town,wet,sky\n0,a,b,1.5,Åre,1,sun\n1,c,d,-2.25,New York,0,fog\n",
+    "minus signs": CLEAN.replace("-", "\N{MINUS SIGN}"),
     "exponents": CLEAN.replace("1.5", "+15E-1"),
 }
 
@@ -69,6 +70,9 @@ FAULTS = {
     CLEAN.replace("Åre", '"Å\nre"').replace("fog", "x"): "a.csv, row 4, column sky: `x` is not",
     CLEAN.replace("Åre", '"Åre'): "a.csv, row 2: has a quote that is not closed",
     CLEAN.replace("Åre", '"Åre').replace("New York", '"New York"'): "a.csv, row 2: has a quote that is not closed",
+    "temp;town\n35.000;a\n7;b\n": "a.csv, row 2, column temp: the point in `35.000` may mark either decimals or",
+    "town,temp\na,1.5\nb,2\nTotal,3.5\n": "a.csv, row 4: is a row of totals",
+    'temp\ttown\n1\t"a\tb"\n': "a.csv, row 2: has 3 cells, but the header has 2\n   = between tabs, a cell cannot",
     CLEAN.replace("temp", "temps"): "a.csv: the data `temp` is not given\n   = did you mean `temps`?",
     "a,b\n1,2\n": "a.csv: holds none of the model's names (temp, town, wet, sky)\n   = it holds `a`, `b`",
     CLEAN.replace("1.5", '"1,500"').replace("-2.25", "2"): "a.csv, row 2, column temp: the comma in `1,500` may mark",
