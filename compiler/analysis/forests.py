@@ -49,9 +49,9 @@ def forest(graph: Graph, theta: Array) -> Forest:
     return Forest(tree, colour, several & (joined[graph.start[:-1] + 1] > joined[graph.start[:-1]]))
 
 
-def colours(graph: Graph) -> Array:
+def colours(graph: Graph, around: Incidence) -> Array:
     """int32 [variables]: those of the forest in which every variable is a tree by itself."""
-    return _colours(graph, incidence(graph), np.arange(graph.variables, dtype=np.int32))
+    return _colours(graph, around, np.arange(graph.variables, dtype=np.int32))
 
 
 def _colours(graph: Graph, around: Incidence, ring: Array) -> Array:

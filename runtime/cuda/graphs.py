@@ -45,7 +45,7 @@ def bytes_needed(graph: Graph) -> float:
 
 def by_colour(graph: Graph) -> list[Array]:
     """The variables that have a choice, in groups of which no two members share a factor."""
-    colour = np.where(graph.card > 1, colours(graph), -1)
+    colour = np.where(graph.card > 1, colours(graph, incidence(graph)), -1)
     order = np.argsort(colour, kind="stable").astype(np.int32)[np.count_nonzero(colour < 0) :]
     return [group for group in np.split(order, np.flatnonzero(np.diff(colour[order])) + 1) if len(group)]
 

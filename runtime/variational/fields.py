@@ -23,11 +23,10 @@ from fgc.compiler.graph import Graph
 from fgc.runtime.variational.factors import Factors, add_own, factors_of, table_sizes
 from fgc.runtime.variational.links import LANES, aligned, load, load_first, pair_tables, splat
 
-_HUGE = 1e30  # scores are capped here, where their float32 sums cannot overflow
-_ROOT = math.sqrt(_HUGE)  # the cap of a table's entry, and of its scale
+HUGE = 1e30  # scores are capped here, where their float32 sums cannot overflow
+_ROOT = math.sqrt(HUGE)  # the cap of a table's entry, and of its scale
 _POTTS, _SUMMED = -1, -2  # in place of a table
-_MILD = 50.0  # Potts terms that add up to less than this around a variable leave its field within the reach of exp
-_LEAST = np.float32(-3e38)  # stands for the largest entry of a field that is all -inf
+LEAST = np.float32(-3e38)  # stands for the largest entry of a field that is all -inf
 _STRIDE = 2**22  # table entries that one call reads, so that Ctrl-C gets in
 
 
@@ -74,31 +73,38 @@ class Fields:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.factors, self._edges = graph, factors_of(graph), Edges(graph)
         self.place, self.around = self._edges.first, incidence(graph, np.diff(graph.start) > 1)
-        self._source = self.place[self.around.other].view(np.uint64)
         self._largest = int(table_sizes(graph.with_factors(self._edges.shown)).max(initial=1))
         self.most_states = int(graph.card.max(initial=1))
 
     def load(self, theta: Array) -> None:
-        edges, links = self._edges, len(self._source)
-        self.theta, self._split = theta, edges.split(theta)
-        views = np.flatnonzero(np.bincount(edges.view[self._split.kind == PAIR], minlength=len(edges.shown)))
+        self.theta, self.split = theta, self._edges.split(theta)
+        self._terms: Terms | None = None
+
+    @property
+    def terms(self) -> Terms:
+        self._terms = self._terms or self._lay_terms()
+        return self._terms
+
+    def _lay_terms(self) -> Terms:
+        edges, theta, links = self._edges, self.theta, len(self.around.other)
+        views = np.flatnonzero(np.bincount(edges.view[self.split.kind == PAIR], minlength=len(edges.shown)))
         places, entries = pair_tables(self.factors, theta, edges.shown[views])
         table = np.full((len(edges.shown), 2), _SUMMED)
         if len(views):
             finite = np.minimum.reduceat(entries, places[:-1]) > -np.inf
             table[views] = np.where(finite, places[:-1], _SUMMED).reshape(-1, 2)
             entries -= np.repeat(np.where(finite, entries[places[:-1]], 0), np.diff(places))
-        self.terms = Terms(
+        terms = Terms(
             self.place.view(np.uint64),
             self.around.start.view(np.uint64),
-            self._source,
+            self.place[self.around.other].view(np.uint64),
             aligned(self.place[-1], np.float32),
             np.empty(links, np.float32),
             np.empty(links, np.int64),
             np.append(np.clip(entries, -_ROOT, _ROOT), np.zeros(LANES)).astype(np.float32),
         )
-        strength = _lay_out(self.factors, self.around, edges.view, table, *self._split[:3], self.terms)
-        self.mild = strength < _MILD  # whether `potts_fields` will do
+        _lay_out(self.factors, self.around, edges.view, table, *self.split[:3], terms)
+        return terms
 
     def tables(self) -> Tables:
         workspace = (np.empty(self.most_states), np.empty(self._largest), np.empty(self._largest, np.int64))
@@ -106,7 +112,7 @@ class Fields:
 
     def expected_score(self, q: Array) -> Array:
         """[examples], for float64 distributions q."""
-        total, split = self._split.constant.copy(), self._split
+        total, split = self.split.constant.copy(), self.split
         _expect_own_and_potts(self.factors, self.place, self.graph.example, *split[:3], q, total)
         self._visit(np.flatnonzero(split.kind >= PAIR), q, np.zeros(0), total)
         return total
@@ -125,25 +131,20 @@ class Fields:
 @kernel
 def _lay_out(
     factors: Factors, around: Incidence, view: Array, table: Array, kind: Array, weight: Array, own: Array, terms: Terms
-) -> float:
-    """Returns the largest sum of the Potts terms' sizes around a variable, or inf if there is any other link."""
-    strongest = 0.0
+) -> None:
     for v in range(len(factors.card)):
-        peak, strength = -math.inf, 0.0
+        peak = -math.inf
         for k in range(terms.place[v], terms.place[v + 1]):
             peak = max(peak, own[k])
         for k in range(terms.place[v], terms.place[v + 1]):
-            terms.own[k] = max(own[k] - peak, -_HUGE) if own[k] > -math.inf else own[k]
+            terms.own[k] = max(own[k] - peak, -HUGE) if own[k] > -math.inf else own[k]
         for e in range(terms.start[v], terms.start[v + 1]):
             f = around.factor[e]
             if kind[f] == POTTS:
-                terms.table[e], terms.weight[e] = _POTTS, min(max(weight[f], -_HUGE), _HUGE)
-                strength += abs(weight[f])
+                terms.table[e], terms.weight[e] = _POTTS, min(max(weight[f], -HUGE), HUGE)
             else:
                 terms.table[e] = table[view[f], around.slot[e] - factors.start[f]] if kind[f] == PAIR else _SUMMED
-                terms.weight[e], strength = min(max(factors.scale[f], -_ROOT), _ROOT), math.inf
-        strongest = max(strongest, strength)
-    return strongest
+                terms.weight[e] = min(max(factors.scale[f], -_ROOT), _ROOT)
 
 
 @inline
@@ -168,26 +169,12 @@ def _spread(tables: Tables, q: Array, f: int, omitted: int) -> int:
     return size
 
 
-@inline
-def potts_fields(terms: Terms, q: Array, batch: Array, card: int, out: Array) -> None:
-    """`gather_fields` for a mild model, and variables that all have `card` states. No maximum is taken off."""
-    for chunk in range((card - 1) // LANES * LANES, -1, -LANES):  # backwards: a last chunk spills onto a first
-        end = chunk
-        for v in batch:
-            field, e = load(terms.own, np.int64(terms.place[v]) + chunk), terms.start[v]
-            while e < terms.start[v + 1]:
-                field += load(q, np.int64(terms.source[e]) + chunk) * terms.weight[e]
-                e += np.uint64(1)
-            store(out, end, field)
-            end += card
-
-
 @kernel
 def gather_fields(tables: Tables, terms: Terms, q: Array, batch: Array, out: Array) -> None:
     """Writes the fields of the variables `batch` end to end, each with 0 as its largest entry, and LANES beyond."""
     end = 0
     for v in batch:
-        card, own, peak = tables.factors.card[v], terms.own[tables.place[v] :], splat(_LEAST)
+        card, own, peak = tables.factors.card[v], terms.own[tables.place[v] :], splat(LEAST)
         for e in range(terms.start[v], terms.start[v + 1]):
             if terms.table[e] == _SUMMED:
                 own = out[end:]
@@ -226,7 +213,7 @@ def _sum_tables(tables: Tables, terms: Terms, q: Array, v: int, out: Array) -> N
     for k in range(factors.card[v]):
         top = max(top, summed[k])
     for k in range(factors.card[v]):
-        out[k] = max(summed[k] - top, -_HUGE) if summed[k] > -math.inf else summed[k]
+        out[k] = max(summed[k] - top, -HUGE) if summed[k] > -math.inf else summed[k]
 
 
 @inline

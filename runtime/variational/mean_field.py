@@ -11,6 +11,8 @@ from one allowed assignment, and a state gains mass only when it meets no zero.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -20,14 +22,16 @@ from fgc.base.arrays import Array
 from fgc.base.jit import inline, kernel
 from fgc.base.simd import convert, exp, lane_max, lane_sum, log, maximum, select, store, store_first
 from fgc.base.team import Team
+from fgc.compiler.analysis.edges import POTTS
 from fgc.compiler.analysis.incidence import Incidence, sweep_order
 from fgc.compiler.graph import Graph
 from fgc.runtime.variational import fields
 from fgc.runtime.variational.factors import most_likely, plain
-from fgc.runtime.variational.fields import Fields, Tables, Terms, gather_fields, potts_fields
+from fgc.runtime.variational.fields import Fields, Tables, Terms, gather_fields
 from fgc.runtime.variational.links import LANES, aligned, load_first, splat
 from fgc.runtime.variational.schedule import Progress, Schedule, iterate, reserve
 from fgc.runtime.variational.starts import Start
+from fgc.runtime.variational.stencils import Stencil, stencil
 
 _BATCH_STATES = 512
 
@@ -42,11 +46,6 @@ class MeanField:
     def __init__(self, graph: Graph, memory: float = math.inf) -> None:
         reserve("mean field", fields.bytes_needed(graph), memory)
         self.graph, self._fields, self._start = graph, Fields(graph), Start(graph, graph, memory)
-        around = self._fields.around
-        self._order = sweep_order(graph.card, around)
-        self._schedule = Schedule(self._order, fields.variable_seconds(graph), around.start, around.factor)
-        self._ends = np.empty(len(self._order), np.int32)
-        _find_batches(graph.card, around, self._order, np.zeros(graph.factors, np.int32), self._ends)
         self._q = aligned(self._fields.place[-1], np.float32)
 
     def run(self, theta: Array, iterations: int, tol: float, team: Team, states: Array | None = None) -> Progress:
@@ -54,23 +53,12 @@ class MeanField:
         model, theta = self._fields, plain(theta)
         model.load(theta)
         self._start.prepare(self._q, theta, team, states)
-        order, room = self._order.view(np.uint32), _BATCH_STATES + model.most_states + simd.LANES
-
-        def update(low: int, high: int) -> float:
-            tables = None if model.mild else model.tables()
-            return _ascend(
-                tables,
-                model.terms,
-                model.factors.card,
-                self._q,
-                np.zeros(room, np.float32),
-                order,
-                self._ends,
-                low,
-                high,
-            )
-
-        return iterate(lambda: self._schedule.sweep(team, update), iterations, tol, team)
+        if model.split.kind.max(initial=POTTS) > POTTS or self._stencil is None:
+            return iterate(self._sweeper(team), iterations, tol, team)
+        self._stencil.load(model.split, self._q)
+        progress = iterate(partial(self._stencil.step, team), iterations, tol, team)
+        self._stencil.read(self._q)
+        return progress
 
     def marginals(self) -> Array:
         return self._normalised()[0]
@@ -87,6 +75,27 @@ class MeanField:
     def decode(self) -> Array:
         """Each variable's likeliest state. Together they are allowed if the bound is finite."""
         return most_likely(self.graph.card, self.marginals())
+
+    @cached_property
+    def _stencil(self) -> Stencil | None:
+        return stencil(self.graph, self._fields.around, self._fields.place)
+
+    @cached_property
+    def _batches(self) -> tuple[Array, Array, Schedule]:
+        graph, around = self.graph, self._fields.around
+        order = sweep_order(graph.card, around)
+        ends = np.empty(len(order), np.int32)
+        _find_batches(graph.card, around, order, np.zeros(graph.factors, np.int32), ends)
+        return order.view(np.uint32), ends, Schedule(order, fields.variable_seconds(graph), around.start, around.factor)
+
+    def _sweeper(self, team: Team) -> Callable[[], float]:
+        model, terms, (order, ends, schedule) = self._fields, self._fields.terms, self._batches
+
+        def update(low: int, high: int) -> float:
+            fresh = np.zeros(_BATCH_STATES + model.most_states + simd.LANES, np.float32)
+            return _ascend(model.tables(), terms, self._q, fresh, order, ends, low, high)
+
+        return partial(schedule.sweep, team, update)
 
     def _normalised(self) -> tuple[Array, Array]:
         """(float64 distributions, each example's entropy)."""
@@ -111,9 +120,8 @@ def _find_batches(card: Array, around: Incidence, order: Array, batch_of: Array,
 
 @kernel
 def _ascend(
-    tables: Tables | None,
+    tables: Tables,
     terms: Terms,
-    cards: Array,
     q: Array,
     fresh: Array,
     order: Array,
@@ -128,11 +136,8 @@ def _ascend(
     change = splat(np.float32(0))
     while low < high:
         batch = order[low : min(ends[low], high)]
-        card, low = cards[batch[0]], low + len(batch)
-        if tables is None:
-            potts_fields(terms, q, batch, card, fresh)
-        else:
-            gather_fields(tables, terms, q, batch, fresh)
+        card, low = tables.factors.card[batch[0]], low + len(batch)
+        gather_fields(tables, terms, q, batch, fresh)
         for at in range(0, len(batch) * card, simd.LANES):
             store(fresh, at, exp(simd.load(fresh, at)))
         for i, v in enumerate(batch):
