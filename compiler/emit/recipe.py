@@ -7,7 +7,7 @@ kernel's inputs, and instances whose inputs are equal share one table. The kerne
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 
 from fgc.compiler import ir
 from fgc.compiler.ir import Node
@@ -41,6 +41,17 @@ class Recipe:
         self.coefficient = self._hoisted(self.unscaled, guarded)
         self.address = term.weight and self._hoisted(term.weight.args[0], guarded)
         self.inputs = tuple(self._numbers)
+
+    @cached_property
+    def spelt_out(self) -> tuple[list[Node], Node, Node, Node]:
+        """With an index for each state: (their loops, the entry of the table, the condition, what is added there)."""
+        states = {slot: ir.index("") for slot in self.slots}
+        loops, entry = [], ir.ZERO
+        for slot, counter in states.items():
+            loops.append(ir.loop(counter, ir.ZERO, ir.count(slot.detail.type)))
+            entry = ir.apply("+", ir.apply("*", entry, loops[-1].args[1]), counter)
+        value = ir.apply("*", self.unscaled, self.term.weight) if self.term.weight else self.unscaled
+        return loops, entry, ir.substitute(self.term.condition, states), ir.substitute(value, states)
 
     def _is_outer(self, node: Node) -> bool:
         return node.is_static and node.indices <= self._bound

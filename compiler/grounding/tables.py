@@ -129,21 +129,19 @@ class Tables:
         self.frame: Frame | None = frame  # a kernel needs none of it, and the ground lets it go
         self.evaluator = evaluator
 
+    def entries(self) -> tuple[Frame, Array, ir.Node]:
+        """What `fill` runs over: (a row for each addition to theta, its address, the expression that it adds)."""
+        recipe, evaluator = self.recipe, self.evaluator
+        assert self.frame is not None
+        loops, entry, condition, value = recipe.spelt_out
+        entries = evaluator.through(self.frame.marked(), [*recipe.inner_steps, *loops, condition])
+        return entries, self.at[entries.columns["origin"]] + evaluator.value(entry, entries), value
+
     def evaluate(self, theta: Array) -> None:
-        """What `fill` does, in numpy, for a term with no weight: it compiles nothing."""
-        recipe, evaluator, frame = self.recipe, self.evaluator, self.frame
-        assert frame is not None
-        states = {slot: ir.index("") for slot in recipe.slots}
-        loops, entry = [], ir.ZERO
-        for slot, counter in states.items():
-            loops.append(ir.loop(counter, ir.ZERO, ir.count(slot.detail.type)))
-            entry = ir.apply("+", ir.apply("*", entry, loops[-1].args[1]), counter)
-        entries = evaluator.through(
-            frame.marked(), [*recipe.inner_steps, *loops, ir.substitute(recipe.term.condition, states)]
-        )
-        values = evaluator.value(ir.substitute(recipe.unscaled, states), entries)
+        """`fill` in numpy, for a term with no weight: it compiles nothing."""
+        entries, addresses, value = self.entries()
         with np.errstate(all="ignore"):
-            np.add.at(theta, self.at[entries.columns["origin"]] + evaluator.value(entry, entries), values)
+            np.add.at(theta, addresses, self.evaluator.value(value, entries))
 
 
 def _dtype(node: ir.Node) -> Any:
