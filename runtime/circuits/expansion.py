@@ -21,11 +21,12 @@ from fgc.compiler.graph import Graph
 from fgc.compiler.problem import Problem
 from fgc.runtime.circuits.automata import Chain, row_classes, too_large
 from fgc.runtime.circuits.constraints import REQUIRE, pairwise
-from fgc.runtime.circuits.evaluation import fault
+from fgc.runtime.circuits.evaluation import fault, node_values
 from fgc.runtime.circuits.tabulation import Table, Tabulation, alphabet
 from fgc.runtime.circuits.templates import groups, leaf_tables, templates
 
 _BYTES = 32  # for each new entry of theta: it is held here, in a theta, in an engine and in its beliefs
+_MOST_SLOTS, _SMALL_BYTES = 32, 2**29  # of a circuit that may be evaluated in every state
 
 View = tuple[Array, Array]  # variables [..., slots], and a table with an axis for each slot
 
@@ -41,6 +42,9 @@ class _Draft:
         self.moves: dict[tuple[tuple[int, ...], bytes], tuple[int, Array]] = {}  # base, and each row's allowed entry
         self.tables: list[tuple[int, Array, int]] = []  # base, (coefficient, address) for each entry, origin
         self._variables = graph.variables
+
+    def with_counters(self) -> _Draft:
+        circuit = self.circuit
         tables, number = leaf_tables(circuit.leaves, circuit.values)
         self._alphabet = functools.cache(lambda k: alphabet(tables[k]))
         for template in templates(circuit, number):
@@ -50,6 +54,19 @@ class _Draft:
                 self._add_chain(node, chain)
             for root in self._tabulation.roots:
                 self._add_root(root)
+        return self
+
+    def with_tables(self, var: Array) -> _Draft:
+        """Each root as one table over the variables `var`, which are all that the circuit reads."""
+        circuit, shape = self.circuit, tuple(self.circuit.leaves.card[var])
+        states = np.zeros((math.prod(shape), circuit.leaves.variables), np.int64)
+        states[:, var] = np.indices(shape).reshape(len(var), -1).T
+        nodes = np.vstack([node_values(circuit, states).T, np.full(len(states), -1.0)])  # the last is "no address"
+        for factor, address, origin in zip(circuit.factor, circuit.address, circuit.term_origin, strict=True):
+            self._add_table(var, nodes[[factor, address]].T.reshape(*shape, 2), origin)
+        holds = np.where(nodes[circuit.required].all(axis=0), 0, -np.inf)
+        self._add_table(var, np.stack([holds, nodes[-1]], axis=-1).reshape(*shape, 2), 0)
+        return self
 
     def _check(self, entries: int) -> None:
         need = _BYTES * (self.size - self._begin + entries)
@@ -122,10 +139,14 @@ class _Draft:
         var, values = self._spread(self._tabulation.table(root))
         if self._template.gate[root] == REQUIRE:
             values = np.stack([values, np.full(values.shape, -1.0)], axis=-1)
+        self._add_table(var, values, int(self._template.constant[root]))
+
+    def _add_table(self, var: Array, values: Array, origin: int) -> None:
+        """`values` is [the slots' states..., (coefficient, address)]."""
         base = self._reserve(values.size // 2)
-        self.tables.append((base, values.reshape(-1, 2), int(self._template.constant[root])))
+        self.tables.append((base, values.reshape(-1, 2), origin))
         self._add_factors(var, values.shape[:-1], base)
-        self.outputs.append(np.full(len(var), -1))
+        self.outputs.append(np.full(len(self.factors[-1][0]), -1))
 
     def joined(self, graph: Graph) -> Graph:
         """The graph with the new variables and factors. Slots of a factor that are one variable become its diagonal."""
@@ -146,25 +167,37 @@ class _Draft:
         return wider.extended(offsets(np.bincount(owner[kept])), var[kept], np.bincount(slot, stride).astype(int), base)
 
 
+def _drafted(graph: Graph, circuit: Circuit, size: int, memory: int) -> _Draft:
+    """Counters, unless they outgrow a table over a few variables, or an inequality for each pair of an `alldiff`."""
+    var = np.unique(circuit.leaves.var)
+    card = graph.card[var].tolist()
+    table = _BYTES * math.prod(card[:_MOST_SLOTS]) * (len(circuit.gate) + graph.variables)
+    small = 0 < len(var) <= _MOST_SLOTS and table <= min(memory, _SMALL_BYTES) and not np.ptp(graph.example[var])
+    try:
+        return _Draft(
+            graph, circuit, size, min(memory, max(table, _SMALL_BYTES // 32)) if small else memory
+        ).with_counters()
+    except LimitError:
+        if small:
+            return _Draft(graph, circuit, size, memory).with_tables(var)
+        if (relaxed := pairwise(circuit, memory)) is None:
+            raise
+        return _Draft(graph, relaxed, size, memory).with_counters()
+
+
 class Expansion:
     """`graph` is the expanded graph. It depends on no number in the problem's theta, only on its length.
 
-    The model's variables and factors keep their numbers, and their entries of theta their places. A required `alldiff`
-    whose set of used values does not fit becomes an inequality for each pair.
+    The model's variables and factors keep their numbers, and their entries of theta their places.
     """
 
     def __init__(self, problem: Problem, memory: int) -> None:
         assert problem.circuit is not None
         self._circuit, self._size = problem.circuit, len(problem.theta)
-        try:
-            draft = _Draft(problem.graph, problem.circuit, self._size, memory)
-        except LimitError:
-            if (relaxed := pairwise(problem.circuit, memory)) is None:
-                raise
-            draft = _Draft(problem.graph, relaxed, self._size, memory)
+        draft = _drafted(problem.graph, problem.circuit, self._size, memory)
         self.graph = draft.joined(problem.graph)
         self.output = np.concatenate(draft.outputs)  # [factors]: the variable that it defines, at stride 1, or -1
-        self._fixed = np.zeros(draft.size)
+        self.size, self._fixed = draft.size, np.zeros(draft.size)
         for (shape, _), (base, allowed) in draft.moves.items():
             self._fixed[base : base + math.prod(shape)] = -np.inf
             self._fixed[base + allowed] = 0
@@ -208,7 +241,7 @@ class Expansion:
 
     def split(self, theta: Array) -> tuple[Array, Array]:
         """The expanded theta in two parts: (the counters' transitions, the terms)."""
-        transitions, terms = self.theta(theta), np.zeros(len(self._fixed))
+        transitions, terms = self.theta(theta), np.zeros(self.size)
         terms[self._terms], transitions[self._terms] = transitions[self._terms], 0
         transitions[: self._size] = 0
         return transitions, terms

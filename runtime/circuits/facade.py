@@ -20,9 +20,10 @@ from fgc.runtime.circuits.constraints import alldiffs, overlap, plain_terms
 from fgc.runtime.circuits.evaluation import scores
 from fgc.runtime.circuits.expansion import Expansion
 from fgc.runtime.circuits.matching import Matching, matching
+from fgc.runtime.circuits.trellis import sparse
 from fgc.runtime.exact.engine import Exact
 
-__all__ = ["Matching", "expanded", "matching", "seconds_per_sweep"]
+__all__ = ["Matching", "expanded", "matching", "seconds_per_sweep", "sparse"]
 
 _LISTED_ENTRIES = 2**22  # in the tables of a list of solutions
 _LISTING_SECONDS = 0.5

@@ -45,7 +45,7 @@ class GlobalMeanField:
         self._expansion.check(self._diagrams.address)
         if (theta[self._diagrams.address] == -np.inf).any():
             raise _refusal()
-        self._fields, self._start, self._size = Fields(graph), Start(graph, graph, memory), len(theta)
+        self._fields, self._start = Fields(graph), Start(graph, graph, memory)
         self._q = np.zeros(self._fields.place[-1] + 2 * LANES, np.float32)  # vectors are read past the end
         self._value, self._mass = np.zeros((2, self._diagrams.ends.max(initial=0) + 1))
         self.seconds = 1e-5 + 3 * float(fields.variable_seconds(graph).sum()) + 5e-9 * len(self._diagrams.following)
@@ -54,8 +54,7 @@ class GlobalMeanField:
         """Continues from the last run's distributions or, with `states`, starts from that assignment."""
         model = self._fields
         model.load(theta)
-        if (q := self._start.distributions(theta, team, states, np.float32)) is not None:
-            self._q[: len(q)] = q
+        self._start.prepare(self._q, theta, team, states)
         self._value[self._diagrams.ends] = self._expansion.theta(theta)[self._diagrams.address]
         variables = np.arange(self.graph.variables, dtype=np.uint32)
         scratch = (np.zeros(model.most_states + 2 * LANES, np.float32), np.zeros(model.most_states))
@@ -88,7 +87,7 @@ class GlobalMeanField:
         q = self.marginals()
         self._fields.add_mu(mu, q, weights)
         beliefs = self._reached(q) * weights[self._diagrams.example]
-        mu += self._expansion.mu(np.bincount(self._diagrams.address, beliefs, self._size))
+        mu += self._expansion.mu(np.bincount(self._diagrams.address, beliefs, self._expansion.size))
 
     def decode(self) -> Array:
         return most_likely(self.graph.card, self.marginals())

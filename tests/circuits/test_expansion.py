@@ -131,3 +131,12 @@ def test_a_term_without_a_value_is_an_error_only_if_it_can_be_reached():
         facade.expanded(b.problem(), MEMORY, Team())
     b.require(b.count([1, 2, 3]))
     assert beliefs(facade.expanded(b.problem(), MEMORY, Team()))[0] == pytest.approx(Truth(b.problem()).log_z)
+
+
+def test_a_few_variables_are_tabulated_if_their_counters_are_larger():
+    b, rng = Builder([3] * 4), np.random.default_rng(0)
+    sums = [b.gate(Gate.SUM, *b.each([0, 1, 2, 3, 0, 1], lambda _: rng.normal())) for _ in range(3)]
+    b.term(b.gate(Gate.MULTIPLY, sums[0], b.gate(Gate.MULTIPLY, *sums[1:])), b.weight([1.0, 2.0], b.count([0])))
+    b.require(b.even(range(4)))
+    assert_expands(b.problem())
+    assert Expansion(b.problem(), MEMORY).graph.variables == 4
