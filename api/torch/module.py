@@ -1,0 +1,203 @@
+"""The module, and its choice between exact inference and draws."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fgc.base.arrays import Array
+from fgc.base.errors import ConvergenceWarning, DataError, ImpossibleError, LimitError, OptionError
+from fgc.base.team import Team
+from fgc.compiler.analysis.elimination import analyse
+from fgc.compiler.emit.compiled import Compiled
+from fgc.compiler.grounding.ground import Ground
+from fgc.compiler.problem import Problem
+from fgc.compiler.schema import Axis
+from fgc.model import Model
+from fgc.runtime import cuda, inference
+from fgc.runtime.learning.exact import ExactInference
+from fgc.runtime.options import Options
+from fgc.torch import batches, partition, tables
+
+
+class Module(torch.nn.Module):
+    """A model's weights as parameters, with its data and labels as keyword tensors: `crf.nll(U=scores, y=tags)`.
+
+    A tensor has a first axis over the examples, or none if it is data that they share. `lengths` gives a size for each
+    example, and the rest of that axis is padding. `options` are those of queries; `time` bounds one call.
+    """
+
+    def __init__(self, model: Model, *, draws: int = 32, **options: Any) -> None:
+        super().__init__()
+        for name, weight in model._program.weights.items():
+            axes = weight.label_axes
+            if weight.text_axes or any(
+                a.sizes - model._parameters.sizes.keys()
+                or not a.extent(model._parameters.sizes, model._parameters.domains)
+                for a in axes
+            ):
+                raise DataError(
+                    f"the shape of `{name}` is not known", hint="fix its sizes in `consts`; it can have no `text` axis"
+                )
+        if model._program.network:
+            raise OptionError("a network of tables has no weights or data", hint="convert it to .fg")
+        self.model, self.draws, self.options = model, draws, {"time": 1.0, **options}
+        Options.of(**self.options)
+        self.exact = True  # whether the last `nll` or `log_z` was
+        # By number: a weight's name may be one that torch keeps for itself.
+        self.values = torch.nn.ParameterList(
+            torch.tensor(value, dtype=torch.get_default_dtype()) for value in model.weights.values()
+        )
+        self._calls = 0
+        self._compiled: dict[frozenset[str], tuple[Compiled, set[str]]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_compiled": {}}
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """The parameters by name."""
+        return dict(zip(self.model.weights, self.values, strict=True))
+
+    def fitted(self) -> Model:
+        """The model with the present weights."""
+        return self.model.with_weights(
+            {name: value.detach().cpu().double().numpy() for name, value in self._tied().items()}
+        )
+
+    def forward(self, lengths: Any = None, **tensors: Any) -> Tensor:
+        """The mean of `nll`."""
+        return self.nll(lengths, **tensors).mean()
+
+    def nll(self, lengths: Any = None, **tensors: Any) -> Tensor:
+        """[examples]. A label of -100, or a variable that is not given, is summed out.
+
+        Where exact inference does not fit, this is `mean(score(draws)) - score(truth)`: not the NLL, but with an
+        estimate of its gradient.
+        """
+        call = _Call(self, lengths, tensors)
+        free, clamped = call.engines(call.problem, call.clamped())
+        self.exact = not isinstance(free, partition.MeanScore)
+        fits = call.log_z(clamped, "the labels of example {} have probability 0")
+        return (call.log_z(free) - fits).to(call.dtype)
+
+    def log_z(self, lengths: Any = None, **tensors: Any) -> Tensor:
+        """[examples], over the states that fit any labels. It is an estimate where exact inference does not fit."""
+        call = _Call(self, lengths, tensors)
+        (engine,) = call.engines(problem := call.clamped())
+        value, self.exact = (
+            call.log_z(engine),
+            not isinstance(engine, partition.MeanScore) or problem.graph.card.max(initial=1) == 1,
+        )
+        if not self.exact:
+            value = value - value.detach() + value.new_tensor(inference.log_z_each(problem, call.options).values)
+        return value.to(call.dtype)
+
+    def decode(self, lengths: Any = None, **tensors: Any) -> dict[str, Tensor]:
+        """The best labels of each variable, keeping any that are given, padded with -100."""
+        with torch.no_grad():
+            call = _Call(self, lengths, tensors)
+        layout, problem, decoded = call.ground.layout, call.clamped(), {}
+        states = inference.map(problem, call.options).states + problem.graph.first - layout.first
+        for name, field in layout.fields.items():
+            assert isinstance(field.type, Axis)
+            known, sizes = self.model._parameters, call.given.widest
+            shape = (layout.batch.count, *(int(axis.extent(sizes, known.domains)) for axis in field.axes))
+            listed = field.type.labels_for(sizes, known.domains)
+            numbers = np.array(listed) if all(type(label) is int for label in listed) else np.arange(len(listed))
+            labels = np.full(shape, batches.IGNORED)
+            labels[batches.inside(field, shape, layout.batch.sizes, known)] = numbers[states[layout.span(name)]]
+            decoded[name] = torch.as_tensor(labels, device=call.theta.device)
+        return decoded
+
+    def _tied(self) -> dict[str, Tensor]:
+        """Symmetric, and first put back within their bounds, which an optimiser's step may have left."""
+        tied = {}
+        for (name, value), weight in zip(self.weights.items(), self.model._program.weights.values(), strict=True):
+            if np.isfinite([weight.lower, weight.upper]).any():
+                value.data.clamp_(weight.lower, weight.upper)
+            tied[name] = (value + value.mT) / 2 if weight.symmetric else value
+        return tied
+
+
+class _Call:
+    """One batch on the ground."""
+
+    def __init__(self, module: Module, lengths: Any, values: dict[str, Any]) -> None:
+        program, weights = module.model._program, module._tied()
+        real = {
+            name: v
+            for name, v in values.items()
+            if isinstance(v, Tensor) and getattr(program.schema.fields.get(name), "type", None) == "real"
+        }
+        names = frozenset(name for name, tensor in real.items() if tensor.requires_grad or tensor.is_cuda)
+        if names not in module._compiled:
+            module._compiled[names] = tables.differentiable(program, names)
+        compiled, on_host = module._compiled[names]
+        self.given = batches.padded(program.schema, module.model._parameters, values, lengths, on_host)
+        numbers = [*real.values(), *weights.values()] or [torch.zeros(())]
+        self.dtype = reduce(torch.promote_types, (tensor.dtype for tensor in numbers), torch.float32)
+        self.ground = Ground(compiled, self.given.batch, {})
+        self.theta = tables.Filler(real | weights, self.given.cells, numbers[0].device).theta(self.ground)
+        self.problem = Problem(self.ground.graph, partition.shared(self.theta), self.ground.circuit)
+        options, module._calls = Options.of(**module.options), module._calls + 1
+        self.options = replace(options, seed=(options.seed + module._calls) % 2**64, device=self.theta.device.type)
+        self.team, self._draws = Team(options.threads), module.draws
+        if self.options.device not in ("cpu", "cuda") or (self.theta.is_cuda and self.ground.circuit):
+            raise (
+                cuda.no_form("a global factor")
+                if self.theta.is_cuda
+                else OptionError(f"fgc does not run on {self.theta.device}")
+            )
+
+    def clamped(self) -> Problem:
+        states: Array = self.ground.layout.observed(replace(self.given.batch, columns=self.given.labels))[0]
+        return self.problem.condition(states)
+
+    def engines(self, *problems: Problem) -> list[partition.Engine]:
+        """All exact or all from draws, so that their differences mean something."""
+        known = [
+            partition.MeanScore(p, np.zeros((1, p.graph.variables), np.int64))
+            if p.graph.card.max(initial=1) == 1
+            else None
+            for p in problems
+        ]
+        if self.options.method in ("auto", "exact"):
+            try:
+                return [engine or self._exact(problem) for engine, problem in zip(known, problems, strict=True)]
+            except LimitError:
+                if self.options.method == "exact":
+                    raise
+                warnings.warn(
+                    "exact inference does not fit, so this comes from draws", ConvergenceWarning, stacklevel=3
+                )
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # a rough gradient will do
+            return [
+                e or partition.MeanScore(p, inference.sample(p, self._draws, self.options).states)
+                for e, p in zip(known, problems, strict=True)
+            ]
+
+    def _exact(self, problem: Problem) -> Any:
+        seconds = np.inf if self.options.method == "exact" else self.options.time
+        if self.theta.is_cuda:
+            if not cuda.solves(analysis := analyse(problem.graph, seconds=seconds, memory=self.options.memory)):
+                raise LimitError("on a GPU, exact inference takes only chains")
+            return cuda.engine("exact")(analysis)
+        engine = ExactInference(problem, self.team, memory=self.options.memory, seconds=seconds)
+        if engine.seconds > seconds:
+            raise LimitError("exact inference does not fit `time`")
+        return engine
+
+    def log_z(
+        self, engine: partition.Engine, fault: str = "no state of example {} fits the model and the labels"
+    ) -> Tensor:
+        values = partition.log_z(self.theta, engine, self.team)
+        if values.min() == -np.inf:
+            raise ImpossibleError(fault.format(int(values.argmin()) + 1))
+        return values
