@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -115,5 +116,9 @@ class Chains:
         if not diagnosis.converged:
             figures = f"R-hat is {rhat:.3g} and the effective sample size {ess:.0f}, against {RHAT} and {ESS}"
             doubt = f"{figures if rhat < math.inf else 'its chains are stuck apart'}, after {summary.sweeps:,} sweeps"
-        counts = {"sweeps": summary.sweeps, "chains": self.engine.chains, "seed": self._job.options.seed}
+        counts: dict[str, Any] = {
+            "sweeps": summary.sweeps,
+            "chains": self.engine.chains,
+            "seed": self._job.options.seed,
+        }
         return Report("gibbs", False, doubt is None, rhat=rhat, ess=ess, doubt=doubt, **counts)

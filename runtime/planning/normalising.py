@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -156,5 +157,10 @@ def _sampled(populations: Populations, problem: Problem, may_anneal: bool, job: 
 def _annealed(problem: Problem, job: Job) -> Estimate:
     found = walkers.annealed(problem, job)
     doubt = None if found.converged else f"only about {found.ess:.0f} of its {found.chains} chains carry weight"
-    counts = {"sweeps": found.sweeps, "chains": found.chains, "ess": found.ess, "seed": job.options.seed}
+    counts: dict[str, Any] = {
+        "sweeps": found.sweeps,
+        "chains": found.chains,
+        "ess": found.ess,
+        "seed": job.options.seed,
+    }
     return Estimate(found.value, None, None, found.stderr, Report("ais", False, found.converged, doubt=doubt, **counts))

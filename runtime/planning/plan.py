@@ -36,7 +36,7 @@ _SEARCH_SHARE = 0.1  # of the time: about what the search for an exact plan has 
 _EASY_SHARE = 0.3  # of the time, for the components that are solved exactly beside approximate ones
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Plan:
     query: str
     methods: tuple[str, ...]  # the choice, and then any others that are tried or that add a bound
@@ -62,7 +62,7 @@ class Plan:
         """Of the best elimination order found; where that was given up, the width that it had reached."""
         return self.survey.width if self.survey else None
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         lines = [f"{self.variables:,} free variables, {self.factors:,} factors"]
         if self.survey and self.width is not None:
             lines[0] += f", width {self.width}{' or more' * (self.survey.seconds == math.inf)}"
@@ -158,7 +158,7 @@ def _estimators(problem: Problem, query: str, costs: dict[str, float], job: Job)
     if guided and (zeros or normalising or chains[0] not in fit):
         why = "zeros can trap a chain" if zeros else "mini-buckets fit to guide a sampler"
         return ["importance", *(chains if chains[0] in fit else [])], why
-    fixed_points = [method for method in ("bp", "meanfield") if costs[method] < math.inf]
+    fixed_points = [method for method in ("bp", "meanfield") if costs.get(method, math.inf) < math.inf]
     if chains[0] in fit or options.sweeps or query not in ("marginals", "logz", "entropy") or not fixed_points:
         why = "enough sweeps fit" if chains[0] in fit else "only a sampler can give this"
         return [chains[0], *["importance"] * guided, *chains[1:], *bounds], why

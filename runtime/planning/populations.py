@@ -38,12 +38,13 @@ class Populations:
 
     def __init__(self, problem: Problem, method: str, job: Job, statistic: Statistic | None = None, keep: int = 0):
         self.method, self._job, self._graph = method, job, problem.graph
-        self._statistic, self._marginals = statistic, Marginals(problem.graph)
+        self._marginals = Marginals(problem.graph)
+        self._statistic = statistic or self._marginals
         self.proposal = _proposal(problem, method, job)
         self._room = min(self.proposal.room(job.left / _POPULATIONS, job.options.memory / 2 / _TOGETHER), _MOST_ROOM)
         self._values: list[float] = []
         self._sums, self.seconds = _Sums(), 0.0
-        self._reading = _COUNT_SECONDS * problem.graph.variables + (statistic.seconds if statistic else 0.0)
+        self._reading = _COUNT_SECONDS * problem.graph.variables + self._statistic.seconds
         self._random = np.random.default_rng(job.options.seed)
         self._kept, self._filled = np.empty((keep, problem.graph.variables), np.int32), 0
 
@@ -74,8 +75,8 @@ class Populations:
         states = population.states[:, : self._graph.variables]
         if not len(states):
             return population, None
-        own = self._statistic is None or isinstance(self._statistic, Marginals)
-        return population, np.concatenate([self._marginals.mean(states), [] if own else self._statistic.mean(states)])
+        more = [] if isinstance(self._statistic, Marginals) else [self._statistic.mean(states)]
+        return population, np.concatenate([self._marginals.mean(states), *more])
 
     def _keep(self, states: Array, share: float) -> None:
         """Accepted draws are all kept. A population takes over each place with its share of the weight so far."""
@@ -107,8 +108,8 @@ class Populations:
 
     def average(self) -> tuple[Array, Array]:
         """The statistic's mean and standard error."""
-        own = 0 if isinstance(self._statistic, Marginals) else len(self.marginals())
-        self.marginals()
+        states = len(self.marginals())
+        own = 0 if isinstance(self._statistic, Marginals) else states
         return self._sums.mean()[own:], np.sqrt(self._sums.variance()[own:])
 
     def log_z(self) -> tuple[float, float]:

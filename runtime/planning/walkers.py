@@ -32,25 +32,25 @@ def chains(problem: Problem, job: Job, *, tempered: bool) -> Gibbs | Metropolis:
 
 def annealed(problem: Problem, job: Job) -> Annealed:
     """It spends what is left of the job, as `anneal` does."""
-    seed, given = job.options.seed, _settings(problem, job, "chains", "sweeps") | {"seconds": job.take()}
+    seed, given = job.options.seed, _settings(problem, job, "chains", "sweeps")
     if problem.circuit is not None:
         from fgc.runtime.circuits import annealing
 
-        return annealing.log_z(problem, seed, job.team, **given)
+        return annealing.log_z(problem, seed, job.team, seconds=job.take(), **given)
     from fgc.runtime.sampling.annealed import log_z
 
-    return log_z(problem.graph, problem.theta, seed, job.team, **given)
+    return log_z(problem.graph, problem.theta, seed, job.team, seconds=job.take(), **given)
 
 
 def anneal(problem: Problem, job: Job, states: Array | None) -> Found:
-    seed, given = job.options.seed, _settings(problem, job, "chains", "sweeps") | {"seconds": job.take()}
+    seed, given = job.options.seed, _settings(problem, job, "chains", "sweeps")
     if problem.circuit is not None:
         from fgc.runtime.circuits import annealing
 
-        return annealing.anneal(problem, seed, job.team, states=states, **given)
+        return annealing.anneal(problem, seed, job.team, seconds=job.take(), states=states, **given)
     from fgc.runtime.decoding import search
 
-    return search.anneal(problem.graph, problem.theta, seed, job.team, states=states, **given)
+    return search.anneal(problem.graph, problem.theta, seed, job.team, seconds=job.take(), states=states, **given)
 
 
 def icm(problem: Problem, job: Job, states: Array | None) -> Found:

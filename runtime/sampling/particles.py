@@ -101,7 +101,10 @@ def _add(a: float, b: float, best: bool) -> float:
 
 @kernel
 def _resample(people: Population, card: int, count: int, ancestors: Array) -> int:
-    """Systematic, over the children in their particles' order, so that relatives share out their chances."""
+    """Pivotal sampling (Deville and Tillé), in the particles' order, so that relatives share out their chances.
+
+    One offset for all, as in systematic resampling, would give particles of equal weight the same state.
+    """
     total, room, top = card * count, len(people.weights), _extremes(people.children, card * count)[1]
     _exponentiate(people, total, top)
     threshold = _split(people.shares, total, np.inf)[1] / room
@@ -110,14 +113,23 @@ def _resample(people: Population, card: int, count: int, ancestors: Array) -> in
         if sure + rest / threshold >= _FULL * room or rest / room < 1e-300:
             break
         threshold = rest / (room - sure)
-    kept, credit, least, scale = 0, uniform(people.stream, 0), top + np.log(threshold), 1 / threshold
+    kept, held, chance, scale = 0, 0, 0.0, 1 / threshold  # `held` is undecided, with the chance that is left over
     for i in range(count):
         for child in range(i, total, count):
-            if kept < room:
-                ancestors[kept], people.weights[kept] = child, max(people.children[child], least)
-            credit += min(people.shares[child] * scale, 1.0)
-            kept, credit = kept + (credit >= 1), credit - (credit >= 1)
-    return min(kept, room)
+            own = min(people.shares[child] * scale, 1.0)
+            if own > 0:
+                both, draw = chance + own, uniform(people.stream, 0)
+                whole = both >= 1
+                swap = draw * (2 - both) < 1 - own if whole else draw * both < own
+                if kept < room:
+                    ancestors[kept] = held if swap else child
+                kept, held, chance = kept + whole, child if swap else held, both - whole
+    if kept < room and uniform(people.stream, 0) < chance:
+        ancestors[kept], kept = held, kept + 1
+    kept, least = min(kept, room), top + np.log(threshold)
+    for i in range(kept):
+        people.weights[i] = max(people.children[np.uint32(ancestors[i])], least)
+    return kept
 
 
 @kernel

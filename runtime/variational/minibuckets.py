@@ -33,6 +33,7 @@ _BUILD_SECONDS = 1e-6  # for each slot of a scope
 _ENTRY_BYTES = 20  # a table's entry, and its share of the messages, the shifts and their beliefs
 _LARGEST = 2**24  # entries of one table: Ctrl-C waits for it
 _LEAST_WEIGHT = 1e-3
+_LEAST_STEP = 0.05
 
 
 def seconds_per_iteration(parts: Partition) -> float:
@@ -94,7 +95,7 @@ class MiniBuckets:
         if not len(self._values):
             self._values, self._beliefs = np.zeros((2, own + len(theta)))
         elif not np.array_equal(self._values[own:], theta):
-            self._bound[:], self._step = np.inf, 1.0
+            self._bound[:] = np.inf
             if (theta[self._values[own:] == -np.inf] > -np.inf).any():  # the zeros that were passed on no longer hold
                 self._values[:] = self._beliefs[:] = 0
         self._values[own:] = theta
@@ -127,8 +128,7 @@ class MiniBuckets:
         self._bound = np.bincount(self._example[self._roots], constants, len(before)).astype(np.float64)
         possible = self._bound > -np.inf
         fall = float((before[possible] - self._bound[possible]).sum())
-        if fall < 0:
-            self._step /= 2
+        self._step = max(self._step / 2, _LEAST_STEP) if fall < 0 else min(self._step * 1.2, 1.0)
         return 0.0 if self.parts.exact else abs(fall)
 
     def _reweigh(self) -> None:

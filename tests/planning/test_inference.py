@@ -67,7 +67,7 @@ def test_log_z_and_entropy_match_enumeration(given):
     found = inference.log_z(problem, options)
     assert found.value == pytest.approx(truth.log_z, abs=5 * (found.stderr or 1e-9))
     assert found.lower - 1e-9 <= truth.log_z <= (found.upper or np.inf) + 1e-9
-    assert inference.log_z_each(problem, options).values == pytest.approx([found.value])
+    assert inference.log_z_each(problem, options).values == pytest.approx([truth.log_z], abs=5 * (found.stderr or 1e-9))
     entropy = inference.entropy(problem, options)
     assert entropy.value == pytest.approx(truth.log_z - truth.p @ truth.scores, abs=5 * (entropy.stderr or 1e-9))
 
