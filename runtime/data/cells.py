@@ -61,9 +61,10 @@ class Fault(Exception):
 
 def shown(value: object) -> str:
     """A value as a message quotes it: on one line, and short."""
-    if isinstance(value, int) and value.bit_length() > 256:
-        return "a huge number"
-    text = str(value)[:61]
+    try:
+        text = str(value)[:61]
+    except (ValueError, RecursionError):  # Python spells no integer of thousands of digits
+        return "a huge value"
     text = text if text.isprintable() else repr(text)[1:-1]
     return f"`{text}`" if len(text) <= 60 else f"`{text[:57]}...`"
 
@@ -110,7 +111,7 @@ class Cells:
         if isinstance(values, np.ndarray):
             if len(values) <= _FEW:
                 return Cells(values.tolist(), self.codes)
-            first, codes = distinct([values])
+            first, codes = distinct([values.astype(np.int64) if values.dtype.kind == "u" else values])
             return Cells(values[first].tolist(), self.spread(codes))
         if self.codes is not None or len(values) <= _FEW:
             return self

@@ -55,17 +55,17 @@ def shards(
     if isinstance(sources, Batch):
         runs = _runs(sources.count, most or 1)
         return [Shard(sources.take(np.arange(run.start, run.stop)), {}) for run in runs]
-    reader, sources = Reader(schema, encoding), listed(sources)
+    reader = Reader(schema, encoding)
+    sources, named = _normal(reader, sources, named)
     found = [matches(source) if is_path(source) else None for source in sources]
-    if not named and _hold_the_same(
-        reader, [paths[0] if paths else s for s, paths in zip(sources, found, strict=True)]
-    ):
+    firsts = [paths[0] if paths else source for source, paths in zip(sources, found, strict=True)]
+    if not named and _hold_the_same(reader, firsts):
         units = [unit for source, paths in zip(sources, found, strict=True) for unit in paths or [source]]
         return [Shard(units[run], {}) for run in _runs(len(units), most)] or [Shard([], {})]
     for key, value in named.items():
         paths = named_files(reader.fields[meanings(schema, reader.fields, key)[0]], value)
         found.append(matches(paths[0]) if len(paths) == 1 else None)
-    if not all(found) or not _hold_different(reader, [paths[0] for paths in found[: len(sources)] if paths], named):
+    if not all(found) or not _hold_different(reader, firsts, named):
         return [Shard(sources, named)]
     globs = _paired([paths for paths in found if paths])
     return [
@@ -75,6 +75,19 @@ def shards(
         )
         for run in _runs(len(globs[0]), most)
     ]
+
+
+def _normal(reader: Reader, sources: Any, named: Mapping[str, Any]) -> Shard:
+    """With a list of sources. Mappings at its end that only name files, each for another name, become `named`."""
+    sources, fields = listed(sources), reader.fields
+    rest, lifted = len(sources), dict(named)
+    while rest and isinstance(last := sources[rest - 1], Mapping):
+        if not last or not all(key in fields and named_files(fields[key], value) for key, value in last.items()):
+            break
+        if not lifted.keys().isdisjoint(last):
+            return Shard(sources, named)
+        rest, lifted = rest - 1, {**last, **lifted}
+    return Shard(sources[:rest], lifted)
 
 
 def _runs(count: int, most: int | None) -> list[slice]:
@@ -138,7 +151,8 @@ def stream(
         for begin in range(0, sources.count, examples):
             yield sources.take(np.arange(begin, min(begin + examples, sources.count)))
         return
-    reader, sources = Reader(schema, encoding), listed(sources)
+    reader = Reader(schema, encoding)
+    sources, named = _normal(reader, sources, named)
     most = None if named or any(map(is_path, sources)) else -(-len(sources) // examples)
     with within_memory():
         parts = (

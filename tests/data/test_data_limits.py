@@ -98,6 +98,16 @@ def test_parquet_and_streams_have_the_same_limit(save, monkeypatch):
     assert "one example of" in refusal(list, stream(GRID, save("a.csv.gz", "x" * 2**22)), kind=LimitError)
 
 
+def test_one_long_word_in_every_row_of_parquet_is_held_once(save):
+    words = pa.DictionaryArray.from_arrays(np.zeros(2000, np.int32), ["x" * 10**5])
+    pq.write_table(pa.table({"w": words}), "a.parquet", store_schema=False)
+    tracemalloc.start()
+    batch = read(schema(data("w", "n", "text")), "a.parquet")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(batch.words) == 1 and peak < 10**8
+
+
 def test_a_pickle_is_never_loaded(save):
     class Trap:
         def __reduce__(self):

@@ -87,7 +87,11 @@ def test_shards_of_globs(save, most, count):
         np.save(save(f"x/{k}.npy", b""), np.full(k, k))
         save(f"y/{k}.json", json.dumps({"y": [f"t{k}"] * k}))
     paired = schema(data("x", "n", "int"), var("y", "n", TAG))
-    for model, sources, named in [(MODEL, "*.conll", {}), (paired, "y/*.json", {"x": "x/*.npy"})]:
+    for model, sources, named in [
+        (MODEL, "*.conll", {}),
+        (paired, "y/*.json", {"x": "x/*.npy"}),
+        (paired, ["y/*.json", {"x": "x/*.npy"}], {}),
+    ]:
         pieces = shards(model, sources, named, most=most)
         assert len(pieces) == count
         assert_same(model, [read(model, *shard, grow=True) for shard in pieces], read(model, sources, named, grow=True))
