@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,36 +18,44 @@ from fgc.runtime.parameters import Parameters
 IGNORED = -100  # a missing label, as in PyTorch's losses
 
 
-@dataclass(frozen=True)
 class Padded:
-    batch: Batch  # without the labels
-    labels: dict[str, Column]
-    tensors: dict[str, Tensor]
-    cells: dict[str, Array]  # for each name, where the batch's cells lie in its flattened tensor
-    widest: dict[str, int]  # the sizes as they are padded
+    """`widest` are the sizes as they are padded, and `sizes` those of each example."""
 
+    def __init__(self, schema: Schema, known: Parameters, given: Mapping[str, Any], lengths: Any) -> None:
+        for name in given.keys() - schema.fields.keys():
+            raise DataError(f"the model has no data or variable `{name}`", hint=nearest(name, schema.fields))
+        for field in schema.fields.values():
+            if field.role == "data" and (field.name not in given or field.type in ("text", "bag")):
+                raise DataError(f"the data `{field.name}` must be given as a tensor of numbers")
+        self._fields, self._known = schema.fields, known
+        self.tensors = {name: torch.as_tensor(value) for name, value in given.items()}
+        self.count, self.widest = _extents(schema, known, self.tensors)
+        self.sizes = {name: np.full(self.count, size) for name, size in self.widest.items()}
+        self.sizes |= _lengths(schema, self.widest, self.count, lengths)
 
-def padded(
-    schema: Schema, known: Parameters, given: Mapping[str, Any], lengths: Any, on_host: set[str] | None
-) -> Padded:
-    """Real data is copied to the batch only if it is named in `on_host`, or if that is None."""
-    for name in given.keys() - schema.fields.keys():
-        raise DataError(f"the model has no data or variable `{name}`", hint=nearest(name, schema.fields))
-    for field in schema.fields.values():
-        if field.role == "data" and (field.name not in given or field.type in ("text", "bag")):
-            raise DataError(f"the data `{field.name}` must be given as a tensor of numbers")
-    tensors = {name: torch.as_tensor(value) for name, value in given.items()}
-    count, widest = _extents(schema, known, tensors)
-    sizes = {name: np.full(count, size) for name, size in widest.items()} | _lengths(schema, widest, count, lengths)
-    columns, cells = {}, {}
-    for name, tensor in tensors.items():
-        field = schema.fields[name]
-        cells[name], start = _cells(field, tensor, sizes, known, count)
-        needed = field.type != "real" or on_host is None or name in on_host
-        values = tensor.detach().cpu().double().numpy().ravel()[cells[name]] if needed else np.zeros(0)
-        columns[name] = Column(_checked(field, values, start, sizes, known), start)
-    labels = {name: columns.pop(name) for name in tensors if schema.fields[name].role == "var"}
-    return Padded(Batch(count, sizes, columns, domains=known.domains), labels, tensors, cells, widest)
+    def named(self, role: str) -> list[str]:
+        return [name for name in self.tensors if self._fields[name].role == role]
+
+    def cells(self, name: str) -> tuple[Array, Array]:
+        """(where the batch's cells lie in the flattened tensor, where each example's cells begin)."""
+        tensor, field = self.tensors[name], self._fields[name]
+        shared = tensor.ndim == len(field.axes)
+        mask = inside(field, (self.count, *tensor.shape[not shared :]), self.sizes, self._known)
+        if shared and mask.all():
+            return np.arange(tensor.numel()), np.zeros(self.count + 1, np.int64)
+        places, start = np.flatnonzero(mask), offsets(mask.reshape(self.count, -1).sum(axis=1))
+        return places % max(tensor.numel(), 1) if shared else places, start
+
+    def batch(self, role: str, on_device: Container[str] = ()) -> Batch:
+        """Of the data or the variables. The values of those `on_device` are left out."""
+        columns = {}
+        for name in self.named(role):
+            cells, start = self.cells(name)
+            values = (
+                np.zeros(0) if name in on_device else self.tensors[name].detach().cpu().double().numpy().ravel()[cells]
+            )
+            columns[name] = Column(_checked(self._fields[name], values, start, self.sizes, self._known), start)
+        return Batch(self.count, self.sizes, columns, domains=self._known.domains)
 
 
 def _extents(schema: Schema, known: Parameters, tensors: Mapping[str, Tensor]) -> tuple[int, dict[str, int]]:
@@ -102,20 +109,6 @@ def inside(field: Field, shape: tuple[int, ...], sizes: Mapping[str, Array], kno
             held = np.arange(shape[number]) < extent[:, None]
             mask &= held.reshape([length if at in (0, number) else 1 for at, length in enumerate(shape)])
     return mask
-
-
-def _cells(
-    field: Field, tensor: Tensor, sizes: Mapping[str, Array], known: Parameters, count: int
-) -> tuple[Array, Array]:
-    """(the places in the tensor, where each example's begin)."""
-    shared = tensor.ndim == len(field.axes)
-    mask = inside(field, (count, *tensor.shape[not shared :]), sizes, known)
-    if shared and mask.all():
-        return np.arange(tensor.numel()), np.zeros(count + 1, np.int64)
-    places = np.flatnonzero(mask)
-    return places % max(tensor.numel(), 1) if shared else places, offsets(
-        np.count_nonzero(mask.reshape(count, -1), axis=1)
-    )
 
 
 def _checked(field: Field, values: Array, start: Array, sizes: Mapping[str, Array], known: Parameters) -> Array:

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fgc.base.arrays import Array
 from fgc.base.errors import ConvergenceWarning, DataError, ImpossibleError, LimitError, OptionError
 from fgc.base.team import Team
 from fgc.compiler.analysis.elimination import analyse
@@ -56,9 +55,10 @@ class Module(torch.nn.Module):
         )
         self._calls = 0
         self._compiled: dict[frozenset[str], tuple[Compiled, set[str]]] = {}
+        self._last: tuple[object, tables.Filler] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_compiled": {}}
+        return {**vars(self), "_compiled": {}, "_last": None}
 
     @property
     def weights(self) -> dict[str, Tensor]:
@@ -116,6 +116,24 @@ class Module(torch.nn.Module):
             decoded[name] = torch.as_tensor(labels, device=call.theta.device)
         return decoded
 
+    def _filler(self, given: batches.Padded, names: frozenset[str], device: torch.device) -> tables.Filler:
+        """Where only shapes decide the graph, the last one serves for as long as they stay the same."""
+        if names not in self._compiled:
+            self._compiled[names] = tables.differentiable(self.model._program, names)
+        compiled, on_host = self._compiled[names]
+        data = given.named("data")
+        shapes = (
+            names,
+            device,
+            given.count,
+            [given.tensors[n].shape for n in data],
+            [s.tolist() for s in given.sizes.values()],
+        )
+        if on_host or self._last is None or self._last[0] != shapes:
+            ground = Ground(compiled, given.batch("data", names - on_host), {})
+            self._last = shapes, tables.Filler(ground, {name: given.cells(name)[0] for name in names}, device)
+        return self._last[1]
+
     def _tied(self) -> dict[str, Tensor]:
         """Symmetric, and first put back within their bounds, which an optimiser's step may have left."""
         tied = {}
@@ -137,14 +155,11 @@ class _Call:
             if isinstance(v, Tensor) and getattr(program.schema.fields.get(name), "type", None) == "real"
         }
         names = frozenset(name for name, tensor in real.items() if tensor.requires_grad or tensor.is_cuda)
-        if names not in module._compiled:
-            module._compiled[names] = tables.differentiable(program, names)
-        compiled, on_host = module._compiled[names]
-        self.given = batches.padded(program.schema, module.model._parameters, values, lengths, on_host)
         numbers = [*real.values(), *weights.values()] or [torch.zeros(())]
         self.dtype = reduce(torch.promote_types, (tensor.dtype for tensor in numbers), torch.float32)
-        self.ground = Ground(compiled, self.given.batch, {})
-        self.theta = tables.Filler(real | weights, self.given.cells, numbers[0].device).theta(self.ground)
+        self.given = batches.Padded(program.schema, module.model._parameters, values, lengths)
+        filler = module._filler(self.given, names, numbers[0].device)
+        self.ground, self.theta = filler.ground, filler.theta({name: real[name] for name in names} | weights)
         self.problem = Problem(self.ground.graph, partition.shared(self.theta), self.ground.circuit)
         options, module._calls = Options.of(**module.options), module._calls + 1
         self.options = replace(options, seed=(options.seed + module._calls) % 2**64, device=self.theta.device.type)
@@ -157,8 +172,7 @@ class _Call:
             )
 
     def clamped(self) -> Problem:
-        states: Array = self.ground.layout.observed(replace(self.given.batch, columns=self.given.labels))[0]
-        return self.problem.condition(states)
+        return self.problem.condition(self.ground.layout.observed(self.given.batch("var"))[0])
 
     def engines(self, *problems: Problem) -> list[partition.Engine]:
         """All exact or all from draws, so that their differences mean something."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -56,53 +55,69 @@ def differentiable(program: Program, names: frozenset[str]) -> tuple[Compiled, s
     return compiled, {node.detail for part in parts for node in part.walk() if node.op == "data"}
 
 
+Formula = Callable[[Mapping[str, Tensor]], Tensor]  # of the flattened tensors, by name
+
+
 class Filler:
-    """`cells` leads from a name's addresses to places in its tensor, where they differ."""
+    """theta as a formula, with all its addresses worked out. `cells` leads from data's addresses to its tensor's."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], cells: Mapping[str, Array], device: torch.device) -> None:
-        self._tensors, self._cells, self._device = tensors, cells, device
-
-    def theta(self, ground: Ground) -> Tensor:
-        theta = torch.zeros(ground.size, dtype=torch.float64, device=self._device)
+    def __init__(self, ground: Ground, cells: Mapping[str, Array], device: torch.device) -> None:
+        self.ground, self._cells, self._device = ground, cells, device
+        self._terms = []
         for tables in ground.tables:
             entries, addresses, value = tables.entries()
-            theta.index_add_(
-                0, self._index(addresses), self._value(tables.evaluator, value, entries).expand(entries.count)
-            )
-        for name, place in ground.copies.items():
-            theta[place] = self._tensors[name].reshape(-1)
+            self._terms.append((self._index(addresses), self._formula(tables.evaluator, value, entries)))
+
+    def theta(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        flat, theta = (
+            {name: tensor.double().reshape(-1) for name, tensor in tensors.items()},
+            self._zeros(self.ground.size),
+        )
+        for addresses, formula in self._terms:
+            theta.scatter_add_(0, addresses, formula(flat).expand(len(addresses)))
+        for name, place in self.ground.copies.items():
+            theta[place] = flat[name]
         if len(theta) and not theta.detach().max() < np.inf:
             raise ModelError(
                 "a factor gives a score of NaN or +inf", hint="look at the network's outputs and the weights"
             )
         return theta
 
+    def _formula(self, evaluator: Evaluator, node: Node, frame: Frame) -> Formula:
+        match node:
+            case _ if not node.weighted:
+                constant = torch.tensor(evaluator.value(node, frame), dtype=torch.float64, device=self._device)
+                return lambda _: constant
+            case Node("weight", (address,)):
+                addresses = frame.full(evaluator.value(address, frame))
+                at = self._index(self._cells[node.detail][addresses] if node.detail in self._cells else addresses)
+                return lambda flat: flat[node.detail].gather(0, at)
+            case Node("check", (condition, value)):
+                evaluator.value(node.having(condition, ir.ZERO), frame)
+                return self._formula(evaluator, value, frame)
+            case Node("if", (test, *branches)):  # each over just its rows, so that no NaN comes back from the other
+                holds = frame.full(evaluator.value(test, frame))
+                rows = [np.flatnonzero(holds), np.flatnonzero(~holds)]
+                parts = [
+                    (self._formula(evaluator, b, frame.take(r)), len(r)) for b, r in zip(branches, rows, strict=True)
+                ]
+                order = self._index(np.argsort(np.concatenate(rows)))
+                return lambda flat: torch.cat([part(flat).expand(count) for part, count in parts])[order]
+        if node.op not in _FOLDS:
+            arguments = [self._formula(evaluator, argument, frame) for argument in node.args]
+            return lambda flat: _FUNCTIONS[node.op](*(argument(flat) for argument in arguments))
+        terms = evaluator.through(frame.marked(), node.args[:-1])
+        body, origin, count = (
+            self._formula(evaluator, node.args[-1], terms),
+            self._index(terms.columns["origin"]),
+            frame.count,
+        )
+        return lambda flat: self._zeros(count).scatter_reduce(
+            0, origin, body(flat).expand(len(origin)), _FOLDS[node.op], include_self=False
+        )
+
     def _index(self, values: Array) -> Tensor:
         return torch.as_tensor(values.astype(np.int64, copy=False), device=self._device)
 
-    def _value(self, evaluator: Evaluator, node: Node, frame: Frame) -> Tensor:
-        match node:
-            case _ if not node.weighted:
-                return torch.tensor(evaluator.value(node, frame), dtype=torch.float64, device=self._device)
-            case Node("weight", (address,)):
-                at = frame.full(evaluator.value(address, frame))
-                at = self._cells[node.detail][at] if node.detail in self._cells else at
-                return self._tensors[node.detail].reshape(-1).index_select(0, self._index(at)).double()
-            case Node("check", (condition, value)):
-                evaluator.value(node.having(condition, ir.ZERO), frame)
-                return self._value(evaluator, value, frame)
-            case Node("if", (test, then, otherwise)):
-                holds, result = frame.full(evaluator.value(test, frame)), self._zeros(frame)
-                for rows, branch in ((np.flatnonzero(holds), then), (np.flatnonzero(~holds), otherwise)):
-                    result[self._index(rows)] = self._value(evaluator, branch, frame.take(rows))
-                return result
-        if node.op not in _FOLDS:
-            return _FUNCTIONS[node.op](*(self._value(evaluator, argument, frame) for argument in node.args))
-        terms = evaluator.through(frame.marked(), node.args[:-1])
-        values = self._value(evaluator, node.args[-1], terms).expand(terms.count)
-        return self._zeros(frame).scatter_reduce(
-            0, self._index(terms.columns["origin"]), values, _FOLDS[node.op], include_self=False
-        )
-
-    def _zeros(self, frame: Frame) -> Any:
-        return torch.zeros(frame.count, dtype=torch.float64, device=self._device)
+    def _zeros(self, count: int) -> Tensor:
+        return torch.zeros(count, dtype=torch.float64, device=self._device)
