@@ -1,7 +1,8 @@
 """Graphs that are nothing but chains with one transition table: taggers, hidden Markov models, batches of sequences.
 
 They need no order and no tree, and one pass over the factors finds them. Every pair factor joins a variable to the
-next, and every link carries the same views of theta; single-variable factors and one-state variables may be anywhere.
+next, whose own scores follow its own in theta, and every link carries the same views of theta. Single-variable
+factors and one-state variables may be anywhere.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from fgc.base.simd import LANES
 from fgc.compiler.graph import Graph
 
 _MOST_VIEWS = 8  # a bit of a byte for each
+_MOST_STATES, _MOST_UNLINKED_STATES = 2**12, 2**6
 _SHORT = 256  # a chain up to this length may share a tile with any shorter one
 
 
@@ -38,7 +40,7 @@ class Chains:
     @property
     def position_seconds(self) -> float:
         """For the marginals at one position of a tile."""
-        return 6e-8 + 3e-8 * self.states + 1.5e-9 * self.states**2
+        return 7e-8 + 6e-8 * self.states + 1.4e-9 * self.states**2
 
     def history(self) -> Array:
         """[tiles]: the entries of a table over a tile's positions, states and chains."""
@@ -53,62 +55,62 @@ class Chains:
 
 
 @kernel
-def _link(graph: tuple[Array, ...], scale: Array, states: int, links: Array, views: Array, scales: Array) -> int:
+def _link(graph: tuple[Array, ...], scale: Array, links: Array, views: Array, scales: Array) -> int:
     """Sets bit i of `links[v]` if view i joins v to the variable before it. Returns the number of views, or -1."""
-    card, start, var, stride, base = graph
-    for length in card:
-        if length != states and length != 1:
-            return -1
-    count = 0
+    start, var, stride, base = graph
+    count, bit, recent = 0, 0, (-1, 0, 0, 0.0)
     for f in range(len(base)):
-        s = np.uint64(start[f])
-        if start[f + 1] - start[f] == 1:
+        s, arity = np.uint64(start[f]), start[f + 1] - start[f]
+        if arity == 1:
             continue
-        after = s + np.uint64(1)
-        if start[f + 1] - start[f] > 2 or abs(var[s] - var[after]) != 1:
+        other = s + np.uint64(1)
+        if arity > 2 or abs(var[s] - var[other]) != 1:
             return -1
-        before, after = (s, after) if var[s] < var[after] else (after, s)
-        i = 0
-        while i < count and not (
-            views[i, 0] == base[f]
-            and views[i, 1] == stride[before]
-            and views[i, 2] == stride[after]
-            and scales[i] == scale[f]
-        ):
-            i += 1
-        if i == _MOST_VIEWS or links[var[after]] >> i & 1:
+        before, after = (s, other) if var[s] < var[other] else (other, s)
+        view, v = (base[f], stride[before], stride[after], scale[f]), np.uint64(var[after])
+        if view != recent:
+            i = 0
+            while i < count and view != (views[i, 0], views[i, 1], views[i, 2], scales[i]):
+                i += 1
+            if i == _MOST_VIEWS:
+                return -1
+            views[i, 0], views[i, 1], views[i, 2], scales[i] = view
+            count, bit, recent = max(count, i + 1), 1 << i, view
+        if links[v] & bit:
             return -1
-        if i == count:
-            views[i, 0], views[i, 1], views[i, 2], scales[i] = base[f], stride[before], stride[after], scale[f]
-            count += 1
-        links[var[after]] |= 1 << i
+        links[v] |= bit
     return count
 
 
+@kernel
+def _uniform(card: Array, first: Array, links: Array, states: int, every: int) -> bool:
+    """Whether every link has all of the views, and joins own scores that are adjacent in theta."""
+    good = len(card) == 0 or card[0] == states or card[0] == 1
+    for before in range(len(card) - 1):
+        v = before + 1
+        linked = (links[v] == every) & (first[v] - first[before] == states)
+        good &= ((card[v] == states) | (card[v] == 1)) & ((links[v] == 0) | linked)
+    return bool(good)
+
+
 def chains(graph: Graph) -> Chains | None:
+    links = np.zeros(graph.variables + 1, np.uint8)
+    views, scales = np.empty((_MOST_VIEWS, 3), np.int64), np.empty(_MOST_VIEWS)
+    count = _link((graph.start, graph.var, graph.stride, graph.base), graph.scale, links, views, scales)
     states = int(graph.card.max(initial=2))
-    links, views, scales = (
-        np.zeros(graph.variables + 1, np.uint8),
-        np.empty((_MOST_VIEWS, 3), np.int64),
-        np.empty(_MOST_VIEWS),
-    )
-    count = _link(
-        (graph.card, graph.start, graph.var, graph.stride, graph.base), graph.scale, states, links, views, scales
-    )
-    if count < 0:
+    if count < 0 or not _uniform(graph.card, graph.first, links, states, 2**count - 1):
+        return None
+    if states > (
+        _MOST_STATES if count else _MOST_UNLINKED_STATES
+    ):  # making the transition table would be the main cost
         return None
     bounds = np.flatnonzero(links == 0)
-    linked = len(links) - len(bounds)
-    if count and np.count_nonzero(links == 2**count - 1) < linked:
-        return None
-    lengths = bounds[1:] - bounds[:-1]
+    lengths, linked = bounds[1:] - bounds[:-1], len(links) - len(bounds)
     members = np.flatnonzero(graph.card[bounds[:-1]] > 1)
     members = members[np.argsort(-lengths[members], kind="stable")]
     kind = -np.frexp(np.maximum(lengths[members], _SHORT))[1]
     place = np.arange(len(members)) - np.searchsorted(kind, kind)
     tiles = np.append(np.flatnonzero(place % LANES == 0), len(members))
-    if states**2 > 2**26 or (states > _SHORT and not count):  # the transition table itself would be the cost
-        return None
     base, before, after = views[:count].T[:, :, None, None]
     addresses = base + before * np.arange(states)[:, None] + after * np.arange(states)
     unary = np.flatnonzero(np.diff(graph.start) == 1) if linked * count < graph.factors else np.zeros(0, np.int64)

@@ -91,7 +91,7 @@ def analyse(
     """
     found = chains(graph) if last is None else None
     if found is not None:
-        needed = 16.0 * found.history().max(initial=0) + 64.0 * found.states**2
+        needed = 24.0 * found.history().max(initial=0) + 64.0 * found.states**2
         links = graph.variables - len(found.lengths)
         entries = float(links * found.states**2 + len(found.members) * found.states + len(found.lengths))
         if needed <= memory and entries <= MOST_ENTRIES:

@@ -18,6 +18,8 @@ from fgc.base import rng, simd
 from fgc.base.arrays import Array
 from fgc.base.jit import inline, kernel
 from fgc.base.simd import LANES, load, load_first, select, splat, store, store_first
+from fgc.runtime.exact import shuffle
+from fgc.runtime.exact.shuffle import WIDTH
 
 GROUP = 4  # columns of the transition table that one pass over a row of vectors serves
 _TINY = 1e-290
@@ -30,7 +32,7 @@ class Tiles(NamedTuple):
     bounds: Array  # int64 [tiles + 1]
     head: Array  # int64
     length: Array  # int64
-    first: Array  # int64 [variables]
+    first: Array  # int64: where its own scores begin in theta
 
 
 class Moves(NamedTuple):
@@ -46,7 +48,8 @@ class Moves(NamedTuple):
 
 class Room(NamedTuple):
     alpha: Array  # history
-    ratio: Array  # history: emit / c on the way forward, and r after the way back
+    ratio: Array  # history: the scores, then emit / c after the way forward, and r after the way back
+    beliefs: Array  # history; it may be `alpha`, unless transitions are counted
     rows: Array  # [2, padded states * LANES]
 
 
@@ -84,10 +87,37 @@ def _transfer(table: Array, source: Array, target: Array, maximum: bool) -> None
 
 
 @inline
-def _forward(tiles: Tiles, low: int, used: int, moves: Moves, theta: Array, room: Room, stop: Array) -> Any:
-    """Fills the histories, and returns the lanes' totals. A lane whose chain has ended rereads its last scores, unheeded."""
+def _read_scores(tiles: Tiles, low: int, used: int, states: int, theta: Array, history: Array, square: Array) -> None:
+    """From [chain, position * state] to a history, a square at a time. Past a chain's end its scores are 0."""
+    for lane in range(0, used, WIDTH):
+        for at in range(0, tiles.length[low] * states, WIDTH):
+            for i in range(WIDTH):
+                chain = np.uint64(low + min(lane + i, used - 1))
+                left = max(tiles.length[chain] * states - at, 0)
+                store(square, i * WIDTH, shuffle.load_first(theta, tiles.first[chain] + at, left, 0.0))
+            shuffle.transpose(square)
+            for i in range(WIDTH):
+                store_first(history, (at + i) * used + lane, used - lane, shuffle.load(square, i * WIDTH))
+
+
+@inline
+def _add_beliefs(tiles: Tiles, low: int, used: int, states: int, history: Array, mu: Array, square: Array) -> None:
+    """The other way."""
+    for lane in range(0, used, WIDTH):
+        for at in range(0, tiles.length[low + lane] * states, WIDTH):
+            for i in range(WIDTH):
+                store(square, i * WIDTH, shuffle.load(history, (at + i) * used + lane))
+            shuffle.transpose(square)
+            for i in range(min(WIDTH, used - lane)):
+                chain = np.uint64(low + lane + i)
+                own, left = tiles.first[chain] + at, max(tiles.length[chain] * states - at, 0)
+                store_first(mu, own, left, shuffle.load_first(mu, own, left, 0.0) + shuffle.load(square, i * WIDTH))
+
+
+@inline
+def _forward(tiles: Tiles, low: int, used: int, moves: Moves, room: Room, stop: Array) -> Any:
+    """Fills the histories, and returns the lanes' totals."""
     states, row, ahead = len(moves.into), room.rows[0], room.rows[1]
-    head = load_first(tiles.head, low, used, tiles.head[low])
     length = load_first(tiles.length, low, used, tiles.length[low])
     total, scale, least, lowest = splat(0.0), splat(1.0), splat(1.0), splat(0.0)
     for k in range(states):
@@ -97,12 +127,10 @@ def _forward(tiles: Tiles, low: int, used: int, moves: Moves, theta: Array, room
             break
         if t:
             _transfer(moves.ahead, row, ahead, moves.maximum)
-        address, at = simd.gather(tiles.first, 0, head + simd.minimum(length - 1, t)), t * states * used
-        high = splat(-1e308)
+        high, at = splat(-1e308), t * states * used
         for k in range(states):
-            score = simd.gather(theta, k, address)
+            score = load_first(room.ratio, at + k * used, used, 0.0)
             if moves.maximum:
-                store_first(room.ratio, at + k * used, used, score)
                 score = score + load(ahead, k * LANES)
                 store_first(room.alpha, at + k * used, used, score)
             store(row, k * LANES, score)
@@ -146,14 +174,11 @@ def _backward(tiles: Tiles, low: int, used: int, moves: Moves, room: Room, wante
         zero, last = -np.inf, select(possible, -total, -np.inf)
     else:
         zero, last = 0.0, select(possible, load_first(wanted.weights, low, used, 0.0), 0.0)
-    active = 0
     for t in range(tiles.length[low] - 1, -1, -1):
         if simd.stopped(stop):
             break
-        if active:
+        if t + 1 < tiles.length[low]:
             _transfer(moves.behind, row, beta, moves.maximum)
-        while active < used and tiles.length[low + active] > t:
-            active += 1
         at, inside, here = t * states * used, length > t + 1, possible & (length > t)
         for k in range(states):
             weight = select(inside, load(beta, k * LANES), last)
@@ -164,13 +189,9 @@ def _backward(tiles: Tiles, low: int, used: int, moves: Moves, room: Room, wante
             else:
                 belief, ratio = alpha * weight, ratio * weight
             ratio = select(here, ratio, zero)
-            store(beta, k * LANES, select(here, belief, zero))
+            store_first(room.beliefs, at + k * used, used, select(here, belief, zero))
             store(row, k * LANES, ratio)
             store_first(room.ratio, at + k * used, used, ratio)
-        for lane in range(active):
-            own = np.uint64(tiles.first[tiles.head[low + lane] + t])
-            for k in range(states):
-                wanted.mu[own + np.uint64(k)] += beta[np.uint64(k * LANES + lane)]
 
 
 @inline
@@ -228,9 +249,11 @@ def solve(
 ) -> None:
     for tile in range(span[0], span[1]):
         low, used = tiles.bounds[tile], tiles.bounds[tile + 1] - tiles.bounds[tile]
-        store_first(wanted.totals, low, used, _forward(tiles, low, used, moves, theta, room, stop))
+        _read_scores(tiles, low, used, len(moves.into), theta, room.ratio, room.rows[0])
+        store_first(wanted.totals, low, used, _forward(tiles, low, used, moves, room, stop))
         if len(wanted.mu):
             _backward(tiles, low, used, moves, room, wanted, stop)
+            _add_beliefs(tiles, low, used, len(moves.into), room.beliefs, wanted.mu, room.rows[0])
         if len(wanted.counts) and not simd.stopped(stop):
             possible = load_first(wanted.totals, low, used, -np.inf) > -np.inf
             _count_moves(tiles.length[low], used, len(moves.into), possible, room, wanted.counts)

@@ -29,7 +29,7 @@ class Sequences:
         self.analysis, self.chains = analysis, chains
         self.graph = graph = analysis.graph
         head, length = chains.bounds[chains.members], chains.lengths[chains.members]
-        self.tiles = lanes.Tiles(chains.tiles, head, length, graph.first)
+        self.tiles = lanes.Tiles(chains.tiles, head, length, graph.first[head])
         self.example = graph.example[head]  # of each chain
         self.fixed = chains.bounds[:-1][graph.card[chains.bounds[:-1]] == 1]  # the one-state variables
         self.padded = -(-chains.states // lanes.GROUP) * lanes.GROUP
@@ -118,12 +118,12 @@ class Sequences:
 
         def piece(work: tuple[tuple[int, int], int]) -> Array:
             span, history = work
-            rows, alpha, ratio = _aligned(2 * self.padded * LANES, history, history)
+            history += LANES * LANES  # scores arrive in whole squares
+            rows, alpha, ratio, beliefs = _aligned(2 * self.padded * LANES, history, history, history * tables)
+            room = lanes.Room(alpha, ratio, beliefs if tables else alpha, rows.reshape(2, -1))
             counts = np.zeros((self.padded, self.padded)) if tables else _NO_COUNTS
             wanted = lanes.Wanted(totals, weights, mu, counts, states, streams)
-            lanes.solve(
-                self.tiles, span, moves, scores, lanes.Room(alpha, ratio, rows.reshape(2, -1)), wanted, team.stop
-            )
+            lanes.solve(self.tiles, span, moves, scores, room, wanted, team.stop)
             return counts
 
         tracing = 2e-9 * (chains.states + 4) * states.size

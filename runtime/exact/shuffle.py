@@ -1,15 +1,12 @@
-"""A shuffle of eight float64 lanes by indices that stay the same through a loop.
-
-LLVM recognises `simd.permute` only while it sees the indices being taken apart, and it moves that out of such a loop.
-So on x86 the instruction is named outright.
-"""
+"""Moving float64 lanes within and between vectors of eight."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
+from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from fgc.base import simd
@@ -23,12 +20,13 @@ def _call(builder: Any, name: str, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.x86.{name}"), arguments)
 
 
+def _pick(builder: Any, x: Any, y: Any, lanes: Sequence[int]) -> Any:
+    return builder.shuffle_vector(x, y, ir.Constant(ir.VectorType(ir.IntType(32), len(lanes)), list(lanes)))
+
+
 def _by_halves(builder: Any, vector: Any, indices: Any) -> Any:
     """AVX2 shuffles 32-bit lanes within half of the vector: each half of the result chooses between two of those."""
     words = ir.VectorType(ir.IntType(32), WIDTH)
-
-    def pick(x: Any, y: Any, lanes: range) -> Any:
-        return builder.shuffle_vector(x, y, ir.Constant(ir.VectorType(words.element, len(lanes)), list(lanes)))
 
     def full(value: int) -> Any:
         return ir.Constant(indices.type, [value] * WIDTH)
@@ -36,26 +34,52 @@ def _by_halves(builder: Any, vector: Any, indices: Any) -> Any:
     pairs = builder.add(builder.mul(indices, full(2 + (2 << 32))), full(1 << 32))  # the words 2i and 2i + 1
     halves, results = (range(4), range(4, 8)), []
     for source in halves:
-        floats = builder.bitcast(pick(vector, vector, source), ir.VectorType(ir.FloatType(), WIDTH))
+        floats = builder.bitcast(_pick(builder, vector, vector, source), ir.VectorType(ir.FloatType(), WIDTH))
         low, high = (
-            _call(builder, "avx2.permps", floats, builder.bitcast(pick(pairs, pairs, h), words)) for h in halves
+            _call(builder, "avx2.permps", floats, builder.bitcast(_pick(builder, pairs, pairs, h), words))
+            for h in halves
         )
-        results.append(builder.bitcast(pick(low, high, range(2 * WIDTH)), vector.type))
+        results.append(builder.bitcast(_pick(builder, low, high, range(2 * WIDTH)), vector.type))
     return builder.select(builder.icmp_unsigned("==", builder.and_(indices, full(4)), full(0)), *results)
 
 
 def _shuffle(_: Any, vector: Any, indices: Any) -> Any:
-    """vector[indices % 8], for int64 indices below 2**30."""
+    """vector[indices % 8], for int64 indices below 2**30 that stay the same through a loop.
 
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    LLVM recognises the lane-by-lane form only while it sees the indices being taken apart, and it moves that out of
+    such a loop. So on x86 the instruction is named outright.
+    """
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
         features = context.codegen().magic_tuple()[2].split(",")
         if "+avx512f" in features:
             return _call(builder, "avx512.permvar.df.512", *args)
         if "+avx2" in features:
             return _by_halves(builder, *args)
-        return context.compile_internal(builder, lambda x, i: simd.permute(x, i), signature, args)
+        result = args[0]
+        for lane in map(ir.IntType(64), range(WIDTH)):
+            index = builder.and_(builder.extract_element(args[1], lane), lane.type(WIDTH - 1))
+            result = builder.insert_element(result, builder.extract_element(args[0], index), lane)
+        return result
 
     return vector(vector, indices), build
 
 
-shuffle = intrinsic(_shuffle)
+def _transpose(_: Any, square: Any) -> Any:
+    """Transposes the first 8 x 8 entries of an array. Each stage swaps one bit of the row with that bit of the lane."""
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> None:
+        data = context.make_array(square)(context, builder, args[0]).data
+        first = builder.bitcast(data, ir.VectorType(ir.DoubleType(), WIDTH).as_pointer())
+        places = [builder.gep(first, [ir.IntType(64)(i)]) for i in range(WIDTH)]
+        rows = [builder.load(place, align=1) for place in places]
+        for bit in (1, 2, 4):
+            lanes = [[(j & ~bit | i & bit) + (WIDTH if j & bit else 0) for j in range(WIDTH)] for i in range(WIDTH)]
+            rows = [_pick(builder, rows[i & ~bit], rows[i | bit], lanes[i]) for i in range(WIDTH)]
+        for row, place in zip(rows, places, strict=True):
+            builder.store(row, place, align=1)
+
+    return types.none(square), build
+
+
+shuffle, transpose = intrinsic(_shuffle), intrinsic(_transpose)
