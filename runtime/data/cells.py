@@ -59,12 +59,16 @@ class Fault(Exception):
         self.index, self.message, self.hint = int(index), message, hint
 
 
+def _printed(value: object) -> str:
+    try:
+        return str(value)
+    except (ValueError, RecursionError):  # Python spells no integer of thousands of digits
+        return "<a huge value>"
+
+
 def shown(value: object) -> str:
     """A value as a message quotes it: on one line, and short."""
-    try:
-        text = str(value)[:61]
-    except (ValueError, RecursionError):  # Python spells no integer of thousands of digits
-        return "a huge value"
+    text = _printed(value)[:61]
     text = text if text.isprintable() else repr(text)[1:-1]
     return f"`{text}`" if len(text) <= 60 else f"`{text[:57]}...`"
 
@@ -128,7 +132,7 @@ class Cells:
     def identities(self) -> Array:
         """An integer for each cell, equal where the cells are."""
         cells = self.shared()
-        return cells.spread(Numbering().codes(map(str, cells.values)))
+        return cells.spread(Numbering().codes(map(_printed, cells.values)))
 
 
 def chained(pieces: Sequence[Cells]) -> Cells:

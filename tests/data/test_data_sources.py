@@ -95,7 +95,7 @@ def test_missing_entries_and_sets_in_python(repeats):
         ({"U": np.array([[1, np.nan]])}, "the data `U` is NaN, at index [0, 1]"),
         ({"U": [[None, 1]]}, "the data `U` is missing, at index [0, 0]"),
         ({"U": [[1, 1j]]}, "`1j` is not a number"),
-        ({"U": [[1, 10**5000]]}, "a huge value is not a number"),
+        ({"U": [[1, 10**5000]]}, "`<a huge value>` is not a number"),
         ([{"U": [[1]]}, {"U": [[1, 2]], "y": [2]}], "example 2: `2` is outside `K`, as given for `y`, at index [0]"),
         ({"U": np.ones((40, 2)), "y": np.full(40, 2**63, np.uint64)}, "`9223372036854775808` is outside `K`"),
         ({"U": [[1, 2]], "y": [-1]}, "`-1` is outside `K`"),
@@ -212,6 +212,10 @@ def test_every_frame_and_parquet(save):
 def test_parquet_without_pyarrow_says_how_to_install_it(save, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     assert "pip install pyarrow" in refusal(read, TAGGER, save("a.parquet", "x"))
+
+
+def test_a_huge_integer_to_group_by():
+    assert read(TAGGER, {"sentence": [1, 10**5000], "word": ["a", "b"]}).count == 2
 
 
 def test_npz_is_one_example_or_a_table(save):
