@@ -22,6 +22,8 @@ from fgc.runtime.planning.job import Job
 from fgc.runtime.planning.plan import VARIATIONAL, Plan, choose
 from fgc.runtime.report import Report
 
+_TABLE_BITS = 16
+
 
 def plan(problem: Problem, query: str, options: Options) -> Plan:
     """The query is one of marginals, joint, expect, entropy, logz, sample, map, marginal_map, max_marginals and top."""
@@ -89,7 +91,7 @@ def entropy(problem: Problem, options: Options) -> Estimate:
     if chosen.method == "exact":
         from fgc.runtime.exact import queries
 
-        value = possible(queries.entropy(chosen.exact.elimination(), chosen.exact.problem.theta, job.team))[0]
+        value = possible(queries.entropy(chosen.exact.engine(), chosen.exact.problem.theta, job.team))[0]
         return _number(float(value), None, _finish(chosen, job))
     if chosen.method in VARIATIONAL:
         from fgc.runtime.planning import fixed_points
@@ -109,15 +111,8 @@ def map(problem: Problem, options: Options) -> Decoded:
     """Of any number of examples, whose scores are summed."""
     job = Job(options)
     chosen = choose(problem, "map", job)
-    if chosen.method == "exact":
-        states, best = _best(chosen, job)
-        return Decoded(states[: problem.graph.variables], best, _finish(chosen, job))
-    from fgc.runtime.planning import decoding
-
-    easy, hard = _split(problem, chosen, job)
-    known, best = _best(easy, job) if easy else (None, 0.0)
-    found = decoding.decode(hard, chosen.methods, job)
-    return Decoded(_joined(chosen, known, found.states), best + found.score, _finish(chosen, job, found.report))
+    found = _map(problem, chosen, job)
+    return replace(found, report=_finish(chosen, job, found.report))
 
 
 def marginal_map(problem: Problem, variables: Array, options: Options) -> Decoded:
@@ -127,11 +122,9 @@ def marginal_map(problem: Problem, variables: Array, options: Options) -> Decode
     if chosen.method == "exact":
         states, best = _best(chosen, job)
         return Decoded(states[variables], best, _finish(chosen, job))
-    wanted = statistics.Joints(problem.graph, np.array([0, len(variables)]), variables)
-    with job.share(0.5):
-        table, _, report = _approximately(problem, wanted, chosen, job)
     evidence = np.full(problem.graph.variables, -1)
-    evidence[variables] = table.argmax() // wanted.strides % problem.graph.card[variables]
+    with job.share(0.5):
+        evidence[variables], report = _likeliest(problem, variables, chosen, job)
     given = problem.condition(evidence)
     summed = _log_z(given, choose(given, "logz", job), job)
     report = replace(report if summed.report.converged else summed.report, exact=False, proved=False)
@@ -144,7 +137,7 @@ def max_marginals(problem: Problem, options: Options) -> Marginals:
     chosen = choose(problem, "max_marginals", job)
     own = runs(graph.first, graph.card)
     if chosen.method == "exact":
-        mu = chosen.exact.elimination().max_marginals(chosen.exact.problem.theta, job.team)[: len(problem.theta)]
+        mu = chosen.exact.engine().max_marginals(chosen.exact.problem.theta, job.team)[: len(problem.theta)]
         possible(np.array([mu[own].max(initial=-math.inf if len(own) else 0.0)]))
         return Marginals(mu, _finish(chosen, job))
     from fgc.runtime.planning import fixed_points
@@ -160,7 +153,7 @@ def top(problem: Problem, count: int, options: Options) -> list[Decoded]:
 
     job = Job(options)
     chosen = choose(problem, "top", job)
-    states, scores = queries.top(chosen.exact.elimination(), chosen.exact.problem.theta, count, job.team)
+    states, scores = queries.top(chosen.exact.engine(), chosen.exact.problem.theta, count, job.team)
     possible(scores[0])
     report, variables = _finish(chosen, job), problem.graph.variables
     return [Decoded(row[:variables], float(value), report) for row, value in zip(states, scores[:, 0], strict=True)][
@@ -260,6 +253,18 @@ def _drawn(chosen: Plan, count: int, job: Job) -> Array:
     return states
 
 
+def _map(problem: Problem, chosen: Plan, job: Job) -> Decoded:
+    if chosen.method == "exact":
+        states, best = _best(chosen, job)
+        return Decoded(states[: problem.graph.variables], best, _exact(chosen))
+    from fgc.runtime.planning import decoding
+
+    easy, hard = _split(problem, chosen, job)
+    known, best = _best(easy, job) if easy else (None, 0.0)
+    found = decoding.decode(hard, chosen.methods, job)
+    return Decoded(_joined(chosen, known, found.states), best + found.score, found.report)
+
+
 def _log_z(problem: Problem, chosen: Plan, job: Job) -> Estimate:
     if chosen.method == "exact":
         value = possible(chosen.exact.engine().log_z(chosen.exact.problem.theta, job.team)).sum()
@@ -274,7 +279,7 @@ def _log_z(problem: Problem, chosen: Plan, job: Job) -> Estimate:
 
 
 def _tables(problem: Problem, start: Array, var: Array, job: Job) -> Tables:
-    mean, _, report = _average(problem, statistics.Joints(problem.graph, start, var), "joint", job)
+    mean, _, report = _average(problem, statistics.Joints(problem.graph, start, var, job.options.memory), "joint", job)
     return Tables(mean, report)
 
 
@@ -287,6 +292,17 @@ def _average(
         return wanted.read(_beliefs(chosen, job, tables=True)), None, _finish(chosen, job)
     mean, stderr, report = _approximately(problem, wanted, chosen, job)
     return mean, stderr, _finish(chosen, job, report)
+
+
+def _likeliest(problem: Problem, variables: Array, chosen: Plan, job: Job) -> tuple[Array, Report]:
+    """The mode of their approximate joint table; or if that is too large to estimate, their part of a MAP state."""
+    card = problem.graph.card[variables]
+    if np.log2(card).sum() > _TABLE_BITS and job.options.method == "auto":
+        found = _map(problem, choose(problem, "map", job), job)
+        return found.states[variables], replace(found.report, gap=None, reason="; it is part of a MAP state")
+    wanted = statistics.Joints(problem.graph, np.array([0, len(variables)]), variables, job.options.memory)
+    table, _, report = _approximately(problem, wanted, chosen, job)
+    return table.argmax() // wanted.strides % card, report
 
 
 def _approximately(

@@ -15,6 +15,7 @@ from fgc.runtime.planning import fixed_points, walkers
 from fgc.runtime.planning.exactly import plain, possible
 from fgc.runtime.planning.job import Job, impossible, none_found
 from fgc.runtime.report import Report
+from fgc.runtime.variational import factors
 
 _ROUNDING = 1e-10  # of a score, relative to its size
 _TIGHTENING_SHARE = 0.4  # of the mini-buckets' turn; the beams have the rest
@@ -30,11 +31,12 @@ class _Turn:
     states: Array | None
     report: Report
     upper: float = math.inf  # on the best score
+    proved: bool = False  # whether the states' own score is such a bound
 
 
 def score(problem: Problem, states: Array) -> float:
     if problem.circuit is None:
-        return float(problem.graph.scores(problem.theta, states).sum())
+        return float(factors.scores(problem.graph, problem.theta, states).sum())
     from fgc.runtime.circuits.evaluation import scores
 
     return float(scores(problem, states).sum())
@@ -52,13 +54,14 @@ def decode(problem: Problem, methods: tuple[str, ...], job: Job) -> Decoded:
                 raise
             continue
         upper = min(upper, turn.upper)
-        if upper == -math.inf:
-            raise impossible()
         if turn.states is not None:
             states = turn.states[: problem.graph.variables]
             found = Decoded(states, score(problem, states), turn.report)
+            upper = found.score if turn.proved else upper
             if found.score > (best.score + _slack(best.score) if best else -math.inf):
                 best = found
+        if upper == -math.inf:
+            raise impossible()
         if best and upper <= best.score + _slack(best.score):
             break
     if best is None:
@@ -83,7 +86,7 @@ def _cut(problem: Problem, job: Job, _: Array | None) -> _Turn:
     job.spend(cuts.seconds(problem.graph))
     doubt = None if cut.converged else "a move to some label may still raise the score"
     report = Report("graphcut", cut.exact, cut.converged, iterations=cut.moves, doubt=doubt)
-    return _Turn(cut.states, report, score(problem, cut.states) if cut.exact else math.inf)
+    return _Turn(cut.states, report, proved=cut.exact)
 
 
 def _beams(problem: Problem, job: Job, _: Array | None) -> _Turn:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,14 +16,14 @@ from fgc.compiler.problem import Problem
 from fgc.runtime.planning.job import Job, impossible
 
 if TYPE_CHECKING:
-    from fgc.runtime.circuits.matching import Matching
     from fgc.runtime.exact.engine import Exact
 
 Posing = Callable[[Problem], Problem]  # adds to a plain problem the tables whose beliefs a query reads
 
 _FORWARD = 1 / 3  # the cost of one pass, as a share of that of all marginals
 _PASSES = {"logz": _FORWARD, "map": _FORWARD, "marginal_map": _FORWARD, "sample": 2 * _FORWARD}
-_OF_MATCHINGS = ("marginals", "logz", "map", "sample")
+_OF_CIRCUITS = ("marginals", "logz", "map", "sample", "top", "max_marginals", "entropy")
+_SOON = 0.1  # seconds, within which it is not worth looking for a sparse engine
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,22 +35,18 @@ class Survey:
     seconds: float  # inf if it is out of reach
     refusal: LimitError | None = None
     analysis: Analysis | None = None
-    matching: Matching | None = None
+    special: Any = None  # an engine with the methods of `Exact`, for one shape of global factor
 
     @property
     def width(self) -> int | None:
         return self.analysis.width if self.analysis else None
 
-    def engine(self) -> Exact | Matching:
-        return self.matching or self.elimination()
-
-    def elimination(self) -> Exact:
+    def engine(self) -> Exact:
         from fgc.runtime.exact.engine import Exact
 
         if self.refusal:
             raise self.refusal
-        assert self.analysis is not None
-        engine: Exact = self.job.engine("exact", Exact)(self.analysis)
+        engine: Exact = self.special or self.job.engine("exact", Exact)(self.analysis)
         return engine
 
 
@@ -74,19 +70,34 @@ def plain(problem: Problem, job: Job) -> Problem:
 def survey(problem: Problem, query: str, job: Job, pose: Posing | None = None, last: Array | None = None) -> Survey:
     """`last` lists the variables of a marginal MAP. Nothing large is allocated."""
     memory, passes = job.options.memory, _PASSES.get(query, 1.0)
-    if problem.circuit is not None and query in _OF_MATCHINGS:
-        from fgc.runtime.circuits import facade
+    if problem.circuit is None or query not in _OF_CIRCUITS:
+        return _elimination(problem, passes, job, pose, last)
+    from fgc.runtime.circuits import facade
 
-        matching = facade.matching(problem)
-        if matching and (query == "map" or matching.bytes <= memory):
-            return Survey(job, problem, 0.0 if query == "map" else passes * matching.seconds, matching=matching)
+    if matching := facade.matching(problem):
+        if query in ("map", "top", "max_marginals"):
+            return Survey(job, problem, 0.0, special=matching)
+        if matching.bytes <= memory:
+            return Survey(job, problem, passes * matching.seconds, special=matching)
+    dense = _elimination(problem, passes, job)
+    # A trellis has no beliefs about the circuit's own terms, which the entropy needs.
+    if dense.analysis and dense.seconds > _SOON and query != "entropy":
+        trellis = facade.sparse(problem, memory)
+        if trellis and passes * trellis.seconds < dense.seconds:
+            return Survey(job, problem, passes * trellis.seconds, special=trellis)
+    return dense
+
+
+def _elimination(
+    problem: Problem, passes: float, job: Job, pose: Posing | None = None, last: Array | None = None
+) -> Survey:
     try:
         posed = pose(plain(problem, job)) if pose else plain(problem, job)
     except LimitError as refusal:
         return Survey(job, problem, math.inf, refusal)
     seconds = math.inf if job.options.method == "exact" else job.left / passes
     marked = None if last is None else np.isin(np.arange(posed.graph.variables), last)
-    analysis = analyse(posed.graph, posed.theta, seconds=seconds, memory=memory, last=marked)
+    analysis = analyse(posed.graph, posed.theta, seconds=seconds, memory=job.options.memory, last=marked)
     if not analysis.fits:
         return Survey(job, posed, math.inf, analysis.refusal(), analysis)
     return Survey(job, posed, passes * analysis.seconds, None, analysis)

@@ -27,22 +27,36 @@ from fgc.runtime.report import Report
 BACKSTOP = 2.5  # times `time`, after the grace
 _GRACE = 3.0  # seconds
 
-_compiling = event.TimingListener()
-event.register("numba:compiler_lock", _compiling)
+
+class _Clock(event.Listener):  # type: ignore[misc]
+    """It stands still while any thread compiles a kernel, so that a first run gives the answer of later ones."""
+
+    def __init__(self) -> None:
+        self._compiling, self._stopped_at, self._lost = 0, 0.0, 0.0
+
+    def now(self) -> float:
+        return self._stopped_at if self._compiling > 0 else time.monotonic() - self._lost
+
+    def on_start(self, _: object) -> None:
+        self._stopped_at = self.now()
+        self._compiling += 1
+
+    def on_end(self, _: object) -> None:
+        self._lost = time.monotonic() - self._stopped_at
+        self._compiling = max(self._compiling - 1, 0)
 
 
-def _clock() -> float:
-    """It stands still while a kernel compiles, so that a first run gives the answer of later ones."""
-    return time.monotonic() - float(_compiling.duration if _compiling.done else 0)
+_clock = _Clock()
+event.register("numba:compiler_lock", _clock)
 
 
 class _Team(Team):
     def __init__(self, threads: int | None, seconds: float) -> None:
         super().__init__(threads)
-        self._end = _clock() + seconds
+        self._end = _clock.now() + seconds
 
     def late(self) -> bool:
-        self.struck = self.struck or _clock() > self._end
+        self.struck = self.struck or _clock.now() > self._end
         return self.struck
 
 

@@ -7,11 +7,13 @@ from typing import Protocol
 import numpy as np
 
 from fgc.base.arrays import Array, offsets, runs
+from fgc.base.errors import LimitError
 from fgc.compiler.graph import Graph
 from fgc.compiler.problem import Problem
 from fgc.runtime import tables
 
 _READS = 2**22  # of states, in one step over many draws
+_ENTRY_BYTES = 64  # with the copies that an engine makes
 _READ_SECONDS = 8e-9
 
 
@@ -50,8 +52,11 @@ class Marginals:
 class Joints:
     """The joint tables of several scopes, one after another, each with its last variable changing fastest."""
 
-    def __init__(self, graph: Graph, start: Array, var: Array) -> None:
+    def __init__(self, graph: Graph, start: Array, var: Array, memory: int) -> None:
         (self._views, self.start), self.has_counters = tables.blank(graph, start, var), False
+        if (needed := _ENTRY_BYTES * int(self.start[-1])) > memory:
+            hint = "ask for fewer variables, or raise the `memory` option"
+            raise LimitError(f"tables of {self.start[-1]:,} entries need {needed / 2**20:,.1f} MB", hint=hint)
         self.strides, self.seconds = self._views.stride, _READ_SECONDS * (len(var) + 2)
 
     def pose(self, plain: Problem) -> Problem:

@@ -65,6 +65,7 @@ def test_another_encoding_is_named_and_not_guessed(tmp_path):
     assert len(uai.read(path, "utf-16").names) == 3
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

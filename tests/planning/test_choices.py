@@ -137,3 +137,10 @@ def test_importance_sampling_on_a_pedigree():
     estimate = fgc.load(f"{path}.gz").given(f"{path}.evid").log_z(method="importance", time=0.7, seed=1)
     assert estimate.lower < -38.5556 * np.log(10) < estimate.upper
     assert estimate.value / np.log(10) == pytest.approx(-38.5556, abs=0.05)
+
+
+def test_marginal_map_of_many_variables_of_a_wide_model_is_part_of_a_map_state():
+    found = inference.marginal_map(clique(60, 0.01, 0.1)[0], np.arange(40), Options(time=0.3, seed=1))
+    assert found.states.tolist() == [1] * 40
+    assert not found.report.exact
+    assert not found.report.proved

@@ -84,6 +84,7 @@ def test_tables_keep_within_memory():
         MiniBuckets(whole, memory=memory)
 
 
+@pytest.mark.kernels
 def test_a_beam_brackets_the_truth_and_a_wide_one_meets_it():
     for seed in range(30):
         graph, theta, truth = case(seed)
@@ -96,6 +97,7 @@ def test_a_beam_brackets_the_truth_and_a_wide_one_meets_it():
             assert graph.scores(theta, wide.states[0]) == pytest.approx([value])
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize("seed", [4, 5, 6])
 @pytest.mark.parametrize(("method", "room", "runs"), [("sample", 3, 1500), ("sample", 4000, 4), ("propose", 20_000, 4)])
 def test_populations_are_unbiased_for_z_and_for_whole_assignments(seed, method, room, runs):
