@@ -13,7 +13,7 @@ from fgc.compiler.problem import Problem
 from fgc.runtime.circuits.evaluation import tally
 from fgc.runtime.circuits.incremental import SCORE
 from fgc.runtime.circuits.landscape import TUNING, Landscape, steady
-from fgc.runtime.circuits.starts import allowed_states
+from fgc.runtime.circuits.starts import allowed_states, dispersed
 from fgc.runtime.circuits.walks import Chain
 from fgc.runtime.sampling import tempering
 from fgc.runtime.sampling.diagnostics import batch_lengths, watched
@@ -52,10 +52,8 @@ class Metropolis:
             hint = "raise the `memory` option, or lower `chains`"
             raise LimitError(f"{chains} chains need {-(-8 * rung >> 20)} MB", hint=hint)
         starts = allowed_states(self._landscape, self._theta, chains, seed, team, states)
-        self._dispersed, self._independent = (
-            bool((starts != starts[0]).any() or not starts.size),
-            2 * len(starts) > chains,
-        )
+        self._dispersed = chains > 1 and dispersed(self._landscape, self._theta, starts, team)
+        self._independent = 2 * len(starts) > chains
         self._chains = self._landscape.chains(starts[np.arange(chains) % len(starts)], seed, _KEY)
         self._most_rungs = min(tempering.MOST_RUNGS, 1 + self._spare // (2 * rung))
         self.ladder = np.ones(1)  # the inverse temperature of each rung

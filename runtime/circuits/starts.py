@@ -22,6 +22,7 @@ from fgc.runtime.circuits.walks import Chain, Schedule
 
 _KEY = 1  # of the random streams
 _TURN_SECONDS = 1e-4 * 2.0 ** np.arange(15)
+_PROVING_SECONDS = 0.2
 _COMPLETE_FROM = 0.02  # seconds: shorter turns are for repair alone
 
 
@@ -34,12 +35,7 @@ def allowed_states(
     Raises an ImpossibleError if it is proved that there is no start, and a LimitError if none is found.
     """
 
-    @functools.cache
-    def backtracking() -> Backtracking | None:
-        try:
-            return Backtracking(Problem(landscape.graph, theta, landscape.circuit), landscape.memory)
-        except LimitError:
-            return None
+    backtracking = functools.cache(lambda: _backtracking(landscape, theta))
 
     def search(chain: Chain, first: int) -> int | None:
         """The turn in which the chain reached an allowed state."""
@@ -76,6 +72,21 @@ def allowed_states(
             "found no state that fits the constraints and the evidence, though there may be one", hint=hint
         )
     return np.array(found, np.int32)
+
+
+def dispersed(landscape: Landscape, theta: Array, starts: Array, team: Team) -> bool:
+    """Whether the starts differ, or it is proved that there is no other."""
+    if (starts != starts[0]).any() or not len(landscape.moves.free):
+        return True
+    complete = _backtracking(landscape, theta)
+    return complete is not None and complete.search(2, _PROVING_SECONDS, 0, team)[1]
+
+
+def _backtracking(landscape: Landscape, theta: Array) -> Backtracking | None:
+    try:
+        return Backtracking(Problem(landscape.graph, theta, landscape.circuit), landscape.memory)
+    except LimitError:
+        return None
 
 
 def _repair(landscape: Landscape, theta: Array, chain: Chain, seconds: float, team: Team) -> bool:

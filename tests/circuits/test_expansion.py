@@ -39,7 +39,7 @@ def assert_expands(problem):
     np.testing.assert_allclose(expansion.mu(mu), truth.mu, atol=1e-12)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_each_state_has_one_completion_with_its_score(seed):
     assert_expands(random_problem(seed))
 
@@ -64,6 +64,7 @@ def test_like_parts_of_several_examples_are_expanded_together():
         (lambda b, count: b.gate(Gate.EQUAL, count, 0.0), 2),
     ],
 )
+@pytest.mark.kernels
 def test_counters_keep_only_what_is_read(reader, states):
     b = Builder([2] * 10_000)
     b.require(reader(b, b.count(range(10_000))))

@@ -26,6 +26,7 @@ def awkward(seed):
 
 
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.kernels
 def test_a_matching_agrees_with_enumeration(seed):
     assert_exact(awkward(seed), facade.matching(awkward(seed)))
 
@@ -85,6 +86,7 @@ def test_other_shapes_are_left_to_the_expansion():
         "000000010400000000020000000000050407008000300001090000300400200050100000000806000",
     ],
 )
+@pytest.mark.kernels
 def test_a_hard_sudoku_is_solved_exactly(clues):
     problem = sudoku(clues)
     plain = facade.expanded(problem, MEMORY, Team())

@@ -13,6 +13,7 @@ from fgc.runtime.circuits.mean_field import GlobalMeanField
 
 
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.kernels
 def test_it_climbs_to_a_fixed_point_of_the_true_bound(seed):
     problem = random_problem(seed)
     problem = replace(problem, circuit=replace(problem.circuit, required=problem.circuit.required[:0]))

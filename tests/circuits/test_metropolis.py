@@ -80,6 +80,7 @@ def test_annealing_finds_the_best_state_and_log_z(name):
 
 
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.kernels
 def test_running_totals_equal_fresh_ones(seed):
     problem = random_problem(seed)
     landscape = Landscape(problem, MEMORY)
@@ -91,6 +92,7 @@ def test_running_totals_equal_fresh_ones(seed):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.kernels
 def test_persistent_chains_estimate_the_beliefs(seed):
     problem = random_problem(seed)
     truth, mu = Truth(problem), np.zeros(len(problem.theta))
@@ -145,6 +147,7 @@ def test_no_start_is_proved_or_else_reported():
         Metropolis(b.problem(), 1, Team(1, seconds=0), memory=MEMORY)
 
 
+@pytest.mark.kernels
 def test_icm_ends_where_no_swap_gains():
     gain = np.random.default_rng(0).normal(size=(12, 12))
     found = annealing.icm(assignment(gain).problem(), 1, TEAM, memory=MEMORY)
@@ -158,3 +161,22 @@ def test_a_term_without_a_value_is_an_error_when_a_chain_meets_it():
     b.term(b.gate(Gate.DIVIDE, 1.0, b.count(range(4))))
     with pytest.raises(ModelError, match="NaN or \\+inf"):
         Metropolis(b.problem(), 1, TEAM, states=np.ones((8, 4), int), memory=MEMORY).run(100, TEAM)
+
+
+@pytest.mark.kernels
+def test_examples_are_sampled_decoded_and_matched_apart():
+    b = Builder([3] * 6, example=[0, 0, 0, 1, 1, 1])
+    for b.current in (0, 1):
+        b.require(b.alldiff(range(3 * b.current, 3 * b.current + 3)))
+    problem, weights = scored(b), np.array([1.0, 0.5])
+    truth, (exact, sampled) = Truth(problem), np.zeros((2, len(problem.theta)))
+    assert facade.matching(problem).gradient(problem.theta, exact, weights, TEAM).sum() == pytest.approx(truth.log_z)
+    np.testing.assert_allclose(exact, truth.mu * np.repeat(weights, 9))
+    sampler = Metropolis(problem, 1, TEAM, tempered=True, memory=MEMORY)
+    sampler.burn(100, TEAM)
+    sampler.add_mu(sampled, weights, 1000, TEAM)
+    np.testing.assert_allclose(sampled, exact, atol=0.03)
+    found = annealing.anneal(problem, 1, TEAM, sweeps=50, memory=MEMORY)
+    assert scores(problem, found.states).sum() == pytest.approx(truth.scores.max())
+    estimate = annealing.log_z(problem, 1, TEAM, sweeps=50, memory=MEMORY)
+    assert estimate.value == pytest.approx(truth.log_z, abs=4 * estimate.stderr)
