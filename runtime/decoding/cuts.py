@@ -69,9 +69,10 @@ class Cuts:
         graph, links = self.graph, len(self._around.other)
         needed = 32.0 * links + 60.0 * graph.variables + 4.0 * graph.factors
         reserve("a graph cut", needed, self._memory)
-        _, start, reverse, arcs = links_of(graph, self._around, np.ones(graph.variables, np.int32))
-        indices = (start.astype(np.uint32), self._around.other.view(np.uint32), reverse.astype(np.uint32))
-        network = Network(*indices, np.empty(links), np.empty(graph.variables))
+        _, start, reverse, arcs = links_of(graph, self._around, np.ones(graph.variables, np.int32), np.uint32)
+        network = Network(
+            start, self._around.other.view(np.uint32), reverse, np.empty(links), np.empty(graph.variables)
+        )
         if self._labels > 2:
             # Each label keeps its own flow, if there is room.
             flows = self._labels if needed + 4.0 * graph.factors * self._labels <= self._memory else 1

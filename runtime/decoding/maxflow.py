@@ -107,17 +107,29 @@ def _orphan(trees: Trees, v: int, orphans: int) -> int:
 
 
 @inline
+def _push(network: Network, v: int, e: int, flow: float) -> None:
+    """Moves excess along an arc, which changes every cut by the same amount."""
+    flow = flow if abs(flow) < math.inf else 0.0
+    network.capacity[e] -= flow
+    network.capacity[network.reverse[e]] += flow
+    network.excess[v] -= flow
+    network.excess[network.head[e]] += flow
+
+
+@inline
 def _plant(network: Network, trees: Trees) -> int:
-    """Saturates the paths of one arc, which need no search, and makes a root of each node that has excess left."""
+    """Makes a root of each node that has excess, once two sweeps that need no search have made those few.
+
+    The first saturates the paths of one arc, and the second hands what is left on to later nodes.
+    """
     start, head, reverse, capacity, excess = network
     for v in range(len(excess)):
         for e in range(start[v], start[v + 1]):
-            flow = max(min(excess[v], capacity[e], -excess[head[e]]), 0.0)
-            flow = flow if flow < math.inf else 0.0
-            capacity[e] -= flow
-            capacity[reverse[e]] += flow
-            excess[v] -= flow
-            excess[head[e]] += flow
+            _push(network, v, e, max(min(excess[v], capacity[e], -excess[head[e]]), 0.0))
+    for v in range(len(excess)):
+        for e in range(start[v], start[v + 1]):
+            if head[e] > v:
+                _push(network, v, e, min(max(excess[v], -capacity[reverse[e]]), capacity[e]))
     last = 0
     for v in range(len(excess)):
         if excess[v] != 0:

@@ -24,6 +24,7 @@ from fgc.base.team import Team
 from fgc.compiler.analysis.edges import PAIR, Edges
 from fgc.compiler.analysis.incidence import Incidence, incidence
 from fgc.compiler.graph import Graph
+from fgc.runtime.variational import factors
 from fgc.runtime.variational.factors import factors_of, plain, table_sizes
 from fgc.runtime.variational.links import LANES, Links, aligned, links_of, load, load_first, pair_tables, splat
 from fgc.runtime.variational.schedule import Progress, iterate, reserve
@@ -72,7 +73,7 @@ class DualAscent:
                     arguments = (self._around, self._links, scores, message, scratch, graph.example, bound, states)
                     _pass(*arguments, part[::sign].copy(), sign)
                 self._bound = np.minimum(self._bound, bound)
-            found = graph.scores(theta, states)
+            found = factors.scores(graph, theta, states)
             self._states = np.where((found >= self._best)[graph.example], states, self._states)
             self._best = np.maximum(self._best, found)
             unproved = ~self.proved()

@@ -69,6 +69,24 @@ def by_example(graph: Graph, of_variables: Array, of_factors: Array | None = Non
     return total
 
 
+def scores(graph: Graph, theta: Array, states: Array) -> Array:
+    """`Graph.scores` in one pass, for large graphs."""
+    total = np.zeros(graph.examples)
+    _add_scores(factors_of(graph), graph.example, plain(theta), plain(states, np.int32), total)
+    return total
+
+
+@kernel
+def _add_scores(factors: Factors, example: Array, theta: Array, states: Array, total: Array) -> None:
+    for v in range(len(states)):
+        total[example[v]] += theta[factors.first[v] + states[v]]
+    for f in range(len(factors.base)):
+        address = factors.base[f]
+        for slot in range(factors.start[f], factors.start[f + 1]):
+            address += factors.stride[slot] * states[factors.var[slot]]
+        total[example[factors.var[factors.start[f]]]] += factors.scale[f] * theta[address]
+
+
 def add_own(graph: Graph, mu: Array, marginals: Array, weights: Array) -> None:
     """Adds weighted marginals to the variables' own entries of mu."""
     mu[runs(graph.first, graph.card)] += marginals * np.repeat(weights[graph.example], graph.card)

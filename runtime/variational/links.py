@@ -25,15 +25,15 @@ class Links(NamedTuple):
     """Where messages lie: a variable's incoming ones end to end, in the order of its links."""
 
     place: Array  # int64 [variables + 1]: where its states lie in a vector over all states
-    inbox: Array  # int64 [variables + 1]
-    target: Array  # int64 [links]: the message that goes out along the link
-    of_slot: Array  # int64 [slots]: the message that a pair factor sends to that slot's variable
+    inbox: Array  # [variables + 1]
+    target: Array  # [links]: the message that goes out along the link
+    of_slot: Array  # [slots]: the message that a pair factor sends to that slot's variable
 
 
-def links_of(graph: Graph, around: Incidence, length: Array) -> Links:
+def links_of(graph: Graph, around: Incidence, length: Array, dtype: type = np.int64) -> Links:
     """For the incidence of the pair factors, and messages to v that have `length[v]` entries."""
-    inbox = offsets(np.diff(around.start) * length)
-    links = Links(offsets(length), inbox, np.empty(len(around.other), np.int64), np.empty(len(graph.var), np.int64))
+    inbox = offsets(np.diff(around.start) * length).astype(dtype, copy=False)
+    links = Links(offsets(length), inbox, np.empty(len(around.other), dtype), np.empty(len(graph.var), dtype))
     _address(graph.start, around, links)
     return links
 
@@ -41,7 +41,7 @@ def links_of(graph: Graph, around: Incidence, length: Array) -> Links:
 @kernel
 def _address(start: Array, around: Incidence, links: Links) -> None:
     for v in range(len(links.place) - 1):
-        at, length = links.inbox[v], links.place[v + 1] - links.place[v]
+        at, length = np.int64(links.inbox[v]), links.place[v + 1] - links.place[v]
         for e in range(around.start[v], around.start[v + 1]):
             links.of_slot[around.slot[e]], at = at, at + length
     for e in range(len(links.target)):
