@@ -71,14 +71,14 @@ class Trellis:
             )
             for layer in layers
         ]
-        self._observed = self.graph.first[self.graph.card == 1]
+        self._observed: Array = self.graph.first[self.graph.card == 1]
         numbers = sum(layer.following.size * (1 + len(layer.factors)) + LAYER_NUMBERS for layer in layers)
         self.seconds, self.bytes = _SECONDS * numbers, 16 * numbers
 
     def _own(self, layer: Layer) -> Array:
         """The entries of theta of the layer's variable, [card, 1]; for the first layer, those of the observed ones."""
         if layer.variable < 0:
-            return self._observed[None]
+            return np.atleast_2d(self._observed)
         own: Array = self.graph.first[layer.variable] + np.arange(len(layer.following))[:, None]
         return own
 
@@ -107,7 +107,7 @@ class Trellis:
     def gradient(self, theta: Array, mu: Array, weights: Array, team: Team, tables: bool = True) -> Array:
         """log Z [1]; adds the weighted beliefs to mu, without `tables` only at the variables' own entries."""
         shortfalls, log_z = self._backward(theta, _log_sum)
-        beliefs, mass = np.zeros(self._expansion.size), weights.astype(np.float64)
+        beliefs, mass = np.zeros(self._expansion.size), weights
         for layer, shortfall in zip(self._layers, shortfalls, strict=True):
             flow = mass * np.exp(shortfall)
             beliefs[self._own(layer)] += flow.sum(axis=1, keepdims=True)
