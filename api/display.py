@@ -16,7 +16,7 @@ from fgc.results import Assignment, ByVariable, Estimate, Marginals, MaxMarginal
 if TYPE_CHECKING:
     from fgc.model import Model
 
-_ROWS, _COLUMNS, _WIDTH = 32, 10, 100
+_ROWS, _COLUMNS, _WIDTH, _WEIGHTS = 32, 10, 100, 16
 
 
 def shown(result: Result | list[Assignment]) -> str:
@@ -60,7 +60,7 @@ def weights(model: Model) -> str:
     for name, values in model.weights.items():
         if not values.ndim:
             rows.append([name, f"{values:.6f}"])
-        elif values.size <= _ROWS and not model._program.weights[name].text_axes:
+        elif values.size <= _WEIGHTS and not model._program.weights[name].text_axes:
             known = model._parameters
             axes = [axis.labels_for(known.sizes, known.domains) for axis in model._program.weights[name].label_axes]
             rows += [[name + _subscripts(axes, k), f"{value:.6f}"] for k, value in enumerate(values.ravel().tolist())]
