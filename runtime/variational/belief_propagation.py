@@ -16,6 +16,9 @@ from fgc.runtime.variational.pair_messages import PairMessages, variable_seconds
 from fgc.runtime.variational.schedule import Progress, iterate
 
 DAMPING = 0.3
+_HEAVY_DAMPING = 0.7
+_SWING = 2.0  # a change this large is a confident message collapsing, which left alone swings ever wider
+_SETTLING = 10  # iterations in which new scores may cause that
 
 
 def seconds_per_iteration(graph: Graph, theta: Array | None = None) -> float:
@@ -31,7 +34,8 @@ def _pairwise(graph: Graph) -> bool:
 class BeliefPropagation:
     """Each `run` continues from the last one's messages, whatever its theta; the other methods read its result.
 
-    A message keeps the share `damping` of its old value. With `maximum`, sums become maxima, for `decode`.
+    A message keeps the share `damping` of its old value, and more once messages swing. With `maximum`, sums become
+    maxima, for `decode`.
     """
 
     def __init__(self, graph: Graph, maximum: bool = False, damping: float = DAMPING, memory: float = math.inf) -> None:
@@ -47,9 +51,14 @@ class BeliefPropagation:
         if isinstance(self._messages, FactorMessages):
             self._messages.load(theta)
 
+        began = self._steps
+
         def step() -> float:
             self._steps += 1  # the first two, one in each direction, have nothing worth keeping
-            return self._messages.step(self.damping if self._steps > 2 else 0.0, team)
+            change = self._messages.step(self.damping if self._steps > 2 else 0.0, team)
+            if change > _SWING and self._steps > began + _SETTLING:
+                self.damping = max(self.damping, _HEAVY_DAMPING)
+            return change
 
         return iterate(step, iterations, tol, team)
 

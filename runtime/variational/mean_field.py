@@ -26,7 +26,7 @@ from fgc.compiler.analysis.edges import POTTS
 from fgc.compiler.analysis.incidence import Incidence, sweep_order
 from fgc.compiler.graph import Graph
 from fgc.runtime.variational import fields
-from fgc.runtime.variational.factors import most_likely, plain
+from fgc.runtime.variational.factors import constrained, most_likely, plain
 from fgc.runtime.variational.fields import Fields, Tables, Terms, gather_fields
 from fgc.runtime.variational.links import LANES, aligned, load_first, splat
 from fgc.runtime.variational.schedule import Progress, Schedule, iterate, reserve
@@ -36,8 +36,9 @@ from fgc.runtime.variational.stencils import Stencil, stencil
 _BATCH_STATES = 512
 
 
-def seconds_per_iteration(graph: Graph) -> float:
-    return 1e-5 + float(fields.variable_seconds(graph).sum())
+def seconds_per_iteration(graph: Graph, theta: Array | None = None) -> float:
+    """Without theta, pair factors are taken to be free of zeros."""
+    return 2e-5 + float(fields.variable_seconds(graph, theta is not None and constrained(graph, theta)).sum())
 
 
 class MeanField:

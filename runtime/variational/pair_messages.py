@@ -47,7 +47,7 @@ _CACHED = 2**17  # entries of messages that stay in a core's cache, where float3
 def variable_seconds(graph: Graph) -> Array:
     """[variables]: the estimated cost of an update, were no pair a Potts term."""
     chunks, degree = (graph.card + (LANES - 1)) // LANES, np.bincount(graph.var, minlength=graph.variables)
-    seconds: Array = 1e-9 * chunks * (5 + degree * (9 + 0.5 * graph.card))
+    seconds: Array = 1e-9 * chunks * (8 + degree * (12 + graph.card))
     return seconds
 
 

@@ -33,9 +33,8 @@ _TRACE = 1e-37  # what float32 keeps of any mass, so that neighbours still avoid
 
 
 def seconds_per_iteration(graph: Graph) -> float:
-    return 3e-4 + float(
-        fields.variable_seconds(graph).sum() + 2e-9 * table_sizes(graph).sum() + 2e-8 * graph.card.sum()
-    )
+    exact = 4e-9 * table_sizes(graph).sum() + 4e-8 * graph.card.sum()
+    return 1e-3 + float(fields.variable_seconds(graph).sum() + exact)
 
 
 @dataclass

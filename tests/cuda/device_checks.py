@@ -13,6 +13,7 @@ from graphs import Enumerated, random_graph
 from grids import beliefs, grid, own, pairwise, random_tree, union
 from numba import config
 
+import fgc
 from fgc.base.errors import ImpossibleError, LimitError, OptionError
 from fgc.base.team import Team
 from fgc.compiler.analysis.elimination import analyse
@@ -195,3 +196,23 @@ def test_refusals(monkeypatch):
     monkeypatch.setattr(device.cuda, "current_context", lambda: full)
     with pytest.raises(LimitError, match="on the GPU"):
         cuda.engine("meanfield")(graph)
+
+
+@pytest.mark.filterwarnings("ignore::fgc.ConvergenceWarning")
+def test_a_model_s_queries_run_on_the_device():
+    text = """
+        data U[3, 2]: real
+        var y[3]: 2
+        factor for i: U[i, y[i]]
+        factor for i: 0.3 * (y[i] == y[i+1])
+    """
+    posterior = fgc.compile(text).given(U=np.random.default_rng(0).normal(size=(3, 2)))
+    exact = posterior.marginals()["y"]
+    for options in ({}, {"method": "bp"}, {"method": "meanfield"}, {"method": "gibbs", "sweeps": 8, "chains": 8}):
+        found = posterior.marginals(device="cuda", seed=0, **options)
+        assert (found.report.method, found.report.device) == (options.get("method", "exact"), "cuda")
+        np.testing.assert_allclose(found["y"], exact, atol=0.03)
+    assert posterior.log_z(device="cuda").value == pytest.approx(posterior.log_z().value)
+    assert posterior.map(device="cuda").score == pytest.approx(posterior.map().score)
+    with pytest.raises(OptionError, match="no GPU form"):
+        posterior.top(2, device="cuda")

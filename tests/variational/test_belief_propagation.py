@@ -111,3 +111,14 @@ def test_strong_chains_are_exact(strength):
     engine, truth = solved(graph, theta, 2000)[0], Enumerated(graph, theta)
     np.testing.assert_allclose(beliefs(engine, theta), truth.mu, atol=1e-7)
     assert engine.log_z()[0] == pytest.approx(truth.log_z, abs=1e-7)
+
+
+@pytest.mark.parametrize("table", [0.8 * np.eye(8), np.tri(9)])
+def test_a_large_graph_s_rounded_messages_agree_with_precise_ones(table):
+    graph, theta = grid(0, 70, 70, table)
+    engine, progress = solved(graph, theta, tol=1e-5)
+    marginals, log_z = engine.marginals(), engine.log_z()
+    assert progress.converged
+    assert engine.run(theta, 500, 1e-11, Team(1)).converged
+    np.testing.assert_allclose(marginals, engine.marginals(), atol=2e-5)
+    np.testing.assert_allclose(log_z, engine.log_z(), rtol=1e-9)

@@ -1,12 +1,14 @@
 import numpy as np
 import pytest
 from graphs import Enumerated, random_graph
-from grids import beliefs, grid, pairwise, union
+from grids import beliefs, grid, grid_ends, pairwise, union
 
 from fgc.base.arrays import offsets
 from fgc.base.errors import LimitError
 from fgc.base.team import Team
+from fgc.runtime.variational.fields import Fields
 from fgc.runtime.variational.mean_field import MeanField
+from fgc.runtime.variational.stencils import stencil
 
 
 def solved(graph, theta, iterations=500, tol=1e-6, threads=1):
@@ -47,14 +49,27 @@ def test_the_bound_is_that_of_the_marginals_and_no_variable_can_raise_it(zeros, 
 
 
 @pytest.mark.parametrize("states", [2, 3, 8, 11])
-def test_potts_terms_agree_with_their_tables(states):
-    table = 0.4 * np.eye(states) - 1
-    graph, theta = grid(0, 5, 6, table, np.linspace(-1, 1.5, 49))
-    nearly = theta.copy()
-    nearly[-2] += 1e-12
-    (potts, _), (tabled, _) = solved(graph, theta), solved(graph, nearly)
+@pytest.mark.parametrize("shape", ["grid", "diagonals", "random"])
+def test_potts_terms_agree_with_their_tables(states, shape):
+    rng, ends = np.random.default_rng(0), grid_ends(9, 21)
+    if shape == "diagonals":
+        ends = np.concatenate([ends, ends[:5], np.c_[0:167, 22:189]])
+    elif shape == "random":
+        ends = rng.permutation(189)[ends]
+    unary = np.where(rng.random((189, states)) < 0.2 * (np.arange(states) > 0), -np.inf, rng.normal(size=(189, states)))
+    graph, theta = pairwise(unary, ends, 0.3 * np.eye(states) - 1, rng.uniform(-1, 1, len(ends)))
+    graph = graph.condition(np.where(np.arange(189) < 2, 0, -1))
+    assert (stencil(graph, Fields(graph).around, offsets(graph.card)) is None) == (shape == "random")
+    # A third variable, on which the table does not depend, takes every factor down the general path.
+    pairs = graph.with_factors(np.flatnonzero(np.diff(graph.start) == 2))
+    third = np.array([min({2, 3, 4} - set(pair)) for pair in pairs.var.reshape(-1, 2)])
+    var, stride = np.c_[pairs.var.reshape(-1, 2), third], np.c_[pairs.stride.reshape(-1, 2), 0 * third]
+    general = graph.with_factors(np.flatnonzero(np.diff(graph.start) == 1))
+    general = general.extended(np.arange(len(third) + 1) * 3, var.ravel(), stride.ravel(), pairs.base, pairs.scale)
+    (potts, _), (tabled, _) = solved(graph, theta), solved(general, theta)
     np.testing.assert_allclose(potts.marginals(), tabled.marginals(), atol=1e-5)
     assert potts.log_z() == pytest.approx(tabled.log_z(), abs=1e-8)
+    np.testing.assert_allclose(beliefs(potts, theta), beliefs(tabled, theta), atol=1e-4)
 
 
 def test_examples_have_their_own_bounds_and_weights():
@@ -84,8 +99,9 @@ def test_huge_scores_give_no_nan():
     assert engine.log_z()[0] <= Enumerated(graph, theta).log_z
 
 
-def test_threads_do_not_change_the_answer():
-    graph, theta = grid(0, 600, 600, 0.8 * np.eye(3))
+@pytest.mark.parametrize("table", [0.8 * np.eye(4), np.tri(4)])
+def test_threads_do_not_change_the_answer(table):
+    graph, theta = grid(0, 750, 750, table)
     one, three = (solved(graph, theta, 3, 0, threads)[0] for threads in (1, 3))
     np.testing.assert_array_equal(one.marginals(), three.marginals())
 
