@@ -183,9 +183,7 @@ def sample(problem: Problem, count: int, options: Options) -> Draws:
 
 def score(problem: Problem, states: Array) -> float:
     """-inf for a forbidden assignment."""
-    from fgc.runtime.planning import decoding
-
-    return decoding.score(problem, np.asarray(states))
+    return statistics.score(problem, np.asarray(states))
 
 
 def factor_scores(problem: Problem, states: Array) -> Array:

@@ -28,7 +28,7 @@ class Chains:
     def __init__(self, problem: Problem, method: str, job: Job, statistic: Statistic | None = None, keep: int = 0):
         self._job, self._statistic, self._keep = job, statistic, keep
         self.engine = walkers.chains(problem, job, tempered=method == "tempering")
-        self._variables, self._made = problem.graph.variables, 0  # sweeps, burn-in included
+        self._variables, self._made = max(problem.graph.variables, 1), 0  # sweeps, burn-in included
         self._tables: Array | float = 0.0
         self._drawn: Array | None = None
 

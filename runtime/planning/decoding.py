@@ -14,8 +14,8 @@ from fgc.runtime.answers import Decoded
 from fgc.runtime.planning import fixed_points, walkers
 from fgc.runtime.planning.exactly import plain, possible
 from fgc.runtime.planning.job import Job, impossible, none_found
+from fgc.runtime.planning.statistics import score
 from fgc.runtime.report import Report
-from fgc.runtime.variational import factors
 
 _ROUNDING = 1e-10  # of a score, relative to its size
 _TIGHTENING_SHARE = 0.4  # of the mini-buckets' turn; the beams have the rest
@@ -32,14 +32,6 @@ class _Turn:
     report: Report
     upper: float = math.inf  # on the best score
     proved: bool = False  # whether the states' own score is such a bound
-
-
-def score(problem: Problem, states: Array) -> float:
-    if problem.circuit is None:
-        return float(factors.scores(problem.graph, problem.theta, states).sum())
-    from fgc.runtime.circuits.evaluation import scores
-
-    return float(scores(problem, states).sum())
 
 
 def decode(problem: Problem, methods: tuple[str, ...], job: Job) -> Decoded:

@@ -12,11 +12,13 @@ from fgc.base.errors import OptionError
 from fgc.compiler.graph import Graph
 from fgc.compiler.problem import Problem
 from fgc.runtime import tables
+from fgc.runtime.planning import walkers
 from fgc.runtime.planning.exactly import plain, possible
 from fgc.runtime.planning.job import Job, none_found
-from fgc.runtime.planning.statistics import Marginals, Statistic
+from fgc.runtime.planning.statistics import Marginals, Statistic, score
 from fgc.runtime.report import Report
 from fgc.runtime.sampling.product import independent
+from fgc.runtime.variational.factors import constrained
 
 _ITERATIONS = 1000
 _TOLERANCE = 1e-4  # on a probability
@@ -109,6 +111,23 @@ def _order(graph: Graph, job: Job) -> Array:
     return np.concatenate([found.variables, by_degree[~np.isin(by_degree, found.variables)]])
 
 
+def believe(problem: Problem, method: str, job: Job) -> Solved:
+    """`solve`, once it is known that some state is allowed: local beliefs can agree where no whole assignment does."""
+    solved = solve(problem, method, job)
+    if problem.circuit is not None or problem.theta.min(initial=0) == -np.inf:
+        log_z(solved)
+        required = problem.circuit is not None and len(problem.circuit.required)
+        if (
+            method != "meanfield"
+            and not solved.report.exact
+            and (required or constrained(problem.graph, problem.theta))
+        ):
+            states = solved.engine.decode()[: problem.graph.variables] if method == "bp" else None
+            if states is None or score(problem, states) == -np.inf:
+                walkers.icm(problem, job, states)
+    return solved
+
+
 def log_z(solved: Solved) -> Array:
     """[examples], none of them -inf."""
     values: Array = solved.engine.log_z()
@@ -119,9 +138,7 @@ def log_z(solved: Solved) -> Array:
 
 def average(problem: Problem, statistic: Statistic, method: str, job: Job) -> tuple[Array, Solved]:
     if isinstance(statistic, Marginals):
-        solved = solve(problem, method, job)
-        if problem.circuit is not None or problem.theta.min(initial=0) == -np.inf:
-            log_z(solved)
+        solved = believe(problem, method, job)
         return solved.engine.marginals()[: problem.graph.card.sum()], solved
     if method == "meanfield" and (problem.circuit is not None or statistic.has_counters):
         # A counter is a function of other variables, so a product of distributions over both would be stuck.
@@ -130,7 +147,7 @@ def average(problem: Problem, statistic: Statistic, method: str, job: Job) -> tu
     model = plain(problem, job)
     posed = statistic.pose(model)
     if method != "bp":
-        solved = solve(posed, method, job)
+        solved = believe(posed, method, job)
         return statistic.read(_beliefs(solved, posed.graph, len(posed.theta))), solved
     # Two factors over one scope would each take the other for independent evidence, so they are made one.
     graph, theta, address, target = tables.merged(posed.graph, posed.theta)
@@ -139,7 +156,7 @@ def average(problem: Problem, statistic: Statistic, method: str, job: Job) -> tu
             "belief propagation has beliefs only about single variables, and about the variables of one factor",
             hint='use a sampler, such as `method="gibbs"`',
         )
-    solved = solve(Problem(graph, theta), method, job)
+    solved = believe(Problem(graph, theta), method, job)
     mu = _beliefs(solved, graph, len(theta))
     scale = np.repeat(posed.graph.scale, tables.sizes(posed.graph).astype(np.int64))
     return statistic.read(mu[: len(posed.theta)] + np.bincount(address, scale * mu[target], len(posed.theta))), solved
@@ -151,7 +168,7 @@ def entropy(problem: Problem, method: str, job: Job) -> tuple[float, Solved]:
         p, solved = average(problem, Marginals(problem.graph), method, job)
         return float(-p[p > 0] @ np.log(p[p > 0])), solved
     problem = plain(problem, job)
-    solved = solve(problem, method, job)
+    solved = believe(problem, method, job)
     mu = _beliefs(solved, problem.graph, len(problem.theta))
     reached = (mu != 0) & (problem.theta > -np.inf)
     return float(log_z(solved).sum() - mu[reached] @ problem.theta[reached]), solved
@@ -165,7 +182,6 @@ def sample(problem: Problem, count: int, job: Job) -> tuple[Array, Solved]:
 
 
 def _beliefs(solved: Solved, graph: Graph, size: int) -> Array:
-    log_z(solved)
     mu = np.zeros(size)
     solved.engine.add_mu(mu, np.ones(graph.examples))
     return mu

@@ -38,7 +38,7 @@ _DOUBTFUL = 0.25  # nats of standard error
 def estimate(problem: Problem, plan: Plan, job: Job) -> Estimate:
     """Of all the problem's examples together."""
     if plan.method in ("meanfield", "minibucket"):
-        solved = fixed_points.solve(problem, plan.method, job)
+        solved = fixed_points.believe(problem, plan.method, job)
         value = float(fixed_points.log_z(solved).sum())
         lower = value if plan.method == "meanfield" or solved.report.exact else -math.inf
         upper = value if plan.method == "minibucket" else math.inf
@@ -134,7 +134,7 @@ def _minibuckets(problem: Problem, job: Job) -> float:
 
 
 def _bethe(problem: Problem, job: Job) -> Estimate:
-    solved = fixed_points.solve(problem, "bp", job)
+    solved = fixed_points.believe(problem, "bp", job)
     return Estimate(float(fixed_points.log_z(solved).sum()), None, None, None, solved.report)
 
 

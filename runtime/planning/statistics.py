@@ -17,6 +17,17 @@ _ENTRY_BYTES = 64  # with the copies that an engine makes
 _READ_SECONDS = 8e-9
 
 
+def score(problem: Problem, states: Array) -> float:
+    """Of one assignment, summed over the examples."""
+    if problem.circuit is None:
+        from fgc.runtime.variational import factors
+
+        return float(factors.scores(problem.graph, problem.theta, states).sum())
+    from fgc.runtime.circuits.evaluation import scores
+
+    return float(scores(problem, states).sum())
+
+
 class Statistic(Protocol):
     seconds: float  # to read one draw, beyond counting its states
     has_counters: bool  # whether `pose` adds variables

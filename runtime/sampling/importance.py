@@ -64,7 +64,7 @@ class Guide:
         """About how many particles one population can have."""
         steps, variables = len(self._route), len(self._keys)
         by_time = seconds / (float(self._effort.sum()) + self._drawing)
-        by_memory = memory / (12 * steps + 8 * variables + 16 * self._states + 64)
+        by_memory = memory / (12 * steps + 20 * variables + 16 * self._states + 64)
         return max(int(min(by_time, by_memory, 2**30 / self._states)), 1)
 
     def sample(self, room: int, seed: int, key: int, team: Team) -> Population:

@@ -32,7 +32,7 @@ class Product:
     def __init__(self, problem: Problem, marginals: Array) -> None:
         graph = problem.graph
         own, self._card, self.bound = runs(graph.first, graph.card), graph.card, math.inf
-        mixed = np.where(problem.theta[own] > -np.inf, marginals + _DEFENCE / len(marginals), 0.0)
+        mixed = np.where(problem.theta[own] > -np.inf, marginals + _DEFENCE / max(len(marginals), 1), 0.0)
         self._proposal = mixed / np.repeat(np.add.reduceat(mixed, offsets(graph.card)[:-1]), graph.card)
         theta = problem.theta.copy()
         theta[own] -= np.log(np.where(mixed > 0, self._proposal, 1.0))

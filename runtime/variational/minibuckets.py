@@ -37,7 +37,7 @@ _LEAST_STEP = 0.05
 
 
 def seconds_per_iteration(parts: Partition) -> float:
-    return _ENTRY_SECONDS * float(parts.sizes.sum()) + _VIEW_SECONDS * len(parts.home)
+    return 1e-4 + _ENTRY_SECONDS * float(parts.sizes.sum()) + _VIEW_SECONDS * len(parts.home)
 
 
 def seconds_to_build(parts: Partition) -> float:

@@ -144,3 +144,11 @@ def test_marginal_map_of_many_variables_of_a_wide_model_is_part_of_a_map_state()
     assert found.states.tolist() == [1] * 40
     assert not found.report.exact
     assert not found.report.proved
+
+
+@pytest.mark.parametrize("method", ["bp", "meanfield", "importance", "gibbs"])
+def test_a_contradiction_that_no_factor_sees_is_still_an_error(method):
+    triangle = pairs([(0, 1), (1, 2), (2, 0)], np.where(np.eye(2), -np.inf, 0), np.zeros((3, 2)))
+    for query in (inference.marginals, inference.log_z, inference.map)[: 2 if method == "importance" else 3]:
+        with pytest.raises((fgc.ImpossibleError, fgc.LimitError), match="no state"):
+            query(triangle, Options(method, 0.1))
