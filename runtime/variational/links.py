@@ -32,7 +32,7 @@ class Links(NamedTuple):
 
 def links_of(graph: Graph, around: Incidence, length: Array, dtype: type = np.int64) -> Links:
     """For the incidence of the pair factors, and messages to v that have `length[v]` entries."""
-    inbox = offsets(np.diff(around.start) * length).astype(dtype, copy=False)
+    inbox: Array = offsets(np.diff(around.start) * length).astype(dtype, copy=False)
     links = Links(offsets(length), inbox, np.empty(len(around.other), dtype), np.empty(len(graph.var), dtype))
     _address(graph.start, around, links)
     return links

@@ -1,0 +1,91 @@
+"""The GPU engines against JAX on the same card, with the data already there. It needs a build of JAX for CUDA.
+
+A query takes its data from the host, so these call the engines. A share of bandwidth is the least traffic that the
+work needs, over what a copy within the device's memory reaches.
+"""
+
+import os
+
+import numpy as np
+from harness import MODELS, best, row
+
+import fgc
+from fgc.base.team import Team
+from fgc.compiler.analysis.elimination import analyse
+from fgc.runtime import cuda
+from fgc.runtime.options import Options
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import baselines
+import jax
+import numba.cuda
+
+COUPLING, CHAINS, TEAM, RNG = 0.8, 16, Team(1), np.random.default_rng(0)
+
+
+def grounded(model, **data):
+    problem = fgc.load(MODELS / model).given(**data)._problem(Options())
+    return problem.graph, numba.cuda.to_device(problem.theta)
+
+
+def copy_rate(count=2**27):
+    """Bytes read and written in a second."""
+    source, target = numba.cuda.device_array(count), numba.cuda.device_array(count)
+    [seconds] = best(lambda: (target.copy_to_device(source), numba.cuda.synchronize()))
+    return 16 * count / seconds
+
+
+def compare(work, ours, peer, target, count, unit, traffic, rate):
+    mine, theirs = best(ours, lambda: jax.block_until_ready(peer()))
+    rates = f"{count / mine / 1e6:,.0f} against {count / theirs / 1e6:,.0f} million {unit} a second"
+    row(work, theirs / mine, target, f"{rates}; {count * traffic / mine / rate:.0%} of the bandwidth")
+
+
+def gibbs(rate, side, states, sweeps=24):
+    unary = RNG.normal(size=(side, side, states))
+    engine = cuda.engine("gibbs")(*grounded("potts.fg", U=unary), 0, TEAM, chains=CHAINS)
+    peer, array = baselines.jax_grid_gibbs(sweeps, CHAINS), jax.device_put(np.float32(unary))
+    work, updates = f"Gibbs, {side}x{side}, K={states}, over jax_grid_gibbs", sweeps * CHAINS * side**2
+    traffic = 2 + 24 * states / CHAINS  # a state read and written; own scores read, and their sums updated
+    compare(work, lambda: engine.run(sweeps, TEAM), lambda: peer(array, COUPLING), 3, updates, "updates", traffic, rate)
+
+
+def propagation(rate, side, states, iterations=20):
+    unary = RNG.normal(size=(side, side, states))
+    graph, theta = grounded("potts.fg", U=unary)
+    engine, peer = cuda.engine("bp")(graph), baselines.jax_grid_bp(iterations)
+    arrays = jax.device_put((np.float32(unary), np.float32(COUPLING * np.eye(states))))
+    work, messages = f"BP, {side}x{side}, K={states}, over jax_grid_bp", iterations * len(graph.var)
+    calls = (lambda: engine.run(theta, iterations, 0, TEAM), lambda: peer(*arrays))
+    compare(work, *calls, 1.5, messages, "messages", 16 * states, rate)
+
+
+def chains(rate, batch, length, states):
+    jax.config.update("jax_enable_x64", True)
+    unary, transition = RNG.normal(size=(batch, length, states)), RNG.normal(size=(states, states))
+    graph, theta = grounded("chains.fg", U=unary, T=transition)
+    engine, mu = cuda.engine("exact")(analyse(graph)), numba.cuda.to_device(np.zeros(theta.size))
+    peer, arrays = baselines.jax_chain_marginals(), jax.device_put((unary, transition))
+    work = f"{batch:,} chains of {length}, K={states}, over jax_chain_marginals"
+    calls = (lambda: engine.gradient(theta, mu, np.ones(1), TEAM, tables=False), lambda: peer(*arrays))
+    compare(work, *calls, 2, batch * length, "positions", 16 * states, rate)
+
+
+def main():
+    try:
+        cuda.engine("gibbs")
+    except fgc.Error as error:
+        raise SystemExit(str(error)) from None
+    if jax.default_backend() != "gpu":
+        raise SystemExit("JAX does not see the GPU")
+    rate = copy_rate()
+    print(f"{jax.devices()[0].device_kind}, which copies {rate / 1e9:,.0f} GB a second")
+    gibbs(rate, 2048, 2)
+    gibbs(rate, 2048, 8)
+    propagation(rate, 1024, 8)
+    chains(rate, 10_000, 100, 32)
+
+
+if __name__ == "__main__":
+    main()
