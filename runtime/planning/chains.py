@@ -19,6 +19,7 @@ _FIRST_SWEEPS = 64
 _BURN = 0.25  # of given sweeps; and of its first advance, what a ladder of temperatures has to adapt in
 _DRAWN_STATES = 2**24  # that one round keeps, to count joint tables in
 _OVERHEAD = 1.5  # of gathering marginals and diagnostics, as a factor on a sweep
+_APART = 1.2  # R-hat
 _ROUND_SECONDS = 3e-3
 
 
@@ -81,6 +82,11 @@ class Chains:
     @property
     def found(self) -> bool:
         return True  # chains that have no allowed state to start from are never made
+
+    @property
+    def collapsed(self) -> bool:
+        """Whether the chains are so far apart that more sweeps are unlikely to bring them together."""
+        return self.engine.summary.diagnosis().rhat > _APART
 
     @property
     def seconds(self) -> float:

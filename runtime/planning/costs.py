@@ -36,7 +36,7 @@ def least_seconds(problem: Problem, methods: tuple[str, ...], job: Job) -> dict[
         sweep = (job.options.chains or metropolis.CHAINS) * facade.seconds_per_sweep(problem, job.options.memory)
         chains = _SWEEPS * sweep
     costs = {"gibbs": chains, "ais": 2 * chains, "anneal": _ANNEALING_SWEEPS * sweep, "icm": 10 * sweep}
-    costs["meanfield"] = _ITERATIONS * mean_field.seconds_per_iteration(graph)
+    costs["meanfield"] = _ITERATIONS * mean_field.seconds_per_iteration(graph, problem.theta)
     try:
         expanded = plain(problem, job)
     except LimitError:

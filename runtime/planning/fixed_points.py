@@ -59,7 +59,7 @@ def mean_field(problem: Problem, job: Job, states: Array | None = None, *, trees
         from fgc.runtime.variational import mean_field
 
         engine = job.engine("meanfield", mean_field.MeanField)(graph, memory)
-        seconds = mean_field.seconds_per_iteration(graph)
+        seconds = mean_field.seconds_per_iteration(graph, problem.theta)
     return iterate("meanfield", engine, problem.theta, seconds, job, states)
 
 
@@ -101,11 +101,11 @@ def minibuckets(problem: Problem, job: Job, *, maximum: bool = False) -> Solved:
 
 def _order(graph: Graph, job: Job) -> Array:
     """The best order that a short search finds; where it gives up, the variables with the fewest factors first."""
-    from fgc.compiler.analysis.components import Scopes, components
+    from fgc.compiler.analysis.components import components
     from fgc.compiler.analysis.search import Effort, best_order
 
     effort = Effort(_ORDERING_SHARE, job.left)
-    found = best_order(Scopes(graph.card, graph.start, graph.var), components(graph), None, effort)
+    found = best_order(graph, components(graph), None, effort)
     job.spend(found.seconds + _ORDERING_SHARE / 4 * job.left)
     by_degree = np.argsort(np.bincount(graph.var, minlength=graph.variables), kind="stable")
     return np.concatenate([found.variables, by_degree[~np.isin(by_degree, found.variables)]])

@@ -26,6 +26,7 @@ from fgc.runtime.report import Report
 
 BACKSTOP = 2.5  # times `time`, after the grace
 _GRACE = 3.0  # seconds
+_ESS_PER_SECOND = 10_000
 
 
 class _Clock(event.Listener):  # type: ignore[misc]
@@ -64,6 +65,7 @@ class Job:
     def __init__(self, options: Options) -> None:
         self.options, self.left, self._began = options, options.time, time.perf_counter()
         self.expansions: dict[Problem, Problem | LimitError] = {}  # several methods may ask for one
+        self.enough = _ESS_PER_SECOND * options.time  # the effective sample size at which a sampler stops early
         counted = options.sweeps or options.iterations or options.method == "exact"
         self.team: Team = _Team(options.threads, math.inf if counted else _GRACE + BACKSTOP * options.time)
 

@@ -31,7 +31,6 @@ _TREE_ITERATIONS = 5
 _STRONG = 0.9
 _PILOT_SHARE = 0.15
 _PROMISING = 0.05  # the standard error with which a pilot needs no rival
-_ESS_PER_SECOND = 10_000  # of `time`
 _DOUBTFUL = 0.25  # nats of standard error
 
 
@@ -139,19 +138,27 @@ def _bethe(problem: Problem, job: Job) -> Estimate:
 
 
 def _sampled(populations: Populations, problem: Problem, may_anneal: bool, job: Job) -> Estimate:
-    """Annealing has a turn if the populations' pilot is poor. The rest of the time is theirs unless it did better."""
-    enough = _ESS_PER_SECOND * job.options.time
+    """Annealing has a turn if the populations' pilot is poor, and all the time that is left if they collapsed."""
+    enough, rival = job.enough, None
     populations.advance(_PILOT_SHARE * job.left, enough)
     if may_anneal and not populations.log_z()[1] < _PROMISING:
-        with job.share(0.5), suppress(LimitError):
+        with job.share(1 if populations.collapsed else 0.5), suppress(LimitError):
             rival = _annealed(problem, job)
-            if rival.report.converged and rival.stderr is not None and rival.stderr < populations.log_z()[1] / 2:
-                return replace(rival, report=replace(rival.report, reason="; but ais had the smaller error"))
-    populations.advance(job.left, enough)
+            rival = replace(rival, report=replace(rival.report, reason="; but ais did better"))
+    if not (rival and rival.report.converged and (rival.stderr or 0) < populations.log_z()[1] / 2):
+        populations.advance(job.left, enough)
+    return max([_weighted(populations), *([rival] if rival else [])], key=_merit)
+
+
+def _merit(found: Estimate) -> tuple[bool, float]:
+    """An unbiased estimate of Z is seldom far too high, so of two in doubt the higher is better."""
+    return found.report.converged, -(found.stderr or 0.0) if found.report.converged else found.value
+
+
+def _weighted(populations: Populations) -> Estimate:
     value, stderr = populations.log_z()
     doubt = None if stderr < _DOUBTFUL else f"the standard error of log Z is {stderr:.2g}"
-    report = replace(populations.report(), converged=doubt is None, doubt=doubt)
-    return Estimate(value, None, None, stderr, report)
+    return Estimate(value, None, None, stderr, replace(populations.report(), converged=doubt is None, doubt=doubt))
 
 
 def _annealed(problem: Problem, job: Job) -> Estimate:

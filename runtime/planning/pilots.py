@@ -24,7 +24,6 @@ Sampler = Chains | Populations
 _PILOT_SHARE = 0.1  # of the time
 _CHECK_SHARE = 0.2  # that populations are sized for, when they only check on chains that have converged
 _AMPLE = 1000  # the effective sample size at which a pilot ends
-_ESS_PER_SECOND = 10_000  # of `time`: a run that has this many stops early
 _DRAWING_SHARE = 0.5
 _QUARREL = 0.1  # in mean Hellinger distance
 
@@ -33,7 +32,7 @@ def run(
     problem: Problem, methods: tuple[str, ...], job: Job, statistic: Statistic | None = None, keep: int = 0
 ) -> tuple[Sampler, Report]:
     """The sampler is left ready to give its average, or its `keep` draws."""
-    pilot, enough = _PILOT_SHARE * job.left, _AMPLE if keep else _ESS_PER_SECOND * job.options.time
+    pilot, enough = _PILOT_SHARE * job.left, _AMPLE if keep else job.enough
     tried: dict[str, Sampler] = {}
     for method in methods:
         converged = [sampler for sampler in tried.values() if sampler.report().converged]
@@ -50,19 +49,23 @@ def run(
                 raise
         else:
             tried[method] = sampler
-    method = max(tried, key=lambda name: _merit(tried[name])) if len(tried) > 1 else next(iter(tried))
+    method = max(tried, key=lambda name: _merit(name, tried[name])) if len(tried) > 1 else next(iter(tried))
     best = tried.pop(method)
-    best.advance(job.left * (_DRAWING_SHARE if keep else 1), max(enough, keep * isinstance(best, Populations)))
+    if keep and isinstance(best, Chains):
+        best.advance(_DRAWING_SHARE * job.left, enough)  # its draws come from the sweeps after these
+    else:
+        best.advance(job.left, max(enough, keep))
     if keep:
         best.draws()
     report = _compared(best, [other for other in tried.values() if type(other) is not type(best)], problem)
     return best, replace(report, reason="" if method == methods[0] else f"; but {method} did better in pilot runs")
 
 
-def _merit(sampler: Sampler) -> tuple[bool, bool, bool, float]:
+def _merit(method: str, sampler: Sampler) -> tuple[bool, bool, bool, float]:
+    """Where all have collapsed, tempering has the best hope, and many chains in their modes beat one population."""
     report = sampler.report()
-    stuck = report.rhat is not None and report.rhat > 1.2
-    return sampler.found, report.converged, not stuck, (report.ess or 0) / sampler.seconds
+    hope = {"tempering": 2, "gibbs": 1}.get(method, 0) if sampler.collapsed else (report.ess or 0) / sampler.seconds
+    return sampler.found, report.converged, not sampler.collapsed, hope
 
 
 def _compared(best: Sampler, others: list[Sampler], problem: Problem) -> Report:

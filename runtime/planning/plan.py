@@ -33,6 +33,7 @@ _QUERIES = {  # what each is called, and the approximate methods that can answer
 }
 _BY_COMPONENT = ("marginals", "logz", "sample", "map")
 _SEARCH_SHARE = 0.1  # of the time: about what the search for an exact plan has taken when it fails
+_RUNGS = 10  # about how many times as much a tempered sweep costs
 _EASY_SHARE = 0.3  # of the time, for the components that are solved exactly beside approximate ones
 
 
@@ -152,7 +153,9 @@ def _estimators(problem: Problem, query: str, costs: dict[str, float], job: Job)
     options, normalising = job.options, query in ("logz", "entropy")
     fit = {method for method, seconds in costs.items() if seconds <= job.left}
     zeros = problem.circuit is None and constrained(problem.graph, problem.theta)
-    chains = ["ais"] if normalising else ["gibbs"] if options.sweeps else ["gibbs", "tempering"]
+    chains = ["ais" if normalising else "gibbs"]
+    if not (normalising or options.sweeps) and _RUNGS * costs["gibbs"] <= job.left:
+        chains.append("tempering")
     bounds = ["minibucket"] if query == "logz" and "minibucket" in fit else []
     guided = "importance" in fit and not (options.sweeps or options.chains or options.blocks != "auto")
     if guided and (zeros or normalising or chains[0] not in fit):

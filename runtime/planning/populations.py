@@ -29,7 +29,7 @@ _MOST_ROOM = 8192
 _TOGETHER = 4  # populations between two looks at the budget
 _CALL_SECONDS = 3e-4
 _COUNT_SECONDS = 4e-9  # to count one state of one draw
-_FEWEST = 5.0  # effective populations
+_FEWEST, _COLLAPSED = 5.0, 1.5  # effective populations
 _RARE = 0.02  # a probability below this has too few hits for its variance to be known
 
 
@@ -91,6 +91,11 @@ class Populations:
     def found(self) -> bool:
         return self._sums.weight > 0
 
+    @property
+    def collapsed(self) -> bool:
+        """Whether one population outweighs all the others, which more of them seldom mend."""
+        return self._sums.effective() < _COLLAPSED
+
     def draws(self) -> Array:
         while self._filled < len(self._kept) and self._job.left > 0 and not self._job.team.late():
             self._more()
@@ -124,7 +129,9 @@ class Populations:
         if self.method == "rejection":
             acceptance = math.exp(self.log_z()[0] - self.proposal.bound)
             ess, effective = acceptance * count * self._room, math.inf
-        elif self.found:
+        elif effective < _FEWEST:
+            ess = effective
+        else:
             p = self.marginals()
             variance = self._sums.variance()[: len(p)]
             common = (np.minimum(p, 1 - p) > _RARE) & (variance > 0)
@@ -156,7 +163,10 @@ def _proposal(problem: Problem, method: str, job: Job) -> Guide | Product:
 
 
 class _Sums:
-    """Running sums of w, w m, w**2, w**2 m and (w m)**2, with the weights on the scale of the largest so far."""
+    """Running sums of w, w m and w**2, and of w**2 d and (w d)**2 for d = m less the first m.
+
+    The weights are on the scale of the largest so far.
+    """
 
     def __init__(self) -> None:
         self._scale, self.weight, self._square = -math.inf, 0.0, 0.0
@@ -167,10 +177,10 @@ class _Sums:
         scale = max(self._scale, log_weight)
         old, new, self._scale = math.exp(self._scale - scale), math.exp(log_weight - scale), scale
         if not self.weight:
-            self._origin = mean  # the sums are about it, or a large mean would swallow its variance
-        mean = mean - self._origin
+            self._first = mean
+        apart = new * (mean - self._first)
         self.weight, self._square = old * self.weight + new, old**2 * self._square + new**2
-        terms = np.stack([new * mean, new**2 * mean, (new * mean) ** 2])
+        terms = np.stack([new * mean, new * apart, apart**2])
         self._moments = self._moments * np.array([[old], [old**2], [old**2]]) + terms
         return new / self.weight
 
@@ -178,11 +188,14 @@ class _Sums:
         return self.weight**2 / self._square if self.weight else 0.0
 
     def mean(self) -> Array:
-        mean: Array = self._origin + self._moments[0] / self.weight
+        mean: Array = self._moments[0] / self.weight
         return mean
 
     def variance(self) -> Array:
-        shift, effective = self._moments[0] / self.weight, self.effective()
+        """Of the mean. One population alone tells nothing of it."""
+        shift, effective = self.mean() - self._first, self.effective()
+        if effective < 1.01:
+            return np.full(len(shift), np.inf)
         spread = np.maximum(self._moments[2] - 2 * shift * self._moments[1] + shift**2 * self._square, 0)
-        variance: Array = spread / self.weight**2 * effective / max(effective - 1, 1e-9)
+        variance: Array = spread / self.weight**2 * effective / (effective - 1)
         return variance

@@ -27,8 +27,9 @@ from fgc.runtime.variational import bucket_passes as passes
 from fgc.runtime.variational.partition import Partition, partition
 from fgc.runtime.variational.schedule import Progress, iterate, reserve
 
-_ENTRY_SECONDS = 1.2e-8  # of one iteration, for each entry of a table
-_VIEW_SECONDS = 1.5e-7
+_ENTRY_SECONDS = 9e-9  # of one iteration, for each entry of a table
+_INPUT_SECONDS = 2e-9  # and for each function that is added to it
+_VIEW_SECONDS = 3e-7
 _BUILD_SECONDS = 1e-6  # for each slot of a scope
 _ENTRY_BYTES = 20  # a table's entry, and its share of the messages, the shifts and their beliefs
 _LARGEST = 2**24  # entries of one table: Ctrl-C waits for it
@@ -37,7 +38,8 @@ _LEAST_STEP = 0.05
 
 
 def seconds_per_iteration(parts: Partition) -> float:
-    return 1e-4 + _ENTRY_SECONDS * float(parts.sizes.sum()) + _VIEW_SECONDS * len(parts.home)
+    inputs = np.bincount(parts.home[parts.home >= 0], minlength=len(parts.sizes))
+    return 1e-4 + float(parts.sizes @ (_ENTRY_SECONDS + _INPUT_SECONDS * inputs)) + _VIEW_SECONDS * len(parts.home)
 
 
 def seconds_to_build(parts: Partition) -> float:
