@@ -23,10 +23,10 @@ from fgc.compiler.graph import Graph
 from fgc.runtime.variational.factors import Factors, add_own, factors_of, table_sizes
 from fgc.runtime.variational.links import LANES, aligned, load, load_first, pair_tables, splat
 
-HUGE = 1e30  # scores are capped here, where their float32 sums cannot overflow
-_ROOT = math.sqrt(HUGE)  # the cap of a table's entry, and of its scale
+_HUGE = 1e30  # scores are capped here, where their float32 sums cannot overflow
+_ROOT = math.sqrt(_HUGE)  # the cap of a table's entry, and of its scale
 _POTTS, _SUMMED = -1, -2  # in place of a table
-LEAST = np.float32(-3e38)  # stands for the largest entry of a field that is all -inf
+_LEAST = np.float32(-3e38)  # stands for the largest entry of a field that is all -inf
 _STRIDE = 2**22  # table entries that one call reads, so that Ctrl-C gets in
 
 
@@ -137,11 +137,11 @@ def _lay_out(
         for k in range(terms.place[v], terms.place[v + 1]):
             peak = max(peak, own[k])
         for k in range(terms.place[v], terms.place[v + 1]):
-            terms.own[k] = max(own[k] - peak, -HUGE) if own[k] > -math.inf else own[k]
+            terms.own[k] = max(own[k] - peak, -_HUGE) if own[k] > -math.inf else own[k]
         for e in range(terms.start[v], terms.start[v + 1]):
             f = around.factor[e]
             if kind[f] == POTTS:
-                terms.table[e], terms.weight[e] = _POTTS, min(max(weight[f], -HUGE), HUGE)
+                terms.table[e], terms.weight[e] = _POTTS, min(max(weight[f], -_HUGE), _HUGE)
             else:
                 terms.table[e] = table[view[f], around.slot[e] - factors.start[f]] if kind[f] == PAIR else _SUMMED
                 terms.weight[e] = min(max(factors.scale[f], -_ROOT), _ROOT)
@@ -174,7 +174,7 @@ def gather_fields(tables: Tables, terms: Terms, q: Array, batch: Array, out: Arr
     """Writes the fields of the variables `batch` end to end, each with 0 as its largest entry, and LANES beyond."""
     end = 0
     for v in batch:
-        card, own, peak = tables.factors.card[v], terms.own[tables.place[v] :], splat(LEAST)
+        card, own, peak = tables.factors.card[v], terms.own[tables.place[v] :], splat(_LEAST)
         for e in range(terms.start[v], terms.start[v + 1]):
             if terms.table[e] == _SUMMED:
                 own = out[end:]
@@ -213,7 +213,7 @@ def _sum_tables(tables: Tables, terms: Terms, q: Array, v: int, out: Array) -> N
     for k in range(factors.card[v]):
         top = max(top, summed[k])
     for k in range(factors.card[v]):
-        out[k] = max(summed[k] - top, -HUGE) if summed[k] > -math.inf else summed[k]
+        out[k] = max(summed[k] - top, -_HUGE) if summed[k] > -math.inf else summed[k]
 
 
 @inline

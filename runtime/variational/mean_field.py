@@ -22,7 +22,6 @@ from fgc.base.arrays import Array
 from fgc.base.jit import inline, kernel
 from fgc.base.simd import convert, exp, lane_max, lane_sum, log, maximum, select, store, store_first
 from fgc.base.team import Team
-from fgc.compiler.analysis.edges import POTTS
 from fgc.compiler.analysis.incidence import Incidence, sweep_order
 from fgc.compiler.graph import Graph
 from fgc.runtime.variational import fields
@@ -31,7 +30,7 @@ from fgc.runtime.variational.fields import Fields, Tables, Terms, gather_fields
 from fgc.runtime.variational.links import LANES, aligned, load_first, splat
 from fgc.runtime.variational.schedule import Progress, Schedule, iterate, reserve
 from fgc.runtime.variational.starts import Start
-from fgc.runtime.variational.stencils import Stencil, stencil
+from fgc.runtime.variational.stencils import Stencil, stencil, suits
 
 _BATCH_STATES = 512
 
@@ -54,7 +53,7 @@ class MeanField:
         model, theta = self._fields, plain(theta)
         model.load(theta)
         self._start.prepare(self._q, theta, team, states)
-        if model.split.kind.max(initial=POTTS) > POTTS or self._stencil is None:
+        if not suits(model.split, model.around) or self._stencil is None:
             return iterate(self._sweeper(team), iterations, tol, team)
         self._stencil.load(model.split, self._q)
         progress = iterate(partial(self._stencil.step, team), iterations, tol, team)
@@ -62,11 +61,12 @@ class MeanField:
         return progress
 
     def marginals(self) -> Array:
-        return self._normalised()[0]
+        return self._normalised(np.zeros(0))
 
     def log_z(self) -> Array:
         """[examples]: the lower bound, which is -inf where no allowed assignment was found."""
-        q, entropy = self._normalised()
+        entropy = np.zeros(self.graph.examples)
+        q = self._normalised(entropy)
         return np.add(entropy, self._fields.expected_score(q), out=entropy)
 
     def add_mu(self, mu: Array, weights: Array) -> None:
@@ -98,11 +98,11 @@ class MeanField:
 
         return partial(schedule.sweep, team, update)
 
-    def _normalised(self) -> tuple[Array, Array]:
-        """(float64 distributions, each example's entropy)."""
-        q, entropy = np.empty(self._fields.place[-1]), np.zeros(self.graph.examples)
+    def _normalised(self, entropy: Array) -> Array:
+        """In float64. It adds each example's entropy to `entropy`, unless that is empty."""
+        q = np.empty(self._fields.place[-1])
         _normalise(self._fields.place, self.graph.example, self._q, q, entropy)
-        return q, entropy
+        return q
 
 
 @kernel
@@ -165,11 +165,11 @@ def _replace(q: Array, at: Any, count: int, fresh: Any) -> Any:
 @kernel
 def _normalise(place: Array, example: Array, rough: Array, q: Array, entropy: Array) -> None:
     for v in range(len(example)):
-        mass, terms = splat(0.0), splat(0.0)
+        mass = splat(0.0)
         for at in range(place[v], place[v + 1], LANES):
             mass += convert(load_first(rough, at, place[v + 1] - at, 0), np.float64)
         for at in range(place[v], place[v + 1], LANES):
             p = convert(load_first(rough, at, place[v + 1] - at, 0), np.float64) / lane_sum(mass)
             store_first(q, at, place[v + 1] - at, p)
-            terms += select(p > 0, p * log(p), 0)
-        entropy[example[v]] -= lane_sum(terms)
+            if len(entropy):
+                entropy[example[v]] -= lane_sum(select(p > 0, p * log(p), 0))

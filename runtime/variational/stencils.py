@@ -15,15 +15,15 @@ import numpy as np
 
 from fgc.base.arrays import Array, offsets
 from fgc.base.jit import inline, kernel
-from fgc.base.simd import LANES, aligned, exp, lane_max, load, maximum, select, splat, store
+from fgc.base.simd import LANES, aligned, convert, exp, gather, lane_max, load, maximum, select, splat, store
 from fgc.base.team import Team
-from fgc.compiler.analysis.edges import Split
+from fgc.compiler.analysis.edges import POTTS, Split
 from fgc.compiler.analysis.forests import colours
 from fgc.compiler.analysis.incidence import Incidence
 from fgc.compiler.graph import Graph
-from fgc.runtime.variational.fields import HUGE, LEAST
 
 _LINKS_IN_A_RUN = 4  # on average, for it to pay
+_REACH = 50.0
 _MOST_COLOURS = 32
 _PIECE_VECTORS = 2**16
 _VECTOR_SECONDS = 7e-9
@@ -49,7 +49,7 @@ class Stencil:
         ]
 
     def load(self, split: Split, q: Array) -> None:
-        """For scores whose links are all Potts terms."""
+        """For scores that it `suits`."""
         self._weight = aligned(LANES * len(self._runs.source), np.float32)
         _lay_out(self._runs, self._factor, self._place, self._states, split, q, self._weight, self._own, self._q)
 
@@ -65,6 +65,12 @@ class Stencil:
 
     def read(self, q: Array) -> None:
         _read(self._runs.variable, self._place, self._states, self._q, q)
+
+
+def suits(split: Split, around: Incidence) -> bool:
+    """Whether all links are Potts terms, and so mild that exp can take a field with no maximum taken off."""
+    strongest = max(split.weight.max(initial=0), -split.weight.min(initial=0))
+    return bool(split.kind.max(initial=POTTS) == POTTS and strongest * np.diff(around.start).max(initial=0) < _REACH)
 
 
 def stencil(graph: Graph, around: Incidence, place: Array) -> Stencil | None:
@@ -124,15 +130,17 @@ def _lay_out(
 ) -> None:
     """`own` is [groups, states, LANES], with 0 as each variable's largest. An empty lane allows no state."""
     for e in range(len(factor)):
-        weight[runs.lane[e]] += min(max(split.weight[factor[e]], -HUGE), HUGE)
-    for position, v in enumerate(runs.variable):
-        at, peak = position // LANES * LANES * states + position % LANES, -math.inf
-        for k in range(states if v >= 0 else 0):
-            peak = max(peak, split.own[place[v] + k])
+        weight[runs.lane[e]] += split.weight[factor[e]]
+    row = len(runs.variable)
+    for at in range(LANES, row - LANES, LANES):
+        v, peak = load(runs.variable, at), splat(-math.inf)
+        cells = gather(place, 0, maximum(v, 0))
         for k in range(states):
-            score = split.own[place[v] + k] if v >= 0 else -math.inf
-            own[at + LANES * k] = max(score - peak, -HUGE) if score > -math.inf else score
-            rows[k * len(runs.variable) + position] = q[place[v] + k] if v >= 0 else 0
+            peak = maximum(peak, gather(split.own, k, cells))
+        for k in range(states):
+            own_k = select((v >= 0) & (peak > -math.inf), gather(split.own, k, cells) - peak, -math.inf)
+            store(own, at * states + LANES * k, convert(own_k, np.float32))
+            store(rows, k * row + at, gather(q, k, cells))
 
 
 @inline
@@ -149,22 +157,19 @@ def _ascend(
     row = len(q) // states
     for group in range(low, high):
         partial, run, last = own[LANES * group * states :], start[group], start[group + 1]
-        while True:  # four runs at a time stay in registers for all the states
+        mass, whole = splat(np.float32(0)), False
+        while not whole:  # four runs at a time stay in registers for all the states
             (a, p), (b, r) = _run(source, weight, run, last), _run(source, weight, run + 1, last)
             (c, s), (d, t) = _run(source, weight, run + 2, last), _run(source, weight, run + 3, last)
-            peak, mass = splat(LEAST), splat(np.float32(0))
+            run, whole = run + 4, run + 4 >= last
             for k in range(states):
                 field = load(partial, LANES * k) + load(q, k * row + a) * p + load(q, k * row + b) * r
                 field += load(q, k * row + c) * s + load(q, k * row + d) * t
+                if whole:
+                    field = exp(field)
+                    mass += field
                 store(fields, LANES * k, field)
-                peak = maximum(peak, field)
-            partial, run = fields, run + 4
-            if run >= last:
-                break
-        for k in range(states):
-            field = exp(load(fields, LANES * k) - peak)
-            store(fields, LANES * k, field)
-            mass += field
+            partial = fields
         gain = 1 / mass
         for k in range(states):
             old = load(q, k * row + LANES * group)
