@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -70,7 +70,7 @@ class Evaluation:
     @property
     def chunk_f1(self) -> float | None:
         """From 0 to 1, over all variables with BIO labels."""
-        return _sum(self.chunks).f1 if self.chunks else None
+        return total(self.chunks.values()).f1 if self.chunks else None
 
     def as_dict(self) -> dict[str, Any]:
         """For JSON, in which an infinite NLL becomes `None`."""
@@ -92,8 +92,8 @@ class Evaluation:
         return "\n".join(lines)
 
 
-def _sum(scores: Mapping[str, Scores]) -> Scores:
-    return Scores(*(sum(getattr(each, name) for each in scores.values()) for name in ("correct", "predicted", "true")))
+def total(scores: Collection[Scores]) -> Scores:
+    return Scores(*(sum(getattr(each, name) for each in scores) for name in ("correct", "predicted", "true")))
 
 
 def _plain(value: Any) -> Any:
@@ -142,16 +142,17 @@ def evaluate(read: Examples, decoded: Sequence[Decoded], options: Options) -> Ev
         left_out,
         {name: unseen[name] for name in names if name in unseen},
         by_label,
-        {name: _sum(scores) for name, scores in by_type.items()},
+        {name: total(scores.values()) for name, scores in by_type.items()},
         by_type,
-        combined(decoded),
+        combined(chunk.report for chunk in decoded),
     )
 
 
-def combined(decoded: Sequence[Decoded]) -> Report:
-    """The least sure of the reports, with the seconds of all."""
-    worst = min((chunk.report for chunk in decoded), key=lambda report: (report.converged, report.exact))
-    return replace(worst, seconds=sum(chunk.report.seconds for chunk in decoded))
+def combined(reports: Iterable[Report]) -> Report:
+    """The least sure of the reports, with the seconds of all that differ."""
+    distinct = dict.fromkeys(reports)
+    worst = min(distinct, key=lambda report: (report.converged, report.exact))
+    return replace(worst, seconds=sum(report.seconds for report in distinct))
 
 
 def _resolved(column: Column, truth: Array, guess: Array) -> Array:

@@ -73,7 +73,7 @@ class Model:
     def fit(self, examples: Any, /, **options: Any) -> Model:
         """With the weights that minimise `mean loss + l2/2 * sum(w**2) + l1 * sum(abs(w))`, from the present ones.
 
-        `examples` is a path, a data frame, a mapping, or a list of those. The manual's page on learning has the options.
+        `examples` is a path, a data frame, a mapping, or a list of those. The manual has the options.
         """
         from fgc import fitting
 
@@ -85,9 +85,9 @@ class Model:
         return read.nll(settings)
 
     def predict(self, examples: Any, /, *targets: str, keep: bool = False, **options: Any) -> list[Assignment]:
-        """Each example's best assignment. The targets, by default all variables, are hidden; with `keep`, nothing is."""
+        """Each example's best assignment. The targets, by default all variables, are hidden, unless `keep`."""
         read, settings = self._read(examples, targets, keep, options)
-        return read.assignments(read.decode(settings))
+        return read.predict(settings)
 
     def predict_marginals(self, examples: Any, /, *targets: str, keep: bool = False, **options: Any) -> list[Marginals]:
         """As `predict`, but with the probability of each label."""
@@ -103,11 +103,9 @@ class Model:
 
     def evaluate(self, examples: Any, /, *targets: str, **options: Any) -> Evaluation:
         """What `predict` gives, against the targets' labels: accuracy, NLL, precision and recall, and chunk F1."""
-        from fgc.evaluation import evaluate
-
         read, settings = self._read(examples, targets, False, options)
         read.require_labels()
-        return evaluate(read, read.decode(settings), settings)
+        return read.evaluate(settings)
 
     def _read(
         self, examples: Any, targets: tuple[str, ...], keep: bool, options: dict[str, Any]
@@ -116,10 +114,14 @@ class Model:
 
         encoding = options.pop("encoding", None)
         settings = Options.of(**options)
+        if settings.client is not None:
+            from fgc.spread import Spread
+
+            return Spread(self, examples, targets, encoding, keep, settings.client), settings
         return Examples(self, examples, targets, encoding, keep=keep), settings
 
     def given(self, /, *sources: Any, encoding: str | None = None, **values: Any) -> Posterior:
-        """The distribution given data and evidence: mappings, paths and keywords, of which later ones replace earlier."""
+        """The distribution given data and evidence: mappings, paths and keywords. Later ones replace earlier."""
         from fgc.posterior import Posterior
 
         if encoding is not None and "encoding" in self._program.schema.fields:

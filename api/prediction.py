@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,9 @@ from fgc.runtime.learning import examples, prediction
 from fgc.runtime.learning.prediction import Chunk, Hidden, hiding
 from fgc.runtime.options import Options
 from fgc.runtime.report import Report
+
+if TYPE_CHECKING:
+    from fgc.evaluation import Evaluation
 
 
 class Decoded(NamedTuple):
@@ -48,7 +51,7 @@ class Examples:
         self._read = partial(
             data.read, self.schema, list(sources) if isinstance(sources, Iterator) else sources, **known
         )
-        self.batch = self._read()
+        self.batch, self._decoded = self._read(), list[Decoded]()
         self.hidden = _cells(self.schema, self.batch, targets or examples.variable_names(self.schema))
         self.given = self.batch if keep else hiding(self.batch, self.hidden)
         for name in (name for name in self.batch.unseen if name in self.given.columns):
@@ -74,11 +77,18 @@ class Examples:
         return prediction.chunks(self.model._compiled, self.model._parameters, self.given, options)
 
     def decode(self, options: Options) -> list[Decoded]:
-        return [Decoded(chunk.ground.layout, *chunk.map()) for chunk in self.chunks(options)]
+        """Once, for both `predict` and `evaluate`."""
+        self._decoded = self._decoded or [Decoded(chunk.ground.layout, *chunk.map()) for chunk in self.chunks(options)]
+        return self._decoded
 
-    def assignments(self, decoded: Sequence[Decoded]) -> list[results.Assignment]:
+    def evaluate(self, options: Options) -> Evaluation:
+        from fgc.evaluation import evaluate
+
+        return evaluate(self, self.decode(options), options)
+
+    def predict(self, options: Options) -> list[results.Assignment]:
         found: list[results.Assignment] = []
-        for layout, states, scores, report in decoded:
+        for layout, states, scores, report in self.decode(options):
             shapes = _Shapes(self.schema, layout)
             each = zip(shapes.labels(states), shapes.examples, scores.tolist(), strict=True)
             found += [results.Assignment(labels, example, report, score) for labels, example, score in each]

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fgc.base.errors import OptionError, listing, nearest
+from fgc.base.extras import optional
 
 METHODS = (
     *("auto", "exact", "gibbs", "tempering", "ais", "importance", "rejection"),
@@ -94,6 +95,13 @@ def _bytes(name: str, value: Any) -> int:
     return int(number)
 
 
+def _client(name: str, value: Any) -> Any:
+    if not isinstance(value, optional("distributed", "dask").Client) or value.asynchronous:
+        hint = "give it `dask.distributed.Client(ADDRESS)`; on the command line, use `--scheduler ADDRESS`"
+        raise OptionError(f"`{name}` must be a blocking Dask client, not `{value}`", hint=hint)
+    return value
+
+
 def _number(value: Any) -> float:
     """Whole numbers stay exact. NaN, which fails every comparison, stands for anything that is not a number."""
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
@@ -119,5 +127,5 @@ READERS: Mapping[str, Reader] = {
     "tol": real(zero=True),
     "blocks": one_of("auto", "single", "trees"),
     "device": one_of("cpu", "cuda"),
-    "client": lambda _, value: value,
+    "client": _client,
 }

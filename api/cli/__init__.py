@@ -6,11 +6,16 @@ import io
 import os
 import sys
 import warnings
+from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
 from fgc.base.errors import Error, OptionError
 from fgc.cli.arguments import parse
+from fgc.runtime.options import whole
+
+_MOST_WORKERS = 256
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,7 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             arguments = parse(sys.argv[1:] if argv is None else argv)
             from fgc.cli import actions
 
-            getattr(actions, arguments.action)(arguments)
+            with _cluster(arguments) as arguments.client:
+                getattr(actions, arguments.action)(arguments)
             sys.stdout.flush()
     except Error as error:
         print(f"error: {error}", file=sys.stderr)
@@ -39,6 +45,17 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(f"error: {error.strerror or error}", file=sys.stderr)
         return 1
     return 0
+
+
+def _cluster(arguments: Namespace) -> AbstractContextManager[Any]:
+    """A Dask client, if the flags ask for one."""
+    if arguments.scheduler is None and arguments.workers is None:
+        return nullcontext()
+    from fgc.runtime.cluster import workers
+
+    if arguments.scheduler is not None:
+        return closing(workers.connect(arguments.scheduler))
+    return workers.local(whole(1, _MOST_WORKERS)("--workers", arguments.workers))
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

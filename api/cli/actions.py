@@ -93,7 +93,7 @@ def predict(arguments: Namespace) -> None:
     """Standard output holds the predictions or, with `-o` or `--json`, the accuracy, which otherwise goes beside it."""
     from fgc import display
     from fgc.cli.output import writable
-    from fgc.evaluation import combined, evaluate
+    from fgc.evaluation import combined
     from fgc.runtime import data
 
     script, sources = Script(arguments), _files(arguments)
@@ -103,17 +103,17 @@ def predict(arguments: Namespace) -> None:
     script.prepare(("learn",))
     options = {"encoding": script.encoding, **script.query_flags}
     read, settings = script.model._read(sources, tuple(arguments.target), arguments.keep, options)
-    decoded = read.decode(settings)
-    assignments, targets = read.assignments(decoded), list(read.hidden)
-    evaluation = evaluate(read, decoded, settings) if read.labelled and not arguments.keep else None
+    assignments, targets = read.predict(settings), list(read.hidden)
+    evaluation = read.evaluate(settings) if read.labelled and not arguments.keep else None
     if arguments.output or not arguments.json:
         text = data.write_predictions(
-            read.schema, sources, {}, assignments, targets, arguments.output, encoding=script.encoding
+            read.schema, sources, assignments, targets, arguments.output, encoding=script.encoding
         )
         sys.stdout.write(text or "")
     if arguments.json:
         value = [{name: assignment[name] for name in targets} for assignment in assignments]
-        records = [{"command": "predict", "value": value, "report": combined(decoded).as_dict()}]
+        report = combined(assignment.report for assignment in assignments)
+        records = [{"command": "predict", "value": value, "report": report.as_dict()}]
         if evaluation:
             records.append(
                 {"command": "evaluate", "value": evaluation.as_dict(), "report": evaluation.report.as_dict()}

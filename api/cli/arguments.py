@@ -33,7 +33,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
     def command(name: str, does: str, *, flags: bool = True) -> argparse.ArgumentParser:
         parser = commands.add_parser(name, help=does, description=does[0].upper() + does[1:] + ".", allow_abbrev=False)
-        parser.set_defaults(action=name)
+        parser.set_defaults(action=name, scheduler=None, workers=None)
         if name != "cache":
             parser.add_argument("model", metavar="MODEL", help="a .fg, .fgm, .uai or .bif file")
             parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="a const or a size")
@@ -60,6 +60,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         parser.add_argument("files", nargs="+", metavar=_SOURCE)
         parser.add_argument("--target", action="append", default=[], metavar="NAME", help="a variable to hide (all)")
     commands.choices["predict"].add_argument("--keep", action="store_true", help="keep the labels that the file has")
+    for name in ("run", "query", "learn", "predict", "evaluate"):
+        cluster = commands.choices[name].add_mutually_exclusive_group()
+        cluster.add_argument("--scheduler", metavar="ADDRESS", help="work on the Dask cluster of that scheduler")
+        cluster.add_argument("--workers", metavar="N", help="work on a Dask cluster of N processes on this machine")
     convert = command("convert", "convert between .fg, .uai and .bif", flags=False)
     convert.add_argument("output", metavar="OUT")
     convert.add_argument("--data", action="append", default=[], metavar=_SOURCE, help="the data of a .fg model")

@@ -19,21 +19,16 @@ def convert(script: Script, path: str) -> None:
     if ending not in (".fg", ".uai", ".bif"):
         raise OptionError(f"`{path}` does not end in .fg, .uai or .bif")
     script.prepare()
-    posterior = script.posterior()
-    network = script.model._program.network
-    states, ruled_out = posterior._observed
+    posterior, network = script.posterior(), script.model._program.network
+    variables = posterior._variables
     if network is None:
         posterior._problem(Options())  # for its warning about weights that were never set
-        names = posterior._names(np.arange(posterior._ground.layout.start[-1, 0]))
-        along = {
-            name: posterior._example.along(posterior._example.type(name)) for name in posterior._ground.layout.fields
-        }
-        labels = [
-            found if isinstance(found := along[name.partition("[")[0]], range) else tuple(found) for name in names
-        ]
+        names = variables.names()
+        labels = [along if isinstance(along, range) else tuple(along) for along in map(variables.example.labels, names)]
         network = networks.tabulate(posterior._free(Options()), names, labels)
     _write(network, path, ending)
-    seen = np.flatnonzero((states >= 0) & (posterior._ground.layout.card > 1))
+    states, ruled_out = variables.states, variables.ruled_out
+    seen = np.flatnonzero((states >= 0) & (variables.layout.card > 1))
     if len(seen) and ending == ".uai" and not len(ruled_out):
         uai.write_evidence(
             f"{path.removesuffix('.gz')}.evid", dict(zip(seen.tolist(), states[seen].tolist(), strict=True))

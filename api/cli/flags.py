@@ -40,7 +40,7 @@ def options(given: dict[str, str]) -> dict[str, Any]:
 
 def sources(flags: Sequence[str]) -> list[Any]:
     """Paths, and then one mapping of those that are given by name."""
-    paths, named = [], []
+    paths, named = list[str](), list[dict[str, str]]()
     for flag in flags:
         name, _, path = flag.partition("=")
         if path and name.isidentifier() and not os.path.exists(flag):

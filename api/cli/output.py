@@ -91,13 +91,13 @@ class Output:
 
 
 def _record(result: Any) -> dict[str, Any]:
-    if isinstance(result, Model):
+    if isinstance(result, Model) and result.training:
         keyed = {name for name, weight in result._program.weights.items() if weight.text_axes}
         value = {
             name: [[*key, v] for key, v in result.ranked(name)] if name in keyed else result.weights[name]
             for name in result.weights
         }
-        return {"value": value, "report": result.training.as_dict()}
+        return {"value": value, "report": result.training and result.training.as_dict()}
     if isinstance(result, list):
         return {"value": result, "score": [found.score for found in result], "report": result[0].report.as_dict()}
     if isinstance(result, Estimate):
@@ -124,7 +124,9 @@ def _write(path: str, result: Any) -> None:
     from fgc.runtime.formats import uai
 
     ending = files.suffix(path)
-    arrays = {"table": result.table} if isinstance(result, Table) else {} if ending == ".pr" else dict(result)
+    arrays: dict[str, Any] = (
+        {"table": result.table} if isinstance(result, Table) else {} if ending == ".pr" else dict(result)
+    )
     if ending == ".pr":
         uai.write_log_z(path, result.value)
     elif ending == ".mar":
@@ -132,15 +134,13 @@ def _write(path: str, result: Any) -> None:
     elif ending == ".map":
         uai.write_map(path, np.concatenate([result.positions(name).ravel() for name in result]))
     elif ending == ".npz":
+        mixed = {name for name, array in arrays.items() if np.asarray(array).dtype == object}  # no pickle is written
         with files.replacing(path) as file:
-            np.savez(
-                file,
-                **{name: np.asarray(a, str if np.asarray(a).dtype == object else None) for name, a in arrays.items()},
-            )
+            np.savez(file, **arrays | {name: arrays[name].astype(str) for name in mixed})
     elif ending in (".csv", ".tsv"):
         data.write_rows(path, *result.rows())
     elif len(arrays) == 1:
-        data.write_array(path, np.asarray(*arrays.values()))
+        data.write_array(path, next(iter(arrays.values())))
     else:
         raise OptionError(
             f"a {ending} file holds one array, and the result has {len(arrays)}", hint="save it as .npz or .json"

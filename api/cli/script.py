@@ -39,6 +39,7 @@ class Script:
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         given, self.encoding = flags.options(arguments.options), arguments.encoding
+        given |= {} if arguments.client is None else {"client": arguments.client}
         learning = arguments.action == "learn"
         self.query_flags = {} if learning else {n: v for n, v in given.items() if n in query_options.READERS}
         self.fit_flags = {

@@ -53,7 +53,6 @@ class _Input:
 def write_predictions(
     schema: Schema,
     sources: Any,
-    named: Mapping[str, Any],
     assignments: Assignments,
     targets: Sequence[str],
     path: files.PathLike | None = None,

@@ -39,6 +39,7 @@ class FitOptions:
     seed: int = field(default_factory=lambda: secrets.randbits(32))
     threads: int | None = None
     encoding: str | None = None
+    client: Any = None
 
     @classmethod
     def of(cls, /, **given: Any) -> FitOptions:
@@ -88,5 +89,6 @@ READERS: Mapping[str, Reader] = {
     "patience": whole(1),
     "checkpoint": _saved_model,
     "encoding": lambda _, value: str(value),
+    "client": options.READERS["client"],
     **{name: options.READERS[name] for name in ("tol", "memory", "seed", "threads")},
 }

@@ -17,7 +17,7 @@ from typing import Any
 
 from numba.core import event
 
-from fgc.base.errors import ConvergenceWarning, ImpossibleError, LimitError
+from fgc.base.errors import ConvergenceWarning, ImpossibleError, LimitError, ModelWarning
 from fgc.base.team import Team
 from fgc.compiler.problem import Problem
 from fgc.runtime import cuda
@@ -26,6 +26,7 @@ from fgc.runtime.report import Report
 
 BACKSTOP = 2.5  # times `time`, after the grace
 _GRACE = 3.0  # seconds
+_SPREAD = ("gibbs", "tempering", "anneal", "ais")  # the methods that use a cluster
 _ESS_PER_SECOND = 10_000
 
 
@@ -66,7 +67,7 @@ class Job:
         self.options, self.left, self._began = options, options.time, time.perf_counter()
         self.expansions: dict[Problem, Problem | LimitError] = {}  # several methods may ask for one
         self.enough = _ESS_PER_SECOND * options.time  # the effective sample size at which a sampler stops early
-        counted = options.sweeps or options.iterations or options.method == "exact"
+        counted = options.sweeps or options.iterations or options.method == "exact" or options.client is not None
         self.team: Team = _Team(options.threads, math.inf if counted else _GRACE + BACKSTOP * options.time)
 
     def engine(self, method: str, on_cpu: Any) -> Any:
@@ -96,12 +97,15 @@ class Job:
         cut_short = self.team.struck and not report.exact
         device = None if self.options.device == "cpu" else self.options.device
         report = replace(report, seconds=time.perf_counter() - self._began, timed_out=cut_short, device=device)
+        if self.options.client is not None and report.method not in _SPREAD:
+            message = f"this answer did not use the cluster: its method, {report.method}, runs in one process"
+            warnings.warn(f"{message}; gibbs, tempering, anneal and ais spread", ModelWarning, caller_level())
         if not report.converged:
-            warnings.warn(f"{report.method} did not converge: {report.doubt}", ConvergenceWarning, _caller_level())
+            warnings.warn(f"{report.method} did not converge: {report.doubt}", ConvergenceWarning, caller_level())
         return report
 
 
-def _caller_level() -> int:
+def caller_level() -> int:
     """The `stacklevel` of the first frame that is not fgc's."""
     frame: Any = sys._getframe(1)
     level = 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fgc.base.arrays import Array
@@ -11,6 +12,7 @@ from fgc.runtime.variational.factors import constrained
 
 if TYPE_CHECKING:
     from fgc.runtime.circuits.metropolis import Metropolis
+    from fgc.runtime.cluster.runs import Ensemble
     from fgc.runtime.decoding.search import Found
     from fgc.runtime.sampling.annealed import Annealed
     from fgc.runtime.sampling.gibbs import Gibbs
@@ -18,7 +20,11 @@ if TYPE_CHECKING:
 _BLOCK_WIDTH = 10  # log2 of the entries of a block's tables
 
 
-def chains(problem: Problem, job: Job, *, tempered: bool) -> Gibbs | Metropolis:
+def chains(problem: Problem, job: Job, *, tempered: bool) -> Gibbs | Metropolis | Ensemble:
+    if job.options.client is not None:
+        from fgc.runtime.cluster import runs
+
+        return runs.Ensemble(partial(chains, tempered=tempered), problem, job)
     seed, given = job.options.seed, _settings(problem, job, "chains")
     if problem.circuit is not None:
         from fgc.runtime.circuits.metropolis import Metropolis
@@ -32,6 +38,10 @@ def chains(problem: Problem, job: Job, *, tempered: bool) -> Gibbs | Metropolis:
 
 def annealed(problem: Problem, job: Job) -> Annealed:
     """It spends what is left of the job, as `anneal` does."""
+    if job.options.client is not None:
+        from fgc.runtime.cluster import runs
+
+        return runs.annealed(annealed, problem, job)
     seed, given = job.options.seed, _settings(problem, job, "chains", "sweeps")
     if problem.circuit is not None:
         from fgc.runtime.circuits import annealing
@@ -43,6 +53,10 @@ def annealed(problem: Problem, job: Job) -> Annealed:
 
 
 def anneal(problem: Problem, job: Job, states: Array | None) -> Found:
+    if job.options.client is not None:
+        from fgc.runtime.cluster import runs
+
+        return runs.anneal(partial(anneal, states=states), problem, job)
     seed, given = job.options.seed, _settings(problem, job, "chains", "sweeps")
     if problem.circuit is not None:
         from fgc.runtime.circuits import annealing

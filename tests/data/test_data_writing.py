@@ -23,10 +23,10 @@ TAGS = [{"chunk": np.array(["B", "I"])}, {"chunk": np.array(["O"])}]
 def test_conll_keeps_its_lines(save):
     save("a.txt.gz", "-DOCSTART- x O\n\na X O\n# Y O \n\n\nc\tZ\tO")
     expected = "-DOCSTART- x O\n\na X O B\n# Y O I\n\n\nc\tZ\tO O\n\n"
-    assert write_predictions(CHUNKING, "a.txt.gz", {}, TAGS, ["chunk"]) == expected
-    write_predictions(CHUNKING, ["a.txt.gz"] * 2, {}, TAGS * 2, ["chunk"], "b.conll.gz")
+    assert write_predictions(CHUNKING, "a.txt.gz", TAGS, ["chunk"]) == expected
+    write_predictions(CHUNKING, ["a.txt.gz"] * 2, TAGS * 2, ["chunk"], "b.conll.gz")
     assert files.read_text("b.conll.gz") == expected * 2
-    write_predictions(CHUNKING, "a.txt.gz", {}, TAGS, ["chunk"], "b.csv")
+    write_predictions(CHUNKING, "a.txt.gz", TAGS, ["chunk"], "b.csv")
     assert Path("b.csv").read_text() == "example,word,pos,chunk,chunk_predicted\n1,a,X,O,B\n1,#,Y,O,I\n2,c,Z,O,O\n"
 
 
@@ -35,39 +35,39 @@ def test_conllu_has_its_own_column_replaced(save):
     text = (
         "# c\n" + row.format("1-2", "_") + row.format(1, "{}") + row.format(2, "{}") + "\n" + row.format(1, "{}") + "\n"
     )
-    assert write_predictions(model, save("a.conllu", text.format(*"_X_")), {}, TAGS, ["chunk"]) == text.format(*"BIO")
+    assert write_predictions(model, save("a.conllu", text.format(*"_X_")), TAGS, ["chunk"]) == text.format(*"BIO")
 
 
 def test_a_table_keeps_its_columns_in_every_format(save):
     save("a.csv", "Title\nsentence;word;x\n1;=1+1;-1,5\n1;a b;\n2;007;y\n")
     tags = [{"tag": assignment["chunk"]} for assignment in TAGS]
     expected = "sentence;word;x;tag_predicted\n1;'=1+1;-1,5;B\n1;a b;;I\n2;007;y;O\n"
-    assert write_predictions(TAGGER, "a.csv", {}, tags, ["tag"]) == expected
+    assert write_predictions(TAGGER, "a.csv", tags, ["tag"]) == expected
     again = schema(data("word", "n", "text"), var("tag", "n", TAG, "tag_predicted"), group_by="sentence")
     for name in ["b.csv", "b.tsv.gz", "b.parquet", "b.npz"]:
-        write_predictions(TAGGER, "a.csv", {}, tags, ["tag"], name)
-        write_predictions(TAGGER, name, {}, tags, ["tag"], name)
+        write_predictions(TAGGER, "a.csv", tags, ["tag"], name)
+        write_predictions(TAGGER, name, tags, ["tag"], name)
         assert contents(again, read(again, name, grow=True)) == {
             "word": [["=1+1", "a b"], ["007"]],
             "tag": [["B", "I"], ["O"]],
         }
-    assert write_predictions(TAGGER, "b.npz", {}, tags, ["tag"]).startswith("sentence,word,x,tag_predicted\n1,'=1+1")
-    assert "cannot hold the cell" in refusal(write_predictions, TAGGER, "a.csv", {}, tags, ["tag"], "b.conll")
-    assert "not in a format" in refusal(write_predictions, TAGGER, "a.csv", {}, tags, ["tag"], "b.xlsx")
+    assert write_predictions(TAGGER, "b.npz", tags, ["tag"]).startswith("sentence,word,x,tag_predicted\n1,'=1+1")
+    assert "cannot hold the cell" in refusal(write_predictions, TAGGER, "a.csv", tags, ["tag"], "b.conll")
+    assert "not in a format" in refusal(write_predictions, TAGGER, "a.csv", tags, ["tag"], "b.xlsx")
     frames = [pd.DataFrame({"sentence": [1, 1], "word": ["a", "b"]}), pd.DataFrame({"word": ["c"], "sentence": [1]})]
-    write_predictions(TAGGER, frames, {}, tags, ["tag"], "b.conll")
+    write_predictions(TAGGER, frames, tags, ["tag"], "b.conll")
     assert Path("b.conll").read_text() == "1 a B\n1 b I\n\n1 c O\n\n"
 
 
 def test_patterns_scalars_and_graphs(save):
     model = schema(data("m", [], "int"), var("r", [2], BOOL, "day*"), var("k", [], 5))
     found = [{"r": np.array([True, False]), "k": np.array(4)}]
-    assert write_predictions(model, save("a.csv", "m,day7,day8\n1,,0\n"), {}, found, ["r", "k"]) == (
+    assert write_predictions(model, save("a.csv", "m,day7,day8\n1,,0\n"), found, ["r", "k"]) == (
         "m,day7,day8,day7_predicted,day8_predicted,k_predicted\n1,,0,true,false,4\n"
     )
-    assert write_predictions(model, save("a.tsv", "m\n1\n"), {}, found, ["r"]).startswith("m\tday1_predicted\tday2_")
+    assert write_predictions(model, save("a.tsv", "m\n1\n"), found, ["r"]).startswith("m\tday1_predicted\tday2_")
     graph = [save("edges.csv", "u,v\na,b\nb,a\n"), save("nodes.csv", "node,words\na,x\nb,y\n")]
-    assert write_predictions(CORA, graph, {}, [{"label": np.array([5, 6])}], ["label"]) == (
+    assert write_predictions(CORA, graph, [{"label": np.array([5, 6])}], ["label"]) == (
         "node,words,label_predicted\na,x,5\nb,y,6\n"
     )
 
@@ -76,16 +76,16 @@ def test_json_npz_and_arrays(save):
     model, found = schema(data("x", "n", "real"), var("y", "n", 3)), [{"y": np.array([2, 0])}]
     record = {"id": "é", "x": [1, 2.5], "y": [None, {"in": [0, 1]}]}
     expected = {**record, "y_predicted": [2, 0]}
-    assert json.loads(write_predictions(model, save("a.json", json.dumps(record)), {}, found, ["y"])) == expected
-    lines = write_predictions(model, save("a.jsonl", f"{json.dumps(record)}\n" * 2), {}, found * 2, ["y"])
+    assert json.loads(write_predictions(model, save("a.json", json.dumps(record)), found, ["y"])) == expected
+    lines = write_predictions(model, save("a.jsonl", f"{json.dumps(record)}\n" * 2), found * 2, ["y"])
     assert list(map(json.loads, lines.splitlines())) == [expected] * 2
     np.savez("a.npz", x=[1.0, 2.0])
-    write_predictions(model, "a.npz", {}, found, ["y"], "b.npz")
+    write_predictions(model, "a.npz", found, ["y"], "b.npz")
     with np.load("b.npz") as archive:
         assert {key: value.tolist() for key, value in archive.items()} == {"x": [1, 2], "y_predicted": [2, 0]}
-    write_predictions(model, [], {"x": np.ones((3, 2))}, found * 3, ["y"], "b.npy")
+    write_predictions(model, [{"x": np.ones((3, 2))}], found * 3, ["y"], "b.npy")
     assert np.load("b.npy").tolist() == [[2, 0]] * 3
-    assert "different lengths" in refusal(write_predictions, model, [], {}, [*found, {"y": np.ones(1)}], ["y"], "b.npy")
+    assert "different lengths" in refusal(write_predictions, model, [], [*found, {"y": np.ones(1)}], ["y"], "b.npy")
 
 
 @pytest.mark.parametrize("name", ["a.npy", "a.npy.gz", "a.png", "a.json", "a.csv", "a.tsv"])

@@ -1,0 +1,139 @@
+"""A model's calls on many examples, given a Dask client: each worker does to its share what one process would."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from fgc import results
+from fgc.base.arrays import Array
+from fgc.base.errors import DataError, OptionError
+from fgc.compiler.batch import Batch
+from fgc.compiler.schema import Axis, Label, spelling
+from fgc.evaluation import Evaluation, Scores, combined, total
+from fgc.model import Model
+from fgc.prediction import Examples
+from fgc.runtime.cluster.corpus import Shards
+from fgc.runtime.cluster.shares import Reading, Share, Shares
+from fgc.runtime.cluster.workers import Workers, team
+from fgc.runtime.learning.objective import Task
+from fgc.runtime.learning.options import FitOptions
+from fgc.runtime.options import Options
+from fgc.runtime.parameters import Parameters
+
+
+def corpus(model: Model, examples: Any, options: FitOptions) -> Shards:
+    if options.batch_size:
+        hint = "leave `batch_size` out: the workers hold the corpus between them"
+        raise OptionError("minibatches come one after another, so they cannot be spread over a cluster", hint=hint)
+    present = model._parameters
+    reading = Reading(model._program.schema, present.domains, present.sizes, options.encoding, grow=True)
+    return _shards(model, Shares.of(Workers(options.client), reading, examples), options.example_weights, options)
+
+
+def validation(model: Model, task: Task) -> Shards:
+    space, options = task.space, task.options
+    reading = Reading(task.program.schema, space.domains, space.sizes, options.encoding)
+    shards = _shards(model, Shares.of(Workers(options.client), reading, options.validation), None, options)
+    if not shards.map(lambda part, _: part.batch.count):
+        raise DataError("every validation example has a label that the training data lack")
+    return shards
+
+
+def _shards(model: Model, shares: Shares, weights: Array | None, options: FitOptions) -> Shards:
+    bare = replace(model, _parameters=Parameters(sizes=model._parameters.sizes), training=None)
+    return Shards.of(shares, partial(attrgetter("_compiled"), bare), weights, options.threads)
+
+
+class _Held(Examples):
+    """One worker's."""
+
+    def __init__(self, targets: Sequence[str], keep: bool, share: Share, model: Model) -> None:
+        super().__init__(model, share.batch, targets, keep=keep)
+        self._grown = share.grown
+
+    def with_all_labels(self) -> Batch:
+        return self._grown
+
+    def answer(self, *, question: str, options: Options, more: Mapping[str, Any]) -> Any:
+        return getattr(self, question)(options=replace(options, threads=team(options.threads).threads), **more)
+
+
+class Spread(Examples):
+    """The examples stay on the workers. `batch` and `hidden` have only their count, unseen labels and targets."""
+
+    def __init__(
+        self, model: Model, sources: Any, targets: Sequence[str], encoding: str | None, keep: bool, client: Any
+    ) -> None:
+        self.model, self.schema, parameters = model, model._program.schema, model._parameters
+        self._workers = workers = Workers(client)
+        shares = Shares.of(workers, Reading(self.schema, parameters.domains, parameters.sizes, encoding), sources)
+        self.batch = Batch(sum(shares.counts), {}, {}, domains=shares.domains, unseen=shares.unseen)
+        sent = workers.send(replace(model, training=None))
+        self._held = workers.keep(partial(_Held, targets, keep), shares.held, sent)
+        names, self._labelled = zip(*workers.ask(lambda own: (list(own.hidden), own.labelled), self._held), strict=True)
+        self.hidden = dict.fromkeys(names[0], np.zeros(0, bool))
+
+    @property
+    def labelled(self) -> bool:
+        return any(self._labelled)
+
+    def predict(self, options: Options) -> list[results.Assignment]:
+        return [*chain(*self._ask("predict", options))]
+
+    def top(self, count: int, options: Options) -> list[list[results.Assignment]]:
+        return [*chain(*self._ask("top", options, count=count))]
+
+    def marginals(self, options: Options) -> list[results.Marginals]:
+        return [*chain(*self._ask("marginals", options))]
+
+    def losses(self, options: Options, seconds: float = np.inf) -> Array:
+        return np.concatenate(self._ask("losses", options, seconds=seconds))
+
+    def evaluate(self, options: Options) -> Evaluation:
+        each: list[Evaluation] = self._ask("evaluate", options)
+        examples, left_out = self.batch.count, sum(part.left_out for part in each)
+        counted = [(part.nll, part.examples - part.left_out) for part in each if part.examples > part.left_out]
+        losses = [nll * count for nll, count in counted if nll is not None]
+        by_label, by_type = {}, {}
+        for name in self.hidden:
+            if labels := [part.by_label[name] for part in each if name in part.by_label]:
+                by_label[name] = _added(labels, self._labels(name))
+            kinds = [part.by_chunk_type[name] for part in each if name in part.by_chunk_type]
+            if kinds and len(kinds) == len(labels):
+                by_type[name] = _added(kinds, sorted(set(chain(*kinds))))
+        return Evaluation(
+            sum(part.correct for part in each),
+            sum(part.entries for part in each),
+            examples,
+            sum(round(part.exact_match * part.examples) for part in each) / examples,
+            sum(losses) / (examples - left_out) if losses and len(losses) == len(counted) else None,
+            left_out,
+            {name: self.batch.unseen[name] for name in self.hidden if name in self.batch.unseen},
+            by_label,
+            {name: total(scores.values()) for name, scores in by_type.items()},
+            by_type,
+            combined(part.report for part in each),
+        )
+
+    def _labels(self, name: str) -> Sequence[Label]:
+        axis = self.schema.fields[name].type
+        assert isinstance(axis, Axis)
+        return axis.labels_for({}, self.batch.domains)
+
+    def _ask(self, question: str, options: Options, **more: Any) -> list[Any]:
+        asking = partial(_Held.answer, question=question, options=replace(options, client=None), more=more)
+        return self._workers.ask(asking, self._held)
+
+
+def _added(tables: Sequence[Mapping[Any, Scores]], keys: Iterable[Any]) -> dict[Any, Scores]:
+    """In the order of `keys`. A label may be a number in one share and a string in another."""
+    spelt = [{spelling(key): scores for key, scores in table.items()} for table in tables]
+    found = {key: [table[spelling(key)] for table in spelt if spelling(key) in table] for key in keys}
+    return {key: total(scores) for key, scores in found.items() if scores}

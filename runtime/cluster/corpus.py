@@ -1,0 +1,84 @@
+"""A training corpus whose parts stay on the workers. An iteration sends x out, and brings one gradient back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from operator import call
+from typing import TypeVar
+
+import numpy as np
+
+from fgc.base.arrays import Array
+from fgc.base.errors import OptionError
+from fgc.base.team import Team
+from fgc.compiler.emit.compiled import Compiled
+from fgc.compiler.schema import Domains
+from fgc.runtime import data
+from fgc.runtime.cluster.shares import Share, Shares
+from fgc.runtime.cluster.workers import Future, Workers, team
+from fgc.runtime.learning.census import Census
+from fgc.runtime.learning.examples import with_unseen_labels
+from fgc.runtime.learning.objective import Function, LossOf, Parts
+from fgc.runtime.learning.part import Part, cut
+from fgc.runtime.learning.space import Space
+
+R = TypeVar("R")
+
+
+@dataclass(frozen=True, eq=False)
+class Shards:
+    """A `Corpus`. Each worker has its share as `Parts`, grounded once."""
+
+    workers: Workers
+    held: list[Future]
+
+    @staticmethod
+    def of(shares: Shares, compiled: Callable[[], Compiled], weights: Array | None, threads: int | None) -> Shards:
+        """Examples with unseen labels are left out. `compiled` must pickle, which its result does not."""
+        count = sum(shares.counts)
+        if weights is not None and len(weights) != count:
+            raise OptionError(f"`example_weights` has {len(weights):,} numbers, for {count:,} examples")
+        each = [None] * len(shares.held) if weights is None else np.split(weights, np.cumsum(shares.counts)[:-1])
+        domains = {} if shares.unseen else shares.domains
+        ground = [partial(_grounded, compiled, domains, own, threads) for own in each]
+        return Shards(shares.workers, shares.workers.keep(ground, shares.held))
+
+    def census(self) -> Census:
+        """Merged on the workers first, since there are more parts the more examples there are."""
+        return Census.merged([*chain.from_iterable(self.workers.ask(_census, self.held))])
+
+    def map(self, function: Callable[[Part, Team], R]) -> list[R]:
+        return [*chain.from_iterable(self.workers.ask(partial(Parts.map, function=function), self.held))]
+
+    def total(self, space: Space, loss: LossOf) -> Function:
+        workers = self.workers
+        totals = workers.keep(partial(Parts.total, loss=loss), self.held, workers.send(space))
+        workers.ask(callable, totals)  # makes them, so that a loss that cannot be made says so now
+
+        def summed(x: Array) -> tuple[float, Array]:
+            value, gradient = workers.reduce(call, totals, x, _added)
+            return value, np.array(gradient)  # what arrives may be read-only, or not aligned
+
+        return summed
+
+
+def _grounded(
+    compiled: Callable[[], Compiled], domains: Domains, weights: Array | None, threads: int | None, share: Share
+) -> Parts:
+    model, batch, own = compiled(), share.batch, team(threads)
+    if domains and batch.domains != domains:
+        batch = data.join(model.program.schema, [batch], domains)
+    weights = (1.0 if weights is None else weights) * ~with_unseen_labels(batch)
+    return Parts(cut(model, batch, weights, own) if weights.any() else [], own)
+
+
+def _census(parts: Parts) -> list[Census]:
+    return [Census.merged(parts.map(Part.census))] if parts.parts else []
+
+
+def _added(*terms: tuple[float, Array]) -> tuple[float, Array]:
+    values, gradients = zip(*terms, strict=True)
+    return sum(values), sum(gradients[1:], gradients[0])

@@ -1,0 +1,62 @@
+"""What Dask runs on a worker. The scheduler imports this too, so it imports little.
+
+A task is a pickled function and its inputs, and depends on nothing else. Dask may therefore run it again anywhere.
+"""
+
+from __future__ import annotations
+
+import importlib
+import pickle
+import threading
+import warnings
+from functools import cached_property
+from typing import Any
+
+from fgc.base.arrays import Array
+from fgc.base.errors import ConvergenceWarning, ModelWarning, OptionError
+
+_recording = threading.Lock()  # a process has one set of warning filters
+
+
+def version() -> str:
+    return str(importlib.import_module("fgc").__version__)
+
+
+def other_version(worker: str, found: str | None, wanted: str) -> OptionError:
+    return OptionError(
+        f"{worker} has {f'fgc {found}' if found else 'no fgc'}, and this process has fgc {wanted}",
+        hint=f'on every worker: pip install "fgc[dask]=={wanted}"',
+    )
+
+
+def run(wanted: str, function: Array, *inputs: Any) -> Any:
+    """The version is checked each time, since workers may join at any."""
+    if version() != wanted:
+        raise other_version("a worker", version(), wanted)
+    return pickle.loads(function.data)(*(each.value if isinstance(each, Kept) else each for each in inputs))
+
+
+def answer(*task: Any) -> bytes:
+    """(its result, its warnings) as one pickle: Dask would send each of many small arrays apart."""
+    with _recording, warnings.catch_warnings(record=True) as caught:
+        for category in (ConvergenceWarning, ModelWarning):
+            warnings.simplefilter("always", category)
+        return pickle.dumps((run(*task), [(str(each.message), each.category) for each in caught]), 5)
+
+
+def same(value: Any) -> Any:
+    return value
+
+
+class Kept:
+    """A task's result, made when it is first needed. It need not pickle: moved or spilled, it is made anew."""
+
+    def __init__(self, *task: Any) -> None:
+        self._task = task
+
+    @cached_property
+    def value(self) -> Any:
+        return run(*self._task)
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return Kept, self._task

@@ -1,0 +1,181 @@
+"""A cluster as the driver uses it: one future for each worker, and tasks that run where their future lies.
+
+Places are preferences, never demands, so that the work of a worker that dies goes to another.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import pickle
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
+from functools import partial
+from importlib.util import find_spec
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fgc.base.errors import Error, LimitError, OptionError
+from fgc.base.extras import optional
+from fgc.base.team import Team, all_cores
+from fgc.runtime.cluster import tasks
+from fgc.runtime.planning.job import caller_level
+
+cloudpickle, dask, distributed = (optional(name, "dask") for name in ("cloudpickle", "dask", "distributed"))
+
+Client: TypeAlias = Any
+Future: TypeAlias = Any
+Function = Callable[..., Any]
+
+_PATIENCE = 30  # seconds, for a scheduler to answer and for its first worker to come
+_FAN = 4  # of the trees that carry weights out and gradients back
+_LARGE_GRAPH = "Sending large graph"  # Dask's advice is to scatter, but it cannot rebuild what was scattered
+
+
+def connect(address: str) -> Client:
+    try:
+        return distributed.Client(address, set_as_default=False, timeout=_PATIENCE)
+    except (OSError, ValueError) as error:
+        raise OptionError(f"no Dask scheduler answers at `{address}`", hint=str(error)) from None
+
+
+@contextmanager
+def local(count: int) -> Iterator[Client]:
+    """Worker processes that share this machine's cores, and listen on its loopback only."""
+    settings = {
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+        "scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+        "threads_per_worker": max(all_cores() // count, 1),
+        "memory_limit": 0,
+        "silence_logs": 50,  # errors reach the driver
+    }
+    # Dask's own threshold has malloc hand every large array back, to be faulted in again on the next iteration.
+    trimming = {"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}
+    with (
+        dask.config.set(trimming),
+        distributed.LocalCluster(n_workers=count, **settings) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+def team(threads: int | None) -> Team:
+    """On a worker. Unless told otherwise, it has the threads that the worker was started with."""
+    return Team(threads or distributed.get_worker().state.nthreads)
+
+
+@contextmanager
+def _talking() -> Iterator[None]:
+    try:
+        yield
+    except distributed.KilledWorker:
+        hint = "they may have run out of memory: add workers, or raise their --memory-limit"
+        raise LimitError("one share of the work killed each worker that took it up", hint=hint) from None
+    except (CancelledError, distributed.client.ClosedClientError, distributed.comm.CommClosedError) as error:
+        raise Error("the cluster was lost, or the work was cancelled", hint=str(error) or None) from None
+
+
+class Workers:
+    """Those that a client has now. They must all have this process's version of fgc."""
+
+    def __init__(self, client: Client) -> None:
+        def installed() -> str | None:  # pickled by value, since the worker may have no fgc to find it in
+            return importlib.import_module("fgc").__version__ if find_spec("fgc") else None
+
+        self.client, self._version = client, tasks.version()
+        try:
+            client.wait_for_workers(1, _PATIENCE)
+        except TimeoutError:
+            raise OptionError("the cluster has no workers", hint="start some with `dask worker ADDRESS`") from None
+        versions = client.run(installed, on_error="ignore")
+        for address in (address for address in versions if versions[address] != self._version):
+            raise tasks.other_version(f"the worker at {address}", versions[address], self._version)
+        self.addresses: list[str] = sorted(versions)
+
+    def __len__(self) -> int:
+        return max(len(self.addresses), 1)
+
+    def start(self, number: int, function: Function, *inputs: Future) -> Future:
+        """`function(*inputs)` on that worker. The result must pickle."""
+        return self._submit(tasks.run, self._packed(function), *inputs, on=self.addresses[number : number + 1])
+
+    def send(self, value: Any, number: int = 0) -> Future:
+        """The value, on that worker; others fetch it from there."""
+        return self._submit(
+            tasks.Kept, self._packed(partial(tasks.same, value)), on=self.addresses[number : number + 1]
+        )
+
+    def keep(self, functions: Function | Sequence[Function], held: Sequence[Future], *shared: Future) -> list[Future]:
+        """`function(each, *shared)` where each lies, once it is needed. It stays there, and may be changed there."""
+        return self._each(tasks.Kept, functions, held, shared)
+
+    def ask(self, functions: Function | Sequence[Function], held: Sequence[Future], *shared: Future) -> list[Any]:
+        """`function(each, *shared)` where each lies, brought here in order. So are its warnings, each once."""
+        answers = [pickle.loads(each) for each in self._gather(self._each(tasks.answer, functions, held, shared))]
+        for message, category in dict.fromkeys(warning for _, caught in answers for warning in caught):
+            warnings.warn(message, category, caller_level())
+        return [result for result, _ in answers]
+
+    def reduce(self, function: Function, held: Sequence[Future], value: Any, add: Function) -> Any:
+        """`function(each, value)` where each lies, combined by `add(*results)`.
+
+        The value goes out and the results come back along trees, so the driver sends one and receives one. The trees
+        depend only on the number of futures, and so does the order of a sum.
+        """
+        homes, packed, adding = self._homes(held), self._packed(function), self._packed(add)
+        copies = [self._submit(tasks.Kept, self._packed(partial(tasks.same, value)), on=homes[0])]
+        for k in range(1, -(-(len(held) - 1) // _FAN)):
+            copies.append(self.client.submit(tasks.same, copies[(k - 1) // _FAN], pure=False, **_at(homes[k])))
+        level = leaves = [
+            self._submit(tasks.run, packed, each, copies[max(k - 1, 0) // _FAN], on=homes[k])
+            for k, each in enumerate(held)
+        ]
+        while len(level) > 1:
+            firsts = range(0, len(level), _FAN)
+            level = [self._submit(tasks.run, adding, *level[k : k + _FAN], on=homes[k]) for k in firsts]
+            homes = homes[::_FAN]
+        return self._gather(level, leaves)[0]
+
+    def _each(
+        self, kind: Function, functions: Function | Sequence[Function], held: Sequence[Future], shared: Sequence[Future]
+    ) -> list[Future]:
+        packed = [self._packed(functions)] * len(held) if callable(functions) else map(self._packed, functions)
+        each = zip(packed, held, self._homes(held), strict=True)
+        return [self._submit(kind, function, future, *shared, on=home) for function, future, home in each]
+
+    @_talking()
+    def _homes(self, held: Sequence[Future]) -> list[list[str]]:
+        for future in held:
+            future.exception()  # waits, and fetches no result
+        holders = self.client.who_has(held)
+        return [list(holders.get(future.key, ())) for future in held]
+
+    @staticmethod
+    def _packed(function: Function) -> Any:
+        """Dask neither looks into an array nor copies it."""
+        return np.frombuffer(cloudpickle.dumps(function, 5), np.uint8)
+
+    @_talking()
+    def _submit(self, kind: Function, *task: Any, on: Sequence[str]) -> Future:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", _LARGE_GRAPH)
+            key = f"fgc-{os.urandom(16).hex()}"
+            return self.client.submit(kind, self._version, *task, key=key, **_at(on))
+
+    @_talking()
+    def _gather(self, futures: Sequence[Future], causes: Sequence[Future] = ()) -> list[Any]:
+        """Of several errors, the first in order is raised, as in one process."""
+        try:
+            return list(self.client.gather(futures))
+        except Error:
+            for error in filter(None, (future.exception() for future in causes or futures)):
+                raise error from None
+            raise
+
+
+def _at(addresses: Sequence[str]) -> dict[str, Any]:
+    return {"workers": addresses, "allow_other_workers": True} if addresses else {}
