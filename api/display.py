@@ -139,7 +139,7 @@ def _word(label: Label) -> str:
 
 
 def _labels_at(axes: Sequence[Sequence[Label]], cell: int) -> list[Label]:
-    return [axis[at] for axis, at in zip(axes, np.unravel_index(cell, list(map(len, axes))), strict=True)]
+    return [axis[int(at)] for axis, at in zip(axes, np.unravel_index(cell, list(map(len, axes))), strict=True)]
 
 
 def _subscripts(axes: Sequence[Sequence[Label]], cell: int) -> str:

@@ -6,7 +6,6 @@ import math
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -14,22 +13,24 @@ import numpy as np
 
 from fgc import results
 from fgc.base import files
-from fgc.base.arrays import Array, offsets, runs
+from fgc.base.arrays import Array, offsets
 from fgc.base.errors import DataError, ImpossibleError, LimitError, ModelWarning, OptionError, listing, nearest
 from fgc.base.team import Team
 from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.grounding import instances
 from fgc.compiler.grounding.ground import Ground, clamped
 from fgc.compiler.problem import Problem
-from fgc.compiler.schema import Axis, Label, Schema, spelling
+from fgc.compiler.schema import Axis, Label, Schema
 from fgc.model import Model, axis_named
 from fgc.runtime import data, inference, tables
 from fgc.runtime.options import Options, whole
+from fgc.variables import Variables
 
 if TYPE_CHECKING:
     import networkx as nx
     from matplotlib.figure import Figure
 
+    from fgc.runtime.answers import Decoded
     from fgc.runtime.planning.plan import Plan
 
 
@@ -39,14 +40,13 @@ class Posterior:
     def __init__(self, model: Model, sources: Sequence[Any], encoding: str | None = None) -> None:
         self.model, self._program, self._parameters = model, model._program, model._parameters
         self._sources, self._encoding = [_without_uai(self._program.schema, s, encoding) for s in sources], encoding
-        known = {"domains": self._parameters.domains, "sizes": self._parameters.sizes}
-        self._batch = data.example(self._program.schema, self._sources, encoding=encoding, **known)  # type: ignore[arg-type]
+        known: dict[str, Any] = {"domains": self._parameters.domains, "sizes": self._parameters.sizes}
+        self._batch = data.example(self._program.schema, self._sources, encoding=encoding, **known)
         self._example = results.Example.of(self._program.schema, self._batch)
 
     def __repr__(self) -> str:
-        return (
-            f"<Posterior: {len(self._observed[0]):,} variables, {np.count_nonzero(self._observed[0] >= 0):,} observed>"
-        )
+        seen = self._variables.states[: self._variables.count] >= 0
+        return f"<Posterior: {len(seen):,} variables, {seen.sum():,} observed>"
 
     def given(self, /, *sources: Any, **values: Any) -> Posterior:
         """With more data or evidence."""
@@ -57,20 +57,20 @@ class Posterior:
 
     def marginals(self, *targets: str, **options: Any) -> results.Marginals:
         """p(label) for each entry of the targets, which are names or entries such as `"y[3]"`; by default, of all."""
-        chosen, settings = self._targets(targets), Options.of(**options)
+        chosen, settings = self._variables.targets(targets), Options.of(**options)
         found = inference.marginals(self._problem(settings), settings)
-        return results.Marginals(self._by_state(found.mu, chosen, 0.0), self._example, found.report)
+        return results.Marginals(self._variables.by_state(found.mu, chosen, 0.0), self._example, found.report)
 
     def max_marginals(self, *targets: str, **options: Any) -> results.MaxMarginals:
         """The best score among the assignments with each label."""
-        chosen, settings = self._targets(targets), Options.of(**options)
+        chosen, settings = self._variables.targets(targets), Options.of(**options)
         found = inference.max_marginals(self._problem(settings), settings)
-        return results.MaxMarginals(self._by_state(found.mu, chosen, -np.inf), self._example, found.report)
+        return results.MaxMarginals(self._variables.by_state(found.mu, chosen, -np.inf), self._example, found.report)
 
     def joint(self, *targets: str, **options: Any) -> results.Table:
         """A table with an axis for each entry of the targets."""
-        variables, settings = self._variables(self._targets(targets)), Options.of(**options)
-        layout, states = self._ground.layout, self._observed[0][variables]
+        variables, settings = self._variables.numbers(self._variables.targets(targets)), Options.of(**options)
+        layout, states = self._ground.layout, self._variables.states[variables]
         if len(variables) > 32 or 8 * np.prod(layout.card[variables], dtype=float) > settings.memory:
             raise LimitError(
                 f"the joint table of {len(variables):,} variables is too large", hint="ask for fewer, or raise `memory`"
@@ -78,10 +78,8 @@ class Posterior:
         found = inference.joint(self._problem(settings), variables, settings)
         table = np.zeros(layout.card[variables])
         table[tuple(slice(None) if state < 0 else slice(state, state + 1) for state in states)] = found.values
-        names = self._names(variables)
-        return results.Table(
-            table, {name: self._example.along(self._example.type(name)) for name in names}, found.report
-        )
+        axes = {name: self._example.labels(name) for name in self._variables.names(variables)}
+        return results.Table(table, axes, found.report)
 
     def factor_marginals(self, name: str, **options: Any) -> results.Table:
         """For each instance of a named factor, the joint table of its variables in the order that it reads them."""
@@ -93,7 +91,11 @@ class Posterior:
         views, axes = instances.own_tables(self._ground, named[0])
         free, shape = self._free(settings), tuple(map(len, axes.values()))
         graph = free.graph.extended(offsets(views.arity), views.var, views.stride, views.base)
-        problem = clamped(Problem(graph, np.append(free.theta, np.zeros(shape)), free.circuit), *self._observed)
+        problem = clamped(
+            Problem(graph, np.append(free.theta, np.zeros(shape)), free.circuit),
+            self._variables.states,
+            self._variables.ruled_out,
+        )
         added = np.arange(free.graph.factors, graph.factors)
         found = inference.factor_marginals(problem, added, settings)
         _, addresses = tables.entries(problem.graph.with_factors(added))
@@ -102,13 +104,13 @@ class Posterior:
 
     def map(self, *targets: str, **options: Any) -> results.Assignment:
         """The best assignment; or of just the targets, the most probable one with the rest summed out."""
-        chosen, settings = self._targets(targets), Options.of(**options)
+        chosen, settings = self._variables.targets(targets), Options.of(**options)
         if not targets:
             return self._assignment(inference.map(self._problem(settings), settings))
-        variables, states = self._variables(chosen), np.zeros(len(self._observed[0]), np.int64)
+        variables, states = self._variables.numbers(chosen), np.zeros(len(self._variables.states), np.int64)
         found = inference.marginal_map(self._problem(settings), variables, settings)
         states[variables] = found.states
-        return results.Assignment(self._by_label(states, chosen), self._example, found.report, found.score)
+        return results.Assignment(self._variables.by_label(states, chosen), self._example, found.report, found.score)
 
     def top(self, count: int, **options: Any) -> list[results.Assignment]:
         """The best assignments, from the best down; fewer, if fewer are allowed."""
@@ -118,7 +120,9 @@ class Posterior:
     def sample(self, count: int = 1, **options: Any) -> results.Samples:
         settings = Options.of(**options)
         found = inference.sample(self._problem(settings), whole(1)("count", count), settings)
-        return results.Samples(self._by_label(found.states, self._targets(())), self._example, found.report)
+        return results.Samples(
+            self._variables.by_label(found.states, self._variables.targets()), self._example, found.report
+        )
 
     def log_z(self, **options: Any) -> results.Estimate:
         """The log of the sum of exp(score) over the assignments that fit the evidence."""
@@ -133,7 +137,7 @@ class Posterior:
         """The mean of an expression in the model's language, such as `"count(rain[d] for d)"`."""
         settings, compiled = Options.of(**options), Compiled(self._program, [self._program.quantity(expression)])
         ground = Ground(compiled, self._batch, self._ground.keys, constants=self._weights)
-        quantity = ground.problem({}, Team(settings.threads)).condition(self._observed[0])
+        quantity = ground.problem({}, Team(settings.threads)).condition(self._variables.states)
         return results.Estimate(**vars(inference.expect(self._problem(settings), quantity, settings)))
 
     def score(self, assignment: Mapping[str, Any]) -> float:
@@ -142,35 +146,36 @@ class Posterior:
 
     def scores(self, assignment: Mapping[str, Any]) -> dict[str, float]:
         """The score by factor, under its name or its line."""
-        states = self._read(assignment)[0]
-        states = np.where(states < 0, self._observed[0], states)
-        for name in self._names(np.flatnonzero(states < 0)[:1]):
+        states = self._variables.read(assignment)[0]
+        states = np.where(states < 0, self._variables.states, states)
+        for name in self._variables.names(np.flatnonzero(states < 0)[:1]):
             raise DataError(f"the assignment gives no label to `{name}`", hint="`log_prob` takes a part of one")
         if self._program.network:
             free = self._free(Options())
             return {f"factor {f}": value for f, value in enumerate(free.theta[free.graph.addresses(states)].tolist())}
         totals: dict[str, float] = {}
         for factor in self._program.factors:
-            totals[factor.title] = totals.get(factor.title, 0.0) + instances.score(
-                self._ground, factor, self._weights, states
-            )
+            score = instances.score(self._ground, factor, self._weights, states)
+            totals[factor.title] = totals.get(factor.title, 0.0) + score
         return totals
 
     def log_prob(self, assignment: Mapping[str, Any], **options: Any) -> results.Estimate:
         """The log probability, given the evidence, of labels or sets of labels for some or all of the variables."""
-        settings, (states, ruled_out), (seen, excluded) = Options.of(**options), self._read(assignment), self._observed
+        settings, (states, ruled_out), seen = (
+            Options.of(**options),
+            self._variables.read(assignment),
+            self._variables.states,
+        )
         total = inference.log_z(self._problem(settings), settings)
-        contradicted = (states >= 0) & (seen >= 0) & (states != seen)
-        ruled_out = np.concatenate([ruled_out, excluded, (self._ground.layout.first + states)[contradicted]])
+        contradicted = (self._ground.layout.first + states)[(states >= 0) & (seen >= 0) & (states != seen)]
+        ruled_out = np.concatenate([ruled_out, self._variables.ruled_out, contradicted])
+        problem = clamped(self._free(settings), np.where(states < 0, seen, states), ruled_out)
         try:
-            part = inference.log_z(
-                clamped(self._free(settings), np.where(states < 0, seen, states), ruled_out), settings
-            )
+            part = inference.log_z(problem, settings)
         except ImpossibleError:
             return results.Estimate(-np.inf, -np.inf, -np.inf, None, total.report)
-        lower, upper = (
-            None if a is None or b is None else a - b for a, b in ((part.lower, total.upper), (part.upper, total.lower))
-        )
+        lower = None if part.lower is None or total.upper is None else part.lower - total.upper
+        upper = None if part.upper is None or total.lower is None else part.upper - total.lower
         stderr = float(np.hypot(part.stderr or 0, total.stderr or 0)) or None
         report = min(total.report, part.report, key=lambda report: (report.converged, report.exact))
         return results.Estimate(min(part.value - total.value, 0.0), lower, upper, stderr, report)
@@ -184,7 +189,7 @@ class Posterior:
         """The ground factor graph."""
         from fgc.compiler.analysis.graphs import ground_graph
 
-        return ground_graph(self._ground, self._names(np.arange(self._ground.layout.start[-1, 0])), self._observed[0])
+        return ground_graph(self._ground, self._variables.names(), self._variables.states)
 
     def draw(self, path: files.PathLike | None = None) -> Figure | None:
         """The ground factor graph or, if that is large, the graph of templates: as a picture or a .dot file."""
@@ -200,8 +205,8 @@ class Posterior:
         return Ground(self.model._compiled, self._batch, self._parameters.all_keys(self._program))
 
     @cached_property
-    def _observed(self) -> tuple[Array, Array]:
-        return self._ground.layout.observed()
+    def _variables(self) -> Variables:
+        return Variables(self._ground.layout, self._example)
 
     @cached_property
     def _weights(self) -> dict[str, Array]:
@@ -219,87 +224,11 @@ class Posterior:
         if warn and (unset := self._parameters.unset(self._program)):
             message = f"these weights were never fitted or set, and count as 0: {listing(unset)}"
             warnings.warn(message, ModelWarning, stacklevel=3)
-        return clamped(self._free(settings), *self._observed)
+        return clamped(self._free(settings), self._variables.states, self._variables.ruled_out)
 
-    def _read(self, assignment: Mapping[str, Any]) -> tuple[Array, Array]:
-        """As `Layout.observed`."""
-        schema, values = self._program.schema, dict(assignment)
-        variables = replace(schema, fields=self._ground.layout.fields)
-        values = {key: value for key, value in values.items() if key in variables.fields or key not in schema.fields}
-        names = {size: names for size, names in self._example.names.items() if size not in values}
-        sizes = self._example.sizes
-        return self._ground.layout.observed(
-            data.example(variables, [names | values], domains=self._batch.domains, sizes=sizes)
-        )
-
-    def _targets(self, targets: Sequence[str]) -> dict[str, tuple[int, tuple[int, ...]]]:
-        """Each one's first variable, and its shape."""
-        layout = self._ground.layout
-        if not targets:
-            firsts = layout.start[:-1, 0].tolist()
-            return {
-                name: (first, layout.shape(name) if field.axes else ())
-                for (name, field), first in zip(layout.fields.items(), firsts, strict=True)
-            }
-        chosen = {}
-        for target in targets:
-            name, cells, shape = self._example.entry(target)
-            if name not in layout.fields:
-                raise DataError(f"`{name}` is data, and a target is a variable")
-            chosen[target] = (int(layout.variables(name, 0, cells[0] if len(cells) else 0)), shape)
-        return chosen
-
-    def _variables(self, chosen: Mapping[str, tuple[int, tuple[int, ...]]]) -> Array:
-        variables = np.concatenate(
-            [np.zeros(0, np.int64), *(first + np.arange(np.prod(shape, dtype=int)) for first, shape in chosen.values())]
-        )
-        if len(np.unique(variables)) < len(variables):
-            raise DataError(f"the targets {listing(chosen)} overlap")
-        return variables
-
-    def _names(self, variables: Array) -> list[str]:
-        layout, example = self._ground.layout, self._example
-        fields, names = list(layout.fields.values()), []
-        for variable, row in zip(
-            variables.tolist(), (np.searchsorted(layout.start[:, 0], variables, "right") - 1).tolist(), strict=True
-        ):
-            cell, labels = variable - int(layout.start[row, 0]), list[str]()
-            for along in map(example.along, fields[row].axes[::-1]):
-                cell, at = divmod(cell, len(along))
-                labels.insert(0, spelling(along[at]))
-            names.append(fields[row].name + (f"[{', '.join(labels)}]" if labels else ""))
-        return names
-
-    def _by_state(
-        self, mu: Array, chosen: Mapping[str, tuple[int, tuple[int, ...]]], ruled_out: float
-    ) -> dict[str, Array]:
-        layout, states = self._ground.layout, self._observed[0]
-        mu, seen = mu[: layout.size], np.flatnonzero(states >= 0)
-        if len(seen):
-            own = mu[layout.first[seen] + states[seen]]
-            mu[runs(layout.first[seen], layout.card[seen])] = ruled_out
-            mu[layout.first[seen] + states[seen]] = own
-        values = {}
-        for target, (first, shape) in chosen.items():
-            cells = math.prod(shape)
-            card = int(layout.card[first]) if cells else len(self._example.along(self._example.type(target)))
-            at = layout.first[first] if cells else 0
-            values[target] = mu[at : at + cells * card].reshape(*shape, card)
-        return values
-
-    def _by_label(self, states: Array, chosen: Mapping[str, tuple[int, tuple[int, ...]]]) -> dict[str, Any]:
-        """`states` are [..., variables], as positions in the graph that the evidence leaves."""
-        states = states + np.maximum(self._observed[0], 0) if (self._observed[0] > 0).any() else states
-        return {
-            target: self._example.labelled(
-                target, states[..., first : first + math.prod(shape)].reshape(states.shape[:-1] + shape)
-            )
-            for target, (first, shape) in chosen.items()
-        }
-
-    def _assignment(self, found: Any) -> results.Assignment:
+    def _assignment(self, found: Decoded) -> results.Assignment:
         return results.Assignment(
-            self._by_label(found.states, self._targets(())), self._example, found.report, found.score
+            self._variables.by_label(found.states, self._variables.targets()), self._example, found.report, found.score
         )
 
 

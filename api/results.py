@@ -56,6 +56,9 @@ class Example:
         assert isinstance(found, Axis)
         return found
 
+    def labels(self, target: str) -> Sequence[Label]:
+        return self.along(self.type(target))
+
     def axes(self, target: str) -> dict[str, Sequence[Label]]:
         """The labels along each axis that the target leaves free, under distinct names."""
         name, _, shape = self.entry(target)
@@ -67,7 +70,7 @@ class Example:
 
     def labelled(self, target: str, positions: Array) -> Any:
         """Labels: an array or, for one position, a plain value."""
-        labels = self.along(self.type(target))
+        labels = self.labels(target)
         if not positions.ndim:
             return labels[int(positions)]
         if isinstance(labels, range):
@@ -145,7 +148,7 @@ class ByVariable(Result, Mapping[str, Any]):
         )
 
     def labels(self, target: str) -> list[Label]:
-        return list(self.example.along(self.example.type(target)))
+        return list(self.example.labels(target))
 
     def positions(self, target: str) -> Array:
         """The labels of an assignment or of draws, as their places in `labels(target)`."""

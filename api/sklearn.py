@@ -20,9 +20,9 @@ else:
 
 
 class Estimator(BaseEstimator):
-    """`model` is a Model, a model's text, or a path. `y` holds the variable `target`, which may be left out if it is the
-    only one. Each item of `X` is one example's data: a mapping by name or, if the model has one data name, its value.
+    """`model` is a Model, a model's text, or a path. `y` holds the variable `target`, by default the only one.
 
+    Each item of `X` is one example's data: a mapping by name or, if the model has one data name, its value.
     `options` holds any other option of `fit`, and `predict_options` those of queries.
     """
 

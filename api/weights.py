@@ -81,7 +81,7 @@ def ranked(
     )
     columns = []
     for axis in weight.axes if len(held) else ():
-        labels = axis and axis.labels_for(parameters.sizes, parameters.domains)
+        labels = axis.labels_for(parameters.sizes, parameters.domains) if axis else None
         columns.append(next(texts) if labels is None else [labels[at] for at in places.pop(0).tolist()])
     return [(tuple(labels), value) for value, *labels in zip(stored.ravel()[held].tolist(), *columns, strict=True)]
 

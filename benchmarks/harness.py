@@ -6,6 +6,8 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+from threadpoolctl import threadpool_limits
+
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 MODELS, DATA = SHARED / "models", SHARED / "data"
 sys.path.append(str(SHARED / "limits"))  # `import baselines`, `import gibbs`
@@ -22,7 +24,8 @@ def one_core():
     cores = os.sched_getaffinity(0)
     pin({min(cores)})
     try:
-        yield
+        with threadpool_limits(1):  # or BLAS's idle threads would spin on the one core
+            yield
     finally:
         pin(cores)
 

@@ -40,7 +40,7 @@ def plot(subjects: Sequence[Any], path: files.PathLike | None = None) -> Figure:
 
 
 def draw(subject: Model | Posterior, path: files.PathLike | None = None) -> Figure | None:
-    """The ground factor graph of a small posterior, and otherwise the graph of templates. A .dot file needs no extra."""
+    """The ground factor graph of a small posterior, or else the graph of templates. DOT needs no extra."""
     from fgc.plots import graphs
     from fgc.posterior import Posterior
 

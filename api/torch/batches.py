@@ -60,7 +60,7 @@ class Padded:
 
 def _extents(schema: Schema, known: Parameters, tensors: Mapping[str, Tensor]) -> tuple[int, dict[str, int]]:
     """(the number of examples, the sizes that the tensors' shapes give)."""
-    sizes, counts = dict(known.sizes), set()
+    sizes, counts = dict(known.sizes), set[int]()
     for name, tensor in tensors.items():
         axes = schema.fields[name].axes
         if tensor.ndim - len(axes) not in (0, 1) or (schema.fields[name].role == "var" and tensor.ndim == len(axes)):

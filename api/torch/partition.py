@@ -23,7 +23,7 @@ class Engine(Protocol):
 
 @dataclass(frozen=True)
 class MeanScore:
-    """In log Z's place. Of one assignment it is the log Z of that evidence; of draws, it has log Z's gradient on average."""
+    """Of one assignment, the log Z of that evidence; of draws, a stand-in with log Z's gradient on average."""
 
     problem: Problem
     states: Array  # [rows, variables]

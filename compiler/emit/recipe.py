@@ -110,7 +110,7 @@ def _ordered_slots(term: Term) -> tuple[Node, ...]:
 
 
 def _divided(term: Term, slots: tuple[Node, ...]) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
-    """(outer steps, inner steps). Trailing loops that choose no variable and no key are inner, unless they are joins."""
+    """(outer steps, inner steps). Trailing loops that choose no variable or key are inner, unless they are joins."""
     steps, cut = term.steps, len(term.steps)
     early = [node for part in (*steps, *term.parts) for node in part.walk() if node.op in _OUTSIDE_KERNELS]
     needed = frozenset().union(*(node.indices for node in (*slots, *early)))

@@ -114,18 +114,16 @@ class Ground:
             if np.ndim(self.inputs.sizes[size]):
                 raise DataError(f"`{size}` shapes the weight `{name}`, so it cannot differ between examples")
         shape = weight.shape(self.inputs.sizes, self.batch.domains, len(self.keys.get(name, ())))
-        if np.prod(shape, dtype=float) > limits.WEIGHT_ENTRIES:
-            raise LimitError(
-                f"`{name}` would have {np.prod(shape, dtype=float):.3g} entries, and the limit is {limits.WEIGHT_ENTRIES:,}",
-                weight.span,
-            )
+        if (entries := np.prod(shape, dtype=float)) > limits.WEIGHT_ENTRIES:
+            message = f"`{name}` would have {entries:.3g} entries, and the limit is {limits.WEIGHT_ENTRIES:,}"
+            raise LimitError(message, weight.span)
         return shape
 
     def _copy_of(self, name: str) -> int:
         if name not in self.copies:
             self.copies[name] = slice(self.size, self.size + int(np.prod(self._shape(name))))
             self.size = self.copies[name].stop + 1  # an empty weight still has an address
-        return self.copies[name].start
+        return int(self.copies[name].start)
 
     def _network_views(self, network: Network) -> Views:
         """One copy of the network's factors for each example, all reading the same tables."""
@@ -195,7 +193,7 @@ class Ground:
     def _place(self, number: int, row: int) -> str | None:
         evaluator, frame = self._instances(number)
         tables, _ = lay(self.compiled.recipes[number], evaluator, frame, self.layout, 0)
-        return tables.frame and evaluator.place(tables.frame, row)
+        return evaluator.place(tables.frame, row) if tables.frame else None
 
     def problem(self, weights: Weights, team: Team) -> Problem:
         """Without the batch's evidence."""

@@ -39,10 +39,10 @@ class Layout:
     def _refuse_extremes(self, cells: Array, card: Array) -> None:
         if cells.sum() > limits.INSTANCES:
             raise LimitError(f"this would be {cells.sum():.3g} variables, and the limit is {limits.INSTANCES:,}")
-        if (cells * card).sum() > limits.TABLE_ENTRIES or card[cells > 0].max(initial=0) > limits.STATES:
-            raise LimitError(
-                f"the variables have {(cells * card).sum():.3g} states; the limit is {limits.STATES:,} each and {limits.TABLE_ENTRIES:,} in all"
-            )
+        if (most := card[cells > 0].max(initial=0)) > limits.STATES:
+            raise LimitError(f"a variable would have {most:.3g} labels, and the limit is {limits.STATES:,}")
+        if (states := (cells * card).sum()) > limits.TABLE_ENTRIES:
+            raise LimitError(f"the variables would have {states:.3g} states, and the limit is {limits.TABLE_ENTRIES:,}")
         for row, example in np.argwhere((cells > 0) & (card == 0))[:1]:
             field = list(self.fields.values())[row]
             assert isinstance(field.type, Axis)

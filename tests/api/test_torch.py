@@ -27,7 +27,8 @@ var s[n]: Spin
 weight w[2], pull >= 0, crowd[0..4]
 symmetric weight pair[Spin, Spin]
 factor for i: sum(x[i, k] * w[k] for k) * s[i] + max(exp(x[i, k]) for k) * (s[i] == 1)
-factor for i, j if i < j: gain * pair[s[i], s[j]] + pull * (abs(x[i, 0] - x[j, 0]) if s[i] == s[j] and x[i, 1] > 0 else 0)
+factor for i, j if i < j: gain * pair[s[i], s[j]]
+factor for i, j if i < j: pull * (abs(x[i, 0] - x[j, 0]) if s[i] == s[j] and x[i, 1] > 0 else 0)
 factor: crowd[count(s[i] == 1 for i)]
 require: any(s[i] == -1 for i)
 """
@@ -85,7 +86,8 @@ def test_the_sampled_surrogate_has_the_likelihood_s_gradient():
 
 
 def test_a_model_that_is_too_wide_says_that_it_samples():
-    text = "size n\ndata U[n]: real\nvar y[n]: bool\nfactor for i: U[i] * y[i]\nfactor for i, j if i < j: 0.001 * (y[i] == y[j])"
+    text = "size n\ndata U[n]: real\nvar y[n]: bool\nfactor for i: U[i] * y[i]\n"
+    text += "factor for i, j if i < j: 0.001 * (y[i] == y[j])"
     scores = torch.zeros(1, 40, requires_grad=True)
     with pytest.warns(fgc.ConvergenceWarning, match="from draws"):
         log_z = Module(fgc.compile(text), seed=0, time=0.3).log_z(U=scores)

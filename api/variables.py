@@ -1,0 +1,101 @@
+"""One example's variables, between the numbers that engines use and the names and labels that users do."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fgc.base.arrays import Array, runs
+from fgc.base.errors import DataError, listing
+from fgc.compiler.grounding.layout import Layout
+from fgc.compiler.schema import spelling
+from fgc.results import Example
+from fgc.runtime import data
+
+
+class Run(NamedTuple):
+    """Consecutive variables, in a shape."""
+
+    first: int
+    shape: tuple[int, ...]
+
+    @property
+    def stop(self) -> int:
+        return self.first + math.prod(self.shape)
+
+
+Targets = Mapping[str, Run]
+
+
+class Variables:
+    def __init__(self, layout: Layout, example: Example) -> None:
+        self.layout, self.example = layout, example
+        self.count = int(layout.start[-1, 0])
+        self.states, self.ruled_out = layout.observed()
+
+    def read(self, assignment: Mapping[str, Any]) -> tuple[Array, Array]:
+        """(states, what is ruled out), as for the evidence. Any data in the assignment is passed over."""
+        schema, fields = self.example.schema, self.layout.fields
+        values = {key: value for key, value in assignment.items() if key in fields or key not in schema.fields}
+        known: dict[str, Any] = {"domains": self.example.domains, "sizes": self.example.sizes}
+        return self.layout.observed(data.example(replace(schema, fields=fields), [self.example.names, values], **known))
+
+    def targets(self, targets: Sequence[str] = ()) -> Targets:
+        """By default, every declared variable."""
+        layout, chosen = self.layout, {}
+        if not targets:
+            firsts = zip(layout.fields.items(), layout.start[:-1, 0].tolist(), strict=True)
+            return {name: Run(first, layout.shape(name) if field.axes else ()) for (name, field), first in firsts}
+        for target in targets:
+            name, cells, shape = self.example.entry(target)
+            if name not in layout.fields:
+                raise DataError(f"`{name}` is data, and a target is a variable")
+            chosen[target] = Run(int(layout.variables(name, 0, cells[0] if len(cells) else 0)), shape)
+        return chosen
+
+    def numbers(self, targets: Targets) -> Array:
+        numbers = np.concatenate([np.zeros(0, np.int64), *(np.arange(run.first, run.stop) for run in targets.values())])
+        if len(np.unique(numbers)) < len(numbers):
+            raise DataError(f"the targets {listing(targets)} overlap")
+        return numbers
+
+    def names(self, numbers: Array | None = None) -> list[str]:
+        """Such as "y[3]"; by default, of all."""
+        numbers = np.arange(self.count) if numbers is None else numbers
+        fields, starts, names = list(self.layout.fields.values()), self.layout.start[:, 0], []
+        rows = np.searchsorted(starts, numbers, "right") - 1
+        for row, cell in zip(rows.tolist(), (numbers - starts[rows]).tolist(), strict=True):
+            labels: list[str] = []
+            for along in map(self.example.along, fields[row].axes[::-1]):
+                cell, at = divmod(cell, len(along))
+                labels.insert(0, spelling(along[at]))
+            names.append(fields[row].name + (f"[{', '.join(labels)}]" if labels else ""))
+        return names
+
+    def by_state(self, mu: Array, targets: Targets, ruled_out: float) -> dict[str, Array]:
+        """Views of mu, in which the other states of an observed variable are first set to `ruled_out`."""
+        layout, seen = self.layout, np.flatnonzero(self.states >= 0)
+        observed = layout.first[seen] + self.states[seen]
+        kept = mu[observed]
+        mu[runs(layout.first[seen], layout.card[seen])] = ruled_out
+        mu[observed] = kept
+        values = {}
+        for target, run in targets.items():
+            if cells := run.stop - run.first:
+                card, at = int(layout.card[run.first]), layout.first[run.first]
+            else:
+                card, at = len(self.example.labels(target)), 0
+            values[target] = mu[at : at + cells * card].reshape(*run.shape, card)
+        return values
+
+    def by_label(self, states: Array, targets: Targets) -> dict[str, Any]:
+        """`states` are [..., variables], as positions in the graph that the evidence leaves."""
+        states, rows = states + np.maximum(self.states, 0) if (self.states > 0).any() else states, states.shape[:-1]
+        return {
+            target: self.example.labelled(target, states[..., run.first : run.stop].reshape(rows + run.shape))
+            for target, run in targets.items()
+        }
