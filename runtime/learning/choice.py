@@ -3,13 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
+
+from fgc.base.errors import LimitError, OptionError, listing
+from fgc.base.team import Team
+from fgc.compiler.grounding.ground import clamped
+from fgc.runtime import cuda
+from fgc.runtime.learning import approximate
 from fgc.runtime.learning.exact import ExactInference
 from fgc.runtime.learning.lbfgs import lbfgs
-from fgc.runtime.learning.likelihood import Likelihood
-from fgc.runtime.learning.objective import LossOf, Step, Task
+from fgc.runtime.learning.likelihood import InferenceOf, Likelihood
+from fgc.runtime.learning.minibatch import PASSES, Stream, svrg
+from fgc.runtime.learning.objective import LossOf, Parts, Step, Task
+from fgc.runtime.learning.options import METHODS
+from fgc.runtime.learning.part import Part
+from fgc.runtime.options import Options
+
+_ITERATIONS = 1000
+# Exact inference needs a tenth as many gradients, and has no noise. It is kept if a part's gradient is within either.
+_EXACT_SECONDS, _EXACT_SWEEPS = 2.0, 100
+_DECODING_SECONDS = 0.05  # likewise for a block of the structured SVM, which has hundreds
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +40,127 @@ class Learner:
 
 
 def choose(task: Task) -> Learner:
+    given = task.options
+    if given.method not in METHODS[given.objective]:
+        message = f"the objective `{given.objective}` cannot use the method `{given.method}`"
+        raise OptionError(message, hint=f"its methods are {listing(METHODS[given.objective], 12)}")
+    if given.device == "cuda" and given.objective != "likelihood":
+        raise cuda.no_form(f"the objective `{given.objective}`")
+    inside = ("method", "memory", "seed", "chains", "sweeps", "blocks", "device")
+    options = Options(**{name: getattr(given, name) for name in inside})
+    learners = {"likelihood": _likelihood, "pseudolikelihood": _pseudolikelihood, "ssvm": _structured_svm}
+    return learners[given.objective](task, options)
+
+
+def _smooth(task: Task, loss: LossOf, name: str, reason: str) -> Learner:
+    """For a loss whose value and gradient are exact."""
     options = task.options
-    loss = partial(Likelihood, inference=partial(ExactInference, memory=options.memory))
-    steps = lbfgs(task.mean(loss), task.penalty, task.space, options.tol)
-    return Learner(steps, 1000, loss, "likelihood", "exact", True, "exact inference fits")
+    if isinstance(task.corpus, Stream) and options.batch_size:
+        steps = svrg(task, task.corpus, options.batch_size, loss)
+        return Learner(steps, PASSES, loss, name, "exact", True, "`batch_size` asks for minibatches")
+    steps = lbfgs(task.mean(loss), task.penalty, task.space, options.tol, task.team)
+    return Learner(steps, _ITERATIONS, loss, name, "exact", True, reason)
+
+
+def _likelihood(task: Task, options: Options) -> Learner:
+    allowed = cuda.methods("marginals", options) if options.device == "cuda" else (options.method,)
+    if allowed[0] not in ("auto", "exact"):
+        return _approximately(task, options, options.method, "it was asked for")
+    exact: InferenceOf = partial(ExactInference, memory=options.memory)
+    if options.device == "cuda":
+        exact = partial(approximate.exact_on_gpu, memory=options.memory)
+    elif options.method == "auto":
+        exact = partial(approximate.affordable, memory=options.memory, seconds=_EXACT_SECONDS, sweeps=_EXACT_SWEEPS)
+    try:
+        reason = "exact inference fits" if options.method == "auto" else "it was asked for"
+        return _smooth(task, partial(Likelihood, inference=exact), "likelihood", reason)
+    except LimitError as refusal:
+        if options.method == "exact":
+            raise
+        obstacle = refusal.message
+    if not task.census.complete and any(task.corpus.map(partial(_tangled, memory=options.memory))):
+        why = "the hidden labels are as hard, and two samplers' noise would drown the difference of their statistics"
+        return _approximately(task, options, "bp", f"{obstacle}; {why}")
+    return _approximately(task, options, "gibbs", f"{obstacle}; sampled gradients lead to the same weights")
+
+
+def _tangled(part: Part, team: Team, *, memory: int) -> bool:
+    """Whether it has only pair factors, which suit BP, and the labels that are known leave the rest intractable."""
+    if part.ground.circuit is not None or np.diff(part.ground.graph.start).max(initial=0) > 2:
+        return False
+    hidden = (chunk for chunk in part.labelled() if not chunk.complete.all())
+    problems = (clamped(part.problem(team, chunk.ground), chunk.states, chunk.ruled_out) for chunk in hidden)
+    return any(approximate.cheap(problem, team, memory) is None for problem in problems)
+
+
+def _approximately(task: Task, options: Options, method: str, reason: str) -> Learner:
+    from fgc.runtime.learning.adam import STEPS, adam
+    from fgc.runtime.learning.pseudolikelihood import PseudoLikelihood
+
+    def likelihood(method: str) -> LossOf:
+        return partial(Likelihood, inference=partial(approximate.inference, method=method, options=options))
+
+    if task.options.batch_size:
+        message = f"`batch_size` keeps no example, so it cannot keep the state that `{method}` needs for each"
+        raise OptionError(message, hint='leave it out, or set `objective` to "pseudolikelihood"')
+    held_out = loss = likelihood(method)
+    if method == "gibbs":  # which gives no value
+        held_out = partial(PseudoLikelihood, memory=options.memory) if task.census.complete else likelihood("bp")
+    return Learner(adam(task, task.mean(loss), method), STEPS, held_out, "likelihood", method, False, reason)
+
+
+def _pseudolikelihood(task: Task, options: Options) -> Learner:
+    from fgc.runtime.learning.pseudolikelihood import PseudoLikelihood
+
+    learner = _smooth(task, partial(PseudoLikelihood, memory=options.memory), "pseudolikelihood", "it was asked for")
+    return replace(learner, steps=_informative(learner.steps, task))
+
+
+def _informative(steps: Iterator[Step], task: Task) -> Iterator[Step]:
+    first = next(steps)
+    if not first.x.any() and first.objective == 0 and len(task.space):
+        message = (
+            "pseudo-likelihood can learn nothing here: given the other labels, the constraints leave each no choice"
+        )
+        raise OptionError(message, hint='set `objective` to "likelihood" or "ssvm"')
+    yield first
+    yield from steps
+
+
+def _structured_svm(task: Task, options: Options) -> Learner:
+    from fgc.runtime.learning import frank_wolfe
+    from fgc.runtime.learning.margins import ExactDecoder, Hinge, Search, is_binary
+
+    corpus, method = task.corpus, options.method
+    if not isinstance(corpus, Parts):
+        message = (
+            "the structured SVM takes examples in turn and keeps planes for each, so it needs them in this process"
+        )
+        raise OptionError(message, hint="leave out `client` and `batch_size`, or use another `objective`")
+    for place in np.flatnonzero(task.penalty.l2 == 0)[:1].tolist():
+        raise OptionError(
+            f"the structured SVM needs `l2` above 0 for every weight, as for `{task.space.name_at(place)}`"
+        )
+
+    def learner(loss: LossOf, method: str, exact: bool, reason: str) -> Learner:
+        steps = frank_wolfe.frank_wolfe(task, corpus.parts, loss, task.mean(loss))
+        return Learner(steps, frank_wolfe.PASSES, loss, "ssvm", method, exact, reason)
+
+    reason = "it was asked for"
+    if method in ("auto", "exact"):
+        try:
+            if method == "auto":
+                corpus.map(partial(_decodable, memory=options.memory))
+                reason = "exact inference fits"
+            return learner(partial(Hinge, decoder=partial(ExactDecoder, memory=options.memory)), "exact", True, reason)
+        except LimitError as refusal:
+            if method == "exact":
+                raise
+            reason = f"{refusal.message}; graph cuts decode while the weights suit them, and else TRW-S or annealing"
+    exact = method == "graphcut" and all(corpus.map(is_binary))
+    return learner(partial(Hinge, decoder=partial(Search, options=options)), method, exact, reason)
+
+
+def _decodable(part: Part, team: Team, *, memory: int) -> None:
+    """Raises a LimitError if not."""
+    approximate.affordable(part.problem(team), team, memory=memory, seconds=_DECODING_SECONDS, sweeps=_EXACT_SWEEPS)

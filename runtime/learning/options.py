@@ -25,6 +25,10 @@ class FitOptions:
 
     objective: str = "likelihood"
     method: str = "auto"
+    blocks: str = "auto"
+    chains: int | None = None
+    sweeps: int | None = None  # for each gradient
+    device: str = "cpu"
     l2: Strength | None = None
     l1: Strength | None = None
     example_weights: Array | None = None
@@ -75,10 +79,16 @@ def _saved_model(name: str, value: Any) -> str:
     return str(os.fspath(value))
 
 
+METHODS = {  # the inference that each objective can have inside
+    "likelihood": ("auto", "exact", "gibbs", "meanfield", "bp", "minibucket"),
+    "pseudolikelihood": ("auto", "exact"),
+    "ssvm": ("auto", "exact", "graphcut", "trws", "anneal", "icm", "gibbs", "meanfield", "bp", "minibucket"),
+}
 PATHS = ("example_weights", "validation", "checkpoint")  # the options that may name a file
 READERS: Mapping[str, Reader] = {
-    "objective": one_of("likelihood"),
-    "method": one_of("auto", "exact"),
+    "objective": one_of(*METHODS),
+    "method": one_of(*dict.fromkeys(method for methods in METHODS.values() for method in methods)),
+    **{name: options.READERS[name] for name in ("blocks", "chains", "sweeps", "device")},
     "l2": _strength,
     "l1": _strength,
     "example_weights": _example_weights,

@@ -1,0 +1,170 @@
+"""Approximate inference for a learner. Chains, messages and distributions persist from one theta to the next.
+
+Weights move little in a step, so a few more sweeps or iterations keep up with them (Younes; Tieleman).
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fgc.base.arrays import Array
+from fgc.base.errors import LimitError
+from fgc.base.simd import LANES
+from fgc.base.team import Team
+from fgc.compiler.analysis.elimination import analyse
+from fgc.compiler.problem import Problem
+from fgc.runtime import cuda
+from fgc.runtime.learning.exact import ExactInference
+from fgc.runtime.learning.likelihood import Inference
+from fgc.runtime.options import Options
+
+_SOON = 0.01  # seconds of exact inference, within which nothing else is costed
+_SWEEPS_SECONDS, _LEAST_SWEEPS, _MOST_SWEEPS = 1e-3, 2, 200  # a step takes about that long even without them
+_BURN, _BLOCK_WIDTH = 100, 10
+_FIRST_ITERATIONS, _ITERATIONS, _TOL = 100, 10, 1e-4
+_TIGHTENINGS, _BUCKET_SECONDS = 3, 0.01
+_NEW_TREES = 20  # the step at which the weights have grown enough to say which factors are strong
+
+
+def affordable(problem: Problem, team: Team, *, memory: int, seconds: float, sweeps: int) -> ExactInference:
+    """Raises a LimitError if a gradient costs more than both those seconds and those sweeps of a sampler."""
+    exact = ExactInference(problem, team, memory=memory, seconds=seconds)
+    if exact.seconds > seconds and exact.seconds > sweeps * seconds_per_sweep(problem, memory):
+        raise LimitError(f"exact inference needs about {exact.seconds:,.1f} s for each gradient")
+    return exact
+
+
+def seconds_per_sweep(problem: Problem, memory: int) -> float:
+    """Of 16 chains."""
+    if problem.circuit is None:
+        from fgc.runtime.sampling import sampler
+
+        return sampler.seconds_per_sweep(problem.graph)
+    from fgc.runtime.circuits import facade
+
+    return LANES * facade.seconds_per_sweep(problem, memory)
+
+
+def cheap(problem: Problem, team: Team, memory: int) -> ExactInference | None:
+    """Exact inference, if it costs no more than a step of an approximate method."""
+    try:
+        return affordable(problem, team, memory=memory, seconds=_SOON, sweeps=_ITERATIONS)
+    except LimitError:
+        return None
+
+
+def exact_on_gpu(problem: Problem, team: Team, *, memory: int) -> Inference:
+    if problem.circuit is not None:
+        raise cuda.no_form("a global factor")
+    if not cuda.solves(analysis := analyse(problem.graph, seconds=_SOON, memory=memory)):
+        raise LimitError("on a GPU exact inference takes only chains", hint='set `device` to "cpu"')
+    engine: Inference = cuda.engine("exact")(analysis)
+    return engine
+
+
+def inference(problem: Problem, team: Team, *, method: str, options: Options) -> Inference:
+    """An `InferenceOf`, once bound. Unless the method was asked for, a problem that is easy is still solved exactly."""
+    if options.device == "cuda":
+        if problem.circuit is not None:
+            raise cuda.no_form("a global factor")
+    elif options.method == "auto" and (exact := cheap(problem, team, options.memory)):
+        return exact
+    if method == "gibbs":
+        return Sampled(problem, options)
+    if problem.circuit is None or method == "meanfield":
+        return Variational(problem, method, options)
+    return Expanded(problem, team, method, options)
+
+
+class Sampled:
+    """It knows no log Z, and gives NaN for it."""
+
+    def __init__(self, problem: Problem, options: Options) -> None:
+        self._problem, self._options = problem, options
+        self._chains: Any = None
+
+    def gradient(self, theta: Array, mu: Array, weights: Array, team: Team) -> Array:
+        if self._chains is None:
+            self._chains = self._start(Problem(self._problem.graph, theta, self._problem.circuit), team)
+            self._chains.burn(_BURN, team)
+        else:
+            self._chains.retarget(theta, team)
+        fitting = int(_SWEEPS_SECONDS / self._chains.seconds_per_sweep())
+        self._chains.add_mu(mu, weights, self._options.sweeps or min(max(fitting, _LEAST_SWEEPS), _MOST_SWEEPS), team)
+        return np.full(len(weights), np.nan)
+
+    def _start(self, problem: Problem, team: Team) -> Any:
+        options, graph = self._options, problem.graph
+        if problem.circuit is not None:
+            from fgc.runtime.circuits.metropolis import CHAINS, Metropolis
+
+            return Metropolis(problem, options.seed, team, chains=options.chains or CHAINS, memory=options.memory)
+        from fgc.runtime.sampling.gibbs import Gibbs
+        from fgc.runtime.variational.factors import constrained
+
+        trapped = options.blocks == "auto" and options.device == "cpu" and constrained(graph, problem.theta)
+        width = _BLOCK_WIDTH if trapped or options.blocks == "trees" else 0
+        chains = options.chains or LANES * (2 if graph.examples == 1 else 1)
+        engine = _engine("gibbs", Gibbs, options)
+        return engine(graph, problem.theta, options.seed, team, chains=chains, width=width, memory=options.memory)
+
+
+class Variational:
+    """log Z is a lower bound from mean field, an upper one from mini-buckets, and Bethe's estimate from BP."""
+
+    def __init__(self, problem: Problem, method: str, options: Options) -> None:
+        self._problem, self._method, self._options, self._steps = problem, method, options, 0
+        self._engine = self._built(problem.theta)
+
+    def gradient(self, theta: Array, mu: Array, weights: Array, team: Team) -> Array:
+        iterations = _FIRST_ITERATIONS if not self._steps else _ITERATIONS
+        if self._steps == _NEW_TREES and self._method == "meanfield" and self._options.blocks == "trees":
+            self._engine, iterations = self._built(theta), _FIRST_ITERATIONS
+        self._steps += 1
+        self._engine.run(theta, _TIGHTENINGS if self._method == "minibucket" else iterations, _TOL, team)
+        log_z: Array = self._engine.log_z()
+        if self._method == "meanfield" and log_z.min(initial=0) == -np.inf:
+            raise LimitError("mean field found no state that fits the constraints", hint="try another `method`")
+        self._engine.add_mu(mu, weights)
+        return log_z
+
+    def _built(self, theta: Array) -> Any:
+        problem, options = self._problem, self._options
+        graph, memory = problem.graph, options.memory
+        if self._method == "bp":
+            from fgc.runtime.variational.belief_propagation import BeliefPropagation
+
+            return _engine("bp", BeliefPropagation, options)(graph, memory=memory)
+        from fgc.runtime.planning import fixed_points
+        from fgc.runtime.planning.job import Job
+
+        # The planner builds the engine that suits the problem, and makes one iteration.
+        seconds = _TIGHTENINGS * max(_BUCKET_SECONDS, seconds_per_sweep(problem, memory))
+        job = Job(replace(options, method=self._method, time=seconds, iterations=1))
+        return fixed_points.solve(Problem(graph, theta, problem.circuit), self._method, job).engine
+
+
+class Expanded:
+    """Global factors as chains of counters, for the methods that take only a graph."""
+
+    def __init__(self, problem: Problem, team: Team, method: str, options: Options) -> None:
+        from fgc.runtime.circuits import expansion, facade
+
+        self._expansion = expansion.Expansion(problem, options.memory)
+        if len(self._expansion.faults):
+            facade.expanded(problem, options.memory, team)  # raises the error of one that an allowed state reaches
+        self._inner = Variational(Problem(self._expansion.graph, self._expansion.theta(problem.theta)), method, options)
+
+    def gradient(self, theta: Array, mu: Array, weights: Array, team: Team) -> Array:
+        expanded = self._expansion.theta(theta)
+        beliefs = np.zeros(len(expanded))
+        log_z = self._inner.gradient(expanded, beliefs, weights, team)
+        mu += self._expansion.mu(beliefs)
+        return log_z
+
+
+def _engine(method: str, on_cpu: Any, options: Options) -> Any:
+    return on_cpu if options.device == "cpu" else cuda.engine(method)

@@ -1,0 +1,81 @@
+"""Besag's pseudo-likelihood of a part: the sum over examples and variables of -log p(a label | all other labels).
+
+It needs no log Z. Examples with equal inputs share one ground, and differ only in a matrix of states.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fgc.base.arrays import Array, offsets, runs
+from fgc.base.errors import OptionError
+from fgc.base.team import Team
+from fgc.compiler.grounding.ground import Weights
+from fgc.compiler.grounding.layout import Layout
+from fgc.compiler.problem import Problem
+from fgc.runtime.circuits import evaluation
+from fgc.runtime.learning.conditionals import Assignments, Conditionals
+from fgc.runtime.learning.flips import Flips
+from fgc.runtime.learning.part import Part
+
+_STATES = 2**20  # that are scored together
+
+
+class PseudoLikelihood:
+    """A `Loss`, once `memory` is bound."""
+
+    def __init__(self, part: Part, team: Team, *, memory: int) -> None:
+        self._ground, problem = part.ground, part.problem(team)
+        order = np.argsort(part.group, kind="stable")
+        assignments = _assignments(part, order)
+        if problem.circuit is not None or problem.theta.min(initial=0) == -np.inf:
+            part.refuse_forbidden(order, _scores(problem, assignments))
+        self._conditionals = Conditionals(problem.graph, assignments, memory)
+        self._flips = problem.circuit and Flips(problem, self._conditionals, memory)
+        self._theta, self._mu = np.zeros((2, part.ground.size))
+
+    def __call__(self, weights: Weights, gradient: Weights, team: Team) -> float:
+        theta, mu = self._ground.fill(weights, team, self._theta), self._mu
+        mu.fill(0.0)
+        extra = self._flips.scores(theta) if self._flips else None
+        value = self._conditionals.loss(theta, mu, team, extra)
+        if self._flips and extra is not None:
+            self._flips.add_mu(mu, extra)
+        self._ground.pull(mu, gradient, team)
+        return value
+
+
+def all_labels(part: Part, learner: str) -> tuple[Layout, Array]:
+    """The variables of all its examples, and their states. A learner that needs them all is refused without."""
+    layout = Layout(part.compiled.program.schema, part.batch)
+    states = layout.observed()[0]
+    for name in (name for name in layout.fields if states[layout.span(name)].min(initial=0) < 0):
+        span = layout.span(name)
+        place = part.batch.place(int(layout.example[span][states[span].argmin()]))
+        message = f"{learner} cannot take hidden variables, and `{name}` lacks a label in {place}"
+        raise OptionError(message, hint='`objective="likelihood"` sums over the labels that are missing')
+    return layout, states
+
+
+def _assignments(part: Part, order: Array) -> Assignments:
+    """`order` lists the part's examples group by group."""
+    (layout, states), shared = all_labels(part, "pseudo-likelihood"), part.ground.layout
+    members = np.bincount(part.group)
+    start, at = offsets(members), offsets(members[shared.example])
+    member = np.empty(len(order), np.int64)
+    member[order] = np.arange(len(order)) - start[part.group[order]]
+    variable = runs(shared.start[:, part.group].ravel(), layout.cells.ravel())
+    matrix = np.empty(len(states), np.int32)
+    matrix[at[variable] + member[layout.example]] = states
+    return Assignments(start, part.weights[order].astype(np.float64), at, matrix)
+
+
+def _scores(problem: Problem, assignments: Assignments) -> Array:
+    """Of each assignment."""
+    graph, members = problem.graph, np.diff(assignments.start)
+    found, most, step = np.empty(assignments.start[-1]), int(members.max()), max(1, _STATES // graph.variables)
+    for begin in range(0, most, step):
+        member = np.arange(begin, min(begin + step, most))[:, None] % members
+        states = assignments.states[assignments.at[:-1] + member[:, graph.example]]
+        found[assignments.start[:-1] + member] = evaluation.scores(problem, states)
+    return found
