@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import time
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,8 @@ from fgc.runtime import data
 from fgc.runtime.learning import part
 from fgc.runtime.learning.census import Census
 from fgc.runtime.learning.examples import with_unseen_labels
-from fgc.runtime.learning.objective import Parts, Task, strengths
+from fgc.runtime.learning.minibatch import BLOCK, Stream
+from fgc.runtime.learning.objective import Corpus, Parts, Task, strengths
 from fgc.runtime.learning.options import FitOptions
 from fgc.runtime.learning.record import Training
 from fgc.runtime.learning.training import task_of, train
@@ -48,6 +51,14 @@ def fit(model: Model, examples: Any, options: FitOptions) -> Model:
 
 def _task(model: Model, examples: Any, options: FitOptions, team: Team) -> Task:
     program, present = model._program, model._parameters
+    if options.client is not None:
+        from fgc import spread
+
+        shards = spread.corpus(model, examples, options)
+        return task_of(program, shards, shards.census(), present, options, team)
+    if options.batch_size:
+        stream = _stream(model, examples, options, options.batch_size, team)
+        return task_of(program, stream, stream.census(), present, options, team)
     batch = data.read(
         program.schema, examples, domains=present.domains, grow=True, sizes=present.sizes, encoding=options.encoding
     )
@@ -58,9 +69,24 @@ def _task(model: Model, examples: Any, options: FitOptions, team: Team) -> Task:
     return task_of(program, corpus, Census.merged(corpus.map(part.Part.census)), present, options, team)
 
 
-def _validation(model: Model, task: Task) -> Parts:
+def _stream(model: Model, examples: Any, options: FitOptions, size: int, team: Team) -> Stream:
+    """Open domains take a pass of their own."""
+    schema, present = model._program.schema, model._parameters
+    sources, domains = list(examples) if isinstance(examples, Iterator) else examples, present.domains
+    read = partial(data.stream, schema, sources, examples=BLOCK * size, sizes=present.sizes, encoding=options.encoding)
+    if any(axis.open for axis in model._program.axes.values()):
+        for batch in read(domains=domains, grow=True):
+            domains = batch.domains
+    return Stream(model._compiled, partial(read, domains=domains), options.example_weights, team)
+
+
+def _validation(model: Model, task: Task) -> Corpus:
     """Without the examples that have a label which the training data lack."""
     space, options = task.space, task.options
+    if options.client is not None:
+        from fgc import spread
+
+        return spread.validation(model, task)
     batch = data.read(
         task.program.schema, options.validation, domains=space.domains, sizes=space.sizes, encoding=options.encoding
     )

@@ -9,13 +9,16 @@ from fgc.base.arrays import Array
 from fgc.base.jit import inline
 
 _LANES = 8
-_, _load, _load_first = simd.width(_LANES)
+_splat, _load, _ = simd.width(_LANES)
+_HELD = 4 * _LANES  # the longest row that is summed in registers
+
+Pending = tuple[int, int, Any, Any, Any, Any]  # (a row's place, its length, four vectors that it has yet to take)
 
 
 @inline
 def entry(column: Array, k: int) -> Any:
     """A column with one entry holds it for every instance."""
-    return column[min(k, len(column) - 1)]
+    return column[k if len(column) > 1 else 0]
 
 
 @inline
@@ -25,10 +28,47 @@ def add_row(target: Array, to: int, source: Array, at: int, coefficient: float, 
         for k in range(count):
             target[to + k] += coefficient * source[at + k]
         return
-    whole = count - count % _LANES
-    for k in range(0, whole, _LANES):
+    last = count - _LANES  # this vector overlaps the one before it, so it is read first
+    end = _load(target, to + last) + coefficient * _load(source, at + last)
+    for k in range(0, last, _LANES):
         simd.store(target, to + k, _load(target, to + k) + coefficient * _load(source, at + k))
-    rest = count - whole
-    if rest:
-        total = _load_first(target, to + whole, rest, 0.0) + coefficient * _load_first(source, at + whole, rest, 0.0)
-        simd.store_first(target, to + whole, rest, total)
+    simd.store(target, to + last, end)
+
+
+@inline
+def nothing_pending() -> Pending:
+    zero = _splat(0.0)
+    return -1, 0, zero, zero, zero, zero
+
+
+@inline
+def sum_row(
+    pending: Pending, target: Array, to: int, source: Array, at: int, coefficient: float, count: int
+) -> Pending:
+    """`add_row` for many in turn to one place. Their sum waits in registers until the place changes, or `settle`."""
+    if not _LANES <= count <= _HELD:
+        add_row(target, to, source, at, coefficient, count)
+        return pending
+    if to != pending[0]:
+        settle(pending, target)
+        pending = nothing_pending()
+    _, _, a, b, c, d = pending
+    last = count - _LANES
+    a += coefficient * _load(source, at)
+    b += coefficient * _load(source, at + min(_LANES, last))
+    c += coefficient * _load(source, at + min(2 * _LANES, last))
+    d += coefficient * _load(source, at + last)
+    return to, count, a, b, c, d
+
+
+@inline
+def settle(pending: Pending, target: Array) -> None:
+    to, count, a, b, c, d = pending
+    if count:
+        last = to + count - _LANES
+        second, third = min(to + _LANES, last), min(to + 2 * _LANES, last)
+        a, b, c, d = a + _load(target, to), b + _load(target, second), c + _load(target, third), d + _load(target, last)
+        simd.store(target, to, a)
+        simd.store(target, second, b)
+        simd.store(target, third, c)
+        simd.store(target, last, d)

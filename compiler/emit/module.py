@@ -26,7 +26,7 @@ of its variables. A kernel returns (the number of a check that failed, the insta
 import numpy as np
 
 from fgc.base.jit import kernel
-from fgc.base.rows import add_row, entry
+from fgc.base.rows import add_row, entry, nothing_pending, settle, sum_row
 '''
 _NESTED_SLOTS = 3  # the states of any earlier slots are decoded from one counter
 
@@ -60,26 +60,33 @@ def emit(recipes: Sequence[Recipe]) -> tuple[str, list[Kernels]]:
 def _function(recipe: Recipe, *, pull: bool) -> tuple[str, tuple[Node, ...]]:
     """From the opening bracket on."""
     printer, table = Printer(recipe.term.factor.span), "mu" if pull else "theta"
-    printer.open("for k in range(first, last)")
-    for number in range(len(recipe.inputs)):
-        if number not in recipe.arrays:
-            printer.line(f"x{number} = entry(column{number}, k)")
-    printer.enter(recipe.inner)
     row = _as_row(recipe)
+    summing = row is not None and not pull and _repeats_rows(recipe)
+    if summing:
+        printer.line("pending = nothing_pending()")
+    columns = {n: bool(x.indices or x.by_example) for n, x in enumerate(recipe.inputs) if n not in recipe.arrays}
+    for number in (number for number, varies in columns.items() if not varies):
+        printer.line(f"x{number} = column{number}[0]")
+    printer.open("for k in range(max(first, 0), last)")  # LLVM then drops the test for a negative subscript
+    for number in (number for number, varies in columns.items() if varies):
+        printer.line(f"x{number} = entry(column{number}, k)")
+    printer.enter(recipe.inner)
     entry = _states(printer, recipe.extents, skip_last=row is not None)
     printer.enter([recipe.condition])
     if row:
         coefficient, array, address = (printer.text(part) if part else "w" for part in row)
         ends = [f"{table}, {entry}", f"{array}, {address}"]
-        printer.line(
-            f"add_row({', '.join(ends[::-1] if pull else ends)}, {coefficient}, {printer.text(recipe.extents[-1])})"
-        )
+        arguments = ", ".join([*(ends[::-1] if pull else ends), coefficient, printer.text(recipe.extents[-1])])
+        printer.line(f"pending = sum_row(pending, {arguments})" if summing else f"add_row({arguments})")
     elif recipe.address:
         times = "" if recipe.coefficient == ir.const(1.0) else f"{printer.text(recipe.coefficient, 4)} * "
         ends = [f"{table}[{entry}]", f"w[{printer.text(recipe.address)}]"]
         printer.line(f"{ends[pull]} += {times}{ends[not pull]}")
     else:
         printer.line(f"theta[{entry}] += {printer.text(recipe.coefficient)}")
+    if summing:
+        printer.close(0)
+        printer.line("settle(pending, theta)")
     inputs = [f"x{n}" if n in recipe.arrays else f"column{n}" for n in range(len(recipe.inputs))]
     parameters = ["first", "last", "at", table, *["w"] * bool(recipe.address), *inputs]
     return "\n".join([f"({', '.join(parameters)}):", *printer.lines, "    return -1, -1"]), tuple(printer.checks)
@@ -100,6 +107,12 @@ def _states(printer: Printer, extents: tuple[Node, ...], *, skip_last: bool) -> 
             printer.open(f"for s{slot} in range({printer.text(extents[slot])})")
             entry = ir.apply("+", entry, Node("slot", ir.INT, (), slot))
     return "at[k]" if entry == ir.ZERO else f"at[k] + {printer.text(entry, 3)}"
+
+
+def _repeats_rows(recipe: Recipe) -> bool:
+    """Whether it adds to one variable's scores several times in turn: over a window, a bag or dense features."""
+    loops = [step.detail for step in recipe.term.steps if step.op == "loop"]
+    return recipe.own and bool(loops) and loops[-1] not in recipe.slots[0].indices
 
 
 def _as_row(recipe: Recipe) -> tuple[Node, Node | None, Node] | None:

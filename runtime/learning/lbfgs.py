@@ -15,56 +15,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fgc.base.arrays import Array
+from fgc.base.team import Team
+from fgc.runtime.learning.curvature import Curvature
 from fgc.runtime.learning.objective import Function, Penalty, Step, dot
 from fgc.runtime.learning.space import Space
 
-_PAIRS = 10
 _WINDOW = 10  # iterations over which the decrease is measured
 _ARMIJO, _CURVATURE, _TRIALS = 1e-4, 0.9, 40
 _ROUNDING = 1e-14  # of an objective, relative to it
 _SMALL = 10_000  # free weights, up to which more digits cost little
-
-
-class _History:
-    """The last pairs s = change of x, y = change of gradient, in units where the first guess at the Hessian is 1.
-
-    The two-loop recursion runs on their inner products, so a direction takes two passes over the vectors.
-    """
-
-    def __init__(self, scale: Array) -> None:
-        self._scale, self._vectors = scale, np.empty((_PAIRS, 2, len(scale)))
-        self._products = np.zeros(
-            (_PAIRS, 2, _PAIRS)
-        )  # [i, 0, j] = s_i . y_j where i is the older; [i, 1, j] = y_i . y_j
-        self.order: deque[int] = deque()  # from the oldest
-
-    def add(self, s: Array, y: Array) -> None:
-        new = self.order.popleft() if len(self.order) == _PAIRS else len(self.order)
-        self.order.append(new)
-        np.divide(s, self._scale, out=self._vectors[new, 0])
-        products = self._inner(np.multiply(y, self._scale, out=self._vectors[new, 1]))
-        self._products[: len(products), :, new], self._products[new, 1, : len(products)] = products, products[:, 1]
-
-    def _inner(self, vector: Array) -> Array:
-        products: Array = np.einsum("ijk,k->ij", self._vectors[: len(self.order)], vector)
-        return products
-
-    def direction(self, slope: Array) -> Array:
-        """Minus the inverse Hessian times the slope. With no pairs, a step of length 1."""
-        scaled, order = slope * self._scale, list(self.order)
-        if not order:
-            scaled /= abs(scaled).max()
-            first: Array = scaled * self._scale / -math.sqrt(dot(scaled, scaled))
-            return first
-        (sg, yg), (sy, yy) = self._inner(scaled)[order].T, self._products[order][:, :, order].swapaxes(0, 1)
-        gamma, upper = sy[-1, -1] / yy[-1, -1], np.triu(sy)
-        alpha = np.linalg.solve(upper, sg)
-        beta = np.linalg.solve(upper.T, sy.diagonal() * alpha + gamma * (yy @ alpha - yg))
-        amounts = np.empty((len(order), 2))
-        amounts[order] = np.stack([-beta, gamma * alpha], axis=1)
-        direction: Array = np.einsum("ij,ijk->k", amounts, self._vectors[: len(order)])
-        direction -= np.multiply(scaled, gamma, out=scaled)
-        return np.multiply(direction, self._scale, out=direction)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,22 +33,25 @@ class _Point:
     gradient: Array  # with its L2 part
 
 
-def lbfgs(loss: Function, penalty: Penalty, space: Space, tol: float | None = None) -> Iterator[Step]:
+def lbfgs(
+    loss: Function, penalty: Penalty, space: Space, tol: float | None = None, team: Team | None = None
+) -> Iterator[Step]:
     """It has converged when ten iterations lower the objective by less than `tol` of it, or rounding allows no more."""
     tol = (1e-10 if len(space) <= _SMALL else 1e-5) if tol is None else tol
 
     def at(x: Array) -> _Point:
         value, gradient = loss(x)
-        gradient += penalty.l2 * x
-        return _Point(x, value + penalty(x), gradient)
+        shrinkage = penalty.l2 * x
+        gradient += shrinkage
+        return _Point(x, value + dot(shrinkage, x) / 2 + (0.0 if penalty.smooth else dot(penalty.l1, abs(x))), gradient)
 
     # A frequent feature has more curvature than a rare one, whose curvature is mostly the penalty's.
-    history = _History((2 + 0.05 * space.counts) ** -0.25)
+    history = Curvature((2 + 0.05 * space.counts) ** -0.25, team or Team(1))
     point, values, trail = at(space.start), deque[float](maxlen=_WINDOW + 1), deque[Array](maxlen=3)
     for iteration in itertools.count():
         values.append(point.value)
         trail.append(point.x)
-        slope, box = _slope(point, penalty)
+        slope = penalty.slope(point.x, point.gradient)
         step, size = Step(iteration, point.x, point.value, math.sqrt(dot(slope, slope))), max(abs(point.value), 1e-3)
         if not step.gradient_norm + size < math.inf:
             yield replace(step, doubt="the objective or its gradient overflows; scale the data down")
@@ -97,6 +59,7 @@ def lbfgs(loss: Function, penalty: Penalty, space: Space, tol: float | None = No
         yield step
         if not step.gradient_norm or (len(values) > _WINDOW and values[0] - point.value < tol * size):
             break
+        box = None if penalty.smooth else _box(point.x, slope, penalty)
         following = _descend(at, point, slope, box, history)
         if following is None and history.order:
             history.order.clear()
@@ -111,29 +74,27 @@ def lbfgs(loss: Function, penalty: Penalty, space: Space, tol: float | None = No
         yield replace(step, doubt=doubt)
 
 
-def _slope(point: _Point, penalty: Penalty) -> tuple[Array, tuple[Array, Array] | None]:
-    """(the least subgradient, which is 0 where a weight rests at 0 or at a bound; the box that it leads into)."""
-    if penalty.smooth:
-        return point.gradient, None
-    x, l1 = point.x, penalty.l1
-    rightward, leftward = point.gradient + np.where(x < 0, -l1, l1), point.gradient + np.where(x > 0, l1, -l1)
-    slope = np.minimum(rightward, 0) * (x < penalty.upper) + np.maximum(leftward, 0) * (x > penalty.lower)
+def _box(x: Array, slope: Array, penalty: Penalty) -> tuple[Array, Array]:
+    """Within the bounds, and for L1 on the side of 0 that a weight is on or heads for. One at rest stays."""
+    l1 = penalty.l1
     side = np.where(x == 0, -slope, x) * (l1 > 0)
     resting = (slope == 0) & (((x == 0) & (l1 > 0)) | (x == penalty.lower) | (x == penalty.upper))
     lower = np.where(side > 0, np.maximum(penalty.lower, 0), penalty.lower)
     upper = np.where(side < 0, np.minimum(penalty.upper, 0), penalty.upper)
-    return slope, (np.where(resting, x, lower), np.where(resting, x, upper))
+    return np.where(resting, x, lower), np.where(resting, x, upper)
 
 
 def _descend(
-    at: Callable[[Array], _Point], point: _Point, slope: Array, box: tuple[Array, Array] | None, history: _History
+    at: Callable[[Array], _Point], point: _Point, slope: Array, box: tuple[Array, Array] | None, history: Curvature
 ) -> _Point | None:
     """A point that meets the weak Wolfe conditions, or else just the first of them. Its pair joins the history."""
     direction, found = history.direction(slope), None
     length, shortened, rounding = 1.0, False, _ROUNDING * max(abs(point.value), 1.0)
     for _ in range(_TRIALS):
-        x = point.x + length * direction
-        s = (x if box is None else x.clip(*box, out=x)) - point.x
+        s = direction if length == 1 else length * direction
+        x = point.x + s
+        if box is not None:
+            s = x.clip(*box, out=x) - point.x
         expected = dot(slope, s)
         if not expected < -rounding and (box is None or not length * dot(slope, direction) < -rounding):
             break

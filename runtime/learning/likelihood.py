@@ -34,22 +34,29 @@ class Likelihood:
     """A `Loss`, once `inference` is bound."""
 
     def __init__(self, part: Part, team: Team, *, inference: InferenceOf) -> None:
-        self.part, self.free = part, inference(part.problem(team), team)
+        problem = part.problem(team)
+        self.part, self.free = part, inference(problem, team)
         self.hidden: list[tuple[Labelled, Inference]] = []
         statistics, self._offset = part.zeros(), 0.0
         for chunk in part.labelled():
-            self._offset += part.tally(chunk, statistics, team)
+            if chunk.ground is part.ground:  # its tally is kept as beliefs, which are fewer than the weights they touch
+                mu, score = part.observed(chunk, problem)
+                self._observed = Entries.of(None, mu)
+                self._offset += score - dot(problem.theta[self._observed.at], self._observed.values)
+            else:
+                self._offset += part.tally(chunk, statistics, team)
             if not chunk.complete.all():
-                problem = clamped(part.problem(team, chunk.ground), chunk.states, chunk.ruled_out)
-                self.hidden.append((chunk, inference(problem, team)))
-        self._statistics = {name: Entries.of(None, sums) for name, sums in statistics.items()}
+                free = problem if chunk.ground is part.ground else part.problem(team, chunk.ground)
+                self.hidden.append((chunk, inference(clamped(free, chunk.states, chunk.ruled_out), team)))
+        self._statistics = {name: Entries.of(None, sums) for name, sums in statistics.items() if sums.any()}
 
     def __call__(self, weights: Weights, gradient: Weights, team: Team) -> float:
-        part, ground = self.part, self.part.ground
+        part, ground, observed = self.part, self.part.ground, self._observed
         theta, mu = ground.fill(weights, team), np.zeros(ground.size)
+        mu[observed.at] = -observed.values
         free = self.free.gradient(theta, mu, part.totals, team)
         part.refuse_forbidden(part.firsts, free)
-        value = dot(part.totals, free) - self._offset
+        value = dot(part.totals, free) - dot(theta[observed.at], observed.values) - self._offset
         for chunk, inference in self.hidden:
             scores = theta.copy() if chunk.ground is ground else chunk.ground.fill(weights, team)
             scores[chunk.ruled_out] = -np.inf

@@ -17,7 +17,7 @@ from fgc.compiler.program import Program
 from fgc.runtime.learning.census import Census
 from fgc.runtime.learning.options import FitOptions, Strength
 from fgc.runtime.learning.part import Part
-from fgc.runtime.learning.space import Binding, Space
+from fgc.runtime.learning.space import Binding, Space, add_slopes
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -52,7 +52,7 @@ class Term:
     def __call__(self, x: Array, team: Team) -> tuple[float, Array]:
         """(the value, what it adds to the gradient at `binding.places`)."""
         binding, gradient = self.binding, self.binding.zeros()
-        return self.loss(binding.weights(x), binding.arrays(gradient), team), gradient[binding.at]
+        return self.loss(binding.weights(x), binding.arrays(gradient), team), binding.slopes(gradient)
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +71,7 @@ class Parts:
         def summed(x: Array) -> tuple[float, Array]:
             results, gradient = self._each(lambda term, team: term(x, team), terms), np.zeros(len(x))
             for term, (_, slopes) in zip(terms, results, strict=True):
-                np.add.at(gradient, term.binding.places, slopes)
+                add_slopes(gradient, term.binding.places, slopes)
             return sum(value for value, _ in results), gradient
 
         return summed
@@ -110,6 +110,17 @@ class Penalty:
 
     def __call__(self, x: Array) -> float:
         return dot(self.l2 * x, x) / 2 + (0.0 if self.smooth else dot(self.l1, abs(x)))
+
+    def slope(self, x: Array, gradient: Array) -> Array:
+        """The least subgradient, given the gradient with its L2 part. It is 0 where a weight rests at 0 or a bound."""
+        if self.smooth:
+            return gradient
+        rightward, leftward = (
+            gradient + np.where(x < 0, -self.l1, self.l1),
+            gradient + np.where(x > 0, self.l1, -self.l1),
+        )
+        least: Array = np.minimum(rightward, 0) * (x < self.upper) + np.maximum(leftward, 0) * (x > self.lower)
+        return least
 
     def proximal(self, x: Array, step: Array | float, places: Array | slice = slice(None)) -> Array:
         """The z that minimises `(z - x)**2 / (2 step) + penalty(z)`, for those places."""

@@ -79,13 +79,19 @@ class Part:
         """Adds the sufficient statistics of its complete examples. Returns the part of their score with no weight."""
         if not chunk.complete.any():
             return 0.0
-        problem, weights = self.problem(team, chunk.ground), chunk.weights * chunk.complete
-        states, mu = np.maximum(chunk.states, 0), np.zeros(chunk.ground.size)
+        mu, score = self.observed(chunk, self.problem(team, chunk.ground))
+        chunk.ground.pull(mu, statistics, team)
+        return score
+
+    def observed(self, chunk: Labelled, problem: Problem) -> tuple[Array, float]:
+        """(beliefs that are certain of the labels, the score), each summed over its complete examples by weight."""
+        weights, states, mu = chunk.weights * chunk.complete, np.maximum(chunk.states, 0), np.zeros(chunk.ground.size)
+        if not chunk.complete.any():
+            return mu, 0.0
         scores = np.where(chunk.complete, evaluation.scores(problem, states), 0.0)
         self.refuse_forbidden(chunk.examples, scores)
         evaluation.tally(problem, mu, states, weights)
-        chunk.ground.pull(mu, statistics, team)
-        return float((weights * scores).sum())
+        return mu, float((weights * scores).sum())
 
     def refuse_forbidden(self, numbers: Array, log_z: Array) -> None:
         """Names the first of those examples whose score or log Z is -inf and, if it can, the line that it breaks."""

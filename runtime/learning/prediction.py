@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from fgc.base.arrays import Array, runs
-from fgc.base.errors import ImpossibleError, LimitError
+from fgc.base.errors import ConvergenceWarning, ImpossibleError, LimitError
 from fgc.base.team import Team, progress
 from fgc.compiler.batch import MISSING, Batch
 from fgc.compiler.emit.compiled import Compiled
@@ -76,7 +77,7 @@ class Chunk:
 
         job = Job(self.options)
         plan = choose(self._problem, "top", job)
-        states, scores = top(plan.exact.elimination(), plan.exact.problem.theta, count, job.team)
+        states, scores = top(plan.exact.engine(), plan.exact.problem.theta, count, job.team)
         self._refuse_impossible(scores[0])
         report = job.finish(Report("exact", True, reason=plan.reason, width=plan.width, proved=True, gap=0.0))
         return states[:, : self.free.graph.variables] + np.maximum(self._evidence[0], 0), scores, report
@@ -100,7 +101,10 @@ class Chunk:
             return evaluation.scores(self.free, states)
         problem, team = clamped(self.free, states, ruled_out), Team(self.options.threads)
         if self.options.method != "exact":
-            return inference.log_z_each(problem, self.options).values
+            found = inference.log_z_each(problem, self.options)
+            if not found.report.exact:
+                warnings.warn(f"this NLL is an estimate by {found.report.method}", ConvergenceWarning, stacklevel=6)
+            return found.values
         exact = ExactInference(problem, team, memory=self.options.memory, seconds=seconds)
         if exact.seconds > seconds:
             raise LimitError(f"exact inference needs about {exact.seconds:,.0f} s", hint="raise the `time` option")

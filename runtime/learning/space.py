@@ -13,8 +13,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.arrays import Array, offsets, runs
+from fgc.base.arrays import Array, distinct, offsets, runs
 from fgc.base.errors import LimitError
+from fgc.base.jit import kernel
 from fgc.compiler.grounding.keys import Keys
 from fgc.compiler.program import Program, Weight
 from fgc.compiler.schema import Domains, spelling
@@ -29,8 +30,8 @@ class Binding:
     """The map from x to the arrays of one ground, which lie end to end: `stored[at] = x[places]`."""
 
     shapes: Mapping[str, tuple[int, ...]]
-    at: Array
-    places: Array
+    at: Array  # uint32
+    places: Array  # uint32
 
     def zeros(self) -> Array:
         return np.zeros(sum(map(math.prod, self.shapes.values())))
@@ -42,8 +43,32 @@ class Binding:
 
     def weights(self, x: Array) -> dict[str, Array]:
         stored = self.zeros()
-        stored[self.at] = x[self.places]
+        _scatter(stored, self.at, x, self.places)
         return self.arrays(stored)
+
+    def slopes(self, gradient: Array) -> Array:
+        """Its free entries, which belong at `places`."""
+        found = np.empty(len(self.at))
+        _gather(found, gradient, self.at)
+        return found
+
+
+@kernel
+def add_slopes(gradient: Array, places: Array, slopes: Array) -> None:
+    for k in range(len(places)):
+        gradient[places[k]] += slopes[k]
+
+
+@kernel
+def _scatter(target: Array, to: Array, source: Array, at: Array) -> None:
+    for k in range(len(to)):
+        target[to[k]] = source[at[k]]
+
+
+@kernel
+def _gather(target: Array, source: Array, at: Array) -> None:
+    for k in range(len(at)):
+        target[k] = source[at[k]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +84,7 @@ class Space:
 
     @staticmethod
     def of(program: Program, census: Census, present: Parameters, min_count: float = 0.0, seed: int = 0) -> Space:
-        """Entries of the present weights that are not 0 stay free, and start there, whatever labels and keys are new."""
+        """Present entries that are not 0 stay free, and start there, whatever labels and keys are new."""
         hidden = any(f.role == "var" and name not in census.observed for name, f in program.schema.fields.items())
         places, spans, counts, starts, size = {}, {}, [np.zeros(0)], [np.zeros(0)], 0
         for number, (name, weight) in enumerate(program.weights.items()):
@@ -107,7 +132,9 @@ class Space:
             at.append(size + own.at)
             places.append(own.values)
             size += math.prod(own.shape)
-        return Binding(shapes, np.concatenate(at), np.concatenate(places))
+        if max(size, len(self)) >= 2**32:
+            raise LimitError(f"the weights have {max(size, len(self)):.3g} entries in all, and the limit is 2**32")
+        return Binding(shapes, np.concatenate(at).astype(np.uint32), np.concatenate(places).astype(np.uint32))
 
     def parameters(self, x: Array) -> Parameters:
         values = {name: np.zeros(free.shape) for name, free in self.places.items()}
@@ -154,7 +181,8 @@ def _free(weight: Weight, seen: Entries, old: Entries | None, min_count: float) 
     counts, kept, width = abs(counts), old.at if old else touched[:0], max(seen.width, 1)
     enough = min_count * (1 - 1e-9)  # counts are sums of rounded numbers
     if weight.sparse:
-        free = np.unique(np.concatenate([touched[counts >= enough], upper(kept)]))
+        free = np.concatenate([touched[counts >= enough], upper(kept)])
+        free = free[distinct([free])[0]] if len(kept) else free
     elif seen.keys is not None:
         frequent = np.bincount(touched // width, counts, len(seen.keys) + 1) >= enough
         frequent[kept // width], frequent[0] = True, False

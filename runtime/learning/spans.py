@@ -23,7 +23,7 @@ def are_tags(labels: Sequence[object]) -> bool:
 
 
 def counts(tags: Sequence[str], truth: Array, guess: Array, start: Array) -> dict[str, tuple[int, int, int]]:
-    """(correct, predicted, true) by type, for positions among the tags. A token whose truth is negative is O in both."""
+    """(correct, predicted, true) by type, for positions among the tags. A token with no truth is O in both."""
     parsed = [_TAG.fullmatch(tag) for tag in [*tags, "O"]]
     types = sorted({match[2] or "" for match in parsed if match})
     prefix = np.array([match[1] if match else "O" for match in parsed])
