@@ -31,7 +31,7 @@ Future: TypeAlias = Any
 Function = Callable[..., Any]
 
 _PATIENCE = 30  # seconds, for a scheduler to answer and for its first worker to come
-_FAN = 4  # of the trees that carry weights out and gradients back
+FAN = 4  # of the trees that carry weights out and gradients back
 _LARGE_GRAPH = "Sending large graph"  # Dask's advice is to scatter, but it cannot rebuild what was scattered
 
 
@@ -128,16 +128,16 @@ class Workers:
         """
         homes, packed, adding = self._homes(held), self._packed(function), self._packed(add)
         copies = [self._submit(tasks.Kept, self._packed(partial(tasks.same, value)), on=homes[0])]
-        for k in range(1, -(-(len(held) - 1) // _FAN)):
-            copies.append(self.client.submit(tasks.same, copies[(k - 1) // _FAN], pure=False, **_at(homes[k])))
+        for k in range(1, -(-(len(held) - 1) // FAN)):
+            copies.append(self.client.submit(tasks.same, copies[(k - 1) // FAN], pure=False, **_at(homes[k])))
         level = leaves = [
-            self._submit(tasks.run, packed, each, copies[max(k - 1, 0) // _FAN], on=homes[k])
+            self._submit(tasks.run, packed, each, copies[max(k - 1, 0) // FAN], on=homes[k])
             for k, each in enumerate(held)
         ]
         while len(level) > 1:
-            firsts = range(0, len(level), _FAN)
-            level = [self._submit(tasks.run, adding, *level[k : k + _FAN], on=homes[k]) for k in firsts]
-            homes = homes[::_FAN]
+            firsts = range(0, len(level), FAN)
+            level = [self._submit(tasks.run, adding, *level[k : k + FAN], on=homes[k]) for k in firsts]
+            homes = homes[::FAN]
         return self._gather(level, leaves)[0]
 
     def _each(

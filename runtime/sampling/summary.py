@@ -41,9 +41,19 @@ class Summary:
             all(part.independent for part in parts),
             parts[0].offset,
             parts[0].sweeps,
-            Traces.beside([part.traces for part in parts]),
+            Traces.beside([part._traces_from(parts[0].offset) for part in parts]),
             Traces.beside([part.values for part in parts]),
         )
+
+    def _traces_from(self, offset: float) -> Traces:
+        """With the score measured from another offset."""
+        traces = self.traces
+        if offset == self.offset or not traces.sums:
+            return traces
+        shift = (self.offset - offset) * (np.arange(traces.sums[0].shape[1]) == 0)
+        sums = [batch + length * shift for batch, length in zip(traces.sums, traces.lengths, strict=True)]
+        # (s + shift)**2 - s**2 = shift * (s + (s + shift))
+        return Traces(sums, traces.lengths, traces.squares + shift * np.concatenate(traces.sums + sums).sum(axis=0))
 
     def marginals(self) -> Array:
         """[sum of card]: variable v begins at `offsets(card)[v]`."""
