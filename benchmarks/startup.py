@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 import tracemalloc
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -67,6 +68,7 @@ def planning(side, states=2):
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore", fgc.ConvergenceWarning)
     with tempfile.TemporaryDirectory() as scratch:
         processes(Path(scratch))
     with one_core():

@@ -1,8 +1,7 @@
-"""The module, and its choice between exact inference and draws."""
+"""The module, and one call of it."""
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -11,18 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fgc.base.errors import ConvergenceWarning, DataError, ImpossibleError, LimitError, OptionError
-from fgc.base.team import Team
-from fgc.compiler.analysis.elimination import analyse
+from fgc.base.arrays import Array
+from fgc.base.errors import DataError, ImpossibleError, OptionError
 from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.grounding.ground import Ground
 from fgc.compiler.problem import Problem
 from fgc.compiler.schema import Axis
 from fgc.model import Model
-from fgc.runtime import cuda, inference
-from fgc.runtime.learning.exact import ExactInference
+from fgc.runtime import inference
 from fgc.runtime.options import Options
-from fgc.torch import batches, partition, tables
+from fgc.torch import batches, tables
+from fgc.torch.partition import Partition
 
 
 class Module(torch.nn.Module):
@@ -55,7 +53,7 @@ class Module(torch.nn.Module):
         )
         self._calls = 0
         self._compiled: dict[frozenset[str], tuple[Compiled, set[str]]] = {}
-        self._last: tuple[object, tables.Filler] | None = None
+        self._last: tuple[object, tables.Filler, Partition] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_compiled": {}, "_last": None}
@@ -82,21 +80,15 @@ class Module(torch.nn.Module):
         estimate of its gradient.
         """
         call = _Call(self, lengths, tensors)
-        free, clamped = call.engines(call.problem, call.clamped())
-        self.exact = not isinstance(free, partition.MeanScore)
-        fits = call.log_z(clamped, "the labels of example {} have probability 0")
-        return (call.log_z(free) - fits).to(call.dtype)
+        (free, clamped), self.exact = call.log_z([None, call.states])
+        return (free - clamped).to(call.dtype)
 
     def log_z(self, lengths: Any = None, **tensors: Any) -> Tensor:
         """[examples], over the states that fit any labels. It is an estimate where exact inference does not fit."""
         call = _Call(self, lengths, tensors)
-        (engine,) = call.engines(problem := call.clamped())
-        value, self.exact = (
-            call.log_z(engine),
-            not isinstance(engine, partition.MeanScore) or problem.graph.card.max(initial=1) == 1,
-        )
+        (value,), self.exact = call.log_z([call.states if call.given.named("var") else None])
         if not self.exact:
-            value = value - value.detach() + value.new_tensor(inference.log_z_each(problem, call.options).values)
+            value = value - value.detach() + value.new_tensor(inference.log_z_each(call.clamped(), call.options).values)
         return value.to(call.dtype)
 
     def decode(self, lengths: Any = None, **tensors: Any) -> dict[str, Tensor]:
@@ -116,7 +108,9 @@ class Module(torch.nn.Module):
             decoded[name] = torch.as_tensor(labels, device=call.theta.device)
         return decoded
 
-    def _filler(self, given: batches.Padded, names: frozenset[str], device: torch.device) -> tables.Filler:
+    def _prepared(
+        self, given: batches.Padded, names: frozenset[str], device: torch.device
+    ) -> tuple[tables.Filler, Partition]:
         """Where only shapes decide the graph, the last one serves for as long as they stay the same."""
         if names not in self._compiled:
             self._compiled[names] = tables.differentiable(self.model._program, names)
@@ -131,8 +125,12 @@ class Module(torch.nn.Module):
         )
         if on_host or self._last is None or self._last[0] != shapes:
             ground = Ground(compiled, given.batch("data", names - on_host), {})
-            self._last = shapes, tables.Filler(ground, {name: given.cells(name)[0] for name in names}, device)
-        return self._last[1]
+            self._last = (
+                shapes,
+                tables.Filler(ground, {name: given.cells(name)[0] for name in names}, device),
+                Partition(ground),
+            )
+        return self._last[1:]
 
     def _tied(self) -> dict[str, Tensor]:
         """Symmetric, and first put back within their bounds, which an optimiser's step may have left."""
@@ -158,60 +156,17 @@ class _Call:
         numbers = [*real.values(), *weights.values()] or [torch.zeros(())]
         self.dtype = reduce(torch.promote_types, (tensor.dtype for tensor in numbers), torch.float32)
         self.given = batches.Padded(program.schema, module.model._parameters, values, lengths)
-        filler = module._filler(self.given, names, numbers[0].device)
+        filler, self._partition = module._prepared(self.given, names, numbers[0].device)
         self.ground, self.theta = filler.ground, filler.theta({name: real[name] for name in names} | weights)
-        self.problem = Problem(self.ground.graph, partition.shared(self.theta), self.ground.circuit)
-        options, module._calls = Options.of(**module.options), module._calls + 1
-        self.options = replace(options, seed=(options.seed + module._calls) % 2**64, device=self.theta.device.type)
-        self.team, self._draws = Team(options.threads), module.draws
-        if self.options.device not in ("cpu", "cuda") or (self.theta.is_cuda and self.ground.circuit):
-            raise (
-                cuda.no_form("a global factor")
-                if self.theta.is_cuda
-                else OptionError(f"fgc does not run on {self.theta.device}")
-            )
+        self.states = self.ground.layout.observed(self.given.batch("var"))[0]
+        options, module._calls = Options.of(**module.options | {"device": self.theta.device.type}), module._calls + 1
+        self.options, self._draws = replace(options, seed=(options.seed + module._calls) % 2**64), module.draws
 
     def clamped(self) -> Problem:
-        return self.problem.condition(self.ground.layout.observed(self.given.batch("var"))[0])
+        return self._partition.problem(self.theta).condition(self.states)
 
-    def engines(self, *problems: Problem) -> list[partition.Engine]:
-        """All exact or all from draws, so that their differences mean something."""
-        known = [
-            partition.MeanScore(p, np.zeros((1, p.graph.variables), np.int64))
-            if p.graph.card.max(initial=1) == 1
-            else None
-            for p in problems
-        ]
-        if self.options.method in ("auto", "exact"):
-            try:
-                return [engine or self._exact(problem) for engine, problem in zip(known, problems, strict=True)]
-            except LimitError:
-                if self.options.method == "exact":
-                    raise
-                warnings.warn(
-                    "exact inference does not fit, so this comes from draws", ConvergenceWarning, stacklevel=3
-                )
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # a rough gradient will do
-            return [
-                e or partition.MeanScore(p, inference.sample(p, self._draws, self.options).states)
-                for e, p in zip(known, problems, strict=True)
-            ]
-
-    def _exact(self, problem: Problem) -> Any:
-        seconds = np.inf if self.options.method == "exact" else self.options.time
-        if self.theta.is_cuda:
-            if not cuda.solves(analysis := analyse(problem.graph, seconds=seconds, memory=self.options.memory)):
-                raise LimitError("on a GPU, exact inference takes only chains")
-            return cuda.engine("exact")(analysis)
-        engine = ExactInference(problem, self.team, memory=self.options.memory, seconds=seconds)
-        if engine.seconds > seconds:
-            raise LimitError("exact inference does not fit `time`")
-        return engine
-
-    def log_z(
-        self, engine: partition.Engine, fault: str = "no state of example {} fits the model and the labels"
-    ) -> Tensor:
-        values = partition.log_z(self.theta, engine, self.team)
-        if values.min() == -np.inf:
-            raise ImpossibleError(fault.format(int(values.argmin()) + 1))
-        return values
+    def log_z(self, evidence: list[Array | None]) -> tuple[Tensor, bool]:
+        values, exact = self._partition.log_z(self.theta, evidence, self.options, self._draws)
+        if (least := values.detach()[-1].min(dim=0)).values == -np.inf:
+            raise ImpossibleError(f"the model and the labels of example {int(least.indices) + 1} allow no state")
+        return values, exact

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -10,9 +12,15 @@ import torch
 from torch import Tensor
 
 from fgc.base.arrays import Array
+from fgc.base.errors import ConvergenceWarning, LimitError
 from fgc.base.team import Team
+from fgc.compiler.analysis.elimination import analyse
+from fgc.compiler.grounding.ground import Ground
 from fgc.compiler.problem import Problem
+from fgc.runtime import cuda, inference
 from fgc.runtime.circuits import evaluation
+from fgc.runtime.learning.exact import ExactInference
+from fgc.runtime.options import Options
 
 
 class Engine(Protocol):
@@ -27,6 +35,7 @@ class MeanScore:
 
     problem: Problem
     states: Array  # [rows, variables]
+    drawn: bool
 
     def log_z(self, theta: Array, team: Team) -> Any:
         return evaluation.scores(Problem(self.problem.graph, theta, self.problem.circuit), self.states).mean(axis=0)
@@ -34,35 +43,97 @@ class MeanScore:
     def gradient(self, theta: Array, mu: Array, weights: Array, team: Team) -> None:
         evaluation.tally(self.problem, mu, self.states, weights / len(self.states))
 
-
-def log_z(theta: Tensor, engine: Engine, team: Team) -> Tensor:
-    if isinstance(engine, MeanScore) and theta.is_cuda:  # a gather, which can stay on the device
-        graph = engine.problem.graph
-        at = np.concatenate([graph.first + engine.states, graph.addresses(engine.states)], axis=1)
+    def gathered(self, theta: Tensor) -> Tensor:
+        """[1, examples]: `log_z` without a circuit, in tensors, which stay on their device."""
+        graph = self.problem.graph
+        at = np.concatenate([graph.first + self.states, graph.addresses(self.states)], axis=1)
         example = np.concatenate([graph.example, graph.example[graph.var[graph.start[:-1]]]])
         scale = theta.new_tensor(np.concatenate([np.ones(graph.variables), graph.scale]))
         scores = scale * theta[torch.as_tensor(at, device=theta.device)].mean(dim=0)
-        return theta.new_zeros(graph.examples).index_add(0, torch.as_tensor(example, device=theta.device), scores)
-    result: Tensor = _LogZ.apply(theta, engine, team)  # type: ignore[no-untyped-call]
-    return result
+        return theta.new_zeros(graph.examples).index_add(0, torch.as_tensor(example, device=theta.device), scores)[None]
 
 
-def shared(tensor: Tensor) -> Any:
+class Partition:
+    """Of one ground. Its exact engine is kept from one theta to the next, unless it relies on theta's zeros."""
+
+    def __init__(self, ground: Ground) -> None:
+        self._ground = ground
+        self._kept: Engine | None = None
+
+    def problem(self, theta: Tensor) -> Problem:
+        if theta.is_cuda and self._ground.circuit:
+            raise cuda.no_form("a global factor")
+        return Problem(self._ground.graph, _shared(theta), self._ground.circuit)
+
+    def log_z(
+        self, theta: Tensor, evidence: Sequence[Array | None], options: Options, draws: int
+    ) -> tuple[Tensor, bool]:
+        """([kinds of evidence, examples], whether all are exact). Those that are not are the mean score of draws."""
+        problem, team = self.problem(theta), Team(options.threads)
+        engines = [self._engine(problem, states, options, team, draws) for states in evidence]
+        if theta.is_cuda:
+            values = torch.cat(
+                [e.gathered(theta) if isinstance(e, MeanScore) else _apply(theta, [e], team) for e in engines]
+            )
+        else:
+            values = _apply(theta, engines, team)
+        return values, not any(isinstance(engine, MeanScore) and engine.drawn for engine in engines)
+
+    def _engine(self, problem: Problem, states: Array | None, options: Options, team: Team, draws: int) -> Engine:
+        if states is not None and states.min(initial=0) >= 0:
+            return MeanScore(problem, states[None], drawn=False)
+        if states is None and self._kept:
+            return self._kept
+        problem = problem if states is None else problem.condition(states)
+        if options.method in ("auto", "exact"):
+            try:
+                engine = _exact(problem, options, team)
+                self._kept = engine if states is None and problem.theta.min() > -np.inf else self._kept
+                return engine
+            except LimitError:
+                if options.method == "exact":
+                    raise
+                warnings.warn(
+                    "exact inference does not fit, so this comes from draws", ConvergenceWarning, stacklevel=2
+                )
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # a rough gradient will do
+            return MeanScore(problem, inference.sample(problem, draws, options).states, drawn=True)
+
+
+def _exact(problem: Problem, options: Options, team: Team) -> Any:
+    seconds = np.inf if options.method == "exact" else options.time
+    if options.device == "cuda":
+        if not cuda.solves(analysis := analyse(problem.graph, seconds=seconds, memory=options.memory)):
+            raise LimitError("on a GPU, exact inference takes only chains")
+        return cuda.engine("exact")(analysis)
+    engine = ExactInference(problem, team, memory=options.memory, seconds=seconds)
+    if engine.seconds > seconds:
+        raise LimitError("exact inference does not fit `time`")
+    return engine
+
+
+def _shared(tensor: Tensor) -> Any:
     """The same memory, as an engine takes it."""
     return tensor.detach() if tensor.is_cuda else tensor.detach().numpy()
 
 
 class _LogZ(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, theta: Tensor, engine: Engine, team: Team) -> Tensor:
+    def forward(context: Any, theta: Tensor, engines: list[Engine], team: Team) -> Tensor:
         context.save_for_backward(theta)
-        context.engine, context.team = engine, team
-        return torch.as_tensor(engine.log_z(shared(theta), team), device=theta.device)
+        context.engines, context.team = engines, team
+        return torch.as_tensor(
+            np.stack([engine.log_z(_shared(theta), team) for engine in engines]), device=theta.device
+        )
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, slopes: Tensor) -> tuple[Tensor, None, None]:
         (theta,) = context.saved_tensors
         mu = torch.zeros_like(theta)
-        context.engine.gradient(shared(theta), shared(mu), slopes.cpu().contiguous().numpy(), context.team)
+        for engine, weights in zip(context.engines, slopes.cpu().contiguous().numpy(), strict=True):
+            engine.gradient(_shared(theta), _shared(mu), weights, context.team)
         return mu, None, None
+
+
+_apply: Callable[[Tensor, list[Engine], Team], Tensor] = _LogZ.apply

@@ -90,8 +90,8 @@ class Filler:
                 return lambda _: constant
             case Node("weight", (address,)):
                 addresses = frame.full(evaluator.value(address, frame))
-                at = self._index(self._cells[node.detail][addresses] if node.detail in self._cells else addresses)
-                return lambda flat: flat[node.detail].gather(0, at)
+                at = self._places(self._cells[node.detail][addresses] if node.detail in self._cells else addresses)
+                return lambda flat: flat[node.detail][at] if isinstance(at, slice) else flat[node.detail].gather(0, at)
             case Node("check", (condition, value)):
                 evaluator.value(node.having(condition, ir.ZERO), frame)
                 return self._formula(evaluator, value, frame)
@@ -115,6 +115,11 @@ class Filler:
         return lambda flat: self._zeros(count).scatter_reduce(
             0, origin, body(flat).expand(len(origin)), _FOLDS[node.op], include_self=False
         )
+
+    def _places(self, addresses: Array) -> Tensor | slice:
+        """A run of addresses is a view, whose gradient is a copy and not a scatter."""
+        run = len(addresses) and (np.diff(addresses) == 1).all()
+        return slice(int(addresses[0]), int(addresses[-1]) + 1) if run else self._index(addresses)
 
     def _index(self, values: Array) -> Tensor:
         return torch.as_tensor(values.astype(np.int64, copy=False), device=self._device)

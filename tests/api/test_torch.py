@@ -115,9 +115,16 @@ def test_training_keeps_bounds_and_the_module_copies():
         ({"Y": 0}, "did you mean `y`"),
         ({"lengths": [5, 1, 1]}, "from 0 to 4"),
         ({"U": torch.full((3, 4, 3), np.nan, requires_grad=True)}, "NaN"),
-        ({"U": torch.full((3, 4, 3), -np.inf), "y": torch.zeros(3, 4)}, "example 1 have probability 0"),
+        ({"U": torch.full((3, 4, 3), -np.inf), "y": torch.zeros(3, 4)}, "example 1 allow no state"),
     ],
 )
 def test_bad_tensors_are_named(given, message):
     with pytest.raises(fgc.Error, match=message):
         module(CHAIN).nll(**{"U": torch.zeros(3, 4, 3), **given})
+
+
+def test_states_that_one_batch_forbids_are_free_in_the_next():
+    crf, scores = module(CHAIN), torch.zeros(1, 4, 3).double()
+    expected = module(CHAIN).log_z(U=scores.requires_grad_()).item()
+    crf.log_z(U=scores + torch.tensor([0, 0, -np.inf]))
+    assert crf.log_z(U=scores).item() == expected
