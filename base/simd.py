@@ -30,7 +30,8 @@ def aligned(count: int, dtype: Any) -> Array:
     size = count * np.dtype(dtype).itemsize
     raw = np.zeros(size + 128, np.uint8)
     skip = -raw.ctypes.data % 64
-    return raw[skip : skip + size].view(dtype)
+    zeros: Array = raw[skip : skip + size].view(dtype)
+    return zeros
 
 
 class Vector(types.Type):  # type: ignore[misc]
@@ -213,7 +214,7 @@ def _permute(_: Any, vector: Any, indices: Any) -> Any:
         if "+avx2" in features:
             tables, picks = ([_lanes(builder, x, x, range(k, k + 8)) for k in (0, 8)] for x in args)
             found = [[_call(builder, "x86.avx2.permps", table.type, table, pick) for pick in picks] for table in tables]
-            low, high = (_lanes(builder, *halves, range(LANES)) for halves in found)
+            low, high = (_lanes(builder, x, y, range(LANES)) for x, y in found)
             upper = builder.icmp_unsigned("!=", builder.and_(args[1], _full(args[1].type, 8)), _full(args[1].type, 0))
             return builder.select(upper, high, low)
         within, result = builder.and_(args[1], _full(args[1].type, LANES - 1)), args[0]

@@ -60,7 +60,7 @@ def log_z(
 
     def weigh(number: int) -> Array:
         total, last = np.zeros(LANES), np.zeros((2, 1, LANES))
-        for heats, stretch in sampler.cool(sampler.scatter(number), tempering.heats(beta[:-1]), team):
+        for heats, stretch in sampler.cool(sampler.scatter(number), sampler.heats(beta[:-1]), team):
             now = np.stack([stretch.score, stretch.broken])
             before = np.concatenate([last, now[:, :-1]], axis=1)
             total += (_log_density(heats, *before) - _log_density(heats, *now)).sum(axis=0)
@@ -90,9 +90,12 @@ def _schedule(sampler: Sampler, sweeps: int, number: int, team: Team) -> Array:
     """[sweeps + 1], from 0 to 1. The pilot is group `number`, on a grid that is fine near both ends."""
     steps = int(np.clip(sweeps // 4, 4, _PILOT))
     beta = (1 - np.cos(np.linspace(0, 1, steps + 1) ** 1.5 * np.pi)) / 2
-    heats = tempering.heats(beta[:-1])
+    heats = sampler.heats(beta[:-1])
     moved = sampler.scatter(number).move(sampler.moves, heats[:, None], steps, team.stop)
     score, broken = np.concatenate([np.stack([stretch.score, stretch.broken]) for stretch in moved], axis=1)
-    gains = _log_density(heats[1:], score[:-1], broken[:-1]) - _log_density(heats[:-1], score[:-1], broken[:-1])
-    lengths = np.convolve(np.pad(gains.std(axis=1), (1, 2), mode="edge"), np.ones(3) / 3, mode="valid")
+    # A chain that is stuck would add variance wherever the steps went, so only what changes within a few sweeps counts.
+    earlier = np.maximum(np.arange(steps - 1) - 1 - steps // 32, 0)
+    changes = score[:-1] - score[earlier], broken[:-1] - broken[earlier]
+    lengths = (_log_density(heats[1:], *changes) - _log_density(heats[:-1], *changes)).std(axis=1)
+    lengths = np.append(np.minimum(lengths, np.quantile(lengths, 0.9)), 0) + lengths.clip(max=1).mean() / 8
     return np.append(np.minimum(tempering.respaced(beta, lengths, sweeps + 1)[:-1], 1 - 1e-6), 1.0)

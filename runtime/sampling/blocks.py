@@ -32,7 +32,7 @@ from fgc.runtime.sampling.buckets import (
     VARIABLE,
     Blocks,
 )
-from fgc.runtime.sampling.scores import Scores, column_of, look_up, states_of
+from fgc.runtime.sampling.scores import Scores, column_of, look_up, signed, states_of
 from fgc.runtime.sampling.sites import draw, exponentiate
 
 _LANE = np.arange(LANES, dtype=np.int32)
@@ -47,14 +47,14 @@ def _add(work: Array, at: int, vector: Any) -> None:
 def _up(scores: Scores, plan: Blocks, b: int, states: Array, beta: np.float32, floor: np.float32, work: Array) -> None:
     """The block's variables are at state 0 meanwhile, so an edge's column is what the outside contributes."""
     bucket, inputs, tables = plan.buckets[b], plan.inputs, scores.tables
-    v, size, table, message = bucket[VARIABLE], np.int64(bucket[SIZE]), np.int64(bucket[TABLE]), bucket[MESSAGE]
-    count = np.int64(scores.card[v])
+    v, size, table, message = bucket[VARIABLE], signed(bucket[SIZE]), signed(bucket[TABLE]), bucket[MESSAGE]
+    count = signed(scores.card[v])
     for k in range(count):
         own = splat(scores.own[scores.first[v] + k] * beta)
         for s in range(size):
             store(work, (table + s * count + k) * LANES, own)
     for i in range(bucket[INPUTS], plan.buckets[b + 1, INPUTS]):
-        e, step, reach, index = inputs[i, EDGE], inputs[i, STEP], inputs[i, REACH], plan.index[inputs[i, INDEX] :]
+        e, step, reach, index = inputs[i, EDGE], inputs[i, STEP], inputs[i, REACH], plan.places[inputs[i, INDEX] :]
         if not reach:
             for k in range(count):
                 at = inputs[i, AT] + k * step
@@ -97,8 +97,8 @@ def _down(card: Array, plan: Blocks, b: int, states: Array, random: Array, work:
 def _believe(scores: Scores, plan: Blocks, b: int, work: Array, live: Any, marginals: Array) -> None:
     """A message's place now holds p(S), but for a root's."""
     bucket, inputs = plan.buckets[b], plan.inputs
-    v, size, table, message = bucket[VARIABLE], np.int64(bucket[SIZE]), np.int64(bucket[TABLE]), bucket[MESSAGE]
-    count = np.int64(scores.card[v])
+    v, size, table, message = bucket[VARIABLE], signed(bucket[SIZE]), signed(bucket[TABLE]), bucket[MESSAGE]
+    count = signed(scores.card[v])
     if size == 1:
         store(work, message * LANES, live)
     for k in range(count):
@@ -111,7 +111,7 @@ def _believe(scores: Scores, plan: Blocks, b: int, work: Array, live: Any, margi
         marginals[scores.first[v] + k] += lane_sum(total)
     for i in range(bucket[INPUTS], plan.buckets[b + 1, INPUTS]):
         if not inputs[i, REACH]:
-            index = plan.index[inputs[i, INDEX] :]
+            index = plan.places[inputs[i, INDEX] :]
             for at in range(inputs[i, AT], inputs[i, AT] + index[size - 1] + (count - 1) * inputs[i, STEP] + 1):
                 store(work, at * LANES, splat(np.float32(0)))
             for k in range(count):
@@ -136,7 +136,7 @@ def sweep_blocks(
     """`live` is 1 in the lanes that count towards `marginals`, which may be empty."""
     partition = sweep % (len(plan.partitions) - 1)
     for block in range(plan.partitions[partition], plan.partitions[partition + 1]):
-        low, high = np.int64(plan.blocks[block]), np.int64(plan.blocks[block + 1])
+        low, high = signed(plan.blocks[block]), signed(plan.blocks[block + 1])
         spare = work[(plan.buckets[high - 1, MESSAGE] + 1) * LANES :]
         for b in range(low, high):
             store(states, plan.buckets[b, VARIABLE] * LANES, convert(splat(0), states.dtype))

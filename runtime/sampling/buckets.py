@@ -13,13 +13,13 @@ from fgc.base.jit import allocating_kernel
 from fgc.compiler.analysis.edges import POTTS
 from fgc.compiler.graph import Graph
 from fgc.runtime.sampling.partition import Partitioner
-from fgc.runtime.sampling.scores import Layout, Tables
+from fgc.runtime.sampling.scores import Layout, Tables, signed
 
 # A bucket: its variable; its separator's number of states; where its table [separator, variable] and its message
 # [separator] lie in the workspace; and where its rows of `separators` and `inputs` begin.
 VARIABLE, SIZE, TABLE, MESSAGE, SEPARATOR, INPUTS = range(6)
 # An input is a child's message, or (if REACH is not 0) an edge of `Tables`. For state s of the separator and k
-# of the variable, it is read at AT + index[INDEX + s] + k * STEP; an edge's other variables add less than REACH.
+# of the variable, it is read at AT + places[INDEX + s] + k * STEP; an edge's other variables add less than REACH.
 EDGE, AT, STEP, INDEX, REACH = range(5)
 
 _HARD = 8.0  # the strength that a zero adds to a table
@@ -36,7 +36,7 @@ class Blocks(NamedTuple):
     buckets: Array  # uint32 [buckets + 1, 6]
     separators: Array  # uint32 [rows, 2]: (variable, stride)
     inputs: Array  # uint32 [inputs, 5]
-    index: Array  # uint32
+    places: Array  # uint32
 
     def work(self) -> int:
         """Vectors of workspace."""
@@ -46,7 +46,7 @@ class Blocks(NamedTuple):
         """The cost model of one group's sweep."""
         rows, inputs = self.buckets[:-1].astype(np.int64), np.diff(self.buckets[:, INPUTS])
         entries = rows[:, SIZE] * card[rows[:, VARIABLE]]
-        nanoseconds = 100 * len(rows) + 16 * inputs.sum() + 12 * rows[:, SIZE].sum() + entries @ (5 + 1.5 * inputs)
+        nanoseconds = 170 * len(rows) + 16 * inputs.sum() + 16 * rows[:, SIZE].sum() + entries @ (5 + 1.5 * inputs)
         return 1e-9 * float(nanoseconds) / (len(self.partitions) - 1)
 
 
@@ -101,21 +101,21 @@ def _joined(parts: list[Blocks]) -> Blocks:
         part.buckets[:, SEPARATOR:] += separators, inputs
         part.inputs[:, INDEX] += index
         buckets, separators, inputs = part.blocks[-1], *part.buckets[-1, SEPARATOR:]
-        index += len(part.index)
+        index += len(part.places)
     columns = [
         [offsets(np.array([len(part.blocks) - 1 for part in parts]))],
         [part.blocks[:-1] for part in parts] + [parts[-1].blocks[-1:]],
         [part.buckets[:-1] for part in parts] + [parts[-1].buckets[-1:]],
         [part.separators for part in parts],
         [part.inputs for part in parts],
-        [part.index for part in parts],
+        [part.places for part in parts],
     ]
     return Blocks(*(np.concatenate(column, dtype=np.uint32, casting="unsafe") for column in columns))
 
 
 @allocating_kernel
 def _schedule(card: Array, tables: Tables, order: Array, bounds: Array) -> tuple[Array, Array, Array, Array]:
-    """The flat `buckets`, `separators`, `inputs` and `index` of one partition.
+    """The flat `buckets`, `separators`, `inputs` and `places` of one partition.
 
     A factor goes to the first of its variables in the block, and a message to the first of its separator.
     """
@@ -133,14 +133,14 @@ def _schedule(card: Array, tables: Tables, order: Array, bounds: Array) -> tuple
             for e in range(tables.start[v], tables.start[v + 1]):
                 reach, first, begin = 1, True, len(terms)
                 for t in range(tables.terms[e], tables.terms[e + 1]):
-                    u, step = np.int64(tables.var[t]), np.int64(tables.stride[t])
+                    u, step = signed(tables.var[t]), signed(tables.stride[t])
                     if low <= place[u] < high:
                         first = first and place[u] > i
                         terms.extend((u, step))
                     else:
                         reach += (card[u] - 1) * step
                 if first:
-                    reads.extend((np.int64(e), np.int64(tables.at[e]), np.int64(tables.span[e]), reach, len(terms)))
+                    reads.extend((signed(e), signed(tables.at[e]), signed(tables.span[e]), reach, len(terms)))
                 else:
                     del terms[begin:]
             c = child[i]

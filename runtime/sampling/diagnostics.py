@@ -72,9 +72,9 @@ class Traces:
         """It takes at least one batch; with too few draws to tell, R-hat and the error are infinite and ESS is 0."""
         chains, ends = len(self.sums[0]), np.cumsum(self.lengths)
         draws = chains * int(ends[-1])
-        mean = sum(batch.sum(axis=0) for batch in self.sums) / draws
+        mean: Array = np.sum([batch.sum(axis=0) for batch in self.sums], axis=0) / draws
         scatter = self.squares - draws * mean**2
-        varied = scatter > _ROUNDING * self.squares
+        varied: Array = scatter > _ROUNDING * self.squares
         if len(ends) < 2 or ends[-1] < 4:
             unknown = np.full(len(mean), np.inf)
             return Moments(mean, unknown, unknown, np.zeros(len(mean)), np.ones(len(mean), bool))

@@ -109,7 +109,8 @@ class Gibbs:
 
     @property
     def summary(self) -> Summary:
-        self._summary.sums = self._sampler.layout.unpacked(self._sums)
+        if not len(self._summary.sums):
+            self._summary.sums = self._sampler.layout.unpacked(self._sums)
         return self._summary
 
     def add_mu(self, mu: Array, weights: Array, sweeps: int, team: Team) -> None:
@@ -164,7 +165,7 @@ class Gibbs:
 
     def _move(self, group: Group, sweeps: int, team: Team, sums: Array | None = None) -> Iterator[Stretch]:
         period = _SCORE_PERIOD if len(self.ladder) == 1 and self.graph.variables > _LARGE else 1
-        return group.move(self._sampler.moves, tempering.heats(self.ladder)[None], sweeps, team.stop, sums, period)
+        return group.move(self._sampler.moves, self._sampler.heats(self.ladder)[None], sweeps, team.stop, sums, period)
 
     def _skip(self, sweeps: int, team: Team, group: Group) -> None:
         for _ in self._move(group, sweeps, team):
@@ -194,7 +195,8 @@ class Gibbs:
 
     def _record(self, batches: list[list[tuple[Array, Array]]], sweeps: int) -> None:
         self._summary.sweeps += sweeps
+        self._summary.sums = np.zeros(0)  # added up again when they are asked for
         for traces, parts in zip(
             (self._summary.traces, self._summary.values), zip(*batches, strict=True), strict=False
         ):
-            traces.add(np.concatenate([sums for sums, _ in parts]), sum(squares for _, squares in parts), sweeps)
+            traces.add(np.concatenate([sums for sums, _ in parts]), np.sum([square for _, square in parts], 0), sweeps)

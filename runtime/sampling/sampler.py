@@ -14,15 +14,14 @@ from fgc.base.simd import LANES, convert, select, store
 from fgc.base.team import Team
 from fgc.compiler.analysis.pruning import possible_states
 from fgc.compiler.graph import Graph
-from fgc.runtime.sampling import starts
+from fgc.runtime.sampling import starts, tempering
 from fgc.runtime.sampling.buckets import plan_blocks
 from fgc.runtime.sampling.chains import Group, Moves, Stretch, state_type
 from fgc.runtime.sampling.scores import Layout, Scores, measure
 from fgc.runtime.sampling.sites import SPARE
 
-# A few sweeps that heed only the constraints meet the easy ones for all chains at once, and spare the search.
-_REPAIR = np.array([[[1e-20, -1e24]]], np.float32)
-_REPAIR_SWEEPS = 3
+_HEEDLESS = 1e-24  # a beta at which only the constraints count
+_LOOSEN_SECONDS = 0.03
 
 
 def _site_seconds(card: Array, potts: Array, tabled: Array) -> float:
@@ -53,6 +52,7 @@ class Sampler:
     def _renew(self) -> None:
         if self.layout.constant == -np.inf:
             raise ImpossibleError("no state fits the constraints and the evidence")
+        self._penalty = self.layout.typical_range(0.9) if self.layout.forbids else 0.0
         card, _, _, couplings, tables = scores = self.layout.scores
         seconds = _site_seconds(card, np.diff(couplings.start), np.diff(tables.start).astype(np.int64))
         work, blocks = int(card.max(initial=1)) + SPARE, self._blocks
@@ -60,6 +60,10 @@ class Sampler:
             self.moves = Moves(scores, self.layout.sites, None, work, seconds)
         else:
             self.moves = Moves(scores, None, blocks, work + blocks.work(), seconds / 4 + blocks.seconds(card))
+
+    def heats(self, beta: Array) -> Array:
+        """float32 [..., 2]: points of the tempering path."""
+        return tempering.heats(beta, self._penalty)
 
     def reserve(self, groups: int, remedy: str, besides: int = 0) -> float:
         """Checks that the groups fit, with `besides` more bytes for each. Returns the bytes that are left."""
@@ -97,22 +101,31 @@ class Sampler:
             group = self.scatter(number, min(LANES, chains - number * LANES))
             rows = given[number * LANES : (number + 1) * LANES]
             if self.layout.forbids and len(rows) < LANES:
-                for _ in group.move(self.moves, _REPAIR, _REPAIR_SWEEPS, team.stop):
-                    pass
+                self._loosen(group, team)
             group.rows()[: len(rows)] = rows
             return group
 
-        groups = team.map(begin, range(-(-chains // LANES)), chains / LANES * self.moves.seconds)
+        groups = team.map(begin, range(-(-chains // LANES)), 4 * chains / LANES * self.moves.seconds)
         if self.layout.forbids or len(given):
             self._repair(groups, team)
         return groups
+
+    def _loosen(self, group: Group, team: Team) -> None:
+        """Sweeps under the constraints alone meet easy ones in all the chains at once, and spare the search."""
+        slowly = min(int(_LOOSEN_SECONDS / self.moves.seconds), 8 * self.graph.variables)
+        for penalty in (np.full(3, 100.0), np.geomspace(1, 16, slowly)):
+            heats = np.stack([np.full(len(penalty), _HEEDLESS), -penalty / _HEEDLESS], axis=-1).astype(np.float32)
+            for _ in group.move(self.moves, heats[:, None], len(heats), team.stop):
+                pass
+            if _allowed(self.moves.scores, group).mean() >= 0.5:
+                return
 
     def dispersed(self, group: Group) -> bool:
         """Whether the chains are in different states, or the zeros plainly leave them only one."""
         rows = group.rows()
         if (rows[0] != rows[1]).any() or (rows != rows[0]).any() or not self.graph.variables:
             return True
-        return np.count_nonzero(possible_states(self.graph, self.layout.theta)) == self.graph.variables
+        return int(possible_states(self.graph, self.layout.theta).sum()) == self.graph.variables
 
     def retarget(self, theta: Array, groups: list[Group], team: Team) -> None:
         self.layout.fill(theta)
@@ -122,18 +135,18 @@ class Sampler:
 
     def _repair(self, groups: list[Group], team: Team) -> None:
         """Moves each chain that is in a forbidden state to an allowed one nearby, on every rung."""
-        stuck = [(group, lane) for group in groups for lane in np.flatnonzero(~allowed(self.moves.scores, group))]
+        stuck = [(group, lane) for group in groups for lane in np.flatnonzero(~_allowed(self.moves.scores, group))]
         if not stuck:
             return
         preferred = np.array([group.rows()[lane] for group, lane in stuck])
         states, found = starts.search(self.graph, self.layout.theta, preferred, team)
         states[~found] = np.resize(states[found], (np.count_nonzero(~found), self.graph.variables))
-        self.independent = np.count_nonzero(~found) <= len(groups) * LANES / 2
+        self.independent = int((~found).sum()) <= len(groups) * LANES / 2
         for (group, lane), row in zip(stuck, states, strict=True):
             group.states[:, lane::LANES] = row
 
 
-def allowed(scores: Scores, group: Group) -> Array:
+def _allowed(scores: Scores, group: Group) -> Array:
     """bool [LANES], of the coldest rung."""
     measured = np.empty(2 * LANES)
     measure(scores, group.states[0], measured, 0)

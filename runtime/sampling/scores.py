@@ -10,6 +10,7 @@ Indices are unsigned, which spares numba a test for negative ones at every read.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,8 @@ from fgc.compiler.graph import Graph
 _LOWEST = -1e18  # a finite score stays finite in float32, and so does a sum of many
 _PERMUTED = 4 * LANES  # the longest row that is permuted, a vector at a time, rather than gathered
 _FLUSH = 64  # float32 terms that are summed before their sum joins a float64 total
+
+signed: Callable[[Any], int] = np.int64  # type: ignore[assignment]
 
 
 class Couplings(NamedTuple):
@@ -93,7 +96,8 @@ class Layout:
         if not np.array_equal(split.kind, self.kind):
             self._arrange(split.kind)
         _, first, own, couplings, tables = self.scores
-        couplings.weight[:], couplings.pair_weight[:] = split.weight[self._potts_edges], split.weight[self._pairs]
+        weight = split.weight.clip(_LOWEST, -_LOWEST).astype(np.float32)
+        couplings.weight[:], couplings.pair_weight[:] = weight[self._potts_edges], weight[self._pairs]
         peaks = np.zeros(len(self._shown))
         views = (graph.card, graph.start, graph.var, graph.stride, graph.base)
         if len(peaks):
@@ -125,14 +129,14 @@ class Layout:
         result: Array = spread[self.edges.view] * abs(self.graph.scale)
         return result
 
-    def typical_range(self) -> float:
-        """The median, over the variables that have one, of the summed ranges of a variable's finite scores."""
+    def typical_range(self, quantile: float = 0.5) -> float:
+        """A quantile, over the variables that have one, of the summed ranges of a variable's finite scores."""
         graph, (_, first, own, _, _) = self.graph, self.scores
         spread = self.spreads(0.0)
         spread[self._pairs] = abs(self.scores.couplings.pair_weight)
         ranges = np.bincount(graph.var, np.repeat(spread, np.diff(graph.start)), graph.variables).astype(float)
         ranges -= np.minimum.reduceat(np.where(own > -np.inf, own, 0), first[:-1])
-        return float(np.clip(np.median(ranges[ranges > 0]), 1e-12, 1e12)) if ranges.any() else 1.0
+        return float(np.clip(np.quantile(ranges[ranges > 0], quantile), 1e-12, 1e9)) if ranges.any() else 1.0
 
     def _arrange(self, kind: Array) -> None:
         graph, self.kind = self.graph, kind

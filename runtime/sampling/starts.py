@@ -20,6 +20,7 @@ from fgc.compiler.analysis.components import components
 from fgc.compiler.analysis.edges import UNARY, Edges
 from fgc.compiler.analysis.incidence import incidence
 from fgc.compiler.graph import Graph
+from fgc.runtime.sampling.scores import signed
 
 _FOUND, _IMPOSSIBLE, _GAVE_UP = range(3)
 _READS = 200_000_000  # of table entries, in the search's failures: a few seconds
@@ -59,16 +60,16 @@ def allowed_states(graph: Graph, theta: Array, preferred: Array, seed: int, team
     return states
 
 
-def search(graph: Graph, theta: Array, preferred: Array, team: Team) -> tuple[Array, Array]:
-    """(int32 [chains, variables], bool [chains]: the rows in which an allowed state was found, which are not none)."""
+def search(graph: Graph, theta: Array, preferred: Array, team: Team, reads: int = _READS) -> tuple[Array, Array]:
+    """(int32 [chains, variables], bool [chains]: where an allowed state was found, as at least one was)."""
     edges = Edges(graph)
     split = edges.split(theta, potts=False)
-    hard = graph.with_factors(np.flatnonzero(split.kind != UNARY))
-    around, alive = incidence(hard, _forbidding(graph, edges, theta)[split.kind != UNARY]), split.own > -np.inf
+    hard = graph.with_factors(np.flatnonzero((split.kind != UNARY) & _forbidding(graph, edges, theta)))
+    around, alive = incidence(hard), split.own > -np.inf
     views = (hard.card, hard.start, hard.var, hard.stride, hard.base)
     constraints = _Constraints(*views, theta, edges.first, around.start, around.factor)
     size = np.diff(offsets(alive)[edges.first]).astype(np.int32)
-    component = components(hard.with_factors(np.unique(around.factor)))
+    component = components(hard)
     order, bounds = np.argsort(component, kind="stable"), offsets(np.bincount(component))
     states = np.array(preferred, np.int32, order="C")
 
@@ -78,7 +79,7 @@ def search(graph: Graph, theta: Array, preferred: Array, team: Team) -> tuple[Ar
         queue = (np.empty(factors, np.int32), np.zeros(factors, bool), np.zeros(4, np.int64))
         domains = _Domains(alive.copy(), size.copy(), *lists, *queue)
         levels = np.empty((variables, 4), np.int64)
-        return _search(constraints, domains, order.copy(), bounds, levels, row, team.stop)
+        return _search(constraints, domains, order.copy(), bounds, levels, row, reads, team.stop)
 
     outcomes = team.map(one, states[:2]) if size.all() else [_IMPOSSIBLE]
     if _IMPOSSIBLE in outcomes:
@@ -86,7 +87,8 @@ def search(graph: Graph, theta: Array, preferred: Array, team: Team) -> tuple[Ar
     if _FOUND not in outcomes:
         hint = 'the constraints may be impossible to meet; `method="exact"` can tell, if its tables fit'
         raise LimitError("the search found no allowed state to start from", hint=hint)
-    return states, np.array(outcomes + team.map(one, states[2:])) == _FOUND
+    outcomes += team.map(lambda row: _GAVE_UP if team.late() else one(row), states[2:])
+    return states, np.array(outcomes) == _FOUND
 
 
 def _forbidding(graph: Graph, edges: Edges, theta: Array) -> Array:
@@ -153,7 +155,7 @@ def _revise(constraints: _Constraints, domains: _Domains, f: int) -> bool:
             cursor[v] = _next_alive(alive, first[v], first[v + 1])
             turned += 1
     for s in range(start[f], start[f + 1] if possible and unsupported else 0):
-        u, before = np.int64(var[s]), size[var[s]]
+        u, before = signed(var[s]), size[var[s]]
         for cell in range(first[u], first[u + 1]):
             if alive[cell] and support[cell] != stamp:
                 _remove(domains, u, cell)
@@ -168,7 +170,7 @@ def _propagate(constraints: _Constraints, domains: _Domains, v: int) -> bool:
     consistent = True
     while domains.counts[_WAITING]:
         domains.counts[_WAITING] -= 1
-        f = np.int64(domains.waiting[domains.counts[_WAITING]])
+        f = signed(domains.waiting[domains.counts[_WAITING]])
         consistent = consistent and _revise(constraints, domains, f)
         domains.queued[f] = False
     return consistent
@@ -176,14 +178,21 @@ def _propagate(constraints: _Constraints, domains: _Domains, v: int) -> bool:
 
 @kernel
 def _search(
-    constraints: _Constraints, domains: _Domains, order: Array, bounds: Array, levels: Array, row: Array, stop: Array
+    constraints: _Constraints,
+    domains: _Domains,
+    order: Array,
+    bounds: Array,
+    levels: Array,
+    row: Array,
+    reads: int,
+    stop: Array,
 ) -> int:
     """`row` holds the preferred states, and at the end those found. A level is (place in order, v, cell, height)."""
     first, alive, size, counts = constraints.first, domains.alive, domains.size, domains.counts
     for v in range(len(row)):
         if not _propagate(constraints, domains, v):
             return _IMPOSSIBLE
-    budget = _READS + 64 * counts[_SPENT]
+    budget = reads + 64 * counts[_SPENT]
     for part in range(len(bounds) - 1):
         place, depth = bounds[part], 0
         while place < bounds[part + 1]:

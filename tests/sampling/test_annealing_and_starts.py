@@ -1,0 +1,107 @@
+import itertools
+
+import numpy as np
+import pytest
+from graphs import Enumerated, random_graph
+from lattices import network, parity_chain, potts_ring, required
+
+from fgc.base.errors import ImpossibleError, LimitError
+from fgc.base.team import Team
+from fgc.runtime.decoding.search import anneal, icm
+from fgc.runtime.sampling import annealed, starts
+
+TEAM = Team(1)
+SEEDS = [pytest.param(1, marks=pytest.mark.kernels), *range(2, 25)]
+
+
+def hard_graph(seed):
+    return random_graph(seed, states=2 + seed % 3, zeros=0.2 * (seed % 2), spread=[1, 3, 300][seed % 3])
+
+
+def pigeons(count, holes):
+    return network(
+        [holes] * count, [(pair, required(1 - np.eye(holes))) for pair in itertools.combinations(range(count), 2)]
+    )
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_annealed_importance_sampling_is_within_its_error(seed):
+    graph, theta = hard_graph(seed)
+    truth = Enumerated(graph, theta).log_z
+    if truth == -np.inf:
+        with pytest.raises(ImpossibleError):
+            annealed.log_z(graph, theta, seed, TEAM, sweeps=100, chains=16)
+        return
+    result = annealed.log_z(graph, theta, seed, TEAM, sweeps=2000, chains=100, width=2 * (seed % 4 > 1))
+    assert result.converged
+    assert result.stderr < 0.1
+    assert result.value == pytest.approx(truth, abs=4 * result.stderr + 1e-4)
+
+
+def test_annealing_counts_permutations():
+    result = annealed.log_z(*pigeons(7, 7), 0, Team(2), seconds=0.05)
+    assert result.value == pytest.approx(np.log(5040), abs=4 * result.stderr)
+    assert result == annealed.log_z(*pigeons(7, 7), 0, TEAM, seconds=0.05)
+
+
+def test_hasty_annealing_does_not_look_converged():
+    graph, theta = potts_ring(500, 3, 3.0)
+    assert not annealed.log_z(graph, theta, 0, TEAM, sweeps=8, chains=64).converged
+    assert not annealed.log_z(graph, theta, 0, Team(1, seconds=-1), sweeps=1000, chains=64).converged
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_annealing_finds_the_best_state_and_icm_a_local_one(seed):
+    graph, theta = hard_graph(seed)
+    truth = Enumerated(graph, theta)
+    if truth.log_z == -np.inf:
+        for search in (lambda *given: anneal(*given, sweeps=50), icm):
+            with pytest.raises(ImpossibleError):
+                search(graph, theta, seed, TEAM)
+        return
+    best = anneal(graph, theta, seed, TEAM, sweeps=200, width=2 * (seed % 4 > 1)).states
+    assert graph.scores(theta, best)[0] == pytest.approx(truth.scores.max())
+    for start in (None, truth.states[-1], truth.states[0]):
+        found = icm(graph, theta, seed, TEAM, start)
+        score = graph.scores(theta, found.states)[0]
+        assert found.converged
+        assert score == pytest.approx(truth.scores[(truth.states != found.states).sum(axis=1) <= 1].max())
+        assert score > -np.inf
+        assert start is None or score >= graph.scores(theta, start)[0]
+
+
+def test_annealing_is_never_worse_than_its_start():
+    graph, theta = potts_ring(300, 4, 2.0)
+    good = anneal(graph, theta, 0, TEAM, sweeps=200, width=4).states
+    again = anneal(graph, theta, 1, TEAM, sweeps=1, chains=3, states=good).states
+    assert graph.scores(theta, again) >= graph.scores(theta, good)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_search_is_complete(seed):
+    graph, theta = random_graph(seed, variables=9, factors=14, zeros=0.12)
+    truth = Enumerated(graph, theta)
+    preferred = np.random.default_rng(seed).integers(0, graph.card, (8, graph.variables))
+    if truth.log_z == -np.inf:
+        with pytest.raises(ImpossibleError):
+            starts.allowed_states(graph, theta, preferred, seed, TEAM)
+        return
+    preferred[0] = truth.states[truth.scores.argmax()]
+    states = starts.allowed_states(graph, theta, preferred, seed, TEAM)
+    assert all(graph.scores(theta, row)[0] > -np.inf for row in states)
+    assert (states[0] == preferred[0]).all()
+
+
+def test_starts_are_dispersed():
+    graph, theta = parity_chain(200)
+    preferred = np.random.default_rng(0).integers(0, 2, (32, graph.variables))
+    states = starts.allowed_states(graph, theta, preferred, 0, TEAM)[:, :200]
+    assert (states.sum(axis=1) % 2 == 0).all()
+    assert states.std(axis=0).min() > 0
+
+
+def test_only_a_finished_search_says_impossible():
+    with pytest.raises(ImpossibleError):
+        starts.allowed_states(*pigeons(6, 5), np.zeros((1, 6), int), 0, TEAM)
+    with pytest.raises(LimitError, match="no allowed state"):
+        starts.search(*pigeons(14, 13), np.zeros((1, 14), int), TEAM, reads=10**5)
