@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from fgc.base.arrays import Array, offsets, runs
 from fgc.base.jit import inline, kernel
+from fgc.compiler.analysis.incidence import incidence
 from fgc.compiler.graph import Graph
 
 
@@ -51,18 +51,6 @@ def restricted(graph: Graph, keep: Array) -> Graph:
 
 
 @kernel
-def _incidence(start: Array, var: Array, begin: Array, factor: Array) -> None:
-    for v in var:
-        begin[v] += 1
-    for v in range(1, len(begin)):
-        begin[v] += begin[v - 1]
-    for f in range(len(start) - 2, -1, -1):
-        for s in range(start[f], start[f + 1]):
-            begin[var[s]] -= 1
-            factor[begin[var[s]]] = f
-
-
-@kernel
 def _breadth_first(start: Array, var: Array, begin: Array, factor: Array, level: Array, queue: Array) -> None:
     level[queue[0]] = 1
     filled = 1
@@ -83,22 +71,20 @@ def sorted_set(values: Array) -> Array:
     return values[np.diff(values, prepend=-1) > 0]
 
 
-class Scopes(NamedTuple):
-    """What an ordering depends on: factor f is over `var[start[f]:start[f + 1]]`."""
+def Scopes(card: Array, start: Array, var: Array) -> Graph:
+    factors = len(start) - 1
+    zeros = np.zeros(len(card), np.int64)
+    return Graph(
+        card, zeros, start, var, np.zeros(len(var), np.int64), np.zeros(factors, np.int64), np.ones(factors), zeros
+    )
 
-    card: Array  # int32 [variables]
-    start: Array  # int64 [factors + 1]
-    var: Array  # int32
 
+class Neighbourhoods:
+    """Searches that cost only as much as the part of the graph that they reach."""
 
-class Incidence:
-    """The factors of v are `factor[begin[v]:begin[v + 1]]`."""
-
-    def __init__(self, scopes: Scopes) -> None:
-        self.scopes = scopes
-        self.begin = np.zeros(len(scopes.card) + 1, np.int64)
-        self.factor = np.empty(len(scopes.var), np.int32)
-        _incidence(scopes.start, scopes.var, self.begin, self.factor)
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.begin, self.factor = incidence(graph)[:2]
 
     def ball(self, centre: int, count: int) -> Array:
         """The `count` variables nearest to `centre`, nearest first. Its component must have that many."""
@@ -106,20 +92,20 @@ class Incidence:
 
     def levels(self, centre: int) -> Array:
         """For a connected graph: one more than each variable's distance from `centre`."""
-        return self._search(centre, len(self.scopes.card))[1]
+        return self._search(centre, self.graph.variables)[1]
 
     def _search(self, centre: int, count: int) -> tuple[Array, Array]:
-        queue, level = np.full(count, centre, np.int64), np.zeros(len(self.scopes.card), np.int32)
-        _breadth_first(self.scopes.start, self.scopes.var, self.begin, self.factor, level, queue)
+        queue, level = np.full(count, centre, np.int64), np.zeros(self.graph.variables, np.int32)
+        _breadth_first(self.graph.start, self.graph.var, self.begin, self.factor, level, queue)
         return queue, level
 
-    def induced(self, variables: Array) -> Scopes:
-        """The factors' scopes within `variables`, which are renumbered in the order given."""
-        card, start, var = self.scopes
+    def induced(self, variables: Array) -> Graph:
+        """The factors of `variables`, which are renumbered in the order given, with all others in their first state."""
         begin = self.begin[variables]
-        factors = sorted_set(self.factor[runs(begin, self.begin[variables + 1] - begin)])
-        arity = start[factors + 1] - start[factors]
-        number = np.zeros(len(card), np.int32)
+        part = self.graph.with_factors(sorted_set(self.factor[runs(begin, self.begin[variables + 1] - begin)]))
+        number = np.zeros(part.variables, np.int32)
         number[variables] = np.arange(1, len(variables) + 1)
-        local = number[var[runs(start[factors], arity)]] - 1
-        return Scopes(card[variables], offsets(local >= 0)[offsets(arity)], local[local >= 0])
+        var = number[part.var] - 1
+        part = replace(part, card=part.card[variables], first=part.first[variables], example=part.example[variables])
+        inside = var >= 0
+        return replace(part, start=offsets(inside)[part.start], var=var[inside], stride=part.stride[inside])

@@ -14,7 +14,7 @@ from fgc.base.arrays import Array, owners
 from fgc.base.errors import LimitError
 from fgc.compiler.analysis.annealing import annealed
 from fgc.compiler.analysis.chains import Chains, chains
-from fgc.compiler.analysis.components import Scopes, components
+from fgc.compiler.analysis.components import components
 from fgc.compiler.analysis.pruning import Domains, domains
 from fgc.compiler.analysis.schedule import MOST_ENTRIES, SECONDS_PER_PRODUCT, SECONDS_PER_STEP, Schedule
 from fgc.compiler.analysis.search import SECONDS_PER_ORDERED_ENTRY, Effort, best_order
@@ -65,13 +65,14 @@ class Analysis:
                 hint='use an approximate `method`, or "auto" to have one chosen',
             )
         return LimitError(
-            f"exact inference needs {_amount(self.bytes)} of memory (width {self.width}), "
-            f"and the limit is {_amount(self.memory)}",
+            f"exact inference needs {amount(self.bytes)} of memory (width {self.width}), "
+            f"and the limit is {amount(self.memory)}",
             hint="raise the `memory` option, or use an approximate `method`",
         )
 
 
-def _amount(count: float) -> str:
+def amount(count: float) -> str:
+    """A number of bytes, as the `memory` option would be written."""
     power = min(int(math.log(max(count, 1), 1024)), 4)
     return f"{count / 1024**power:.4g} {('bytes', 'KB', 'MB', 'GB', 'TB')[power]}"
 
@@ -113,7 +114,7 @@ def eliminate(
     shape = replace(graph.condition(only), card=kept.card).trimmed()
     component = components(shape)
     reach = min(seconds, MOST_ENTRIES * SECONDS_PER_PRODUCT)
-    order = best_order(Scopes(shape.card, shape.start, shape.var), component, last, Effort(_ORDER_SHARE, reach))
+    order = best_order(shape, component, last, Effort(_ORDER_SHARE, reach))
     width, ranked = int(order.width.max(initial=0)), order.variables
     if len(ranked) < graph.variables:
         costs = order.entries * SECONDS_PER_ORDERED_ENTRY + np.bincount(component) * 3 * SECONDS_PER_STEP

@@ -18,7 +18,8 @@ import numpy as np
 
 from fgc.base.arrays import Array
 from fgc.base.jit import inline, kernel
-from fgc.compiler.analysis.components import Incidence, Scopes
+from fgc.compiler.analysis.components import Neighbourhoods
+from fgc.compiler.graph import Graph
 
 HOPELESS_BITS = 70.0  # log2 of a table so large that no better order is likely to bring it within reach
 _SECONDS_PER_STEP = 1e-8  # a step is one visit to a neighbour
@@ -122,7 +123,13 @@ def _enter(keys: Array, winner: Array, v: int, key: float) -> None:
 
 @kernel
 def _eliminate(
-    scopes: Scopes, filled: _Filled, rule: Array, limit: float, component: Array, queue: tuple[Array, Array], out: Order
+    scopes: tuple[Array, Array, Array],
+    filled: _Filled,
+    rule: Array,
+    limit: float,
+    component: Array,
+    queue: tuple[Array, Array],
+    out: Order,
 ) -> int:
     """Returns how many variables were ordered, or -1 if the edges do not fit.
 
@@ -186,7 +193,7 @@ def _eliminate(
 
 
 def greedy(
-    scopes: Scopes,
+    graph: Graph,
     component: Array | None = None,
     last: Array | None = None,
     *,
@@ -199,31 +206,32 @@ def greedy(
 
     Those that `last` marks come after all others. A component is given up when its tables reach `limit` entries.
     """
-    count = len(scopes.card)
+    count = graph.variables
     component = np.zeros(count, np.int32) if component is None else component
     rule = np.empty((4, count))
-    rule[0], rule[1], rule[2], rule[3] = np.log2(scopes.card), noise, priority, 0 if last is None else last
-    arity = np.diff(scopes.start)
+    rule[0], rule[1], rule[2], rule[3] = np.log2(graph.card), noise, priority, 0 if last is None else last
+    arity = np.diff(graph.start)
     room = 1 << (min(int(arity @ (arity - 1)), count * count) + min(32 * count, 2**16)).bit_length()
     while True:
         sums, marks = np.zeros((count, 5)), np.zeros((count, 5), np.int64)
-        sums[:, _BITS], sums[:, _WEIGHT], marks[:, _HEAD] = rule[0], scopes.card if weight is None else weight, -1
+        sums[:, _BITS], sums[:, _WEIGHT], marks[:, _HEAD] = rule[0], graph.card if weight is None else weight, -1
         filled = _Filled(sums, marks, np.empty((room, 2), np.int32), np.zeros(room, np.int64), np.zeros(3, np.int64))
         winner = np.concatenate([np.zeros(count + 1, np.int64), np.arange(count + 1)])
         winner[: count + 1] = count  # a variable that never wins stands in every inner node at first
         parts = int(component.max(initial=-1)) + 1
         out = Order(np.empty(count, np.int64), np.zeros(parts), np.zeros(parts, np.int64), 0.0)
-        ordered = _eliminate(scopes, filled, rule, float(limit), component, (np.full(count + 1, np.inf), winner), out)
+        scopes, queue = (graph.card, graph.start, graph.var), (np.full(count + 1, np.inf), winner)
+        ordered = _eliminate(scopes, filled, rule, float(limit), component, queue, out)
         if ordered >= 0:
             seconds = 5e-5 + _SECONDS_PER_STEP * int(filled.counts[2])
             return out._replace(variables=out.variables[:ordered], seconds=seconds)
         room *= 4
 
 
-def sweep(scopes: Scopes, last: Array | None = None, *, limit: float = 2**HOPELESS_BITS, begin: int = 0) -> Order:
+def sweep(graph: Graph, last: Array | None = None, *, limit: float = 2**HOPELESS_BITS, begin: int = 0) -> Order:
     """For one component: level by level towards the variable farthest from `begin`, and within a level by fill."""
-    incidence, count = Incidence(scopes), len(scopes.card)
-    level = incidence.levels(incidence.ball(begin, count)[-1])
+    around, count = Neighbourhoods(graph), graph.variables
+    level = around.levels(around.ball(begin, count)[-1])
     return greedy(
-        scopes, None, last, limit=limit, weight=np.ones(count), priority=HOPELESS_BITS**2 * (level.max() - level)
+        graph, None, last, limit=limit, weight=np.ones(count), priority=HOPELESS_BITS**2 * (level.max() - level)
     )

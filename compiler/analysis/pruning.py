@@ -12,7 +12,7 @@ import numpy as np
 
 from fgc.base.arrays import Array, offsets, runs
 from fgc.base.jit import kernel
-from fgc.compiler.analysis.components import Incidence, Scopes
+from fgc.compiler.analysis.incidence import incidence
 from fgc.compiler.graph import Graph
 
 _MOST_READS = 2**24  # of table entries; stopping early only leaves more states
@@ -28,11 +28,11 @@ class Domains(NamedTuple):
 
 @kernel
 def _propagate(
-    graph: tuple[Array, ...], incidence: tuple[Array, Array], theta: Array, cell: Array, kept: Array, work: Array
+    graph: tuple[Array, ...], edges: tuple[Array, Array], theta: Array, cell: Array, kept: Array, work: Array
 ) -> None:
     """Clears `kept[cell[v] + k]` where a factor does not support state k of v, until none is left to clear."""
     card, start, var, stride, base = graph
-    begin, factor = incidence
+    begin, factor = edges
     state, supported, queue, waiting = work[0], work[1], work[2], work[3]
     factors = len(base)
     for f in range(factors):
@@ -80,10 +80,10 @@ def possible_states(graph: Graph, theta: Array) -> Array:
     cell = offsets(graph.card)
     kept: Array = theta[runs(graph.first, graph.card)] > -np.inf
     kept[cell[:-1]] |= ~np.logical_or.reduceat(kept, cell[:-1])
-    incidence = Incidence(Scopes(graph.card, graph.start, graph.var))
+    edges = incidence(graph)
     work = np.zeros((4, max(len(kept), graph.factors)), np.int32)
     views = (graph.card, graph.start, graph.var, graph.stride, graph.base)
-    _propagate(views, (incidence.begin, incidence.factor), theta, cell, kept, work)
+    _propagate(views, (edges.start, edges.factor), theta, cell, kept, work)
     return kept
 
 

@@ -59,7 +59,7 @@ class Part:
 
     @property
     def bytes(self) -> float:
-        return 8.0 * (self.entries + self.leaf_end)  # the leaves' beliefs lie apart
+        return 8.0 * (self.entries + self.leaf_end + self.largest_leaf)  # with the leaves' beliefs and addresses
 
 
 @inline
@@ -189,7 +189,7 @@ class Schedule:
             return _place_steps(tree, steps, capacity, leaf_end, leaf_end + largest, places, bounds)
 
         segments, end = place(1e300)
-        too_much = 8 * (end + spare + leaf_end) > memory
+        too_much = 8 * (end + spare + leaf_end + largest) > memory
         if too_much or end > max(_CHEAP_ENTRIES, 64 * len(steps)):
             capacities = (end * 0.6 ** np.arange(1, 2 + math.log(len(steps), 2.5))).tolist()
             least, capacity = min((place(capacity)[1], capacity) for capacity in capacities)

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fgc.base.arrays import Array, offsets
-from fgc.compiler.analysis.components import Incidence, Scopes
+from fgc.compiler.analysis.components import Neighbourhoods
 from fgc.compiler.analysis.ordering import HOPELESS_BITS, Order, greedy, sweep
+from fgc.compiler.graph import Graph
 
 SECONDS_PER_ORDERED_ENTRY = 3e-9  # for all marginals, before a tree tells more
 _FIRST_BALL = 128
@@ -27,15 +28,15 @@ class Effort(NamedTuple):
         return float(self.share * min(self.reach, 8.0) * (self.reach / seconds) ** (1 / 8))
 
 
-def best_order(scopes: Scopes, component: Array, last: Array | None, effort: Effort) -> Order:
-    sizes, incidence = np.bincount(component), Incidence(scopes)
+def best_order(graph: Graph, component: Array, last: Array | None, effort: Effort) -> Order:
+    sizes, around = np.bincount(component), Neighbourhoods(graph)
     entries, width = np.zeros(len(sizes)), np.zeros(len(sizes), np.int64)
     large = np.flatnonzero(sizes >= 4 * _FIRST_BALL)
     for c, centre in zip(large, np.searchsorted(np.maximum.accumulate(component), large), strict=True):
-        entries[c], width[c] = _probe(incidence, centre, sizes[c])
+        entries[c], width[c] = _probe(around, centre, sizes[c])
     hopeful = entries == 0
     rest = np.flatnonzero(hopeful[component])
-    order = greedy(scopes if hopeful.all() else incidence.induced(rest), component[rest], _at(last, rest))
+    order = greedy(graph if hopeful.all() else around.induced(rest), component[rest], _at(last, rest))
     entries[: len(order.entries)] += order.entries
     width[: len(order.width)] += order.width
     worth = np.flatnonzero(hopeful & (entries * SECONDS_PER_ORDERED_ENTRY > 1e-3 + 1e-6 * sizes))
@@ -48,7 +49,7 @@ def best_order(scopes: Scopes, component: Array, last: Array | None, effort: Eff
     for c in worth:
         own = members[begin[c] : begin[c + 1]]
         first = Order(np.argsort(position[own]), entries[[c]], width[[c]], order.seconds * sizes[c] / len(rest))
-        best = _restart(incidence.induced(own), _at(last, own), first, effort._replace(reach=effort.reach / len(worth)))
+        best = _restart(around.induced(own), _at(last, own), first, effort._replace(reach=effort.reach / len(worth)))
         if best is not first:
             position[own[best.variables]] = np.arange(len(own))
             entries[c], width[c] = best.entries[0], best.width[0]
@@ -60,29 +61,29 @@ def _at(mask: Array | None, variables: Array) -> Array | None:
     return None if mask is None else mask[variables]
 
 
-def _probe(incidence: Incidence, centre: int, count: int) -> tuple[float, int]:
+def _probe(around: Neighbourhoods, centre: int, count: int) -> tuple[float, int]:
     """The entries and width at which the order of some small part of a component is given up, or zeros."""
     size = _FIRST_BALL
     while 4 * size <= count:
-        order = greedy(incidence.induced(incidence.ball(centre, size)))
+        order = greedy(around.induced(around.ball(centre, size)))
         if len(order.variables) < size:
             return order.entries[0], order.width[0]
         size *= 8
     return 0.0, 0
 
 
-def _restart(scopes: Scopes, last: Array | None, best: Order, effort: Effort) -> Order:
+def _restart(graph: Graph, last: Array | None, best: Order, effort: Effort) -> Order:
     """For one component: the best of `best`, sweeps and randomised min-fill."""
-    rng, count = np.random.default_rng(0), len(scopes.card)
-    weights = (scopes.card, np.ones(count), 1 + np.log2(scopes.card).round())
+    rng, count = np.random.default_rng(0), graph.variables
+    weights = (graph.card, np.ones(count), 1 + np.log2(graph.card).round())
     spent, attempt = 0.0, 0
     while not attempt or spent + best.seconds < effort.allowed(best.entries[0] * SECONDS_PER_ORDERED_ENTRY):
         limit = min(2 * best.entries[0], 2**HOPELESS_BITS)
         if attempt % 16 == 0:
-            order = sweep(scopes, last, limit=limit, begin=int(rng.integers(count)) if attempt else 0)
+            order = sweep(graph, last, limit=limit, begin=int(rng.integers(count)) if attempt else 0)
         else:
             noise = 1 + rng.random(count) * rng.choice([0.01, 0.3, 1.0])
-            order = greedy(scopes, None, last, limit=limit, weight=weights[attempt % 3], noise=noise)
+            order = greedy(graph, None, last, limit=limit, weight=weights[attempt % 3], noise=noise)
         if len(order.variables) == count:
             narrower = min(best.width[0] - order.width[0], 3)  # is worth a few more entries, for the cache's sake
             best = order if order.entries[0] < best.entries[0] * 1.25**narrower else best

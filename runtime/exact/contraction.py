@@ -127,7 +127,7 @@ def _extend(loop: Array, filled: int, axes: Array, n: int, chunk: int) -> int:
 
 @kernel
 def _deal(tree: Tree, room: Scratch, tables: tuple[int, int, int]) -> tuple[int, int, int, int, int, int, int]:
-    """Returns the lanes used and kept, the lengths of tile and burst, and the odometer's end, turns and summed turns."""
+    """Returns lanes used and kept, the lengths of tile and burst, and the odometer's end, turns and summed turns."""
     axes, lanes, tile, burst, _ = room
     count = merge_axes(tree, tables[0], tables[1], tables[2], axes)
     whole, chunk, used, kept = _deal_lanes(axes, count, lanes)
@@ -226,7 +226,7 @@ def contract(
         level -= norm
 
     used, kept, positions, terms, end, high, summed = _deal(tree, room, tables)
-    numbers, regroup, layers = load(lanes, 0), load(lanes, OUT * WIDTH), np.int32(used) // np.int32(kept)
+    numbers, regroup, layers = load(lanes, 0), load(lanes, OUT * WIDTH), used // kept
     shuffles = (numbers, load(lanes, A * WIDTH), load(lanes, B * WIDTH))
     low, term = 0, 0
     if pieces > 1:

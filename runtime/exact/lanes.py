@@ -6,6 +6,12 @@
 
 With max for the sum and + for the product, and without c, these are Viterbi's recursion and the max-marginals. A
 tile's history is laid out [position, state, chain], as wide as it has chains; the current rows are always LANES wide.
+
+Nothing may be lost to underflow, since a faint state can dominate later. Two checks at a chain's end prove that:
+
+- the least alpha, move and emit above zero have a product within the range of float64;
+- scores more than CUTOFF below their table's best, such as masks of -1e4, are taken for -inf. All paths through the
+  highest of them, at `gap`, weigh at most states^length * exp(gap), which must be nothing beside the product of c.
 """
 
 from __future__ import annotations
@@ -22,7 +28,8 @@ from fgc.runtime.exact import shuffle
 from fgc.runtime.exact.shuffle import WIDTH
 
 GROUP = 4  # columns of the transition table that one pass over a row of vectors serves
-_TINY = 1e-290
+CUTOFF = -600.0
+_TINY, _NEGLIGIBLE = 1e-290, -40.0
 _SPAN = 32  # positions whose history stays in the cache while transitions are counted
 
 
@@ -43,7 +50,8 @@ class Moves(NamedTuple):
     ahead: Array  # the table by groups of columns: [group, from state, GROUP]
     behind: Array  # its transpose, likewise
     shift: float
-    floor: float  # the least entry whose score is finite
+    floor: float  # the least entry above zero
+    gap: float  # the highest score - shift that is cut off
 
 
 class Room(NamedTuple):
@@ -119,7 +127,8 @@ def _forward(tiles: Tiles, low: int, used: int, moves: Moves, room: Room, stop: 
     """Fills the histories, and returns the lanes' totals."""
     states, row, ahead = len(moves.into), room.rows[0], room.rows[1]
     length = load_first(tiles.length, low, used, tiles.length[low])
-    total, scale, least, lowest = splat(0.0), splat(1.0), splat(1.0), splat(0.0)
+    total, logs, scale = splat(0.0), splat(0.0), splat(1.0)  # the product of c is exp(logs) * scale
+    least, lowest, gap = splat(1.0), splat(0.0), splat(moves.gap)
     for k in range(states):
         store(ahead, k * LANES, splat(0.0 if moves.maximum else 1.0))
     for t in range(tiles.length[low]):
@@ -141,10 +150,9 @@ def _forward(tiles: Tiles, low: int, used: int, moves: Moves, room: Room, stop: 
         c = splat(0.0)
         for k in range(states):
             score, predicted = load(row, k * LANES) - high, load(ahead, k * LANES)
-            lowest = simd.minimum(lowest, select(score > -np.inf, score, 0.0))
-            emit = select(
-                predicted > 0.0, simd.exp(score), 0.0
-            )  # so beta of a state that is never reached stays finite
+            near = score > CUTOFF
+            lowest, gap = select(near, simd.minimum(lowest, score), lowest), select(near, gap, simd.maximum(gap, score))
+            emit = select(near & (predicted > 0.0), simd.exp(score), 0.0)  # beta of an unreached state stays finite
             store(row, k * LANES, emit)
             c = c + emit * predicted
         inverse = select((c > 0.0) & (length > t), 1.0 / c, 0.0)
@@ -157,11 +165,12 @@ def _forward(tiles: Tiles, low: int, used: int, moves: Moves, room: Room, stop: 
             store_first(room.alpha, at + k * used, used, alpha)
         total, scale = select((length > t) & (c > 0.0), total + high, total), select(length > t, scale * c, scale)
         if simd.any_lane((scale < 1e-9) | (scale > 1e9)) or t == tiles.length[low] - 1:
-            total, scale = total + simd.log(scale), splat(1.0)
+            logs, scale = logs + simd.log(scale), splat(1.0)
     if moves.maximum:
         return total
-    safe = least * moves.floor * simd.exp(lowest) > _TINY
-    return select(safe, total + simd.convert(length - 1, np.float64) * moves.shift, np.nan)
+    count = simd.convert(length, np.float64)
+    safe = (least * moves.floor * simd.exp(lowest) > _TINY) & (gap + count * np.log(states) <= logs + _NEGLIGIBLE)
+    return select(safe, total + logs + (count - 1.0) * moves.shift, np.nan)
 
 
 @inline

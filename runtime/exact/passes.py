@@ -114,8 +114,9 @@ def believe(work: Array, value: int, adjoint: int, size: int, weight: float, bel
     if semiring == MAX:
         return True
     norm = simd.lane_sum(total)
+    inverse = 1 / norm
     for i in range(0, size, WIDTH):
-        x = load(beliefs, value + i) + load(work, adjoint + i) / norm * weight
+        x = load(beliefs, value + i) + load(work, adjoint + i) * inverse * weight
         simd.store_first(beliefs, value + i, size - i, x)
     return bool(norm > TINY)
 

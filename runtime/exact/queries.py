@@ -6,10 +6,10 @@ import math
 
 import numpy as np
 
-from fgc.base import limits
 from fgc.base.arrays import Array, offsets, owners, runs
 from fgc.base.errors import LimitError
 from fgc.base.team import Team
+from fgc.compiler.analysis.elimination import DEFAULT_MEMORY, amount
 from fgc.compiler.graph import Graph, tabular
 from fgc.runtime.exact.engine import Exact
 
@@ -19,7 +19,7 @@ def top(engine: Exact, theta: Array, count: int, team: Team) -> tuple[Array, Arr
 
     An example with fewer than the others has -inf for the rest. The assignments are kept apart in cells, one for each
     that was found. A cell's runner-up is the best max-marginal of a state that its winner does not have; the best
-    runner-up splits its cell in two, by whether the variable has that state (Yanover and Weiss's best max-marginal first).
+    runner-up splits its cell in two, by whether the variable has that state (Yanover and Weiss's BMMF).
     """
     graph = engine.graph
     own, variable = runs(graph.first, graph.card), owners(offsets(graph.card))
@@ -85,12 +85,12 @@ def _with_zero_tables(graph: Graph, theta: Array, start: Array, var: Array) -> t
     return graph.extended(added.start, added.var, added.stride, base), np.concatenate([theta, np.zeros(entries)])
 
 
-def with_joint(graph: Graph, theta: Array, variables: Array) -> tuple[Graph, Array]:
+def with_joint(graph: Graph, theta: Array, variables: Array, memory: float = DEFAULT_MEMORY) -> tuple[Graph, Array]:
     """With a factor of zeros over distinct `variables`. Its belief, `mu[len(theta):]`, is their table in C order."""
-    entries = math.prod(graph.card[variables].tolist())
-    if entries > limits.INSTANCES:
-        message = f"the joint table would have {entries:,} entries, and the limit is {limits.INSTANCES:,}"
-        raise LimitError(message, hint="ask for fewer variables")
+    needed = min(24 * math.prod(graph.card[variables].tolist()), 2**1000)  # in theta, in mu, and on the way to mu
+    if needed > memory:
+        message = f"the joint table needs {amount(needed)} of memory, and the limit is {amount(memory)}"
+        raise LimitError(message, hint="ask for fewer variables, or raise the `memory` option")
     return _with_zero_tables(graph, theta, np.array([0, len(variables)]), np.asarray(variables))
 
 

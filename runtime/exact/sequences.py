@@ -84,17 +84,17 @@ class Sequences:
     def _moves(self, theta: Array, maximum: bool) -> lanes.Moves:
         chains = self.chains
         table = (theta[chains.addresses] * chains.scales[:, None, None]).sum(0)
-        shift, floor = 0.0, 1.0
+        shift, floor, gap = 0.0, 1.0, -np.inf
         if not maximum:
-            finite = table[table > -np.inf]
-            if len(finite):
-                shift = float(finite.max())
-                floor = float(np.exp(finite.min() - shift))
-            table = np.exp(table - shift)
-        packed = np.zeros((2, chains.states, self.padded))
-        packed[0, :, : chains.states], packed[1, :, : chains.states] = table, table.T
-        packed = packed.reshape(2, chains.states, -1, lanes.GROUP).transpose(0, 2, 1, 3).copy()
-        return lanes.Moves(maximum, table.T.copy(), packed[0], packed[1], shift, floor)
+            shift = float(table.max()) if table.max() > -np.inf else 0.0
+            near = table - shift > lanes.CUTOFF
+            gap = float(table[~near].max(initial=-np.inf)) - shift
+            table = np.where(near, np.exp(table - shift), 0.0)
+            floor = float(table[near].min(initial=1.0))
+        both = np.zeros((2, chains.states, self.padded))
+        both[0, :, : chains.states], both[1, :, : chains.states] = table, table.T
+        ahead, behind = both.reshape(2, chains.states, -1, lanes.GROUP).transpose(0, 2, 1, 3).copy()
+        return lanes.Moves(maximum, table.T.copy(), ahead, behind, shift, floor, gap)
 
     def _solve(
         self,

@@ -123,8 +123,8 @@ class Workspace:
         for run, large in self._runs(steps):
             if large:
                 t = int(steps[run.start])
-                tables = (t, *self.tree.operands[t].tolist())
-                self._contract(tables, self.places.value[list(tables)], int(self.semirings[t]), self.tree.work[t])
+                a, b = self.tree.operands[t].tolist()
+                self._contract((t, a, b), self.places.value[[t, a, b]], int(self.semirings[t]), self.tree.work[t])
             else:
                 _check(passes.upward(self.tree, self.places, self.work, self.room, steps[run], self.semirings))
 
@@ -140,7 +140,7 @@ class Workspace:
                 size = int(self.tree.size[a])
                 _check(passes.believe(self.work, value[a], adjoint[a], size, weight, beliefs, self.semiring))
 
-    def _contract(self, tables: tuple[int, ...], places: Array, semiring: int, products: float) -> None:
+    def _contract(self, tables: tuple[int, int, int], places: Array, semiring: int, products: float) -> None:
         """One step, in pieces whose number depends only on its size."""
         (at, at_a, at_b), size = places.tolist(), int(self.tree.size[tables[0]])
         partial = size <= SMALL_RESULT

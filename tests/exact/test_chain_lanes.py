@@ -11,7 +11,7 @@ from fgc.base.arrays import runs
 from fgc.base.team import Team
 from fgc.compiler.analysis.chains import Chains
 from fgc.compiler.analysis.elimination import analyse, eliminate
-from fgc.runtime.exact import queries
+from fgc.runtime.exact import queries, sequences
 from fgc.runtime.exact.engine import Exact
 
 TEAM = Team(1)
@@ -79,6 +79,19 @@ def test_a_state_that_underflows_on_the_way_still_wins(method):
     np.testing.assert_allclose(engine.gradient(theta, mu, np.ones(1), TEAM), -900)
     np.testing.assert_allclose(mu[:6], [0, 1] * 3, atol=1e-12)
     assert engine.sample(theta, 20, 0, TEAM)[0].all()
+
+
+@pytest.mark.parametrize("mask", [-650.0, -1e4, -1e9])
+def test_finite_masks_are_exact_and_seldom_need_logarithms(mask, monkeypatch):
+    graph, theta = corpus([30] * 20, 4)
+    theta[[*range(0, 2400, 7), -2, -7]] = mask
+    monkeypatch.delattr(sequences, "eliminate")
+    engines, mu = (as_chains(graph), Exact(eliminate(graph))), np.zeros((2, len(theta)))
+    np.testing.assert_allclose(*(e.gradient(theta, m, np.ones(20), TEAM) for e, m in zip(engines, mu, strict=True)))
+    np.testing.assert_allclose(*mu, atol=1e-9)
+    monkeypatch.undo()
+    theta[40:48] = [mask] * 3 + [0, mask, mask, 0, mask]  # the only way round the masks is a masked transition
+    np.testing.assert_allclose(*(engine.log_z(theta, TEAM) for engine in engines), rtol=1e-12)
 
 
 @pytest.mark.parametrize("method", [analyse, eliminate])

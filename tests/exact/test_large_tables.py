@@ -1,4 +1,4 @@
-"""Tables too large to enumerate: annealed trees, shared steps, checkpoints and conditioning, against a transfer matrix."""
+"""Annealed trees, steps shared among threads, checkpoints and conditioning."""
 
 import numpy as np
 import pytest

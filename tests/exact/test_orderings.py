@@ -1,6 +1,7 @@
 """Components, pruning and orders."""
 
 import itertools
+from dataclasses import replace
 
 import networkx as nx
 import numpy as np
@@ -11,7 +12,7 @@ from shapes import grid, pairwise
 
 from fgc.base.arrays import offsets
 from fgc.base.team import Team
-from fgc.compiler.analysis.components import Scopes, components, restricted
+from fgc.compiler.analysis.components import components, restricted
 from fgc.compiler.analysis.elimination import analyse, eliminate
 from fgc.compiler.analysis.ordering import greedy
 from fgc.compiler.analysis.pruning import possible_states
@@ -32,7 +33,7 @@ def test_components_are_those_of_networkx():
 def test_each_choice_has_the_least_weighted_fill(seed):
     network = nx.gnm_random_graph(40, 90, seed=seed)
     card = np.random.default_rng(seed).integers(2, 5, 40).astype(np.int32)
-    order = greedy(Scopes(card, 2 * np.arange(91), np.array(network.edges, np.int32).ravel()))
+    order = greedy(replace(pairwise(40, list(network.edges), 2)[0], card=card))
     entries = 0
     for v in order.variables:
         missing = {u: [e for e in itertools.combinations(network[u], 2) if not network.has_edge(*e)] for u in network}
@@ -49,7 +50,7 @@ def test_each_choice_has_the_least_weighted_fill(seed):
 def test_orders_are_no_wider_than_networkx_min_fill(seed):
     for network in (nx.random_regular_graph(3, 150, seed), nx.gnm_random_graph(70, 200, seed)):
         graph = pairwise(len(network), list(network.edges), 2)[0]
-        order = best_order(Scopes(graph.card, graph.start, graph.var), components(graph), None, Effort(0.3, 1.0))
+        order = best_order(graph, components(graph), None, Effort(0.3, 1.0))
         assert order.width.max() <= treewidth_min_fill_in(network)[0]
 
 
