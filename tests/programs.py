@@ -297,7 +297,8 @@ class _Writer:
         return self.pick(
             lambda: joined(self.truth, "and", "or", "implies", "==", "!="),
             lambda: f"(not {joined(self.truth, 'and', 'or')})",
-            lambda: joined(self.integer, "<", "<=", "==", "!=", ">", ">="),
+            # Not `a == 0` itself, which is an error where 0 is not one of a's labels.
+            lambda: joined(self.integer, "<", "<=", "+ 0 == 0 +", "+ 0 != 0 +", ">", ">="),
             depth > 0 and (lambda: self.through_def(self.truth, cells, depth - 1)),
         )
 
