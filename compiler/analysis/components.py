@@ -71,14 +71,6 @@ def sorted_set(values: Array) -> Array:
     return values[np.diff(values, prepend=-1) > 0]
 
 
-def Scopes(card: Array, start: Array, var: Array) -> Graph:
-    factors = len(start) - 1
-    zeros = np.zeros(len(card), np.int64)
-    return Graph(
-        card, zeros, start, var, np.zeros(len(var), np.int64), np.zeros(factors, np.int64), np.ones(factors), zeros
-    )
-
-
 class Neighbourhoods:
     """Searches that cost only as much as the part of the graph that they reach."""
 

@@ -65,13 +65,13 @@ class Analysis:
                 hint='use an approximate `method`, or "auto" to have one chosen',
             )
         return LimitError(
-            f"exact inference needs {amount(self.bytes)} of memory (width {self.width}), "
-            f"and the limit is {amount(self.memory)}",
+            f"exact inference needs {_amount(self.bytes)} of memory (width {self.width}), "
+            f"and the limit is {_amount(self.memory)}",
             hint="raise the `memory` option, or use an approximate `method`",
         )
 
 
-def amount(count: float) -> str:
+def _amount(count: float) -> str:
     """A number of bytes, as the `memory` option would be written."""
     power = min(int(math.log(max(count, 1), 1024)), 4)
     return f"{count / 1024**power:.4g} {('bytes', 'KB', 'MB', 'GB', 'TB')[power]}"

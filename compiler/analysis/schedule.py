@@ -29,6 +29,7 @@ SMALL_RESULT, MOST_PARTIALS = 2**13, 64  # if its result is small, each piece of
 
 SECONDS_PER_PRODUCT, SECONDS_PER_ENTRY, SECONDS_PER_STEP = 0.7e-9, 4e-9, 6e-7  # both passes, on one core
 _PART_SECONDS = 2e-3
+_SECONDS_PER_LEAF_ENTRY = 1e-8  # to read it from theta and add its belief to mu
 _SECONDS_PER_FRESH_ENTRY = 7e-9  # the system clears each page of a workspace when it is first touched
 _CHEAP_ENTRIES = 2**22  # storing so many costs less than computing them again
 
@@ -169,8 +170,7 @@ class Schedule:
                 waiting += [((low + high) // 2, high), (low, (low + high) // 2)]
                 continue
             self.parts.append(self._conditioned(part, free, memory) if part.bytes > memory else part)
-            if high - low == 1:
-                seconds[low] = self.parts[-1].seconds
+            seconds[low:high] *= self.parts[-1].seconds / seconds[low:high].sum()
         self.costs = seconds
 
     def entries(self, part: Part) -> float:
@@ -196,9 +196,8 @@ class Schedule:
             segments, end = place(capacity if too_much or least < end * 0.6 else 1e300)
         # Slices are visited twice: for their shares of Z, and for the query.
         passes = 1 + (segments > 1) / 3 + (slices > 1) / 3
-        seconds = (
-            float(run_seconds(tree, steps, bounds[:1])[0]) * passes + 1e-4
-        ) * slices + end * _SECONDS_PER_FRESH_ENTRY
+        each = float(run_seconds(tree, steps, bounds[:1])[0]) * passes + leaf_end * _SECONDS_PER_LEAF_ENTRY + 1e-4
+        seconds = each * slices + end * _SECONDS_PER_FRESH_ENTRY
         shared = (distinct[:count].copy(), int(leaf_end), int(largest))
         return Part(
             components, steps, bounds[: segments + 1].copy(), *shared, int(end), end + spare, cut, slices, seconds

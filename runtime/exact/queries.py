@@ -1,16 +1,11 @@
-"""Queries that are made of the engine's own: the best few assignments, entropy, and joint tables."""
+"""Queries that are made of the engine's own: the best few assignments, and entropy."""
 
 from __future__ import annotations
-
-import math
 
 import numpy as np
 
 from fgc.base.arrays import Array, offsets, owners, runs
-from fgc.base.errors import LimitError
 from fgc.base.team import Team
-from fgc.compiler.analysis.elimination import DEFAULT_MEMORY, amount
-from fgc.compiler.graph import Graph, tabular
 from fgc.runtime.exact.engine import Exact
 
 
@@ -76,25 +71,3 @@ def entropy(engine: Exact, theta: Array, team: Team) -> Array:
         log_z = engine.gradient(theta, mu, np.arange(graph.examples) == example, team)[example]
         result[example] = max(log_z - mu[mu != 0] @ theta[mu != 0], 0.0) if log_z > -np.inf else -np.inf
     return result
-
-
-def _with_zero_tables(graph: Graph, theta: Array, start: Array, var: Array) -> tuple[Graph, Array]:
-    added, _ = tabular(graph.card, start, var, np.zeros(0))
-    entries = int(np.multiply.reduceat(graph.card[var], start[:-1], dtype=np.int64).sum()) if len(var) else 0
-    base = added.base - int(graph.card.sum()) + len(theta)
-    return graph.extended(added.start, added.var, added.stride, base), np.concatenate([theta, np.zeros(entries)])
-
-
-def with_joint(graph: Graph, theta: Array, variables: Array, memory: float = DEFAULT_MEMORY) -> tuple[Graph, Array]:
-    """With a factor of zeros over distinct `variables`. Its belief, `mu[len(theta):]`, is their table in C order."""
-    needed = min(24 * math.prod(graph.card[variables].tolist()), 2**1000)  # in theta, in mu, and on the way to mu
-    if needed > memory:
-        message = f"the joint table needs {amount(needed)} of memory, and the limit is {amount(memory)}"
-        raise LimitError(message, hint="ask for fewer variables, or raise the `memory` option")
-    return _with_zero_tables(graph, theta, np.array([0, len(variables)]), np.asarray(variables))
-
-
-def unshared(graph: Graph, theta: Array, factors: Array) -> tuple[Graph, Array]:
-    """With a factor of zeros beside each of `factors`. `mu[len(theta):]` then holds their marginals, in C order."""
-    chosen = graph.with_factors(factors)
-    return _with_zero_tables(graph, theta, chosen.start, chosen.var)

@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 from graphs import Enumerated, random_graph
-from shapes import corpus
 
-from fgc import LimitError
 from fgc.base.arrays import runs
 from fgc.base.team import Team
 from fgc.compiler.analysis.elimination import analyse, eliminate
@@ -69,7 +67,7 @@ def test_samples(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_marginal_map_joint_tables_and_entropy(kind):
+def test_marginal_map_and_entropy(kind):
     for graph, theta, truth, engine in cases(kind):
         if truth.log_z == -np.inf:
             continue
@@ -78,29 +76,7 @@ def test_marginal_map_joint_tables_and_entropy(kind):
         chosen = np.array([2, 0])
         joint = np.zeros(graph.card[chosen])
         np.add.at(joint, tuple(truth.states[:, chosen].T), truth.p)
-        wider, longer = queries.with_joint(graph, theta, chosen)
-        mu = np.zeros(len(longer))
-        Exact(analyse(wider, longer)).gradient(longer, mu, np.ones(1), TEAM)
-        np.testing.assert_allclose(mu[len(theta) :], joint.ravel(), atol=1e-9)
         last = np.isin(np.arange(graph.variables), chosen)
         states, score = Exact(analyse(graph, theta, last=last)).map(theta, TEAM)
         np.testing.assert_allclose([joint[tuple(states[chosen])], np.exp(score[0] - truth.log_z)], joint.max())
         assert (states[~last] == -1).all()
-
-
-def test_factor_marginals_of_shared_tables():
-    for graph, theta, truth, _ in cases("dense", 5):
-        factors = np.array([7, 0, 3])
-        wider, longer = queries.unshared(graph, theta, factors)
-        mu, expected = np.zeros(len(longer)), []
-        Exact(analyse(wider)).gradient(longer, mu, np.ones(1), TEAM)
-        for f in factors:
-            scope = graph.var[graph.start[f] : graph.start[f + 1]]
-            expected.extend(np.bincount(np.ravel_multi_index(truth.states[:, scope].T, graph.card[scope]), truth.p))
-        np.testing.assert_allclose(mu[len(theta) :], expected, atol=1e-9)
-
-
-def test_a_joint_table_is_refused_before_it_is_allocated():
-    graph, theta = corpus([2000], 3)
-    with pytest.raises(LimitError, match="the joint table needs"):
-        queries.with_joint(graph, theta, np.arange(2000))
