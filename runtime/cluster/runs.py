@@ -6,10 +6,12 @@ Every worker has the job's whole time, so a cluster buys more chains, not shorte
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -17,7 +19,8 @@ from fgc.base.arrays import Array
 from fgc.base.team import Team
 from fgc.compiler.problem import Problem
 from fgc.runtime.circuits.evaluation import scores
-from fgc.runtime.cluster.workers import Future, Workers, team
+from fgc.runtime.cluster.tasks import same
+from fgc.runtime.cluster.workers import Workers, team
 from fgc.runtime.decoding.search import Found
 from fgc.runtime.options import Options
 from fgc.runtime.planning.job import Job
@@ -27,34 +30,48 @@ from fgc.runtime.sampling.summary import Summary
 
 Walk = Callable[[Problem, Job], Any]  # what one process would do
 
-
-def _started(walk: Walk, problem: Problem, job: Job, seconds: float) -> tuple[Workers, list[Future]]:
-    """Chains that are asked for are divided among the workers. Otherwise each has as many as one process would."""
-    options, workers = job.options, Workers(job.options.client)
-    count = min(len(workers), options.chains or len(workers))
-    seeds = np.random.SeedSequence(options.seed).generate_state(count, np.uint64).tolist()
-    each = [
-        replace(options, client=None, seed=seed, chains=options.chains and (options.chains + k) // count)
-        for k, seed in enumerate(seeds)
-    ]
-    held = [workers.send(own, k) for k, own in enumerate(each)]
-    return workers, workers.keep(partial(_walked, walk, seconds), held, workers.send(problem))
+_teams = WeakValueDictionary[tuple[bytes, int], Team]()  # on a worker: those of its runs, for Ctrl-C
 
 
-def _walked(walk: Walk, seconds: float, options: Options, problem: Problem) -> Any:
+class _Runs:
+    """`walk` on each worker. Chains that are asked for are divided; otherwise each has as many as one process would."""
+
+    def __init__(self, walk: Walk, problem: Problem, job: Job, seconds: float) -> None:
+        options, workers = job.options, Workers(job.options.client)
+        count = min(len(workers), options.chains or len(workers))
+        seeds = np.random.SeedSequence(options.seed).generate_state(count, np.uint64).tolist()
+        each = [
+            replace(options, client=None, seed=seed, chains=options.chains and (options.chains + k) // count)
+            for k, seed in enumerate(seeds)
+        ]
+        held = [workers.send(own, k) for k, own in enumerate(each)]
+        self._workers, self._name = workers, os.urandom(16)
+        self._held = workers.keep(partial(_walked, walk, seconds, self._name), held, workers.send(problem))
+
+    def ask(self, function: Callable[[Any], Any] = same) -> list[Any]:
+        try:
+            return self._workers.ask(function, self._held)
+        except KeyboardInterrupt:  # Dask cannot end a task that has begun
+            self._workers.client.run(_stop, self._name, on_error="ignore")
+            raise
+
+
+def _walked(walk: Walk, seconds: float, name: bytes, options: Options, problem: Problem) -> Any:
     job = Job(options)
     job.left, job.team = seconds, team(options.threads)  # with no clock: runs must have the same lengths
+    _teams[name, options.seed] = job.team
     return walk(problem, job)
 
 
-def _results(walk: Walk, problem: Problem, job: Job) -> list[Any]:
-    workers, held = _started(walk, problem, job, job.take())
-    return workers.ask(lambda result: result, held)
+def _stop(name: bytes) -> None:
+    for (own, _), working in list(_teams.items()):
+        if own == name:
+            working.deadline, working.stop[0] = -math.inf, 1
 
 
 def anneal(walk: Walk, problem: Problem, job: Job) -> Found:
     """For each example, the best that any worker found."""
-    found: list[Found] = _results(walk, problem, job)
+    found: list[Found] = _Runs(walk, problem, job, job.take()).ask()
     states, graph = np.array([each.states for each in found]), problem.graph
     best = scores(problem, states).argmax(axis=0)[graph.example]
     return Found(states[best, np.arange(graph.variables)], found[0].sweeps, all(each.converged for each in found))
@@ -62,7 +79,7 @@ def anneal(walk: Walk, problem: Problem, job: Job) -> Found:
 
 def annealed(walk: Walk, problem: Problem, job: Job) -> Annealed:
     """A run's weights sum to chains * exp(value), and their squares to the square of that, over its ESS."""
-    found: list[Annealed] = _results(walk, problem, job)
+    found: list[Annealed] = _Runs(walk, problem, job, job.take()).ask()
     peak, chains = max(run.value for run in found), sum(run.chains for run in found)
     sums = np.array([run.chains * math.exp(run.value - peak) for run in found])
     ess = float(sums.sum() ** 2 / (sums**2 / [run.ess for run in found]).sum())
@@ -92,7 +109,7 @@ class Ensemble:
     """
 
     def __init__(self, walk: Walk, problem: Problem, job: Job) -> None:
-        self._workers, self._held = _started(partial(_Replica, walk), problem, job, job.left)
+        self._runs = _Runs(partial(_Replica, walk), problem, job, job.left)
         self._calls: list[_Call] = []
         self._advance()
 
@@ -110,9 +127,8 @@ class Ensemble:
 
     def _advance(self, *calls: _Call) -> Sequence[Array]:
         self._calls += calls
-        summaries, ladders, seconds, draws = zip(
-            *self._workers.ask(partial(_Replica.after, calls=self._calls), self._held), strict=True
-        )
+        states = self._runs.ask(partial(_Replica.after, calls=self._calls))
+        summaries, ladders, seconds, draws = zip(*states, strict=True)
         self.summary, self.ladder, self._seconds = Summary.merge(summaries), max(ladders, key=len), max(seconds)
         self.chains = self.summary.chains
         return draws

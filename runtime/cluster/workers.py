@@ -130,8 +130,9 @@ class Workers:
         copies = [self._submit(tasks.Kept, self._packed(partial(tasks.same, value)), on=homes[0])]
         for k in range(1, -(-(len(held) - 1) // FAN)):
             copies.append(self.client.submit(tasks.same, copies[(k - 1) // FAN], pure=False, **_at(homes[k])))
+        # A worker that passes a copy on reads that one, so that it never does its own long work first.
         level = leaves = [
-            self._submit(tasks.run, packed, each, copies[max(k - 1, 0) // FAN], on=homes[k])
+            self._submit(tasks.run, packed, each, copies[k if k < len(copies) else (k - 1) // FAN], on=homes[k])
             for k, each in enumerate(held)
         ]
         while len(level) > 1:
@@ -149,7 +150,7 @@ class Workers:
 
     @_talking()
     def _homes(self, held: Sequence[Future]) -> list[list[str]]:
-        for future in held:
+        for future in (future for future in held if not future.done()):
             future.exception()  # waits, and fetches no result
         holders = self.client.who_has(held)
         return [list(holders.get(future.key, ())) for future in held]

@@ -89,6 +89,19 @@ def test_hidden_labels_and_a_warm_start(client):
     both(CHAIN.with_weights(a=[0.1, 0.2, -0.3]), examples, client, iter(examples))
 
 
+def test_pseudo_likelihood_is_a_sum_too(client):
+    both(CHAIN, chains([3, 4, 5, 6]), client, objective="pseudolikelihood")
+
+
+@pytest.mark.parametrize("method", ["bp", "gibbs"])
+def test_approximate_gradients_keep_their_state_on_the_workers(client, method):
+    examples = chains([6] * 10)
+    spread = CHAIN.fit(examples, method=method, iterations=20, seed=0, client=client)
+    alone = CHAIN.fit(examples, method=method, iterations=20, seed=0)
+    assert spread.training.method == method
+    assert spread.nll(examples) == pytest.approx(alone.nll(examples), rel=0.02)
+
+
 def test_bags_and_futures(client):
     examples = chains([3, 4, 5, 6, 2])
     with_empty = bag.from_sequence([*examples, None], npartitions=6).filter(bool)
@@ -143,6 +156,7 @@ def test_errors_say_which_example(client, tmp_path):
     ("options", "message"),
     [
         ({"batch_size": 2}, "cannot be spread"),
+        ({"objective": "ssvm"}, "needs them in this process"),
         ({"example_weights": [1, 2]}, "2 numbers, for 3 examples"),
         ({"client": "tcp://127.0.0.1:8786"}, "must be a blocking Dask client"),
     ],

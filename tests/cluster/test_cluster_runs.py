@@ -2,6 +2,7 @@
 
 import os
 import signal
+from itertools import count
 
 import numpy as np
 import pytest
@@ -67,6 +68,29 @@ def test_annealing_and_annealed_importance_sampling(client):
 def test_an_answer_that_did_not_use_the_cluster_says_so(client):
     with pytest.warns(fgc.ModelWarning, match="did not use the cluster: its method, exact"):
         LOOSE.log_z(client=client)
+
+
+@pytest.mark.parametrize("method", ["gibbs", "anneal"])
+def test_ctrl_c_frees_the_workers(client, monkeypatch, method):
+    def running():
+        return len(runs._teams)
+
+    def interrupted(self, futures):
+        if method == "gibbs" and next(calls) == 0:  # which only makes the chains
+            return gather(self, futures)
+        while not all(client.run(running).values()):
+            pass
+        raise KeyboardInterrupt
+
+    from fgc.runtime.cluster import runs, workers
+
+    calls, gather = count(), workers.Workers._gather
+    client.run(lambda: runs._teams.clear())
+    monkeypatch.setattr(workers.Workers, "_gather", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        LOOSE.map(method=method, sweeps=10**6, burn=10**10, chains=8000, client=client)
+    for address in client.nthreads():
+        assert client.submit(int, 1, workers=[address], pure=False).result(timeout=30) == 1
 
 
 def test_the_chains_of_a_killed_worker_are_made_again(client):
