@@ -11,6 +11,7 @@ from fgc.base.jit import inline
 _LANES = 8
 _splat, _load, _ = simd.width(_LANES)
 _HELD = 4 * _LANES  # the longest row that is summed in registers
+_AHEAD = 16  # instances
 
 Pending = tuple[int, int, Any, Any, Any, Any]  # (a row's place, its length, four vectors that it has yet to take)
 
@@ -19,6 +20,14 @@ Pending = tuple[int, int, Any, Any, Any, Any]  # (a row's place, its length, fou
 def entry(column: Array, k: int) -> Any:
     """A column with one entry holds it for every instance."""
     return column[k if len(column) > 1 else 0]
+
+
+@inline
+def fetch_ahead(array: Array, column: Array, k: int, count: int) -> None:
+    """Asks the cache for the start of the row that a later instance reads. Keys' rows lie anywhere in a large array."""
+    at = column[min(k + _AHEAD, len(column) - 1)]
+    for step in (0, _LANES, 2 * _LANES, 3 * _LANES):
+        simd.prefetch(array, at + min(step, count - 1))
 
 
 @inline

@@ -14,7 +14,7 @@ def interpret(source):
     module = types.ModuleType("interpreted")
     module.kernel, module.add_row = np.errstate(all="ignore"), _add_row
     module.sum_row = lambda _, *arguments: _add_row(*arguments)
-    module.nothing_pending = module.settle = lambda *_: None
+    module.fetch_ahead = module.nothing_pending = module.settle = lambda *_: None
     module.entry = lambda column, k: column[min(k, len(column) - 1)]
     exec("\n".join(line for line in source.splitlines() if not line.startswith("from fgc")), vars(module))
     return module

@@ -26,7 +26,7 @@ of its variables. A kernel returns (the number of a check that failed, the insta
 import numpy as np
 
 from fgc.base.jit import kernel
-from fgc.base.rows import add_row, entry, nothing_pending, settle, sum_row
+from fgc.base.rows import add_row, entry, fetch_ahead, nothing_pending, settle, sum_row
 '''
 _NESTED_SLOTS = 3  # the states of any earlier slots are decoded from one counter
 
@@ -76,6 +76,8 @@ def _function(recipe: Recipe, *, pull: bool) -> tuple[str, tuple[Node, ...]]:
     if row:
         coefficient, array, address = (printer.text(part) if part else "w" for part in row)
         ends = [f"{table}, {entry}", f"{array}, {address}"]
+        if row[2].op == "input" and any(part.op == "row" for part in recipe.inputs[row[2].detail].walk()):
+            printer.line(f"fetch_ahead({array}, column{row[2].detail}, k, {printer.text(recipe.extents[-1])})")
         arguments = ", ".join([*(ends[::-1] if pull else ends), coefficient, printer.text(recipe.extents[-1])])
         printer.line(f"pending = sum_row(pending, {arguments})" if summing else f"add_row({arguments})")
     elif recipe.address:

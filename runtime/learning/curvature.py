@@ -65,7 +65,7 @@ class Curvature:
         return first
 
     def _amounts(self, products: Array) -> tuple[Array, float] | None:
-        """(of each s and y, of the slope) in the direction, from each one's products with the newest y and the slope."""
+        """(of each s and y, of the slope) in the direction, from their products with the newest y and the slope."""
         order, count = list(self.order), len(self.order)
         self._sy[:count, order[-1]] = products[0::2, 0]
         self._yy[:count, order[-1]] = self._yy[order[-1], :count] = products[1::2, 0]

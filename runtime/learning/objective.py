@@ -23,6 +23,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 # Of one part: (its weights, zeros that it adds the gradient to, team) -> the sum over its examples, each by its weight.
+# Both sets of arrays are lent for the one call.
 Loss = Callable[[Weights, Weights, Team], float]
 LossOf = Callable[[Part, Team], Loss]  # it should pickle: a class, or a `partial` of one
 Function = Callable[[Array], tuple[float, Array]]  # x -> (value, gradient)
@@ -51,8 +52,9 @@ class Term:
 
     def __call__(self, x: Array, team: Team) -> tuple[float, Array]:
         """(the value, what it adds to the gradient at `binding.places`)."""
-        binding, gradient = self.binding, self.binding.zeros()
-        return self.loss(binding.weights(x), binding.arrays(gradient), team), binding.slopes(gradient)
+        binding = self.binding
+        with binding.borrowed() as stored, binding.borrowed() as gradient:
+            return self.loss(binding.weights(x, stored), binding.arrays(gradient), team), binding.slopes(gradient)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,10 @@ halves of a symmetric weight share their places. So the gradient in x is the tra
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -32,17 +34,37 @@ class Binding:
     shapes: Mapping[str, tuple[int, ...]]
     at: Array  # uint32
     places: Array  # uint32
+    spare: list[Array]  # buffers that nothing is using, which all bindings of a space share
+
+    @cached_property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
 
     def zeros(self) -> Array:
-        return np.zeros(sum(map(math.prod, self.shapes.values())))
+        return np.zeros(self.size)
+
+    @contextmanager
+    def borrowed(self) -> Iterator[Array]:
+        """Zeros. A buffer that was used a moment ago is still in cache, where a new one would fault in each page."""
+        try:
+            buffer = self.spare.pop()
+        except IndexError:
+            buffer = np.empty(0)
+        if len(buffer) < self.size:
+            buffer = np.empty(self.size + self.size // 8)
+        buffer[: self.size].view(np.uint8).fill(0)
+        yield buffer[: self.size]
+        self.spare.append(buffer)
 
     def arrays(self, stored: Array) -> dict[str, Array]:
         """Views of it."""
-        pieces = np.split(stored, np.cumsum([math.prod(shape) for shape in self.shapes.values()], dtype=np.int64))
-        return {name: piece.reshape(shape) for (name, shape), piece in zip(self.shapes.items(), pieces, strict=False)}
+        views, begin = {}, 0
+        for name, shape in self.shapes.items():
+            views[name] = stored[begin : (begin := begin + math.prod(shape))].reshape(shape)
+        return views
 
-    def weights(self, x: Array) -> dict[str, Array]:
-        stored = self.zeros()
+    def weights(self, x: Array, zeros: Array | None = None) -> dict[str, Array]:
+        stored = self.zeros() if zeros is None else zeros
         _scatter(stored, self.at, x, self.places)
         return self.arrays(stored)
 
@@ -81,6 +103,10 @@ class Space:
     start: Array
     domains: Domains
     sizes: Mapping[str, int]
+    _spare: list[Array] = field(default_factory=list)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Space, (self.places, self.spans, self.counts, self.start, self.domains, self.sizes)
 
     @staticmethod
     def of(program: Program, census: Census, present: Parameters, min_count: float = 0.0, seed: int = 0) -> Space:
@@ -134,7 +160,9 @@ class Space:
             size += math.prod(own.shape)
         if max(size, len(self)) >= 2**32:
             raise LimitError(f"the weights have {max(size, len(self)):.3g} entries in all, and the limit is 2**32")
-        return Binding(shapes, np.concatenate(at).astype(np.uint32), np.concatenate(places).astype(np.uint32))
+        return Binding(
+            shapes, np.concatenate(at).astype(np.uint32), np.concatenate(places).astype(np.uint32), self._spare
+        )
 
     def parameters(self, x: Array) -> Parameters:
         values = {name: np.zeros(free.shape) for name, free in self.places.items()}

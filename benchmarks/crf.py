@@ -1,0 +1,154 @@
+"""A chunker on CoNLL-2000 beside python-crfsuite, with the same 19 templates and the same penalty.
+
+Each side of each row runs in a fresh process, so that its peak memory is its own. `python benchmarks/crf.py` takes
+about five minutes, most of them CRFsuite's; name rows (`optimum iteration tagging tenfold`) to run only those.
+"""
+
+import gzip
+import multiprocessing
+import random
+import resource
+import sys
+import tempfile
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from harness import DATA, MODELS, best, one_core, row
+
+TRAIN, TEST = DATA / "conll2000/train.txt.gz", DATA / "conll2000/test.txt.gz"
+WORD, POS = 0, 1
+TEMPLATES = [
+    (column, range(first, first + width))
+    for column, width, firsts in [
+        (WORD, 1, range(-2, 3)),
+        (WORD, 2, (-1, 0)),
+        (POS, 1, range(-2, 3)),
+        (POS, 2, range(-2, 2)),
+        (POS, 3, range(-2, 1)),
+    ]
+    for first in firsts
+]
+FEW, MANY = 5, 25  # iterations: the difference of two fits leaves out reading and set-up
+
+
+def sentences(path):
+    with gzip.open(path, "rt") as file:
+        return [[line.split() for line in block.splitlines()] for block in file.read().strip().split("\n\n")]
+
+
+def features(sentence):
+    found = [[] for _ in sentence]
+    for number, (column, offsets) in enumerate(TEMPLATES):
+        cells = [token[column] for token in sentence]
+        for i in range(max(0, -offsets[0]), min(len(cells), len(cells) - offsets[-1])):
+            found[i].append(f"{number}={' '.join(cells[i + offsets[0] : i + offsets[-1] + 1])}")
+    found[0].append("first")
+    found[-1].append("last")
+    return found
+
+
+def apart(function, *arguments):
+    """(its result, its process's peak memory in MB)."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_measured, function, *arguments).result()
+
+
+def _measured(function, *arguments):
+    warnings.simplefilter("ignore")  # fits that are cut short on purpose
+    return function(*arguments), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def crfsuite_fit(saved, iterations=None):
+    """(seconds, objective, the median seconds of an iteration)."""
+    import pycrfsuite
+
+    start, trainer, corpus = time.perf_counter(), pycrfsuite.Trainer(verbose=False), sentences(TRAIN)
+    for sentence in corpus:
+        trainer.append(features(sentence), [token[2] for token in sentence])
+    trainer.set_params({"c2": 1.0} | ({"max_iterations": iterations} if iterations else {}))
+    trainer.train(saved)
+    log = trainer.logparser.iterations
+    return time.perf_counter() - start, log[-1]["loss"] / len(corpus), sorted(i["time"] for i in log)[len(log) // 2]
+
+
+def chunker():
+    """With its kernels loaded."""
+    import fgc
+
+    model = fgc.load(MODELS / "chunking.fg")
+    model.fit({"word": ["a", "b"], "pos": ["A", "B"], "chunk": ["B-NP", "O"]}, iterations=3)
+    return model
+
+
+def fgc_fit(saved):
+    model, start = chunker(), time.perf_counter()
+    fitted = model.fit(TRAIN, l2=2 / 8936)
+    fitted.save(saved)
+    return time.perf_counter() - start, fitted.training.objective, fitted.training.iterations
+
+
+def fgc_iteration(path):
+    model = chunker()
+    with one_core():
+        few, many = (model.fit(path, iterations=count, tol=0, threads=1).training.seconds for count in (FEW, MANY))
+    return (many - few) / (MANY - FEW)
+
+
+def tagging(ours, theirs):
+    """Seconds for the file and for one sentence: fgc's, then CRFsuite's."""
+    import pycrfsuite
+
+    import fgc
+
+    model, tagger, one = fgc.load(ours), pycrfsuite.Tagger(), sentences(TEST)[0]
+    tagger.open(theirs)
+    example = {"word": [token[WORD] for token in one], "pos": [token[POS] for token in one]}
+    with one_core():
+        whole = best(lambda: model.predict(TEST), lambda: [tagger.tag(features(each)) for each in sentences(TEST)])
+        return whole, best(lambda: model.predict(example), lambda: tagger.tag(features(one)), repeats=200)
+
+
+def tenfold(path):
+    """Ten copies, with one word of each sentence swapped for another of the corpus."""
+    corpus, draw = sentences(TRAIN), random.Random(0)
+    words = [token[WORD] for sentence in corpus for token in sentence]
+    with open(path, "w") as file:
+        for sentence in corpus * 10:
+            swapped = draw.randrange(len(sentence))
+            for i, (word, *rest) in enumerate(sentence):
+                print(draw.choice(words) if i == swapped else word, *rest, file=file)
+            print(file=file)
+
+
+def main(rows, folder):
+    ours, theirs, large = (str(folder / name) for name in ("chunker.fgm", "chunker.crfsuite", "tenfold.txt"))
+    apart(chunker)
+    if rows - {"tenfold"}:
+        (peer, optimum, peer_iteration), peer_peak = apart(crfsuite_fit, theirs, None if "optimum" in rows else MANY)
+    if rows & {"optimum", "tagging"}:
+        (seconds, objective, iterations), peak = apart(fgc_fit, ours)
+    if "optimum" in rows:
+        note = f"{seconds:.1f} s, {iterations} iterations, {objective:.6f}; CRFsuite {peer:.0f} s, {optimum:.6f}"
+        row("CoNLL-2000, from the file to the saved optimum, two cores", peer / seconds, 6, note)
+        row("peak memory", peak / peer_peak, 1, f"{peak:.0f} MB; CRFsuite {peer_peak:.0f} MB", at_most=True)
+    if rows & {"iteration", "tenfold"}:
+        iteration, once = apart(fgc_iteration, TRAIN)
+    if "iteration" in rows:
+        row("one iteration, one core", peer_iteration / iteration, 3, f"{iteration:.3f} s; CRFsuite {peer_iteration} s")
+    if "tagging" in rows:
+        (whole, one), _ = apart(tagging, ours, theirs)
+        rates = [f"{sum(map(len, sentences(TEST))) / seconds:,.0f}" for seconds in whole]
+        row("tagging the test file, one core", whole[1] / whole[0], 5, f"{rates[0]} tokens/s; CRFsuite {rates[1]}")
+        row("tagging one sentence", one[1] / one[0], None, f"{one[0] * 1e3:.2f} ms; CRFsuite {one[1] * 1e3:.2f} ms")
+    if "tenfold" in rows:
+        tenfold(large)
+        longer, more = apart(fgc_iteration, large)
+        row("ten times the corpus: an iteration", longer / iteration, 12, f"{longer:.2f} s", at_most=True)
+        row("ten times the corpus: peak memory", more / once, 12, f"{more:,.0f} MB", at_most=True)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(set(sys.argv[1:]) or {"optimum", "iteration", "tagging", "tenfold"}, Path(scratch))
