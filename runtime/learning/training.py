@@ -19,7 +19,8 @@ from fgc.runtime.learning.record import Training
 from fgc.runtime.learning.space import Space
 from fgc.runtime.parameters import Parameters
 
-_CHECKPOINT_SECONDS = 5.0  # between two, and at least twenty times as long as the last took
+_CHECKPOINT_SECONDS = 5.0  # the least between two
+_CHECKPOINT_SPACING = 20.0  # and at least that many times as long as the last took
 
 
 def task_of(
@@ -106,7 +107,7 @@ def train(
                     break
                 if checkpoint and (now := time.perf_counter()) > due:
                     checkpoint(*log.result("this is a checkpoint"))
-                    due = time.perf_counter() + max(_CHECKPOINT_SECONDS, 20 * (time.perf_counter() - now))
+                    due = time.perf_counter() + max(_CHECKPOINT_SECONDS, _CHECKPOINT_SPACING * (time.perf_counter() - now))
     except KeyboardInterrupt:
         if log.best is None:
             raise
