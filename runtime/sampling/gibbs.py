@@ -21,7 +21,7 @@ from fgc.runtime.sampling.summary import Indicators, Summary, count_entries, nor
 CHAINS = 32
 _ROUND_SECONDS = 0.25  # of one group's work between looks at the clock
 _FIRST_RUNGS = 12
-_LARGE, _SCORE_PERIOD = 10_000, 4  # past so many variables, the score is read once in so many sweeps
+_LARGE, _SCORE_PERIOD = 10_000, 8  # past so many variables, the score is read once in so many sweeps
 
 
 class Gibbs:
