@@ -47,6 +47,8 @@ def load(path: files.PathLike, consts: Mapping[str, Any] | None = None, *, encod
 
 
 def from_source(source: Source, consts: Mapping[str, Any] | None, folder: Path, encoding: str | None = None) -> Model:
+    if not isinstance(consts, Mapping | None):
+        raise OptionError(f"`consts` is a mapping from names to values, not {type(consts).__name__}")
     program = check(source, consts or {}, partial(_find, folder, encoding))
     for command in program.commands:
         _check_options(command)

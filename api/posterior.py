@@ -14,7 +14,7 @@ import numpy as np
 from fgc import results
 from fgc.base import files
 from fgc.base.arrays import Array, offsets
-from fgc.base.errors import DataError, ImpossibleError, LimitError, ModelWarning, OptionError, listing, nearest
+from fgc.base.errors import DataError, ImpossibleError, LimitError, ModelWarning, OptionError, amount, listing, nearest
 from fgc.base.team import Team
 from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.grounding import instances
@@ -112,14 +112,14 @@ class Posterior:
         states[variables] = found.states
         return results.Assignment(self._variables.by_label(states, chosen), self._example, found.report, found.score)
 
-    def top(self, count: int, **options: Any) -> list[results.Assignment]:
-        """The best assignments, from the best down; fewer, if fewer are allowed."""
+    def top(self, k: int, **options: Any) -> list[results.Assignment]:
+        """The `k` best assignments, from the best down; fewer, if fewer are allowed."""
         settings = Options.of(**options)
-        return list(map(self._assignment, inference.top(self._problem(settings), whole(1)("count", count), settings)))
+        return list(map(self._assignment, inference.top(self._problem(settings), whole(1)("count", k), settings)))
 
-    def sample(self, count: int = 1, **options: Any) -> results.Samples:
+    def sample(self, n: int = 1, **options: Any) -> results.Samples:
         settings = Options.of(**options)
-        found = inference.sample(self._problem(settings), whole(1)("count", count), settings)
+        found = inference.sample(self._problem(settings), whole(1)("count", n), settings)
         return results.Samples(
             self._variables.by_label(found.states, self._variables.targets()), self._example, found.report
         )
@@ -135,6 +135,8 @@ class Posterior:
 
     def expect(self, expression: str, **options: Any) -> results.Estimate:
         """The mean of an expression in the model's language, such as `"count(rain[d] for d)"`."""
+        if not isinstance(expression, str):
+            raise OptionError(f"an expression is a string in the model's language, not {type(expression).__name__}")
         settings, compiled = Options.of(**options), Compiled(self._program, [self._program.quantity(expression)])
         ground = Ground(compiled, self._batch, self._ground.keys, constants=self._weights)
         quantity = ground.problem({}, Team(settings.threads)).condition(self._variables.states)
@@ -215,7 +217,7 @@ class Posterior:
     def _free(self, settings: Options) -> Problem:
         """Without the evidence."""
         if (needed := 8 * self._ground.size) > max(settings.memory, 2**24):
-            raise LimitError(f"the model's own tables take {needed / 2**20:,.0f} MB", hint="raise `memory`")
+            raise LimitError(f"the model's own tables take {amount(needed)}", hint="raise `memory`")
         if "_filled" not in vars(self):
             self._filled = self._ground.problem(self._weights, Team(settings.threads))
         return self._filled

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fgc.base.arrays import Array
-from fgc.base.errors import nearest
+from fgc.base.errors import DataError, nearest
 from fgc.base.extras import optional
 from fgc.base.files import PathLike
 from fgc.compiler.batch import Batch
@@ -120,12 +120,15 @@ class ByVariable(Result, Mapping[str, Any]):
     _leading = 0  # axes before the variable's own
 
     def __getitem__(self, target: str) -> Any:
-        if target in self._values:
+        if isinstance(target, str) and target in self._values:
             return self._values[target]
         name = target.partition("[")[0].strip() if isinstance(target, str) else None
         if name not in self._values:
             raise UnknownName(f"this result has no `{target}`", hint=nearest(str(target), self._values))
-        _, cells, shape = self.example.entry(target)
+        try:
+            _, cells, shape = self.example.entry(target)
+        except DataError as error:
+            raise UnknownName(error.message, hint=error.hint) from None
         whole = np.asarray(self._values[name])
         before, after = (
             whole.shape[: self._leading],

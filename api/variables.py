@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,18 +40,20 @@ class Variables:
 
     def read(self, assignment: Mapping[str, Any]) -> tuple[Array, Array]:
         """(states, what is ruled out), as for the evidence. Any data in the assignment is passed over."""
+        if not isinstance(assignment, Mapping):
+            raise DataError(f"an assignment is a mapping from names to labels, not {type(assignment).__name__}")
         schema, fields = self.example.schema, self.layout.fields
         values = {key: value for key, value in assignment.items() if key in fields or key not in schema.fields}
         known: dict[str, Any] = {"domains": self.example.domains, "sizes": self.example.sizes}
         return self.layout.observed(data.example(replace(schema, fields=fields), [self.example.names, values], **known))
 
     def targets(self, targets: Sequence[str] = ()) -> Targets:
-        """By default, every declared variable."""
+        """By default, every declared variable. A list of targets stands for its items."""
         layout, chosen = self.layout, {}
         if not targets:
             firsts = zip(layout.fields.items(), layout.start[:-1, 0].tolist(), strict=True)
             return {name: Run(first, layout.shape(name) if field.axes else ()) for (name, field), first in firsts}
-        for target in targets:
+        for target in chain.from_iterable(item if isinstance(item, list | tuple) else [item] for item in targets):
             name, cells, shape = self.example.entry(target)
             if name not in layout.fields:
                 raise DataError(f"`{name}` is data, and a target is a variable")

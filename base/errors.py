@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import math
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -68,10 +69,10 @@ def render(message: str, span: Span | None, hint: str | None) -> str:
     return "\n".join(lines)
 
 
-def nearest(word: str, known: Iterable[object]) -> str | None:
+def nearest(word: object, known: Iterable[object]) -> str | None:
     """The hint for a misspelt word, if something known is close to it."""
     by_lower = {str(name).lower(): name for name in known}
-    close = difflib.get_close_matches(word.lower(), by_lower, n=1)
+    close = difflib.get_close_matches(str(word).lower(), by_lower, n=1)
     return f"did you mean `{by_lower[close[0]]}`?" if close else None
 
 
@@ -79,6 +80,12 @@ def listing(items: Iterable[object], most: int = 8) -> str:
     """`a, b, c`, cut short if there are many."""
     words = [str(item) for item in items]
     return ", ".join(words if len(words) <= most else [*words[: most - 2], "...", words[-1]])
+
+
+def amount(count: float) -> str:
+    """A number of bytes, as the `memory` option would be written."""
+    power = min(int(math.log(max(count, 1), 1024)), 4)
+    return f"{count / 1024**power:.4g} {('bytes', 'KB', 'MB', 'GB', 'TB')[power]}"
 
 
 class Error(Exception):

@@ -6,28 +6,30 @@ A problem is one example, unless a function says otherwise. Engines are imported
 from __future__ import annotations
 
 import math
+import warnings
 from dataclasses import replace
 
 import numpy as np
 
 from fgc.base.arrays import Array, runs
-from fgc.base.errors import LimitError, OptionError
+from fgc.base.errors import LimitError, ModelWarning, OptionError, amount, listing
 from fgc.compiler.analysis.components import restricted
 from fgc.compiler.problem import Problem
 from fgc.runtime.answers import Decoded, Draws, Estimate, Marginals, Tables, Values
 from fgc.runtime.options import Options
 from fgc.runtime.planning import statistics
-from fgc.runtime.planning.exactly import possible, survey
-from fgc.runtime.planning.job import Job
-from fgc.runtime.planning.plan import VARIATIONAL, Plan, choose
+from fgc.runtime.planning.exactly import possible, ranked, survey
+from fgc.runtime.planning.job import Job, caller_level
+from fgc.runtime.planning.plan import VARIATIONAL, Plan, choose, query_named
 from fgc.runtime.report import Report
 
 _TABLE_BITS = 16
+_DRAWN_BYTES = 24  # for each variable of a draw: its state, its label, and the copies between them
 
 
 def plan(problem: Problem, query: str, options: Options) -> Plan:
     """The query is one of marginals, joint, expect, entropy, logz, sample, map, marginal_map, max_marginals and top."""
-    return choose(problem, query, Job(options), full=True)
+    return choose(problem, query_named(query), Job(options), full=True)
 
 
 def marginals(problem: Problem, options: Options) -> Marginals:
@@ -149,22 +151,23 @@ def max_marginals(problem: Problem, options: Options) -> Marginals:
 
 def top(problem: Problem, count: int, options: Options) -> list[Decoded]:
     """The best `count` assignments, best first; fewer if fewer are allowed."""
-    from fgc.runtime.exact import queries
+    states, scores, report = top_each(problem, count, options)
+    possible(scores[0])
+    return [Decoded(row, float(value), report) for row, value in zip(states, scores[:, 0], strict=True)]
 
+
+def top_each(problem: Problem, count: int, options: Options) -> tuple[Array, Array, Report]:
+    """(states [found, variables], scores [found, examples], which are -inf past an example's last; the report)."""
     job = Job(options)
     chosen = choose(problem, "top", job)
-    states, scores = queries.top(chosen.exact.engine(), chosen.exact.problem.theta, count, job.team)
-    possible(scores[0])
-    report, variables = _finish(chosen, job), problem.graph.variables
-    return [Decoded(row[:variables], float(value), report) for row, value in zip(states, scores[:, 0], strict=True)][
-        :count
-    ]
+    states, scores = ranked(chosen.exact, count)
+    return states[:, : problem.graph.variables], scores, _finish(chosen, job)
 
 
 def sample(problem: Problem, count: int, options: Options) -> Draws:
     job, graph = Job(options), problem.graph
-    if (needed := 4 * count * graph.variables) > options.memory:
-        raise LimitError(f"{count:,} draws need {needed / 2**20:,.0f} MB", hint="raise the `memory` option")
+    if (needed := _DRAWN_BYTES * count * max(graph.variables, 1)) > options.memory:
+        raise LimitError(f"{count:,} draws need {amount(needed)}", hint="raise the `memory` option")
     chosen = choose(problem, "sample", job)
     if chosen.method == "exact":
         states = _drawn(chosen, count, job)[:, : graph.variables]
@@ -195,6 +198,9 @@ def factor_scores(problem: Problem, states: Array) -> Array:
 def _finish(chosen: Plan, job: Job, report: Report | None = None) -> Report:
     """Without a report, that of exact inference. A report's own reason goes on from the plan's."""
     report = report or _exact(chosen)
+    if unused := chosen.unused(job.options):
+        message = f"{listing(f'`{name}`' for name in unused)} had no effect on this answer, by {chosen.method}"
+        warnings.warn(message, ModelWarning, caller_level())
     return job.finish(replace(report, reason=chosen.reason + report.reason))
 
 

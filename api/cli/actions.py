@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import sys
 from argparse import Namespace
 
@@ -13,7 +14,7 @@ from fgc.cli.script import PREPARING, Script
 from fgc.compiler.checker.commands import QUERIES
 from fgc.compiler.program import Command
 
-_PLANNED_AS = {"maxmarginals": "max_marginals", "factor": "joint"}
+_TARGET = re.compile(r"""(?:[^\s,\[]|\s*\[(?:"[^"]*"|[^\]])*\]?)+""")  # commas may part them, as in a .fg file
 
 
 def check(arguments: Namespace) -> None:
@@ -29,9 +30,8 @@ def run(arguments: Namespace) -> None:
 
 
 def query(arguments: Namespace) -> None:
-    kind, targets = _kind(arguments.kind), tuple(arguments.targets)
-    if kind == "expect":
-        targets = (" ".join(targets),) if targets else ()
+    kind, words = _kind(arguments.kind), " ".join(arguments.targets)
+    targets = (words,) * bool(words) if kind == "expect" else tuple(_TARGET.findall(words))
     wanted = {"top": "a count", "expect": "an expression", "factor": "a factor's name", "joint": "targets"}.get(kind)
     most = 0 if kind in ("logz", "entropy") else 1 if kind in ("top", "sample", "factor") else len(targets)
     if (wanted and not targets) or len(targets) > most:
@@ -53,10 +53,11 @@ def _carry_out(script: Script, arguments: Namespace, commands: list[Command], *,
     from fgc.cli.output import Output
 
     output = Output(arguments, [command.verb for command in commands if command.verb not in ("load", "observe")])
-    if prepared:
-        script.prepare()
-    for command in commands:
-        output.add(script.carry_out(command))
+    with output.keeping_weights():
+        if prepared:
+            script.prepare()
+        for command in commands:
+            output.add(script.carry_out(command))
     output.close(script.model)
 
 
@@ -70,7 +71,8 @@ def learn(arguments: Namespace) -> None:
             raise OptionError("there is nothing to learn from", hint="name a file of examples")
         return _carry_out(script, arguments, own)
     output = Output(arguments, ["learn"])
-    output.add(script.learn(Command("learn"), sources))
+    with output.keeping_weights():
+        output.add(script.learn(Command("learn"), sources))
     return output.close(script.model)
 
 
@@ -125,11 +127,17 @@ def predict(arguments: Namespace) -> None:
 
 def explain(arguments: Namespace) -> None:
     from fgc import display
+    from fgc.base import files
 
+    if arguments.plot:
+        raise OptionError("`fgc explain` has no result to plot", hint="`--draw FILE` draws the factor graph")
+    endings = (".json",) if arguments.json else (".txt", ".py")
+    if arguments.output and files.suffix(arguments.output) not in endings:
+        raise OptionError(f"`{arguments.output}` does not end in {' or '.join(endings)}", hint="`--json` writes JSON")
     script = Script(arguments)
     program, queries = script.model._program, [command for command in script.commands if command.verb in QUERIES]
     first = Command(_kind(arguments.kind)) if arguments.kind else (queries or [Command("marginals")])[0]
-    kind = "marginal_map" if first.verb == "map" and first.arguments else _PLANNED_AS.get(first.verb, first.verb)
+    kind = "marginal_map" if first.verb == "map" and first.arguments else first.verb
     given = (
         script.data or script.observations or any(command.verb in ("load", "observe") for command in script.commands)
     )
@@ -162,8 +170,6 @@ def explain(arguments: Namespace) -> None:
     if arguments.json:
         text = json.dumps([{"command": "explain", "value": display.plain(value), "report": {}}])
     if arguments.output:
-        from fgc.base import files
-
         files.write_text(arguments.output, text + "\n")
     else:
         print(text)

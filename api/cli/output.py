@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,12 +14,13 @@ import numpy as np
 from fgc import display
 from fgc.base import files
 from fgc.base.errors import DataError, OptionError, listing
-from fgc.cli.script import Outcome
+from fgc.cli.script import FitInterrupted, Outcome
 from fgc.model import Model
 from fgc.results import Assignment, ByVariable, Estimate, Table
 
 _ARRAYS = (".npy", ".png", ".csv", ".tsv")
 _UAI = {".pr": "logz", ".mar": "marginals", ".map": "map"}
+_UNDRAWN = {"logz", "entropy", "expect", "evaluate"}
 _TAKES = {  # the commands whose results each kind of file can hold
     **dict.fromkeys((*_ARRAYS, ".npz"), ("marginals", "maxmarginals", "map", "sample", "joint", "factor")),
     **{ending: (verb,) for ending, verb in _UAI.items()},
@@ -52,6 +55,8 @@ class Output:
             from fgc import plots
 
             plots.check(self._plot)
+            if not set(verbs) - _UNDRAWN:
+                raise OptionError(f"the result of {listing(verbs)} has no picture", hint="leave out `--plot`")
 
     def add(self, outcome: Outcome | None) -> None:
         """Text is printed as it comes."""
@@ -59,6 +64,17 @@ class Output:
             if not self._json:
                 print("\n" * bool(self._outcomes) + self._text(outcome), flush=True)
             self._outcomes.append(outcome)
+
+    @contextmanager
+    def keeping_weights(self) -> Iterator[None]:
+        """After Ctrl-C in a fit, its best weights are printed and saved all the same."""
+        try:
+            yield
+        except FitInterrupted as interruption:
+            self.add(interruption.outcome)
+            if self._ending == ".fgm":
+                interruption.outcome.result.save(self._path)
+            raise
 
     def close(self, model: Model) -> None:
         if self._json:

@@ -34,6 +34,13 @@ class Outcome:
     result: Any
 
 
+class FitInterrupted(KeyboardInterrupt):
+    """Ctrl-C, which a fit caught in order to return its best weights. No later command may run on those."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
 class Script:
     """A model, with the example that its queries run on. Flags have the last word over the file."""
 
@@ -52,6 +59,9 @@ class Script:
         self.model = load(arguments.model, flags.constants(arguments.set), encoding=self.encoding)
         # A saved model has had its commands carried out.
         self.commands = () if files.suffix(arguments.model) == ".fgm" else self.model._program.commands
+        fits = learning or any(command.verb == "learn" for command in self.commands)
+        for name in sorted(() if fits else self.fit_flags.keys() - self.query_flags.keys()):
+            raise OptionError(f"`--{name}` is an option of fitting, and nothing is fitted", hint="`fgc learn` fits")
         self._folder = os.path.dirname(arguments.model)
         self._example: list[Any] = []
 
@@ -88,6 +98,8 @@ class Script:
             if isinstance(options.get(name), str)
         }
         self.model = self.model.fit(sources, **options | self.fit_flags)
+        if self.model.training and self.model.training.interrupted:
+            raise FitInterrupted(Outcome(command, self.model))
         return Outcome(command, self.model)
 
     def evaluate(self, command: Command, sources: list[Any]) -> Outcome:

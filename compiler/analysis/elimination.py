@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fgc.base.arrays import Array, owners
-from fgc.base.errors import LimitError
+from fgc.base.errors import LimitError, amount
 from fgc.compiler.analysis.annealing import annealed
 from fgc.compiler.analysis.chains import Chains, chains
 from fgc.compiler.analysis.components import components
@@ -65,16 +65,10 @@ class Analysis:
                 hint='use an approximate `method`, or "auto" to have one chosen',
             )
         return LimitError(
-            f"exact inference needs {_amount(self.bytes)} of memory (width {self.width}), "
-            f"and the limit is {_amount(self.memory)}",
+            f"exact inference needs {amount(self.bytes)} of memory (width {self.width}), "
+            f"and the limit is {amount(self.memory)}",
             hint="raise the `memory` option, or use an approximate `method`",
         )
-
-
-def _amount(count: float) -> str:
-    """A number of bytes, as the `memory` option would be written."""
-    power = min(int(math.log(max(count, 1), 1024)), 4)
-    return f"{count / 1024**power:.4g} {('bytes', 'KB', 'MB', 'GB', 'TB')[power]}"
 
 
 def analyse(

@@ -36,6 +36,8 @@ def check_complete(schema: Schema, part: Part, promised: Mapping[str, object] = 
         if field.role == "data" and name not in part.values and name not in promised:
             column = f"it is read from column {shown(field.column)}" if field.column else None
             hint = nearest(str(field.column or name), part.unused) or column
+            if not (hint or part.values or part.place(0).file):
+                hint = f"give it as `--data {name}=FILE`, in a `load` line, or as `model.given({name}=...)`"
             raise Place(part.place(0).file).error(f"the data `{name}` is not given", hint)
 
 

@@ -71,16 +71,9 @@ class Chunk:
 
     def top(self, count: int) -> tuple[Array, Array, Report]:
         """(states [found, variables], scores [found, examples], which are -inf past an example's last; the report)."""
-        from fgc.runtime.exact.queries import top
-        from fgc.runtime.planning.job import Job
-        from fgc.runtime.planning.plan import choose
-
-        job = Job(self.options)
-        plan = choose(self._problem, "top", job)
-        states, scores = top(plan.exact.engine(), plan.exact.problem.theta, count, job.team)
+        states, scores, report = inference.top_each(self._problem, count, self.options)
         self._refuse_impossible(scores[0])
-        report = job.finish(Report("exact", True, reason=plan.reason, width=plan.width, proved=True, gap=0.0))
-        return states[:, : self.free.graph.variables] + np.maximum(self._evidence[0], 0), scores, report
+        return states + np.maximum(self._evidence[0], 0), scores, report
 
     def marginals(self) -> tuple[Array, Report]:
         """(the probability of each state, at its own entry of theta; the report)."""

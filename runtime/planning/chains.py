@@ -15,11 +15,11 @@ from fgc.runtime.planning.statistics import Joints, Mean, Statistic
 from fgc.runtime.report import Report
 from fgc.runtime.sampling.diagnostics import ESS, RHAT
 
-_FIRST_SWEEPS = 64
+_FEWEST_SWEEPS, _FIRST_SWEEPS = 4, 64
 _BURN = 0.25  # of given sweeps; and of its first advance, what a ladder of temperatures has to adapt in
 _DRAWN_STATES = 2**24  # that one round keeps, to count joint tables in
 _OVERHEAD = 1.5  # of gathering marginals and diagnostics, as a factor on a sweep
-_APART = 1.2  # R-hat
+APART = 1.2  # R-hat
 _ROUND_SECONDS = 3e-3
 
 
@@ -54,7 +54,7 @@ class Chains:
             if rhat >= RHAT and sweeps >= so_far > 0 and options.burn is None:
                 self.engine.burn(0, job.team)
                 self._tables = 0.0
-            self._run(max(sweeps, 4), 0)
+            self._run(max(sweeps, _FEWEST_SWEEPS), 0)
 
     def _affordable(self, seconds: float) -> int:
         return max(math.ceil(seconds / (_OVERHEAD * self.engine.seconds_per_sweep())), 1)
@@ -86,7 +86,7 @@ class Chains:
     @property
     def collapsed(self) -> bool:
         """Whether the chains are so far apart that more sweeps are unlikely to bring them together."""
-        return self.engine.summary.diagnosis().rhat > _APART
+        return self.engine.summary.diagnosis().rhat > APART
 
     @property
     def seconds(self) -> float:
@@ -122,6 +122,7 @@ class Chains:
         if not diagnosis.converged:
             figures = f"R-hat is {rhat:.3g} and the effective sample size {ess:.0f}, against {RHAT} and {ESS}"
             doubt = f"{figures if rhat < math.inf else 'its chains are stuck apart'}, after {summary.sweeps:,} sweeps"
+            doubt = "it made too few sweeps to tell" if summary.sweeps < _FEWEST_SWEEPS else doubt
         counts: dict[str, Any] = {
             "sweeps": summary.sweeps,
             "chains": self.engine.chains,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fgc.base.arrays import Array
-from fgc.base.errors import LimitError
+from fgc.base.errors import LimitError, amount
 from fgc.compiler.analysis.elimination import Analysis, analyse
 from fgc.compiler.problem import Problem
 from fgc.runtime.planning.job import Job, impossible
@@ -23,6 +23,8 @@ Posing = Callable[[Problem], Problem]  # adds to a plain problem the tables whos
 _FORWARD = 1 / 3  # the cost of one pass, as a share of that of all marginals
 _PASSES = {"logz": _FORWARD, "map": _FORWARD, "marginal_map": _FORWARD, "sample": 2 * _FORWARD}
 _OF_CIRCUITS = ("marginals", "logz", "map", "sample", "top", "max_marginals", "entropy")
+_RANK_PASSES = 2 + _FORWARD  # to find one more of the best assignments
+_RANK_SECONDS = 5e-4  # beside its passes
 _SOON = 0.1  # seconds, within which it is not worth looking for a sparse engine
 
 
@@ -101,6 +103,32 @@ def _elimination(
     if not analysis.fits:
         return Survey(job, posed, math.inf, analysis.refusal(), analysis)
     return Survey(job, posed, passes * analysis.seconds, None, analysis)
+
+
+def ranked(surveyed: Survey, count: int) -> tuple[Array, Array]:
+    """As `queries.top`, within `time` and `memory`. Under constraints only the search can tell that few are allowed."""
+    from fgc.runtime.exact import queries
+
+    job, problem = surveyed.job, surveyed.problem
+    graph, engine = problem.graph, surveyed.engine()
+    seconds, size = _RANK_PASSES * surveyed.seconds + _RANK_SECONDS, 20 * graph.variables + 3 * int(graph.card.sum())
+    by_time = math.inf if job.options.method == "exact" else job.left / seconds
+    by_memory = job.options.memory / max(size, 1)
+    most = 1 + int(min(by_time, by_memory))
+    need, hint = (
+        (f"about {count * seconds:,.0f} s", 'raise the `time` option, or set `method` to "exact"')
+        if by_time < by_memory
+        else (amount(count * size), "raise the `memory` option")
+    )
+    refusal = LimitError(f"the best {count:,} assignments need {need}; {most:,} would fit", hint=hint)
+    if count > most and problem.circuit is None and problem.theta.min(initial=0) > -np.inf:
+        assignments = np.bincount(graph.example, np.log(graph.card)).max(initial=0)  # in logarithms
+        if assignments > math.log(most + 0.5):
+            raise refusal
+    states, scores = queries.top(engine, problem.theta, min(count, most + 1), job.team)
+    if len(states) > most:
+        raise refusal
+    return states, scores
 
 
 def possible(values: Array) -> Array:

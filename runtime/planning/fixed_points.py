@@ -40,17 +40,19 @@ def solve(problem: Problem, method: str, job: Job, *, maximum: bool = False) -> 
     return (propagation if method == "bp" else minibuckets)(plain(problem, job), job, maximum=maximum)
 
 
-def mean_field(problem: Problem, job: Job, states: Array | None = None, *, trees: bool = False) -> Solved:
+def mean_field(problem: Problem, job: Job, states: Array | None = None, *, trees: bool | None = None) -> Solved:
+    """Structured if `trees` or, by default, the `blocks` option says so."""
+    trees = job.options.blocks == "trees" if trees is None else trees
     graph, memory = problem.graph, job.options.memory
     engine: Any
     if problem.circuit is not None:
         from fgc.runtime.circuits.mean_field import GlobalMeanField
 
-        if job.options.blocks == "trees":
+        if trees:
             raise OptionError("structured mean field cannot take a global factor", hint='leave `blocks` at "auto"')
         engine = GlobalMeanField(problem, memory)
         seconds = engine.seconds
-    elif trees or job.options.blocks == "trees":
+    elif trees:
         from fgc.runtime.variational import structured
 
         engine = structured.StructuredMeanField(graph, problem.theta, memory)
@@ -175,8 +177,13 @@ def entropy(problem: Problem, method: str, job: Job) -> tuple[float, Solved]:
 
 
 def sample(problem: Problem, count: int, job: Job) -> tuple[Array, Solved]:
-    """Draws from mean field's product, in which every assignment with mass is allowed."""
-    marginals, solved = average(problem, Marginals(problem.graph), "meanfield", job)
+    """Draws from plain mean field's product, in which every assignment with mass is allowed.
+
+    That does not hold for the product of structured mean field's marginals.
+    """
+    solved = mean_field(problem, job, trees=False)
+    log_z(solved)
+    marginals = solved.engine.marginals()[: problem.graph.card.sum()]
     states = independent(problem.graph.card, marginals, count, np.random.default_rng(job.options.seed))
     return states, Solved(solved.engine, replace(solved.report, seed=job.options.seed))
 

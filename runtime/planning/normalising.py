@@ -157,8 +157,9 @@ def _merit(found: Estimate) -> tuple[bool, float]:
 
 def _weighted(populations: Populations) -> Estimate:
     value, stderr = populations.log_z()
-    doubt = None if stderr < _DOUBTFUL else f"the standard error of log Z is {stderr:.2g}"
-    return Estimate(value, None, None, stderr, replace(populations.report(), converged=doubt is None, doubt=doubt))
+    report = populations.report()  # runs that disagree on the marginals have missed weight that no error bar shows
+    doubt = report.doubt if stderr < _DOUBTFUL else f"the standard error of log Z is {stderr:.2g}"
+    return Estimate(value, None, None, stderr, replace(report, converged=doubt is None, doubt=doubt))
 
 
 def _annealed(problem: Problem, job: Job) -> Estimate:

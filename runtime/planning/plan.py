@@ -12,6 +12,7 @@ from fgc.base.errors import LimitError, OptionError, listing
 from fgc.compiler.analysis.components import components
 from fgc.compiler.problem import Problem
 from fgc.runtime import cuda
+from fgc.runtime.options import Options
 from fgc.runtime.planning import exactly
 from fgc.runtime.planning.exactly import Posing, Survey
 from fgc.runtime.planning.job import Job
@@ -30,6 +31,17 @@ _QUERIES = {  # what each is called, and the approximate methods that can answer
     "marginal_map": ("a marginal MAP state", _AVERAGES),
     "max_marginals": ("max-marginals", ("minibucket",)),
     "top": ("the best few states", ()),
+}
+_WALKING, _ITERATING = ("chains", "sweeps", "blocks"), ("iterations", "tol")
+_COUNTS = ("chains", "sweeps", "burn", "thin", *_ITERATING)
+_USES = {  # of the options that not every method has a use for
+    "exact": (),
+    "graphcut": (),
+    "icm": ("iterations",),
+    **dict.fromkeys(("gibbs", "tempering"), (*_WALKING, "burn", "thin")),
+    **dict.fromkeys(("ais", "anneal"), _WALKING),
+    **dict.fromkeys(("importance", "rejection", "meanfield"), (*_ITERATING, "blocks")),
+    **dict.fromkeys(("bp", "minibucket", "trws"), _ITERATING),
 }
 _BY_COMPONENT = ("marginals", "logz", "sample", "map")
 _SEARCH_SHARE = 0.1  # of the time: about what the search for an exact plan has taken when it fails
@@ -63,6 +75,22 @@ class Plan:
         """Of the best elimination order found; where that was given up, the width that it had reached."""
         return self.survey.width if self.survey else None
 
+    def unused(self, options: Options) -> list[str]:
+        """The options that were given and have no effect. An exact answer that the planner chose wants none."""
+        if self.method == "exact" and options.method == "auto":
+            return []
+        used = {name for method in self.methods for name in _USES[method]}
+        if self.query == "entropy" and "ais" in self.methods:
+            used.add("burn")  # of the chains that find the mean score
+        if self.query == "logz":
+            used.discard("burn")
+        if self.query not in ("sample", "map") or options.sweeps:
+            used.discard("thin")
+        if self.query == "sample" and self.method == "meanfield":
+            used.discard("blocks")
+        given = [name for name in _COUNTS if getattr(options, name) is not None]
+        return [name for name in given + ["blocks"] * (options.blocks == "trees") if name not in used]
+
     def __repr__(self) -> str:
         lines = [f"{self.variables:,} free variables, {self.factors:,} factors"]
         if self.survey and self.width is not None:
@@ -82,9 +110,15 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e3:.2g} ms" if seconds < 0.09 else f"{seconds:.2g} s" if seconds < 90 else f"{seconds:,.0f} s"
 
 
+def query_named(word: str) -> str:
+    """As the language or Python spells it: `logz` or `log_z`, `factor` or `factor_marginals`."""
+    known = {query.replace("_", ""): query for query in _QUERIES} | {"factor": "joint", "factormarginals": "joint"}
+    if (query := known.get(str(word).replace("_", ""))) is None:
+        raise OptionError(f"unknown query `{word}`", hint=f"the queries are {listing(_QUERIES, len(_QUERIES))}")
+    return query
+
+
 def _check(query: str, method: str) -> None:
-    if query not in _QUERIES:
-        raise OptionError(f"unknown query `{query}`", hint=f"the queries are {listing(_QUERIES, len(_QUERIES))}")
     noun, methods = _QUERIES[query]
     if method not in ("auto", "exact", *methods):
         hint = f"the methods that can are {listing(['exact', *methods], 12)}"

@@ -8,13 +8,15 @@ p (1 - p) over that. All of it rests on there being several populations of weigh
 from __future__ import annotations
 
 import math
+from functools import cached_property
 
 import numpy as np
 
 from fgc.base.arrays import Array
 from fgc.base.errors import LimitError
 from fgc.compiler.problem import Problem
-from fgc.runtime.planning import fixed_points
+from fgc.runtime.planning import fixed_points, walkers
+from fgc.runtime.planning.chains import APART
 from fgc.runtime.planning.exactly import plain, possible
 from fgc.runtime.planning.job import Job, impossible, none_found
 from fgc.runtime.planning.statistics import Marginals, Statistic
@@ -30,6 +32,7 @@ _TOGETHER = 4  # populations between two looks at the budget
 _CALL_SECONDS = 3e-4
 _COUNT_SECONDS = 4e-9  # to count one state of one draw
 _FEWEST, _COLLAPSED = 5.0, 1.5  # effective populations
+_SCOUTING_SWEEPS = 128
 _RARE = 0.02  # a probability below this has too few hits for its variance to be known
 
 
@@ -37,7 +40,7 @@ class Populations:
     """`advance` may be called again and again. It keeps `keep` draws, and the mean of a statistic."""
 
     def __init__(self, problem: Problem, method: str, job: Job, statistic: Statistic | None = None, keep: int = 0):
-        self.method, self._job, self._graph = method, job, problem.graph
+        self.method, self._job, self._problem, self._graph = method, job, problem, problem.graph
         self._marginals = Marginals(problem.graph)
         self._statistic = statistic or self._marginals
         self.proposal = _proposal(problem, method, job)
@@ -141,8 +144,19 @@ class Populations:
             doubt = f"only about {effective:.0f} of its {count} independent runs carry weight"
         elif ess < ESS:
             doubt = f"its effective sample size is {ess:.0f}"
+        elif self.method == "importance" and isinstance(self.proposal, Product) and self._has_modes:
+            doubt = "mean field proposes one mode, and chains from scattered starts stay in several"
         seed = self._job.options.seed
         return Report(self.method, False, doubt is None, ess=ess, acceptance=acceptance, seed=seed, doubt=doubt)
+
+    @cached_property
+    def _has_modes(self) -> bool:
+        """Weights cannot tell of a mode that is never proposed."""
+        chains = walkers.chains(self._problem, self._job, tempered=False)
+        chains.burn(_SCOUTING_SWEEPS, self._job.team)
+        chains.run(_SCOUTING_SWEEPS, self._job.team)
+        self._job.spend(2 * _SCOUTING_SWEEPS * chains.seconds_per_sweep())
+        return bool(chains.summary.diagnosis().rhat > APART)
 
 
 def _proposal(problem: Problem, method: str, job: Job) -> Guide | Product:

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from fgc.base.arrays import Array, offsets, runs
-from fgc.base.errors import LimitError
+from fgc.base.errors import LimitError, amount
 from fgc.compiler.graph import Graph
 from fgc.compiler.problem import Problem
 from fgc.runtime import tables
@@ -67,7 +67,7 @@ class Joints:
         (self._views, self.start), self.has_counters = tables.blank(graph, start, var), False
         if (needed := _ENTRY_BYTES * int(self.start[-1])) > memory:
             hint = "ask for fewer variables, or raise the `memory` option"
-            raise LimitError(f"tables of {self.start[-1]:,} entries need {needed / 2**20:,.1f} MB", hint=hint)
+            raise LimitError(f"tables of {self.start[-1]:,} entries need {amount(needed)}", hint=hint)
         self.strides, self.seconds = self._views.stride, _READ_SECONDS * (len(var) + 2)
 
     def pose(self, plain: Problem) -> Problem:
