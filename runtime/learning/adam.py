@@ -2,8 +2,11 @@
 
 A weight's step is in units of its feature's size. The rate of each named weight is halved when two stretches of steps
 go opposite ways, and doubled when they go the same way. The answer is an average of the iterates that favours the later
-ones (Shamir and Zhang). The same average of the gradients is the gap between the model's statistics and the data's. It
-has converged when that gap, with its own standard error, is within `tol` standard deviations of an example's statistics.
+ones (Shamir and Zhang). The same average of the gradients is the gap between the model's statistics and the data's.
+It has converged when that gap and its own error are within `tol` standard deviations of an example's statistics.
+
+Past a phase transition a fixed point jumps, and its objective rises or turns negative. The descent then goes back to
+its best stretch, with fresh messages and shorter steps.
 """
 
 from __future__ import annotations
@@ -22,63 +25,50 @@ from fgc.base.team import Team
 from fgc.compiler.grounding.ground import Weights
 from fgc.runtime.circuits import evaluation
 from fgc.runtime.learning.examples import variable_names
-from fgc.runtime.learning.objective import Function, Step, Task, dot
+from fgc.runtime.learning.objective import LossOf, Step, Task, dot
 from fgc.runtime.learning.part import Part
 
 STEPS = 2000
-_RATE, _MOMENTUM, _MEMORY = 0.1, 0.8, 0.99
+_RATE, _MOMENTUM, _MEMORY = 0.05, 0.8, 0.99
 _STRETCH = 20  # steps
 _STRAIGHT, _MOST_GAIN, _TURNS = 0.8, 64.0, 2
 _RECENCY = 5  # step t counts t**5 in the average
 _PROBES, _DRAWS = 8, 2
 _NEGATIVE = -1e-3  # an NLL that rounding does not explain
+_RISE, _SETBACKS = 0.02, 3  # a share of the objective, and how often the descent may go back
 _STALLED = 25  # stretches in which the gap does not shrink
 
 
-def adam(task: Task, loss: Function, method: str) -> Iterator[Step]:
-    """A step's objective is the same average of the loss's values, which are NaN from a sampler."""
-    space, penalty = task.space, task.penalty
+def adam(task: Task, loss: LossOf, method: str) -> Iterator[Step]:
+    """A step's objective is an average of the loss's values, which are NaN from a sampler."""
     variance, unit = _spread(task)
-    rates, constraints = _Rates(task, unit), replace(penalty, l2=np.zeros(len(space)))
     tol = _tolerance(task, method) if task.options.tol is None else task.options.tol
-    x = average = sound = space.start
-    momentum, square, gap, gap_square = np.zeros((4, len(space)))
-    objective, recent, concentration, gaps = 0.0, 0.0, 0.0, list[float]()
-    for t in itertools.count(1):
-        value, gradient = loss(x)
-        gradient += penalty.l2 * x
-        share = (_RECENCY + 1) / (t + _RECENCY)
-        average, recent = average + share * (x - average), recent + value / _STRETCH
-        objective += share * (value + penalty(x) - objective)
-        gap += share * (gradient - gap)
-        gap_square += share * (gradient**2 - gap_square)
-        concentration = (1 - share) ** 2 * concentration + share**2  # 1 / the steps that the average is worth
-        slope = penalty.slope(x, gap)
-        step = Step(t - 1, average, objective, math.sqrt(dot(slope, slope)))
-        if not np.isfinite(gap_square).all():
-            yield replace(step, x=sound, doubt="the gradient overflows; scale the data down")
+    rates, setbacks, gaps = _Rates(task, unit), 0, list[float]()
+    descent, best = _Descent(task, loss, task.space.start, variance), Step(0, task.space.start, math.inf, math.inf)
+    for iteration in itertools.count():
+        step = descent.advance(iteration, rates.of_places)
+        if not np.isfinite(descent.gap_square).all():
+            yield replace(best, iteration=iteration, doubt="the gradient overflows; scale the data down")
             return
-        if t % _STRETCH == 0:
-            if recent < _NEGATIVE:
-                yield replace(step, x=sound, objective=math.nan, doubt=_diverged(method, recent))
-                return
-            error = (slope**2 + concentration * (gap_square - gap**2)) * unit**2
-            allowed = (variance + penalty.l2) * unit**2
-            sizes = [error[span].sum() / max(allowed[span].sum(), 1e-12) for span in space.spans.values()]
-            gaps.append(math.sqrt(max([0.0, *sizes])))
-            sound, recent = average, 0.0
-            rates.adapt(x, len(gaps))
-            if rates.settled and gaps[-1] <= tol:
+        if descent.steps % _STRETCH:
+            yield step
+            continue
+        lowest, recent = descent.stretch(step)
+        if lowest < _NEGATIVE or recent.objective > (1 + _RISE) * best.objective:
+            setbacks, doubt = setbacks + 1, _diverged(method, lowest) if lowest < _NEGATIVE else _unstable(method)
+            step = replace(best, iteration=iteration, doubt=doubt if setbacks > _SETBACKS else None)
+            descent, gaps = _Descent(task, loss, best.x, variance), []
+            rates.retreat(best.x)
+        else:
+            best = recent if recent.objective < best.objective else best
+            name, gap = descent.widest_gap(unit)
+            gaps.append(gap)
+            rates.adapt(descent.x)
+            if rates.settled and gap <= tol:
                 step = replace(step, converged=True)
             elif tol and rates.settled and min(gaps[-_STALLED:]) > min(gaps[:-_STALLED], default=math.inf):
-                step = replace(step, doubt=_stalled(method, list(space.spans)[int(np.argmax(sizes))], gaps[-1], tol))
+                step = replace(step, doubt=_stalled(method, name, gap, tol))
         yield step
-        momentum += (gradient - momentum) * ((1 - _MOMENTUM) / (1 - _MOMENTUM**t))
-        square += (gradient**2 - square) * ((1 - _MEMORY) / (1 - _MEMORY**t))
-        # Rounding must not drive a weight that nothing depends on.
-        length = rates.of_places / (np.sqrt(square) + 1e-5 * np.sqrt(variance) + 1e-8)
-        x = x - length * momentum
-        x = x if penalty.smooth else constraints.proximal(x, length)
 
 
 def _tolerance(task: Task, method: str) -> float:
@@ -91,7 +81,14 @@ def _diverged(method: str, loss: float) -> str:
     cause = "a lower bound on log Z" if method == "meanfield" else "the estimate of log Z"
     return (
         f"learning with {method} diverged: the weights exploit {cause}, which gives an NLL of {loss:.3g}, and none is "
-        'negative. These are the weights from before; raise `l2`, or set `method` to "gibbs" or "minibucket"'
+        'negative. These are the weights from before; raise `l2`, or set `method` to "gibbs"'
+    )
+
+
+def _unstable(method: str) -> str:
+    return (
+        f"the fixed point of {method} is unstable just beyond these weights, as at a phase transition; they are the "
+        "best that it can reach. A higher `l2` keeps the weights away from there"
     )
 
 
@@ -103,11 +100,62 @@ def _stalled(method: str, name: str, gap: float, tol: float) -> str:
     )
 
 
+class _Descent:
+    """Adam from one start, with inference of its own, and its averages."""
+
+    def __init__(self, task: Task, loss: LossOf, start: Array, variance: Array) -> None:
+        self._task, self._loss, self._variance = task, task.mean(loss), variance
+        self._constraints = replace(task.penalty, l2=np.zeros(len(start)))
+        self.x = self._average = start
+        self._momentum, self._square, self._gap, self.gap_square, self._recent = np.zeros((5, len(start)))
+        self._objective, self._values = 0.0, list[tuple[float, float]]()  # of this stretch: (loss, penalty)
+        self.steps, self._concentration = 0, 0.0  # 1 / the steps that an average is worth
+
+    def advance(self, iteration: int, rates: Array) -> Step:
+        """Returns the average up to the point that it leaves."""
+        x, penalty, t = self.x, self._task.penalty, self.steps + 1
+        (value, gradient), paid = self._loss(x), penalty(x)
+        gradient += penalty.l2 * x
+        share = (_RECENCY + 1) / (t + _RECENCY)
+        self._average = self._average + share * (x - self._average)
+        self._objective += share * (value + paid - self._objective)
+        self._concentration = (1 - share) ** 2 * self._concentration + share**2
+        self._recent += x
+        self._values.append((value, paid))
+        with np.errstate(over="ignore", invalid="ignore"):
+            self._gap += share * (gradient - self._gap)
+            self.gap_square += share * (gradient**2 - self.gap_square)
+            self._momentum += (gradient - self._momentum) * ((1 - _MOMENTUM) / (1 - _MOMENTUM**t))
+            self._square += (gradient**2 - self._square) * ((1 - _MEMORY) / (1 - _MEMORY**t))
+            # Rounding must not drive a weight that nothing depends on.
+            length = rates / (np.sqrt(self._square) + 1e-5 * np.sqrt(self._variance) + 1e-8)
+            moved, self._slope = x - length * self._momentum, penalty.slope(x, self._gap)
+            self.x, self.steps = moved if penalty.smooth else self._constraints.proximal(moved, length), t
+            return Step(iteration, self._average, self._objective, math.sqrt(dot(self._slope, self._slope)))
+
+    def stretch(self, last: Step) -> tuple[float, Step]:
+        """Ends one: (its lowest loss, its mean step)."""
+        values, x = (
+            np.array(self._values),
+            (self._recent / _STRETCH).clip(self._task.penalty.lower, self._task.penalty.upper),
+        )
+        self._recent[:], self._values = 0.0, []
+        return float(values[:, 0].min()), replace(last, x=x, objective=float(values.sum()) / _STRETCH)
+
+    def widest_gap(self, unit: Array) -> tuple[str, float]:
+        """Among the named weights, each by the root mean square over its entries."""
+        error = (self._slope**2 + self._concentration * abs(self.gap_square - self._gap**2)) * unit**2
+        spread, spans = (self._variance + self._task.penalty.l2) * unit**2, self._task.space.spans
+        gaps = [(name, math.sqrt(error[span].sum() / max(spread[span].sum(), 1e-12))) for name, span in spans.items()]
+        return max(gaps, key=lambda pair: pair[1], default=("", 0.0))
+
+
 class _Rates:
     def __init__(self, task: Task, unit: Array) -> None:
-        self._space, self._unit, self._x = task.space, unit, task.space.start
-        self._travel = np.zeros(len(unit))
+        self._space, self._unit, self._x, self._stretches = task.space, unit, task.space.start, 0
+        self._travel: Array | None = None
         self._gains, self._turns = dict.fromkeys(task.space.spans, 1.0), dict.fromkeys(task.space.spans, 0)
+        self._most = dict.fromkeys(task.space.spans, _MOST_GAIN)
         self.of_places = _RATE * unit
 
     @property
@@ -115,21 +163,32 @@ class _Rates:
         """Whether every weight has turned back. A small gradient alone could be a plateau."""
         return min(self._turns.values(), default=_TURNS) >= _TURNS
 
-    def adapt(self, x: Array, stretches: int) -> None:
+    def adapt(self, x: Array) -> None:
         """Rates fall no faster than 1 / t, so the weights can still go any distance."""
-        travel = (x - self._x) / self._unit
-        for name, span in self._space.spans.items() if stretches > 1 else ():
-            now, before = travel[span], self._travel[span]
+        travel, earlier, self._stretches = (x - self._x) / self._unit, self._travel, self._stretches + 1
+        for name, span in self._space.spans.items():
+            if earlier is None:
+                break
+            now, before, gain = travel[span], earlier[span], self._gains[name]
             if (agreement := dot(now, before)) <= 0:
-                self._gains[name] = max(self._gains[name] / 2, 1 / (4 * stretches))
-                self._turns[name] += 1
+                gain, self._turns[name] = max(gain / 2, 1 / (4 * self._stretches)), self._turns[name] + 1
             elif agreement > _STRAIGHT * math.sqrt(dot(now, now) * dot(before, before)):
-                self._gains[name] = min(2 * self._gains[name], _MOST_GAIN)
+                gain *= 2
+            self._gains[name] = min(gain, self._most[name])
+        self._restart(x, travel)
+
+    def retreat(self, x: Array) -> None:
+        """No rate is again more than half of what it was."""
+        self._most = {name: gain / 2 for name, gain in self._gains.items()}
+        self._gains = dict(self._most)
+        self._restart(x, None)
+
+    def _restart(self, x: Array, travel: Array | None) -> None:
         self._x, self._travel, self.of_places = x, travel, _RATE * self._unit * self._space.by_name(self._gains)
 
 
 def _spread(task: Task) -> tuple[Array, Array]:
-    """For each weight: (its statistic's variance in an example of random states, a change that moves scores by 1 or less)."""
+    """For each weight: (its statistic's variance in an example of random states, a change that is moderate)."""
     probe, total = task.corpus.total(task.space, partial(_Probe, seed=task.options.seed)), task.census.total
     probes = (probe(task.space.start) for _ in range(_PROBES))
     variables, variance = 0.0, np.zeros(len(task.space))
@@ -139,7 +198,7 @@ def _spread(task: Task) -> tuple[Array, Array]:
 
 
 class _Probe:
-    """In the form of a `Loss`: the weighted count of variables, and noise with the variance of the summed statistics."""
+    """In the form of a `Loss`: the weighted count of variables, and noise with the statistics' summed variance."""
 
     def __init__(self, part: Part, team: Team, *, seed: int) -> None:
         self._part, self._problem = part, part.problem(team)

@@ -5,6 +5,7 @@ Weights move little in a step, so a few more sweeps or iterations keep up with t
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -21,11 +22,14 @@ from fgc.runtime.learning.exact import ExactInference
 from fgc.runtime.learning.likelihood import Inference
 from fgc.runtime.options import Options
 
-_SOON = 0.01  # seconds of exact inference, within which nothing else is costed
-_SWEEPS_SECONDS, _LEAST_SWEEPS, _MOST_SWEEPS = 1e-3, 2, 200  # a step takes about that long even without them
+_SOON = 0.01  # seconds of exact inference that a step can afford on any problem
+_SWEEPS_SECONDS, _MOST_SWEEPS = 1e-3, 200  # a step takes about that long even without them
+_LEAST_SWEEPS, _LEAST_DRAWS = 2, 256  # draws are sweeps times chains times examples
 _BURN, _BLOCK_WIDTH = 100, 10
-_FIRST_ITERATIONS, _ITERATIONS, _TOL = 100, 10, 1e-4
-_TIGHTENINGS, _BUCKET_SECONDS = 3, 0.01
+_EASY_SWEEPS = 10
+_FIRST_ITERATIONS, _TOL = 30, 1e-4
+_ITERATIONS = {"bp": 10, "meanfield": 3, "minibucket": 1}  # in each later step
+_BUCKET_SECONDS = 0.03  # from which the planner sizes the tables
 _NEW_TREES = 20  # the step at which the weights have grown enough to say which factors are strong
 
 
@@ -48,14 +52,6 @@ def seconds_per_sweep(problem: Problem, memory: int) -> float:
     return LANES * facade.seconds_per_sweep(problem, memory)
 
 
-def cheap(problem: Problem, team: Team, memory: int) -> ExactInference | None:
-    """Exact inference, if it costs no more than a step of an approximate method."""
-    try:
-        return affordable(problem, team, memory=memory, seconds=_SOON, sweeps=_ITERATIONS)
-    except LimitError:
-        return None
-
-
 def exact_on_gpu(problem: Problem, team: Team, *, memory: int) -> Inference:
     if problem.circuit is not None:
         raise cuda.no_form("a global factor")
@@ -70,8 +66,9 @@ def inference(problem: Problem, team: Team, *, method: str, options: Options) ->
     if options.device == "cuda":
         if problem.circuit is not None:
             raise cuda.no_form("a global factor")
-    elif options.method == "auto" and (exact := cheap(problem, team, options.memory)):
-        return exact
+    elif options.method == "auto":
+        with suppress(LimitError):
+            return affordable(problem, team, memory=options.memory, seconds=_SOON, sweeps=_EASY_SWEEPS)
     if method == "gibbs":
         return Sampled(problem, options)
     if problem.circuit is None or method == "meanfield":
@@ -93,7 +90,8 @@ class Sampled:
         else:
             self._chains.retarget(theta, team)
         fitting = int(_SWEEPS_SECONDS / self._chains.seconds_per_sweep())
-        self._chains.add_mu(mu, weights, self._options.sweeps or min(max(fitting, _LEAST_SWEEPS), _MOST_SWEEPS), team)
+        needed = max(_LEAST_DRAWS // (self._chains.chains * len(weights)), _LEAST_SWEEPS)
+        self._chains.add_mu(mu, weights, self._options.sweeps or min(max(fitting, needed), _MOST_SWEEPS), team)
         return np.full(len(weights), np.nan)
 
     def _start(self, problem: Problem, team: Team) -> Any:
@@ -120,11 +118,11 @@ class Variational:
         self._engine = self._built(problem.theta)
 
     def gradient(self, theta: Array, mu: Array, weights: Array, team: Team) -> Array:
-        iterations = _FIRST_ITERATIONS if not self._steps else _ITERATIONS
+        iterations = _FIRST_ITERATIONS if not self._steps else _ITERATIONS[self._method]
         if self._steps == _NEW_TREES and self._method == "meanfield" and self._options.blocks == "trees":
             self._engine, iterations = self._built(theta), _FIRST_ITERATIONS
         self._steps += 1
-        self._engine.run(theta, _TIGHTENINGS if self._method == "minibucket" else iterations, _TOL, team)
+        self._engine.run(theta, iterations, _TOL, team)
         log_z: Array = self._engine.log_z()
         if self._method == "meanfield" and log_z.min(initial=0) == -np.inf:
             raise LimitError("mean field found no state that fits the constraints", hint="try another `method`")
@@ -142,7 +140,7 @@ class Variational:
         from fgc.runtime.planning.job import Job
 
         # The planner builds the engine that suits the problem, and makes one iteration.
-        seconds = _TIGHTENINGS * max(_BUCKET_SECONDS, seconds_per_sweep(problem, memory))
+        seconds = max(_BUCKET_SECONDS, _EASY_SWEEPS * seconds_per_sweep(problem, memory))
         job = Job(replace(options, method=self._method, time=seconds, iterations=1))
         return fixed_points.solve(Problem(graph, theta, problem.circuit), self._method, job).engine
 

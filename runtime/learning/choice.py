@@ -10,7 +10,6 @@ import numpy as np
 
 from fgc.base.errors import LimitError, OptionError, listing
 from fgc.base.team import Team
-from fgc.compiler.grounding.ground import clamped
 from fgc.runtime import cuda
 from fgc.runtime.learning import approximate
 from fgc.runtime.learning.exact import ExactInference
@@ -77,20 +76,8 @@ def _likelihood(task: Task, options: Options) -> Learner:
     except LimitError as refusal:
         if options.method == "exact":
             raise
-        obstacle = refusal.message
-    if not task.census.complete and any(task.corpus.map(partial(_tangled, memory=options.memory))):
-        why = "the hidden labels are as hard, and two samplers' noise would drown the difference of their statistics"
-        return _approximately(task, options, "bp", f"{obstacle}; {why}")
-    return _approximately(task, options, "gibbs", f"{obstacle}; sampled gradients lead to the same weights")
-
-
-def _tangled(part: Part, team: Team, *, memory: int) -> bool:
-    """Whether it has only pair factors, which suit BP, and the labels that are known leave the rest intractable."""
-    if part.ground.circuit is not None or np.diff(part.ground.graph.start).max(initial=0) > 2:
-        return False
-    hidden = (chunk for chunk in part.labelled() if not chunk.complete.all())
-    problems = (clamped(part.problem(team, chunk.ground), chunk.states, chunk.ruled_out) for chunk in hidden)
-    return any(approximate.cheap(problem, team, memory) is None for problem in problems)
+        reason = f"{refusal.message}; of the other learners, sampled gradients aim at the same weights"
+    return _approximately(task, options, "gibbs", reason)
 
 
 def _approximately(task: Task, options: Options, method: str, reason: str) -> Learner:
@@ -106,7 +93,7 @@ def _approximately(task: Task, options: Options, method: str, reason: str) -> Le
     held_out = loss = likelihood(method)
     if method == "gibbs":  # which gives no value
         held_out = partial(PseudoLikelihood, memory=options.memory) if task.census.complete else likelihood("bp")
-    return Learner(adam(task, task.mean(loss), method), STEPS, held_out, "likelihood", method, False, reason)
+    return Learner(adam(task, loss, method), STEPS, held_out, "likelihood", method, False, reason)
 
 
 def _pseudolikelihood(task: Task, options: Options) -> Learner:

@@ -1,6 +1,7 @@
 """Each variable's distribution given all others, in many assignments of one graph.
 
-    field[v](k) = the score with y[v] = k,    loss = sum over assignments and v of log sum exp(field[v]) - field[v](y[v])
+    field[v](k) = the score with y[v] = k
+    loss = sum over assignments and v of log sum exp(field[v]) - field[v](y[v])
 
 A factor adds one slice of its table to a field. Tables are copied for each slot so that those slices are whole vectors,
 and the gradient, softmax(field) less the one-hot label, is added to the same rows of a second copy. Variables are cut

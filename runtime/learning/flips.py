@@ -56,7 +56,7 @@ class Flips:
         mu += np.bincount(self._address, self._coefficient * slopes[self._cell], len(mu))
 
     def _terms(self, states: Array) -> tuple[Array, Array]:
-        """[rows, terms and required nodes]: (the coefficient, or -inf; the entry of theta that it multiplies, or -1)."""
+        """[rows, terms and required nodes]: (the coefficient, or -inf; its entry of theta, or -1)."""
         circuit, nodes = self._circuit, evaluation.node_values(self._circuit, states)
         value, address = nodes[:, circuit.factor], np.where(circuit.address >= 0, nodes[:, circuit.address], -1)
         faulty = ~(value < np.inf) | np.isnan(address) | ((value == -np.inf) & (address >= 0))

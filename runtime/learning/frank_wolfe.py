@@ -6,7 +6,7 @@ The loss of a block of examples is a maximum of planes `offset + slope @ x`. The
 
 and that minimum gives the weights, which always keep their bounds. A step moves mass from a block's lowest plane to
 its highest (a pairwise step; Osokin and others). Decoding finds a new plane; between decodings, steps among the planes
-that are known cost far less. No dual value is above the least objective, so the duality gap bounds what is left to gain.
+that are known cost far less. No dual value is above the least objective, so the gap bounds what is left to gain.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from fgc.runtime.learning.part import Part
 from fgc.runtime.variational.schedule import reserve
 
 PASSES = 500
-_BLOCKS = 256  # at most; smaller ones take fewer passes, but each has a cost of its own
+_BLOCKS = 128  # at most; smaller ones take fewer passes, but each has a cost of its own
 _REVISITS = 10  # passes over the known planes, for each that decodes
 _TOL = 0.01  # of the objective
 _RECENCY = 3  # pass t counts t**3 in the average
