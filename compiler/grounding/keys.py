@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import repeat
@@ -35,20 +35,15 @@ class Keys:
 
     def rows(self, words: Sequence[str], columns: Iterable[Array]) -> Array:
         """For the keys whose parts are `words[column]`; 0 for one that is not here."""
-        own = np.fromiter(map(self._code.get, words, repeat(-1)), np.int32, len(words))
-        asked = np.stack([own[column] for column in columns])
+        asked = _recoded(words, columns, lambda used: map(self._code.get, used, repeat(-1)))
         rows = np.empty(asked.shape[1], np.int32)
         _probe(*self._table, len(self), asked, 0, rows, False)
         return rows
 
     def grown(self, words: Sequence[str], columns: Iterable[Array]) -> tuple[Keys, Array]:
         """(these keys and then the new ones among those, their rows)."""
-        columns, code, used = list(columns), dict(self._code), np.zeros(len(words), bool)
-        for column in columns:
-            used[column] = True
-        own = np.full(len(words), -1, np.int32)
-        own[used] = [code.setdefault(words[word], len(code)) for word in np.flatnonzero(used).tolist()]
-        asked = np.stack([own[column] for column in columns])
+        code = dict(self._code)
+        asked = _recoded(words, columns, lambda used: (code.setdefault(word, len(code)) for word in used))
         rows, codes, done = np.empty(asked.shape[1], np.int32), self.codes, 0
         while done < len(rows):
             slots, room = _hashed(codes, 4 * len(codes) + 4096)
@@ -70,6 +65,15 @@ class Keys:
     @cached_property
     def _table(self) -> tuple[Array, Array]:
         return _hashed(self.codes, len(self))
+
+
+def _recoded(words: Sequence[str], columns: Iterable[Array], codes: Callable[[Iterable[str]], Iterable[int]]) -> Array:
+    """int32 [columns, rows]. `codes` is asked once for each word that the columns use, and for no other."""
+    columns, used, own = list(columns), np.zeros(len(words), bool), np.empty(len(words), np.int32)
+    for column in columns:
+        used[column] = True
+    own[used] = np.fromiter(codes(map(words.__getitem__, np.flatnonzero(used).tolist())), np.int32)
+    return np.stack([own[column] for column in columns])
 
 
 def _hashed(codes: Array, capacity: int) -> tuple[Array, Array]:

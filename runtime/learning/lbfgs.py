@@ -37,7 +37,7 @@ def lbfgs(
     loss: Function, penalty: Penalty, space: Space, tol: float | None = None, team: Team | None = None
 ) -> Iterator[Step]:
     """It has converged when ten iterations lower the objective by less than `tol` of it, or rounding allows no more."""
-    tol = (1e-10 if len(space) <= _SMALL else 1e-5) if tol is None else tol
+    tol = (1e-10 if len(space) <= _SMALL else 3e-5) if tol is None else tol
 
     def at(x: Array) -> _Point:
         value, gradient = loss(x)

@@ -87,7 +87,7 @@ def train(
     task: Task,
     began: float,
     validation: Corpus | None = None,
-    checkpoint: Callable[[Parameters, Training], None] | None = None,
+    checkpoint: Callable[[Parameters, Training], object] | None = None,
 ) -> tuple[Parameters, Training]:
     """Once there is a first step, Ctrl-C ends it with the best weights so far."""
     learner, held_out = choose(task), None
@@ -107,7 +107,8 @@ def train(
                     break
                 if checkpoint and (now := time.perf_counter()) > due:
                     checkpoint(*log.result("this is a checkpoint"))
-                    due = time.perf_counter() + max(_CHECKPOINT_SECONDS, _CHECKPOINT_SPACING * (time.perf_counter() - now))
+                    spent = time.perf_counter() - now
+                    due = now + spent + max(_CHECKPOINT_SECONDS, _CHECKPOINT_SPACING * spent)
     except KeyboardInterrupt:
         if log.best is None:
             raise
