@@ -23,6 +23,7 @@ from fgc.compiler.graph import Graph
 
 DEFAULT_MEMORY = 4 << 30
 _ORDER_SHARE, _TREE_SHARE = 0.01, 0.25  # of the time that inference would take, spent on finding a better plan
+_ORDER_REACH = 30.0  # seconds; on a dearer plan, annealing gains far more than further restarts
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +109,7 @@ def eliminate(
     shape = replace(graph.condition(only), card=kept.card).trimmed()
     component = components(shape)
     reach = min(seconds, MOST_ENTRIES * SECONDS_PER_PRODUCT)
-    order = best_order(shape, component, last, Effort(_ORDER_SHARE, reach))
+    order = best_order(shape, component, last, Effort(_ORDER_SHARE, min(reach, _ORDER_REACH)))
     width, ranked = int(order.width.max(initial=0)), order.variables
     if len(ranked) < graph.variables:
         costs = order.entries * SECONDS_PER_ORDERED_ENTRY + np.bincount(component) * 3 * SECONDS_PER_STEP

@@ -24,7 +24,7 @@ from fgc.compiler.analysis.trees import Leaves, Tree
 MOST_ENTRIES = 1e12
 HEADER = 3  # numbers before each table in a workspace
 UNIT_PLACE = HEADER
-SPLIT_WORK = 2**20  # a step with this many products is shared among threads
+SPLIT_WORK = 2**22  # a step with this many products is shared among threads
 SMALL_RESULT, MOST_PARTIALS = 2**13, 64  # if its result is small, each piece of it makes a whole partial result
 
 SECONDS_PER_PRODUCT, SECONDS_PER_ENTRY, SECONDS_PER_STEP = 0.7e-9, 4e-9, 6e-7  # both passes, on one core

@@ -61,7 +61,7 @@ def test_little_memory_changes_no_answer(side, states, spread):
 
 @pytest.mark.parametrize("spread", [1, 400])
 def test_large_steps_are_right_on_any_number_of_threads(spread):
-    count, states = 7, 8
+    count, states = 7, 9
     graph, theta = pairwise(count, np.transpose(np.triu_indices(count, 1)), states, spread=spread)
     analysis = analyse(graph)
     assert analysis.plan.schedule.tree.work.max() >= SPLIT_WORK
