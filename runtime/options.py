@@ -96,9 +96,9 @@ def _bytes(name: str, value: Any) -> int:
 
 
 def _client(name: str, value: Any) -> Any:
-    if not isinstance(value, optional("distributed", "dask").Client) or value.asynchronous:
+    if not isinstance(value, optional("distributed", "dask").Client) or value.asynchronous or value.status == "closed":
         hint = "give it `dask.distributed.Client(ADDRESS)`; on the command line, use `--scheduler ADDRESS`"
-        raise OptionError(f"`{name}` must be a blocking Dask client, not `{value}`", hint=hint)
+        raise OptionError(f"`{name}` must be an open, blocking Dask client, not `{value}`", hint=hint)
     return value
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -11,17 +11,34 @@ from fgc.base.errors import DataError
 from fgc.base.extras import optional
 from fgc.compiler.schema import Schema
 from fgc.runtime.cluster.workers import Future, Workers, dask, distributed
-from fgc.runtime.data.frames import frame_table, is_frame
+from fgc.runtime.data.frames import FRAME, frame_table, is_frame
 from fgc.runtime.data.parts import inputs
 from fgc.runtime.data.sources import listed
 from fgc.runtime.data.tables import layout_of
+
+
+class Origin(NamedTuple):
+    """A reader counts a partition's rows and examples from its start. This says where that is."""
+
+    name: str
+    rows: int = 0  # before it
+
+    def placed(self, error: DataError) -> DataError:
+        if error.file in (None, FRAME):
+            error.file, error.row = self.name, error.row and error.row + self.rows
+        return error
+
+    def place(self, within: Callable[[int], str], example: int) -> str:
+        place = within(example).removeprefix(f"{FRAME}, ")
+        row = place.removeprefix("row ")
+        return f"{self.name}, {f'row {int(row) + self.rows}' if row.isdecimal() else place}"
 
 
 class Partitions(NamedTuple):
     """Those that hold anything."""
 
     futures: list[Future]
-    names: list[str]
+    origins: list[Origin]
     sizes: list[int]
 
 
@@ -42,7 +59,8 @@ def computed(workers: Workers, schema: Schema, sources: Any) -> Partitions:
         futures = workers.client.compute(list(source.to_delayed()) if cut else [source])
         sizes = workers.ask(_size, futures)
         held = [k for k, size in enumerate(sizes) if size]
-        own = Partitions([futures[k] for k in held], [f"partition {done + k}" for k in held], [sizes[k] for k in held])
+        origins = [Origin(f"partition {done + k}") for k in held]
+        own = Partitions([futures[k] for k in held], origins, [sizes[k] for k in held])
         for whole, more in zip(found, _mended(workers, schema, own) if cut and is_frame(source) else own, strict=True):
             whole += more
         done += len(futures)
@@ -68,7 +86,7 @@ def _mended(workers: Workers, schema: Schema, cut: Partitions) -> Partitions:
         rows = [slice(strays[k], None), *map(slice, strays[k + 1 : following + 1])]
         number = k * len(workers) // len(edges)
         found.futures.append(workers.start(number, partial(_stitched, rows), *cut.futures[k : k + len(rows)]))
-        found.names.append(cut.names[k] + f" past its first {strays[k]:,} rows" * bool(strays[k]))
+        found.origins.append(Origin(FRAME, sum(found.sizes)))
         found.sizes.append(cut.sizes[k] - strays[k] + sum(strays[k + 1 : following + 1]))
     return found
 

@@ -24,8 +24,8 @@ from fgc.compiler.batch import Batch
 from fgc.compiler.schema import Domains, Schema
 from fgc.runtime import data
 from fgc.runtime.cluster import partitions
+from fgc.runtime.cluster.partitions import Origin
 from fgc.runtime.cluster.workers import Future, Workers
-from fgc.runtime.data.frames import FRAME
 from fgc.runtime.data.sources import is_path, listed, matches
 
 _RUNS = 16  # of files that are read together, for each worker
@@ -80,18 +80,19 @@ def _facts(share: Share | None) -> tuple[Any, ...] | None:
 
 
 def _dealt(workers: Workers, reading: Reading, sources: Any) -> list[Future]:
+    origins: Sequence[Origin | None]
     if partitions.are_dask(sources):
-        futures, names, sizes = partitions.computed(workers, reading.schema, sources)
+        futures, origins, sizes = partitions.computed(workers, reading.schema, sources)
     else:
         sources = sources if isinstance(sources, Batch) else listed(sources)
         if not (shards := _files(reading, sources, _RUNS * len(workers))):
             whole, ends = reading(sources), np.linspace(0, 1, len(workers) + 1)
             return [workers.send(_fraction(whole, *ends[k : k + 2]), k) for k in range(len(workers))]
-        futures, names = [workers.send(_absolute(shard)) for shard in shards], [""] * len(shards)
+        futures, origins = [workers.send(_absolute(shard)) for shard in shards], [None] * len(shards)
         sizes = [1 + sum(os.path.getsize(path) for path in _paths(shard) if os.path.isfile(path)) for shard in shards]
     held = []
     for number, stretch in enumerate(stretches(sizes, len(workers))):
-        read = partial(_read, reading, [(names[k], begin, end) for k, begin, end in stretch])
+        read = partial(_read, reading, [(origins[k], begin, end) for k, begin, end in stretch])
         held.append(workers.start(number, read, *(futures[k] for k, _, _ in stretch)))
     return held
 
@@ -129,27 +130,24 @@ def _absolute(shard: data.Shard) -> data.Shard:
     return data.Shard(absolute(shard.sources), {name: absolute(paths) for name, paths in shard.named.items()})
 
 
-def _read(reading: Reading, stretch: Sequence[tuple[str, float, float]], *sources: Any) -> Share | None:
+def _read(reading: Reading, stretch: Sequence[tuple[Origin | None, float, float]], *sources: Any) -> Share | None:
     each = zip(stretch, sources, strict=True)
-    pieces = [piece for (name, *ends), source in each if (piece := _fraction(_named(reading, source, name), *ends))]
+    pieces = [piece for (origin, *ends), source in each if (piece := _fraction(_one(reading, source, origin), *ends))]
     if len(pieces) < 2:
         return pieces[0] if pieces else None
     batch = data.join(reading.schema, [piece.batch for piece in pieces])
     return Share(batch, data.join(reading.schema, [piece.grown for piece in pieces]) if batch.unseen else batch)
 
 
-def _named(reading: Reading, source: Any, name: str) -> Share:
-    """A partition's examples and rows are counted from its start, so messages must say which it is."""
+def _one(reading: Reading, source: Any, origin: Origin | None) -> Share:
+    """A file names itself in messages; a partition needs its origin."""
+    if origin is None:
+        return reading(source)
     try:
         share = reading(source)
     except DataError as error:
-        error.file = name if name and error.file in (None, FRAME) else error.file
-        raise
-    return _both(share, lambda batch: replace(batch, place=partial(_within, name, batch.place))) if name else share
-
-
-def _within(name: str, place: Callable[[int], str], example: int) -> str:
-    return f"{name}, {place(example).removeprefix(f'{FRAME}, ')}"
+        raise origin.placed(error) from None
+    return _both(share, lambda batch: replace(batch, place=partial(origin.place, batch.place)))
 
 
 def _fraction(share: Share, begin: float, end: float) -> Share | None:

@@ -5,9 +5,11 @@ Places are preferences, never demands, so that the work of a worker that dies go
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import os
 import pickle
+import platform
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
@@ -32,6 +34,8 @@ Function = Callable[..., Any]
 
 _PATIENCE = 30  # seconds, for a scheduler to answer and for its first worker to come
 FAN = 4  # of the trees that carry weights out and gradients back
+_DASKS_TRIMMING = "65536"
+_MALLOPT = {-3: 32 << 20, -1: 64 << 20}  # M_MMAP_THRESHOLD and M_TRIM_THRESHOLD
 _LARGE_GRAPH = "Sending large graph"  # Dask's advice is to scatter, but it cannot rebuild what was scattered
 
 
@@ -52,11 +56,10 @@ def local(count: int) -> Iterator[Client]:
         "threads_per_worker": max(all_cores() // count, 1),
         "memory_limit": 0,
         "silence_logs": 50,  # errors reach the driver
+        "preload": ["import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"],  # and Ctrl-C is the driver's
     }
-    # Dask's own threshold has malloc hand every large array back, to be faulted in again on the next iteration.
-    trimming = {"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}
     with (
-        dask.config.set(trimming),
+        dask.config.set({"distributed.worker.profile.enabled": False}),  # only a dashboard would read it
         distributed.LocalCluster(n_workers=count, **settings) as cluster,
         distributed.Client(cluster, set_as_default=False) as client,
     ):
@@ -65,7 +68,18 @@ def local(count: int) -> Iterator[Client]:
 
 def team(threads: int | None) -> Team:
     """On a worker. Unless told otherwise, it has the threads that the worker was started with."""
+    _keep_freed_memory()
     return Team(threads or distributed.get_worker().state.nthreads)
+
+
+def _keep_freed_memory() -> None:
+    """Dask has glibc give every large array back at once, and faulting them in again makes a gradient 60% slower.
+
+    This sets the thresholds that glibc reaches by itself. One that the user chose is left alone.
+    """
+    if os.environ.get("MALLOC_TRIM_THRESHOLD_") == _DASKS_TRIMMING and platform.libc_ver()[0] == "glibc":
+        for parameter, size in _MALLOPT.items():
+            ctypes.CDLL(None).mallopt(parameter, size)
 
 
 @contextmanager
@@ -170,12 +184,9 @@ class Workers:
     @_talking()
     def _gather(self, futures: Sequence[Future], causes: Sequence[Future] = ()) -> list[Any]:
         """Of several errors, the first in order is raised, as in one process."""
-        try:
-            return list(self.client.gather(futures))
-        except Error:
-            for error in filter(None, (future.exception() for future in causes or futures)):
-                raise error from None
-            raise
+        if any(future.exception() for future in futures):  # it waits, and unlike `gather` takes Ctrl-C quietly
+            next(future for future in (*causes, *futures) if future.exception()).result()
+        return list(self.client.gather(futures))
 
 
 def _at(addresses: Sequence[str]) -> dict[str, Any]:

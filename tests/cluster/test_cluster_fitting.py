@@ -66,6 +66,13 @@ def test_the_driver_reads_no_file_and_each_worker_grounds_once(client, tmp_path,
     assert len(first) == len(second) == 1 and first[0] + second[0] == 60 and abs(first[0] - second[0]) < 10
 
 
+def test_the_workers_let_go_of_a_corpus_when_the_call_ends(client):
+    before = client.futures.keys() | set()
+    CHAIN.fit(chains([2, 3]), iterations=1, client=client).evaluate(chains([2, 3]), client=client)
+    client.nthreads()  # futures are released on the client's event loop
+    assert client.futures.keys() <= before
+
+
 def test_shards_with_labels_and_words_of_their_own(client, tmp_path):
     both(TAGGER, write(tmp_path, ["to O\nRome B-CITY"] * 2, ["on O\nFriday B-DAY"] * 2), client)
 
@@ -113,6 +120,9 @@ def test_a_frame_whose_partitions_cut_its_examples(client):
     rows = [(k, x, y) for k, own in enumerate(chains([3, 11, 2, 1, 3, 4])) for x, y in zip(*own.values(), strict=True)]
     frame = pd.DataFrame(rows, columns=["id", "x", "y"])
     both(CHAIN, frame, client, frames.from_pandas(frame, npartitions=6), iterations=1)
+    frame.loc[20, "y"] = 7
+    with pytest.raises(fgc.DataError, match=r"^the data frame, row 21, column y"):
+        CHAIN.fit(frames.from_pandas(frame, npartitions=6), client=client)
 
 
 def test_a_worker_is_killed_in_the_middle_of_training(client, monkeypatch):
@@ -158,7 +168,7 @@ def test_errors_say_which_example(client, tmp_path):
         ({"batch_size": 2}, "cannot be spread"),
         ({"objective": "ssvm"}, "needs them in this process"),
         ({"example_weights": [1, 2]}, "2 numbers, for 3 examples"),
-        ({"client": "tcp://127.0.0.1:8786"}, "must be a blocking Dask client"),
+        ({"client": "tcp://127.0.0.1:8786"}, "must be an open, blocking Dask client"),
     ],
 )
 def test_what_cannot_be_done_is_refused(client, options, message):
