@@ -89,8 +89,8 @@ class Graph:
         """With only the factors of those numbers, in that order."""
         arity = np.diff(self.start)[chosen]
         slots = runs(self.start[chosen], arity)
-        views = {"base": self.base[chosen], "scale": self.scale[chosen]}
-        return replace(self, start=offsets(arity), var=self.var[slots], stride=self.stride[slots], **views)
+        var, stride, base, scale = self.var[slots], self.stride[slots], self.base[chosen], self.scale[chosen]
+        return replace(self, start=offsets(arity), var=var, stride=stride, base=base, scale=scale)
 
     def extended(self, start: Array, var: Array, stride: Array, base: Array, scale: Array | None = None) -> Graph:
         """With more factors after the present ones."""

@@ -6,6 +6,7 @@ factor into local terms, and leaves each weight where its gradient is just the c
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -52,6 +53,8 @@ def _added(node: Node, term: Term) -> Iterator[Term]:
         """Whether `part` is to be split, with `beside` applied to each piece."""
         if part.weighted or beside.weighted:
             return part.weighted
+        if beside.op == "const" and math.isinf(beside.detail):  # times a piece that is 0, it would be NaN
+            return False
         return (part.is_global and not beside.is_global) or (beside.is_static and not part.is_static)
 
     must = node.weighted or node.is_global

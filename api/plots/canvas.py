@@ -66,11 +66,8 @@ def _rendered(picture: Figure, kind: str) -> bytes:
 
 def _ticks(axis: Any, scale: Scale, most: int) -> None:
     title, labels = scale
-    places = (
-        np.arange(len(labels))
-        if len(labels) <= most
-        else MaxNLocator(10, integer=True).tick_values(0, len(labels) - 1).astype(int)
-    )
+    round_places = MaxNLocator(10, integer=True).tick_values(0, len(labels) - 1)
+    places = np.arange(len(labels)) if len(labels) <= most else np.array(round_places, int)
     places = places[(places >= 0) & (places < len(labels))]
     words = [spelling(labels[at])[:30] for at in places]
     axis.set_ticks(places, words, rotation=90 if axis.axis_name == "x" and sum(map(len, words)) > 70 else 0)
@@ -123,7 +120,7 @@ def heat_map(
         for (row, column), value in (
             np.ndenumerate(values) if isinstance(legend, str) and values.shape[1] <= 12 and len(values) <= 16 else ()
         ):
-            dark = np.isfinite(value) and sum(image.to_rgba(value)[:3]) < 1.5  # type: ignore[arg-type]
+            dark = np.isfinite(value) and sum(image.to_rgba(value)[:3]) < 1.5
             axes.text(column, row, f"{value:.2f}", ha="center", va="center", color="white" if dark else "black")
 
     height = float(

@@ -80,16 +80,16 @@ class Module(torch.nn.Module):
         estimate of its gradient.
         """
         call = _Call(self, lengths, tensors)
-        (free, clamped), self.exact = call.log_z([None, call.states])
-        return (free - clamped).to(call.dtype)
+        values, self.exact = call.log_z([None, call.states])
+        return (values[0] - values[1]).to(call.dtype)
 
     def log_z(self, lengths: Any = None, **tensors: Any) -> Tensor:
         """[examples], over the states that fit any labels. It is an estimate where exact inference does not fit."""
         call = _Call(self, lengths, tensors)
-        (value,), self.exact = call.log_z([call.states if call.given.named("var") else None])
+        value, self.exact = call.log_z([call.states if call.given.named("var") else None])
         if not self.exact:
             value = value - value.detach() + value.new_tensor(inference.log_z_each(call.clamped(), call.options).values)
-        return value.to(call.dtype)
+        return value[0].to(call.dtype)
 
     def decode(self, lengths: Any = None, **tensors: Any) -> dict[str, Tensor]:
         """The best labels of each variable, keeping any that are given, padded with -100."""

@@ -87,7 +87,7 @@ class Partition:
         problem = problem if states is None else problem.condition(states)
         if options.method in ("auto", "exact"):
             try:
-                engine = _exact(problem, options, team)
+                engine: Engine = _exact(problem, options, team)
                 self._kept = engine if states is None and problem.theta.min() > -np.inf else self._kept
                 return engine
             except LimitError:

@@ -74,6 +74,13 @@ def nonlinear(operator: str, operands: list[Value]) -> Value | None:
 
 def conditional(condition: Value, then: Value, otherwise: Value, span: Span) -> Value:
     test = condition.truth()
+    parts = ir.conjuncts(test)
+    known = [part for part in parts if part.is_static and not part.fallible]
+    if known and test.states and then.node.fallible:  # in `x[k-1] if y and k > 0 else 0`, k > 0 can be tested first
+        rest = Value(reduce(ir.both, [part for part in parts if part not in known]), span)
+        return conditional(
+            Value(reduce(ir.both, known), span), conditional(rest, then, otherwise, span), otherwise, span
+        )
     if then.axis == otherwise.axis and then.position and otherwise.position:
         position = ir.choose(test, then.position, otherwise.position)
         return Value(ir.choose(test, then.node, otherwise.node), span, then.axis, position)
