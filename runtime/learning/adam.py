@@ -1,7 +1,7 @@
 """Averaged Adam, for gradients that are sampled or approximate, which would mislead a line search.
 
-A weight's step is in units of its feature's size. The rate of each named weight is halved when two stretches of steps
-go opposite ways, and doubled when they go the same way. The answer is an average of the iterates that favours the later
+A weight's step is in units of its feature's size. The rate of each named weight is halved when a stretch of steps
+turns back, and doubled when it goes straight on. The answer is an average of the iterates that favours the later
 ones (Shamir and Zhang). The same average of the gradients is the gap between the model's statistics and the data's.
 It has converged when that gap and its own error are within `tol` standard deviations of an example's statistics.
 
@@ -31,7 +31,9 @@ from fgc.runtime.learning.part import Part
 STEPS = 2000
 _RATE, _MOMENTUM, _MEMORY = 0.05, 0.8, 0.99
 _STRETCH = 20  # steps
-_STRAIGHT, _MOST_GAIN, _TURNS = 0.8, 64.0, 2
+_ALIKE = 5.0  # the ratio of two gradients
+_STRAIGHT, _CROOKED = 0.6, 0.15  # the ratio of the distance covered to the length of the path
+_MOST_GAIN, _TURNS = 64.0, 3
 _RECENCY = 5  # step t counts t**5 in the average
 _PROBES, _DRAWS = 8, 2
 _NEGATIVE = -1e-3  # an NLL that rounding does not explain
@@ -47,6 +49,7 @@ def adam(task: Task, loss: LossOf, method: str) -> Iterator[Step]:
     descent, best = _Descent(task, loss, task.space.start, variance), Step(0, task.space.start, math.inf, math.inf)
     for iteration in itertools.count():
         step = descent.advance(iteration, rates.of_places)
+        rates.follow(descent.x)
         if not np.isfinite(descent.gap_square).all():
             yield replace(best, iteration=iteration, doubt="the gradient overflows; scale the data down")
             return
@@ -63,7 +66,7 @@ def adam(task: Task, loss: LossOf, method: str) -> Iterator[Step]:
             best = recent if recent.objective < best.objective else best
             name, gap = descent.widest_gap(unit)
             gaps.append(gap)
-            rates.adapt(descent.x)
+            rates.adapt()
             if rates.settled and gap <= tol:
                 step = replace(step, converged=True)
             elif tol and rates.settled and min(gaps[-_STALLED:]) > min(gaps[:-_STALLED], default=math.inf):
@@ -73,7 +76,7 @@ def adam(task: Task, loss: LossOf, method: str) -> Iterator[Step]:
 
 def _tolerance(task: Task, method: str) -> float:
     """A part of the standard error of the data's own statistics, within what a sampler can reach."""
-    tol = min(max(0.25 / math.sqrt(task.census.total), 0.005), 0.05)
+    tol = min(max(0.25 / math.sqrt(task.census.total), 0.005), 0.025)
     return tol if method == "gibbs" else tol / 5
 
 
@@ -127,11 +130,17 @@ class _Descent:
             self.gap_square += share * (gradient**2 - self.gap_square)
             self._momentum += (gradient - self._momentum) * ((1 - _MOMENTUM) / (1 - _MOMENTUM**t))
             self._square += (gradient**2 - self._square) * ((1 - _MEMORY) / (1 - _MEMORY**t))
-            # Rounding must not drive a weight that nothing depends on.
-            length = rates / (np.sqrt(self._square) + 1e-5 * np.sqrt(self._variance) + 1e-8)
+            length = rates / self._sizes()
             moved, self._slope = x - length * self._momentum, penalty.slope(x, self._gap)
             self.x, self.steps = moved if penalty.smooth else self._constraints.proximal(moved, length), t
             return Step(iteration, self._average, self._objective, math.sqrt(dot(self._slope, self._slope)))
+
+    def _sizes(self) -> Array:
+        """Of the gradients. Entries of like size share one, so they do not drift where only their differences matter."""
+        space, sizes = self._task.space, np.sqrt(self._square)
+        largest = space.by_name({name: sizes[span].max(initial=0) for name, span in space.spans.items()})
+        rounding = 1e-5 * np.sqrt(self._variance) + 1e-8  # which must not drive a weight that nothing depends on
+        return np.add(np.minimum(_ALIKE * sizes, largest), rounding, out=sizes)
 
     def stretch(self, last: Step) -> tuple[float, Step]:
         """Ends one: (its lowest loss, its mean step)."""
@@ -152,39 +161,46 @@ class _Descent:
 
 class _Rates:
     def __init__(self, task: Task, unit: Array) -> None:
-        self._space, self._unit, self._x, self._stretches = task.space, unit, task.space.start, 0
-        self._travel: Array | None = None
+        self._space, self._unit, self._stretches = task.space, unit, 0
         self._gains, self._turns = dict.fromkeys(task.space.spans, 1.0), dict.fromkeys(task.space.spans, 0)
         self._most = dict.fromkeys(task.space.spans, _MOST_GAIN)
-        self.of_places = _RATE * unit
+        self._begin(task.space.start, np.zeros(len(unit)))
 
     @property
     def settled(self) -> bool:
         """Whether every weight has turned back. A small gradient alone could be a plateau."""
         return min(self._turns.values(), default=_TURNS) >= _TURNS
 
-    def adapt(self, x: Array) -> None:
-        """Rates fall no faster than 1 / t, so the weights can still go any distance."""
-        travel, earlier, self._stretches = (x - self._x) / self._unit, self._travel, self._stretches + 1
+    def follow(self, x: Array) -> None:
+        self._path += abs(x - self._x)
+        self._x = x
+
+    def adapt(self) -> None:
+        """Ends a stretch. Rates fall no faster than 1 / t, so the weights can still go any distance."""
+        travel, path, self._stretches = (
+            (self._x - self._origin) / self._unit,
+            self._path / self._unit,
+            self._stretches + 1,
+        )
         for name, span in self._space.spans.items():
-            if earlier is None:
-                break
-            now, before, gain = travel[span], earlier[span], self._gains[name]
-            if (agreement := dot(now, before)) <= 0:
+            now, length, gain = travel[span], math.sqrt(dot(path[span], path[span])), self._gains[name]
+            distance, agreement = math.sqrt(dot(now, now)), dot(now, self._travel[span])
+            if agreement < 0 or distance <= _CROOKED * length:
                 gain, self._turns[name] = max(gain / 2, 1 / (4 * self._stretches)), self._turns[name] + 1
-            elif agreement > _STRAIGHT * math.sqrt(dot(now, now) * dot(before, before)):
+            elif agreement > 0 and distance > _STRAIGHT * length:
                 gain *= 2
             self._gains[name] = min(gain, self._most[name])
-        self._restart(x, travel)
+        self._begin(self._x, travel)
 
     def retreat(self, x: Array) -> None:
         """No rate is again more than half of what it was."""
         self._most = {name: gain / 2 for name, gain in self._gains.items()}
         self._gains = dict(self._most)
-        self._restart(x, None)
+        self._begin(x, np.zeros(len(x)))
 
-    def _restart(self, x: Array, travel: Array | None) -> None:
-        self._x, self._travel, self.of_places = x, travel, _RATE * self._unit * self._space.by_name(self._gains)
+    def _begin(self, x: Array, travel: Array) -> None:
+        self._origin, self._x, self._travel, self._path = x, x, travel, np.zeros(len(x))
+        self.of_places = _RATE * self._unit * self._space.by_name(self._gains)
 
 
 def _spread(task: Task) -> tuple[Array, Array]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from fgc.base.errors import LimitError, OptionError, listing
+from fgc.base.errors import LimitError, ModelWarning, OptionError, listing
 from fgc.base.team import Team
 from fgc.runtime import cuda
 from fgc.runtime.learning import approximate
@@ -48,7 +49,13 @@ def choose(task: Task) -> Learner:
     inside = ("method", "memory", "seed", "chains", "sweeps", "blocks", "device")
     options = Options(**{name: getattr(given, name) for name in inside})
     learners = {"likelihood": _likelihood, "pseudolikelihood": _pseudolikelihood, "ssvm": _structured_svm}
-    return learners[given.objective](task, options)
+    learner = learners[given.objective](task, options)
+    sampling = learner.method in ("gibbs", "anneal", "auto")
+    used = {"chains": sampling, "sweeps": sampling, "blocks": sampling or learner.method == "meanfield"}
+    unused = [f"`{name}`" for name in used if not used[name] and getattr(given, name) not in (None, "auto")]
+    if unused and (given.method != "auto" or given.objective == "pseudolikelihood"):
+        warnings.warn(f"this learner has no use for {listing(unused)}", ModelWarning, stacklevel=5)
+    return learner
 
 
 def _smooth(task: Task, loss: LossOf, name: str, reason: str) -> Learner:
