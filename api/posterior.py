@@ -39,7 +39,7 @@ class Posterior:
 
     def __init__(self, model: Model, sources: Sequence[Any], encoding: str | None = None) -> None:
         self.model, self._program, self._parameters = model, model._program, model._parameters
-        self._sources, self._encoding = [_without_uai(self._program.schema, s, encoding) for s in sources], encoding
+        self._sources, self._encoding = [_readable(self._program.schema, s, encoding) for s in sources], encoding
         known: dict[str, Any] = {"domains": self._parameters.domains, "sizes": self._parameters.sizes}
         self._batch = data.example(self._program.schema, self._sources, encoding=encoding, **known)
         self._example = results.Example.of(self._program.schema, self._batch)
@@ -234,8 +234,10 @@ class Posterior:
         )
 
 
-def _without_uai(schema: Schema, source: Any, encoding: str | None) -> Any:
-    """A UAI evidence file, which numbers variables and states, as a mapping. Any other source as it is."""
+def _readable(schema: Schema, source: Any, encoding: str | None) -> Any:
+    """A row of a pandas frame as a frame, and a UAI evidence file, which numbers variables and states, as a mapping."""
+    if hasattr(type(source), "iloc") and source.ndim == 1:
+        return source.to_frame().T
     if not (isinstance(source, str | os.PathLike) and files.suffix(source) == ".evid"):
         return source
     from fgc.runtime.formats import uai

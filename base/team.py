@@ -16,6 +16,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from fgc.base.errors import LimitError
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -29,6 +31,9 @@ def all_cores() -> int:
 
 class Team:
     def __init__(self, threads: int | None = None, seconds: float = math.inf) -> None:
+        from fgc.base import interrupts  # late, since it imports numba
+
+        interrupts.relay()
         self.threads = threads or all_cores()
         self.deadline = time.monotonic() + seconds
         self.struck = False  # whether `late` ever cut work short
@@ -52,7 +57,11 @@ class Team:
 
         with ThreadPoolExecutor(threads) as pool:
             try:
-                return list(pool.map(function, pieces))
+                try:
+                    results = pool.map(function, pieces)
+                except RuntimeError:
+                    raise LimitError(f"{threads} threads cannot be started", hint="lower `threads`") from None
+                return list(results)
             except BaseException:
                 self.stop[0] = 1
                 pool.shutdown(cancel_futures=True)

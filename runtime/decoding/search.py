@@ -14,7 +14,7 @@ import numpy as np
 from fgc.base.arrays import Array
 from fgc.base.jit import inline, kernel
 from fgc.base.simd import LANES, stopped
-from fgc.base.team import Team
+from fgc.base.team import Team, progress
 from fgc.compiler.analysis.incidence import Incidence, incidence
 from fgc.compiler.graph import Graph
 from fgc.runtime.sampling import starts, tempering
@@ -82,12 +82,13 @@ def anneal(
 
     def cool(number: int) -> Array:
         group = sampler.scatter(number)
-        for _ in sampler.cool(group, heats, team):
-            pass
+        for done, _ in sampler.cool(group, heats, team):
+            advance(len(done))
         rows: Array = group.rows()[: chains - number * LANES]
         return rows
 
-    ends = [row for rows in team.map(cool, range(groups), groups * sweeps * sampler.moves.seconds) for row in rows]
+    with progress("annealing", groups * sweeps) as advance:
+        ends = [row for rows in team.map(cool, range(groups), groups * sweeps * sampler.moves.seconds) for row in rows]
     model = _Model.of(graph, theta)
     best = _allowed(graph, theta, ends[0] if states is None else states, seed, team)
     queue = np.empty(graph.variables, np.int32)

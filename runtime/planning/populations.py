@@ -14,6 +14,7 @@ import numpy as np
 
 from fgc.base.arrays import Array
 from fgc.base.errors import LimitError
+from fgc.base.team import progress
 from fgc.compiler.problem import Problem
 from fgc.runtime.planning import fixed_points, walkers
 from fgc.runtime.planning.chains import APART
@@ -54,11 +55,14 @@ class Populations:
     def advance(self, seconds: float, enough: float = math.inf) -> None:
         """It stops early at an effective sample size of `enough`."""
         end = self._job.left - seconds
-        while not self._values or (self._job.left > max(end, 0) and not self._job.team.late()):
-            self._more()
-            report = self.report()
-            if report.converged and (report.ess or 0) >= enough:
-                break
+        with progress("sampling", seconds) as advance:
+            while not self._values or (self._job.left > max(end, 0) and not self._job.team.late()):
+                before = self._job.left
+                self._more()
+                advance(before - max(self._job.left, end))
+                report = self.report()
+                if report.converged and (report.ess or 0) >= enough:
+                    break
 
     def _more(self) -> None:
         keys = range(len(self._values), len(self._values) + _TOGETHER)

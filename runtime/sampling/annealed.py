@@ -14,7 +14,7 @@ import numpy as np
 from fgc.base.arrays import Array, offsets
 from fgc.base.errors import LimitError
 from fgc.base.simd import LANES
-from fgc.base.team import Team
+from fgc.base.team import Team, progress
 from fgc.compiler.graph import Graph
 from fgc.runtime.sampling import tempering
 from fgc.runtime.sampling.sampler import Sampler
@@ -65,9 +65,11 @@ def log_z(
             before = np.concatenate([last, now[:, :-1]], axis=1)
             total += (_log_density(heats, *before) - _log_density(heats, *now)).sum(axis=0)
             last = now[:, -1:]
+            advance(len(heats))
         return np.where(last[1, 0] > 0, -np.inf, total + last[0, 0])
 
-    log_w = np.concatenate(team.map(weigh, range(groups), groups * sweeps * sampler.moves.seconds))[:chains]
+    with progress("annealing", groups * sweeps) as advance:
+        log_w = np.concatenate(team.map(weigh, range(groups), groups * sweeps * sampler.moves.seconds))[:chains]
     if log_w.max() == -np.inf:
         sampler.start(1, team)  # which may prove that there is none
         raise LimitError("no annealed chain ended in an allowed state", hint="raise the `time` option")

@@ -14,9 +14,9 @@ from itertools import pairwise
 import numpy as np
 
 from fgc.base.arrays import Array
-from fgc.base.errors import LimitError
+from fgc.base.errors import LimitError, amount
 from fgc.base.jit import kernel
-from fgc.base.team import Team
+from fgc.base.team import Team, progress
 
 _PIECE_SECONDS = 1e-3
 SETTLED = 1e-4  # the change below which a run that was given no tolerance counts as converged
@@ -76,15 +76,17 @@ def _first_fit(bounds: Array, order: Array, start: Array, shared: Array, used: A
 def iterate(step: Callable[[], float], iterations: int, tol: float, team: Team) -> Progress:
     """Repeats a step until the change that it returns is below `tol`, or the clock strikes. It runs at least once."""
     done, change = 0, math.inf
-    while done < iterations and not change < tol and not (done and team.late()):
-        change = step()
-        done += 1
+    with progress("iterating", iterations) as advance:
+        while done < iterations and not change < tol and not (done and team.late()):
+            change = step()
+            done += 1
+            advance(1)
     return Progress(done, change < (tol or SETTLED), change)
 
 
 def reserve(method: str, needed: float, memory: float) -> None:
     if needed > memory:
         raise LimitError(
-            f"{method} needs {needed / 2**20:,.1f} MB, and may use {memory / 2**20:,.1f} MB",
+            f"{method} needs {amount(needed)}, and may use {amount(memory)}",
             hint="raise the `memory` option",
         )

@@ -5,6 +5,7 @@ import warnings
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import fgc
@@ -40,6 +41,12 @@ def folder(tmp_path, monkeypatch):
 def test_a_list_of_targets_stands_for_its_items(sky):
     assert sky.marginals(["y[0]", "b"]) == sky.marginals("y[0]", "b")
     assert sky.joint(("y[0]", "b")).table.shape == (3, 2)
+
+
+def test_a_row_of_a_frame_is_an_example():
+    frame = pd.DataFrame({"x": [0.5, 2.0], "y": [1, 0], "note": ["a", "b"]})
+    model = fgc.compile("data x: real\nvar y: bool\nfactor: x * (not y)")
+    assert model.given(frame.iloc[1]).log_z().value == model.given(frame[["x", "y"]].iloc[1]).log_z().value == 2
 
 
 def test_counts_have_the_manual_s_names(sky):
