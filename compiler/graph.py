@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets, owners, runs
+from fgc.base.arrays import Array, offsets, runs
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +44,12 @@ class Graph:
     def factors(self) -> int:
         return len(self.base)
 
+    @property
+    def factor_example(self) -> Array:
+        """int32 [factors]: the example of each."""
+        example: Array = self.example[self.var[self.start[:-1]]]
+        return example
+
     def addresses(self, states: Array) -> Array:
         """[..., factors]: the entry of theta that each factor reads, for states [..., variables]."""
         if not self.factors:
@@ -55,14 +61,13 @@ class Graph:
         """[examples]: the score of one assignment of all the variables."""
         own = np.bincount(self.example, theta[self.first + states], self.examples)
         values = self.scale * theta[self.addresses(states)]
-        total: Array = own + np.bincount(self.example[self.var[self.start[:-1]]], values, self.examples)
+        total: Array = own + np.bincount(self.factor_example, values, self.examples)
         return total.astype(np.float64)
 
     def tally(self, mu: Array, states: Array, weights: Array) -> None:
         """Adds to mu the gradient of `weights @ scores(theta, states)`."""
-        weight = weights[self.example]
-        mu[self.first + states] += weight
-        np.add.at(mu, self.addresses(states), self.scale * weight[self.var[self.start[:-1]]])
+        mu[self.first + states] += weights[self.example]
+        np.add.at(mu, self.addresses(states), self.scale * weights[self.factor_example])
 
     def condition(self, states: Array) -> Graph:
         """With each variable whose state is not negative left only that state. Variables keep their numbers.
@@ -104,6 +109,18 @@ class Graph:
         ).trimmed()
 
 
+def layout(card: Array, start: Array, var: Array) -> tuple[Array, Array]:
+    """(each slot's stride, each table's size) for dense tables over those scopes, which may be empty."""
+    arity = np.diff(start)
+    stride, size, chosen = np.empty(len(var), np.int64), np.ones(len(arity), np.int64), np.arange(len(arity))
+    for behind in range(int(arity.max(initial=0))):
+        chosen = chosen[arity[chosen] > behind]
+        slots = start[chosen + 1] - 1 - behind
+        stride[slots] = size[chosen]
+        size[chosen] *= card[var[slots]]
+    return stride, size
+
+
 def tabular(card: Array, start: Array, scope: Array, log_values: Array) -> tuple[Graph, Array]:
     """(graph, theta) for factors whose tables follow each other in `log_values`, the last variable changing fastest.
 
@@ -114,12 +131,7 @@ def tabular(card: Array, start: Array, scope: Array, log_values: Array) -> tuple
         scope = np.insert(scope, start[:-1][arity == 0], len(card))
         card, arity = np.append(card, 1), np.maximum(arity, 1)
         start = offsets(arity)
-    owner, stride, size = owners(start), np.empty(len(scope), np.int64), np.ones(len(arity), np.int64)
-    behind = start[1:][owner] - 1 - np.arange(len(scope))
-    by_place = np.argsort(behind, kind="stable")
-    for slots in np.split(by_place, np.flatnonzero(np.diff(behind[by_place])) + 1):
-        stride[slots] = size[owner[slots]]
-        size[owner[slots]] *= card[scope[slots]]
+    stride, size = layout(card, start, scope)
     first = offsets(card)
     views = (stride, offsets(size)[:-1] + first[-1], np.ones(len(arity)))
     graph = Graph(

@@ -9,7 +9,7 @@ import numpy as np
 from fgc.base import limits
 from fgc.base.arrays import Array, distinct, offsets, owners, runs
 from fgc.base.errors import LimitError
-from fgc.compiler.graph import Graph
+from fgc.compiler.graph import Graph, layout
 
 
 def sizes(graph: Graph) -> Array:
@@ -18,6 +18,15 @@ def sizes(graph: Graph) -> Array:
         return np.zeros(0)
     product: Array = np.multiply.reduceat(graph.card[graph.var].astype(np.float64), graph.start[:-1])
     return product
+
+
+def forbidding(graph: Graph, theta: Array) -> Array:
+    """bool [factors]: whether -inf lies between the first and the last entry that each reads."""
+    reach = graph.stride * (graph.card[graph.var] - 1)
+    low, high = (graph.base + np.add.reduceat(end(reach, 0), graph.start[:-1]) for end in (np.minimum, np.maximum))
+    before = offsets(theta == -np.inf)
+    found: Array = before[high + 1] > before[low]
+    return found
 
 
 def entries(graph: Graph) -> tuple[Array, Array]:
@@ -55,18 +64,6 @@ def blank(graph: Graph, start: Array, var: Array) -> tuple[Graph, Array]:
     stride, size = layout(graph.card, start, var)
     table = offsets(size)
     return replace(scopes, stride=stride, base=table[:-1], scale=np.ones(len(size))), table
-
-
-def layout(card: Array, start: Array, var: Array) -> tuple[Array, Array]:
-    """(each slot's stride, each table's size) for dense tables over those scopes, which may be empty."""
-    arity = np.diff(start)
-    stride, size = np.empty(len(var), np.int64), np.ones(len(arity), np.int64)
-    for behind in range(int(arity.max(initial=0))):
-        chosen = np.flatnonzero(arity > behind)
-        slots = start[chosen + 1] - 1 - behind
-        stride[slots] = size[chosen]
-        size[chosen] *= card[var[slots]]
-    return stride, size
 
 
 def merged(graph: Graph, theta: Array) -> tuple[Graph, Array, Array, Array]:

@@ -100,9 +100,8 @@ def chains(graph: Graph) -> Chains | None:
     states = int(graph.card.max(initial=2))
     if count < 0 or not _uniform(graph.card, graph.first, links, states, 2**count - 1):
         return None
-    if states > (
-        _MOST_STATES if count else _MOST_UNLINKED_STATES
-    ):  # making the transition table would be the main cost
+    # Past these, making the transition table would be the main cost.
+    if states > (_MOST_STATES if count else _MOST_UNLINKED_STATES):
         return None
     bounds = np.flatnonzero(links == 0)
     lengths, linked = bounds[1:] - bounds[:-1], len(links) - len(bounds)

@@ -13,7 +13,7 @@ from fgc.runtime.circuits.incremental import BROKEN, SCORE, VIOLATION
 from fgc.runtime.circuits.landscape import TUNING, Landscape, steady
 from fgc.runtime.circuits.starts import allowed_states
 from fgc.runtime.circuits.walks import Chain, Schedule
-from fgc.runtime.decoding.search import Found
+from fgc.runtime.decoding.search import ITERATIONS, Found
 from fgc.runtime.sampling.annealed import Annealed
 
 _KEY = 3  # of the random streams
@@ -23,7 +23,7 @@ _HOT, _COLD = 0.3, 30.0  # beta, over the size of one variable's effect on the s
 
 
 def icm(
-    problem: Problem, seed: int, team: Team, states: Array | None = None, iterations: int = 1000, *, memory: int
+    problem: Problem, seed: int, team: Team, states: Array | None = None, iterations: int = ITERATIONS, *, memory: int
 ) -> Found:
     """An allowed state that no change of one variable, and no swap, was found to improve."""
     landscape = Landscape(problem, memory)
@@ -142,5 +142,5 @@ def log_z(
     shares = np.exp(weights - peak)
     ess = shares.sum(axis=0) ** 2 / (shares**2).sum(axis=0)
     value = np.log(graph.card.astype(np.float64)).sum() + (peak + np.log(shares.mean(axis=0))).sum()
-    stderr = np.sqrt(np.maximum(chains / ess - 1, 0).sum() / max(chains - 1, 1))
+    stderr = np.sqrt(np.maximum(chains / ess - 1, 0).sum() / (chains - 1)) if chains > 1 else np.inf
     return Annealed(float(value), float(stderr), float(ess.min()), chains, sweeps)

@@ -1,4 +1,4 @@
-"""The score of given assignments under a whole problem, term by term if wanted, and its gradient in theta."""
+"""The score of given assignments under a whole problem, and its gradient in theta."""
 
 from __future__ import annotations
 
@@ -76,9 +76,8 @@ def _by_example(values: Array, example: Array, examples: int) -> Array:
 
 def _scores(problem: Problem, states: Array) -> Array:
     graph, theta, circuit = problem.graph, problem.theta, problem.circuit
-    owner = graph.example[graph.var[graph.start[:-1]]]
     total = _by_example(theta[graph.first + states], graph.example, graph.examples)
-    total += _by_example(graph.scale * theta[graph.addresses(states)], owner, graph.examples)
+    total += _by_example(graph.scale * theta[graph.addresses(states)], graph.factor_example, graph.examples)
     if circuit is None:
         return total
     nodes = node_values(circuit, states)
@@ -98,17 +97,10 @@ def scores(problem: Problem, states: Array) -> Array:
     return totals.reshape(*states.shape[:-1], problem.graph.examples)
 
 
-def circuit_scores(circuit: Circuit, theta: Array, states: Array) -> tuple[Array, Array]:
-    """For one assignment, unchecked: each term's score, and for each required node 0 or -inf."""
-    nodes = node_values(circuit, states[None])
-    return _terms(circuit, theta, nodes)[0], np.where(nodes[0, circuit.required] == 0, -np.inf, 0.0)
-
-
 def tally(problem: Problem, mu: Array, states: Array, weights: Array) -> None:
     """Adds to mu the gradient in theta of `sum(scores(problem, states) * weights)`, for weights [examples]."""
     graph, circuit = problem.graph, problem.circuit
-    own = weights[graph.example]
-    shared = graph.scale * own[graph.var[graph.start[:-1]]]
+    own, shared = weights[graph.example], graph.scale * weights[graph.factor_example]
     for rows in _batches(problem, states):
         reads = [(graph.first + rows, own), (graph.addresses(rows), shared)]
         if circuit is not None:

@@ -15,7 +15,7 @@ from dataclasses import replace
 import numpy as np
 
 from fgc.base.arrays import Array, distinct, offsets, owners, runs
-from fgc.base.errors import LimitError
+from fgc.base.errors import LimitError, amount
 from fgc.compiler.circuit import Circuit, Gate
 from fgc.compiler.graph import Graph
 from fgc.compiler.problem import Problem
@@ -71,7 +71,7 @@ class _Draft:
     def _check(self, entries: int) -> None:
         need = _BYTES * (self.size - self._begin + entries)
         if need > self._memory:
-            raise too_large(f"needs at least {need / 2**20:,.0f} MB for its counters, which is more than `memory`")
+            raise too_large(f"needs at least {amount(need)} for its counters, which is more than `memory`")
 
     def _reserve(self, entries: int) -> int:
         self._check(entries)

@@ -62,7 +62,7 @@ def _probe(expansion: Expansion, theta: Array, memory: int, team: Team) -> None:
     if not analysis.fits or analysis.seconds > _PROBING_SECONDS:
         expansion.check(expansion.faults)
     states, faults = Exact(analysis).map(probe, team)
-    expansion.check(graph.addresses(states)[faults[graph.example[graph.var[graph.start[:-1]]]] > 0])
+    expansion.check(graph.addresses(states)[faults[graph.factor_example] > 0])
 
 
 def _solutions(problem: Problem, memory: int, team: Team) -> Array | None:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from fgc.base.arrays import Array, distinct, offsets, runs
-from fgc.base.errors import LimitError
 from fgc.base.rng import streams
 from fgc.base.team import Team
 from fgc.compiler.analysis.incidence import incidence
@@ -18,6 +17,7 @@ from fgc.runtime.circuits.constraints import REQUIRE, alldiffs, children, with_r
 from fgc.runtime.circuits.evaluation import node_values, scores
 from fgc.runtime.circuits.incremental import Views, Wiring, workspace
 from fgc.runtime.circuits.walks import Chain, Moves, Schedule, Walker, advance
+from fgc.runtime.refusals import reserve
 
 # The probabilities of a single move, and of that or a swap: for a variable under no requirement, under one, and under
 # an alldiff.
@@ -133,10 +133,8 @@ def _below(start: Array, child: Array, roots: Array, memory: int) -> tuple[Array
     while len(pairs[-1][0]):
         group, node = pairs[-1]
         arity = start[node + 1] - start[node]
-        if 64 * (total := total + int(arity.sum())) > memory:
-            raise LimitError(
-                f"the sampler needs over {64 * total >> 20:,} MB for global factors", hint="raise `memory`"
-            )
+        total += int(arity.sum())
+        reserve("sampling the global factors", 64 * total, memory)
         group, node = np.repeat(group, arity), child[runs(start[node], arity)]
         kept = distinct([group, node])[0]
         pairs.append((group[kept], node[kept]))

@@ -23,10 +23,11 @@ from fgc.base.team import Team
 from fgc.compiler.problem import Problem
 from fgc.runtime.circuits.diagrams import Diagrams, diagrams, in_variable_order
 from fgc.runtime.circuits.expansion import Expansion
+from fgc.runtime.refusals import reserve
 from fgc.runtime.variational import fields
 from fgc.runtime.variational.factors import most_likely
 from fgc.runtime.variational.fields import Fields, Tables, Terms, gather_fields
-from fgc.runtime.variational.schedule import Progress, iterate, reserve
+from fgc.runtime.variational.schedule import Progress, iterate
 from fgc.runtime.variational.starts import Start
 
 

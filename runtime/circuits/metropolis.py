@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from fgc.base.arrays import Array, offsets
-from fgc.base.errors import LimitError
 from fgc.base.team import Team, progress
 from fgc.compiler.problem import Problem
 from fgc.runtime.circuits.evaluation import tally
@@ -15,6 +14,7 @@ from fgc.runtime.circuits.incremental import SCORE
 from fgc.runtime.circuits.landscape import TUNING, Landscape, steady
 from fgc.runtime.circuits.starts import allowed_states, dispersed
 from fgc.runtime.circuits.walks import Chain
+from fgc.runtime.refusals import reserve
 from fgc.runtime.sampling import tempering
 from fgc.runtime.sampling.diagnostics import batch_lengths, watched
 from fgc.runtime.sampling.summary import Summary
@@ -47,10 +47,8 @@ class Metropolis:
         self.graph, self.chains, self._theta, self._seed = problem.graph, chains, problem.theta, seed
         self._landscape, self._watched = Landscape(problem, memory), watched(problem.graph.card)
         rung = 8 * chains * (self.graph.variables + 1)
+        reserve(f"running {chains:,} chains", 8 * rung, memory, "lower `chains`")
         self._spare = memory - 8 * rung
-        if self._spare < 0:
-            hint = "raise the `memory` option, or lower `chains`"
-            raise LimitError(f"{chains} chains need {-(-8 * rung >> 20)} MB", hint=hint)
         starts = allowed_states(self._landscape, self._theta, chains, seed, team, states)
         self._dispersed = chains > 1 and dispersed(self._landscape, self._theta, starts, team)
         self._independent = 2 * len(starts) > chains
@@ -62,9 +60,9 @@ class Metropolis:
             self._restack(tempering.first_ladder(min(_FIRST_RUNGS, self._most_rungs)))
         self._forget()
 
-    def seconds_per_sweep(self, threads: int = 1) -> float:
+    def seconds_per_sweep(self) -> float:
         """Of all chains on the present ladder, by the cost model."""
-        return self._landscape.seconds * len(self.ladder) * -(-self.chains // threads)
+        return self._landscape.seconds * len(self.ladder) * self.chains
 
     def retarget(self, theta: Array, team: Team) -> None:
         """The chains go on from where they are, or from nearby if that is now forbidden, under other scores."""
@@ -99,9 +97,7 @@ class Metropolis:
         A run for `draws` has sweeps enough for them, whatever the clock says.
         """
         kept, variables = -(-draws // self.chains), self.graph.variables
-        if 4 * kept * self.chains * variables > self._spare:
-            needed = -(-4 * draws * variables >> 20)
-            raise LimitError(f"{draws} draws need {needed} MB", hint="raise the `memory` option")
+        reserve(f"keeping {draws:,} draws", 4 * kept * self.chains * variables, self._spare)
         sweeps, done = max(sweeps, kept), 0
         out = np.empty((kept, self.chains, variables), np.int32)
         when = (np.arange(1, kept + 1) * sweeps) // max(kept, 1) - 1

@@ -11,7 +11,7 @@ import functools
 import numpy as np
 
 from fgc.base.arrays import Array
-from fgc.base.errors import ImpossibleError, LimitError
+from fgc.base.errors import LimitError
 from fgc.base.team import Team
 from fgc.compiler.problem import Problem
 from fgc.runtime.circuits.backtracking import Backtracking
@@ -19,6 +19,7 @@ from fgc.runtime.circuits.evaluation import scores
 from fgc.runtime.circuits.incremental import BROKEN
 from fgc.runtime.circuits.landscape import Landscape
 from fgc.runtime.circuits.walks import Chain, Schedule
+from fgc.runtime.refusals import impossible
 
 _KEY = 1  # of the random streams
 _TURN_SECONDS = 1e-4 * 2.0 ** np.arange(15)
@@ -45,7 +46,7 @@ def allowed_states(
                 if len(solutions):
                     chain.ladder[:] = solutions
                 elif exhausted:
-                    raise ImpossibleError("no state fits the constraints and the evidence")
+                    raise impossible()
             if _repair(landscape, theta, chain, seconds, team):
                 return turn
             if seconds > _COMPLETE_FROM and team.late():

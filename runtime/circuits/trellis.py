@@ -73,7 +73,7 @@ class Trellis:
         ]
         self._observed: Array = self.graph.first[self.graph.card == 1]
         numbers = sum(layer.following.size * (1 + len(layer.factors)) + LAYER_NUMBERS for layer in layers)
-        self.seconds, self.bytes = _SECONDS * numbers, 16 * numbers
+        self.seconds = _SECONDS * numbers
 
     def _own(self, layer: Layer) -> Array:
         """The entries of theta of the layer's variable, [card, 1]; for the first layer, those of the observed ones."""

@@ -11,8 +11,8 @@ import numpy as np
 from numba import config, cuda
 
 from fgc.base.arrays import Array
-from fgc.base.errors import LimitError, OptionError
-from fgc.runtime.variational import schedule
+from fgc.base.errors import LimitError, OptionError, amount
+from fgc.runtime import refusals
 
 F = TypeVar("F", bound=Callable[..., Any])
 DeviceArray = Any
@@ -57,11 +57,11 @@ class Each(Kernel):
 
 def reserve(method: str, needed: float, memory: float) -> None:
     """Checks the bytes that an engine is about to allocate, against the `memory` option and the device."""
-    schedule.reserve(method, needed, memory)
+    refusals.reserve(method, needed, memory)
     free = cuda.current_context().get_memory_info().free
     if needed > free:
         raise LimitError(
-            f"{method} needs {needed / 2**20:,.1f} MB on the GPU, which has {free / 2**20:,.1f} MB free",
+            f"{method} needs {amount(needed)} on the GPU, which has {amount(free)} free",
             hint='free some of it, or set `device` to "cpu"',
         )
 

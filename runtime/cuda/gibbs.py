@@ -15,18 +15,19 @@ import numpy as np
 from numba import cuda
 
 from fgc.base.arrays import Array, owners
+from fgc.base.simd import LANES
 from fgc.base.team import Team, progress
 from fgc.compiler.analysis.pruning import possible_states
 from fgc.compiler.graph import Graph
 from fgc.runtime.cuda import device, graphs, no_form
 from fgc.runtime.cuda.device import DeviceArray, Each, download, function, upload, zeros
 from fgc.runtime.cuda.graphs import DeviceGraph, Structure, accumulate, by_colour
+from fgc.runtime.refusals import reserve
 from fgc.runtime.sampling import starts
 from fgc.runtime.sampling.diagnostics import batch_lengths
 from fgc.runtime.sampling.gibbs import CHAINS
 from fgc.runtime.sampling.sampler import seconds_per_sweep
 from fgc.runtime.sampling.summary import Indicators, Summary
-from fgc.runtime.variational import schedule
 from fgc.runtime.variational.factors import plain
 
 _FEWEST_CHAINS = 4  # those beyond the number asked for are witnesses in R-hat
@@ -80,9 +81,9 @@ class Gibbs:
         self._model.load(theta)
         self._forget()
 
-    def seconds_per_sweep(self, threads: int = 1) -> float:
+    def seconds_per_sweep(self) -> float:
         """The CPU's cost, so that `time` buys as many sweeps on either device."""
-        return seconds_per_sweep(self.graph) * -(-self.chains // 16)
+        return seconds_per_sweep(self.graph) * -(-self.chains // LANES)
 
     def retarget(self, theta: Any, team: Team) -> None:
         if len(forbidding := device.if_forbidding(theta)):
@@ -103,7 +104,7 @@ class Gibbs:
     ) -> Array:
         """Draws, and the states that `function` reads, are the only states that come to the host."""
         kept, summary = -(-draws // self.chains), self._summary
-        schedule.reserve(f"keeping {draws:,} draws", 4.0 * kept * self.chains * self.graph.variables, self._memory)
+        reserve(f"keeping {draws:,} draws", 4.0 * kept * self.chains * self.graph.variables, self._memory)
         sweeps, out = max(sweeps, kept), np.empty((kept, self.chains, self.graph.variables), np.int32)
         due, done = {(number + 1) * sweeps // kept: number for number in range(kept)}, 0
         with progress("sampling", sweeps) as advance:

@@ -26,9 +26,9 @@ from fgc.compiler.analysis.edges import Edges
 from fgc.compiler.analysis.incidence import Incidence, incidence
 from fgc.compiler.graph import Graph
 from fgc.runtime.decoding.maxflow import Network, sink_side
+from fgc.runtime.refusals import reserve
 from fgc.runtime.variational.factors import Factors, breadth_first, factors_of, most_likely, plain
 from fgc.runtime.variational.links import links_of
-from fgc.runtime.variational.schedule import reserve
 
 _ROUNDING = 1e-13  # of a sum of four costs, relative to their sizes
 

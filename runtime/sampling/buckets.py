@@ -8,10 +8,10 @@ import numpy as np
 
 from fgc.base import rng
 from fgc.base.arrays import Array, offsets
-from fgc.base.errors import LimitError
 from fgc.base.jit import allocating_kernel
 from fgc.compiler.analysis.edges import POTTS
 from fgc.compiler.graph import Graph
+from fgc.runtime.refusals import reserve
 from fgc.runtime.sampling.partition import Partitioner
 from fgc.runtime.sampling.scores import Layout, Tables, signed
 
@@ -56,17 +56,10 @@ def _strengths(layout: Layout) -> Array:
     return np.where(split.kind == POTTS, abs(split.weight), layout.spreads(_HARD))
 
 
-def setup_seconds(graph: Graph) -> float:
-    """The cost model of `plan_blocks`."""
-    return _partitions(graph) * _partition_seconds(graph)
-
-
-def _partition_seconds(graph: Graph) -> float:
-    return 3e-4 + 2.5e-6 * np.count_nonzero(graph.card > 1) + 1e-7 * len(graph.var)
-
-
 def _partitions(graph: Graph) -> int:
-    return int(np.clip(_SETUP_SECONDS / _partition_seconds(graph), 2, _PARTITIONS))
+    """As many as the cost model says can be found in `_SETUP_SECONDS`."""
+    each = 3e-4 + 2.5e-6 * np.count_nonzero(graph.card > 1) + 1e-7 * len(graph.var)
+    return int(np.clip(_SETUP_SECONDS / each, 2, _PARTITIONS))
 
 
 def plan_blocks(layout: Layout, width: int, seed: int, memory: float) -> Blocks:
@@ -74,9 +67,7 @@ def plan_blocks(layout: Layout, width: int, seed: int, memory: float) -> Blocks:
     graph, scores = layout.graph, layout.scores
     width = min(width, max(2, (_MOST_ENTRIES // (1 + int(np.count_nonzero(graph.card > 1)))).bit_length() - 1))
     needed = 1000 * graph.variables + 200 * len(graph.var)
-    if needed > memory:
-        hint = 'raise the `memory` option, or set `blocks="single"`'
-        raise LimitError(f"the sampler's blocks need {-(-needed >> 20)} MB", hint=hint)
+    reserve("planning the sampler's blocks", needed, memory, 'set `blocks="single"`')
     partitioner = Partitioner(graph, _strengths(layout), width)
     random = np.random.default_rng(rng.streams(seed, 2))
     parts: list[Blocks] = []

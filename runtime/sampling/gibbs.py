@@ -7,16 +7,17 @@ from functools import partial
 
 import numpy as np
 
-from fgc.base.arrays import Array, runs
-from fgc.base.errors import LimitError
+from fgc.base.arrays import Array
 from fgc.base.simd import LANES, aligned
 from fgc.base.team import Team, progress
 from fgc.compiler.graph import Graph
+from fgc.runtime.refusals import reserve
 from fgc.runtime.sampling import tempering
 from fgc.runtime.sampling.chains import Group, Stretch
 from fgc.runtime.sampling.diagnostics import BATCHES, batch_lengths
 from fgc.runtime.sampling.sampler import Sampler
 from fgc.runtime.sampling.summary import Indicators, Summary, count_entries, normalised
+from fgc.runtime.variational.factors import add_own, add_unary
 
 CHAINS = 32
 _ROUND_SECONDS = 0.25  # of one group's work between looks at the clock
@@ -57,9 +58,9 @@ class Gibbs:
             self._restack(tempering.first_ladder(min(_FIRST_RUNGS, self._most_rungs)))
         self._forget()
 
-    def seconds_per_sweep(self, threads: int = 1) -> float:
+    def seconds_per_sweep(self) -> float:
         """Of all chains on the present ladder, by the cost model."""
-        return self._sampler.moves.seconds * len(self.ladder) * -(-len(self._groups) // threads)
+        return self._sampler.moves.seconds * len(self.ladder) * len(self._groups)
 
     def retarget(self, theta: Array, team: Team) -> None:
         """The chains go on from where they are, under other scores."""
@@ -92,9 +93,7 @@ class Gibbs:
         threads; `summary.values` follows it. A run for `draws` has sweeps enough for them, whatever the clock says.
         """
         kept = -(-draws // self.chains)
-        if 4 * kept * self.chains * self.graph.variables > self._spare:
-            needed = -(-4 * draws * self.graph.variables >> 20)
-            raise LimitError(f"{draws} draws need {needed} MB", hint="raise the `memory` option")
+        reserve(f"keeping {draws:,} draws", 4 * kept * self.chains * self.graph.variables, self._spare)
         sweeps, done = max(sweeps, kept), 0
         out = np.empty((kept, self.chains, self.graph.variables), np.int32)
         when = (np.arange(1, kept + 1) * sweeps) // max(kept, 1) - 1
@@ -116,10 +115,8 @@ class Gibbs:
     def add_mu(self, mu: Array, weights: Array, sweeps: int, team: Team) -> None:
         """Makes some sweeps, outside `summary`, and adds to mu their estimate of weights[example] * beliefs."""
         graph, layout = self.graph, self._sampler.layout
-        leading, arity = graph.var[graph.start[:-1]], np.diff(graph.start)
-        weight = graph.scale * weights[graph.example[leading]]
-        joint, unary = np.flatnonzero(arity > 1), np.flatnonzero(arity == 1)
-        share = weight[joint] / (sweeps * self.chains)
+        joint = np.flatnonzero(np.diff(graph.start) > 1)
+        share = (graph.scale * weights[graph.factor_example])[joint] / (sweeps * self.chains)
 
         def gather(group: Group) -> tuple[Array, Array]:
             sums, counts = layout.new_sums(), np.zeros(len(mu))
@@ -130,13 +127,8 @@ class Gibbs:
         parts = team.map(gather, self._groups, sweeps * self.seconds_per_sweep())
         marginals = normalised(graph.card, layout.unpacked([sums for sums, _ in parts]))
         mu += sum(counts for _, counts in parts)
-        mu[runs(graph.first, graph.card)] += marginals * np.repeat(weights[graph.example], graph.card)
-        card = graph.card[leading[unary]]
-        state = runs(np.zeros(len(unary), np.int64), card)
-        entries = np.repeat(graph.base[unary], card) + state * np.repeat(graph.stride[graph.start[unary]], card)
-        np.add.at(
-            mu, entries, marginals[runs(layout.edges.first[leading[unary]], card)] * np.repeat(weight[unary], card)
-        )
+        add_own(graph, mu, marginals, weights)
+        add_unary(graph, mu, marginals, weights)
 
     def states(self) -> Array:
         """int32 [chains, variables]: where the chains are."""

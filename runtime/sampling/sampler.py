@@ -8,12 +8,12 @@ import numpy as np
 
 from fgc.base import rng
 from fgc.base.arrays import Array
-from fgc.base.errors import ImpossibleError, LimitError
 from fgc.base.jit import kernel
 from fgc.base.simd import LANES, convert, select, store
 from fgc.base.team import Team
 from fgc.compiler.analysis.pruning import possible_states
 from fgc.compiler.graph import Graph
+from fgc.runtime.refusals import impossible, reserve
 from fgc.runtime.sampling import starts, tempering
 from fgc.runtime.sampling.buckets import plan_blocks
 from fgc.runtime.sampling.chains import Group, Moves, Stretch, state_type
@@ -51,7 +51,7 @@ class Sampler:
 
     def _renew(self) -> None:
         if self.layout.constant == -np.inf:
-            raise ImpossibleError("no state fits the constraints and the evidence")
+            raise impossible()
         self._penalty = self.layout.typical_range(0.9) if self.layout.forbids else 0.0
         card, _, _, couplings, tables = scores = self.layout.scores
         seconds = _site_seconds(card, np.diff(couplings.start), np.diff(tables.start).astype(np.int64))
@@ -68,9 +68,7 @@ class Sampler:
     def reserve(self, groups: int, remedy: str, besides: int = 0) -> float:
         """Checks that the groups fit, with `besides` more bytes for each. Returns the bytes that are left."""
         needed = groups * (self.rung_bytes + 4 * LANES * self.moves.work + besides)
-        if needed > self.memory:
-            hint = f"raise the `memory` option, or {remedy}"
-            raise LimitError(f"the sampler's chains need {-(-needed >> 20)} MB", hint=hint)
+        reserve("running the sampler's chains", needed, self.memory, remedy)
         return self.memory - needed
 
     @property

@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fgc.base.arrays import Array, offsets, runs
-from fgc.base.errors import LimitError
 from fgc.base.jit import inline, kernel
 from fgc.base.simd import LANES, convert, gather, load, permute, select, splat, store
 from fgc.compiler.analysis.edges import PAIR, POTTS, Edges
 from fgc.compiler.analysis.incidence import Incidence, incidence, sweep_order
 from fgc.compiler.graph import Graph
+from fgc.runtime.refusals import reserve
 
 _LOWEST = -1e18  # a finite score stays finite in float32, and so does a sum of many
 _PERMUTED = 4 * LANES  # the longest row that is permuted, a vector at a time, rather than gathered
@@ -159,8 +159,7 @@ class Layout:
         self._copies = offsets(size * arity[self._shown])
         terms = offsets(arity[tabled.factor] - 1)
         needed = 4 * int(self._copies[-1]) + 8 * int(terms[-1]) + 4 * int(self.edges.first[-1])
-        if needed > min(self.memory, 2**33):
-            raise LimitError(f"the sampler's tables need {needed >> 20} MB", hint="raise the `memory` option")
+        reserve("copying the sampler's tables", needed, min(self.memory, 2**33))
 
         place = np.searchsorted(used, view[tabled.factor])
         position = tabled.slot - graph.start[tabled.factor]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fgc.base.arrays import Array, offsets
-from fgc.base.errors import ImpossibleError, LimitError
+from fgc.base.errors import LimitError
 from fgc.base.jit import inline, kernel
 from fgc.base.simd import stopped
 from fgc.base.team import Team
@@ -20,7 +20,9 @@ from fgc.compiler.analysis.components import components
 from fgc.compiler.analysis.edges import UNARY, Edges
 from fgc.compiler.analysis.incidence import incidence
 from fgc.compiler.graph import Graph
+from fgc.runtime.refusals import impossible
 from fgc.runtime.sampling.scores import signed
+from fgc.runtime.tables import forbidding
 
 _FOUND, _IMPOSSIBLE, _GAVE_UP = range(3)
 _READS = 200_000_000  # of table entries, in the search's failures: a few seconds
@@ -64,7 +66,8 @@ def search(graph: Graph, theta: Array, preferred: Array, team: Team, reads: int 
     """(int32 [chains, variables], bool [chains]: where an allowed state was found, as at least one was)."""
     edges = Edges(graph)
     split = edges.split(theta, potts=False)
-    hard = graph.with_factors(np.flatnonzero((split.kind != UNARY) & _forbidding(graph, edges, theta)))
+    zeros = forbidding(graph.with_factors(edges.shown), theta)[edges.view]
+    hard = graph.with_factors(np.flatnonzero((split.kind != UNARY) & zeros))
     around, alive = incidence(hard), split.own > -np.inf
     views = (hard.card, hard.start, hard.var, hard.stride, hard.base)
     constraints = _Constraints(*views, theta, edges.first, around.start, around.factor)
@@ -83,22 +86,12 @@ def search(graph: Graph, theta: Array, preferred: Array, team: Team, reads: int 
 
     outcomes = team.map(one, states[:2]) if size.all() else [_IMPOSSIBLE]
     if _IMPOSSIBLE in outcomes:
-        raise ImpossibleError("no state fits the constraints and the evidence")
+        raise impossible()
     if _FOUND not in outcomes:
         hint = 'the constraints may be impossible to meet; `method="exact"` can tell, if its tables fit'
         raise LimitError("the search found no allowed state to start from", hint=hint)
     outcomes += team.map(lambda row: _GAVE_UP if team.late() else one(row), states[2:])
     return states, np.array(outcomes) == _FOUND
-
-
-def _forbidding(graph: Graph, edges: Edges, theta: Array) -> Array:
-    """bool [factors]: whether -inf lies between the first and the last entry that a factor reads."""
-    shown = graph.with_factors(edges.shown)
-    reach = shown.stride * (shown.card[shown.var] - 1)
-    low, high = (shown.base + np.add.reduceat(end(reach, 0), shown.start[:-1]) for end in (np.minimum, np.maximum))
-    zeros = offsets(theta == -np.inf)
-    result: Array = (zeros[high + 1] > zeros[low])[edges.view]
-    return result
 
 
 @inline

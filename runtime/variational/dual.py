@@ -24,10 +24,12 @@ from fgc.base.team import Team
 from fgc.compiler.analysis.edges import PAIR, Edges
 from fgc.compiler.analysis.incidence import Incidence, incidence
 from fgc.compiler.graph import Graph
+from fgc.runtime.refusals import reserve
+from fgc.runtime.tables import sizes
 from fgc.runtime.variational import factors
-from fgc.runtime.variational.factors import factors_of, plain, table_sizes
+from fgc.runtime.variational.factors import factors_of, plain
 from fgc.runtime.variational.links import LANES, Links, aligned, links_of, load, load_first, pair_tables, splat
-from fgc.runtime.variational.schedule import Progress, iterate, reserve
+from fgc.runtime.variational.schedule import Progress, iterate
 
 _ROUNDING = 1e-11  # of a bound, relative to its size
 
@@ -44,7 +46,7 @@ def applies(graph: Graph) -> bool:
 
 
 def seconds_per_iteration(graph: Graph) -> float:
-    return float(1e-4 + 1e-9 * (0.5 * table_sizes(graph).sum() + 100 * graph.factors + 60 * graph.variables))
+    return float(1e-4 + 1e-9 * (0.5 * sizes(graph).sum() + 100 * graph.factors + 60 * graph.variables))
 
 
 class DualAscent:
@@ -52,7 +54,7 @@ class DualAscent:
 
     def __init__(self, graph: Graph, memory: float = math.inf) -> None:
         self.graph, self._edges, self._around = graph, Edges(graph), incidence(graph, np.diff(graph.start) == 2)
-        entries = np.diff(self._around.start) @ graph.card + 2 * table_sizes(graph)[self._edges.shown].sum()
+        entries = np.diff(self._around.start) @ graph.card + 2 * sizes(graph)[self._edges.shown].sum()
         reserve("the bound on the best score", 8.0 * (entries + self._edges.first[-1] + 6 * len(graph.var)), memory)
         self._links = links_of(graph, self._around, graph.card)
 

@@ -26,8 +26,10 @@ from fgc.base.jit import inline, kernel
 from fgc.base.team import Team
 from fgc.compiler.analysis.incidence import Incidence, incidence
 from fgc.compiler.graph import Graph
-from fgc.runtime.variational.factors import Factors, breadth_first, by_example, factor_examples, factors_of, table_sizes
-from fgc.runtime.variational.schedule import Schedule, reserve
+from fgc.runtime.refusals import reserve
+from fgc.runtime.tables import sizes
+from fgc.runtime.variational.factors import Factors, breadth_first, by_example, factors_of
+from fgc.runtime.variational.schedule import Schedule
 
 FLOOR = -1e9  # of a finite message: around a loop of hard constraints, messages can grow without end
 _VIOLATION = -1e15  # what decoding charges for a zero, so that where none can be avoided it meets the fewest
@@ -52,7 +54,7 @@ class Scratch(NamedTuple):
 def factor_seconds(graph: Graph) -> Array:
     """[factors]: the estimated cost of an update."""
     arity = np.diff(graph.start)
-    seconds: Array = 1e-9 * (table_sizes(graph) * (5 + 2 * arity) + 45 * arity)
+    seconds: Array = 1e-9 * (sizes(graph) * (5 + 2 * arity) + 45 * arity)
     return seconds
 
 
@@ -65,7 +67,7 @@ class FactorMessages:
     def __init__(self, graph: Graph, maximum: bool, memory: float) -> None:
         self._graph, self._factors, self._maximum = graph, factors_of(graph), maximum
         place, at = offsets(graph.card), offsets(graph.card[graph.var])
-        self._largest = table_sizes(graph).max(initial=1)
+        self._largest = sizes(graph).max(initial=1)
         self._widest = int(np.diff(at[graph.start]).max(initial=1))
         reserve("belief propagation", 8 * (2 * place[-1] + at[-1] + len(at) + 3 * self._largest), memory)
         self._state = State(place, np.zeros(place[-1]), at, np.zeros(at[-1]))
@@ -100,7 +102,7 @@ class FactorMessages:
         return bethe(self._graph, degree, self._variable_beliefs()[1], self._factor_beliefs(np.zeros(0), np.zeros(0)))
 
     def add_tables(self, mu: Array, weights: Array) -> None:
-        self._factor_beliefs(mu, weights[factor_examples(self._graph)])
+        self._factor_beliefs(mu, weights[self._graph.factor_example])
 
     def decode(self) -> Array:
         graph, around = self._graph, incidence(self._graph)

@@ -13,6 +13,7 @@ from fgc.base.arrays import Array, offsets, runs
 from fgc.base.jit import kernel
 from fgc.compiler.analysis.incidence import Incidence
 from fgc.compiler.graph import Graph
+from fgc.runtime.tables import forbidding
 
 
 class Factors(NamedTuple):
@@ -37,35 +38,18 @@ def factors_of(graph: Graph) -> Factors:
     return Factors(*(plain(getattr(graph, name), dtype) for name, dtype in zip(Factors._fields, dtypes, strict=True)))
 
 
-def table_sizes(graph: Graph) -> Array:
-    """[factors], as floats, which cannot wrap."""
-    if not graph.factors:
-        return np.zeros(0)
-    sizes: Array = np.multiply.reduceat(graph.card.astype(np.float64)[graph.var], graph.start[:-1])
-    return sizes
-
-
 def constrained(graph: Graph, theta: Array) -> bool:
     """Whether a zero lies within the reach of a factor over several variables."""
     if not graph.factors or theta.min() > -np.inf:
         return False
-    reach, starts = graph.stride * (graph.card[graph.var] - 1), graph.start[:-1]
-    low = graph.base + np.add.reduceat(np.minimum(reach, 0), starts)
-    high = graph.base + np.add.reduceat(np.maximum(reach, 0), starts)
-    before = offsets(theta == -np.inf)
-    return bool(((before[high + 1] > before[low]) & (np.diff(graph.start) > 1)).any())
-
-
-def factor_examples(graph: Graph) -> Array:
-    examples: Array = graph.example[graph.var[graph.start[:-1]]]
-    return examples
+    return bool((forbidding(graph, theta) & (np.diff(graph.start) > 1)).any())
 
 
 def by_example(graph: Graph, of_variables: Array, of_factors: Array | None = None) -> Array:
     """[examples]: the sums of one term for each variable and one for each factor."""
     total = np.bincount(graph.example, of_variables, graph.examples).astype(np.float64)
     if of_factors is not None:
-        total += np.bincount(factor_examples(graph), of_factors, graph.examples)
+        total += np.bincount(graph.factor_example, of_factors, graph.examples)
     return total
 
 
@@ -90,6 +74,14 @@ def _add_scores(factors: Factors, example: Array, theta: Array, states: Array, t
 def add_own(graph: Graph, mu: Array, marginals: Array, weights: Array) -> None:
     """Adds weighted marginals to the variables' own entries of mu."""
     mu[runs(graph.first, graph.card)] += marginals * np.repeat(weights[graph.example], graph.card)
+
+
+def add_unary(graph: Graph, mu: Array, marginals: Array, weights: Array) -> None:
+    """Adds weighted marginals to the entries of mu that the factors over one variable read."""
+    unary = graph.with_factors(np.flatnonzero(np.diff(graph.start) == 1))
+    card, weight = graph.card[unary.var], unary.scale * weights[unary.factor_example]
+    f, k = np.repeat(np.arange(unary.factors), card), runs(np.zeros(unary.factors, np.int64), card)
+    np.add.at(mu, unary.base[f] + k * unary.stride[f], weight[f] * marginals[offsets(graph.card)[unary.var[f]] + k])
 
 
 def most_likely(card: Array, values: Array) -> Array:

@@ -20,7 +20,8 @@ from fgc.base.simd import lane_max, lane_sum, maximum, select, store, store_firs
 from fgc.compiler.analysis.edges import PAIR, POTTS, Edges
 from fgc.compiler.analysis.incidence import Incidence, incidence
 from fgc.compiler.graph import Graph
-from fgc.runtime.variational.factors import Factors, add_own, factors_of, table_sizes
+from fgc.runtime.tables import sizes
+from fgc.runtime.variational.factors import Factors, add_own, factors_of
 from fgc.runtime.variational.links import LANES, aligned, load, load_first, pair_tables, splat
 
 _HUGE = 1e30  # scores are capped here, where their float32 sums cannot overflow
@@ -60,7 +61,7 @@ def variable_seconds(graph: Graph, zeros: bool = False) -> Array:
     degree = np.bincount(graph.var, minlength=graph.variables)
     seconds: Array = 1e-9 * chunks * (8 + degree * (1 + 0.4 * graph.card))
     if arity.max(initial=0) > 2 - zeros:
-        larger = np.repeat(np.where(arity > 2 - zeros, 40 + 2 * table_sizes(graph), 0), arity)
+        larger = np.repeat(np.where(arity > 2 - zeros, 40 + 2 * sizes(graph), 0), arity)
         seconds += 1e-9 * np.bincount(graph.var, larger, graph.variables)
     return seconds
 
@@ -73,7 +74,7 @@ class Fields:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.factors, self._edges = graph, factors_of(graph), Edges(graph)
         self.place, self.around = self._edges.first, incidence(graph, np.diff(graph.start) > 1)
-        self._largest = int(table_sizes(graph.with_factors(self._edges.shown)).max(initial=1))
+        self._largest = int(sizes(graph.with_factors(self._edges.shown)).max(initial=1))
         self.most_states = int(graph.card.max(initial=1))
 
     def load(self, theta: Array) -> None:

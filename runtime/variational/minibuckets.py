@@ -21,11 +21,11 @@ import numpy as np
 
 from fgc.base.arrays import Array, offsets, owners, runs
 from fgc.base.team import Team
-from fgc.compiler.graph import Graph
-from fgc.runtime.tables import layout
+from fgc.compiler.graph import Graph, layout
+from fgc.runtime.refusals import reserve
 from fgc.runtime.variational import bucket_passes as passes
 from fgc.runtime.variational.partition import Partition, partition
-from fgc.runtime.variational.schedule import Progress, iterate, reserve
+from fgc.runtime.variational.schedule import Progress, iterate
 
 _ENTRY_SECONDS = 9e-9  # of one iteration, for each entry of a table
 _INPUT_SECONDS = 2e-9  # and for each function that is added to it
@@ -146,7 +146,7 @@ class MiniBuckets:
         scales = np.concatenate([graph.scale, np.ones(len(self._variable)), [0.0]])
         scales[:first_factor] = 0
         if weights is not None:
-            scales[: graph.factors] *= weights[graph.example[graph.var[graph.start[:-1]]]]
+            scales[: graph.factors] *= weights[graph.factor_example]
         self._beliefs[:] = -np.inf if self.maximum else 0.0
         self._beliefs[self.tree.message[self._roots]] = 0.0 if self.maximum else 1.0
         arrays = (scales[self._function], self._weights, self._beliefs, self.tables, self._entropies, team.stop)

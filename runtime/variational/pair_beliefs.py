@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, runs
+from fgc.base.arrays import Array
 from fgc.base.jit import inline, kernel
 from fgc.base.simd import convert, lane_sum, store_first
 from fgc.compiler.analysis.incidence import Incidence
 from fgc.compiler.graph import Graph
-from fgc.runtime.variational.factors import Factors, breadth_first, by_example, factors_of
+from fgc.runtime.variational.factors import Factors, add_unary, breadth_first, by_example, factors_of
 from fgc.runtime.variational.links import LANES, Links, load_first, splat
 
 
@@ -37,7 +37,7 @@ class PairBeliefs:
         self, graph: Graph, around: Incidence, links: Links, numbers: Numbers, message: Array, constant: Array
     ) -> None:
         self._graph, self._state, self._constant = graph, (around, links, numbers, message), constant
-        self._around, self._place, self._room = around, links.place, int(graph.card.max(initial=1))
+        self._around, self._room = around, int(graph.card.max(initial=1))
         self._marginals, self._mass = np.empty(links.place[-1]), np.empty(graph.variables)
         _believe(links, numbers.local, message, self._marginals, self._mass)
 
@@ -52,10 +52,7 @@ class PairBeliefs:
 
     def add_tables(self, mu: Array, weights: Array) -> None:
         self._visit(mu, weights)
-        graph = self._graph.with_factors(np.flatnonzero(np.diff(self._graph.start) == 1))
-        card, weight = graph.card[graph.var], graph.scale * weights[graph.example[graph.var]]
-        f, k = np.repeat(np.arange(graph.factors), card), runs(np.zeros(graph.factors, np.int64), card)
-        np.add.at(mu, graph.base[f] + k * graph.stride[f], weight[f] * self._marginals[self._place[graph.var[f]] + k])
+        add_unary(self._graph, mu, self._marginals, weights)
 
     def decode(self) -> Array:
         states = np.full(self._graph.variables, -1, np.int32)

@@ -23,6 +23,7 @@ from fgc.base.team import Team
 from fgc.compiler.analysis.edges import PAIR, Edges, Split
 from fgc.compiler.analysis.incidence import Incidence, incidence, sweep_order
 from fgc.compiler.graph import Graph
+from fgc.runtime.refusals import reserve
 from fgc.runtime.variational.factors import Factors, factors_of, plain
 from fgc.runtime.variational.links import (
     LANES,
@@ -36,7 +37,7 @@ from fgc.runtime.variational.links import (
     table_places,
 )
 from fgc.runtime.variational.pair_beliefs import Numbers, PairBeliefs, belief_lanes
-from fgc.runtime.variational.schedule import Schedule, reserve
+from fgc.runtime.variational.schedule import Schedule
 
 # For each precision: the largest sum of spans, and the most negative Potts term, which cancels digits in `1 - floor`.
 _DOUBLE, _SINGLE = (600.0, -16.0), (60.0, -3.0)

@@ -22,18 +22,20 @@ from fgc.compiler.analysis.elimination import analyse
 from fgc.compiler.analysis.forests import forest
 from fgc.compiler.graph import Graph
 from fgc.runtime.exact.engine import Exact
+from fgc.runtime.refusals import reserve
+from fgc.runtime.tables import sizes
 from fgc.runtime.variational import fields
-from fgc.runtime.variational.factors import plain, table_sizes
+from fgc.runtime.variational.factors import plain
 from fgc.runtime.variational.fields import Fields, gather_fields
 from fgc.runtime.variational.links import LANES, aligned
-from fgc.runtime.variational.schedule import Progress, iterate, reserve
+from fgc.runtime.variational.schedule import Progress, iterate
 from fgc.runtime.variational.starts import Start
 
 _TRACE = 1e-37  # what float32 keeps of any mass, so that neighbours still avoid the zeros that it meets
 
 
 def seconds_per_iteration(graph: Graph) -> float:
-    exact = 4e-9 * table_sizes(graph).sum() + 4e-8 * graph.card.sum()
+    exact = 4e-9 * sizes(graph).sum() + 4e-8 * graph.card.sum()
     return 1e-3 + float(fields.variable_seconds(graph).sum() + exact)
 
 

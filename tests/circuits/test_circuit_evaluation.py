@@ -4,7 +4,7 @@ from handmade import Builder, Truth, random_problem
 
 from fgc.base.errors import ModelError
 from fgc.compiler.circuit import Gate
-from fgc.runtime.circuits.evaluation import circuit_scores, scores, tally
+from fgc.runtime.circuits.evaluation import scores, tally
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -26,10 +26,6 @@ def test_examples_are_scored_and_weighted_apart():
     b.require(b.alldiff([2, 3]))
     problem, states = b.problem(), np.array([[[1, 1, 0, 1]], [[0, 1, 1, 1]]])
     assert scores(problem, states).tolist() == [[[6, 5]], [[3, -np.inf]]]
-    assert [part.tolist() for part in circuit_scores(problem.circuit, problem.theta, states[1, 0])] == [
-        [3, 10],
-        [-np.inf],
-    ]
     mu = np.zeros(len(problem.theta))
     tally(problem, mu, states, np.array([1.0, 10.0]))
     assert mu[:2].tolist() == [3, 30]

@@ -9,7 +9,6 @@ from fgc.base.arrays import runs
 from fgc.base.errors import ImpossibleError, LimitError
 from fgc.base.team import Team
 from fgc.compiler.graph import Graph
-from fgc.runtime.sampling.buckets import setup_seconds
 from fgc.runtime.sampling.gibbs import Gibbs
 from fgc.runtime.sampling.sampler import seconds_per_sweep
 from fgc.runtime.sampling.summary import Summary
@@ -200,5 +199,4 @@ def test_memory_is_checked_first():
 
 def test_costs_are_known_from_structure():
     graph, theta = potts_ring(1000, 3, 0.5)
-    assert Gibbs(graph, theta, 0, TEAM).seconds_per_sweep(2) == pytest.approx(seconds_per_sweep(graph))
-    assert 0 < setup_seconds(graph) < 1
+    assert Gibbs(graph, theta, 0, TEAM).seconds_per_sweep() == pytest.approx(2 * seconds_per_sweep(graph))

@@ -1,0 +1,24 @@
+"""The errors with which every engine turns a problem down, so that they read alike."""
+
+from __future__ import annotations
+
+from fgc.base.errors import ImpossibleError, LimitError, amount
+
+
+def reserve(what: str, needed: float, memory: float, remedy: str | None = None) -> None:
+    """Checks the bytes that are about to be allocated. `remedy` is what else would help, besides more memory."""
+    if needed > memory:
+        hint = "raise the `memory` option" + (f", or {remedy}" if remedy else "")
+        raise LimitError(f"{what} needs {amount(needed)}, and may use {amount(memory)}", hint=hint)
+
+
+def impossible(example: int | None = None) -> ImpossibleError:
+    where = "" if example is None else f" of example {example + 1}"
+    return ImpossibleError(f"no state fits the constraints and the evidence{where}")
+
+
+def none_found(method: str) -> LimitError:
+    return LimitError(
+        f"{method} found no state that fits the constraints and the evidence, though there may be one",
+        hint="raise the `time` option, or try another `method`",
+    )
