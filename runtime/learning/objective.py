@@ -22,6 +22,8 @@ from fgc.runtime.learning.space import Binding, Space, add_slopes
 T = TypeVar("T")
 R = TypeVar("R")
 
+_WAVE = 8  # parts for each thread whose gradients wait to be added
+
 # Of one part: (its weights, zeros that it adds the gradient to, team) -> the sum over its examples, each by its weight.
 # Both sets of arrays are lent for the one call.
 Loss = Callable[[Weights, Weights, Team], float]
@@ -71,10 +73,12 @@ class Parts:
         terms = self.map(lambda part, team: Term.of(part, team, space, loss))
 
         def summed(x: Array) -> tuple[float, Array]:
-            results, gradient = self._each(lambda term, team: term(x, team), terms), np.zeros(len(x))
-            for term, (_, slopes) in zip(terms, results, strict=True):
-                add_slopes(gradient, term.binding.places, slopes)
-            return sum(value for value, _ in results), gradient
+            value, gradient, wave = 0.0, np.zeros(len(x)), _WAVE * self.team.threads
+            for some in (terms[first : first + wave] for first in range(0, len(terms), wave)):
+                for term, (more, slopes) in zip(some, self._each(lambda term, team: term(x, team), some), strict=True):
+                    value += more
+                    add_slopes(gradient, term.binding.places, slopes)
+            return value, gradient
 
         return summed
 

@@ -40,9 +40,6 @@ class Binding:
     def size(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
 
-    def zeros(self) -> Array:
-        return np.zeros(self.size)
-
     @contextmanager
     def borrowed(self) -> Iterator[Array]:
         """Zeros. A buffer that was used a moment ago is still in cache, where a new one would fault in each page."""
@@ -63,8 +60,8 @@ class Binding:
             views[name] = stored[begin : (begin := begin + math.prod(shape))].reshape(shape)
         return views
 
-    def weights(self, x: Array, zeros: Array | None = None) -> dict[str, Array]:
-        stored = self.zeros() if zeros is None else zeros
+    def weights(self, x: Array, stored: Array) -> dict[str, Array]:
+        """Written into those zeros."""
         _scatter(stored, self.at, x, self.places)
         return self.arrays(stored)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from fgc.runtime.learning.options import FitOptions
 from fgc.runtime.learning.record import Training
 from fgc.runtime.learning.space import Space
 from fgc.runtime.parameters import Parameters
+
+Checkpoint = Callable[[Parameters, Training], object]
 
 _CHECKPOINT_SECONDS = 5.0  # the least between two
 _CHECKPOINT_SPACING = 20.0  # and at least that many times as long as the last took
@@ -87,30 +89,38 @@ def train(
     task: Task,
     began: float,
     validation: Corpus | None = None,
-    checkpoint: Callable[[Parameters, Training], object] | None = None,
+    checkpoint: Checkpoint | None = None,
 ) -> tuple[Parameters, Training]:
     """Once there is a first step, Ctrl-C ends it with the best weights so far."""
     learner, held_out = choose(task), None
     if validation is not None:
         total = sum(validation.map(lambda part, _: float(part.weights.sum())))
         held_out = divided(validation.total(task.space, learner.held_out), total)
-    log, most = _Log(learner, task, began, held_out), task.options.iterations
-    most, due = learner.iterations if most is None else most, time.perf_counter() + _CHECKPOINT_SECONDS
+    log = _Log(replace(learner, steps=iter(())), task, began, held_out)
     try:
-        with progress("fitting") as advance:
-            for step in learner.steps:
-                done = max(log.rows, default=0)
-                advance(step.iteration - done, log.add(step))
-                if step.converged or (held_out and log.overfitting):
-                    return log.result(None)
-                if step.doubt or step.iteration >= most:
-                    break
-                if checkpoint and (now := time.perf_counter()) > due:
-                    checkpoint(*log.result("this is a checkpoint"))
-                    spent = time.perf_counter() - now
-                    due = now + spent + max(_CHECKPOINT_SECONDS, _CHECKPOINT_SPACING * spent)
+        doubt, interrupted = _follow(learner, log, checkpoint), False
     except KeyboardInterrupt:
         if log.best is None:
             raise
-        return log.result("it was interrupted, and these are the best weights so far", interrupted=True)
-    return log.result(step.doubt or f"it stopped after {step.iteration:,} iterations; raise `iterations`")
+        doubt, interrupted = "it was interrupted, and these are the best weights so far", True
+    del learner  # the optimiser's vectors make room for the stored weights
+    return log.result(doubt, interrupted=interrupted)
+
+
+def _follow(learner: Learner, log: _Log, checkpoint: Checkpoint | None) -> str | None:
+    """Logs the steps until there is a reason to stop. Returns it, unless it is convergence."""
+    most = learner.iterations if log.task.options.iterations is None else log.task.options.iterations
+    due = time.perf_counter() + _CHECKPOINT_SECONDS
+    with progress("fitting") as advance:
+        for step in learner.steps:
+            done = max(log.rows, default=0)
+            advance(step.iteration - done, log.add(step))
+            if step.converged or (log.held_out and log.overfitting):
+                return None
+            if step.doubt or step.iteration >= most:
+                break
+            if checkpoint and (now := time.perf_counter()) > due:
+                checkpoint(*log.result("this is a checkpoint"))
+                spent = time.perf_counter() - now
+                due = now + spent + max(_CHECKPOINT_SECONDS, _CHECKPOINT_SPACING * spent)
+    return step.doubt or f"it stopped after {step.iteration:,} iterations; raise `iterations`"
