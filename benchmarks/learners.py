@@ -1,4 +1,4 @@
-"""The learners on real data, against their targets, and side by side. Name some of the functions below to run only those."""
+"""The learners on real data, against their targets, and side by side. Arguments choose among the works."""
 
 import csv
 import sys
@@ -36,9 +36,8 @@ LEARNERS = {
     "pseudolikelihood": {"objective": "pseudolikelihood"},
     "bp": {"method": "bp"},
     "meanfield": {"method": "meanfield"},
-    "meanfield, trees": {"method": "meanfield", "blocks": "trees"},
-    "minibucket": {"method": "minibucket"},
 }
+SLOWER = {"meanfield, trees": {"method": "meanfield", "blocks": "trees"}, "minibucket": {"method": "minibucket"}}
 
 
 def fitted(model, examples, seed=1, **options):
@@ -59,7 +58,7 @@ def show(work, found, met, note=""):
 def rain():
     model, exact = fgc.load(MODELS / "rain.fg"), [0.158953, 0.850423]
     targets = {"pseudolikelihood": ([0.181315, 0.774918], 1e-6), "gibbs": (exact, 0.02), "bp": (exact, 0.002)}
-    for name, options in {**LEARNERS, "gibbs": {"method": "gibbs"}}.items():
+    for name, options in {**LEARNERS, **SLOWER, "gibbs": {"method": "gibbs"}}.items():
         result, note = fitted(model, DATA / "rain/rain.csv", l2=0, **options)
         found = np.array([result.weights["dry"], result.weights["same"]])
         met = abs(found - targets[name][0]).max() <= targets[name][1] if name in targets else None
@@ -97,10 +96,7 @@ def alignment():
 def protein():
     weights = alignment()[1]
     options = {"objective": "pseudolikelihood", "example_weights": weights}
-    l2 = {
-        "field": 0.02 / weights.sum(),
-        "coupling": 0.2 * 74 / weights.sum(),
-    }  # as is usual: a fifth for each other column
+    l2 = {"field": 20 / weights.sum(), "coupling": 0.4 * 74 / weights.sum()}  # in proportion to the other columns
     result, note = fitted(fgc.load(MODELS / "protein.fg"), {"x": DATA / "protein/1atzA.fasta"}, l2=l2, **options)
     residues = np.array(result.labels("x")) != "-"
     coupling = result.weights["coupling"][:, :, residues][..., residues]
@@ -149,7 +145,7 @@ def protein_gradient():
     row("pseudo-likelihood gradient of protein.fg, over numpy", theirs / mine, 3, note)
 
 
-def cora():
+def cora(method="auto"):
     with open(DATA / "cora/nodes.csv", newline="") as file:
         nodes = list(csv.DictReader(file))
     u, v = np.loadtxt(DATA / "cora/edges.csv", int, delimiter=",", skiprows=1, unpack=True)
@@ -161,13 +157,22 @@ def cora():
         "label": np.ma.array(truth, mask=split != "train"),
     }
     model = fgc.load(MODELS / "cora.fg")
-    for name, seed in [("default", 1), ("default", 2), ("default", 3), ("bp", 1)]:
-        result, note = fitted(model, graph, seed, **LEARNERS[name])
+    for seed in (1, 2, 3):
+        result, note = fitted(model, graph, seed, method=method)
         posterior = result.given(graph)
-        guesses = posterior.marginals(seed=seed)["label"].argmax(axis=-1), posterior.map(seed=seed)["label"]
+        guesses = (
+            posterior.marginals(seed=seed, time=3)["label"].argmax(axis=-1),
+            posterior.map(seed=seed, time=1)["label"],
+        )
         by_marginals, by_map = ((guess == truth)[split == "test"].mean() for guess in guesses)
-        met = min(by_marginals, by_map) >= 0.75 if name == "default" else None
-        show(f"cora, {name}, seed {seed}", f"accuracy {by_marginals:.3f} by marginals, {by_map:.3f} by MAP", met, note)
+        met = min(by_marginals, by_map) >= 0.75 if method == "auto" else None
+        show(
+            f"cora, {method}, seed {seed}", f"accuracy {by_marginals:.3f} by marginals, {by_map:.3f} by MAP", met, note
+        )
+
+
+def cora_sampled():
+    cora("gibbs")
 
 
 def image():
@@ -189,7 +194,7 @@ def potts():
     model, field = fgc.compile(POTTS), np.array([0.1, 0.0, -0.1])
     truth = model.with_weights(field=field, down=0.7, right=0.5)
     draws = truth.given().sample(200, method="gibbs", chains=200, burn=300, sweeps=100, seed=1)["y"]
-    for name, options in LEARNERS.items():
+    for name, options in (LEARNERS | SLOWER).items():
         result, note = fitted(model, {"y": draws}, **options)
         error = max(abs(result.weights[weight] - truth.weights[weight]).max() for weight in truth.weights)
         met = error <= 0.05 if name in ("default", "pseudolikelihood") else None
@@ -198,7 +203,7 @@ def potts():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", fgc.ConvergenceWarning)
-    works = {work.__name__: work for work in (rain, ocr, protein, protein_gradient, cora, image, potts)}
+    usual = {work.__name__: work for work in (rain, ocr, protein, protein_gradient, cora, image, potts)}
     with one_core():
-        for name in sys.argv[1:] or works:
-            works[name]()
+        for name in sys.argv[1:] or usual:
+            (usual | {"cora_sampled": cora_sampled})[name]()

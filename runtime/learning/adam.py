@@ -38,6 +38,7 @@ _RECENCY = 5  # step t counts t**5 in the average
 _PROBES, _DRAWS = 8, 2
 _NEGATIVE = -1e-3  # an NLL that rounding does not explain
 _RISE, _SETBACKS = 0.02, 3  # a share of the objective, and how often the descent may go back
+_FORGONE = 0.01  # of the gain, to stay clear of a transition
 _STALLED = 25  # stretches in which the gap does not shrink
 
 
@@ -46,32 +47,48 @@ def adam(task: Task, loss: LossOf, method: str) -> Iterator[Step]:
     variance, unit = _spread(task)
     tol = _tolerance(task, method) if task.options.tol is None else task.options.tol
     rates, setbacks, gaps = _Rates(task, unit), 0, list[float]()
-    descent, best = _Descent(task, loss, task.space.start, variance), Step(0, task.space.start, math.inf, math.inf)
+    descent, records = _Descent(task, loss, task.space.start, variance), list[Step]()  # each lower than the last
     for iteration in itertools.count():
         step = descent.advance(iteration, rates.of_places)
         rates.follow(descent.x)
+        records = records or [step]
         if not np.isfinite(descent.gap_square).all():
-            yield replace(best, iteration=iteration, doubt="the gradient overflows; scale the data down")
+            yield replace(records[-1], iteration=iteration, doubt="the gradient overflows; scale the data down")
             return
         if descent.steps % _STRETCH:
             yield step
             continue
-        lowest, recent = descent.stretch(step)
+        (lowest, recent), best = descent.stretch(step), records[-1]
         if lowest < _NEGATIVE or recent.objective > (1 + _RISE) * best.objective:
             setbacks, doubt = setbacks + 1, _diverged(method, lowest) if lowest < _NEGATIVE else _unstable(method)
-            step = replace(best, iteration=iteration, doubt=doubt if setbacks > _SETBACKS else None)
-            descent, gaps = _Descent(task, loss, best.x, variance), []
+            if setbacks > _SETBACKS:
+                yield replace(_safe(records), iteration=iteration, doubt=doubt)
+                return
+            descent, gaps, step = _Descent(task, loss, best.x, variance), [], replace(best, iteration=iteration)
             rates.retreat(best.x)
         else:
-            best = recent if recent.objective < best.objective else best
+            if recent.objective < best.objective:
+                records = [records[0], *_near(records[0], [*records[1:], recent])]
             name, gap = descent.widest_gap(unit)
             gaps.append(gap)
             rates.adapt()
             if rates.settled and gap <= tol:
                 step = replace(step, converged=True)
             elif tol and rates.settled and min(gaps[-_STALLED:]) > min(gaps[:-_STALLED], default=math.inf):
-                step = replace(step, doubt=_stalled(method, name, gap, tol))
+                kept = _safe(records) if setbacks else step
+                step = replace(kept, iteration=iteration, doubt=_stalled(method, name, gap, tol))
         yield step
+
+
+def _near(start: Step, records: list[Step]) -> list[Step]:
+    """Those that have made nearly all of the last one's gain."""
+    least = records[-1].objective
+    return [record for record in records if record.objective - least <= _FORGONE * (start.objective - least)]
+
+
+def _safe(records: list[Step]) -> Step:
+    """The last of the gain is made at the brink, where inference with the weights would be as unstable."""
+    return records[min(len(records) - 1, 1)]
 
 
 def _tolerance(task: Task, method: str) -> float:
@@ -83,15 +100,15 @@ def _tolerance(task: Task, method: str) -> float:
 def _diverged(method: str, loss: float) -> str:
     cause = "a lower bound on log Z" if method == "meanfield" else "the estimate of log Z"
     return (
-        f"learning with {method} diverged: the weights exploit {cause}, which gives an NLL of {loss:.3g}, and none is "
-        'negative. These are the weights from before; raise `l2`, or set `method` to "gibbs"'
+        f"learning with {method} began to diverge: the weights exploit {cause}, which gives an NLL of {loss:.3g}, "
+        "and none is negative. These weights stop short of that; a higher `l2` keeps the optimum away from it"
     )
 
 
 def _unstable(method: str) -> str:
     return (
-        f"the fixed point of {method} is unstable just beyond these weights, as at a phase transition; they are the "
-        "best that it can reach. A higher `l2` keeps the weights away from there"
+        f"the fixed point of {method} jumps, as at a phase transition, before the optimum. These weights stop short "
+        f"of that, with {1 - _FORGONE:.0%} of the gain; a higher `l2` keeps the optimum away from it"
     )
 
 
@@ -136,7 +153,7 @@ class _Descent:
             return Step(iteration, self._average, self._objective, math.sqrt(dot(self._slope, self._slope)))
 
     def _sizes(self) -> Array:
-        """Of the gradients. Entries of like size share one, so they do not drift where only their differences matter."""
+        """Of the gradients. Entries of like size share one, or they would drift where only differences matter."""
         space, sizes = self._task.space, np.sqrt(self._square)
         largest = space.by_name({name: sizes[span].max(initial=0) for name, span in space.spans.items()})
         rounding = 1e-5 * np.sqrt(self._variance) + 1e-8  # which must not drive a weight that nothing depends on
@@ -164,6 +181,8 @@ class _Rates:
         self._space, self._unit, self._stretches = task.space, unit, 0
         self._gains, self._turns = dict.fromkeys(task.space.spans, 1.0), dict.fromkeys(task.space.spans, 0)
         self._most = dict.fromkeys(task.space.spans, _MOST_GAIN)
+        self._x: Array
+        self._path: Array  # the length of each weight's steps in this stretch
         self._begin(task.space.start, np.zeros(len(unit)))
 
     @property

@@ -5,7 +5,6 @@ Weights move little in a step, so a few more sweeps or iterations keep up with t
 
 from __future__ import annotations
 
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -52,6 +51,14 @@ def seconds_per_sweep(problem: Problem, memory: int) -> float:
     return LANES * facade.seconds_per_sweep(problem, memory)
 
 
+def easily(problem: Problem, team: Team, memory: int) -> ExactInference | None:
+    """Exact inference, if it costs no more than a step of an approximate method."""
+    try:
+        return affordable(problem, team, memory=memory, seconds=_SOON, sweeps=_EASY_SWEEPS)
+    except LimitError:
+        return None
+
+
 def exact_on_gpu(problem: Problem, team: Team, *, memory: int) -> Inference:
     if problem.circuit is not None:
         raise cuda.no_form("a global factor")
@@ -66,9 +73,8 @@ def inference(problem: Problem, team: Team, *, method: str, options: Options) ->
     if options.device == "cuda":
         if problem.circuit is not None:
             raise cuda.no_form("a global factor")
-    elif options.method == "auto":
-        with suppress(LimitError):
-            return affordable(problem, team, memory=options.memory, seconds=_SOON, sweeps=_EASY_SWEEPS)
+    elif options.method == "auto" and (exact := easily(problem, team, options.memory)):
+        return exact
     if method == "gibbs":
         return Sampled(problem, options)
     if problem.circuit is None or method == "meanfield":

@@ -11,6 +11,7 @@ import numpy as np
 
 from fgc.base.errors import LimitError, ModelWarning, OptionError, listing
 from fgc.base.team import Team
+from fgc.compiler.grounding.ground import clamped
 from fgc.runtime import cuda
 from fgc.runtime.learning import approximate
 from fgc.runtime.learning.exact import ExactInference
@@ -83,8 +84,20 @@ def _likelihood(task: Task, options: Options) -> Learner:
     except LimitError as refusal:
         if options.method == "exact":
             raise
-        reason = f"{refusal.message}; of the other learners, sampled gradients aim at the same weights"
-    return _approximately(task, options, "gibbs", reason)
+        obstacle = refusal.message
+    if not task.census.complete and any(task.corpus.map(partial(_tangled, memory=options.memory))):
+        why = "summing out the hidden labels is hard too, and chains that stick there would make the seed matter"
+        return _approximately(task, options, "bp", f"{obstacle}; {why}")
+    return _approximately(task, options, "gibbs", f"{obstacle}; sampled gradients aim at the same weights")
+
+
+def _tangled(part: Part, team: Team, *, memory: int) -> bool:
+    """Whether it has only pair factors, which suit BP, and the labels that are known leave the rest intractable."""
+    if part.ground.circuit is not None or np.diff(part.ground.graph.start).max(initial=0) > 2:
+        return False
+    hidden = (chunk for chunk in part.labelled() if not chunk.complete.all())
+    problems = (clamped(part.problem(team, chunk.ground), chunk.states, chunk.ruled_out) for chunk in hidden)
+    return any(approximate.easily(problem, team, memory) is None for problem in problems)
 
 
 def _approximately(task: Task, options: Options, method: str, reason: str) -> Learner:

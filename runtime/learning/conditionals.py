@@ -23,11 +23,12 @@ from fgc.base.team import Team
 from fgc.compiler.analysis.incidence import incidence
 from fgc.compiler.graph import Graph
 from fgc.runtime.learning.examples import pieces
-from fgc.runtime.variational.schedule import reserve
+from fgc.runtime.refusals import reserve
 
 _LANES = 8
 _splat, _load, _load_first = simd.width(_LANES)
 _BLOCK = 2**11  # entries of the fields that stay in cache while every factor adds to them
+_TOGETHER = 4  # edges that share a pass over them
 _PIECE, _MOST_PIECES = 2**22, 64  # entries that a piece adds up, at the least
 _SECONDS_PER_ENTRY = 3e-10
 
@@ -42,7 +43,10 @@ class Assignments(NamedTuple):
 
 
 class _Edges(NamedTuple):
-    """Edge e adds `scale[e]` times the row at `row[e] + sum of step[t] * y[other[t]]`, for its terms t."""
+    """Edge e adds `scale[e]` times the row at `row[e] + sum of step[t] * y[other[t]]`, for its terms t.
+
+    Rows are counted within a piece, whose first is all zeros.
+    """
 
     start: Array  # int64 [variables + 1]
     row: Array  # int64 [edges]
@@ -85,11 +89,13 @@ class Conditionals:
         _list_sources(shown, begin, *own, terms, step, graph.stride[slots], source)
         bounds = begin[np.searchsorted(piece[shown], np.arange(len(cuts) + 1))]
         others = assignments.at[graph.var[slots]]
-        self._edges = _Edges(around.start, begin[copy] - bounds[piece], graph.scale[around.factor], terms, others, step)
+        self._edges = _Edges(
+            around.start, self._widest + begin[copy] - bounds[piece], graph.scale[around.factor], terms, others, step
+        )
         self._pieces = [
             _Piece(int(cut[0]), int(cut[-1]) + 1, source[bounds[k] : bounds[k + 1]]) for k, cut in enumerate(cuts)
         ]
-        self._slopes = np.split(simd.aligned(len(source), np.float64), bounds[1:-1])
+        self._slopes = [simd.aligned(self._widest + len(piece.source), np.float64) for piece in self._pieces]
 
     def loss(self, theta: Array, mu: Array, team: Team, extra: Array | None = None) -> float:
         """Adds the gradient to mu, and writes that in `extra` over it. No assignment may be forbidden."""
@@ -98,14 +104,14 @@ class Conditionals:
         def run(number: int) -> float:
             piece, slopes = self._pieces[number], self._slopes[number]
             rows, fields = (simd.aligned(size, np.float64) for size in (len(slopes), max(_BLOCK, self._widest)))
-            _copy(theta, piece.source, rows, slopes)
+            _copy(theta, piece.source, rows[self._widest :], slopes[self._widest :])
             model = (graph.card, graph.first, graph.example, self.assignments, self._edges, self.extra_at)
-            work = (rows, slopes, fields, np.empty(_BLOCK // _LANES, np.int64), team.stop)
+            work = (rows, slopes, fields, np.empty((_TOGETHER, _BLOCK // _LANES), np.int64), team.stop)
             return _loss(piece.first, piece.last, *model, theta, mu, more, *work)
 
         values = team.map(run, range(len(self._pieces)), self._seconds)
         for piece, slopes in zip(self._pieces, self._slopes, strict=False):
-            _add_back(mu, piece.source, slopes)
+            _add_back(mu, piece.source, slopes[self._widest :])
         return float(sum(values))
 
 
@@ -165,15 +171,25 @@ def _add_back(mu: Array, source: Array, slopes: Array) -> None:
 
 
 @inline
-def _find_rows(edges: _Edges, e: int, states: Array, begin: int, count: int, found: Array) -> None:
-    """Where edge e's row is, in each of `count` assignments from the `begin`-th."""
-    row = edges.row[e]
-    for m in range(count):
-        found[m] = row
-    for t in range(edges.terms[e], edges.terms[e + 1]):
-        step, column = edges.step[t], states[edges.other[t] + begin :]
+def _find_rows(
+    edges: _Edges, first: int, last: int, states: Array, begin: int, count: int, found: Array
+) -> tuple[float, float, float, float]:
+    """Where the next edges' rows are, in `count` assignments from the `begin`-th. Returns their scales."""
+    for e in range(first, first + _TOGETHER):
+        row, places = edges.row[e] if e < last else 0, found[e - first]
         for m in range(count):
-            found[m] += step * column[m]
+            places[m] = row
+        for t in range(edges.terms[min(e, last)], edges.terms[min(e + 1, last)]):
+            step, column = edges.step[t], states[edges.other[t] + begin :]
+            for m in range(count):
+                places[m] += step * column[m]
+    scale, end = edges.scale, last - 1  # past the last edge, the row of zeros is read
+    return scale[first], scale[min(first + 1, end)], scale[min(first + 2, end)], scale[min(first + 3, end)]
+
+
+@inline
+def _rows_of(found: Array, m: int) -> tuple[int, int, int, int]:
+    return found[0, m], found[1, m], found[2, m], found[3, m]
 
 
 @inline
@@ -215,7 +231,7 @@ def _loss(
 ) -> float:
     value, states = 0.0, assignments.states
     for v in range(first, last):
-        card = np.int64(cards[v])
+        card: int = cards[v]
         width, members = -(-card // _LANES) * _LANES, assignments.at[v + 1] - assignments.at[v]
         block = max(_BLOCK // width, 1)
         for begin in range(0, members if card > 1 and not simd.stopped(stop) else 0, block):
@@ -225,12 +241,14 @@ def _loss(
                 for m in range(count):
                     added = _load_first(extra, more + m * card + k, card - k, 0.0) if len(extra) else _splat(0.0)
                     store(fields, m * width + k, scores + added)
-            for e in range(edges.start[v], edges.start[v + 1]):
-                _find_rows(edges, e, states, begin, count, found)
-                scale = edges.scale[e]
-                for k in range(0, width, _LANES):
-                    for m in range(count):
-                        store(fields, m * width + k, _load(fields, m * width + k) + _load(rows, found[m] + k) * scale)
+            for e in range(edges.start[v], edges.start[v + 1], _TOGETHER):
+                a, b, c, d = _find_rows(edges, e, edges.start[v + 1], states, begin, count, found)
+                for m in range(count):
+                    p, q, r, s = _rows_of(found, m)
+                    for k in range(0, width, _LANES):
+                        added = _load(rows, p + k) * a + _load(rows, q + k) * b
+                        added += _load(rows, r + k) * c + _load(rows, s + k) * d
+                        store(fields, m * width + k, _load(fields, m * width + k) + added)
             labels, weights = states[assignments.at[v] + begin :], assignments.weights[assignments.start[example[v]] :]
             part = 0.0
             for m in range(count):
@@ -243,11 +261,14 @@ def _loss(
                     if len(extra):
                         store_first(extra, more + m * card + k, card - k, _load(fields, m * width + k))
                 store_first(mu, own[v] + k, card - k, total)
-            for e in range(edges.start[v], edges.start[v + 1]):
-                _find_rows(edges, e, states, begin, count, found)
-                scale = edges.scale[e]
+            for e in range(edges.start[v], edges.start[v + 1], _TOGETHER):
+                a, b, c, d = _find_rows(edges, e, edges.start[v + 1], states, begin, count, found)
                 for m in range(count):
-                    at = found[m]
+                    p, q, r, s = _rows_of(found, m)
                     for k in range(0, width, _LANES):
-                        store(slopes, at + k, _load(slopes, at + k) + _load(fields, m * width + k) * scale)
+                        slope = _load(fields, m * width + k)
+                        store(slopes, p + k, _load(slopes, p + k) + slope * a)
+                        store(slopes, q + k, _load(slopes, q + k) + slope * b)
+                        store(slopes, r + k, _load(slopes, r + k) + slope * c)
+                        store(slopes, s + k, _load(slopes, s + k) + slope * d)
     return value

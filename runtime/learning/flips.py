@@ -12,7 +12,7 @@ from fgc.base.arrays import Array, offsets, runs
 from fgc.compiler.problem import Problem
 from fgc.runtime.circuits import evaluation
 from fgc.runtime.learning.conditionals import Conditionals
-from fgc.runtime.variational.schedule import reserve
+from fgc.runtime.refusals import reserve
 
 _ENTRIES = 2**20  # of the circuit's nodes, in the assignments that are evaluated together
 

@@ -23,7 +23,7 @@ from fgc.base.jit import inline, kernel
 from fgc.base.team import Team
 from fgc.runtime.learning.objective import Function, LossOf, Step, Task, Term, dot
 from fgc.runtime.learning.part import Part
-from fgc.runtime.variational.schedule import reserve
+from fgc.runtime.refusals import reserve
 
 PASSES = 500
 _BLOCKS = 128  # at most; smaller ones take fewer passes, but each has a cost of its own

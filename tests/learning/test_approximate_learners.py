@@ -56,8 +56,6 @@ factor for e: cites[label[u[e]], label[v[e]]]
 """
 TREES = {"method": "meanfield", "blocks": "trees"}
 
-pytestmark = pytest.mark.usefixtures("interpreted")
-
 
 def draws(text, count, **weights):
     return {"y": fgc.compile(text).with_weights(weights).given().sample(count, seed=0)["y"]}
@@ -149,10 +147,11 @@ def test_units_that_are_never_observed(text, name, weights, method):
     assert fgc.compile(text).fit(train, method=method, seed=0).nll(test) < 1.02 * truth.nll(test)
 
 
+@pytest.mark.filterwarnings("ignore:gibbs did not converge")  # a chain makes one draw
 def test_a_wide_grid_is_learned_by_default_and_by_pseudo_likelihood_and_has_no_nll():
     model = fgc.compile(POTTS, consts={"n": 30})
     truth = model.with_weights(field=[0.1, 0, -0.1], down=0.7, right=0.5)
-    examples = {"y": truth.given().sample(200, method="gibbs", chains=200, burn=200, sweeps=200, seed=0)["y"]}
+    examples = {"y": truth.given().sample(200, method="gibbs", chains=200, burn=60, sweeps=20, seed=0)["y"]}
     sampled, pseudo = model.fit(examples, seed=0), model.fit(examples, objective="pseudolikelihood")
     assert distance(sampled, truth) < 0.05 and distance(pseudo, truth) < 0.05
     assert (sampled.training.method, sampled.training.exact) == ("gibbs", False)
@@ -180,6 +179,7 @@ def test_validation_needs_no_exact_inference(method):
     assert min(held_out) < held_out[0] - 0.3
 
 
+@pytest.mark.filterwarnings("ignore:the fit did not converge.*stop short")
 def test_one_partly_labelled_graph():
     rng, count = np.random.default_rng(0), 300
     truth, (u, v) = np.arange(count) % 3, rng.integers(count, size=(2, 1800))

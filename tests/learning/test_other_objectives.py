@@ -163,7 +163,7 @@ def test_any_decoder_trains_margins_and_says_that_it_is_approximate(method):
 
 @pytest.mark.parametrize("objective", LOSSES)
 def test_hidden_labels_are_refused(objective):
-    with pytest.raises(OptionError, match="cannot take hidden variables, and `y` lacks a label in .*example 2"):
+    with pytest.raises(OptionError, match=r"cannot take hidden variables, and `y` lacks a label in .*example 2"):
         fgc.compile(RING).fit([{"x": [0] * 4, "y": y} for y in ([0, 0, 1, 1], [0, None, 1, 1])], objective=objective)
 
 
