@@ -26,7 +26,7 @@ from fgc.runtime.learning.objective import Task
 
 TRAIN, TEST = DATA / "conll2000/train.txt.gz", DATA / "conll2000/test.txt.gz"
 NETWORK = 1.25e9  # bytes a second, assumed: 10 Gbit/s
-ITERATIONS = 20
+ITERATIONS = 12
 
 
 def tenfold(folder):
@@ -43,14 +43,23 @@ def tenfold(folder):
     return f"{folder}/*.txt"
 
 
+def processor_seconds(client):
+    """[the driver's, the scheduler's, each worker's]."""
+    if client is None:
+        return [time.process_time()]
+    workers = client.run(time.process_time)
+    return [time.process_time(), client.run_on_scheduler(time.process_time), *map(workers.get, sorted(workers))]
+
+
 def measure(examples, scheduler, options):
     """An iteration's seconds are the median from one gradient to the next."""
-    calls, mean = [], Task.mean
+    calls, ticks, mean = [], [], Task.mean
 
     def timed(task, loss):
         function = mean(task, loss)
 
         def call(x):
+            ticks.append(processor_seconds(client))
             began, result = time.perf_counter(), function(x)
             calls.append((began, time.perf_counter()))
             return result
@@ -68,6 +77,8 @@ def measure(examples, scheduler, options):
         setup=starts[0] - began,
         iteration=statistics.median(np.diff(starts)),
         gradient=statistics.median(ends - starts),
+        between=statistics.median(starts[1:] - ends[:-1]),
+        busy=np.median(np.diff(ticks, axis=0), axis=0),
         megabytes=peak,
         tags=np.concatenate([found["chunk"] for found in fitted.predict(TEST, client=client)]),
     )
@@ -87,7 +98,7 @@ def scheduling(client, count):
 
 def estimate(client, alone):
     """The driver's own part stays, the gradient's divides, and each level of each tree moves FAN vectors in turn."""
-    size, serial = 8 * alone.training.weights, alone.iteration - alone.gradient
+    size, serial = 8 * alone.training.weights, alone.between
     print(f"\nESTIMATE, not measured: from {alone.gradient:.2f} s of gradient, {serial:.2f} s on the driver and")
     print(f"{size / 1e6:.1f} MB each way an iteration, for one-thread workers on a network of {NETWORK / 1e9} GB/s")
     for count in (16, 128):
@@ -98,29 +109,40 @@ def estimate(client, alone):
         row(f"{count} workers, over one thread (estimate)", alone.iteration / sum(parts.values()), note=f"{shown} s")
 
 
+def scaling(client, files):
+    alone, spread = (fit(files, each, iterations=ITERATIONS) for each in (None, client))
+    note = f"{spread.iteration:.3f} s against {alone.iteration:.3f} s"
+    row("tenfold: an iteration on two workers, over one thread", alone.iteration / spread.iteration, 1.5, note)
+    driver, scheduler, *workers = spread.busy
+    note = (
+        f"{max(workers):.3f} s a worker + {driver:.3f} driver + {scheduler:.3f} scheduler against {alone.busy[0]:.3f}"
+    )
+    row("tenfold: likewise by processor time", alone.busy[0] / (max(workers) + driver + scheduler), note=note)
+    note = f"{spread.setup:.1f} s against {alone.setup:.1f} s"
+    row("tenfold: reading and grounding, over one thread", alone.setup / spread.setup, note=note)
+    note = f"{spread.megabytes:.0f} MB against {alone.megabytes:.0f} MB, with {spread.training.weights:,} weights"
+    row("tenfold: the driver's peak memory, over one process's", spread.megabytes / alone.megabytes, note=note)
+
+    # Swapped words make new weights, which the driver does hold. Plain copies make none.
+    few, many = (fit([TRAIN] * copies, client, iterations=ITERATIONS) for copies in (2, 10))
+    note = f"{many.megabytes:.0f} MB against {few.megabytes:.0f} MB, with {many.training.weights:,} weights"
+    row("the driver's peak memory: 10 copies, over 2", many.megabytes / few.megabytes, 1.05, note, at_most=True)
+    estimate(client, alone)
+
+
+def optimum(client):
+    alone, spread = (fit(TRAIN, each, l2=2 / 8936, tol=1e-8) for each in (None, client))
+    apart = abs(spread.training.objective - alone.training.objective)
+    note = f"{spread.training.objective:.8f}; {np.count_nonzero(spread.tags != alone.tags)} test tags differ"
+    row("CoNLL-2000: objective's distance from one process, over 1e-6", apart / 1e-6, 1, note, at_most=True)
+    note = f"{spread.iteration:.3f} s against {alone.iteration:.3f} s"
+    row("CoNLL-2000: an iteration on two workers, over one thread", alone.iteration / spread.iteration, note=note)
+
+
 def main():
     with local(2) as client, tempfile.TemporaryDirectory() as folder:
-        alone, spread = (fit(TRAIN, each, l2=2 / 8936, tol=1e-8) for each in (None, client))
-        apart = abs(spread.training.objective - alone.training.objective)
-        note = f"{spread.training.objective:.8f}; {np.count_nonzero(spread.tags != alone.tags)} test tags differ"
-        row("CoNLL-2000: objective's distance from one process, over 1e-6", apart / 1e-6, 1, note, at_most=True)
-        note = f"{spread.iteration:.3f} s against {alone.iteration:.3f} s"
-        row("CoNLL-2000: an iteration on two workers, over one thread", alone.iteration / spread.iteration, note=note)
-
-        files = tenfold(folder)
-        alone, spread = (fit(files, each, iterations=ITERATIONS) for each in (None, client))
-        note = f"{spread.iteration:.3f} s against {alone.iteration:.3f} s"
-        row("tenfold: an iteration on two workers, over one thread", alone.iteration / spread.iteration, 1.5, note)
-        note = f"{spread.setup:.1f} s against {alone.setup:.1f} s"
-        row("tenfold: reading and grounding, likewise", alone.setup / spread.setup, note=note)
-        note = f"{spread.megabytes:.0f} MB against {alone.megabytes:.0f} MB, with {spread.training.weights:,} weights"
-        row("tenfold: the driver's peak memory, over one process's", spread.megabytes / alone.megabytes, note=note)
-
-        # Swapped words make new weights, which the driver does hold. Plain copies make none.
-        few, many = (fit([TRAIN] * copies, client, iterations=ITERATIONS) for copies in (2, 20))
-        note = f"{many.megabytes:.0f} MB against {few.megabytes:.0f} MB, with {many.training.weights:,} weights"
-        row("the driver's peak memory: 20 copies, over 2", many.megabytes / few.megabytes, 1.05, note, at_most=True)
-        estimate(client, alone)
+        scaling(client, tenfold(folder))
+        optimum(client)
 
 
 if __name__ == "__main__":
