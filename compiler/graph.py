@@ -64,11 +64,6 @@ class Graph:
         total: Array = own + np.bincount(self.factor_example, values, self.examples)
         return total.astype(np.float64)
 
-    def tally(self, mu: Array, states: Array, weights: Array) -> None:
-        """Adds to mu the gradient of `weights @ scores(theta, states)`."""
-        mu[self.first + states] += weights[self.example]
-        np.add.at(mu, self.addresses(states), self.scale * weights[self.factor_example])
-
     def condition(self, states: Array) -> Graph:
         """With each variable whose state is not negative left only that state. Variables keep their numbers.
 

@@ -153,7 +153,6 @@ class Gibbs:
         """Puts the chains in those states or, if anything is forbidden, in allowed ones nearby."""
         if len(forbidding):
             rows, found = starts.search(self.graph, plain(forbidding), rows, team)
-            rows[~found] = np.resize(rows[found], (np.count_nonzero(~found), self.graph.variables))
             self._independent = bool(found.mean() >= 0.5)
         parts = min(_PARTS, self.graph.variables) or 1
         self._population = Population(self._all, upload(rows.T.astype(self._dtype).ravel()), zeros(parts * self._all))

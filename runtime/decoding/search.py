@@ -49,16 +49,14 @@ class _Model(NamedTuple):
         return _Model(graph.card, graph.first, *views, theta, incidence(graph))
 
 
-def icm(
-    graph: Graph, theta: Array, seed: int, team: Team, states: Array | None = None, iterations: int = ITERATIONS
-) -> Found:
+def icm(graph: Graph, theta: Array, team: Team, states: Array | None = None, iterations: int = ITERATIONS) -> Found:
     """From `states`, or else from each variable's best own state. A forbidden start is first made an allowed one."""
     model = _Model.of(graph, theta)
     if states is None:
         states = np.zeros(graph.variables, np.int32)
         alone = _Model.of(graph.with_factors(np.flatnonzero(np.diff(graph.start) == 1)), theta)
         states = _climb(alone, states, 1, team).states
-    return _climb(model, _allowed(graph, theta, states, seed, team), iterations, team)
+    return _climb(model, _allowed(graph, theta, states, team), iterations, team)
 
 
 def anneal(
@@ -90,7 +88,7 @@ def anneal(
     with progress("annealing", groups * sweeps) as advance:
         ends = [row for rows in team.map(cool, range(groups), groups * sweeps * sampler.moves.seconds) for row in rows]
     model = _Model.of(graph, theta)
-    best = _allowed(graph, theta, ends[0] if states is None else states, seed, team)
+    best = _allowed(graph, theta, ends[0] if states is None else states, team)
     queue = np.empty(graph.variables, np.int32)
     for row in ends * (2 if sweeps > len(ends) else 1):
         _cross(model, best, row.astype(np.int32), np.zeros(graph.variables, bool), np.zeros(graph.factors, bool), queue)
@@ -114,11 +112,11 @@ def _schedule(sampler: Sampler, sweeps: int, number: int, team: Team) -> Array:
     return heats(np.exp(tempering.respaced(np.log(beta), lengths, sweeps)))
 
 
-def _allowed(graph: Graph, theta: Array, states: Array, seed: int, team: Team) -> Array:
+def _allowed(graph: Graph, theta: Array, states: Array, team: Team) -> Array:
     start = np.array(states, np.int32)
     if theta.min(initial=0) > -np.inf or graph.scores(theta, start).min() > -np.inf:
         return start
-    repaired: Array = starts.allowed_states(graph, theta, start[None], seed, team)[0]
+    repaired: Array = starts.search(graph, theta, start[None], team)[0][0]
     return repaired
 
 

@@ -13,8 +13,9 @@ from fgc.compiler.problem import Problem
 from fgc.runtime.answers import Decoded
 from fgc.runtime.planning import fixed_points, walkers
 from fgc.runtime.planning.exactly import plain, possible
-from fgc.runtime.planning.job import Job, impossible, none_found
+from fgc.runtime.planning.job import Job
 from fgc.runtime.planning.statistics import score
+from fgc.runtime.refusals import impossible, none_found
 from fgc.runtime.report import Report
 
 _ROUNDING = 1e-10  # of a score, relative to its size

@@ -13,7 +13,8 @@ from fgc.base.arrays import Array
 from fgc.base.errors import LimitError, amount
 from fgc.compiler.analysis.elimination import Analysis, analyse
 from fgc.compiler.problem import Problem
-from fgc.runtime.planning.job import Job, impossible
+from fgc.runtime.planning.job import Job
+from fgc.runtime.refusals import impossible
 
 if TYPE_CHECKING:
     from fgc.runtime.exact.engine import Exact

@@ -14,8 +14,9 @@ from fgc.compiler.problem import Problem
 from fgc.runtime import tables
 from fgc.runtime.planning import walkers
 from fgc.runtime.planning.exactly import plain, possible
-from fgc.runtime.planning.job import Job, none_found
+from fgc.runtime.planning.job import Job
 from fgc.runtime.planning.statistics import Marginals, Statistic, score
+from fgc.runtime.refusals import none_found
 from fgc.runtime.report import Report
 from fgc.runtime.sampling.product import independent
 from fgc.runtime.variational.factors import constrained

@@ -17,7 +17,7 @@ from typing import Any
 
 from numba.core import event
 
-from fgc.base.errors import ConvergenceWarning, ImpossibleError, LimitError, ModelWarning
+from fgc.base.errors import ConvergenceWarning, LimitError, ModelWarning
 from fgc.base.team import Team
 from fgc.compiler.problem import Problem
 from fgc.runtime import cuda
@@ -112,15 +112,3 @@ def caller_level() -> int:
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "fgc":
         frame, level = frame.f_back, level + 1
     return level
-
-
-def impossible(example: int | None = None) -> ImpossibleError:
-    where = "" if example is None else f" of example {example + 1}"
-    return ImpossibleError(f"no state fits the constraints and the evidence{where}")
-
-
-def none_found(method: str) -> LimitError:
-    return LimitError(
-        f"{method} found no state that fits the constraints and the evidence, though there may be one",
-        hint="raise the `time` option, or try another `method`",
-    )

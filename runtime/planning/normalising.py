@@ -19,9 +19,10 @@ from fgc.compiler.analysis.components import restricted
 from fgc.compiler.problem import Problem
 from fgc.runtime.answers import Estimate
 from fgc.runtime.planning import fixed_points, walkers
-from fgc.runtime.planning.job import Job, impossible, none_found
+from fgc.runtime.planning.job import Job
 from fgc.runtime.planning.plan import VARIATIONAL, Plan
 from fgc.runtime.planning.populations import Populations
+from fgc.runtime.refusals import impossible, none_found
 from fgc.runtime.report import Report
 from fgc.runtime.sampling.importance import Guide
 

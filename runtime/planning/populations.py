@@ -19,8 +19,9 @@ from fgc.compiler.problem import Problem
 from fgc.runtime.planning import fixed_points, walkers
 from fgc.runtime.planning.chains import APART
 from fgc.runtime.planning.exactly import plain, possible
-from fgc.runtime.planning.job import Job, impossible, none_found
+from fgc.runtime.planning.job import Job
 from fgc.runtime.planning.statistics import Marginals, Statistic
+from fgc.runtime.refusals import impossible, none_found
 from fgc.runtime.report import Report
 from fgc.runtime.sampling.diagnostics import ESS
 from fgc.runtime.sampling.importance import Guide, Population

@@ -70,11 +70,11 @@ def anneal(problem: Problem, job: Job, states: Array | None) -> Found:
 def icm(problem: Problem, job: Job, states: Array | None) -> Found:
     from fgc.runtime.decoding import search
 
-    given = (job.options.seed, job.team, states, job.options.iterations or search.ITERATIONS)
+    given = (job.team, states, job.options.iterations or search.ITERATIONS)
     if problem.circuit is not None:
         from fgc.runtime.circuits import annealing
 
-        return annealing.icm(problem, *given, memory=job.options.memory)
+        return annealing.icm(problem, job.options.seed, *given, memory=job.options.memory)
     return search.icm(problem.graph, problem.theta, *given)
 
 

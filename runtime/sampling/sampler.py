@@ -138,7 +138,6 @@ class Sampler:
             return
         preferred = np.array([group.rows()[lane] for group, lane in stuck])
         states, found = starts.search(self.graph, self.layout.theta, preferred, team)
-        states[~found] = np.resize(states[found], (np.count_nonzero(~found), self.graph.variables))
         self.independent = int((~found).sum()) <= len(groups) * LANES / 2
         for (group, lane), row in zip(stuck, states, strict=True):
             group.states[:, lane::LANES] = row

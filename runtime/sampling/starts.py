@@ -52,18 +52,11 @@ class _Domains(NamedTuple):
     counts: Array  # int64 [4]
 
 
-def allowed_states(graph: Graph, theta: Array, preferred: Array, seed: int, team: Team) -> Array:
-    """int32 [chains, variables]: for each row of `preferred`, an allowed state that is like it.
-
-    Where the search gives up on some rows, they repeat the others' states.
-    """
-    states, found = search(graph, theta, preferred, team)
-    states[~found] = states[np.random.default_rng(seed).choice(np.flatnonzero(found), np.count_nonzero(~found))]
-    return states
-
-
 def search(graph: Graph, theta: Array, preferred: Array, team: Team, reads: int = _READS) -> tuple[Array, Array]:
-    """(int32 [chains, variables], bool [chains]: where an allowed state was found, as at least one was)."""
+    """(int32 [chains, variables]: for each row of `preferred`, an allowed state like it; bool [chains]: found).
+
+    At least one is found. The rows on which the search gave up repeat the others' states.
+    """
     edges = Edges(graph)
     split = edges.split(theta, potts=False)
     zeros = forbidding(graph.with_factors(edges.shown), theta)[edges.view]
@@ -91,7 +84,9 @@ def search(graph: Graph, theta: Array, preferred: Array, team: Team, reads: int 
         hint = 'the constraints may be impossible to meet; `method="exact"` can tell, if its tables fit'
         raise LimitError("the search found no allowed state to start from", hint=hint)
     outcomes += team.map(lambda row: _GAVE_UP if team.late() else one(row), states[2:])
-    return states, np.array(outcomes) == _FOUND
+    found = np.array(outcomes) == _FOUND
+    states[~found] = np.resize(states[found], (np.count_nonzero(~found), graph.variables))
+    return states, found
 
 
 @inline

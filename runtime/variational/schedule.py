@@ -14,12 +14,11 @@ from itertools import pairwise
 import numpy as np
 
 from fgc.base.arrays import Array
-from fgc.base.errors import LimitError, amount
 from fgc.base.jit import kernel
 from fgc.base.team import Team, progress
 
 _PIECE_SECONDS = 1e-3
-SETTLED = 1e-4  # the change below which a run that was given no tolerance counts as converged
+_SETTLED = 1e-4  # the change below which a run that was given no tolerance counts as converged
 _STAGES = 63  # as many as a word has bits for; a piece that fits none of them is a stage by itself
 
 
@@ -81,12 +80,4 @@ def iterate(step: Callable[[], float], iterations: int, tol: float, team: Team) 
             change = step()
             done += 1
             advance(1)
-    return Progress(done, change < (tol or SETTLED), change)
-
-
-def reserve(method: str, needed: float, memory: float) -> None:
-    if needed > memory:
-        raise LimitError(
-            f"{method} needs {amount(needed)}, and may use {amount(memory)}",
-            hint="raise the `memory` option",
-        )
+    return Progress(done, change < (tol or _SETTLED), change)

@@ -8,7 +8,9 @@ from fgc.base.errors import LimitError, ModelError
 from fgc.base.team import Team
 from fgc.compiler.analysis.elimination import analyse
 from fgc.compiler.circuit import Gate
+from fgc.compiler.problem import Problem
 from fgc.runtime.circuits import facade
+from fgc.runtime.circuits.evaluation import tally
 from fgc.runtime.circuits.expansion import Expansion
 from fgc.runtime.circuits.expectation import Expectation
 from fgc.runtime.exact.engine import Exact
@@ -35,7 +37,7 @@ def assert_expands(problem):
     np.testing.assert_allclose(scores, truth.scores[allowed], atol=1e-12)
     mu = np.zeros(len(theta))
     for state, p in zip(states, truth.p[allowed], strict=True):
-        graph.tally(mu, state, np.full(graph.examples, p))
+        tally(Problem(graph, theta), mu, state, np.full(graph.examples, p))
     np.testing.assert_allclose(expansion.mu(mu), truth.mu, atol=1e-12)
 
 

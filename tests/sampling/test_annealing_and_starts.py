@@ -55,14 +55,15 @@ def test_annealing_finds_the_best_state_and_icm_a_local_one(seed):
     graph, theta = hard_graph(seed)
     truth = Enumerated(graph, theta)
     if truth.log_z == -np.inf:
-        for search in (lambda *given: anneal(*given, sweeps=50), icm):
-            with pytest.raises(ImpossibleError):
-                search(graph, theta, seed, TEAM)
+        with pytest.raises(ImpossibleError):
+            anneal(graph, theta, seed, TEAM, sweeps=50)
+        with pytest.raises(ImpossibleError):
+            icm(graph, theta, TEAM)
         return
     best = anneal(graph, theta, seed, TEAM, sweeps=200, width=2 * (seed % 4 > 1)).states
     assert graph.scores(theta, best)[0] == pytest.approx(truth.scores.max())
     for start in (None, truth.states[-1], truth.states[0]):
-        found = icm(graph, theta, seed, TEAM, start)
+        found = icm(graph, theta, TEAM, start)
         score = graph.scores(theta, found.states)[0]
         assert found.converged
         assert score == pytest.approx(truth.scores[(truth.states != found.states).sum(axis=1) <= 1].max())
@@ -84,10 +85,10 @@ def test_the_search_is_complete(seed):
     preferred = np.random.default_rng(seed).integers(0, graph.card, (8, graph.variables))
     if truth.log_z == -np.inf:
         with pytest.raises(ImpossibleError):
-            starts.allowed_states(graph, theta, preferred, seed, TEAM)
+            starts.search(graph, theta, preferred, TEAM)
         return
     preferred[0] = truth.states[truth.scores.argmax()]
-    states = starts.allowed_states(graph, theta, preferred, seed, TEAM)
+    states, _ = starts.search(graph, theta, preferred, TEAM)
     assert all(graph.scores(theta, row)[0] > -np.inf for row in states)
     assert (states[0] == preferred[0]).all()
 
@@ -95,13 +96,13 @@ def test_the_search_is_complete(seed):
 def test_starts_are_dispersed():
     graph, theta = parity_chain(200)
     preferred = np.random.default_rng(0).integers(0, 2, (32, graph.variables))
-    states = starts.allowed_states(graph, theta, preferred, 0, TEAM)[:, :200]
+    states = starts.search(graph, theta, preferred, TEAM)[0][:, :200]
     assert (states.sum(axis=1) % 2 == 0).all()
     assert states.std(axis=0).min() > 0
 
 
 def test_only_a_finished_search_says_impossible():
     with pytest.raises(ImpossibleError):
-        starts.allowed_states(*pigeons(6, 5), np.zeros((1, 6), int), 0, TEAM)
+        starts.search(*pigeons(6, 5), np.zeros((1, 6), int), TEAM)
     with pytest.raises(LimitError, match="no allowed state"):
         starts.search(*pigeons(14, 13), np.zeros((1, 14), int), TEAM, reads=10**5)
