@@ -160,10 +160,8 @@ def cora(method="auto"):
     for seed in (1, 2, 3):
         result, note = fitted(model, graph, seed, method=method)
         posterior = result.given(graph)
-        guesses = (
-            posterior.marginals(seed=seed, time=3)["label"].argmax(axis=-1),
-            posterior.map(seed=seed, time=1)["label"],
-        )
+        marginals, likeliest = posterior.marginals(seed=seed, time=3), posterior.map(seed=seed, time=1)
+        guesses = marginals["label"].argmax(axis=-1), likeliest["label"]
         by_marginals, by_map = ((guess == truth)[split == "test"].mean() for guess in guesses)
         met = min(by_marginals, by_map) >= 0.75 if method == "auto" else None
         show(

@@ -216,3 +216,13 @@ def test_a_model_s_queries_run_on_the_device():
     assert posterior.map(device="cuda").score == pytest.approx(posterior.map().score)
     with pytest.raises(OptionError, match="no GPU form"):
         posterior.top(2, device="cuda")
+
+
+@pytest.mark.filterwarnings("ignore::fgc.ConvergenceWarning")
+@pytest.mark.parametrize("method", ["auto", "bp", "meanfield", "gibbs"])
+def test_a_fit_takes_the_same_first_step_on_the_device(method):
+    model = fgc.compile("var y[3]: 2\nweight same\nfactor for i: same * (y[i] == y[i+1])")
+    options = {"method": method, "iterations": 1, "seed": 0} | ({"chains": 4, "sweeps": 2} if method == "gibbs" else {})
+    here, there = (model.fit({"y": [1, 1, 1]}, device=device, **options) for device in ("cpu", "cuda"))
+    assert there.training.method == here.training.method
+    assert there.weights["same"] == pytest.approx(here.weights["same"], abs=1e-4)

@@ -208,3 +208,14 @@ def test_pseudo_likelihood_says_that_permutations_leave_it_nothing():
     with pytest.raises(OptionError, match="can learn nothing"):
         fgc.compile(text).fit({"y": [0, 2, 1]}, objective="pseudolikelihood")
     assert fgc.compile(text).fit({"y": [0, 2, 1]}, objective="ssvm", seed=0).given().map()["y"].tolist() == [0, 2, 1]
+
+
+@pytest.mark.parametrize(
+    "options", [{"objective": "pseudolikelihood"}, {"objective": "ssvm"}, {"method": "gibbs"}, {"method": "bp"}]
+)
+@pytest.mark.parametrize("factors", ["", "factor for i: w * y[i]", "factor: w * (count(y[i] for i) == 1)"])
+@pytest.mark.filterwarnings("ignore:no factor uses")
+def test_empty_examples_and_weights_that_nothing_uses(options, factors):
+    model = fgc.compile(f"size n\nvar y[n]: bool\nweight w\nweight unused[2]\n{factors}")
+    fitted = model.fit([{"y": []}, {"y": [True]}, {"y": [True, False]}], seed=0, **options)
+    assert not fitted.weights["unused"].any() and (fitted.weights["w"] > 0) == bool(factors)
