@@ -32,7 +32,7 @@ _TREE_ITERATIONS = 5
 _STRONG = 0.9
 _PILOT_SHARE = 0.15
 _PROMISING = 0.05  # the standard error with which a pilot needs no rival
-_DOUBTFUL = 0.25  # nats of standard error
+_DOUBTFUL = 0.1  # nats of standard error: about what 100 effective draws of uneven weight leave
 
 
 def estimate(problem: Problem, plan: Plan, job: Job) -> Estimate:
@@ -156,20 +156,25 @@ def _merit(found: Estimate) -> tuple[bool, float]:
     return found.report.converged, -(found.stderr or 0.0) if found.report.converged else found.value
 
 
+def _too_rough(stderr: float) -> str | None:
+    return None if stderr < _DOUBTFUL else f"the standard error of log Z is {stderr:.2g}"
+
+
 def _weighted(populations: Populations) -> Estimate:
     value, stderr = populations.log_z()
     report = populations.report()  # runs that disagree on the marginals have missed weight that no error bar shows
-    doubt = report.doubt if stderr < _DOUBTFUL else f"the standard error of log Z is {stderr:.2g}"
+    doubt = _too_rough(stderr) or report.doubt
     return Estimate(value, None, None, stderr, replace(report, converged=doubt is None, doubt=doubt))
 
 
 def _annealed(problem: Problem, job: Job) -> Estimate:
     found = walkers.annealed(problem, job)
-    doubt = None if found.converged else f"only about {found.ess:.0f} of its {found.chains} chains carry weight"
+    collapse = f"only about {found.ess:.0f} of its {found.chains} chains carry weight"
+    doubt = _too_rough(found.stderr) if found.converged else collapse
     counts: dict[str, Any] = {
         "sweeps": found.sweeps,
         "chains": found.chains,
         "ess": found.ess,
         "seed": job.options.seed,
     }
-    return Estimate(found.value, None, None, found.stderr, Report("ais", False, found.converged, doubt=doubt, **counts))
+    return Estimate(found.value, None, None, found.stderr, Report("ais", False, doubt is None, doubt=doubt, **counts))

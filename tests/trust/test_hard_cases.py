@@ -75,6 +75,14 @@ def test_log_z_from_too_few_effective_draws_is_in_doubt():
     assert report.converged == (report.ess >= 100)
 
 
+def test_a_rough_annealed_log_z_is_in_doubt():
+    p = fgc.compile(GRID, consts={"J": 0.8}).given(U=[0, 0])
+    *short, fine = (p.log_z(method="ais", chains=64, sweeps=sweeps, seed=1) for sweeps in (*range(8, 32, 2), 1000))
+    rough = [found.report for found in short if found.report.ess >= 16 and found.stderr > 0.1]
+    assert rough and not any(report.converged for report in rough)
+    assert fine.report.converged and abs(fine.value - p.log_z().value) < 0.1
+
+
 @pytest.mark.filterwarnings("ignore::fgc.ModelWarning")
 def test_draws_from_mean_field_are_allowed_even_if_trees_are_asked_for():
     p = fgc.compile(UNCHANGING).given(U=np.zeros((30, 2)))
