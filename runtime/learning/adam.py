@@ -16,7 +16,6 @@ import math
 import zlib
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -38,6 +37,7 @@ _RECENCY = 5  # step t counts t**5 in the average
 _PROBES, _DRAWS = 8, 2
 _NEGATIVE = -1e-3  # an NLL that rounding does not explain
 _RISE, _SETBACKS = 0.02, 3  # a share of the objective, and how often the descent may go back
+_JUMP = 0.25  # a share that long steps alone do not explain
 _FORGONE = 0.01  # of the gain, to stay clear of a transition
 _STALLED = 25  # stretches in which the gap does not shrink
 
@@ -48,6 +48,7 @@ def adam(task: Task, loss: LossOf, method: str) -> Iterator[Step]:
     tol = _tolerance(task, method) if task.options.tol is None else task.options.tol
     rates, setbacks, gaps = _Rates(task, unit), 0, list[float]()
     descent, records = _Descent(task, loss, task.space.start, variance), list[Step]()  # each lower than the last
+    jump: str | None = None  # once there is one, even a stationary point may be in the wrong phase
     for iteration in itertools.count():
         step = descent.advance(iteration, rates.of_places)
         rates.follow(descent.x)
@@ -59,12 +60,13 @@ def adam(task: Task, loss: LossOf, method: str) -> Iterator[Step]:
             yield step
             continue
         (lowest, recent), best = descent.stretch(step), records[-1]
+        if lowest < _NEGATIVE:
+            jump = _diverged(method, lowest)
+        elif len(records) > 1 and recent.objective > (1 + _JUMP) * best.objective:
+            jump = jump or _unstable(method)
         if lowest < _NEGATIVE or recent.objective > (1 + _RISE) * best.objective:
-            setbacks, doubt = setbacks + 1, _diverged(method, lowest) if lowest < _NEGATIVE else _unstable(method)
-            if setbacks > _SETBACKS:
-                yield replace(_safe(records), iteration=iteration, doubt=doubt)
-                return
-            descent, gaps, step = _Descent(task, loss, best.x, variance), [], replace(best, iteration=iteration)
+            descent, gaps, setbacks = _Descent(task, loss, best.x, variance), [], setbacks + 1
+            step = replace(best, iteration=iteration, doubt=_unstable(method) if setbacks > _SETBACKS else None)
             rates.retreat(best.x)
         else:
             if recent.objective < best.objective:
@@ -75,8 +77,9 @@ def adam(task: Task, loss: LossOf, method: str) -> Iterator[Step]:
             if rates.settled and gap <= tol:
                 step = replace(step, converged=True)
             elif tol and rates.settled and min(gaps[-_STALLED:]) > min(gaps[:-_STALLED], default=math.inf):
-                kept = _safe(records) if setbacks else step
-                step = replace(kept, iteration=iteration, doubt=_stalled(method, name, gap, tol))
+                step = replace(step, doubt=_stalled(method, name, gap, tol))
+        if setbacks > _SETBACKS or (jump and (step.converged or step.doubt)):
+            step = replace(_safe(records), iteration=iteration, doubt=jump or step.doubt)
         yield step
 
 
@@ -107,7 +110,7 @@ def _diverged(method: str, loss: float) -> str:
 
 def _unstable(method: str) -> str:
     return (
-        f"the fixed point of {method} jumps, as at a phase transition, before the optimum. These weights stop short "
+        f"the fixed point of {method} jumps near the optimum, as at a phase transition. These weights stop short "
         f"of that, with {1 - _FORGONE:.0%} of the gain; a higher `l2` keeps the optimum away from it"
     )
 
@@ -224,7 +227,7 @@ class _Rates:
 
 def _spread(task: Task) -> tuple[Array, Array]:
     """For each weight: (its statistic's variance in an example of random states, a change that is moderate)."""
-    probe, total = task.corpus.total(task.space, partial(_Probe, seed=task.options.seed)), task.census.total
+    probe, total = task.corpus.total(task.space, _Probe), task.census.total
     probes = (probe(task.space.start) for _ in range(_PROBES))
     variables, variance = 0.0, np.zeros(len(task.space))
     for variables, statistics in probes:  # noqa: B007
@@ -235,11 +238,11 @@ def _spread(task: Task) -> tuple[Array, Array]:
 class _Probe:
     """In the form of a `Loss`: the weighted count of variables, and noise with the statistics' summed variance."""
 
-    def __init__(self, part: Part, team: Team, *, seed: int) -> None:
+    def __init__(self, part: Part, team: Team) -> None:
         self._part, self._problem = part, part.problem(team)
         columns = map(part.batch.columns.get, variable_names(part.compiled.program.schema))
         labels = [zlib.crc32(column.values.astype(np.int64).tobytes()) for column in columns if column]
-        self._random = np.random.default_rng([seed, *labels])  # parts of one shape must not draw alike
+        self._random = np.random.default_rng([0, *labels])  # parts of one shape must not draw alike
 
     def __call__(self, weights: Weights, gradient: Weights, team: Team) -> float:
         part, graph, mu = self._part, self._problem.graph, np.zeros(self._part.ground.size)
