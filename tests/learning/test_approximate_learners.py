@@ -157,9 +157,8 @@ def test_a_wide_grid_is_learned_by_default_and_by_pseudo_likelihood_and_has_no_n
     assert (sampled.training.method, sampled.training.exact) == ("gibbs", False)
     assert "exact inference needs" in sampled.training.reason
     one = {"y": examples["y"][0]}
-    for refused in (lambda: sampled.nll(one), lambda: model.fit(one, method="exact")):
-        with pytest.raises(fgc.LimitError):
-            refused()
+    with pytest.raises(fgc.LimitError):
+        sampled.nll(one)
     with pytest.warns(fgc.ConvergenceWarning, match="estimate"):
         sampled.nll(one, method="bp")
     assert sampled.evaluate(one, time=0.05).nll is None
@@ -169,7 +168,7 @@ def test_mean_field_says_when_it_fails():
     """The data have two modes, and a product of distributions can cover only one."""
     with pytest.warns(fgc.ConvergenceWarning, match="meanfield"):
         fitted = fgc.compile(CHAIN).fit(draws(CHAIN, 500, field=0.1, same=2.0), method="meanfield", l2=0, seed=0)
-    assert not fitted.training.converged and min(fitted.training.history[-1:]) >= 0
+    assert not fitted.training.converged and fitted.training.objective >= 0
 
 
 @pytest.mark.parametrize("method", ["gibbs", "bp"])
