@@ -13,7 +13,7 @@ import numpy as np
 
 from fgc import results
 from fgc.base.arrays import Array, distinct, offsets
-from fgc.base.errors import ConvergenceWarning, DataError, ModelWarning, listing, nearest
+from fgc.base.errors import DataError, ModelWarning, listing, nearest
 from fgc.compiler.batch import MISSING, Batch
 from fgc.compiler.grounding.layout import Layout
 from fgc.compiler.schema import Axis, Schema
@@ -128,8 +128,6 @@ class Examples:
                 raise DataError(f"every example has a label that training never saw: {labels}")
             message = f"{left_out:,} of the examples are left out, for labels that training never saw: {labels}"
             warnings.warn(message, ModelWarning, stacklevel=3)
-        if options.method not in ("exact", "auto"):
-            warnings.warn(f"this NLL is an estimate by {options.method}", ConvergenceWarning, stacklevel=3)
         return float(losses.mean())
 
 
