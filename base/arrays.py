@@ -25,6 +25,12 @@ def runs(starts: Array, lengths: Array) -> Array:
     return result
 
 
+def put_runs(target: Array, starts: Array, lengths: Array, values: Array) -> None:
+    """`target[runs(starts, lengths)] = values`, which is one copy where the runs lie end to end from 0."""
+    adjacent = np.array_equal(starts, offsets(lengths)[:-1])
+    target[slice(len(values)) if adjacent else runs(starts, lengths)] = values
+
+
 def owners(start: Array) -> Array:
     """For each element of the runs that `start` delimits, the number of its run."""
     return np.repeat(np.arange(len(start) - 1, dtype=np.int32), np.diff(start))

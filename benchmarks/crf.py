@@ -108,7 +108,7 @@ def tagging(ours, theirs):
     example = {"word": [token[WORD] for token in one], "pos": [token[POS] for token in one]}
     with one_core():
         whole = best(lambda: model.predict(TEST), lambda: [tagger.tag(features(each)) for each in sentences(TEST)])
-        return whole, best(lambda: model.predict(example), lambda: tagger.tag(features(one)), repeats=200)
+        return whole, best(lambda: model.predict(example), lambda: tagger.tag(features(one)))
 
 
 def tenfold(path):

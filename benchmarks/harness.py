@@ -11,6 +11,7 @@ from threadpoolctl import threadpool_limits
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 MODELS, DATA = SHARED / "models", SHARED / "data"
 sys.path.append(str(SHARED / "limits"))  # `import baselines`, `import gibbs`
+SECONDS_A_TURN = 1.0
 
 
 @contextmanager
@@ -31,11 +32,16 @@ def one_core():
 
 
 def best(*calls, repeats=5):
-    """The least seconds that each call takes, once it is warm. The calls take turns, so that they share any noise."""
+    """The least seconds that each call takes, once it is warm. The calls take turns, so that they share any noise.
+
+    Quick calls get more turns than `repeats`, since a spell of noise can outlast a few of them.
+    """
     least = [float("inf")] * len(calls)
     for call in calls:
         call()
-    for _ in range(repeats):
+    turns, until = 0, time.perf_counter() + SECONDS_A_TURN * repeats
+    while turns < repeats or time.perf_counter() < until:
+        turns += 1
         for number, call in enumerate(calls):
             start = time.perf_counter()
             call()

@@ -38,7 +38,7 @@ def compare(work, shortest, target, states=17, shape=(32, 50)):
         return torch.randint(shortest, shape[1] + 1, shape[:1])
 
     torch.testing.assert_close(ours(same := lengths()), theirs(same))
-    own, other = best(lambda: ours(lengths()).backward(), lambda: theirs(lengths()).backward(), repeats=50)
+    own, other = best(lambda: ours(lengths()).backward(), lambda: theirs(lengths()).backward())
     row(work, other / own, target, f"{own * 1e3:.2f} ms against {other * 1e3:.2f} ms")
 
 

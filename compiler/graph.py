@@ -11,6 +11,7 @@ the sum of its factors' marginals, each times its scale.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -43,6 +44,11 @@ class Graph:
     @property
     def factors(self) -> int:
         return len(self.base)
+
+    @cached_property
+    def degree(self) -> Array:
+        """[variables]: the number of factors that each is in."""
+        return np.bincount(self.var, minlength=self.variables)
 
     @property
     def factor_example(self) -> Array:

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fgc.base.arrays import Array, runs
+from fgc.base.arrays import Array, put_runs, runs
 from fgc.base.errors import LimitError, ModelWarning, OptionError, amount, listing
 from fgc.compiler.analysis.components import restricted
 from fgc.compiler.problem import Problem
@@ -41,7 +41,7 @@ def marginals(problem: Problem, options: Options) -> Marginals:
     easy, hard = _split(problem, chosen, job)
     mu = _beliefs(easy, job, tables=False) if easy else np.zeros(len(problem.theta))
     mean, _, report = _approximately(hard, statistics.Marginals(hard.graph), chosen, job)
-    mu[runs(hard.graph.first, hard.graph.card)] = mean
+    put_runs(mu, hard.graph.first, hard.graph.card, mean)
     return Marginals(mu, _finish(chosen, job, report))
 
 

@@ -110,7 +110,7 @@ def _order(graph: Graph, job: Job) -> Array:
     effort = Effort(_ORDERING_SHARE, job.left)
     found = best_order(graph, components(graph), None, effort)
     job.spend(found.seconds + _ORDERING_SHARE / 4 * job.left)
-    by_degree = np.argsort(np.bincount(graph.var, minlength=graph.variables), kind="stable")
+    by_degree = np.argsort(graph.degree, kind="stable")
     return np.concatenate([found.variables, by_degree[~np.isin(by_degree, found.variables)]])
 
 

@@ -176,6 +176,8 @@ def _easy(survey: Survey, job: Job) -> Array | None:
     costs, component = survey.analysis.costs, survey.analysis.component
     cheapest = np.argsort(costs, kind="stable")
     cheap = np.isin(component, cheapest[np.cumsum(costs[cheapest]) <= _EASY_SHARE * job.left])
+    if not cheap.any():
+        return None
     whole = components(survey.problem.graph)  # the analysis also cuts at variables that zeros leave one state
     easy: Array = np.bincount(whole, ~cheap)[whole] == 0
     return easy if (survey.problem.graph.card[easy] > 1).any() and not easy.all() else None

@@ -33,12 +33,18 @@ def _site_seconds(card: Array, potts: Array, tabled: Array) -> float:
 
 def seconds_per_sweep(graph: Graph) -> float:
     """Of 16 chains of single-variable Gibbs on one core, from structure alone: pairs of one table count as Potts."""
-    arity = np.diff(graph.start)
-    states = np.add.reduceat(graph.card[graph.var], graph.start[:-1], dtype=np.int64)
-    shared = np.append(graph.base[1:] == graph.base[:-1], True)[: graph.factors]
-    potts = (arity == 2) & ((states == 4) | shared)
-    kinds = (graph.var[np.repeat(kind, arity)] for kind in (potts, (arity > 1) & ~potts))
-    return _site_seconds(graph.card, *(np.bincount(var, minlength=graph.variables) for var in kinds))
+    potts, tabled = np.zeros((2, graph.variables))
+    _count_edges(graph.card, graph.start, graph.var, graph.base, potts, tabled)
+    return _site_seconds(graph.card, potts, tabled)
+
+
+@kernel
+def _count_edges(card: Array, start: Array, var: Array, base: Array, potts: Array, tabled: Array) -> None:
+    for f in range(len(base)):
+        first, arity, shared = start[f], start[f + 1] - start[f], base[min(f + 1, len(base) - 1)] == base[f]
+        counts = potts if arity == 2 and (shared or card[var[first]] == card[var[first + 1]] == 2) else tabled
+        for s in range(first, first + arity if arity > 1 else 0):
+            counts[var[s]] += 1
 
 
 class Sampler:

@@ -58,8 +58,7 @@ class Tables(NamedTuple):
 def variable_seconds(graph: Graph, zeros: bool = False) -> Array:
     """[variables]: the estimated cost of an update, were no pair a Potts term; with `zeros`, were there one in each."""
     arity, chunks = np.diff(graph.start), (graph.card + (LANES - 1)) // LANES
-    degree = np.bincount(graph.var, minlength=graph.variables)
-    seconds: Array = 1e-9 * chunks * (8 + degree * (1 + 0.4 * graph.card))
+    seconds: Array = 1e-9 * chunks * (8 + graph.degree * (1 + 0.4 * graph.card))
     if arity.max(initial=0) > 2 - zeros:
         larger = np.repeat(np.where(arity > 2 - zeros, 40 + 2 * sizes(graph), 0), arity)
         seconds += 1e-9 * np.bincount(graph.var, larger, graph.variables)

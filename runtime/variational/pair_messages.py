@@ -18,7 +18,7 @@ import numpy as np
 
 from fgc.base.arrays import Array, distinct
 from fgc.base.jit import inline, kernel
-from fgc.base.simd import exp, lane_max, lane_sum, maximum, store, store_first
+from fgc.base.simd import exp, lane_max, lane_sum, maximum, prefetch, store, store_first
 from fgc.base.team import Team
 from fgc.compiler.analysis.edges import PAIR, Edges, Split
 from fgc.compiler.analysis.incidence import Incidence, incidence, sweep_order
@@ -43,12 +43,13 @@ from fgc.runtime.variational.schedule import Schedule
 _DOUBLE, _SINGLE = (600.0, -16.0), (60.0, -3.0)
 _SINGLE_TOL = 1e-5  # the least tolerance that float32 messages reach
 _CACHED = 2**17  # entries of messages that stay in a core's cache, where float32 gains little
+_AHEAD = 24  # variables between asking for messages and using them
 
 
 def variable_seconds(graph: Graph) -> Array:
     """[variables]: the estimated cost of an update, were no pair a Potts term."""
-    chunks, degree = (graph.card + (LANES - 1)) // LANES, np.bincount(graph.var, minlength=graph.variables)
-    seconds: Array = 1e-9 * chunks * (8 + degree * (12 + graph.card))
+    chunks = (graph.card + (LANES - 1)) // LANES
+    seconds: Array = 1e-9 * chunks * (8 + graph.degree * (12 + graph.card))
     return seconds
 
 
@@ -156,6 +157,17 @@ def _lay_out(
 
 
 @inline
+def _fetch(links: Links, local: Array, message: Array, start: Array, order: Array, i: int) -> None:
+    """Asks for what a later update needs: an order by colours skips about, and the processor does not foresee it."""
+    v = order[np.uint64(min(i + _AHEAD, len(order) - 1))]
+    prefetch(local, links.place[v])
+    prefetch(message, links.inbox[v])
+    prefetch(message, links.inbox[v + 1] - 1)
+    for e in range(start[v], start[v + 1]):
+        prefetch(message, links.target[e])
+
+
+@inline
 def _deliver(message: Array, at: int, count: int, fresh: Any, damping: float) -> Any:
     """Returns the relative change. Lanes past `count` give 0 or NaN, which `maximum` drops if it comes first."""
     old = load_first(message, at, count, fresh)
@@ -168,7 +180,8 @@ def _deliver(message: Array, at: int, count: int, fresh: Any, damping: float) ->
 def _send_potts(links: Links, numbers: Numbers, message: Array, damping: Any, start: Array, order: Array) -> float:
     """`_send` where all links are Potts terms, and every variable's states fit one vector."""
     change = splat(damping) * 0
-    for v in order:
+    for i, v in enumerate(order):
+        _fetch(links, numbers.local, message, start, order, i)
         card, at = links.place[v + 1] - links.place[v], links.inbox[v]
         belief, states = belief_lanes(links, numbers.local, message, v, 0), message.dtype.type(card)
         for e in range(start[v], start[v + 1]):
@@ -196,7 +209,8 @@ def _send(
     """Returns the largest relative change of a message. A variable that has no allowed state sends nothing."""
     beliefs, cavities, sums = scratch[0], scratch[1], scratch[2]
     zero = change = splat(damping) * 0
-    for v in order:
+    for i, v in enumerate(order):
+        _fetch(links, numbers.local, message, around.start, order, i)
         card, at = cards[v], links.inbox[v]
         for chunk in range(0, card, LANES):
             store(beliefs, chunk, belief_lanes(links, numbers.local, message, v, chunk))

@@ -32,7 +32,9 @@ class Start:
             return False
         if states is None and len(zeros) and constrained(self._averaged, theta):
             states = self._allowed(theta, team)
-        if states is None:
+        if states is None and graph.variables and graph.card.min() == graph.card.max():
+            q[: graph.card.sum()] = 1 / graph.card[0]
+        elif states is None:
             uniform = np.repeat((1 / graph.card).astype(q.dtype), graph.card)
             q[: len(uniform)] = uniform
         else:

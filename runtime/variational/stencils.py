@@ -15,7 +15,7 @@ import numpy as np
 
 from fgc.base.arrays import Array, offsets
 from fgc.base.jit import inline, kernel
-from fgc.base.simd import LANES, aligned, convert, exp, gather, lane_max, load, maximum, select, splat, store
+from fgc.base.simd import LANES, aligned, exp, lane_max, load, maximum, select, splat, store
 from fgc.base.team import Team
 from fgc.compiler.analysis.edges import POTTS, Split
 from fgc.compiler.analysis.forests import colours
@@ -131,16 +131,14 @@ def _lay_out(
     """`own` is [groups, states, LANES], with 0 as each variable's largest. An empty lane allows no state."""
     for e in range(len(factor)):
         weight[runs.lane[e]] += split.weight[factor[e]]
-    row = len(runs.variable)
-    for at in range(LANES, row - LANES, LANES):
-        v, peak = load(runs.variable, at), splat(-math.inf)
-        cells = gather(place, 0, maximum(v, 0))
+    for position, v in enumerate(runs.variable):
+        first, peak, lane = place[max(v, 0)], -math.inf, position % LANES
+        for k in range(states if v >= 0 else 0):
+            peak = max(peak, split.own[np.uint64(first + k)])
         for k in range(states):
-            peak = maximum(peak, gather(split.own, k, cells))
-        for k in range(states):
-            own_k = select((v >= 0) & (peak > -math.inf), gather(split.own, k, cells) - peak, -math.inf)
-            store(own, at * states + LANES * k, convert(own_k, np.float32))
-            store(rows, k * row + at, gather(q, k, cells))
+            cell, at = np.uint64(first + k), np.uint64((position - lane) * states + LANES * k + lane)
+            own[at] = split.own[cell] - peak if peak > -math.inf else -math.inf
+            rows[np.uint64(k * len(runs.variable) + position)] = q[cell]
 
 
 @inline
