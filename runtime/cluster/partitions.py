@@ -61,8 +61,8 @@ def computed(workers: Workers, schema: Schema, sources: Any) -> Partitions:
         held = [k for k, size in enumerate(sizes) if size]
         origins = [Origin(f"partition {done + k}") for k in held]
         own = Partitions([futures[k] for k in held], origins, [sizes[k] for k in held])
-        for whole, more in zip(found, _mended(workers, schema, own) if cut and is_frame(source) else own, strict=True):
-            whole += more
+        own = _mended(workers, schema, own) if cut and is_frame(source) else own
+        found = Partitions(found.futures + own.futures, found.origins + own.origins, found.sizes + own.sizes)
         done += len(futures)
     if not found.futures:
         raise DataError("no examples are given")
