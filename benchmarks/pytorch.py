@@ -1,4 +1,4 @@
-"""The chain NLL, forward and backward, beside pytorch-crf."""
+"""The chain NLL, forward and backward, beside pytorch-crf. A turn is ten steps in a row, or one."""
 
 import torch
 import torchcrf
@@ -18,7 +18,7 @@ factor: first[y[0]] + last[y[n-1]]
 """
 
 
-def compare(work, shortest, target, states=17, shape=(32, 50)):
+def compare(work, shortest, steps, target=None, states=17, shape=(32, 50)):
     peer = torchcrf.CRF(states, batch_first=True)
     weights = {"T": peer.transitions, "first": peer.start_transitions, "last": peer.end_transitions}
     model = fgc.compile(CHAIN, {"K": states}).with_weights({name: w.detach().numpy() for name, w in weights.items()})
@@ -38,7 +38,8 @@ def compare(work, shortest, target, states=17, shape=(32, 50)):
         return torch.randint(shortest, shape[1] + 1, shape[:1])
 
     torch.testing.assert_close(ours(same := lengths()), theirs(same))
-    own, other = best(lambda: ours(lengths()).backward(), lambda: theirs(lengths()).backward())
+    turns = (lambda loss=loss: [loss(lengths()).backward() for _ in range(steps)] for loss in (ours, theirs))
+    own, other = (seconds / steps for seconds in best(*turns))
     row(work, other / own, target, f"{own * 1e3:.2f} ms against {other * 1e3:.2f} ms")
 
 
@@ -46,5 +47,6 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     torch.set_num_threads(1)
     with one_core():
-        compare("chain NLL and its gradient, 32 x 50, K = 17", 50, 5)
-        compare("  the same with new lengths from 10 to 50 in each call", 10, None)
+        compare("chain NLL and its gradient, 32 x 50, K = 17", 50, 10, 5)
+        compare("  a step at a time, with the caches left cold by the other side", 50, 1)
+        compare("  with new lengths from 10 to 50 in each step", 10, 10)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Mapping
 from typing import Any
 
@@ -41,8 +42,9 @@ class Padded:
         tensor, field = self.tensors[name], self._fields[name]
         shared = tensor.ndim == len(field.axes)
         mask = inside(field, (self.count, *tensor.shape[not shared :]), self.sizes, self._known)
-        if shared and mask.all():
-            return np.arange(tensor.numel()), np.zeros(self.count + 1, np.int64)
+        if mask.all():
+            step = 0 if shared else math.prod(mask.shape[1:])
+            return np.arange(tensor.numel()), step * np.arange(self.count + 1)
         places, start = np.flatnonzero(mask), offsets(mask.reshape(self.count, -1).sum(axis=1))
         return places % max(tensor.numel(), 1) if shared else places, start
 

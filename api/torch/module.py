@@ -18,7 +18,7 @@ from fgc.compiler.problem import Problem
 from fgc.compiler.schema import Axis
 from fgc.model import Model
 from fgc.runtime import inference
-from fgc.runtime.options import Options
+from fgc.runtime.options import READERS, Options
 from fgc.torch import batches, tables
 from fgc.torch.partition import Partition
 
@@ -44,8 +44,7 @@ class Module(torch.nn.Module):
                 )
         if model._program.network:
             raise OptionError("a network of tables has no weights or data", hint="convert it to .fg")
-        self.model, self.draws, self.options = model, draws, {"time": 1.0, **options}
-        Options.of(**self.options)
+        self.model, self.draws, self._options = model, draws, Options.of(**{"time": 1.0, **options})
         self.exact = True  # whether the last `nll` or `log_z` was
         # By number: a weight's name may be one that torch keeps for itself.
         self.values = torch.nn.ParameterList(
@@ -61,7 +60,7 @@ class Module(torch.nn.Module):
     @property
     def weights(self) -> dict[str, Tensor]:
         """The parameters by name."""
-        return dict(zip(self.model.weights, self.values, strict=True))
+        return dict(zip(self.model._program.weights, self.values, strict=True))
 
     def fitted(self) -> Model:
         """The model with the present weights."""
@@ -136,7 +135,7 @@ class Module(torch.nn.Module):
         """Symmetric, and first put back within their bounds, which an optimiser's step may have left."""
         tied = {}
         for (name, value), weight in zip(self.weights.items(), self.model._program.weights.values(), strict=True):
-            if np.isfinite([weight.lower, weight.upper]).any():
+            if weight.lower > -np.inf or weight.upper < np.inf:
                 value.data.clamp_(weight.lower, weight.upper)
             tied[name] = (value + value.mT) / 2 if weight.symmetric else value
         return tied
@@ -159,14 +158,18 @@ class _Call:
         filler, self._partition = module._prepared(self.given, names, numbers[0].device)
         self.ground, self.theta = filler.ground, filler.theta({name: real[name] for name in names} | weights)
         self.states = self.ground.layout.observed(self.given.batch("var"))[0]
-        options, module._calls = Options.of(**module.options | {"device": self.theta.device.type}), module._calls + 1
-        self.options, self._draws = replace(options, seed=(options.seed + module._calls) % 2**64), module.draws
+        module._calls += 1
+        seed, device = (
+            (module._options.seed + module._calls) % 2**64,
+            READERS["device"]("device", self.theta.device.type),
+        )
+        self.options, self._draws = replace(module._options, seed=seed, device=device), module.draws
 
     def clamped(self) -> Problem:
         return self._partition.problem(self.theta).condition(self.states)
 
     def log_z(self, evidence: list[Array | None]) -> tuple[Tensor, bool]:
         values, exact = self._partition.log_z(self.theta, evidence, self.options, self._draws)
-        if (least := values.detach()[-1].min(dim=0)).values == -np.inf:
-            raise ImpossibleError(f"the model and the labels of example {int(least.indices) + 1} allow no state")
+        if (last := values.detach().cpu().numpy()[-1]).min() == -np.inf:
+            raise ImpossibleError(f"the model and the labels of example {last.argmin() + 1} allow no state")
         return values, exact

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -38,19 +39,32 @@ class MeanScore:
     drawn: bool
 
     def log_z(self, theta: Array, team: Team) -> Any:
-        return evaluation.scores(Problem(self.problem.graph, theta, self.problem.circuit), self.states).mean(axis=0)
+        if self.problem.circuit is not None:
+            return evaluation.scores(replace(self.problem, theta=theta), self.states).mean(axis=0)
+        at, scale, example = self._reads
+        return np.bincount(example, scale * theta[at].sum(axis=0), self.problem.graph.examples).astype(np.float64)
 
     def gradient(self, theta: Array, mu: Array, weights: Array, team: Team) -> None:
-        evaluation.tally(self.problem, mu, self.states, weights / len(self.states))
+        if self.problem.circuit is not None:
+            evaluation.tally(self.problem, mu, self.states, weights / len(self.states))
+            return
+        at, scale, example = self._reads
+        amounts = scale * weights[example]
+        for row in at:
+            np.add.at(mu, row, amounts)
 
     def gathered(self, theta: Tensor) -> Tensor:
         """[1, examples]: `log_z` without a circuit, in tensors, which stay on their device."""
+        at, scale, example = (torch.as_tensor(array, device=theta.device) for array in self._reads)
+        return theta.new_zeros(self.problem.graph.examples).index_add(0, example, scale * theta[at].sum(dim=0))[None]
+
+    @cached_property
+    def _reads(self) -> tuple[Array, Array, Array]:
+        """(the entries of theta [rows, variables + factors], what each counts for in the mean, whose each is)."""
         graph = self.problem.graph
         at = np.concatenate([graph.first + self.states, graph.addresses(self.states)], axis=1)
-        example = np.concatenate([graph.example, graph.example[graph.var[graph.start[:-1]]]])
-        scale = theta.new_tensor(np.concatenate([np.ones(graph.variables), graph.scale]))
-        scores = scale * theta[torch.as_tensor(at, device=theta.device)].mean(dim=0)
-        return theta.new_zeros(graph.examples).index_add(0, torch.as_tensor(example, device=theta.device), scores)[None]
+        scale = np.concatenate([np.ones(graph.variables), graph.scale]) / len(at)
+        return at, scale, np.concatenate([graph.example, graph.factor_example])
 
 
 class Partition:
@@ -71,12 +85,13 @@ class Partition:
         """([kinds of evidence, examples], whether all are exact). Those that are not are the mean score of draws."""
         problem, team = self.problem(theta), Team(options.threads)
         engines = [self._engine(problem, states, options, team, draws) for states in evidence]
+        ones = np.ones(problem.graph.examples) if theta.requires_grad else None
         if theta.is_cuda:
             values = torch.cat(
-                [e.gathered(theta) if isinstance(e, MeanScore) else _apply(theta, [e], team) for e in engines]
+                [e.gathered(theta) if isinstance(e, MeanScore) else _apply(theta, [e], team, ones) for e in engines]
             )
         else:
-            values = _apply(theta, engines, team)
+            values = _apply(theta, engines, team, ones)
         return values, not any(isinstance(engine, MeanScore) and engine.drawn for engine in engines)
 
     def _engine(self, problem: Problem, states: Array | None, options: Options, team: Team, draws: int) -> Engine:
@@ -118,22 +133,32 @@ def _shared(tensor: Tensor) -> Any:
 
 
 class _LogZ(torch.autograd.Function):
+    """Given `ones` as weights, the pass for log Z gives the beliefs too. They serve if examples weigh the same."""
+
     @staticmethod
-    def forward(context: Any, theta: Tensor, engines: list[Engine], team: Team) -> Tensor:
+    def forward(context: Any, theta: Tensor, engines: list[Engine], team: Team, ones: Array | None) -> Tensor:
         context.save_for_backward(theta)
-        context.engines, context.team = engines, team
-        return torch.as_tensor(
-            np.stack([engine.log_z(_shared(theta), team) for engine in engines]), device=theta.device
-        )
+        context.engines, context.team, context.beliefs = engines, team, {}
+        values = []
+        for number, engine in enumerate(engines):
+            if ones is not None and not isinstance(engine, MeanScore):
+                mu = context.beliefs[number] = torch.zeros_like(theta)
+                values.append(engine.gradient(_shared(theta), _shared(mu), ones, team))
+            else:
+                values.append(engine.log_z(_shared(theta), team))
+        return torch.as_tensor(np.stack(values), device=theta.device)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(context: Any, slopes: Tensor) -> tuple[Tensor, None, None]:
+    def backward(context: Any, slopes: Tensor) -> tuple[Tensor, None, None, None]:
         (theta,) = context.saved_tensors
         mu = torch.zeros_like(theta)
-        for engine, weights in zip(context.engines, slopes.cpu().contiguous().numpy(), strict=True):
-            engine.gradient(_shared(theta), _shared(mu), weights, context.team)
-        return mu, None, None
+        for number, weights in enumerate(slopes.cpu().contiguous().numpy()):
+            if number in context.beliefs and weights.min() == weights.max():
+                mu.add_(context.beliefs[number], alpha=weights[0])
+            else:
+                context.engines[number].gradient(_shared(theta), _shared(mu), weights, context.team)
+        return mu, None, None, None
 
 
-_apply: Callable[[Tensor, list[Engine], Team], Tensor] = _LogZ.apply
+_apply: Callable[[Tensor, list[Engine], Team, Array | None], Tensor] = _LogZ.apply

@@ -69,10 +69,8 @@ class Filler:
             self._terms.append((self._index(addresses), self._formula(tables.evaluator, value, entries)))
 
     def theta(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        flat, theta = (
-            {name: tensor.double().reshape(-1) for name, tensor in tensors.items()},
-            self._zeros(self.ground.size),
-        )
+        flat = {name: tensor.double().reshape(-1) for name, tensor in tensors.items()}
+        theta = self._zeros(self.ground.size)
         for addresses, formula in self._terms:
             theta.scatter_add_(0, addresses, formula(flat).expand(len(addresses)))
         for name, place in self.ground.copies.items():

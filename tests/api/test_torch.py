@@ -70,7 +70,9 @@ def test_values_match_enumeration_and_gradients_finite_differences(text):
         )
         assert best[e, n:].tolist() == [-100] * (4 - n)
     # gradcheck moves its inputs in place, the parameters among them.
-    assert torch.autograd.gradcheck(lambda *_: crf.nll(LENGTHS, **data, **labels), (*data.values(), *crf.parameters()))
+    for loss in (crf.nll, crf):  # examples that weigh unequally, and equally
+        inputs = (*data.values(), *crf.parameters())
+        assert torch.autograd.gradcheck(lambda *_, loss=loss: loss(LENGTHS, **data, **labels), inputs)
     assert crf.exact
 
 
