@@ -25,7 +25,7 @@ def version() -> str:
 def other_version(worker: str, found: str | None, wanted: str) -> OptionError:
     return OptionError(
         f"{worker} has {f'fgc {found}' if found else 'no fgc'}, and this process has fgc {wanted}",
-        hint=f'on every worker: pip install "fgc[dask]=={wanted}"',
+        hint=f'on every worker, in a clone of fgc {wanted}: pip install ".[dask]"',
     )
 
 
