@@ -1,9 +1,10 @@
-"""Graph cuts and expansion moves on potts.fg, from the arrays to the labels, against PyMaxflow."""
+"""Graph cuts and expansion moves on potts.fg, from the arrays to the labels, against PyMaxflow; and stereo.fg."""
 
 import maxflow
 import numpy as np
-from harness import MODELS, best, one_core, row
+from harness import DATA, MODELS, best, one_core, row
 from maxflow.fastmin import aexpansion_grid
+from PIL import Image
 
 import fgc
 
@@ -35,7 +36,17 @@ def compare(work, side, states, peer, target):
     row(f"{work}, {side}x{side}, K={states}, over PyMaxflow", theirs / mine, target, note)
 
 
+def stereo():
+    files = {name: DATA / f"images/tsukuba_{name}.png" for name in ("left", "right", "disparity", "nonocc")}
+    truth, seen = (np.array(Image.open(files.pop(name))) for name in ("disparity", "nonocc"))
+    found = fgc.load(MODELS / "stereo.fg").given(**files).map(seed=0)
+    wrong = abs(found["d"] - truth / 16) > 1
+    shares = f"{wrong[seen > 0].mean():.2%} of the unoccluded pixels, {wrong[truth > 0].mean():.2%} of the known ones"
+    print(f"stereo.fg, by {found.report.method} in {found.report.seconds:.1f} s: off by more than 1 on {shares}")
+
+
 if __name__ == "__main__":
     with one_core():
         compare("graph cut", 512, 2, cut, 1)
         compare("expansion", 256, 8, expand, 1.5)
+    stereo()
