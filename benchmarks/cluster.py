@@ -5,6 +5,7 @@ Each fit runs in a fresh process, whose peak memory is then the driver's; the sc
 
 import gzip
 import math
+import os
 import random
 import resource
 import statistics
@@ -141,6 +142,8 @@ def optimum(client):
 
 def main():
     with local(2) as client, tempfile.TemporaryDirectory() as folder:
+        # Dask leaves this set for its workers. The one-process fits would inherit it, and be slower than a user's.
+        os.environ.pop("MALLOC_TRIM_THRESHOLD_", None)
         scaling(client, tenfold(folder))
         optimum(client)
 

@@ -1,7 +1,7 @@
 """A chunker on CoNLL-2000 beside python-crfsuite, with the same 19 templates and the same penalty.
 
 Each side of each row runs in a fresh process, so that its peak memory is its own. `python benchmarks/crf.py` takes
-about five minutes, most of them CRFsuite's; name rows (`optimum iteration tagging tenfold`) to run only those.
+about ten minutes, most of them CRFsuite's; name rows (`optimum iteration tagging tenfold`) to run only those.
 """
 
 import gzip
@@ -31,6 +31,7 @@ TEMPLATES = [
     for first in firsts
 ]
 FEW, MANY = 5, 25  # iterations: the difference of two fits leaves out reading and set-up
+TURNS = 4
 
 
 def sentences(path):
@@ -90,11 +91,16 @@ def fgc_fit(saved):
     return time.perf_counter() - start, fitted.training.objective, fitted.training.iterations
 
 
-def fgc_iteration(path):
+def fgc_fits(path):
     model = chunker()
     with one_core():
-        few, many = (model.fit(path, iterations=count, tol=0, threads=1).training.seconds for count in (FEW, MANY))
-    return (many - few) / (MANY - FEW)
+        return [model.fit(path, iterations=count, tol=0, threads=1).training.seconds for count in (FEW, MANY)]
+
+
+def per_iteration(runs):
+    """(seconds, peak memory) from runs of `fgc_fits`, with the best time of each fit."""
+    few, many = map(min, zip(*(seconds for seconds, _ in runs), strict=True))
+    return (many - few) / (MANY - FEW), runs[0][1]
 
 
 def tagging(ours, theirs):
@@ -124,22 +130,21 @@ def tenfold(path):
 
 
 def main(rows, folder):
-    ours, theirs, large = (str(folder / name) for name in ("chunker.fgm", "chunker.crfsuite", "tenfold.txt"))
+    ours, theirs, short, large = (str(folder / name) for name in ("ours.fgm", "theirs", "short", "tenfold.txt"))
     apart(chunker)
-    if rows - {"tenfold"}:
-        (peer, optimum, peer_iteration), peer_peak = apart(crfsuite_fit, theirs, None if "optimum" in rows else MANY)
     if rows & {"optimum", "tagging"}:
+        (peer, optimum, _), peer_peak = apart(crfsuite_fit, theirs, None if "optimum" in rows else MANY)
         (seconds, objective, iterations), peak = apart(fgc_fit, ours)
     if "optimum" in rows:
         note = f"{seconds:.1f} s, {iterations} iterations, {objective:.6f}; CRFsuite {peer:.0f} s, {optimum:.6f}"
         row("CoNLL-2000, from the file to the saved optimum, two cores", peer / seconds, 6, note)
         note = f"{peak:.0f} MB; CRFsuite {peer_peak:.0f} MB"
         row("peak memory, against CRFsuite given a list of features", peak / peer_peak, 1, note, at_most=True)
-        lean = apart(crfsuite_fit, str(folder / "lean.crfsuite"), 10, iter)[1]
+        lean = apart(crfsuite_fit, short, 10, iter)[1]
         row("peak memory, against CRFsuite fed a sentence at a time", peak / lean, None, f"CRFsuite {lean:.0f} MB")
     if rows & {"iteration", "tenfold"}:
-        iteration, once = apart(fgc_iteration, TRAIN)
-    if "iteration" in rows:
+        turns = [(apart(fgc_fits, TRAIN), apart(crfsuite_fit, short, MANY - FEW)[0][2]) for _ in range(TURNS)]
+        (iteration, once), peer_iteration = per_iteration([own for own, _ in turns]), min(peer for _, peer in turns)
         row("one iteration, one core", peer_iteration / iteration, 3, f"{iteration:.3f} s; CRFsuite {peer_iteration} s")
     if "tagging" in rows:
         (whole, one), _ = apart(tagging, ours, theirs)
@@ -148,7 +153,7 @@ def main(rows, folder):
         row("tagging one sentence", one[1] / one[0], None, f"{one[0] * 1e3:.2f} ms; CRFsuite {one[1] * 1e3:.2f} ms")
     if "tenfold" in rows:
         tenfold(large)
-        longer, more = apart(fgc_iteration, large)
+        longer, more = per_iteration([apart(fgc_fits, large)])
         row("ten times the corpus: an iteration", longer / iteration, 12, f"{longer:.2f} s", at_most=True)
         row("ten times the corpus: peak memory", more / once, 12, f"{more:,.0f} MB", at_most=True)
 
