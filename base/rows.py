@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from fgc.base import simd
 from fgc.base.arrays import Array
 from fgc.base.jit import inline
@@ -19,13 +21,13 @@ Pending = tuple[int, int, Any, Any, Any, Any]  # (a row's place, its length, fou
 @inline
 def entry(column: Array, k: int) -> Any:
     """A column with one entry holds it for every instance."""
-    return column[k if len(column) > 1 else 0]
+    return column[np.uint64(k if len(column) > 1 else 0)]
 
 
 @inline
 def fetch_ahead(array: Array, column: Array, k: int, count: int) -> None:
     """Asks the cache for the start of the row that a later instance reads. Keys' rows lie anywhere in a large array."""
-    at = column[min(k + _AHEAD, len(column) - 1)]
+    at = column[np.uint64(min(k + _AHEAD, len(column) - 1))]
     for step in (0, _LANES, 2 * _LANES, 3 * _LANES):
         simd.prefetch(array, at + min(step, count - 1))
 
@@ -39,7 +41,10 @@ def add_row(target: Array, to: int, source: Array, at: int, coefficient: float, 
         return
     last = count - _LANES  # this vector overlaps the one before it, so it is read first
     end = _load(target, to + last) + coefficient * _load(source, at + last)
-    for k in range(0, last, _LANES):
+    for k in range(0, _HELD, _LANES):  # a constant count, which unrolls
+        if k < last:
+            simd.store(target, to + k, _load(target, to + k) + coefficient * _load(source, at + k))
+    for k in range(_HELD, last, _LANES):
         simd.store(target, to + k, _load(target, to + k) + coefficient * _load(source, at + k))
     simd.store(target, to + last, end)
 
@@ -64,8 +69,10 @@ def sum_row(
     _, _, a, b, c, d = pending
     last = count - _LANES
     a += coefficient * _load(source, at)
-    b += coefficient * _load(source, at + min(_LANES, last))
-    c += coefficient * _load(source, at + min(2 * _LANES, last))
+    if last > _LANES:
+        b += coefficient * _load(source, at + _LANES)
+    if last > 2 * _LANES:
+        c += coefficient * _load(source, at + 2 * _LANES)
     d += coefficient * _load(source, at + last)
     return to, count, a, b, c, d
 
@@ -75,9 +82,10 @@ def settle(pending: Pending, target: Array) -> None:
     to, count, a, b, c, d = pending
     if count:
         last = to + count - _LANES
-        second, third = min(to + _LANES, last), min(to + 2 * _LANES, last)
-        a, b, c, d = a + _load(target, to), b + _load(target, second), c + _load(target, third), d + _load(target, last)
-        simd.store(target, to, a)
-        simd.store(target, second, b)
-        simd.store(target, third, c)
+        d += _load(target, last)
+        simd.store(target, to, a + _load(target, to))
+        if count > 2 * _LANES:
+            simd.store(target, to + _LANES, b + _load(target, to + _LANES))
+        if count > 3 * _LANES:
+            simd.store(target, to + 2 * _LANES, c + _load(target, to + 2 * _LANES))
         simd.store(target, last, d)

@@ -54,9 +54,7 @@ class Term:
 
     def __call__(self, x: Array, team: Team) -> tuple[float, Array]:
         """(the value, what it adds to the gradient at `binding.places`)."""
-        binding = self.binding
-        with binding.borrowed() as stored, binding.borrowed() as gradient:
-            return self.loss(binding.weights(x, stored), binding.arrays(gradient), team), binding.slopes(gradient)
+        return self.binding.differentiate(lambda weights, gradient: self.loss(weights, gradient, team), x)
 
 
 @dataclass(frozen=True, eq=False)

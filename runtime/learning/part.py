@@ -20,7 +20,7 @@ from fgc.runtime.learning import examples
 from fgc.runtime.learning.census import Census, Entries, reach
 from fgc.runtime.parameters import Parameters
 
-_PART_STATES = 2**19  # whose scores, beliefs and weights' rows stay in the processor's cache
+_PART_STATES = 2**20  # whose scores, beliefs and weights' rows stay in the processor's cache
 _CHUNK_SLOTS = 2**20  # of repeated inputs that are on the ground at once
 
 

@@ -7,8 +7,7 @@ halves of a symmetric weight share their places. So the gradient in x is the tra
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -18,6 +17,7 @@ from fgc.base import limits
 from fgc.base.arrays import Array, distinct, offsets, runs
 from fgc.base.errors import LimitError
 from fgc.base.jit import kernel
+from fgc.compiler.grounding.ground import Weights
 from fgc.compiler.grounding.keys import Keys
 from fgc.compiler.program import Program, Weight
 from fgc.compiler.schema import Domains, spelling
@@ -25,6 +25,7 @@ from fgc.runtime.learning.census import Census, Entries, aligned, summed
 from fgc.runtime.parameters import Parameters
 
 _NOISE = 0.3  # the deviation of the start that tells hidden states apart
+_BLOCK = 2**12  # stored entries that stay in cache between being cleared and being written or read
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,44 +33,34 @@ class Binding:
     """The map from x to the arrays of one ground, which lie end to end: `stored[at] = x[places]`."""
 
     shapes: Mapping[str, tuple[int, ...]]
-    at: Array  # uint32
+    at: Array  # uint32, in order
     places: Array  # uint32
-    spare: list[Array]  # buffers that nothing is using, which all bindings of a space share
+    spare: list[Array]  # unused [weights, zeros], which all bindings of a space share
 
     @cached_property
     def size(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
 
-    @contextmanager
-    def borrowed(self) -> Iterator[Array]:
-        """Zeros. A buffer that was used a moment ago is still in cache, where a new one would fault in each page."""
+    def differentiate(self, function: Callable[[Weights, Weights], float], x: Array) -> tuple[float, Array]:
+        """(`function(weights, zeros)`, the free entries of what it adds to the zeros, which belong at `places`)."""
         try:
-            buffer = self.spare.pop()
+            buffers = self.spare.pop()  # new ones would fault in each page
         except IndexError:
-            buffer = np.empty(0)
-        if len(buffer) < self.size:
-            buffer = np.empty(self.size + self.size // 8)
-        buffer[: self.size].view(np.uint8).fill(0)
-        yield buffer[: self.size]
-        self.spare.append(buffer)
+            buffers = np.zeros((2, 0))
+        if buffers.shape[1] < self.size:
+            buffers = np.zeros((2, self.size + self.size // 8))
+        (stored, gradient), slopes = buffers[:, : self.size], np.empty(len(self.at))
+        _spread(stored, self.at, x, self.places)
+        value = function(self._arrays(stored), self._arrays(gradient))
+        _drain(gradient, self.at, slopes)
+        self.spare.append(buffers)
+        return value, slopes
 
-    def arrays(self, stored: Array) -> dict[str, Array]:
-        """Views of it."""
+    def _arrays(self, stored: Array) -> dict[str, Array]:
         views, begin = {}, 0
         for name, shape in self.shapes.items():
             views[name] = stored[begin : (begin := begin + math.prod(shape))].reshape(shape)
         return views
-
-    def weights(self, x: Array, stored: Array) -> dict[str, Array]:
-        """Written into those zeros."""
-        _scatter(stored, self.at, x, self.places)
-        return self.arrays(stored)
-
-    def slopes(self, gradient: Array) -> Array:
-        """Its free entries, which belong at `places`."""
-        found = np.empty(len(self.at))
-        _gather(found, gradient, self.at)
-        return found
 
 
 @kernel
@@ -79,15 +70,25 @@ def add_slopes(gradient: Array, places: Array, slopes: Array) -> None:
 
 
 @kernel
-def _scatter(target: Array, to: Array, source: Array, at: Array) -> None:
-    for k in range(len(to)):
-        target[to[k]] = source[at[k]]
+def _spread(stored: Array, at: Array, x: Array, places: Array) -> None:
+    """stored[:] = 0; stored[at] = x[places]"""
+    k = 0
+    for first in range(0, len(stored), _BLOCK):
+        stored[first : first + _BLOCK] = 0.0
+        while k < len(at) and at[k] < first + _BLOCK:
+            stored[at[k]] = x[places[k]]
+            k += 1
 
 
 @kernel
-def _gather(target: Array, source: Array, at: Array) -> None:
-    for k in range(len(at)):
-        target[k] = source[at[k]]
+def _drain(stored: Array, at: Array, found: Array) -> None:
+    """found[:] = stored[at]; stored[:] = 0"""
+    k = 0
+    for first in range(0, len(stored), _BLOCK):
+        while k < len(at) and at[k] < first + _BLOCK:
+            found[k] = stored[at[k]]
+            k += 1
+        stored[first : first + _BLOCK] = 0.0
 
 
 @dataclass(frozen=True, eq=False)
