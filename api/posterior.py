@@ -226,7 +226,9 @@ class Posterior:
         if warn and (unset := self._parameters.unset(self._program)):
             message = f"these weights were never fitted or set, and count as 0: {listing(unset)}"
             warnings.warn(message, ModelWarning, stacklevel=3)
-        return clamped(self._free(settings), self._variables.states, self._variables.ruled_out)
+        free, evidence = self._free(settings), self._variables
+        known = len(evidence.seen) + len(evidence.ruled_out)
+        return clamped(free, evidence.states, evidence.ruled_out) if known else free
 
     def _assignment(self, found: Decoded) -> results.Assignment:
         return results.Assignment(

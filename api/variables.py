@@ -37,6 +37,7 @@ class Variables:
         self.layout, self.example = layout, example
         self.count = int(layout.start[-1, 0])
         self.states, self.ruled_out = layout.observed()
+        self.seen = np.flatnonzero(self.states >= 0)
 
     def read(self, assignment: Mapping[str, Any]) -> tuple[Array, Array]:
         """(states, what is ruled out), as for the evidence. Any data in the assignment is passed over."""
@@ -81,7 +82,7 @@ class Variables:
 
     def by_state(self, mu: Array, targets: Targets, ruled_out: float) -> dict[str, Array]:
         """Views of mu, in which the other states of an observed variable are first set to `ruled_out`."""
-        layout, seen = self.layout, np.flatnonzero(self.states >= 0)
+        layout, seen = self.layout, self.seen
         observed = layout.first[seen] + self.states[seen]
         kept = mu[observed]
         mu[runs(layout.first[seen], layout.card[seen])] = ruled_out
@@ -97,7 +98,7 @@ class Variables:
 
     def by_label(self, states: Array, targets: Targets) -> dict[str, Any]:
         """`states` are [..., variables], as positions in the graph that the evidence leaves."""
-        states, rows = states + np.maximum(self.states, 0) if (self.states > 0).any() else states, states.shape[:-1]
+        states, rows = states + np.maximum(self.states, 0) if len(self.seen) else states, states.shape[:-1]
         return {
             target: self.example.labelled(target, states[..., run.first : run.stop].reshape(rows + run.shape))
             for target, run in targets.items()

@@ -50,7 +50,7 @@ def main():
     warnings.simplefilter("ignore", fgc.ConvergenceWarning)
     spins, potts = fgc.load(MODELS / "spin_glass.fg"), fgc.load(MODELS / "potts.fg", consts={"J": 0.8})
     unary = RANDOM.normal(size=(256, 256, limits.K))
-    one, two = best(ours(potts, {"U": unary}, 32), ours(potts, {"U": unary}, 32, 2), repeats=2)
+    one, two = best(ours(potts, {"U": unary}, 32), ours(potts, {"U": unary}, 32, 2), repeats=5)
     row("Potts 256x256, K=8, 32 chains: two cores over one", one / two, 1.7, f"{two:.2f} s against {one:.2f}")
     with one_core():
         u, v = limits.grid_edges(256)
