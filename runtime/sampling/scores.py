@@ -26,6 +26,7 @@ from fgc.runtime.refusals import reserve
 _LOWEST = -1e18  # a finite score stays finite in float32, and so does a sum of many
 _PERMUTED = 4 * LANES  # the longest row that is permuted, a vector at a time, rather than gathered
 _FLUSH = 64  # float32 terms that are summed before their sum joins a float64 total
+AHEAD = 48  # edges between asking the cache for a spin's neighbour and reading it
 
 signed: Callable[[Any], int] = np.int64  # type: ignore[assignment]
 
@@ -63,7 +64,7 @@ class Spins(NamedTuple):
     var: Array  # uint32 [spins]
     bias: Array  # float32 [spins]
     start: Array  # uint32 [spins + 1]
-    other: Array  # uint32
+    other: Array  # uint32, and AHEAD zeros
     weight: Array  # float32
 
 
@@ -184,7 +185,7 @@ def _sites(card: Array, potts: Incidence, tabled: Incidence) -> Sites:
     order = sweep_order(card, max(potts, tabled, key=lambda edges: len(edges.other))).view(np.uint32)
     is_spin = ((card == 2) & (np.diff(tabled.start) == 0))[order]
     var, edges = order[is_spin], len(potts.other) if is_spin.any() else 0
-    start, other = np.zeros(len(var) + 1, np.uint32), np.empty(edges, np.uint32)
+    start, other = np.zeros(len(var) + 1, np.uint32), np.zeros(edges + AHEAD, np.uint32)
     bias, weight = np.empty(len(var), np.float32), np.empty(edges, np.float32)
     return Sites(Spins(var, bias, start, other, weight), order[~is_spin])
 

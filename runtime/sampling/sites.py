@@ -12,8 +12,8 @@ import numpy as np
 from fgc.base.arrays import Array
 from fgc.base.jit import inline
 from fgc.base.rng import lane_uniform
-from fgc.base.simd import LANES, convert, exp, fold, lane_sum, load, maximum, select, splat, store
-from fgc.runtime.sampling.scores import Scores, Sites, Spins, column_of, look_up
+from fgc.base.simd import LANES, convert, exp, fold, lane_sum, load, maximum, prefetch, select, splat, store
+from fgc.runtime.sampling.scores import AHEAD, Scores, Sites, Spins, column_of, look_up
 
 SPARE = LANES  # vectors of workspace besides one for each state
 
@@ -72,6 +72,7 @@ def _sweep_spins(
         for i in range(np.uint64(low), np.uint64(min(low + LANES, len(spins.var)))):
             gap = splat(spins.bias[i])
             for e in range(spins.start[i], spins.start[i + np.uint64(1)]):
+                prefetch(states, spins.other[e + np.uint64(AHEAD)] * LANES)
                 gap = select(load(states, spins.other[e] * LANES) == 0, gap, gap + spins.weight[e])
             odds = exp(gap * beta)
             store(states, spins.var[i] * LANES, convert(lane_uniform(random) * (odds + 1) < odds, states.dtype))
