@@ -46,7 +46,7 @@ def lbfgs(
         return _Point(x, value + dot(shrinkage, x) / 2 + (0.0 if penalty.smooth else dot(penalty.l1, abs(x))), gradient)
 
     # A frequent feature has more curvature than a rare one, whose curvature is mostly the penalty's.
-    history = Curvature((2 + 0.05 * space.counts) ** -0.25, team or Team(1))
+    history = Curvature((2 + 0.05 * space.counts) ** -0.15, team or Team(1))
     point, values, trail = at(space.start), deque[float](maxlen=_WINDOW + 1), deque[Array](maxlen=3)
     for iteration in itertools.count():
         values.append(point.value)
