@@ -153,7 +153,7 @@ def main(rows, folder):
         row("tagging one sentence", one[1] / one[0], None, f"{one[0] * 1e3:.2f} ms; CRFsuite {one[1] * 1e3:.2f} ms")
     if "tenfold" in rows:
         tenfold(large)
-        longer, more = per_iteration([apart(fgc_fits, large)])
+        longer, more = per_iteration([apart(fgc_fits, large) for _ in range(TURNS // 2)])
         row("ten times the corpus: an iteration", longer / iteration, 12, f"{longer:.2f} s", at_most=True)
         row("ten times the corpus: peak memory", more / once, 12, f"{more:,.0f} MB", at_most=True)
 
