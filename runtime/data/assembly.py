@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from fgc.base import limits
 from fgc.base.arrays import Array, distinct, offsets, runs
-from fgc.base.errors import LimitError, nearest
+from fgc.base.errors import LimitError, ModelWarning, nearest
 from fgc.compiler.batch import Batch, Column
 from fgc.compiler.schema import Axis, Domains, Field, Schema, spelling
 from fgc.runtime.data import labels, scalars
@@ -25,6 +26,7 @@ def assemble(
 ) -> Batch:
     """The batch of a part's examples. Labels that an open domain lacks are added to it, or else counted."""
     check_complete(schema, part)
+    _warn_of_misspelling(schema, part)
     domains = _grown(fields, part, domains) if grow else domains
     context = prepare(schema, fields, part, domains, sizes)
     context.allow_unseen = True
@@ -39,6 +41,17 @@ def check_complete(schema: Schema, part: Part, promised: Mapping[str, object] = 
             if not (hint or part.values or part.place(0).file):
                 hint = f"give it as `--data {name}=FILE`, in a `load` line, or as `model.given({name}=...)`"
             raise Place(part.place(0).file).error(f"the data `{name}` is not given", hint)
+
+
+def _warn_of_misspelling(schema: Schema, part: Part) -> None:
+    """A variable that no source gives is hidden, so a slip in its column's name would change answers in silence."""
+    absent = [name for name, field in schema.fields.items() if field.role == "var" and name not in part.values]
+    columns = [str(schema.fields[name].column or name) for name in absent[:1000]]
+    for column in part.unused[:100]:
+        if hint := nearest(column[:100], columns):
+            where = f" of {file}" if (file := part.place(0).file) else ""
+            warnings.warn(f"the column {shown(column)}{where} is ignored; {hint}", ModelWarning, stacklevel=2)
+            return
 
 
 def _grown(fields: Mapping[str, Field], part: Part, domains: Domains) -> Domains:

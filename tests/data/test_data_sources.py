@@ -6,6 +6,7 @@ import json
 import pickle
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -17,6 +18,7 @@ from PIL import Image
 from places import SHARED, needs_shared
 from schemas import CHUNKING, CORA, OCR, RAIN, SKY, TAG, TAGGER, cells, contents, data, refusal, schema, var
 
+import fgc
 from fgc.compiler.schema import BOOL, Arithmetic, Axis
 from fgc.runtime.data import read
 
@@ -325,3 +327,12 @@ def test_the_reference_data():
     assert cora.sizes_of(0) == {"n": 2708, "m": 5278} and round(np.mean(label[u] == label[v]), 3) == 0.81
     family = read(schema(var("x", "L", TAG)), folder / "protein/1atzA.fasta", grow=True)
     assert (family.count, set(family.sizes["L"]), len(family.domains["Tag"])) == (3068, {75}, 21)
+
+
+def test_a_misspelt_column_of_a_variable_warns(save):
+    wanted = schema(var("rain", [], BOOL), var("wet", [], BOOL))
+    with pytest.warns(fgc.ModelWarning, match=r"`wett` of .*d\.csv is ignored; did you mean `wet`"):
+        read(wanted, save("d.csv", "rain,wett\n1,0\n"))
+    with warnings.catch_warnings(action="error"):
+        read(wanted, save("d.csv", "rain,station\n1,0\n"))
+        read(wanted, save("d.csv", "rain,wet,wett\n1,0,0\n"))
