@@ -38,10 +38,12 @@ def operation(operator: str, operands: list[Value], span: Span) -> Node:
     if operator in ("//", "%") and b.type == INT:
         b = ir.check(ir.apply("!=", b, ir.ZERO), b, Fault("this divides by zero", span))
     result = ir.apply(operator, a, b)
-    if result.type == INT and _may_overflow(operator, left, right):
-        small = ir.apply("<=", ir.apply("abs", ir.real(result)), ir.const(float(limits.INTEGER)))
-        return ir.check(small, result, Fault(ir.OVERFLOW, span))
-    return result
+    return _unwrapped(result, span) if result.type == INT and _may_overflow(operator, left, right) else result
+
+
+def _unwrapped(integer: Node, span: Span) -> Node:
+    small = ir.apply("<=", ir.apply("abs", ir.real(integer)), ir.const(float(limits.INTEGER)))
+    return ir.check(small, integer, Fault(ir.OVERFLOW, span))
 
 
 def _may_overflow(operator: str, left: Value, right: Value) -> bool:
@@ -139,7 +141,9 @@ def reduction(name: str, steps: tuple[Node, ...], body: Value, span: Span) -> No
     terms = ir.reduce("sum", steps, ir.ONE)
     match name:
         case "sum":
-            return ir.reduce("sum", steps, body.number())
+            total = ir.reduce("sum", steps, body.number())
+            large = body.node.type == INT and body.node.reads_data and not total.states  # such as times in nanoseconds
+            return _unwrapped(total, span) if large else total
         case "count":
             return ir.reduce("sum", steps, ir.number(body.truth()))
         case "all":

@@ -71,6 +71,13 @@ def test_integers_never_wrap(large):
     assert_agrees(f"{HEAD}factor: {large} / 1e25")
 
 
+def test_a_sum_of_data_never_wraps():
+    model = fgc.compile("data x[3]: int\nvar y: bool\nrequire: y == (sum(x[i] for i) > 0)")
+    assert model.given(x=[2**60] * 3).map()["y"]
+    with pytest.raises(fgc.DataError, match=r"past 2\*\*62"):
+        model.given(x=[2**62] * 3).map()
+
+
 def test_imports_that_go_round(tmp_path):
     (tmp_path / "a.fg").write_text('import "b.fg"')
     (tmp_path / "b.fg").write_text('import "./a.fg"')
