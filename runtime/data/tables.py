@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -98,6 +98,8 @@ class Layout:
 
 def layout_of(schema: Schema, fields: Mapping[str, Field], table: Table) -> Layout:
     header = Header(table.header, wanted_columns(schema, fields), Place(table.file))
+    if table.breaks is None and any(_moved(field, header) for field in fields.values()):
+        table = replace(table, ordered=False)
     columns = {}
     for name, field in fields.items():
         if name in schema.sizes:
@@ -120,6 +122,11 @@ def layout_of(schema: Schema, fields: Mapping[str, Field], table: Table) -> Layo
             del by_row[key], columns[key]
     start = _example_starts(schema, table, header) if along else np.arange(len(table.rows) + 1)
     return Layout(columns, by_row, along, start)
+
+
+def _moved(field: Field, header: Header) -> bool:
+    """Whether the header has this name in another column than its number. All columns then go by their names."""
+    return isinstance(field.column, int) and header.find(field.name) not in ([], [field.column - 1])
 
 
 def _check_header(

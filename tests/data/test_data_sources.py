@@ -336,3 +336,10 @@ def test_a_misspelt_column_of_a_variable_warns(save):
     with warnings.catch_warnings(action="error"):
         read(wanted, save("d.csv", "rain,station\n1,0\n"))
         read(wanted, save("d.csv", "rain,wet,wett\n1,0,0\n"))
+
+
+def test_a_header_that_has_the_names_elsewhere_outranks_column_numbers(save):
+    wanted = schema(data("word", ["n"], "text", 1), var("wet", ["n"], BOOL, 2))
+    for text in ("token,rain\nBob,1\n", "id,word,wet\n0,Bob,1\n", "Wet,Word\n1,Bob\n"):
+        assert contents(wanted, read(wanted, save("d.csv", text))) == {"word": [["Bob"]], "wet": [[True]]}
+    assert contents(wanted, read(wanted, pd.DataFrame({"id": [7], "word": ["Bob"]}))) == {"word": [["Bob"]]}
