@@ -38,6 +38,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
             parser.add_argument("model", metavar="MODEL", help="a .fg, .fgm, .uai or .bif file")
             parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help="a const or a size")
             parser.add_argument("--encoding", help="of the model and the data (utf-8)")
+            parser.add_argument("--model-encoding", metavar="ENCODING", help="of the model, if the data's differs")
         if flags:
             _add_flags(parser)
         return parser
@@ -67,6 +68,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     convert = command("convert", "convert between .fg, .uai and .bif", flags=False)
     convert.add_argument("output", metavar="OUT")
     convert.add_argument("--data", action="append", default=[], metavar=_SOURCE, help="the data of a .fg model")
+    convert.add_argument("--observe", action="append", default=[], metavar="'y[0]=sun'", help="for OUT.evid")
     command("cache", "print the kernel cache's folder and size", flags=False).add_argument(
         "--clear", action="store_true"
     )

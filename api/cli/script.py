@@ -5,9 +5,10 @@ from __future__ import annotations
 import argparse
 import glob
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from fgc.base import files
@@ -19,6 +20,7 @@ from fgc.runtime import options as query_options
 from fgc.runtime.learning import options as fit_options
 
 if TYPE_CHECKING:
+    from fgc.model import Model
     from fgc.posterior import Posterior
 
 _METHODS = {"logz": "log_z", "maxmarginals": "max_marginals", "factor": "factor_marginals"}
@@ -41,6 +43,23 @@ class FitInterrupted(KeyboardInterrupt):
         self.outcome = outcome
 
 
+def _load(arguments: argparse.Namespace) -> Model:
+    encoding = arguments.model_encoding or arguments.encoding
+    try:
+        return load(arguments.model, flags.constants(arguments.set), encoding=encoding)
+    except DataError as error:
+        if error.message == f"is not {arguments.encoding} text":
+            error.hint = "`--encoding` is the model's too; give it its own, as in `--model-encoding utf-8`"
+        raise
+
+
+def _spare(output: str, sources: Iterable[Any]) -> None:
+    for source in sources if os.path.isfile(output) else ():
+        for path in source.values() if isinstance(source, dict) else [source]:
+            if any(os.path.isfile(file) and os.path.samefile(file, output) for file in [path, *glob.glob(path)]):
+                raise OptionError(f"`{output}` is one of the inputs, and would be overwritten", hint="name another")
+
+
 class Script:
     """A model, with the example that its queries run on. Flags have the last word over the file."""
 
@@ -56,7 +75,7 @@ class Script:
         query_options.checked(self.fit_flags, fit_options.READERS)
         self.data = flags.sources(getattr(arguments, "data", []))
         self.observations = [flags.observation(flag) for flag in getattr(arguments, "observe", [])]
-        self.model = load(arguments.model, flags.constants(arguments.set), encoding=self.encoding)
+        self.model = _load(arguments)
         # A saved model has had its commands carried out.
         self.commands = () if files.suffix(arguments.model) == ".fgm" else self.model._program.commands
         fits = learning or any(command.verb == "learn" for command in self.commands)
@@ -64,6 +83,9 @@ class Script:
             raise OptionError(f"`--{name}` is an option of fitting, and nothing is fitted", hint="`fgc learn` fits")
         self._folder = os.path.dirname(arguments.model)
         self._example: list[Any] = []
+        if arguments.action != "predict" and (output := getattr(arguments, "output", None)):  # it keeps its input
+            own = (self._sources(command) for command in self.commands if command.verb in ("load", "learn", "evaluate"))
+            _spare(output, chain(self.data, flags.sources(getattr(arguments, "files", [])), *own))
 
     def posterior(self) -> Posterior:
         return self.model.given(*self._example, *self.data, *self.observations, encoding=self.encoding)

@@ -135,6 +135,29 @@ def test_converting_to_uai_saves_observations_as_evidence(fgc_, tmp_path):
     assert record["value"] == pytest.approx(0.5 + 2 * math.log(2 + math.e))
 
 
+def test_converting_takes_observations_as_flags(fgc_, tmp_path):
+    fgc_("convert", "weather.fg", "m.uai", "--observe", "y[2]=fog")
+    assert (tmp_path / "m.uai.evid").read_text().split()[-2:] == ["2", "1"]
+
+
+@pytest.mark.parametrize("given", [[], ["tosses.txt"], ["./t*.txt"], ["--data", "heads=tosses.txt"]])
+def test_an_output_never_replaces_the_data(fgc_, tmp_path, given):
+    own = "" if given else 'learn "tosses.txt"'
+    (tmp_path / "coin.fg").write_text(f"var heads: bool from 1\nweight w\nfactor: w * heads\n{own}")
+    (tmp_path / "tosses.txt").write_text("1\n0\n")
+    assert "one of the inputs" in fgc_("learn", "coin.fg", *given, "-o", "tosses.txt", code=2)
+    assert (tmp_path / "tosses.txt").read_text() == "1\n0\n"
+
+
+def test_a_model_and_its_data_may_differ_in_encoding(fgc_, tmp_path):
+    (tmp_path / "coin.fg").write_text('var heads: bool from "Münze"\nweight w\nfactor: w * heads\n', "utf-8")
+    (tmp_path / "tosses.csv").write_text("Münze\n1\n1\n1\n0\n", "utf-16")
+    words = ("learn", "coin.fg", "tosses.csv", "--l2", "0", "--encoding", "utf-16")
+    assert "--model-encoding" in fgc_(*words, code=1)
+    (record,) = fgc_(*words, "--model-encoding", "utf-8", "--json")
+    assert record["value"]["w"] == pytest.approx(math.log(3), abs=1e-5)
+
+
 def test_learn_saves_a_model_whose_commands_are_done(fgc_, tmp_path):
     (tmp_path / "coin.fg").write_text('var heads: bool\nweight w\nfactor: w * heads\nlearn "gone.csv"')
     (tmp_path / "tosses.csv").write_text("heads\n1\n1\n1\n0\n")
