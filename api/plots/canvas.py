@@ -78,7 +78,8 @@ def bars(title: str, values: Mapping[str, float], unit: str, along: str = "") ->
     def paint(axes: Axes) -> None:
         axes.bar_label(axes.barh(range(len(values)), list(values.values()), color=_BLUE), fmt="%.3g", padding=3)
         _ticks(axes.yaxis, (along, list(values)), len(values))
-        axes.margins(x=0.12)
+        axes.use_sticky_edges = min(values.values()) >= 0  # or a short bar's number would lie on its name
+        axes.margins(x=0.2)
         axes.set(xlabel=unit, ylim=(len(values) - 0.4, -0.6))
 
     return Panel(title, 0.22 * len(values) + 0.3, paint)

@@ -135,10 +135,12 @@ def _samples(result: Samples) -> Iterator[Panel]:
 
 def _model(model: Model) -> Iterator[Panel]:
     if model.training and len(history := model.training.history) > 1:
-        yield curves("training", range(len(history)), np.array(history), "iteration", "objective")
+        known = np.isfinite(history).any()  # sampled gradients have no objective
+        line, unit = (history, "objective") if known else (model.training.gradient_norms, "gradient norm")
+        yield curves("training", range(len(line)), np.array(line), "iteration", unit)
     if singles := {name: float(values) for name, values in model.weights.items() if not values.ndim}:
         yield bars("weights", dict(islice(singles.items(), _MOST_BARS)), "weight")
-    known = model._parameters
+    fitted = model._parameters
     for name, weight in model._program.weights.items():
         if weight.text_axes and (ranked := model.ranked(name, 15)):
             yield bars(
@@ -148,6 +150,6 @@ def _model(model: Model) -> Iterator[Panel]:
             )
         elif weight.axes and not weight.text_axes and model.weights[name].size:
             scales: list[Scale] = [
-                (axis.name, axis.labels_for(known.sizes, known.domains)) for axis in weight.label_axes
+                (axis.name, axis.labels_for(fitted.sizes, fitted.domains)) for axis in weight.label_axes
             ]
             yield _table(model.weights[name], scales, name, "weight")

@@ -68,6 +68,14 @@ def test_every_kind_of_result_has_a_picture():
         POSTERIOR.log_z().plot()
 
 
+def test_a_sampled_fit_plots_its_gradient_norms():
+    model = fgc.compile("var a, b: bool\nweight w\nfactor: w * (a == b)")
+    fitted = model.fit({"a": [1, 0, 1, 1], "b": [1, 0, 0, 1]}, method="gibbs", seed=0)
+    (line,) = fitted.plot().axes[0].lines
+    assert np.isfinite(line.get_ydata()).all()
+    assert tuple(line.get_ydata()) == fitted.training.gradient_norms
+
+
 def test_the_command_line_plots_and_draws(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "m.fg").write_text(TEXT + "query top 3\nquery logz")
