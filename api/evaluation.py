@@ -82,6 +82,7 @@ class Evaluation:
         lines[0] += f", {self.exact_match:.4f} of {self.examples:,} examples wholly right" * (self.examples > 1)
         lines[0] += f", by {self.report.method} (approximate)" * (not self.report.exact)
         lines.append("mean NLL not computed" if self.nll is None else f"mean NLL {self.nll:.6f}")
+        lines[-1] += ", since some example's labels break a constraint" * (self.nll == np.inf)
         lines[-1] += f", without {self.left_out:,} of the examples, for their unseen labels" * bool(self.left_out)
         for name, counts in self.unseen.items():
             lines.append(f"unseen labels of {name}, counted wrong: {listing(f'{k} ({n})' for k, n in counts.items())}")

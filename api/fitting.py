@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from fgc import storage
-from fgc.base.errors import ConvergenceWarning, DataError, OptionError
+from fgc.base.errors import ConvergenceWarning, DataError, ModelWarning, OptionError
 from fgc.base.team import Team
 from fgc.model import Model
 from fgc.runtime import data
@@ -32,6 +32,8 @@ def fit(model: Model, examples: Any, options: FitOptions) -> Model:
     began, team = time.perf_counter(), Team(options.threads)
     for option in ("l2", "l1"):
         strengths(model._program, option, getattr(options, option), 0.0)  # a misspelt name should not wait for the data
+    if not model._program.weights:
+        warnings.warn("the model declares no `weight`, so fitting changes nothing", ModelWarning, stacklevel=3)
     model = _resumed(model, options.checkpoint) if options.checkpoint else model
 
     def finished(parameters: Parameters, training: Training) -> Model:

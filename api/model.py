@@ -152,6 +152,7 @@ class Model:
 
     def ranked(self, name: str, count: int | None = None) -> list[tuple[tuple[Label, ...], float]]:
         """(labels, value) for the entries that are not 0, from the highest value down."""
+        count = None if count is None else whole(0)("count", count)
         return by_label.ranked(self._program, self._parameters, name, count)
 
     def with_weights(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> Model:

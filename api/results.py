@@ -256,6 +256,9 @@ class Estimate(Result):
     def __float__(self) -> float:
         return self.value
 
+    def __format__(self, spec: str) -> str:
+        return format(self.value, spec) if spec else str(self)
+
     def rows(self) -> tuple[list[str], list[tuple[Any, ...]]]:
         known = {name: value for name, value in vars(self).items() if isinstance(value, float)}
         return list(known), [tuple(known.values())]

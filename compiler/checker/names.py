@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import ChainMap
 from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass, fields, replace
@@ -9,7 +10,10 @@ from typing import Any
 
 from fgc.base import limits
 from fgc.base.errors import LimitError, ModelError, Span, nearest
+from fgc.compiler.schema import Label, spelling
 from fgc.grammar import syntax as s
+
+_HYPHENATED = re.compile(r"\w+-[^\W\d]\w*")  # such as B-PER
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,8 +59,10 @@ class Ref(s.Name):
     def meaning(self) -> Any:
         return self.declared and self.declared.meaning
 
-    def unknown(self, others: tuple[object, ...] = ()) -> ModelError:
-        hint = nearest(self.id, [*self.scope, *others]) or "names are declared before they are used"
+    def unknown(self, others: tuple[Label, ...] = ()) -> ModelError:
+        hint = nearest(self.id, [*self.scope, *map(spelling, others)]) or "names are declared before they are used"
+        if word := _HYPHENATED.match(self.span.source.text, self.span.start):
+            hint = f"if `{word[0]}` is a label, write it in quotes; otherwise, {hint}"
         return ModelError(f"`{self.id}` is not declared", self.span, hint)
 
 

@@ -55,6 +55,13 @@ def score(ground: Ground, factor: Factor, weights: Weights, states: Array) -> fl
     return float(values.sum())
 
 
+def broken(ground: Ground, factor: Factor, weights: Weights, states: Array) -> str | None:
+    """Names the first instance of a factor whose `score` is -inf."""
+    evaluator = _Assigned(ground, weights, states)
+    frame = evaluator.through(evaluator.examples(), factor.steps)
+    return evaluator.place(frame, int(frame.full(evaluator.value(factor.body, frame)).argmin()))
+
+
 def reads(ground: Ground, term: Term, steps: tuple[Node, ...]) -> tuple[int, Array, Array]:
     """(the number of instances, an instance, a variable that it reads), the last two as columns."""
     evaluator = Evaluator(ground.inputs, term.factor.span)

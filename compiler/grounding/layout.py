@@ -46,7 +46,8 @@ class Layout:
         for row, example in np.argwhere((cells > 0) & (card == 0))[:1]:
             field = list(self.fields.values())[row]
             assert isinstance(field.type, Axis)
-            hint = "an open domain gets its labels from `fit`" if field.type.open else f"in {self.batch.place(example)}"
+            learned = f"an open domain gets its labels from `fit`, whose examples must give some for `{field.name}`"
+            hint = learned if field.type.open else f"in {self.batch.place(example)}"
             raise DataError(f"`{field.name}` has no label to take: `{field.type.name}` is empty", hint=hint)
 
     def variables(self, name: str, example: Any = 0, cell: Any = 0) -> Any:

@@ -101,7 +101,9 @@ class Part:
             hint = "mend its labels, or give it 0 in `example_weights`"
             for factor in self.compiled.factors if states.min() >= 0 else ():
                 if instances.score(ground, factor, self.zeros(), states) == -np.inf:
-                    raise ForbiddenExample(f"{place}: the labels of this example break a constraint", factor.span, hint)
+                    where = instances.broken(ground, factor, self.zeros(), states)
+                    message = f"{place}: the labels of this example break a constraint {where or ''}"
+                    raise ForbiddenExample(message.rstrip(), factor.span, hint)
             raise ForbiddenExample(f"{place}: no state fits the constraints and the labels of this example", hint=hint)
 
     def census(self, team: Team) -> Census:

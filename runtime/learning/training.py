@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from fgc.base.errors import DataError
+from fgc.base.errors import DataError, listing
 from fgc.base.team import Team, progress
 from fgc.compiler.program import Program
 from fgc.runtime.learning.census import Census
@@ -29,7 +29,9 @@ def task_of(
     program: Program, corpus: Corpus, census: Census, present: Parameters, options: FitOptions, team: Team
 ) -> Task:
     if not census.observed:
-        raise DataError("no example gives a label to any variable, so there is nothing to learn from")
+        names = listing(name for name, field in program.schema.fields.items() if field.role == "var")
+        message = "no example gives a label to any variable, so there is nothing to learn from"
+        raise DataError(message, hint=f"the variables are {names}" if names else None)
     space = Space.of(program, census, present, options.min_count, options.seed)
     return Task(program, corpus, census, space, Penalty.of(program, space, options, census.total), options, team)
 

@@ -114,3 +114,12 @@ def test_queries_are_safe_from_threads_and_after_fork():
         assert list(pool.map(draws, range(4))) == expected
     with multiprocessing.get_context("fork").Pool(2) as pool:
         assert pool.map(draws, range(4)) == expected
+
+
+def test_an_estimate_formats_as_its_number():
+    assert f"{fgc.compile('var a: bool').given().log_z():.3f}" == "0.693"
+
+
+def test_fitting_a_model_without_weights_warns():
+    with pytest.warns(fgc.ModelWarning, match="declares no `weight`"):
+        fgc.compile("var a: bool").fit({"a": [1, 0]})

@@ -23,6 +23,7 @@ def test_an_example_that_breaks_a_constraint_is_named(tmp_path, last):
     with pytest.raises(fgc.ImpossibleError, match=r"train\.txt, row 6") as caught:
         fgc.compile(BIO).fit(path)
     assert isinstance(caught.value, fgc.DataError) and ("require bio" in str(caught.value)) == (last == "O")
+    assert ("at i = 0" in str(caught.value)) == (last == "O")
 
 
 def test_a_constraint_holds_in_training_and_in_decoding():
