@@ -19,7 +19,7 @@ factor for i, o: E[o, word[i+o], y[i]]
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("labels", [2, 8, 9, 16, 22, 32, 33, 45])
+@pytest.mark.parametrize("labels", [2, 8, 9, 16, 17, 24, 25, 32, 33, 41, 45])
 def test_rows_of_any_length_are_summed_and_pulled(labels):
     random = np.random.default_rng(labels)
     word, y = random.integers(5, size=40), random.integers(labels, size=40)
