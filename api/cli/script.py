@@ -6,7 +6,7 @@ import argparse
 import glob
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -54,9 +54,11 @@ def _load(arguments: argparse.Namespace) -> Model:
 
 
 def _spare(output: str, sources: Iterable[Any]) -> None:
-    for source in sources if os.path.isfile(output) else ():
-        for path in source.values() if isinstance(source, dict) else [source]:
-            if any(os.path.isfile(file) and os.path.samefile(file, output) for file in [path, *glob.glob(path)]):
+    from fgc.runtime.data.sources import matches
+
+    for path in chain.from_iterable(each.values() if isinstance(each, dict) else [each] for each in sources):
+        with suppress(DataError, OSError):  # a missing input is for its reader to report
+            if any(os.path.samefile(file, output) for file in matches(path) or [path]):
                 raise OptionError(f"`{output}` is one of the inputs, and would be overwritten", hint="name another")
 
 
@@ -83,7 +85,7 @@ class Script:
             raise OptionError(f"`--{name}` is an option of fitting, and nothing is fitted", hint="`fgc learn` fits")
         self._folder = os.path.dirname(arguments.model)
         self._example: list[Any] = []
-        if arguments.action != "predict" and (output := getattr(arguments, "output", None)):  # it keeps its input
+        if (output := getattr(arguments, "output", None)) and os.path.isfile(output):
             own = (self._sources(command) for command in self.commands if command.verb in ("load", "learn", "evaluate"))
             _spare(output, chain(self.data, flags.sources(getattr(arguments, "files", [])), *own))
 
