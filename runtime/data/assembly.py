@@ -26,7 +26,6 @@ def assemble(
 ) -> Batch:
     """The batch of a part's examples. Labels that an open domain lacks are added to it, or else counted."""
     check_complete(schema, part)
-    _warn_of_misspelling(schema, part)
     domains = _grown(fields, part, domains) if grow else domains
     context = prepare(schema, fields, part, domains, sizes)
     context.allow_unseen = True
@@ -41,12 +40,13 @@ def check_complete(schema: Schema, part: Part, promised: Mapping[str, object] = 
             if not (hint or part.values or part.place(0).file):
                 hint = f"give it as `--data {name}=FILE`, in a `load` line, or as `model.given({name}=...)`"
             raise Place(part.place(0).file).error(f"the data `{name}` is not given", hint)
+    if part.unused:
+        absent = (field for name, field in schema.fields.items() if name not in part.values and name not in promised)
+        _warn_of_misspelling(part, [str(field.column or field.name) for field in absent][:1000])
 
 
-def _warn_of_misspelling(schema: Schema, part: Part) -> None:
+def _warn_of_misspelling(part: Part, columns: list[str]) -> None:
     """A variable that no source gives is hidden, so a slip in its column's name would change answers in silence."""
-    absent = [name for name, field in schema.fields.items() if field.role == "var" and name not in part.values]
-    columns = [str(schema.fields[name].column or name) for name in absent[:1000]]
     for column in part.unused[:100]:
         if hint := nearest(column[:100], columns):
             where = f" of {file}" if (file := part.place(0).file) else ""

@@ -116,6 +116,12 @@ def test_queries_are_safe_from_threads_and_after_fork():
         assert pool.map(draws, range(4)) == expected
 
 
+def test_evidence_in_a_misspelt_column_warns(tmp_path):
+    (tmp_path / "seen.csv").write_text("rain,wett\n1,0\n")
+    with pytest.warns(fgc.ModelWarning, match="did you mean `wet`"):
+        fgc.compile("var rain, wet: bool").given(tmp_path / "seen.csv")
+
+
 def test_an_estimate_formats_as_its_number():
     assert f"{fgc.compile('var a: bool').given().log_z():.3f}" == "0.693"
 
