@@ -43,11 +43,15 @@ class _Assigned(Evaluator):
         return super()._special(node, frame)
 
 
-def score(ground: Ground, factor: Factor, weights: Weights, states: Array) -> float:
-    """The sum over the factor's instances."""
+def _values(ground: Ground, factor: Factor, weights: Weights, states: Array) -> tuple[Evaluator, Frame, Array]:
     evaluator = _Assigned(ground, weights, states)
     frame = evaluator.through(evaluator.examples(), factor.steps)
-    values = frame.full(evaluator.value(factor.body, frame))
+    return evaluator, frame, frame.full(evaluator.value(factor.body, frame))
+
+
+def score(ground: Ground, factor: Factor, weights: Weights, states: Array) -> float:
+    """The sum over the factor's instances."""
+    evaluator, frame, values = _values(ground, factor, weights, states)
     if factor.hard:
         return 0.0 if values.all() else -np.inf
     if not (values < np.inf).all():
@@ -57,9 +61,8 @@ def score(ground: Ground, factor: Factor, weights: Weights, states: Array) -> fl
 
 def broken(ground: Ground, factor: Factor, weights: Weights, states: Array) -> str | None:
     """Names the first instance of a factor whose `score` is -inf."""
-    evaluator = _Assigned(ground, weights, states)
-    frame = evaluator.through(evaluator.examples(), factor.steps)
-    return evaluator.place(frame, int(frame.full(evaluator.value(factor.body, frame)).argmin()))
+    evaluator, frame, values = _values(ground, factor, weights, states)
+    return evaluator.place(frame, int(values.argmin()))
 
 
 def reads(ground: Ground, term: Term, steps: tuple[Node, ...]) -> tuple[int, Array, Array]:
