@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from fgc.model import Model
     from fgc.posterior import Posterior
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "ConvergenceWarning",
     "DataError",

@@ -21,11 +21,11 @@ from fgc.prediction import Examples
 from fgc.runtime.cluster.corpus import Shards
 from fgc.runtime.cluster.shares import Reading, Share, Shares
 from fgc.runtime.cluster.workers import Workers, team
+from fgc.runtime.core.options import Options
+from fgc.runtime.core.parameters import Parameters
 from fgc.runtime.learning import example_weights
 from fgc.runtime.learning.objective import Task
 from fgc.runtime.learning.options import FitOptions
-from fgc.runtime.options import Options
-from fgc.runtime.parameters import Parameters
 from fgc.state import ModelState
 
 

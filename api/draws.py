@@ -11,24 +11,24 @@ from typing import TYPE_CHECKING, Any, Generic
 
 import numpy as np
 
-from fgc import display, fitting
+from fgc import fitting
 from fgc.base.arrays import Array
 from fgc.base.errors import ConvergenceWarning, ModelError, nearest
 from fgc.base.team import Team
 from fgc.compiler.schema import Label, spelling
-from fgc.labelled import Displayed
-from fgc.results import inference_data
-from fgc.runtime.bayesian.density import without_prior
-from fgc.runtime.bayesian.options import DrawOptions
-from fgc.runtime.options import whole
-from fgc.runtime.parameters import Parameters
-from fgc.runtime.report import Report
+from fgc.results import display, inference_data
+from fgc.results.labelled import Displayed
+from fgc.runtime.core.options import whole
+from fgc.runtime.core.parameters import Parameters
+from fgc.runtime.core.report import Report
+from fgc.runtime.learning.posterior.density import without_prior
+from fgc.runtime.learning.posterior.options import DrawOptions
 from fgc.state import M
 from fgc.weights import UnknownName
 
 if TYPE_CHECKING:
     from fgc.plots.canvas import Panel
-    from fgc.runtime.bayesian.nuts import Draws
+    from fgc.runtime.learning.posterior.nuts import Draws
 
 _MOST_ROWS, _MOST_TRACES = 60, 8
 
@@ -40,7 +40,7 @@ def sample_weights(model: M, examples: Any, options: DrawOptions) -> WeightDraws
             raise without_prior(name, weight)
     if not program.priors:
         raise ModelError("no weight of this model can vary, so there is nothing to draw")
-    from fgc.runtime.bayesian import nuts
+    from fgc.runtime.learning.posterior import nuts
 
     task = fitting._task(model, examples, options.fit, Team(options.fit.threads))
     found = nuts.sample(task, options, began)

@@ -15,9 +15,9 @@ from fgc.base.errors import ModelWarning, caller_level, listing
 from fgc.compiler.batch import AMONG, MISSING, Batch, Column
 from fgc.compiler.grounding.layout import Layout
 from fgc.compiler.schema import Axis, Label, Schema, spelling
+from fgc.runtime.core.report import Report
 from fgc.runtime.learning import chunks
 from fgc.runtime.learning.examples import with_unseen_labels
-from fgc.runtime.report import Report
 
 _SHOWN_LABELS = 50
 

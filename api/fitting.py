@@ -14,15 +14,15 @@ from fgc import storage
 from fgc.base.errors import ConvergenceWarning, DataError, ModelWarning, listing
 from fgc.base.team import Team
 from fgc.runtime import data
+from fgc.runtime.core.parameters import Parameters
 from fgc.runtime.learning import example_weights, shard
 from fgc.runtime.learning.examples import with_unseen_labels
 from fgc.runtime.learning.feature_counts import Census
-from fgc.runtime.learning.minibatch import BLOCK, Stream
+from fgc.runtime.learning.fitting.training import task_of, train
 from fgc.runtime.learning.objective import Corpus, Parts, Task, strengths
+from fgc.runtime.learning.optimisers.minibatch import BLOCK, Stream
 from fgc.runtime.learning.options import FitOptions
 from fgc.runtime.learning.record import Training
-from fgc.runtime.learning.training import task_of, train
-from fgc.runtime.parameters import Parameters
 from fgc.state import M, ModelState
 
 

@@ -15,14 +15,15 @@ from fgc.base.errors import DataError, ModelError, ModelWarning, OptionError, So
 from fgc.compiler.checker.commands import QUERIES
 from fgc.compiler.checker.lookups import Declaration, LookupEntries
 from fgc.compiler.checker.statements import check, of_network
+from fgc.compiler.ir.program import Command
 from fgc.compiler.network import Network
-from fgc.compiler.program import Command
 from fgc.grammar.parse import parse
 from fgc.model import Model
-from fgc.runtime import formats, options, reading
-from fgc.runtime.bayesian.options import READERS as DRAW_OPTIONS
+from fgc.runtime import formats
+from fgc.runtime.core import options, reading
 from fgc.runtime.formats import fg
 from fgc.runtime.learning import options as fit_options
+from fgc.runtime.learning.posterior.options import READERS as DRAW_OPTIONS
 
 
 def compile(text: str, consts: Mapping[str, Any] | None = None) -> Model:

@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from fgc import display, markup
 from fgc import weights as by_label
 from fgc.base.arrays import Array
 from fgc.base.errors import DataError, OptionError
 from fgc.base.files import PathLike
 from fgc.compiler.schema import Label
+from fgc.results import display, markup
+from fgc.runtime.core.options import READERS, Options, whole
+from fgc.runtime.core.reading import keywords, split
 from fgc.runtime.learning.options import FitOptions
-from fgc.runtime.options import READERS, Options, whole
-from fgc.runtime.reading import keywords, split
 from fgc.state import ModelState, axis_named
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class Model(ModelState):
         It takes `draws`, `warmup`, `chains`, `target_accept` and `seed`. The manual has the other options.
         """
         from fgc import draws
-        from fgc.runtime.bayesian.options import DrawOptions
+        from fgc.runtime.learning.posterior.options import DrawOptions
 
         return draws.sample_weights(self, examples, DrawOptions.of(**options))
 
@@ -207,6 +207,6 @@ class Model(ModelState):
         return plots.draw(self.graph(), path)
 
     def _panels(self) -> list[Panel]:
-        from fgc import panels
+        from fgc.results import panels
 
         return list(panels.weights(self))

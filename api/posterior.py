@@ -22,12 +22,14 @@ from fgc.compiler.grounding.ground import Ground, clamped
 from fgc.compiler.grounding.layout import Run
 from fgc.compiler.problem import Problem
 from fgc.compiler.schema import Axis, Label, Schema
-from fgc.labelled import Example
-from fgc.runtime import data, inference, tables
-from fgc.runtime.interventions import Intervention, intervened
-from fgc.runtime.options import Options, whole
-from fgc.runtime.reading import keywords
-from fgc.runtime.report import Report
+from fgc.results.labelled import Example
+from fgc.runtime import data
+from fgc.runtime.core import factor_tables
+from fgc.runtime.core.options import Options, whole
+from fgc.runtime.core.reading import keywords
+from fgc.runtime.core.report import Report
+from fgc.runtime.queries import inference
+from fgc.runtime.queries.interventions import Intervention, intervened
 from fgc.state import ModelState, axis_named
 from fgc.variables import Variables
 
@@ -36,9 +38,9 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from fgc.compiler.plan import Plan
-    from fgc.runtime.engine import Result
-    from fgc.runtime.forecasts import Gaps
-    from fgc.runtime.kept import Shape
+    from fgc.runtime.core.engine import Result
+    from fgc.runtime.queries.forecasts import Gaps
+    from fgc.runtime.queries.kept import Shape
 
 _MOST_DRAWN = 80  # variables of a ground graph that can still be read
 
@@ -76,7 +78,7 @@ class Posterior:
 
     def table(self, target: str) -> results.Table:
         """The conditional table of one variable or entry: its parents' axes, then its own."""
-        from fgc.runtime.conditional_tables import conditional_table
+        from fgc.runtime.queries.conditional_tables import conditional_table
 
         run = self._variables.targets([target])[target]
         if run.shape:
@@ -141,7 +143,7 @@ class Posterior:
         )
         added = np.arange(free.graph.factors, graph.factors)
         found = inference.factor_marginals(problem, added, settings)
-        _, addresses = tables.entries(problem.graph.with_factors(added))
+        _, addresses = factor_tables.entries(problem.graph.with_factors(added))
         table = np.bincount(addresses - len(free.theta), found.values, math.prod(shape)).astype(np.float64)
         return results.Table(table.reshape(shape), axes, found.report)
 
@@ -277,7 +279,7 @@ class Posterior:
 
     @cached_property
     def _gaps(self) -> Gaps:
-        from fgc.runtime.forecasts import Gaps
+        from fgc.runtime.queries.forecasts import Gaps
 
         return Gaps(self._ground, self._shape.weights)
 

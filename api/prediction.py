@@ -17,14 +17,14 @@ from fgc.base.arrays import Array, distinct, offsets
 from fgc.base.errors import DataError, LimitError, ModelWarning, listing, nearest
 from fgc.compiler.batch import MISSING, Batch
 from fgc.compiler.grounding.layout import Layout
-from fgc.compiler.program import Program
+from fgc.compiler.ir.program import Program
 from fgc.compiler.schema import Axis, Schema
 from fgc.evaluation import Decoded, Evaluation, evaluate, mean_loss
-from fgc.labelled import Example
+from fgc.results.labelled import Example
 from fgc.runtime import data
+from fgc.runtime.core.options import Options
 from fgc.runtime.learning import example_weights, examples, prediction
 from fgc.runtime.learning.prediction import Chunk, Hidden, hiding
-from fgc.runtime.options import Options
 from fgc.state import ModelState
 
 

@@ -12,17 +12,17 @@ import numpy as np
 
 from fgc.base.errors import DataError, ModelWarning, caller_level, listing, nearest
 from fgc.compiler.emit.compiled import Compiled
+from fgc.compiler.ir.program import Program
 from fgc.compiler.network import Network
-from fgc.compiler.program import Program
 from fgc.compiler.schema import Axis
+from fgc.runtime.core.options import whole
+from fgc.runtime.core.parameters import Parameters
 from fgc.runtime.learning.example_weights import Given
 from fgc.runtime.learning.record import Training
-from fgc.runtime.options import whole
-from fgc.runtime.parameters import Parameters
 
 if TYPE_CHECKING:
     from fgc.runtime.data.plain import PlainReader
-    from fgc.runtime.kept import Shapes
+    from fgc.runtime.queries.kept import Shapes
 
 M = TypeVar("M", bound="ModelState")
 
@@ -60,7 +60,7 @@ class ModelState:
 
     @cached_property
     def _shapes(self) -> Shapes:
-        from fgc.runtime.kept import Shapes
+        from fgc.runtime.queries.kept import Shapes
 
         return Shapes(self._compiled, self._parameters)
 

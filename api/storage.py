@@ -20,11 +20,11 @@ from fgc.base.arrays import Array, distinct
 from fgc.base.errors import DataError, LimitError, ModelError, OptionError, Source
 from fgc.compiler.checker.lookups import Declaration, LookupEntries, entries_of
 from fgc.compiler.checker.statements import check, of_network
+from fgc.compiler.ir.program import Program, Weight, sums_to_one
 from fgc.compiler.network import Network
-from fgc.compiler.program import Program, Weight, sums_to_one
 from fgc.compiler.schema import spelling
+from fgc.runtime.core.parameters import Parameters
 from fgc.runtime.learning.record import Training
-from fgc.runtime.parameters import Parameters
 from fgc.state import M, ModelState
 
 T = TypeVar("T")

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from fgc import markup
 from fgc.base.arrays import Array
 from fgc.base.errors import ConvergenceWarning, DataError, LimitError, ModelError, OptionError, caller_level, listing
 from fgc.base.team import Team
@@ -21,17 +20,18 @@ from fgc.compiler.grounding.calls import Weights
 from fgc.compiler.grounding.evaluate import Evaluator
 from fgc.compiler.grounding.inputs import Inputs
 from fgc.fitting import task_in_memory
-from fgc.labelled import Displayed
-from fgc.runtime import reading
+from fgc.results import markup
+from fgc.results.labelled import Displayed
+from fgc.runtime.core import reading
+from fgc.runtime.core.options import Options, checked
+from fgc.runtime.core.parameters import Parameters
+from fgc.runtime.core.report import Report
 from fgc.runtime.learning.objective import Task
 from fgc.runtime.learning.options import SUMMARY_READERS, FitOptions
 from fgc.runtime.learning.parameter_vector import Binding, Space
 from fgc.runtime.learning.record import NO_PENALTY
 from fgc.runtime.learning.shard import Part
-from fgc.runtime.learning.uncertainty import Uncertainty, uncertainty
-from fgc.runtime.options import Options, checked
-from fgc.runtime.parameters import Parameters
-from fgc.runtime.report import Report
+from fgc.runtime.learning.uncertainty.covariance import Uncertainty, uncertainty
 from fgc.state import ModelState
 from fgc.weights import View
 
@@ -126,7 +126,7 @@ class Summary(Displayed):
 
     def as_dict(self) -> dict[str, Any]:
         """For JSON, in which NaN becomes `None`."""
-        from fgc.display import plain
+        from fgc.results.display import plain
 
         header, rows = self.rows()
         weights = [dict(zip(header, row, strict=True)) for row in rows]

@@ -13,9 +13,9 @@ from fgc.base.arrays import Array
 from fgc.base.errors import DataError, listing
 from fgc.compiler.grounding.layout import Layout, Run
 from fgc.compiler.schema import Axis, spelling
-from fgc.labelled import Example
+from fgc.results.labelled import Example
 from fgc.runtime import data
-from fgc.runtime.kept import rule_out
+from fgc.runtime.queries.kept import rule_out
 
 Targets = Mapping[str, Run]
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from fgc.base.arrays import Array
 from fgc.base.errors import DataError, nearest
-from fgc.compiler.program import Program, Weight, sums_to_one
+from fgc.compiler.ir.program import Program, Weight, sums_to_one
 from fgc.compiler.schema import Label, composed, spelling
-from fgc.runtime.parameters import Parameters, labelled, start
+from fgc.runtime.core.parameters import Parameters, labelled, start
 
 
 class UnknownName(DataError, KeyError):

@@ -14,8 +14,8 @@ from fgc.base.team import Team
 from fgc.compiler.analysis.elimination import analyse
 from fgc.compiler.problem import Problem
 from fgc.runtime import cuda
+from fgc.runtime.core.options import Options
 from fgc.runtime.mcmc.driver import MarkovChains
-from fgc.runtime.options import Options
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 

@@ -114,8 +114,8 @@ def protein_gradient():
     """The whole function that the optimiser calls, against one-hot matrix products."""
     from fgc.base.team import Team
     from fgc.fitting import _task
+    from fgc.runtime.learning.losses.pseudolikelihood import PseudoLikelihood
     from fgc.runtime.learning.options import FitOptions
-    from fgc.runtime.learning.pseudolikelihood import PseudoLikelihood
 
     (one_hot, weights), length, states = alignment(), 75, 21
     options = FitOptions.of(example_weights=weights)

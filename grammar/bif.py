@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from lark import Token
 
-from fgc.grammar.tables import parsed
+from fgc.grammar.lalr import parsed
 
 _WORDS = {
     **dict.fromkeys(("NAME", "QUOTED", "STATE", "INTERVAL"), "a name"),

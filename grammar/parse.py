@@ -14,8 +14,8 @@ from lark.lark import PostLex
 
 from fgc.base import limits
 from fgc.base.errors import LimitError, ModelError, Source, Span, nearest
+from fgc.grammar import lalr
 from fgc.grammar import syntax as s
-from fgc.grammar import tables
 
 STATEMENTS = (
     *("domain", "size", "const", "data", "var", "weight", "sparse", "symmetric", "simplex", "import", "group"),
@@ -57,7 +57,7 @@ def _parse(source: Source, start: str) -> Any:
 
 @functools.cache
 def _parser() -> lark.Lark:
-    return tables.parser("fg.lark", start=["program", "lone_expression"], postlex=_Lines(), propagate_positions=True)
+    return lalr.parser("fg.lark", start=["program", "lone_expression"], postlex=_Lines(), propagate_positions=True)
 
 
 class _BracketError(Exception):

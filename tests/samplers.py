@@ -4,13 +4,13 @@ import numpy as np
 
 from fgc.base.team import Team
 from fgc.compiler.problem import Problem
-from fgc.runtime import planner
-from fgc.runtime.budget import Budget
-from fgc.runtime.engine import Want
+from fgc.runtime.core.budget import Budget
+from fgc.runtime.core.engine import Want
+from fgc.runtime.core.options import Options
 from fgc.runtime.mcmc.driver import MarkovChains
 from fgc.runtime.mcmc.gibbs import Gibbs
 from fgc.runtime.mcmc.metropolis import Metropolis
-from fgc.runtime.options import Options
+from fgc.runtime.queries import planner
 
 
 def gibbs(graph, theta, seed, team, *, width=0, memory=np.inf, **options):

@@ -16,7 +16,7 @@ from typing import Any
 from fgc.base import files
 from fgc.base.errors import Error, OptionError
 from fgc.cli.arguments import parse
-from fgc.runtime.options import whole
+from fgc.runtime.core.options import whole
 
 _MOST_WORKERS = 256
 

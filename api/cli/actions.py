@@ -14,8 +14,8 @@ from fgc.base.errors import OptionError, listing, nearest
 from fgc.cli import flags
 from fgc.cli.script import GIVING, NETWORKS, PREPARING, Script
 from fgc.compiler.checker.commands import QUERIES
-from fgc.compiler.program import Command
-from fgc.runtime.reading import READERS as READ_OPTIONS
+from fgc.compiler.ir.program import Command
+from fgc.runtime.core.reading import READERS as READ_OPTIONS
 
 _TARGET = re.compile(r"""(?:[^\s,\[]|\s*\[(?:"[^"]*"|[^\]])*\]?)+""")  # commas may part them, as in a .fg file
 
@@ -127,9 +127,9 @@ def _files(arguments: Namespace) -> list[object]:
 
 def predict(arguments: Namespace) -> None:
     """Standard output holds the predictions or, with `-o` or `--json`, the accuracy, which otherwise goes beside it."""
-    from fgc import display
     from fgc.cli.output import writable
     from fgc.evaluation import combined
+    from fgc.results import display
     from fgc.runtime import data
 
     script, sources = Script(arguments), _files(arguments)
@@ -158,7 +158,7 @@ def predict(arguments: Namespace) -> None:
 
 
 def explain(arguments: Namespace) -> None:
-    from fgc import display
+    from fgc.results import display
 
     if arguments.plot:
         raise OptionError("`fgc explain` has no result to plot", hint="`--draw FILE` draws the factor graph")

@@ -6,11 +6,11 @@ import argparse
 from collections.abc import Sequence
 
 from fgc import __version__
+from fgc.runtime.core.options import METHODS
+from fgc.runtime.core.options import READERS as QUERY_OPTIONS
+from fgc.runtime.core.reading import READERS as READ_OPTIONS
 from fgc.runtime.formats import NAMES
 from fgc.runtime.learning.options import READERS as FIT_OPTIONS
-from fgc.runtime.options import METHODS
-from fgc.runtime.options import READERS as QUERY_OPTIONS
-from fgc.runtime.reading import READERS as READ_OPTIONS
 
 _HELP = {
     "method": ", ".join(METHODS),

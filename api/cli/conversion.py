@@ -13,9 +13,9 @@ from fgc.base.errors import ModelWarning, OptionError
 from fgc.cli.script import NETWORKS, Script
 from fgc.compiler.network import Network
 from fgc.posterior import Posterior
+from fgc.runtime.core.options import Options
 from fgc.runtime.formats import bif, fg, networks, uai
 from fgc.runtime.formats.bayesian import as_bayesian
-from fgc.runtime.options import Options
 
 
 def convert(script: Script, path: str) -> None:

@@ -13,8 +13,8 @@ from fgc.compiler.checker.constants import literal
 from fgc.compiler.checker.expressions import Expressions
 from fgc.compiler.checker.names import Resolver
 from fgc.grammar.parse import parse_expression
-from fgc.runtime.reading import READERS as READ_OPTIONS
-from fgc.runtime.reading import split as checked_reading
+from fgc.runtime.core.reading import READERS as READ_OPTIONS
+from fgc.runtime.core.reading import split as checked_reading
 
 _OBSERVATION = re.compile(r"""([^\[\]=]+?\s*(?:\[(?:"[^"]*"|[^\]])*\])?)\s*(=|(?<=[\s\]])in\b(?![^={]*=))(.+)""", re.S)
 

@@ -11,13 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from fgc import display
 from fgc.base import files
 from fgc.base.errors import DataError, OptionError, listing
 from fgc.cli.script import NETWORKS, FitInterrupted, Outcome
-from fgc.labelled import ByVariable
 from fgc.model import Model
-from fgc.results import Assignment, Estimate, Table
+from fgc.results import Assignment, Estimate, Table, display
+from fgc.results.labelled import ByVariable
 
 _ARRAYS = (".npy", ".png", ".csv", ".tsv")
 _UAI = {".pr": "logz", ".mar": "marginals", ".map": "map", ".mpe": "map", ".mmap": "map"}

@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, Any
 from fgc.base import files
 from fgc.base.errors import DataError, ModelError, OptionError
 from fgc.cli import flags
-from fgc.compiler.program import Command
+from fgc.compiler.ir.program import Command
 from fgc.loading import load
 from fgc.runtime import formats
-from fgc.runtime import options as query_options
-from fgc.runtime.interventions import Intervention
+from fgc.runtime.core import options as query_options
 from fgc.runtime.learning import options as fit_options
 from fgc.runtime.learning.example_weights import is_column
+from fgc.runtime.queries.interventions import Intervention
 
 if TYPE_CHECKING:
     from fgc.model import Model

@@ -11,8 +11,8 @@ import numpy as np
 from fgc.base.arrays import Array
 from fgc.compiler.schema import Axis, Field, Label, Schema
 from fgc.runtime import data
+from fgc.runtime.core.parameters import Parameters
 from fgc.runtime.data.scalars import is_missing
-from fgc.runtime.parameters import Parameters
 
 
 @dataclass(frozen=True)

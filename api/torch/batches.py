@@ -16,9 +16,9 @@ from fgc.base.errors import DataError, nearest
 from fgc.compiler.batch import MISSING, Batch, Column
 from fgc.compiler.grounding.layout import Layout
 from fgc.compiler.schema import Arithmetic, Axis, Field, Schema
+from fgc.runtime.core.parameters import Parameters
 from fgc.runtime.data.cells import UNKNOWN
 from fgc.runtime.data.sizes import invert
-from fgc.runtime.parameters import Parameters
 
 IGNORED = -100  # a missing label, as in PyTorch's losses
 

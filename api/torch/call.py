@@ -18,14 +18,15 @@ from fgc.base.errors import ConvergenceWarning, ImpossibleError, LimitError
 from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.grounding.families import integrated
 from fgc.compiler.grounding.ground import Ground
+from fgc.compiler.ir.program import Program
 from fgc.compiler.problem import Problem
-from fgc.compiler.program import Program
-from fgc.runtime import inference
-from fgc.runtime.options import Options
-from fgc.torch import derivatives, tables
+from fgc.runtime.core.options import Options
+from fgc.runtime.queries import inference
+from fgc.torch import derivatives
 from fgc.torch.batches import Padded
 from fgc.torch.devices import on_host, selected, shared
 from fgc.torch.partition import MeanScore, Partition, values
+from fgc.torch.scores import Filler, differentiable
 
 R = TypeVar("R")
 
@@ -36,19 +37,19 @@ class Grounds:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._compiled: dict[frozenset[str], tuple[Compiled, set[str]]] = {}
-        self._last: tuple[object, tables.Filler, Partition] | None = None
+        self._last: tuple[object, Filler, Partition] | None = None
 
-    def of(self, given: Padded, names: frozenset[str], device: torch.device) -> tuple[tables.Filler, Partition]:
+    def of(self, given: Padded, names: frozenset[str], device: torch.device) -> tuple[Filler, Partition]:
         """`names` are the data that stay tensors."""
         if names not in self._compiled:
-            self._compiled[names] = tables.differentiable(self._program, names)
+            self._compiled[names] = differentiable(self._program, names)
         compiled, read_on_host = self._compiled[names]
         shapes = [(name, given.tensors[name].shape) for name in given.named("data")]
         key = (names, device, given.count, shapes, [size.tolist() for size in given.sizes.values()])
         if read_on_host or self._last is None or self._last[0] != key:
             ground = Ground(compiled, given.batch("data", names - read_on_host), {})
             with torch.inference_mode(False):  # a later call may need to save the filler's tensors for backward
-                filler = tables.Filler(ground, {name: given.cells(name)[0] for name in names}, device)
+                filler = Filler(ground, {name: given.cells(name)[0] for name in names}, device)
             self._last = key, filler, Partition(ground)
         return self._last[1:]
 
@@ -58,7 +59,7 @@ class Call:
     """Results are float64, on theta's device. States are in the ground's numbering."""
 
     given: Padded
-    filler: tables.Filler
+    filler: Filler
     partition: Partition
     tensors: Mapping[str, Tensor]  # the weights, and the data that stay tensors
     options: Options

@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from fgc.base.errors import DataError, OptionError
-from fgc.compiler.program import Weight
+from fgc.compiler.ir.program import Weight
 from fgc.model import Model
+from fgc.runtime.core.options import Options, whole
 from fgc.runtime.learning import coordinates
-from fgc.runtime.options import Options, whole
 from fgc.torch import devices
 from fgc.torch.batches import Padded
 from fgc.torch.call import Call, Grounds

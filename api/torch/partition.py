@@ -17,9 +17,9 @@ from fgc.base.errors import ConvergenceWarning, LimitError
 from fgc.base.team import Team
 from fgc.compiler.grounding.ground import Ground
 from fgc.compiler.problem import Problem
-from fgc.runtime import scoring
+from fgc.runtime.core import scoring
+from fgc.runtime.core.options import Options
 from fgc.runtime.learning.inference import Inference, exact
-from fgc.runtime.options import Options
 from fgc.torch import derivatives
 from fgc.torch.devices import HOST, on_host, selected, shared
 

@@ -15,7 +15,7 @@ from fgc.compiler import ir
 from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.grounding import instances
 from fgc.compiler.grounding.ground import Ground
-from fgc.compiler.program import Factor
+from fgc.compiler.ir.program import Factor
 
 
 def templates(compiled: Compiled) -> nx.Graph[Any]:

@@ -13,7 +13,7 @@ from fgc.compiler.checker import axes, values
 from fgc.compiler.checker.constants import literal
 from fgc.compiler.checker.expressions import Expressions
 from fgc.compiler.checker.names import Ref
-from fgc.compiler.program import Command
+from fgc.compiler.ir.program import Command
 from fgc.compiler.schema import Axis, Field, spelling
 from fgc.grammar import syntax as s
 

@@ -14,7 +14,7 @@ from fgc.compiler.checker import values
 from fgc.compiler.checker.expressions import Expressions
 from fgc.compiler.checker.names import Ref, meaning
 from fgc.compiler.grounding.evaluate import evaluate_constant
-from fgc.compiler.program import Table
+from fgc.compiler.ir.program import Table
 from fgc.compiler.schema import Axis, spelling
 from fgc.grammar import syntax as s
 

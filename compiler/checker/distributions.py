@@ -19,7 +19,7 @@ from fgc.compiler.checker.loops import axis_of_bare
 from fgc.compiler.checker.names import PRIORS, Distribution, Ref, meaning
 from fgc.compiler.checker.values import Value, describe, is_fixed, label
 from fgc.compiler.ir import BOOL, INT, REAL, Fault, Node
-from fgc.compiler.program import ROUNDING, Conditional, Factor, SufficientStatistic, Table, Weight, sums_to_one
+from fgc.compiler.ir.program import ROUNDING, Conditional, Factor, SufficientStatistic, Table, Weight, sums_to_one
 from fgc.compiler.schema import Axis, Field
 from fgc.grammar import syntax as s
 

@@ -15,7 +15,7 @@ from fgc.compiler.checker.loops import Binder, Keep, axis_of_bare
 from fgc.compiler.checker.names import ARGUMENTS, Distribution, Index, Macro, Ref, meaning
 from fgc.compiler.checker.values import Value
 from fgc.compiler.ir import Fault, Node
-from fgc.compiler.program import Factor, Lookup, Prior
+from fgc.compiler.ir.program import Factor, Lookup, Prior
 from fgc.compiler.schema import Axis, Field, spelling
 from fgc.grammar import syntax as s
 

@@ -13,7 +13,7 @@ from fgc.base import limits
 from fgc.base.arrays import Array
 from fgc.base.errors import LimitError, ModelError, Span, listing, nearest
 from fgc.compiler.checker.constants import by_position
-from fgc.compiler.program import Lookup, Table
+from fgc.compiler.ir.program import Lookup, Table
 from fgc.compiler.schema import Axis, composed, spelling
 from fgc.grammar import syntax as s
 

@@ -14,7 +14,7 @@ from fgc.compiler.checker.distributions import argument, normal, times_log
 from fgc.compiler.checker.names import PRIORS, Distribution, meaning
 from fgc.compiler.checker.values import Value, label
 from fgc.compiler.ir import REAL, Node
-from fgc.compiler.program import Prior, Table, Weight
+from fgc.compiler.ir.program import Prior, Table, Weight
 from fgc.grammar import syntax as s
 
 if TYPE_CHECKING:

@@ -21,10 +21,10 @@ from fgc.compiler.checker.expressions import Expressions
 from fgc.compiler.checker.names import Declared, Macro, Resolver, Scope
 from fgc.compiler.checker.values import is_fixed
 from fgc.compiler.grounding import families
+from fgc.compiler.ir.program import Command, Factor, Lookup, Prior, Program, Table, Weight, sums_to_one
+from fgc.compiler.ir.terms import split
 from fgc.compiler.network import Network
-from fgc.compiler.program import Command, Factor, Lookup, Prior, Program, Table, Weight, sums_to_one
 from fgc.compiler.schema import Axis, Field, Schema, spelling
-from fgc.compiler.terms import split
 from fgc.grammar import syntax as s
 from fgc.grammar.parse import parse, parse_expression
 

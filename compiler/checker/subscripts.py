@@ -13,7 +13,7 @@ from fgc.compiler.checker.operators import on_each_text
 from fgc.compiler.checker.values import Value, label
 from fgc.compiler.grounding.families import NEVER_SUMMED
 from fgc.compiler.ir import BOOL, INT, REAL, TEXT, Fault, Node
-from fgc.compiler.program import Lookup, Table, Weight
+from fgc.compiler.ir.program import Lookup, Table, Weight
 from fgc.compiler.schema import Axis, Field
 from fgc.grammar import syntax as s
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from fgc.compiler.emit.module import Kernels, emit
 from fgc.compiler.emit.recipe import Recipe
-from fgc.compiler.program import Factor, Program
-from fgc.compiler.terms import split
+from fgc.compiler.ir.program import Factor, Program
+from fgc.compiler.ir.terms import split
 
 
 class Compiled:

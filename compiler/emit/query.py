@@ -8,13 +8,13 @@ from functools import lru_cache
 from fgc.compiler.plan import Goal, Method
 
 _WRAPPERS = {
-    "Relay": "portfolios.map",
-    "Race": "portfolios.race",
-    "Bracket": "portfolios.log_z",
-    "Checked": "portfolios.checked",
-    "ByComponent": "portfolios.components",
-    "Attempt": "portfolios.attempt",
-    "Presolved": "presolve",
+    "Relay": "queries.portfolios.map",
+    "Race": "queries.portfolios.race",
+    "Bracket": "queries.portfolios.log_z",
+    "Checked": "queries.portfolios.checked",
+    "ByComponent": "queries.portfolios.components",
+    "Attempt": "queries.portfolios.attempt",
+    "Presolved": "queries.presolve",
 }
 _FUNCTION = '''def {name}(theta, want, budget, problem, rows, exact, easy, reductions):
     """`theta` is what the `fill` kernels wrote. `pull` takes the beliefs `mu` of the result to a gradient."""

@@ -13,9 +13,9 @@ from functools import cached_property, partial, reduce
 from fgc.base.errors import ModelError
 from fgc.compiler import ir
 from fgc.compiler.ir import Node
-from fgc.compiler.program import SufficientStatistic
-from fgc.compiler.terms import Term
-from fgc.compiler.unrolling import unrolled
+from fgc.compiler.ir.program import SufficientStatistic
+from fgc.compiler.ir.terms import Term
+from fgc.compiler.ir.unrolling import unrolled
 
 _OUTSIDE_KERNELS = ("row", *ir.ON_TEXT)
 _FINITE = ("const", "weight", "real", "+", "-", "*", "neg", "abs", "min", "max", "if")

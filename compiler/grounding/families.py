@@ -15,7 +15,7 @@ from fgc.compiler.batch import Batch, intervention
 from fgc.compiler.grounding.evaluate import Evaluator, Frame
 from fgc.compiler.grounding.inputs import Inputs
 from fgc.compiler.ir import Node
-from fgc.compiler.program import Conditional, Factor, Program
+from fgc.compiler.ir.program import Conditional, Factor, Program
 from fgc.compiler.schema import Field, Schema, spelling
 
 NEVER_SUMMED = "a `real` or `int` variable is never summed over, so only an entry that nothing reads may be missing"

@@ -19,9 +19,9 @@ from fgc.compiler.grounding.ground import Ground
 from fgc.compiler.grounding.inputs import Inputs
 from fgc.compiler.grounding.tables import Views, bad_score, lay
 from fgc.compiler.ir import Node
-from fgc.compiler.program import Factor
+from fgc.compiler.ir.program import Factor
+from fgc.compiler.ir.terms import Term, split
 from fgc.compiler.schema import Label
-from fgc.compiler.terms import Term, split
 
 
 class Assigned(Evaluator):

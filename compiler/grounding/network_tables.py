@@ -12,7 +12,7 @@ from fgc.compiler.batch import intervention
 from fgc.compiler.graph import tabular
 from fgc.compiler.grounding.layout import Layout
 from fgc.compiler.grounding.tables import Views
-from fgc.compiler.program import Program
+from fgc.compiler.ir.program import Program
 
 
 class NetworkTables:

@@ -19,7 +19,7 @@ from fgc.compiler.grounding.calls import Weights, prepared
 from fgc.compiler.grounding.evaluate import Evaluator, Frame
 from fgc.compiler.grounding.ground import Ground
 from fgc.compiler.ir import Node
-from fgc.compiler.program import Factor, Program
+from fgc.compiler.ir.program import Factor, Program
 from fgc.compiler.schema import Domains, Schema, spelling
 
 _FEW = 100_000  # entries, whose check does not hold up compiling

@@ -18,8 +18,8 @@ from fgc.compiler.graph import Graph
 from fgc.compiler.grounding.evaluate import Evaluator, Frame, of
 from fgc.compiler.grounding.inputs import read_only
 from fgc.compiler.grounding.layout import Layout
-from fgc.compiler.program import Factor
-from fgc.compiler.terms import split
+from fgc.compiler.ir.program import Factor
+from fgc.compiler.ir.terms import split
 
 _LONG = 4096
 

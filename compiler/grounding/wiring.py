@@ -20,7 +20,7 @@ from fgc.compiler.grounding.inputs import Inputs
 from fgc.compiler.grounding.layout import Layout
 from fgc.compiler.grounding.tables import Views, graph_of, lay
 from fgc.compiler.ir import Node
-from fgc.compiler.terms import Term
+from fgc.compiler.ir.terms import Term
 
 _GATES = {
     "+": Gate.SUM,

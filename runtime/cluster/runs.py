@@ -19,16 +19,16 @@ from fgc.base.arrays import Array
 from fgc.base.team import Team
 from fgc.compiler.plan import Method
 from fgc.compiler.problem import Problem
-from fgc.runtime.budget import Budget
 from fgc.runtime.cluster.tasks import same
 from fgc.runtime.cluster.workers import Workers, team
-from fgc.runtime.engine import Want
+from fgc.runtime.core.budget import Budget
+from fgc.runtime.core.engine import Want
+from fgc.runtime.core.options import Options
 from fgc.runtime.mcmc.ais import AnnealedImportanceSampling, Weights
 from fgc.runtime.mcmc.annealing import SimulatedAnnealing
 from fgc.runtime.mcmc.driver import Ensemble, Function
 from fgc.runtime.mcmc.estimator import MCMC
 from fgc.runtime.mcmc.summary import ChainSummary
-from fgc.runtime.options import Options
 
 T = TypeVar("T")
 

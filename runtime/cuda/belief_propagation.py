@@ -11,10 +11,10 @@ from numba import cuda
 from fgc.base.arrays import Array, offsets, owners
 from fgc.base.team import Team
 from fgc.compiler.graph import Graph
+from fgc.runtime.core.factors import most_likely, plain
 from fgc.runtime.cuda import device, graphs
 from fgc.runtime.cuda.device import DeviceArray, Each, download, function, upload, zeros
 from fgc.runtime.cuda.graphs import DeviceGraph, Structure, accumulate, add_beliefs, logarithm, row, rows, sum_of_exps
-from fgc.runtime.factors import most_likely, plain
 from fgc.runtime.variational.factor_messages import FLOOR, bethe
 from fgc.runtime.variational.schedule import Progress, iterate
 

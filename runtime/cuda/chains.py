@@ -18,10 +18,10 @@ from fgc.base.arrays import Array
 from fgc.base.team import Team
 from fgc.compiler.analysis.elimination import Analysis
 from fgc.compiler.analysis.linear_chains import Chains
+from fgc.runtime.core.refusals import no_gpu_form
 from fgc.runtime.cuda import device, graphs
 from fgc.runtime.cuda.device import DeviceArray, Each, GPUKernel, download, function, upload, zeros
 from fgc.runtime.cuda.graphs import DeviceGraph, accumulate, logarithm
-from fgc.runtime.refusals import no_gpu_form
 
 _WARP = 32
 _COUNTED_ENTRIES = 2**24  # of all blocks' tables of link marginals

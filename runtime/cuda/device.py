@@ -12,7 +12,7 @@ from numba import config, cuda
 
 from fgc.base.arrays import Array
 from fgc.base.errors import LimitError, OptionError, amount
-from fgc.runtime import refusals
+from fgc.runtime.core import refusals
 
 F = TypeVar("F", bound=Callable[..., Any])
 DeviceArray = Any

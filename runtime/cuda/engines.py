@@ -7,7 +7,7 @@ from fgc.compiler.analysis.elimination import analyse
 from fgc.compiler.analysis.linear_chains import Chains
 from fgc.compiler.plan import Cost
 from fgc.compiler.problem import PlainForm, Problem
-from fgc.runtime.budget import Budget
+from fgc.runtime.core.budget import Budget
 from fgc.runtime.cuda import belief_propagation, chains, gibbs, mean_field
 from fgc.runtime.exact.select import ExactInference, Selection, refused
 from fgc.runtime.mcmc.estimator import MCMC

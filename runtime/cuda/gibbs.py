@@ -18,10 +18,10 @@ from fgc.base.arrays import Array
 from fgc.base.simd import LANES
 from fgc.base.team import Team
 from fgc.compiler.problem import Problem
+from fgc.runtime.core.factors import plain
 from fgc.runtime.cuda import device, graphs
 from fgc.runtime.cuda.device import DeviceArray, Each, download, function, upload, zeros
 from fgc.runtime.cuda.graphs import DeviceGraph, Structure, accumulate, by_colour
-from fgc.runtime.factors import plain
 from fgc.runtime.mcmc import gibbs as cpu
 from fgc.runtime.mcmc import starts
 from fgc.runtime.mcmc.kernel import Group, Kernel, Stretch, Visit

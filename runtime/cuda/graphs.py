@@ -16,8 +16,8 @@ from fgc.base.arrays import Array, offsets, owners
 from fgc.compiler.analysis.forests import colours
 from fgc.compiler.analysis.incidence import incidence
 from fgc.compiler.graph import Graph
+from fgc.runtime.core.factors import factors_of
 from fgc.runtime.cuda.device import DeviceArray, Each, function, resident, upload, zeros
-from fgc.runtime.factors import factors_of
 
 
 class Structure(NamedTuple):

@@ -11,10 +11,10 @@ from numba import cuda
 from fgc.base.arrays import Array, runs
 from fgc.base.team import Team
 from fgc.compiler.graph import Graph
+from fgc.runtime.core.factors import by_example, most_likely, plain
 from fgc.runtime.cuda import device, graphs
 from fgc.runtime.cuda.device import DeviceArray, Each, download, function, upload, zeros
 from fgc.runtime.cuda.graphs import DeviceGraph, Structure, add_beliefs, by_colour, logarithm, row, rows, sum_of_exps
-from fgc.runtime.factors import by_example, most_likely, plain
 from fgc.runtime.variational.schedule import Progress, iterate
 from fgc.runtime.variational.starts import Start
 

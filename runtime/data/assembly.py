@@ -13,6 +13,7 @@ from fgc.base.arrays import Array, distinct, offsets, runs
 from fgc.base.errors import LimitError, ModelWarning, caller_level, listing, nearest
 from fgc.compiler.batch import Batch, Column
 from fgc.compiler.schema import Axis, Domains, Field, Schema, composed, spelling
+from fgc.runtime.core.reading import ReadOptions
 from fgc.runtime.data import cleaning, labels, scalars
 from fgc.runtime.data.bags import bags
 from fgc.runtime.data.cells import CellFault, Cells, Given, Place, chained, shown
@@ -20,7 +21,6 @@ from fgc.runtime.data.labels import Context
 from fgc.runtime.data.parts import SourcePart, names_key
 from fgc.runtime.data.sizes import check_shape, solve
 from fgc.runtime.data.tables import titles
-from fgc.runtime.reading import ReadOptions
 
 
 def assemble(

@@ -13,11 +13,11 @@ import numpy as np
 from fgc.base.errors import OptionError, listing, nearest
 from fgc.compiler.schema import Axis, Field, composed
 from fgc.compiler.tags import is_chunk_tag
+from fgc.runtime.core.reading import ALL, ReadOptions
 from fgc.runtime.data.cells import CellFault, Cells, Given, loosely, shown
 from fgc.runtime.data.labels import Letter, Written, by_value
 from fgc.runtime.data.notation import NUMBER
 from fgc.runtime.data.scalars import integer, text
-from fgc.runtime.reading import ALL, ReadOptions
 
 _GAPS = {
     *("NA", "N/A", "n/a", "#N/A", "<NA>", "?", "nan", "NaN", "NAN", "None", "null", "NULL"),

@@ -14,6 +14,7 @@ from fgc.base.arrays import Array
 from fgc.base.errors import DataError
 from fgc.compiler.batch import Batch, Column
 from fgc.compiler.schema import Axis, Domains, Field, Schema, composed, value_of
+from fgc.runtime.core.reading import ReadOptions
 from fgc.runtime.data import labels, records
 from fgc.runtime.data.assembly import check_complete, convert, filled, prepare, relabel
 from fgc.runtime.data.cells import UNKNOWN, CellFault, Cells, Given, Numbering, Place, chained, shown
@@ -23,7 +24,6 @@ from fgc.runtime.data.nesting import flatten
 from fgc.runtime.data.parts import SourcePart, names_key, numbered, whole
 from fgc.runtime.data.sizes import declaration
 from fgc.runtime.data.sources import NO_DOMAINS, Reader, is_path, matches, named_files, within_memory
-from fgc.runtime.reading import ReadOptions
 
 _ENTRY = re.compile(r"\s*([^\s\[\]]+)\s*(?:\[(.*)\]\s*)?", re.DOTALL)
 _SUBSCRIPT = re.compile(r"""\s*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^,"'\s](?:[^,]*[^,\s])?))\s*(,|$)""")

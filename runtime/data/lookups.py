@@ -14,13 +14,13 @@ from fgc.base.arrays import Array, distinct, offsets
 from fgc.base.errors import OptionError, listing, nearest
 from fgc.compiler.checker.lookups import Declaration, LookupEntries
 from fgc.compiler.schema import BOOL, Field, spelling
+from fgc.runtime.core.reading import READERS, ReadOptions, format_of
 from fgc.runtime.data import delimited, frames, labels, scalars
 from fgc.runtime.data.cells import CellFault, Cells, Numbering, Place, shown
 from fgc.runtime.data.nesting import flatten
 from fgc.runtime.data.notation import NUMBER, interpreted
 from fgc.runtime.data.sources import DELIMITED, not_empty
 from fgc.runtime.data.tables import Header, Table, folded
-from fgc.runtime.reading import READERS, ReadOptions, format_of
 
 _LINES = 4096  # of word vectors, that are parsed at a time
 

@@ -19,6 +19,7 @@ from fgc.base import files
 from fgc.base.arrays import Array, owners
 from fgc.base.errors import DataError, listing
 from fgc.compiler.schema import Field, Schema
+from fgc.runtime.core.reading import ReadOptions, format_of
 from fgc.runtime.data import binary, records
 from fgc.runtime.data.cells import Cells
 from fgc.runtime.data.delimited import DOCSTART
@@ -28,7 +29,6 @@ from fgc.runtime.data.parts import names_key
 from fgc.runtime.data.sources import DELIMITED, Reader, is_path, listed, matches
 from fgc.runtime.data.tables import Table, is_pattern
 from fgc.runtime.data.writing import ARRAY_FORMATS, Sheet, conll_cells, write_array
-from fgc.runtime.reading import ReadOptions, format_of
 
 Assignments = Sequence[Mapping[str, Any]]
 _GAP = re.compile(r"\S([ \t])")

@@ -19,6 +19,7 @@ from fgc.base import files
 from fgc.base.errors import DataError, LimitError, listing
 from fgc.compiler.batch import Batch
 from fgc.compiler.schema import Axis, Domains, Field, Schema
+from fgc.runtime.core.reading import BINARY, ReadOptions, format_of
 from fgc.runtime.data import binary, conll, delimited, fasta, frames, images, records
 from fgc.runtime.data.assembly import assemble
 from fgc.runtime.data.bags import compacted
@@ -30,7 +31,6 @@ from fgc.runtime.data.lists import is_letters
 from fgc.runtime.data.merging import combined
 from fgc.runtime.data.parts import SourcePart, added, checked, inputs, numbered
 from fgc.runtime.data.tables import Table, nothing_wanted, wanted_columns
-from fgc.runtime.reading import BINARY, ReadOptions, format_of
 
 DELIMITED = {"csv": ",", "tsv": "\t"}
 TEXT_TABLES = (*DELIMITED, "conll", "conllu")

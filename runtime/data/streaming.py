@@ -16,6 +16,7 @@ from fgc.base import files, limits
 from fgc.base.errors import DataError, OptionError
 from fgc.compiler.batch import Batch
 from fgc.compiler.schema import Domains, Schema
+from fgc.runtime.core.reading import ReadOptions
 from fgc.runtime.data.assembly import assemble
 from fgc.runtime.data.cells import Place
 from fgc.runtime.data.delimited import NO_CELLS, OPEN_QUOTE
@@ -37,7 +38,6 @@ from fgc.runtime.data.sources import (
     stem,
     within_memory,
 )
-from fgc.runtime.reading import ReadOptions
 
 BLOCK = 2**20  # bytes of a file that are read at a time
 

@@ -18,12 +18,12 @@ from fgc.base import files
 from fgc.base.arrays import Array
 from fgc.base.errors import DataError
 from fgc.compiler.schema import spelling
+from fgc.runtime.core.reading import format_of
 from fgc.runtime.data import frames
 from fgc.runtime.data.cells import NUMERIC, Cells, shown
 from fgc.runtime.data.notation import escaped
 from fgc.runtime.data.scalars import is_missing, item
 from fgc.runtime.data.sources import DELIMITED
-from fgc.runtime.reading import format_of
 
 ARRAY_FORMATS = (".npy", ".png")
 TEXT_FORMATS = (*DELIMITED, "json", "jsonl", "conll")

@@ -22,10 +22,10 @@ from fgc.base.jit import inline, kernel
 from fgc.compiler.analysis.arc_consistency import Domains
 from fgc.compiler.analysis.elimination import Analysis
 from fgc.compiler.analysis.trees import Leaves, Tree
+from fgc.runtime.core.refusals import reserve
 from fgc.runtime.exact.contraction import CARD, DIGIT, OUT, A, B, merge_axes, scratch
 from fgc.runtime.exact.elimination import VariableElimination
 from fgc.runtime.exact.passes import addresses
-from fgc.runtime.refusals import reserve
 
 _RUN_WORK = 2**24  # products in one call of the kernel, so that Ctrl-C is heard
 _PEAK, _TOTAL, _DOWN = range(3)  # the visits to a step's terms

@@ -25,12 +25,12 @@ from fgc.compiler.grounding import families, instances
 from fgc.compiler.grounding.calls import Weights
 from fgc.compiler.grounding.ground import Ground
 from fgc.compiler.schema import Axis, Field, value_of
-from fgc.runtime import tables
-from fgc.runtime.budget import Budget
-from fgc.runtime.engine import Result
+from fgc.runtime.core import factor_tables
+from fgc.runtime.core.budget import Budget
+from fgc.runtime.core.engine import Result
+from fgc.runtime.core.options import Options
+from fgc.runtime.core.report import Report
 from fgc.runtime.exact.plain_forms import plain_form
-from fgc.runtime.options import Options
-from fgc.runtime.report import Report
 
 _ALWAYS = -(2**62)  # the time of what does not lie along the axis
 _SECONDS_PER_ENTRY = 3e-8
@@ -45,7 +45,7 @@ def marginals(ground: Ground, weights: Weights, axis: Axis, targets: Array, opti
     hide = families.without_evidence if program.is_directed else families.integrated
     free = Ground(ground.compiled, hide(program, ground.batch), ground.keys).problem(weights, budget.team)
     plain = plain_form(free, budget).problem(free.theta)
-    graph, when = tables.own_factors(plain.graph), np.full(plain.graph.variables, _ALWAYS)
+    graph, when = factor_tables.own_factors(plain.graph), np.full(plain.graph.variables, _ALWAYS)
     for name, field in layout.fields.items():
         when[layout.span(name)] = _times(ground, field, axis)
     theta, times = [plain.theta], [np.maximum.reduceat(when[graph.var], graph.start[:-1])]

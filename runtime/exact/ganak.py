@@ -19,11 +19,11 @@ from fgc.base.arrays import Array
 from fgc.base.errors import LimitError, OptionError
 from fgc.base.extras import optional
 from fgc.compiler.plan import Cost
-from fgc.runtime import tables
-from fgc.runtime.budget import GRACE, Budget
-from fgc.runtime.engine import Algorithm, Result, Want
+from fgc.runtime.core import factor_tables
+from fgc.runtime.core.budget import GRACE, Budget
+from fgc.runtime.core.engine import Algorithm, Result, Want
+from fgc.runtime.core.report import Report
 from fgc.runtime.exact.plain_forms import plain_form
-from fgc.runtime.report import Report
 from fgc.runtime.search.sat import Formula
 
 _START_SECONDS, _POLL_SECONDS = 0.1, 0.05
@@ -60,10 +60,10 @@ class ModelCounting(Algorithm):
             plain = plain_form(self.problem, budget).problem(theta)
         except LimitError:
             return None
-        graph = tables.own_factors(plain.graph)
-        if graph.examples > 1 or not 0 < tables.sizes(graph).sum() <= _MOST_ENTRIES:
+        graph = factor_tables.own_factors(plain.graph)
+        if graph.examples > 1 or not 0 < factor_tables.sizes(graph).sum() <= _MOST_ENTRIES:
             return None
-        start, scores = tables.values(graph, plain.theta)
+        start, scores = factor_tables.values(graph, plain.theta)
         highest = np.maximum.reduceat(scores, start[:-1])
         flat = (scores == -np.inf) | (scores == highest.repeat(np.diff(start)))
         return float(highest.sum()) if flat.all() else None

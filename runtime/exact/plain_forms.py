@@ -15,11 +15,11 @@ from fgc.base.team import Team
 from fgc.compiler.analysis.elimination import analyse
 from fgc.compiler.circuit import Circuit
 from fgc.compiler.problem import PlainForm, Problem
-from fgc.runtime.budget import Budget
+from fgc.runtime.core.budget import Budget
+from fgc.runtime.core.scoring import scores, tally
 from fgc.runtime.exact.dynamic_program import Exact
 from fgc.runtime.global_factors.constraints import alldiffs, overlap, plain_terms
 from fgc.runtime.global_factors.expansion import Expansion
-from fgc.runtime.scoring import scores, tally
 from fgc.runtime.search.exact_cover import ExactCover
 
 _LISTED_ENTRIES = 2**22  # in the tables of a list of solutions

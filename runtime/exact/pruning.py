@@ -24,11 +24,11 @@ from fgc.base.jit import kernel
 from fgc.compiler.analysis.elimination import Analysis, analyse, eliminate
 from fgc.compiler.graph import Graph
 from fgc.compiler.plan import Cost
-from fgc.runtime.budget import Budget
-from fgc.runtime.engine import Algorithm, Result, Want
+from fgc.runtime.core.budget import Budget
+from fgc.runtime.core.engine import Algorithm, Result, Want
+from fgc.runtime.core.refusals import none_found, possible
+from fgc.runtime.core.report import Report
 from fgc.runtime.exact.dynamic_program import Exact
-from fgc.runtime.refusals import none_found, possible
-from fgc.runtime.report import Report
 
 _FIRST = 8  # labels that each variable keeps, at first and for a learner
 _UNLIKELY = 1e-3  # of the likeliest label: one below this is not kept among the first. The power doubles with them

@@ -15,13 +15,13 @@ from fgc.compiler.analysis.components import components
 from fgc.compiler.analysis.elimination import Analysis, analyse, eliminate
 from fgc.compiler.plan import Cost, Goal
 from fgc.compiler.problem import PlainForm, Problem
-from fgc.runtime.budget import Budget
-from fgc.runtime.engine import Algorithm, Result, Statistic, Want
+from fgc.runtime.core.budget import Budget
+from fgc.runtime.core.engine import Algorithm, Result, Statistic, Want
+from fgc.runtime.core.refusals import possible
+from fgc.runtime.core.report import Report
 from fgc.runtime.exact import queries
 from fgc.runtime.exact.covariance import covariance
 from fgc.runtime.exact.dynamic_program import DynamicProgram, Exact
-from fgc.runtime.refusals import possible
-from fgc.runtime.report import Report
 
 _FORWARD = 1 / 3  # the cost of one pass, as a share of that of all marginals
 _PASSES: dict[Goal, float] = {"log_z": _FORWARD, "map": _FORWARD, "marginal_map": _FORWARD, "draws": 2 * _FORWARD}

@@ -28,7 +28,7 @@ def refuse_libdai(text: str, file: str) -> None:
 
 def text(network: Network) -> str:
     """A Bayesian network's tables are written as simplex weights; any others as probabilities or as scores."""
-    from fgc.compiler.program import sums_to_one
+    from fgc.compiler.ir.program import sums_to_one
     from fgc.runtime.formats import networks  # `refuse_libdai` is on the path of commands that need no numpy
 
     names = Names(_RESERVED.split())

@@ -13,7 +13,7 @@ from lark import Token
 from fgc.base.errors import DataError, ModelWarning
 from fgc.base.files import PathLike, read_text
 from fgc.compiler.network import BayesNet
-from fgc.grammar.tables import parsed
+from fgc.grammar.lalr import parsed
 from fgc.runtime.formats.nodes import Builder
 
 _WORDS = {"NAME": "a name", "QUOTED": "a string", "WORD": "a value", "RUN": "a value"}

@@ -13,7 +13,7 @@ from fgc.compiler.graph import tabular
 from fgc.compiler.network import BayesNet, BayesNode, Network
 from fgc.compiler.problem import Problem
 from fgc.compiler.schema import Label, spelling
-from fgc.runtime import tables
+from fgc.runtime.core import factor_tables
 
 Factor = tuple[list[int], Array]  # its variables, and its table
 Labels = tuple[tuple[Label, ...] | range, ...]
@@ -34,15 +34,15 @@ def tabulate(problem: Problem, names: Sequence[str], labels: Sequence[tuple[Labe
     """A problem of one example, with no evidence, whose first variables have those names. Any others have one state."""
     if problem.circuit is not None:
         raise DataError("this format holds only tables, and a global factor is never tabulated")
-    graph = tables.own_factors(problem.graph)
-    if (count := tables.sizes(graph).sum()) > limits.STATES:
+    graph = factor_tables.own_factors(problem.graph)
+    if (count := factor_tables.sizes(graph).sum()) > limits.STATES:
         raise LimitError(f"the model's tables have {count:,.0f} entries, and a file may hold {limits.STATES:,}")
-    start, scores = tables.values(graph, problem.theta)
+    start, scores = factor_tables.values(graph, problem.theta)
     telling = np.logical_or.reduceat(scores != 0, start[:-1]) if graph.factors else np.zeros(0, bool)
     graph = graph.with_factors(np.flatnonzero(telling))
     named = graph.var < len(names)
     slots = offsets(named)[graph.start], graph.var[named].astype(np.int64)
-    return Network(tuple(names), tuple(labels), *slots, *tables.values(graph, problem.theta))
+    return Network(tuple(names), tuple(labels), *slots, *factor_tables.values(graph, problem.theta))
 
 
 def assemble(names: tuple[str, ...], labels: Labels, parts: list[Factor], *, bayesian: bool) -> Network:

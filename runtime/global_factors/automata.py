@@ -18,7 +18,7 @@ from fgc.base.arrays import Array
 from fgc.base.errors import LimitError
 from fgc.base.jit import kernel
 from fgc.compiler.circuit import Gate
-from fgc.runtime.global_factors.gates import add_exactly
+from fgc.runtime.core.gates import add_exactly
 
 MOST_VALUES = 2**22  # of one node
 _MOST_MOVES = 2**21  # (state, value of a term) pairs that a layered automaton lists before it merges any

@@ -19,9 +19,9 @@ from fgc.base.errors import LimitError, amount
 from fgc.compiler.circuit import Circuit, Gate
 from fgc.compiler.graph import Graph
 from fgc.compiler.problem import PlainForm, Problem
+from fgc.runtime.core.circuits import fault, node_values
 from fgc.runtime.global_factors.automata import CounterChain, row_classes, too_large
 from fgc.runtime.global_factors.constraints import REQUIRE, pairwise
-from fgc.runtime.global_factors.evaluation import fault, node_values
 from fgc.runtime.global_factors.tabulation import CounterTable, Tabulation, alphabet
 from fgc.runtime.global_factors.templates import groups, leaf_tables, templates
 

@@ -10,8 +10,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from fgc.base.arrays import Array, runs
+from fgc.base.arrays import Array, offsets, owners, runs
 from fgc.compiler.problem import Problem
+from fgc.runtime.core.scoring import scores, seconds_to_score
 from fgc.runtime.global_factors.expansion import Expansion
 
 
@@ -42,3 +43,28 @@ class Expectation:
         if self._expansion:
             self._expansion.check(reached)
         return float(mu[reached] @ self._values[reached])
+
+
+class Expected:
+    """The mean of a second score over the same variables, as an array of one number."""
+
+    def __init__(self, quantity: Problem, memory: int) -> None:
+        self._quantity, self._memory, self.has_counters = quantity, memory, quantity.circuit is not None
+        graph, leaves = quantity.graph, [quantity.circuit.leaves.var] if quantity.circuit else []
+        scored = owners(offsets(graph.card))[quantity.theta[runs(graph.first, graph.card)] != 0]
+        self.variables = np.concatenate([scored, graph.var, *leaves])
+        self.seconds = seconds_to_score(quantity)
+
+    def pose(self, plain: Problem) -> Problem:
+        self._expectation = Expectation(plain, self._quantity, self._memory)
+        return self._expectation.problem
+
+    def read(self, mu: Array) -> Array:
+        return np.array([self._expectation.mean(mu)])
+
+    def mean(self, states: Array) -> Array:
+        return np.array([self.values(states).mean()])
+
+    def values(self, states: Array) -> Array:
+        values: Array = scores(self._quantity, states).sum(axis=1)
+        return values

@@ -15,9 +15,9 @@ import numpy as np
 
 from fgc.base.arrays import Array, distinct
 from fgc.compiler.circuit import Gate
+from fgc.runtime.core.gates import apply
 from fgc.runtime.global_factors.automata import MOST_VALUES, Automaton, CounterChain, automaton, row_classes, too_large
 from fgc.runtime.global_factors.constraints import REQUIRE, TERM
-from fgc.runtime.global_factors.gates import apply
 from fgc.runtime.global_factors.templates import Template
 
 Alphabet = tuple[Array, Array]  # of a table: its sorted distinct values, and the number of each entry's value

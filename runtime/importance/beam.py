@@ -9,11 +9,11 @@ import numpy as np
 from fgc.base.arrays import Array
 from fgc.base.errors import LimitError
 from fgc.compiler.plan import Cost
-from fgc.runtime.budget import Budget
-from fgc.runtime.engine import Algorithm, Result, Want, reaches
+from fgc.runtime.core.budget import Budget
+from fgc.runtime.core.engine import Algorithm, Result, Want, reaches
+from fgc.runtime.core.refusals import possible
 from fgc.runtime.exact.plain_forms import plain_form
 from fgc.runtime.importance.proposal import MiniBucketProposal
-from fgc.runtime.refusals import possible
 from fgc.runtime.variational import minibuckets
 
 _TIGHTENING_SHARE = 0.4  # of the budget; the beams have the rest

@@ -18,18 +18,18 @@ from fgc.base.errors import LimitError
 from fgc.base.team import progress
 from fgc.compiler.plan import Cost
 from fgc.compiler.problem import Problem
-from fgc.runtime.budget import Budget
-from fgc.runtime.engine import Algorithm, Result, Statistic, Want
+from fgc.runtime.core.budget import Budget
+from fgc.runtime.core.engine import Algorithm, Result, Statistic, Want
+from fgc.runtime.core.factors import constrained, forbids, like_theta
+from fgc.runtime.core.refusals import impossible, none_found, possible
+from fgc.runtime.core.report import Report, too_rough
 from fgc.runtime.exact.plain_forms import plain_form
-from fgc.runtime.factors import constrained, forbids, like_theta
 from fgc.runtime.importance.missed import missed_log_z
 from fgc.runtime.importance.product import ProductProposal
 from fgc.runtime.importance.proposal import MiniBucketProposal, Population
 from fgc.runtime.mcmc.diagnostics import AMPLE, APART, ESS
 from fgc.runtime.mcmc.driver import MarkovChains
 from fgc.runtime.mcmc.kernels import kernel_for
-from fgc.runtime.refusals import impossible, none_found, possible
-from fgc.runtime.report import Report, too_rough
 from fgc.runtime.variational import minibuckets
 from fgc.runtime.variational.engines import MeanFieldInference
 from fgc.runtime.variational.fixed_points import decoded_states

@@ -16,7 +16,7 @@ from fgc.base.arrays import Array, offsets
 from fgc.base.errors import ImpossibleError, LimitError
 from fgc.compiler.analysis.arc_consistency import possible_states
 from fgc.compiler.problem import Problem
-from fgc.runtime.budget import Budget
+from fgc.runtime.core.budget import Budget
 
 _PROBE_SHARE, _MOST_PROBES = 0.05, 64
 

@@ -13,16 +13,16 @@ from fgc.base.errors import LimitError, OptionError
 from fgc.base.simd import LANES
 from fgc.compiler.plan import Cost
 from fgc.compiler.problem import Problem
-from fgc.runtime.budget import Budget
-from fgc.runtime.engine import Algorithm, Result, Want
-from fgc.runtime.factors import forbids
+from fgc.runtime.core.budget import Budget
+from fgc.runtime.core.engine import Algorithm, Result, Want
+from fgc.runtime.core.factors import forbids
+from fgc.runtime.core.refusals import none_found
+from fgc.runtime.core.report import Report, too_rough
 from fgc.runtime.importance.mode_weights import ModeWeights
 from fgc.runtime.mcmc import kernels
 from fgc.runtime.mcmc.diagnostics import AMPLE, ESS
 from fgc.runtime.mcmc.driver import MarkovChains
 from fgc.runtime.mcmc.estimator import ChainRun, cost_of_chains
-from fgc.runtime.refusals import none_found
-from fgc.runtime.report import Report, too_rough
 from fgc.runtime.variational.engines import MeanFieldInference
 from fgc.runtime.variational.fixed_points import NEGLIGIBLE
 from fgc.runtime.variational.modes import MOST_MODES, ModeSearch

@@ -10,8 +10,8 @@ import numpy as np
 from fgc.base.arrays import Array, offsets, runs
 from fgc.base.team import Team
 from fgc.compiler.problem import Problem
+from fgc.runtime.core.scoring import scores
 from fgc.runtime.importance.proposal import Population, accepted
-from fgc.runtime.scoring import scores
 from fgc.runtime.variational.mean_field import independent_draws
 
 _READ_SECONDS = 8e-9  # of one state of one assignment

@@ -19,7 +19,7 @@ import numpy as np
 
 from fgc.base.arrays import Array
 from fgc.compiler.grounding.calls import Weights
-from fgc.compiler.program import Weight
+from fgc.compiler.ir.program import Weight
 
 _NEGLIGIBLE = 1e-12  # a fitted probability below it is 0
 _REVIVED = 1e-4  # the start of a probability that is 0, unless it was declared so

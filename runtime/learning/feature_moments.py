@@ -27,8 +27,8 @@ from fgc.compiler import ir
 from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.grounding.calls import Weights
 from fgc.compiler.grounding.tables import UndefinedScore
-from fgc.compiler.program import Program
-from fgc.runtime import scoring
+from fgc.compiler.ir.program import Program
+from fgc.runtime.core import scoring
 from fgc.runtime.learning import regression, sufficient
 from fgc.runtime.learning.coordinates import is_mapped
 from fgc.runtime.learning.examples import variable_names

@@ -11,10 +11,10 @@ from fgc.base.simd import LANES
 from fgc.base.team import Team
 from fgc.compiler.plan import Goal
 from fgc.compiler.problem import Problem
-from fgc.runtime import planner
-from fgc.runtime.budget import Budget
-from fgc.runtime.engine import Want
-from fgc.runtime.options import Options
+from fgc.runtime.core.budget import Budget
+from fgc.runtime.core.engine import Want
+from fgc.runtime.core.options import Options
+from fgc.runtime.queries import planner
 
 _SOON = 0.01  # seconds of exact inference that a step can afford on any problem
 _EASY_SWEEPS = 10

@@ -16,7 +16,7 @@ from fgc.base.team import Team
 from fgc.compiler.grounding.calls import Weights
 from fgc.compiler.grounding.priors import Priors
 from fgc.compiler.grounding.tables import UndefinedScore
-from fgc.compiler.program import Program
+from fgc.compiler.ir.program import Program
 from fgc.runtime.learning import regression
 from fgc.runtime.learning.coordinates import is_mapped
 from fgc.runtime.learning.examples import variable_names

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fgc.base.errors import OptionError
-from fgc.runtime import options, reading
+from fgc.runtime.core import options, reading
+from fgc.runtime.core.options import Reader, checked, one_of, real, whole
 from fgc.runtime.learning import example_weights
 from fgc.runtime.learning.example_weights import Given
-from fgc.runtime.options import Reader, checked, one_of, real, whole
 
 Strength = float | Mapping[str, float]  # of a penalty: for all weights, or by name
 

@@ -20,11 +20,11 @@ from fgc.base.errors import LimitError
 from fgc.base.jit import kernel
 from fgc.compiler.grounding.calls import Weights
 from fgc.compiler.grounding.keys import Keys
-from fgc.compiler.program import Program, Weight
+from fgc.compiler.ir.program import Program, Weight
 from fgc.compiler.schema import Domains, spelling
+from fgc.runtime.core.parameters import Entry, Parameters, labelled
 from fgc.runtime.learning import coordinates
 from fgc.runtime.learning.feature_counts import Census, Entries, aligned, summed
-from fgc.runtime.parameters import Entry, Parameters, labelled
 
 _BLOCK = 2**12  # stored entries that stay in cache between being cleared and being written or read
 

@@ -18,12 +18,13 @@ from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.grounding.families import integrated
 from fgc.compiler.grounding.ground import Ground, clamped
 from fgc.compiler.problem import Problem
-from fgc.runtime import inference, scoring
+from fgc.runtime.core import scoring
+from fgc.runtime.core.options import Options
+from fgc.runtime.core.parameters import Parameters
+from fgc.runtime.core.report import Report
 from fgc.runtime.learning import examples
 from fgc.runtime.learning.inference import exact
-from fgc.runtime.options import Options
-from fgc.runtime.parameters import Parameters
-from fgc.runtime.report import Report
+from fgc.runtime.queries import inference
 
 _CHUNK_STATES = 2**19
 

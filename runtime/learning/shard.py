@@ -16,12 +16,12 @@ from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.grounding import instances
 from fgc.compiler.grounding.calls import Weights
 from fgc.compiler.grounding.ground import Ground
+from fgc.compiler.ir.program import Program
 from fgc.compiler.problem import Problem
-from fgc.compiler.program import Program
-from fgc.runtime import scoring
+from fgc.runtime.core import scoring
+from fgc.runtime.core.parameters import Parameters
 from fgc.runtime.learning import examples
 from fgc.runtime.learning.feature_counts import Census, Entries, reach
-from fgc.runtime.parameters import Parameters
 
 _PART_STATES = 2**20  # whose scores, beliefs and weights' rows stay in the processor's cache
 _CHUNK_SLOTS = 2**20  # of repeated inputs that are on the ground at once

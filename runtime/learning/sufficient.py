@@ -14,7 +14,7 @@ from fgc.base.arrays import Array, offsets
 from fgc.compiler import ir
 from fgc.compiler.grounding.calls import Weights
 from fgc.compiler.grounding.ground import Ground
-from fgc.compiler.program import Program
+from fgc.compiler.ir.program import Program
 from fgc.runtime.learning import coordinates
 from fgc.runtime.learning.parameter_vector import Space
 

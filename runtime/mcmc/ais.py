@@ -22,14 +22,14 @@ from fgc.base.errors import LimitError
 from fgc.base.simd import LANES
 from fgc.base.team import Team, progress
 from fgc.compiler.plan import Cost
-from fgc.runtime.budget import Budget
-from fgc.runtime.engine import Algorithm, Result, Want
-from fgc.runtime.factors import forbids
+from fgc.runtime.core.budget import Budget
+from fgc.runtime.core.engine import Algorithm, Result, Want
+from fgc.runtime.core.factors import forbids
+from fgc.runtime.core.refusals import reserve
+from fgc.runtime.core.report import Report, too_rough
+from fgc.runtime.core.scoring import scores
 from fgc.runtime.mcmc import estimator, kernels
 from fgc.runtime.mcmc.kernel import AnnealingKernel, Group, log_density
-from fgc.runtime.refusals import reserve
-from fgc.runtime.report import Report, too_rough
-from fgc.runtime.scoring import scores
 
 FEWEST_CHAINS, MOST_CHAINS = 64, 1024
 COLLAPSE = 8.0  # the variance of log w past which no affordable number of chains makes up for the lag

@@ -9,15 +9,15 @@ from fgc.base.simd import LANES
 from fgc.base.team import Team, progress
 from fgc.compiler.plan import Cost
 from fgc.compiler.problem import Problem
-from fgc.runtime.budget import Budget
-from fgc.runtime.engine import Algorithm, Result, Want
+from fgc.runtime.core.budget import Budget
+from fgc.runtime.core.engine import Algorithm, Result, Want
+from fgc.runtime.core.refusals import reserve
+from fgc.runtime.core.report import Report
+from fgc.runtime.core.scoring import scores
 from fgc.runtime.mcmc import kernels
 from fgc.runtime.mcmc.kernel import AnnealingKernel, Group
 from fgc.runtime.mcmc.metropolis_wiring import Neighbourhood, steady
 from fgc.runtime.mcmc.starts import allowed_states
-from fgc.runtime.refusals import reserve
-from fgc.runtime.report import Report
-from fgc.runtime.scoring import scores
 from fgc.runtime.search import local
 
 _USEFUL_SWEEPS, _MOST_SWEEPS = 500, 2**18

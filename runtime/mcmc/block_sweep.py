@@ -18,7 +18,7 @@ import numpy as np
 from fgc.base.arrays import Array
 from fgc.base.jit import inline
 from fgc.base.simd import LANES, convert, gather, lane_sum, load, log, maximum, select, splat, store
-from fgc.runtime.factors import signed
+from fgc.runtime.core.factors import signed
 from fgc.runtime.mcmc.blocks import (
     AT,
     EDGE,

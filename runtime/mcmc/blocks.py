@@ -11,10 +11,10 @@ from fgc.base.arrays import Array, offsets
 from fgc.base.jit import allocating_kernel
 from fgc.compiler.analysis.edges import POTTS
 from fgc.compiler.graph import Graph
-from fgc.runtime.factors import signed
+from fgc.runtime.core.factors import signed
+from fgc.runtime.core.refusals import reserve
 from fgc.runtime.mcmc.block_growth import Partitioner
 from fgc.runtime.mcmc.lane_tables import LaneLayout, LaneTables
-from fgc.runtime.refusals import reserve
 
 # A bucket: its variable; its separator's number of states; where its table [separator, variable] and its message
 # [separator] lie in the workspace; and where its rows of `separators` and `inputs` begin.

@@ -10,11 +10,11 @@ import numpy as np
 
 from fgc.base.arrays import Array
 from fgc.base.team import Team, progress
+from fgc.runtime.core.refusals import reserve
 from fgc.runtime.mcmc import tempering
 from fgc.runtime.mcmc.diagnostics import BATCHES, batch_lengths
 from fgc.runtime.mcmc.kernel import Kernel
 from fgc.runtime.mcmc.summary import ChainSummary
-from fgc.runtime.refusals import reserve
 
 _ROUND_SECONDS = 0.5  # of all groups' work between looks at the clock
 _STAGE_DRAWS = 256  # the fewest, over all chains, from which a ladder is adapted

@@ -11,17 +11,18 @@ from fgc.base.arrays import Array
 from fgc.base.simd import LANES
 from fgc.compiler.plan import Cost, Method
 from fgc.compiler.problem import Problem
-from fgc.runtime.budget import Budget
-from fgc.runtime.engine import Algorithm, Result, Want
-from fgc.runtime.factors import like_theta
+from fgc.runtime.core.budget import Budget
+from fgc.runtime.core.engine import Algorithm, Result, Want
+from fgc.runtime.core.factors import like_theta
+from fgc.runtime.core.joints import Joints
+from fgc.runtime.core.report import Report
+from fgc.runtime.core.scoring import scores
+from fgc.runtime.global_factors.expectation import Expected
 from fgc.runtime.mcmc import kernels, swendsen_wang
 from fgc.runtime.mcmc.annealing import climb
 from fgc.runtime.mcmc.diagnostics import AMPLE, APART, ESS, RHAT
 from fgc.runtime.mcmc.driver import Ensemble, MarkovChains
 from fgc.runtime.mcmc.kernel import Kernel
-from fgc.runtime.report import Report
-from fgc.runtime.scoring import scores
-from fgc.runtime.statistics import Expected, Joints
 
 _USEFUL_SWEEPS = 600  # with burn-in: enough for chains that mix well to show it
 _RUNS = {"tempering": 10, "swendsenwang": 0.1}  # a ladder has about ten rungs, and a cluster move is worth ten sweeps

@@ -15,7 +15,8 @@ from fgc.base.simd import LANES, aligned, convert, select, store
 from fgc.base.team import Team
 from fgc.compiler.graph import Graph
 from fgc.compiler.problem import Problem
-from fgc.runtime.factors import add_own, add_unary
+from fgc.runtime.core.factors import add_own, add_unary
+from fgc.runtime.core.refusals import impossible
 from fgc.runtime.mcmc import starts, tempering
 from fgc.runtime.mcmc.blocks import plan_blocks
 from fgc.runtime.mcmc.gibbs_sweep import Moves, sweeps_of
@@ -23,7 +24,6 @@ from fgc.runtime.mcmc.kernel import AnnealingKernel, Group, Stretch, log_density
 from fgc.runtime.mcmc.lane_tables import LaneLayout, measure
 from fgc.runtime.mcmc.site_sweep import SPARE
 from fgc.runtime.mcmc.summary import count_entries, normalised
-from fgc.runtime.refusals import impossible
 
 _HEEDLESS = 1e-24  # a beta at which only the constraints count
 _LOOSEN_SECONDS = 0.03

@@ -15,8 +15,8 @@ import numpy as np
 from fgc.base.arrays import Array
 from fgc.base.jit import inline, kernel
 from fgc.compiler.circuit import Gate
+from fgc.runtime.core.gates import accumulate, compute, summed
 from fgc.runtime.global_factors.constraints import REQUIRE, TERM
-from fgc.runtime.global_factors.gates import accumulate, compute, summed
 
 # The totals of an example: the finite part of its score, how far it is from being allowed, how many parts forbid it,
 # and how many terms are NaN or +inf.

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from fgc.base.errors import OptionError
 from fgc.compiler.problem import Problem
-from fgc.runtime.factors import constrained
+from fgc.runtime.core.factors import constrained
+from fgc.runtime.core.options import Options
 from fgc.runtime.mcmc import gibbs
 from fgc.runtime.mcmc.gibbs import Gibbs
 from fgc.runtime.mcmc.kernel import AnnealingKernel
 from fgc.runtime.mcmc.metropolis import Metropolis
 from fgc.runtime.mcmc.metropolis_wiring import Neighbourhood
 from fgc.runtime.mcmc.swendsen_wang import SwendsenWang, cluster_seconds
-from fgc.runtime.options import Options
 
 _BLOCK_WIDTH = 10  # log2 of the entries of a block's tables
 

@@ -20,7 +20,7 @@ from fgc.base.simd import LANES, convert, gather, load, permute, select, splat, 
 from fgc.compiler.analysis.edges import PAIR, POTTS, Edges
 from fgc.compiler.analysis.incidence import Incidence, incidence, sweep_order
 from fgc.compiler.graph import Graph
-from fgc.runtime.refusals import reserve
+from fgc.runtime.core.refusals import reserve
 
 _LOWEST = -1e18  # a finite score stays finite in float32, and so does a sum of many
 _PERMUTED = 4 * LANES  # the longest row that is permuted, a vector at a time, rather than gathered

@@ -12,13 +12,13 @@ import numpy as np
 from fgc.base.arrays import Array, offsets
 from fgc.base.team import Team
 from fgc.compiler.problem import Problem
-from fgc.runtime.factors import like_theta
+from fgc.runtime.core.factors import like_theta
+from fgc.runtime.core.scoring import scores, tally
 from fgc.runtime.mcmc import starts
 from fgc.runtime.mcmc.incremental import BROKEN, SCORE, VIOLATION
 from fgc.runtime.mcmc.kernel import AnnealingKernel, Group, Stretch
 from fgc.runtime.mcmc.metropolis_moves import Chain, Temperatures
 from fgc.runtime.mcmc.metropolis_wiring import TUNING, Neighbourhood
-from fgc.runtime.scoring import scores, tally
 
 _KEY, _PILOT_KEY = 2, 4  # of the random streams
 _PILOT_SWEEPS = 16

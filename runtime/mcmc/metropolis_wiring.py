@@ -13,12 +13,12 @@ from fgc.compiler.analysis.incidence import incidence
 from fgc.compiler.circuit import Circuit, Gate
 from fgc.compiler.graph import Graph
 from fgc.compiler.problem import Problem
+from fgc.runtime.core.circuits import node_values
+from fgc.runtime.core.refusals import reserve
+from fgc.runtime.core.scoring import scores
 from fgc.runtime.global_factors.constraints import REQUIRE, alldiffs, children, with_roots
-from fgc.runtime.global_factors.evaluation import node_values
 from fgc.runtime.mcmc.incremental import StateViews, Wiring, workspace
 from fgc.runtime.mcmc.metropolis_moves import Chain, Proposals, Temperatures, Walker, advance
-from fgc.runtime.refusals import reserve
-from fgc.runtime.scoring import scores
 
 # The probabilities of a single move, and of that or a swap: for a variable under no requirement, under one, and under
 # an alldiff.

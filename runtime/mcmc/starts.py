@@ -17,12 +17,12 @@ from fgc.base.errors import LimitError
 from fgc.base.team import Team
 from fgc.compiler.analysis.arc_consistency import possible_states
 from fgc.compiler.problem import PlainForm, Problem
+from fgc.runtime.core.refusals import impossible, none_found
+from fgc.runtime.core.scoring import scores
 from fgc.runtime.global_factors.expansion import Expansion
 from fgc.runtime.mcmc.incremental import BROKEN
 from fgc.runtime.mcmc.metropolis_moves import Chain, Temperatures
 from fgc.runtime.mcmc.metropolis_wiring import Neighbourhood
-from fgc.runtime.refusals import impossible, none_found
-from fgc.runtime.scoring import scores
 from fgc.runtime.search import backtracking, sat
 from fgc.runtime.search.exact_cover import ExactCover
 

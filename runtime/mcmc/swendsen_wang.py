@@ -8,7 +8,7 @@ from fgc.base.arrays import Array
 from fgc.compiler.analysis.edges import POTTS, Edges
 from fgc.compiler.graph import Graph
 from fgc.compiler.problem import Problem
-from fgc.runtime.factors import constrained
+from fgc.runtime.core.factors import constrained
 from fgc.runtime.mcmc import cluster_sweep
 from fgc.runtime.mcmc.gibbs import Gibbs
 

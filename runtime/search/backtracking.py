@@ -19,9 +19,9 @@ from fgc.compiler.analysis.components import components
 from fgc.compiler.analysis.edges import UNARY, Edges
 from fgc.compiler.analysis.incidence import incidence
 from fgc.compiler.graph import Graph
-from fgc.runtime.factors import signed
-from fgc.runtime.refusals import impossible
-from fgc.runtime.tables import forbidding
+from fgc.runtime.core.factor_tables import forbidding
+from fgc.runtime.core.factors import signed
+from fgc.runtime.core.refusals import impossible
 
 _FOUND, _IMPOSSIBLE, _GAVE_UP = range(3)
 _READS = 10_000_000  # of table entries and lists, in the search's failures: a tenth of a second

@@ -27,13 +27,13 @@ from fgc.compiler.analysis.edges import Edges
 from fgc.compiler.analysis.incidence import Incidence, incidence
 from fgc.compiler.graph import Graph
 from fgc.compiler.plan import Cost
-from fgc.runtime.budget import Budget
-from fgc.runtime.engine import Algorithm, Result, Want
-from fgc.runtime.factors import Factors, breadth_first, factors_of, most_likely, plain
-from fgc.runtime.links import links_of
-from fgc.runtime.refusals import reserve
-from fgc.runtime.report import Report
-from fgc.runtime.scoring import scores
+from fgc.runtime.core.budget import Budget
+from fgc.runtime.core.engine import Algorithm, Result, Want
+from fgc.runtime.core.factors import Factors, breadth_first, factors_of, most_likely, plain
+from fgc.runtime.core.links import links_of
+from fgc.runtime.core.refusals import reserve
+from fgc.runtime.core.report import Report
+from fgc.runtime.core.scoring import scores
 from fgc.runtime.search.maxflow import FlowNetwork, sink_side
 
 _ROUNDING = 1e-13  # of a sum of four costs, relative to their sizes

@@ -10,7 +10,7 @@ from fgc.base.simd import stopped
 from fgc.base.team import Team
 from fgc.compiler.analysis.incidence import Incidence, incidence
 from fgc.compiler.graph import Graph
-from fgc.runtime.factors import Factors, factors_of, plain
+from fgc.runtime.core.factors import Factors, factors_of, plain
 
 
 def icm(graph: Graph, theta: Array, states: Array, iterations: int, team: Team) -> tuple[Array, int, bool]:

@@ -17,11 +17,11 @@ import numpy as np
 from fgc.base.arrays import Array, offsets, owners, runs
 from fgc.base.errors import ImpossibleError, LimitError, OptionError
 from fgc.compiler.problem import Problem
-from fgc.runtime.budget import Budget
-from fgc.runtime.engine import Result, Want
-from fgc.runtime.refusals import none_found
-from fgc.runtime.report import Report
-from fgc.runtime.statistics import Joints
+from fgc.runtime.core.budget import Budget
+from fgc.runtime.core.engine import Result, Want
+from fgc.runtime.core.joints import Joints
+from fgc.runtime.core.refusals import none_found
+from fgc.runtime.core.report import Report
 
 Solve = Callable[[Problem, str, Want], Result]  # by the name of a query, within the budget
 

@@ -14,8 +14,8 @@ from fgc.base.arrays import Array, offsets, owners, runs
 from fgc.base.errors import LimitError
 from fgc.base.team import Team
 from fgc.compiler.graph import Graph, layout
-from fgc.runtime import tables
-from fgc.runtime.refusals import impossible
+from fgc.runtime.core import factor_tables
+from fgc.runtime.core.refusals import impossible
 
 _MOST_ENTRIES, _MOST_LITERALS = 2**24, 2**23  # of the tables that forbid something; of the clauses
 _CONFLICTS = 2000  # in one call of the solver, during which Python hears nothing
@@ -31,15 +31,15 @@ class Formula:
         state, two = runs(np.zeros(graph.variables, np.int64), graph.card), (graph.card == 2).repeat(graph.card)
         own = first[:-1].repeat(graph.card)
         self.literals = np.where(two, own * (2 * state - 1), own + state)  # [states]: true if the variable has it
-        self.booleans, self.clauses = int(first[-1]) - 1, self._forbidden(tables.own_factors(graph), theta)
+        self.booleans, self.clauses = int(first[-1]) - 1, self._forbidden(factor_tables.own_factors(graph), theta)
         for v in np.flatnonzero(graph.card != 2).tolist():
             self._exactly_one(self.literals[self._cell[v] : self._cell[v + 1]].tolist())
 
     def _forbidden(self, graph: Graph, theta: Array) -> list[list[int]]:
-        hard = graph.with_factors(np.flatnonzero(tables.forbidding(graph, theta)))
-        if tables.sizes(hard).sum() > _MOST_ENTRIES:
+        hard = graph.with_factors(np.flatnonzero(factor_tables.forbidding(graph, theta)))
+        if factor_tables.sizes(hard).sum() > _MOST_ENTRIES:
             raise LimitError(f"the constraints' tables have more than {_MOST_ENTRIES:,} entries")
-        start, address = tables.entries(hard)
+        start, address = factor_tables.entries(hard)
         entry = np.flatnonzero(theta[address] == -np.inf)
         factor = np.searchsorted(start, entry, "right") - 1
         if (arity := np.diff(hard.start)[factor]).sum() > _MOST_LITERALS:

@@ -9,7 +9,7 @@ import numpy as np
 from fgc.base.arrays import Array
 from fgc.base.team import Team
 from fgc.compiler.graph import Graph
-from fgc.runtime.factors import add_own, constrained, plain
+from fgc.runtime.core.factors import add_own, constrained, plain
 from fgc.runtime.variational.factor_messages import FactorMessages, factor_seconds
 from fgc.runtime.variational.pair_beliefs import PairBeliefs
 from fgc.runtime.variational.pair_messages import PairMessages, variable_seconds

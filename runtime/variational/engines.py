@@ -17,17 +17,17 @@ from fgc.base.team import Team
 from fgc.compiler.graph import Graph
 from fgc.compiler.plan import Cost
 from fgc.compiler.problem import PlainForm, Problem
-from fgc.runtime import tables
-from fgc.runtime.budget import Budget
-from fgc.runtime.engine import Algorithm, Result, Statistic, Want
+from fgc.runtime.core import factor_tables
+from fgc.runtime.core.budget import Budget
+from fgc.runtime.core.engine import Algorithm, Result, Statistic, Want
+from fgc.runtime.core.factors import constrained, like_theta, most_likely
+from fgc.runtime.core.refusals import none_found, possible
+from fgc.runtime.core.report import Report
+from fgc.runtime.core.scoring import scores
 from fgc.runtime.exact.plain_forms import plain_form
-from fgc.runtime.factors import constrained, like_theta, most_likely
 from fgc.runtime.mcmc.annealing import climb
 from fgc.runtime.mcmc.kernels import seconds_per_sweep
 from fgc.runtime.mcmc.starts import allowed_states
-from fgc.runtime.refusals import none_found, possible
-from fgc.runtime.report import Report
-from fgc.runtime.scoring import scores
 from fgc.runtime.variational import belief_propagation, mean_field, minibuckets, structured
 from fgc.runtime.variational.fixed_points import FixedPoint, Mixture, Relax, from_decoded_states
 from fgc.runtime.variational.global_mean_field import GlobalMeanField, least_seconds
@@ -318,15 +318,15 @@ class LoopyBP(Restarted[Messages]):
         model = self.lifted(theta, budget)
         posed = statistic.pose(model)
         # Two factors over one scope would each take the other for independent evidence, so they are made one.
-        graph, merged, address, target = tables.merged(posed.graph, posed.theta)
-        if _joined(graph) > _joined(tables.merged(model.graph, model.theta)[0]):
+        graph, merged, address, target = factor_tables.merged(posed.graph, posed.theta)
+        if _joined(graph) > _joined(factor_tables.merged(model.graph, model.theta)[0]):
             raise OptionError(
                 "belief propagation has beliefs only about single variables, and about the variables of one factor",
                 hint='use a sampler, such as `method="gibbs"`',
             )
         messages, report = self.settle(Problem(graph, merged), Want("mean"), budget)
         mu, size = _mu(messages, Problem(graph, merged)), len(posed.theta)
-        scale = np.repeat(posed.graph.scale, tables.sizes(posed.graph).astype(np.int64))
+        scale = np.repeat(posed.graph.scale, factor_tables.sizes(posed.graph).astype(np.int64))
         return Result(report, statistic.read(mu[:size] + np.bincount(address, scale * mu[target], size)))
 
 

@@ -26,9 +26,9 @@ from fgc.base.jit import inline, kernel
 from fgc.base.team import Team
 from fgc.compiler.analysis.incidence import Incidence, incidence
 from fgc.compiler.graph import Graph
-from fgc.runtime.factors import Factors, breadth_first, by_example, factors_of
-from fgc.runtime.refusals import reserve
-from fgc.runtime.tables import sizes
+from fgc.runtime.core.factor_tables import sizes
+from fgc.runtime.core.factors import Factors, breadth_first, by_example, factors_of
+from fgc.runtime.core.refusals import reserve
 from fgc.runtime.variational.schedule import UpdateOrder
 
 FLOOR = -1e9  # of a finite message: around a loop of hard constraints, messages can grow without end

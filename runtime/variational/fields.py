@@ -20,9 +20,9 @@ from fgc.base.simd import lane_max, lane_sum, maximum, select, store, store_firs
 from fgc.compiler.analysis.edges import PAIR, POTTS, Edges
 from fgc.compiler.analysis.incidence import Incidence, incidence
 from fgc.compiler.graph import Graph
-from fgc.runtime.factors import Factors, add_own, factors_of
-from fgc.runtime.links import LANES, aligned, load, load_first, pair_tables, splat
-from fgc.runtime.tables import sizes
+from fgc.runtime.core.factor_tables import sizes
+from fgc.runtime.core.factors import Factors, add_own, factors_of
+from fgc.runtime.core.links import LANES, aligned, load, load_first, pair_tables, splat
 
 _HUGE = 1e30  # scores are capped here, where their float32 sums cannot overflow
 _ROOT = math.sqrt(_HUGE)  # the cap of a table's entry, and of its scale

@@ -18,10 +18,10 @@ from fgc.base.errors import LimitError
 from fgc.base.jit import kernel
 from fgc.compiler.graph import Graph
 from fgc.compiler.problem import Problem
-from fgc.runtime.budget import Budget
+from fgc.runtime.core.budget import Budget
+from fgc.runtime.core.report import Report
+from fgc.runtime.core.scoring import scores, seconds_to_score
 from fgc.runtime.exact.plain_forms import plain_form
-from fgc.runtime.report import Report
-from fgc.runtime.scoring import scores, seconds_to_score
 from fgc.runtime.variational import belief_propagation
 
 NEGLIGIBLE = 10.0  # nats below the heaviest mode

@@ -22,11 +22,11 @@ from fgc.base.simd import LANES
 from fgc.base.team import Team
 from fgc.compiler.graph import Graph
 from fgc.compiler.problem import Problem
-from fgc.runtime.factors import most_likely
+from fgc.runtime.core.factor_tables import sizes
+from fgc.runtime.core.factors import most_likely
+from fgc.runtime.core.refusals import reserve
 from fgc.runtime.global_factors.diagrams import Diagrams, diagrams, in_variable_order
 from fgc.runtime.global_factors.expansion import Expansion
-from fgc.runtime.refusals import reserve
-from fgc.runtime.tables import sizes
 from fgc.runtime.variational import fields
 from fgc.runtime.variational.fields import Fields, FieldTables, FieldTerms, gather_fields
 from fgc.runtime.variational.schedule import USEFUL_ITERATIONS, Progress, iterate

@@ -24,9 +24,9 @@ from fgc.base.simd import convert, exp, lane_max, lane_sum, log, maximum, select
 from fgc.base.team import Team
 from fgc.compiler.analysis.incidence import Incidence, sweep_order
 from fgc.compiler.graph import Graph
-from fgc.runtime.factors import constrained, most_likely, plain
-from fgc.runtime.links import LANES, aligned, load_first, splat
-from fgc.runtime.refusals import reserve
+from fgc.runtime.core.factors import constrained, most_likely, plain
+from fgc.runtime.core.links import LANES, aligned, load_first, splat
+from fgc.runtime.core.refusals import reserve
 from fgc.runtime.variational import fields
 from fgc.runtime.variational.fields import Fields, FieldTables, FieldTerms, gather_fields
 from fgc.runtime.variational.schedule import Progress, UpdateOrder, iterate

@@ -17,7 +17,7 @@ import numpy as np
 from fgc.base.arrays import Array, offsets, owners
 from fgc.base.jit import inline, kernel
 from fgc.compiler.graph import Graph
-from fgc.runtime import tables
+from fgc.runtime.core import factor_tables
 
 _PATIENCE = 64  # functions that a mini-bucket turns down before it is closed, which keeps a hub's bucket linear
 
@@ -55,7 +55,7 @@ class BucketPartition:
 
 def partition(graph: Graph, order: Array, limit: float) -> BucketPartition:
     """No table has more than `limit` entries, unless one factor does."""
-    graph, order = tables.own_factors(graph), order.astype(np.int64)
+    graph, order = factor_tables.own_factors(graph), order.astype(np.int64)
     rank = np.empty_like(order)
     rank[order] = np.arange(len(order))
     ranks, slots = rank[graph.var], len(graph.var)

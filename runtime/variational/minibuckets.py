@@ -25,10 +25,10 @@ from fgc.compiler.analysis.components import components
 from fgc.compiler.analysis.treewidth import Effort, best_order
 from fgc.compiler.graph import Graph, layout
 from fgc.compiler.problem import Problem
-from fgc.runtime.budget import Budget
-from fgc.runtime.refusals import reserve
-from fgc.runtime.report import Report
-from fgc.runtime.tables import sizes
+from fgc.runtime.core.budget import Budget
+from fgc.runtime.core.factor_tables import sizes
+from fgc.runtime.core.refusals import reserve
+from fgc.runtime.core.report import Report
 from fgc.runtime.variational import bucket_passes as passes
 from fgc.runtime.variational.minibucket_tree import BucketPartition, partition
 from fgc.runtime.variational.schedule import Progress, iterate

@@ -11,9 +11,9 @@ from fgc.base.arrays import Array
 from fgc.base.errors import LimitError, OptionError
 from fgc.compiler.plan import Method
 from fgc.compiler.problem import Problem
-from fgc.runtime.budget import Budget
-from fgc.runtime.engine import Want
-from fgc.runtime.factors import forbids
+from fgc.runtime.core.budget import Budget
+from fgc.runtime.core.engine import Want
+from fgc.runtime.core.factors import forbids
 from fgc.runtime.variational.engines import MeanFieldInference
 from fgc.runtime.variational.fixed_points import (
     NEGLIGIBLE,

@@ -19,8 +19,8 @@ from fgc.base.jit import inline, kernel
 from fgc.base.simd import convert, lane_sum, store_first
 from fgc.compiler.analysis.incidence import Incidence
 from fgc.compiler.graph import Graph
-from fgc.runtime.factors import Factors, add_unary, breadth_first, by_example, factors_of
-from fgc.runtime.links import LANES, Links, load_first, splat
+from fgc.runtime.core.factors import Factors, add_unary, breadth_first, by_example, factors_of
+from fgc.runtime.core.links import LANES, Links, load_first, splat
 
 
 class Numbers(NamedTuple):

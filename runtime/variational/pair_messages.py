@@ -23,8 +23,8 @@ from fgc.base.team import Team
 from fgc.compiler.analysis.edges import PAIR, Edges, Split
 from fgc.compiler.analysis.incidence import Incidence, incidence, sweep_order
 from fgc.compiler.graph import Graph
-from fgc.runtime.factors import Factors, factors_of, plain
-from fgc.runtime.links import (
+from fgc.runtime.core.factors import Factors, factors_of, plain
+from fgc.runtime.core.links import (
     LANES,
     Links,
     aligned,
@@ -35,7 +35,7 @@ from fgc.runtime.links import (
     splat,
     table_places,
 )
-from fgc.runtime.refusals import reserve
+from fgc.runtime.core.refusals import reserve
 from fgc.runtime.variational.pair_beliefs import Numbers, PairBeliefs, belief_lanes
 from fgc.runtime.variational.schedule import UpdateOrder
 

@@ -16,8 +16,8 @@ import numpy as np
 from fgc.base.arrays import Array
 from fgc.base.jit import kernel
 from fgc.base.team import Team, progress
-from fgc.runtime.budget import Budget
-from fgc.runtime.report import Report
+from fgc.runtime.core.budget import Budget
+from fgc.runtime.core.report import Report
 
 TOLERANCE = 1e-4  # on a probability; a run that is given `tol=0` still counts as converged below it
 USEFUL_ITERATIONS, _MOST_ITERATIONS = 30, 1000

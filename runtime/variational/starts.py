@@ -11,7 +11,7 @@ from fgc.base.errors import ImpossibleError, LimitError
 from fgc.base.team import Team
 from fgc.compiler.graph import Graph
 from fgc.compiler.problem import Problem
-from fgc.runtime.factors import constrained
+from fgc.runtime.core.factors import constrained
 from fgc.runtime.mcmc.starts import allowed_states
 from fgc.runtime.variational.belief_propagation import BeliefPropagation
 

@@ -20,11 +20,11 @@ from fgc.base.team import Team
 from fgc.compiler.analysis.elimination import analyse
 from fgc.compiler.analysis.forests import forest
 from fgc.compiler.graph import Graph
+from fgc.runtime.core.factor_tables import sizes
+from fgc.runtime.core.factors import plain
+from fgc.runtime.core.links import LANES, aligned
+from fgc.runtime.core.refusals import reserve
 from fgc.runtime.exact.dynamic_program import Exact
-from fgc.runtime.factors import plain
-from fgc.runtime.links import LANES, aligned
-from fgc.runtime.refusals import reserve
-from fgc.runtime.tables import sizes
 from fgc.runtime.variational import fields
 from fgc.runtime.variational.fields import Fields, gather_fields
 from fgc.runtime.variational.schedule import Progress, iterate

@@ -27,14 +27,14 @@ from fgc.compiler.analysis.edges import PAIR, Edges
 from fgc.compiler.analysis.incidence import Incidence, incidence
 from fgc.compiler.graph import Graph
 from fgc.compiler.plan import Cost
-from fgc.runtime import factors
-from fgc.runtime.budget import Budget
-from fgc.runtime.engine import Algorithm, Result, Want
-from fgc.runtime.factors import factors_of, plain
-from fgc.runtime.links import LANES, Links, aligned, links_of, load, load_first, pair_tables, splat
+from fgc.runtime.core import factors
+from fgc.runtime.core.budget import Budget
+from fgc.runtime.core.engine import Algorithm, Result, Want
+from fgc.runtime.core.factor_tables import sizes
+from fgc.runtime.core.factors import factors_of, plain
+from fgc.runtime.core.links import LANES, Links, aligned, links_of, load, load_first, pair_tables, splat
+from fgc.runtime.core.refusals import possible, reserve
 from fgc.runtime.mcmc.annealing import climb
-from fgc.runtime.refusals import possible, reserve
-from fgc.runtime.tables import sizes
 from fgc.runtime.variational.schedule import USEFUL_ITERATIONS, Progress, iterate, within_budget
 
 _TOL = 1e-3  # the share of the gap that an iteration must close

@@ -12,7 +12,8 @@ from agreement import assert_marginals, close, model_of, on_programs
 import fgc
 from fgc.compiler.analysis import elimination
 from fgc.compiler.grounding.ground import Ground
-from fgc.runtime import data, kept
+from fgc.runtime import data
+from fgc.runtime.queries import kept
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 

@@ -9,10 +9,10 @@ import pytest
 
 import fgc
 from fgc.base.team import Team
-from fgc.runtime import planner
-from fgc.runtime.budget import Budget
-from fgc.runtime.engine import Want
-from fgc.runtime.options import Options
+from fgc.runtime.core.budget import Budget
+from fgc.runtime.core.engine import Want
+from fgc.runtime.core.options import Options
+from fgc.runtime.queries import planner
 
 GRID = """
     data U[4, 4]: real

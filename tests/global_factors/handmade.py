@@ -11,9 +11,9 @@ from fgc.base.arrays import offsets
 from fgc.compiler.circuit import Circuit, Gate
 from fgc.compiler.graph import tabular
 from fgc.compiler.problem import Problem
-from fgc.runtime.budget import Budget
+from fgc.runtime.core.budget import Budget
+from fgc.runtime.core.options import Options
 from fgc.runtime.exact.plain_forms import plain_form
-from fgc.runtime.options import Options
 
 MEMORY = 2**32
 

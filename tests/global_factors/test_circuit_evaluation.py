@@ -4,7 +4,7 @@ from handmade import Builder, Truth, random_problem
 
 from fgc.base.errors import ModelError
 from fgc.compiler.circuit import Gate
-from fgc.runtime.scoring import scores, tally
+from fgc.runtime.core.scoring import scores, tally
 
 
 @pytest.mark.parametrize("seed", range(20))

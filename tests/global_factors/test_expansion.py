@@ -9,10 +9,10 @@ from fgc.base.team import Team
 from fgc.compiler.analysis.elimination import analyse
 from fgc.compiler.circuit import Gate
 from fgc.compiler.problem import Problem
+from fgc.runtime.core.scoring import tally
 from fgc.runtime.exact.dynamic_program import Exact
 from fgc.runtime.global_factors.expansion import Expansion
 from fgc.runtime.global_factors.expectation import Expectation
-from fgc.runtime.scoring import tally
 
 
 def completions(graph, theta, states):

@@ -8,10 +8,10 @@ from handmade import MEMORY, Builder, Truth, assignment, expanded, random_proble
 from fgc.base.team import Team
 from fgc.compiler.analysis.elimination import analyse
 from fgc.compiler.circuit import Gate
+from fgc.runtime.core.scoring import scores
 from fgc.runtime.exact.dynamic_program import Exact
 from fgc.runtime.exact.matching import matching
 from fgc.runtime.exact.trellis import trellises
-from fgc.runtime.scoring import scores
 from fgc.runtime.search.exact_cover import ExactCover
 
 

@@ -8,7 +8,7 @@ from fgc.base.arrays import offsets
 from fgc.base.errors import OptionError
 from fgc.base.team import Team
 from fgc.compiler.circuit import Gate
-from fgc.runtime.scoring import tally
+from fgc.runtime.core.scoring import tally
 from fgc.runtime.variational.global_mean_field import GlobalMeanField
 
 

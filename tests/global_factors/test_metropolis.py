@@ -10,12 +10,12 @@ from fgc.base.errors import ImpossibleError, LimitError, ModelError
 from fgc.base.team import Team
 from fgc.compiler.analysis.elimination import analyse
 from fgc.compiler.circuit import Gate
+from fgc.runtime.core.scoring import scores
 from fgc.runtime.exact.dynamic_program import Exact
 from fgc.runtime.exact.matching import matching
 from fgc.runtime.mcmc.incremental import BROKEN, SCORE
 from fgc.runtime.mcmc.metropolis_moves import Temperatures
 from fgc.runtime.mcmc.metropolis_wiring import Neighbourhood
-from fgc.runtime.scoring import scores
 
 TEAM = Team(1)
 

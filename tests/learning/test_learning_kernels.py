@@ -7,7 +7,7 @@ from places import SHARED, needs_shared
 
 import fgc
 from fgc.base.team import Team
-from fgc.runtime.learning import curvature
+from fgc.runtime.learning.optimisers import curvature
 
 WINDOW = """
 size n, K

@@ -7,8 +7,9 @@ import pytest
 from agreement import close
 
 import fgc
-from fgc.runtime.learning import newton, training
 from fgc.runtime.learning.feature_moments import FeatureMoments
+from fgc.runtime.learning.fitting import training
+from fgc.runtime.learning.optimisers import newton
 
 REGRESSION = """
 size d, K

@@ -15,11 +15,12 @@ import fgc
 from fgc.base.errors import OptionError
 from fgc.base.team import Team
 from fgc.fitting import _task
-from fgc.runtime.learning import conditionals, inference
+from fgc.runtime.core.options import Options
+from fgc.runtime.learning import inference
+from fgc.runtime.learning.losses import conditionals
+from fgc.runtime.learning.losses.pseudolikelihood import PseudoLikelihood
+from fgc.runtime.learning.losses.ssvm import Hinge
 from fgc.runtime.learning.options import FitOptions
-from fgc.runtime.learning.pseudolikelihood import PseudoLikelihood
-from fgc.runtime.learning.ssvm import Hinge
-from fgc.runtime.options import Options
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 

@@ -110,7 +110,7 @@ def test_hidden_states_are_put_in_one_order_or_the_report_says_why_not(monkeypat
     draws = fgc.compile(HMM.format("0, 0", 5)).sample_weights(data, draws=300, warmup=150, seed=1)
     assert "relabelled" in draws.report.reason
     np.testing.assert_allclose(draws["mean"].mean(1), [[-2, 2]] * 4, atol=0.4)
-    monkeypatch.setattr("fgc.runtime.bayesian.starts._best_order", lambda _, w, __: w)
+    monkeypatch.setattr("fgc.runtime.learning.posterior.starts._best_order", lambda _, w, __: w)
     with pytest.warns(fgc.ConvergenceWarning, match="only in the order of the states of `z`"):
         fgc.compile(HMM.format("-0.5, 0.5", 5)).sample_weights(data, draws=300, warmup=150, seed=1)
 

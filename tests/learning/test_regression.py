@@ -7,9 +7,9 @@ import fgc
 from fgc.base.team import Team
 from fgc.compiler.grounding import design
 from fgc.fitting import task_in_memory
-from fgc.runtime.learning import uncertainty
+from fgc.runtime.core.options import Options
 from fgc.runtime.learning.options import FitOptions
-from fgc.runtime.options import Options
+from fgc.runtime.learning.uncertainty import covariance
 
 pytestmark = pytest.mark.kernels
 
@@ -45,7 +45,7 @@ def test_it_is_the_derivative_of_the_gradient(rows, monkeypatch):
     examples = [example(random, n) for n in (1, 5, 40, 3)]
     options = FitOptions.of(example_weights=[1, 2.5, 1, 0.5, 3])
     task = task_in_memory(fgc.compile(MIXED), [*examples, examples[1]], options, Team(1), grow=True)
-    loss, x = uncertainty._exact(task, Options()), random.normal(size=len(task.space))
+    loss, x = covariance._exact(task, Options()), random.normal(size=len(task.space))
     differences = [(loss(x + step)[1] - loss(x - step)[1]) / 2e-5 for step in 1e-5 * np.eye(len(x))]
     np.testing.assert_allclose(task.hessian(x), differences, atol=1e-6)
 

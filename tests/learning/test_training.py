@@ -8,8 +8,8 @@ from agreement import close
 from taggers import TAGGER, sentences, write_conll
 
 import fgc
-from fgc.runtime.learning import training
-from fgc.runtime.learning.likelihood import Likelihood
+from fgc.runtime.learning.fitting import training
+from fgc.runtime.learning.losses.likelihood import Likelihood
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 

@@ -11,9 +11,9 @@ import fgc
 from fgc.base.arrays import offsets, runs
 from fgc.compiler.graph import tabular
 from fgc.compiler.problem import Problem
-from fgc.runtime import inference
+from fgc.runtime.core.options import Options
 from fgc.runtime.mcmc.summary import ChainSummary
-from fgc.runtime.options import Options
+from fgc.runtime.queries import inference
 
 
 def pairs(edges, tables, own):
@@ -125,7 +125,7 @@ def test_mean_field_answers_every_query_from_one_product():
 
 
 def test_the_clock_is_a_backstop(monkeypatch):
-    monkeypatch.setattr("fgc.runtime.budget.GRACE", -100.0)
+    monkeypatch.setattr("fgc.runtime.core.budget.GRACE", -100.0)
     with pytest.warns(fgc.ConvergenceWarning):
         assert inference.marginals(grid(4, 4, 3), Options("bp")).report.timed_out
     assert not inference.marginals(grid(4, 4, 3), Options("bp", iterations=100)).report.timed_out

@@ -10,8 +10,8 @@ from graphs import Enumerated, random_graph
 import fgc
 from fgc.base.arrays import runs
 from fgc.compiler.problem import Problem
-from fgc.runtime import inference
-from fgc.runtime.options import Options
+from fgc.runtime.core.options import Options
+from fgc.runtime.queries import inference
 
 SAMPLERS = [
     {"method": "gibbs", "sweeps": 2000},

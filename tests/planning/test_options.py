@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import fgc
-from fgc.runtime.options import Options
-from fgc.runtime.report import Report
+from fgc.runtime.core.options import Options
+from fgc.runtime.core.report import Report
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,8 @@ def test_seeds_are_fresh():
 
 
 def test_options_need_no_numba():
-    code = "import sys, fgc.runtime.options, fgc.runtime.report, fgc.runtime.formats.fg; exit('numba' in sys.modules)"
+    code = "import sys, fgc.runtime.core.options, fgc.runtime.core.report, fgc.runtime.formats.fg"
+    code += "; exit('numba' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -17,7 +17,7 @@ from fgc.base import cache, jit
 SCRIPT = """
 import sys, fgc
 from fgc.base import jit
-from fgc.runtime.options import Options
+from fgc.runtime.core.options import Options
 {before}
 model = fgc.compile("var y[3]: 4\\nfactor for i: (i + 1) * y[i]")
 print(model.given()._problem(Options()).theta.sum())

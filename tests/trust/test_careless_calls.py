@@ -10,7 +10,7 @@ import pytest
 
 import fgc
 from fgc.cli import main
-from fgc.runtime.learning import training
+from fgc.runtime.learning.fitting import training
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 

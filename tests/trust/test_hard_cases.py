@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import fgc
-from fgc.runtime.options import METHODS
+from fgc.runtime.core.options import METHODS
 
 pytestmark = [pytest.mark.usefixtures("interpreted"), pytest.mark.filterwarnings("ignore::fgc.ConvergenceWarning")]
 

@@ -1,0 +1,192 @@
+"""Which loss, which inference inside it, and which optimiser."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from fgc.base.errors import LimitError, ModelWarning, OptionError, listing
+from fgc.base.team import Team
+from fgc.compiler.grounding.ground import clamped
+from fgc.runtime.core.budget import Budget
+from fgc.runtime.core.options import Options
+from fgc.runtime.core.refusals import no_gpu_form
+from fgc.runtime.learning import inference
+from fgc.runtime.learning.losses.likelihood import Likelihood
+from fgc.runtime.learning.objective import LossOf, Parts, Step, Task
+from fgc.runtime.learning.optimisers import em
+from fgc.runtime.learning.optimisers.lbfgs import lbfgs
+from fgc.runtime.learning.optimisers.minibatch import PASSES, Stream, svrg
+from fgc.runtime.learning.optimisers.newton import newton
+from fgc.runtime.learning.optimisers.rescaling import rescaling_lbfgs
+from fgc.runtime.learning.options import METHODS, SAMPLERS
+from fgc.runtime.learning.shard import Part
+
+_ITERATIONS, _CURVE_ITERATIONS = 1000, 400
+_DECODING_SECONDS = 0.05  # that exact inference may take on a block of the structured SVM, which has hundreds
+
+
+@dataclass(frozen=True, eq=False)
+class Learner:
+    steps: Iterator[Step]
+    iterations: int  # the most, unless the option says otherwise
+    held_out: LossOf  # what validation examples are measured by
+    loss: str  # one of the values of the option `objective`
+    method: str  # the inference inside
+    exact: bool  # whether a step's objective is that loss's true value
+    reason: str
+
+
+def choose(task: Task) -> Learner:
+    given = task.options
+    if given.method not in METHODS[given.objective]:
+        message = f"the objective `{given.objective}` cannot use the method `{given.method}`"
+        raise OptionError(message, hint=f"its methods are {listing(METHODS[given.objective], 12)}")
+    if given.device == "cuda" and given.objective != "likelihood":
+        raise no_gpu_form(f"the objective `{given.objective}`")
+    inside = ("method", "memory", "seed", "chains", "sweeps", "blocks", "device")
+    options = Options(**{name: getattr(given, name) for name in inside})
+    learners = {"likelihood": _likelihood, "pseudolikelihood": _pseudolikelihood, "ssvm": _structured_svm}
+    learner = learners[given.objective](task, options)
+    if learner.exact and task.of_a_curve.any():  # a start with the wrong signs creeps along a ridge for ever
+        learner = replace(learner, iterations=min(learner.iterations, _CURVE_ITERATIONS + 10 * len(task.space)))
+    sampling = learner.method in ("gibbs", "anneal", "auto")
+    used = {"chains": sampling, "sweeps": sampling, "blocks": sampling or learner.method == "meanfield"}
+    unused = [f"`{name}`" for name in used if not used[name] and getattr(given, name) not in (None, "auto")]
+    if unused and (given.method != "auto" or given.objective == "pseudolikelihood"):
+        warnings.warn(f"this learner has no use for {listing(unused)}", ModelWarning, stacklevel=5)
+    return learner
+
+
+def _smooth(task: Task, loss: LossOf, name: str, reason: str) -> Learner:
+    """For a loss whose value and gradient are exact."""
+    options = task.options
+    if isinstance(task.corpus, Stream) and options.batch_size:
+        steps = svrg(task, task.corpus, options.batch_size, loss)
+        return Learner(steps, PASSES, loss, name, "exact", True, "`batch_size` asks for minibatches")
+    return Learner(_descent(task, loss), _ITERATIONS, loss, name, "exact", True, reason)
+
+
+def _descent(task: Task, loss: LossOf) -> Iterator[Step]:
+    optimiser = newton if task.moments.whole and task.program.is_linear else lbfgs
+    return (rescaling_lbfgs if task.moments.curved.any() else optimiser)(task, task.mean(loss))
+
+
+def _likelihood(task: Task, options: Options) -> Learner:
+    if options.method not in ("auto", "exact"):
+        return _approximately(task, options, options.method, "it was asked for")
+    exact = partial(inference.for_likelihood, options=options)
+    try:
+        reason = "exact inference fits" if options.method == "auto" else "it was asked for"
+        loss = partial(Likelihood, inference=exact)
+        if em.applies(task):
+            steps = em.em(task, exact, partial(_descent, loss=loss))
+            return Learner(steps, em.ITERATIONS, loss, "likelihood", "exact", True, f"{reason}; steps by EM")
+        return _smooth(task, loss, "likelihood", reason)
+    except LimitError as refusal:
+        if options.method == "exact":
+            raise
+        obstacle = refusal.message
+    if options.device == "cpu" and isinstance(task.corpus, Parts) and _prunes(task.corpus.parts[0], task.team, options):
+        return _approximately(task, options, "pruning", f"{obstacle}; a pass over the pair factors prunes the labels")
+    if not task.census.complete and any(task.corpus.map(partial(_tangled, options=replace(options, device="cpu")))):
+        why = "summing out the hidden labels is hard too, and chains that stick there would make the seed matter"
+        return _approximately(task, options, "bp", f"{obstacle}; {why}")
+    return _approximately(task, options, "gibbs", f"{obstacle}; sampled gradients aim at the same weights")
+
+
+def _prunes(part: Part, team: Team, options: Options) -> bool:
+    problem = part.problem(team)
+    return inference.Inference(problem, "pruning", options).engine.cost(Budget(options, team)).seconds < math.inf
+
+
+def _tangled(part: Part, team: Team, *, options: Options) -> bool:
+    """Whether it has only pair factors, which suit BP, and the labels that are known leave the rest intractable."""
+    if part.ground.circuit is not None or np.diff(part.ground.graph.start).max(initial=0) > 2:
+        return False
+    hidden = (chunk for chunk in part.labelled() if not chunk.complete.all())
+    problems = (clamped(part.problem(team, chunk.ground), chunk.states, chunk.ruled_out) for chunk in hidden)
+    return any(inference.easily(problem, team, options) is None for problem in problems)
+
+
+def _approximately(task: Task, options: Options, method: str, reason: str) -> Learner:
+    from fgc.runtime.learning.losses.pseudolikelihood import PseudoLikelihood
+    from fgc.runtime.learning.optimisers.adam import STEPS, adam
+
+    def likelihood(method: str) -> LossOf:
+        return partial(Likelihood, inference=partial(inference.approximate, method=method, options=options))
+
+    if task.options.batch_size:
+        message = f"`batch_size` keeps no example, so it cannot keep the state that `{method}` needs for each"
+        raise OptionError(message, hint='leave it out, or set `objective` to "pseudolikelihood"')
+    held_out = loss = likelihood(method)
+    if method in SAMPLERS:  # which give no value
+        held_out = partial(PseudoLikelihood, memory=options.memory) if task.census.complete else likelihood("bp")
+    return Learner(adam(task, loss, method), STEPS, held_out, "likelihood", method, False, reason)
+
+
+def _pseudolikelihood(task: Task, options: Options) -> Learner:
+    from fgc.runtime.learning.losses.pseudolikelihood import PseudoLikelihood
+
+    learner = _smooth(task, partial(PseudoLikelihood, memory=options.memory), "pseudolikelihood", "it was asked for")
+    return replace(learner, steps=_informative(learner.steps, task))
+
+
+def _informative(steps: Iterator[Step], task: Task) -> Iterator[Step]:
+    first = next(steps)
+    if not first.x.any() and first.objective == 0 and len(task.space):
+        message = (
+            "pseudo-likelihood can learn nothing here: given the other labels, the constraints leave each no choice"
+        )
+        raise OptionError(message, hint='set `objective` to "likelihood" or "ssvm"')
+    yield first
+    yield from steps
+
+
+def _structured_svm(task: Task, options: Options) -> Learner:
+    from fgc.runtime.learning.losses.ssvm import Hinge, LossAugmentedSearch, is_binary
+    from fgc.runtime.learning.optimisers import frank_wolfe
+
+    corpus, method = task.corpus, options.method
+    for name in (name for name, weight in task.program.weights.items() if weight.nonlinear):
+        message = f"the structured SVM needs scores that are linear in plain weights, and `{name}` is not used so"
+        raise OptionError(message, hint='set `objective` to "likelihood"')
+    if not isinstance(corpus, Parts):
+        message = (
+            "the structured SVM takes examples in turn and keeps planes for each, so it needs them in this process"
+        )
+        raise OptionError(message, hint="leave out `client` and `batch_size`, or use another `objective`")
+    for place in np.flatnonzero(task.penalty.l2 == 0)[:1].tolist():
+        raise OptionError(
+            f"the structured SVM needs `l2` above 0 for every weight, as for `{task.space.name_at(place)}`"
+        )
+
+    def learner(loss: LossOf, method: str, exact: bool, reason: str) -> Learner:
+        steps = frank_wolfe.frank_wolfe(task, corpus.parts, loss, task.mean(loss))
+        return Learner(steps, frank_wolfe.PASSES, loss, "ssvm", method, exact, reason)
+
+    reason = "it was asked for"
+    if method in ("auto", "exact"):
+        try:
+            if method == "auto":
+                corpus.map(partial(_decodable, options=options))
+                reason = "exact inference fits"
+            return learner(
+                partial(Hinge, decoder=partial(inference.exact, options=options, goal="map")), "exact", True, reason
+            )
+        except LimitError as refusal:
+            if method == "exact":
+                raise
+            reason = f"{refusal.message}; graph cuts decode while the weights suit them, and else TRW-S or annealing"
+    exact = method == "graphcut" and all(corpus.map(is_binary))
+    return learner(partial(Hinge, decoder=partial(LossAugmentedSearch, options=options)), method, exact, reason)
+
+
+def _decodable(part: Part, team: Team, *, options: Options) -> None:
+    """Raises a LimitError if not."""
+    inference.exact(part.problem(team), team, options=options, seconds=_DECODING_SECONDS, sweeps=inference.EXACT_SWEEPS)

@@ -1,0 +1,182 @@
+"""Running nutpie's NUTS on the posterior of the weights, and judging its draws."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from fgc.base.arrays import Array
+from fgc.base.errors import ModelError, listing
+from fgc.base.extras import optional
+from fgc.base.team import Team, progress
+from fgc.runtime.core.refusals import reserve
+from fgc.runtime.core.report import Report
+from fgc.runtime.learning.objective import Task
+from fgc.runtime.learning.posterior import relabelling
+from fgc.runtime.learning.posterior.density import Density
+from fgc.runtime.learning.posterior.options import DrawOptions
+from fgc.runtime.learning.posterior.starts import scattered, starts
+from fgc.runtime.learning.posterior.transforms import Transform, WeightLayout
+from fgc.runtime.learning.starts.from_data import DataStarts
+from fgc.runtime.mcmc.diagnostics import ESS, RHAT, Diagnosis
+
+nutpie, arviz = optional("nutpie", "nuts"), optional("arviz", "nuts")
+
+_COMPILED_SECONDS = 1e-3  # of a gradient; shorter ones are mostly Python, which threads would only slow
+_COPIES = 8  # of the draws, that are held at once
+
+
+@dataclass(frozen=True, eq=False)
+class Draws:
+    layout: WeightLayout
+    values: Array  # [chains, draws, w]
+    diverging: Array  # bool [chains, draws]
+    rhat: Array  # like w; NaN for an entry that is fixed
+    ess: Array
+    report: Report
+
+
+def sample(task: Task, options: DrawOptions, began: float) -> Draws:
+    density = Density(task, task.team)
+    data = DataStarts(task) if task.program.children else None
+    layout, first = density.layout, scattered(task, data, density, 0)
+    if not len(Transform(layout, first).entries):
+        raise ModelError("no weight of this model can vary, so there is nothing to draw")
+    entries = options.chains * (options.draws + options.warmup) * layout.size
+    reserve("keeping the draws", 8.0 * _COPIES * entries, task.options.memory, "take fewer `draws`")
+    density.terms(first)  # which raises the reason, if the model is undefined there or rules an example out
+    timed = time.perf_counter()
+    density.terms(first)
+    side_by_side = time.perf_counter() - timed > _COMPILED_SECONDS
+    hidden = relabelling.symmetries(task.program, task.census.observed, density, _generic(density, first))
+    points, seeds = starts(task, data, density, hidden, options.chains), np.random.SeedSequence(task.options.seed)
+    with progress("sampling", options.chains * (options.draws + options.warmup)) as advance:
+
+        def chain(job: tuple[Array, int]) -> tuple[Array, Array]:
+            own = Density(task, Team(1)) if side_by_side else density
+            own.terms(first)
+            return _chain(own, *job, options, task.team, advance)
+
+        jobs = list(zip(points, seeds.generate_state(options.chains).tolist(), strict=True))
+        chains = task.team.map(chain, jobs) if side_by_side else list(map(chain, jobs))
+    values, diverging = (np.stack(column) for column in zip(*chains, strict=True))
+    notes = ["the discrete variables are summed out exactly"]
+    for symmetry in hidden:
+        values = relabelling.aligned(values, layout, symmetry) if symmetry.of_prior else values
+        how = "are relabelled to one order" if symmetry.of_prior else "start in the order that the priors prefer"
+        notes.append(f"the states of {_named(symmetry)} {how}")
+    rhat, ess = _diagnostics(values)
+    worst = _worst(rhat, ess)
+    report = Report(
+        "nuts",
+        False,
+        seconds=time.perf_counter() - began,
+        reason="; ".join(notes),
+        chains=options.chains,
+        draws=options.draws,
+        rhat=worst.rhat,
+        ess=worst.ess,
+        divergences=int(diverging.sum()),
+        seed=task.options.seed,
+    )
+    return Draws(
+        layout, values, diverging, rhat, ess, report.doubting(_doubt(values, diverging, layout, hidden, worst))
+    )
+
+
+def _generic(density: Density, w: Array) -> Array:
+    """A point near w that no symmetry leaves in place, if the density has a value there."""
+    transform, moved = Transform(density.layout, w), np.empty_like(w)
+    u = transform.free(w) + np.random.default_rng(0).normal(0, 0.1, len(transform.entries))
+    transform.declared(u, moved)
+    return moved if density(transform, u)[0] > -np.inf else w
+
+
+def _chain(
+    density: Density, start: Array, seed: int, options: DrawOptions, team: Team, advance: Callable[..., None]
+) -> tuple[Array, Array]:
+    """([draws, w], which diverged). nutpie does not say which chain a start is for, so each is a run of its own."""
+    transform, size = Transform(density.layout, start), density.layout.size
+    failures: list[Exception] = []
+
+    def log_density(u: Array) -> tuple[float, Array]:
+        try:
+            return density(transform, u)
+        except Exception as error:  # nutpie would keep only its text
+            failures.append(error)
+            raise
+
+    def expand(u: Array) -> dict[str, Array]:
+        w = np.empty(size)
+        transform.declared(u, w)
+        advance(1)
+        return {"w": w}
+
+    model = nutpie.compiled_pyfunc.from_pyfunc(
+        len(transform.entries),
+        lambda: log_density,
+        lambda *_: expand,
+        [np.dtype(np.float64)],
+        [(size,)],
+        ["w"],
+        make_initial_point_fn=lambda _: transform.free(start),
+    )
+    settings = {"draws": options.draws, "tune": options.warmup, "target_accept": options.target_accept}
+    run = nutpie.sample(model, chains=1, seed=seed, progress_bar=False, save_warmup=False, blocking=False, **settings)
+    try:
+        while True:
+            try:
+                trace = run.wait(timeout=0.1)
+                return trace.posterior["w"].values[0], trace.sample_stats["diverging"].values[0].astype(bool)
+            except TimeoutError:
+                if team.stop[0]:  # Ctrl-C, on another thread
+                    raise KeyboardInterrupt from None
+    except KeyboardInterrupt:
+        run.cancel()
+        raise
+    except RuntimeError as error:
+        raise (failures[0] if failures else ModelError(f"NUTS failed: {str(error).splitlines()[0]}")) from None
+
+
+def _diagnostics(values: Array) -> tuple[Array, Array]:
+    """Each entry's rank-normalised split R-hat and bulk ESS (Vehtari and others)."""
+    rhat, ess = np.full((2, values.shape[-1]), np.nan)
+    if len(values) == 1:  # its halves stand for two chains
+        values = values[0, : values.shape[1] // 2 * 2].reshape(2, -1, values.shape[-1])
+    with np.errstate(all="ignore"):
+        for entry in np.flatnonzero(np.ptp(values, axis=(0, 1)) > 0):
+            rhat[entry], ess[entry] = arviz.rhat(values[..., entry]), arviz.ess(values[..., entry])
+    return rhat, ess
+
+
+def _worst(rhat: Array, ess: Array) -> Diagnosis:
+    known = ~np.isnan(rhat)
+    return Diagnosis(float(rhat[known].max()), float(ess[known].min())) if known.any() else Diagnosis(np.inf, 0.0)
+
+
+def _doubt(
+    values: Array, diverging: Array, layout: WeightLayout, hidden: list[relabelling.Symmetry], worst: Diagnosis
+) -> str | None:
+    if worst.rhat >= RHAT:
+        for symmetry in (each for each in hidden if not each.of_prior):
+            if _worst(*_diagnostics(relabelling.aligned(values, layout, symmetry))).rhat < RHAT:
+                return (
+                    f"the chains disagree only in the order of the states of {_named(symmetry)}. They are not "
+                    "relabelled, since the priors tell the states apart: make the priors all alike, or further apart"
+                )
+        return (
+            f"R-hat is {worst.rhat:.2f}, so the chains disagree: raise `warmup` and `draws`, or look for several modes"
+        )
+    if count := int(diverging.sum()):
+        return (
+            f"{count:,} of the draws diverged, so part of the posterior may be missed: raise `target_accept`, or write "
+            "a hierarchical weight as a scale times one with a `normal(0, 1)` prior"
+        )
+    return f"the least effective sample size is {worst.ess:.0f}: raise `draws`" if worst.ess < ESS else None
+
+
+def _named(symmetry: relabelling.Symmetry) -> str:
+    return listing(f"`{name}`" for name in symmetry.variables)

@@ -1,0 +1,81 @@
+"""Where the chains start.
+
+Hidden variables give a posterior many poor local modes, which NUTS would never leave. So the starts of a fit climb the
+density first, and the chains share out those that end near the highest. Modes that matter then still show in R-hat.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from scipy.optimize import minimize
+
+from fgc.base.arrays import Array
+from fgc.compiler import ir
+from fgc.runtime.learning.objective import Task
+from fgc.runtime.learning.posterior.density import Density
+from fgc.runtime.learning.posterior.relabelling import Symmetry
+from fgc.runtime.learning.posterior.transforms import Transform
+from fgc.runtime.learning.starts import restarts
+from fgc.runtime.learning.starts.from_data import DataStarts
+
+_CLIMBS, _STEPS = 10, 200
+_NEGLIGIBLE = 7.0  # nats below the highest mode
+
+
+def scattered(task: Task, data: DataStarts | None, density: Density, number: int) -> Array:
+    """The weights at which a fit would make that start, inside their bounds."""
+    w = density.layout.vector(task.space.parameters(restarts.start(task, number, data, dispersed=True)).values)
+    transform = Transform(density.layout, w)
+    transform.declared(transform.free(w), w)
+    return w
+
+
+def starts(
+    task: Task, data: DataStarts | None, density: Density, symmetries: list[Symmetry], chains: int
+) -> list[Array]:
+    if task.census.complete:
+        points = [scattered(task, data, density, number) for number in range(chains)]
+        return [w if math.isfinite(_height(density, w)) else points[0] for w in points]
+    # A hierarchical density has no mode: it grows without bound as a group's scale goes to 0.
+    held = ir.weights_in(*(argument for prior in task.program.priors for argument in prior.arguments))
+    hyper = density.layout.vector({name: name in held for name in task.program.weights})
+    swaps = [swap for each in symmetries if not each.of_prior for swap in each.swaps(density.layout)]
+    modes = []
+    for number in range(max(_CLIMBS, chains)):
+        w = _climbed(density, scattered(task, data, density, number), hyper)
+        modes.append(_climbed(density, _best_order(density, w, swaps), hyper) if swaps else w)
+    heights = np.array([_height(density, w) for w in modes])
+    kept = [modes[k] for k in np.argsort(-heights, kind="stable") if heights[k] >= heights.max() - _NEGLIGIBLE]
+    return [kept[k] for k in np.linspace(0, len(kept) - 1, chains).round().astype(int)]
+
+
+def _height(density: Density, w: Array) -> float:
+    transform = Transform(density.layout, w)
+    return density(transform, transform.free(w))[0]
+
+
+def _climbed(density: Density, w: Array, held: Array) -> Array:
+    transform = Transform(density.layout, w)
+    u, moving = transform.free(w), ~held[transform.entries]
+
+    def loss(part: Array) -> tuple[float, Array]:
+        u[moving] = part
+        value, slopes = density(transform, u)
+        return -value, -slopes[moving]
+
+    if moving.any():
+        u[moving] = minimize(loss, u[moving], jac=True, method="L-BFGS-B", options={"maxiter": _STEPS, "ftol": 1e-7}).x
+    found = np.empty_like(w)
+    transform.declared(u, found)
+    return found
+
+
+def _best_order(density: Density, w: Array, swaps: list[Array]) -> Array:
+    """With the states in the order that the prior prefers, as far as exchanges of two find it."""
+    while True:
+        best = max([w, *(w[swap] for swap in swaps)], key=lambda w: round(density.terms(w)[0], 9))
+        if best is w:
+            return w
+        w = best

@@ -1,0 +1,177 @@
+"""The covariance of fitted weights, and the log likelihood, for each way of fitting.
+
+| objective | covariance |
+| --- | --- |
+| the likelihood | the inverse of the observed information H: exact, or from draws |
+| pseudo-likelihood | the sandwich H^-1 J H^-1, where J is the variance of the gradient (Godambe) |
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from fgc.base.arrays import Array
+from fgc.base.errors import LimitError
+from fgc.base.team import Team
+from fgc.compiler.problem import Problem
+from fgc.runtime.core.options import Options
+from fgc.runtime.core.parameters import Parameters
+from fgc.runtime.core.report import Report
+from fgc.runtime.learning import coordinates, inference
+from fgc.runtime.learning.losses.likelihood import Gradient, Likelihood
+from fgc.runtime.learning.losses.pseudolikelihood import PseudoLikelihood
+from fgc.runtime.learning.objective import Function, Task
+from fgc.runtime.learning.parameter_vector import Space
+from fgc.runtime.learning.regression import spectrum
+from fgc.runtime.learning.shard import Part
+from fgc.runtime.learning.uncertainty.information import Information, confirmed, information
+from fgc.runtime.learning.uncertainty.reweighting import Reweighted
+
+_NEGLIGIBLE = 1e-6  # a probability below it lies on the bound, unless the examples' count makes up for that
+_CLUSTERS, _CLUSTERS_PER_WEIGHT = 30, 5  # examples that are enough for a sandwich over examples
+_STEP = 3e-3  # standard errors
+_ALONG, _ALONG_A_CURVE = 1e-5, 1e-3  # the cosine with a flat direction that error in that direction explains
+
+
+@dataclass(frozen=True, eq=False)
+class Uncertainty:
+    """All in the coordinates x of a `Space`."""
+
+    x: Array
+    information: Information
+    spread: Array  # `spread @ spread.T` is the covariance
+    bounded: Array  # bool, like x: whether the entry lies on a bound, and is taken as known
+    tolerance: float
+    log_likelihood: float  # NaN where it is out of reach
+    report: Report
+    source: str  # of the standard errors, in words
+    log_likelihood_stderr: float = 0.0  # NaN for an estimate whose error is not known
+    log_pseudolikelihood: float | None = None
+
+    def stderr(self, slopes: Array) -> Array:
+        """Of functions with those gradients [..., x], by the delta method; NaN for one that is not determined."""
+        flat, scale = self.information.flat, self.information.scale
+        lengths = np.linalg.norm(slopes * scale, axis=-1)[..., None] * np.linalg.norm(flat / scale[:, None], axis=0)
+        loose = (abs(slopes @ flat) > self.tolerance * lengths).any(axis=-1)
+        found = np.linalg.norm(slopes @ self.spread, axis=-1)
+        return np.where(loose | ((found == 0) & slopes[..., self.bounded].any(axis=-1)), np.nan, found)
+
+
+def uncertainty(task: Task, present: Parameters, options: Options) -> Uncertainty:
+    """At the present weights. Of the task's options it reads only the objective."""
+    x, bounded, free = _located(task, present)
+
+    def measured(loss: Function, hessian: Array | None = None) -> Uncertainty:
+        closed = hessian is not None and spectrum(hessian[np.ix_(free, free)], lambda: task.moments.sampled()[:, free])
+        known = confirmed(loss, x, free, closed) if closed else None
+        found, report = known or information(loss, x, free), Report("exact", True)
+        if (down := found.signs < 0).any():
+            flat = np.hstack([found.flat, found.axes[:, down]])
+            found = replace(found, axes=found.axes[:, ~down], signs=found.signs[~down], flat=flat)
+            report = report.doubting("the weights are at a saddle of the likelihood of these examples")
+        tolerance, source = _ALONG if task.convex else _ALONG_A_CURVE, "the exact observed information"
+        return Uncertainty(x, found, found.axes, bounded, tolerance, -found.value, report, source)
+
+    exact = _exact(task, options)
+    if task.options.objective == "likelihood":
+        return measured(exact, task.hessian(x)) if exact else _sampled(task, options, measured)
+    found = measured(task.corpus.total(task.space, partial(PseudoLikelihood, memory=options.memory)))
+    true = -exact(x)[0] if exact else math.nan
+    return replace(_sandwich(task, found, options), log_likelihood=true, log_pseudolikelihood=found.log_likelihood)
+
+
+def _located(task: Task, present: Parameters) -> tuple[Array, Array, Array]:
+    """(x at the present weights; whether each entry lies on a bound; whether it is free to move).
+
+    The largest entry of each row of a simplex is held too, since only the ratios of its coordinates matter.
+    """
+    space, penalty = task.space, task.penalty
+    x, held = space.start.copy(), np.zeros(len(space), bool)
+    bounded = (x <= penalty.lower) | (x >= penalty.upper)
+    for weight in space.mapped:
+        places, values = space.places[weight.name], present.values.get(weight.name)
+        if values is not None and values.shape == places.shape and places.keys is None:  # a start revives zeros
+            x[places.values] = coordinates.free(weight, values).ravel()[places.at]
+        if weight.simplex:
+            rows = places.values.reshape(-1, places.row[-1])
+            shares = coordinates.declared(weight, x[rows])
+            bounded[rows] = shares * max(task.census.total / 100, 1) < _NEGLIGIBLE
+            bounded[rows[(~bounded[rows]).sum(axis=1) == 1]] = True
+            held[rows[np.arange(len(rows)), shares.argmax(axis=1)]] = True
+    return x, bounded, ~(bounded | held)
+
+
+def _exact(task: Task, options: Options) -> Function | None:
+    """The total negative log likelihood, unless a fit would take it by an approximate method."""
+    if options.method not in ("auto", "exact"):
+        return None
+    try:
+        exact = partial(inference.for_likelihood, options=options)
+        return task.corpus.total(task.space, partial(Likelihood, inference=exact))
+    except LimitError:
+        if options.method == "exact" and task.options.objective == "likelihood":
+            raise
+        return None
+
+
+def _sampled(task: Task, options: Options, measured: Callable[[Function], Uncertainty]) -> Uncertainty:
+    """Whatever is easy, such as summing out hidden labels given the rest, is still exact."""
+    share, samplers = replace(options, time=options.time / len(task.corpus.map(lambda *_: 0))), list[Reweighted]()
+
+    def of(problem: Problem, team: Team) -> Gradient:
+        if easy := options.method == "auto" and inference.easily(problem, team, options):
+            return easy
+        samplers.append(sampler := Reweighted(problem, share, calls=3 * len(task.space) + 3))
+        return sampler
+
+    found = measured(task.corpus.total(task.space, partial(Likelihood, inference=of)))
+    if not samplers:
+        return found
+    report = min((sampler.report for sampler in samplers), key=lambda report: report.converged)
+    errors = [sampler.stderr for sampler in samplers]
+    return replace(
+        found,
+        report=replace(report, exact=False).doubting(report.doubt or found.report.doubt),
+        source=f"the observed information in {min(sampler.count for sampler in samplers):,} draws",
+        log_likelihood_stderr=math.hypot(*errors),
+    )
+
+
+def _sandwich(task: Task, found: Uncertainty, options: Options) -> Uncertainty:
+    """J is summed over examples. Where those are few, it is over pairs of labels that share a factor.
+
+    That assumes the model: given the rest, the terms of other pairs are independent (Comets and Janzura).
+    """
+    axes = found.information.axes
+    rank = axes.shape[1]
+    local = task.census.total < max(_CLUSTERS, _CLUSTERS_PER_WEIGHT * rank)
+    sums = task.corpus.sum(
+        partial(_scatter, space=task.space, x=found.x, axes=axes, local=local, memory=options.memory)
+    )
+    values, vectors = np.linalg.eigh(sums[1:].reshape(rank, rank))
+    found = replace(found, source=f"the sandwich over {'neighbouring labels' if local else 'examples'}")
+    if sums[0] < 2 * rank or values.min(initial=0) < -1e-6:
+        doubt = "too few of the labels are independent of each other for a sandwich; fit the likelihood instead"
+        return replace(found, spread=axes * np.nan, report=found.report.doubting(doubt))
+    return replace(found, spread=axes @ (vectors * np.sqrt(values.clip(0))))
+
+
+def _scatter(part: Part, team: Team, *, space: Space, x: Array, axes: Array, local: bool, memory: int) -> Array:
+    """End to end: the count of independent terms, and J along the axes."""
+    loss, binding = PseudoLikelihood(part, team, memory=memory), space.bind(part.ground.keys)
+    gather, pairs = loss.dependence(local=local)
+
+    def terms(at: Array) -> Array:
+        binding.differentiate(lambda weights, gradient: loss(weights, gradient, team, each), at)
+        return np.asarray(gather @ each)
+
+    each = np.zeros(gather.shape[1])
+    slopes = np.array([terms(x + step) - terms(x - step) for step in _STEP * axes.T]) / (2 * _STEP)
+    slopes = slopes.reshape(axes.shape[1], gather.shape[0])
+    independent = (1 / pairs.diagonal() / np.diff(pairs.indptr)).sum()
+    return np.append(independent, slopes @ (pairs @ slopes.T))

@@ -1,0 +1,1 @@
+"""From a question about one problem to an answer: planning, the engines that wrap others, and forecasts."""

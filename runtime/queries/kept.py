@@ -1,0 +1,141 @@
+"""What a model keeps from one small example to the next: for each set of sizes, its ground and its exact plans.
+
+On a small graph, grounding and planning cost many times what inference does. So the plan is made for the graph without
+evidence, and evidence is -inf in theta. Whether that is done depends on the graph and the options alone, never on what
+was asked before. Two threads may both make what is missing; nothing is changed once it is made.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Hashable
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from fgc.base.arrays import Array
+from fgc.base.jit import kernel
+from fgc.base.records import changed
+from fgc.base.team import Team
+from fgc.compiler.batch import Batch
+from fgc.compiler.emit.compiled import Compiled
+from fgc.compiler.grounding.calls import prepared
+from fgc.compiler.grounding.ground import Ground, clamped
+from fgc.compiler.grounding.layout import Run
+from fgc.compiler.grounding.reuse import Reusable
+from fgc.compiler.problem import Problem
+from fgc.runtime.core.budget import Budget, most_instances
+from fgc.runtime.core.engine import Result, Want
+from fgc.runtime.core.options import Options
+from fgc.runtime.core.parameters import Parameters
+from fgc.runtime.queries import inference, planner
+
+_SHAPES, _PLANS = 256, 16  # sets of sizes that a model keeps, and plans for each
+_SMALL = 2**17  # entries of theta, slots of factors and instances, together
+_CHEAP = 2e-3  # seconds of exact inference: about what it costs to condition a graph and plan again
+
+
+class Shape:
+    """The ground of one example, with what holds for every other that has its graph."""
+
+    def __init__(self, ground: Ground, parameters: Parameters) -> None:
+        self.ground, self.weights = ground, prepared(parameters.arrays(ground.compiled.program, ground.shapes))
+        self.small = ground.size + len(ground.graph.var) + sum(len(tables.at) for tables in ground.tables) <= _SMALL
+        _ = ground.layout.runs  # once, for its copies too
+        self._plans: dict[tuple[Any, ...], planner.Planned | None] = {}
+        self._free: Problem | None = None
+
+    @cached_property
+    def reusable(self) -> Reusable:
+        return Reusable(self.ground)
+
+    def free(self, ground: Ground, threads: int | None) -> Problem:
+        """The problem of such a ground, without evidence. That of a model without data is filled once."""
+        if ground.tables is not self.ground.tables:
+            return ground.problem(self.weights, Team(threads))
+        self._free = self._free or ground.problem(self.weights, Team(threads))
+        return self._free
+
+    def answer(
+        self,
+        query: str,
+        free: Problem,
+        states: Array,
+        ruled_out: Array,
+        options: Options,
+        targets: Collection[Run] = (),
+    ) -> Result:
+        """The marginals, log Z or MAP state given the evidence, as if from the problem that `clamped` makes."""
+        here = options.method in ("auto", "exact") and options.device == "cpu" and options.client is None
+        planned = self._planned(query, options.method, options.time, options.memory) if here else None
+        if planned is None:
+            asked = np.concatenate([np.arange(run.first, run.stop) for run in targets]) if targets else None
+            return inference.answer(clamped(free, states, ruled_out), query, options, targets=asked)
+        theta = free.theta.copy()
+        rule_out(theta, free.graph.first, free.graph.card, states, -np.inf)
+        if len(ruled_out):
+            theta[ruled_out] = -np.inf
+        found = inference.answer(Problem(free.graph, theta), query, options, planned)
+        if query == "marginals":  # exactly 1, as a conditioned graph gives it
+            found.mu[(free.graph.first + states)[states >= 0]] = 1.0
+        return changed(found, states=found.states * (states < 0)) if query == "map" else found
+
+    def _planned(self, *key: Any) -> planner.Planned | None:
+        plans = self._plans
+        if key not in plans:
+            self._plans = plans = {**(plans if len(plans) < _PLANS else {}), key: self._plan(*key)}
+        return plans[key]
+
+    def _plan(self, name: str, method: str, time: float, memory: int) -> planner.Planned | None:
+        if not self.small or self.ground.circuit is not None:
+            return None
+        query, options = inference.QUERIES[name], Options(method, time, memory)
+        blank, want = Problem(self.ground.graph, np.zeros(self.ground.size)), Want(query.goal)
+        exact = planner.engine(blank, want, options, "exact")
+        if exact.cost(Budget(Options("auto", _CHEAP, memory))).seconds > min(time, _CHEAP):
+            return None
+        return planner.plan(blank, query, want, Budget(options), exact=exact)
+
+
+class Shapes:
+    """Those of one model, of which the least recently used are dropped."""
+
+    def __init__(self, compiled: Compiled, parameters: Parameters) -> None:
+        self._compiled, self._parameters = compiled, parameters
+        self._fields = compiled.program.schema.fields
+        self.variables = frozenset(name for name, field in self._fields.items() if field.role == "var")
+        self._slot: Callable[[Hashable], list[Shape]] = lru_cache(_SHAPES)(lambda _: [])
+
+    def of(self, batch: Batch, options: Options | None = None) -> tuple[Shape, Ground]:
+        """The shape and the ground of one example, which was read over the model's own domains."""
+        # An intervention adds a column and changes the graph; soft evidence has amounts, and changes theta.
+        soft = any(column.amounts is not None for name, column in batch.columns.items() if name in self.variables)
+        plain = not soft and batch.columns.keys() <= self._fields.keys()
+        slot = self._slot(frozenset(batch.sizes_of(0).items())) if plain else []
+        if slot and len(self.variables) == len(self._fields):
+            kept = slot[0].ground
+            return slot[0], changed(kept, batch=batch, layout=changed(kept.layout, batch=batch))
+        if slot and self._fixed_by_sizes:
+            return slot[0], slot[0].reusable.on(batch)
+        keys, most = self._parameters.all_keys(self._compiled.program), most_instances(options) if options else math.inf
+        ground = Ground(self._compiled, batch, keys, most=most)
+        shape = Shape(ground, self._parameters)
+        if shape.small and not slot:
+            slot.append(shape)
+        return shape, ground
+
+    @cached_property
+    def _fixed_by_sizes(self) -> bool:
+        from fgc.compiler.analysis.templates import fixed_by_sizes, templates
+
+        return fixed_by_sizes(templates(self._compiled))
+
+
+@kernel
+def rule_out(table: Array, first: Array, card: Array, states: Array, value: float) -> None:
+    """Writes `value` at the other states of each variable whose state is not negative. `table` is laid out as theta."""
+    for v in range(len(states)):
+        for k in range(card[v] if states[v] >= 0 else 0):
+            if k != states[v]:
+                table[first[v] + k] = value
