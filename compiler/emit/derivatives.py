@@ -11,14 +11,15 @@ from functools import partial
 from fgc.compiler import ir
 from fgc.compiler.emit.printer import Printer
 from fgc.compiler.ir import Node
+from fgc.compiler.ir.derivatives import is_flat, slope
 
-_ZERO, _ONE = ir.const(0.0), ir.const(1.0)
-_times, _over, _minus = (partial(ir.apply, op) for op in "*/-")
+_ZERO = ir.const(0.0)
+_times, _minus = (partial(ir.apply, op) for op in "*-")
 
 
 def backward(printer: Printer, node: Node, adjoint: Node) -> None:
     """Prints `gradient[address] += adjoint * d node / d weight[address]` for each weight that the node reads."""
-    if not node.weighted or node.op == "real":  # of a comparison, which is flat
+    if is_flat(node):
         return
     depth = len(printer.blocks)
     match node:
@@ -29,13 +30,13 @@ def backward(printer: Printer, node: Node, adjoint: Node) -> None:
         case Node("if", (test, then, otherwise)):
             adjoint, holds = printer.held(adjoint), printer.held(test)
             for condition, branch in ((holds, then), (ir.apply("not", holds), otherwise)):
-                if branch.weighted:
+                if not is_flat(branch):
                     printer.enter([condition])
                     backward(printer, branch, adjoint)
                     printer.close(depth)
-        case Node("sum", (*steps, body)):
+        case Node("sum", (*_, body)):
             adjoint = printer.held(adjoint)
-            printer.enter(steps)
+            printer.enter_reduction(node)
             backward(printer, body, adjoint)
         case Node("logsumexp", (*steps, body)):
             adjoint, total = printer.held(adjoint), printer.held(node)
@@ -51,41 +52,6 @@ def backward(printer: Printer, node: Node, adjoint: Node) -> None:
         case _:
             adjoint = printer.held(adjoint)
             for number, argument in enumerate(node.args):
-                if argument.weighted:
-                    backward(printer, argument, _times(adjoint, _partial(node, number)))
+                if not is_flat(argument):
+                    backward(printer, argument, _times(adjoint, slope(node, number)))
     printer.close(depth)
-
-
-def _partial(node: Node, number: int) -> Node:
-    """With respect to that argument."""
-    a, b = node.args[0], node.args[-1]
-    match node.op, number:
-        case ("+", _) | ("-", 0):
-            return _ONE
-        case ("-", 1) | ("neg", _):
-            return ir.const(-1.0)
-        case "*", _:
-            return a if number else b
-        case "/", _:
-            return ir.apply("neg", _over(node, b)) if number else _over(_ONE, b)
-        case "**", 0:
-            return ir.choose(ir.apply("==", b, _ZERO), _ZERO, _times(b, ir.apply("**", a, _minus(b, _ONE))))
-        case "**", 1:
-            return ir.choose(ir.apply("==", node, _ZERO), _ZERO, _times(node, ir.apply("log", a)))
-        case "abs", _:
-            return _minus(ir.real(ir.apply(">", a, _ZERO)), ir.real(ir.apply("<", a, _ZERO)))
-        case "min" | "max", _:
-            first = ir.apply("<=" if node.op == "min" else ">=", a, b)
-            return ir.real(ir.apply("not", first) if number else first)
-        case "exp", _:
-            return node
-        case "log", _:
-            return _over(_ONE, a)
-        case "sqrt", _:  # as for `abs`, 0 where there is no slope: a score may be flat at 0 in some states
-            return ir.choose(ir.apply("==", node, _ZERO), _ZERO, _over(ir.const(0.5), node))
-        case "sigmoid", _:
-            return _times(node, ir.apply("sigmoid", ir.apply("neg", a)))
-        case "softplus", _:
-            return ir.apply("sigmoid", a)
-    assert node.op == "lgamma"
-    return ir.apply("digamma", a)

@@ -37,7 +37,7 @@ import numpy as np
 
 from fgc.base.jit import kernel
 from fgc.base.rows import add_row, entry, fetch_ahead, nothing_pending, settle, sum_row
-from fgc.base.special import digamma, lgamma, sigmoid, softplus
+from fgc.base.special import digamma, lgamma, sigmoid, softplus, trigamma
 '''
 _NOTHING = ir.const(0.0)
 _NESTED_SLOTS = 3  # the states of any earlier slots are decoded from one counter

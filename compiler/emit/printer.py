@@ -11,7 +11,7 @@ from fgc.compiler.ir import Node
 
 _CALLS = {"int": "int", "real": "np.float64", "abs": "abs", "min": "np.minimum", "max": "np.maximum"}
 _CALLS |= {name: f"np.{name}" for name in ("exp", "log", "sqrt")}
-_CALLS |= {name: name for name in ("sigmoid", "softplus", "lgamma", "digamma")}
+_CALLS |= {name: name for name in ("sigmoid", "softplus", "lgamma", "digamma", "trigamma")}
 _BINDING = {
     "if": 0,
     "not": 1,
@@ -70,6 +70,14 @@ class Printer:
             elif step != ir.TRUE:
                 self.open(f"if {self.text(step)}")
 
+    def enter_reduction(self, node: Node) -> None:
+        """Opens its steps, after working out any `frozen` reduction over the same steps that it reads."""
+        steps = node.args[:-1]
+        for part in steps[-1].walk() if steps else ():
+            if part.op == "frozen" and part.args[0].args[:-1] == steps[:-1]:
+                self.held(part)
+        self.enter(steps)
+
     def text(self, node: Node, binding: int = 0) -> str:
         """In brackets if it binds less tightly than that."""
         if node.weighted:
@@ -114,6 +122,10 @@ class Printer:
                 return str(node.detail)
             case Node("weight", (address,)):
                 return f"{self.array('w', node)}[{self.text(address)}]"
+            case Node("direction", (address,)):
+                return f"{self.array('v', node)}[{self.text(address)}]"
+            case Node("frozen", (value,)):
+                return self.text(value)
             case Node("log", (Node("weight", (address,)) as weight,)):
                 self.logged[weight.detail] = None
                 return f"{self.array('log_w', weight)}[{self.text(address)}]"
@@ -164,7 +176,7 @@ class Printer:
             _literal({"sum": zero, "logsumexp": -far, "least": far, "greatest": -far, "all": True}[node.op])
         )
         depth = len(self.blocks)
-        self.enter(node.args[:-1])
+        self.enter_reduction(node)
         self.line(f"{name} = {_FOLDS[node.op].format(name, self.text(node.args[-1], _ATOM))}")
         self.close(depth)
         return name

@@ -54,7 +54,7 @@ COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 
 def _from_scipy(name: str) -> Callable[..., Any]:
     """Imported on first use, since checking a model needs no SciPy."""
-    return lambda x: getattr(importlib.import_module("scipy.special"), name)(x)
+    return lambda *args: getattr(importlib.import_module("scipy.special"), name)(*args)
 
 
 FUNCTIONS: Mapping[str, Callable[..., Any]] = {
@@ -83,6 +83,7 @@ FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "softplus": lambda x: np.logaddexp(0.0, x),
     "lgamma": _from_scipy("gammaln"),
     "digamma": _from_scipy("digamma"),
+    "trigamma": lambda x: _from_scipy("polygamma")(1, x),
     "int": np.int64,
     "real": np.float64,
 }
@@ -147,7 +148,7 @@ class Node:
         self.indices: frozenset[Node] = frozenset([self] if op == "index" else ()).union(*(a.indices for a in args))
         self.states: frozenset[Node] = frozenset([self] if op == "state" else ()).union(*(a.states for a in args))
         self.size: int = 1 + sum(a.size for a in args)  # as a tree: an argument that is shared counts each time
-        self.weighted: bool = op == "weight" or any(a.weighted for a in args)
+        self.weighted: bool = op in ("weight", "direction") or any(a.weighted for a in args)
         self.fallible: bool = op == "check" or any(a.fallible for a in args)
         self.by_example: bool = op in ("size", "start", "state") or any(a.by_example for a in args)
         self.reads_data: bool = op in ("data", "bounds", "scored") or any(a.reads_data for a in args)
