@@ -21,7 +21,7 @@ import numba
 import numpy
 from numba.core import caching, compiler, compiler_lock, serialize
 
-from fgc.base import cache
+from fgc.base import cache, one_pass
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -95,6 +95,11 @@ def _decorator(*, cached: bool, **options: object) -> Callable[[F], F]:
 def kernel(function: F) -> F:
     """Called from Python. It cannot allocate, so it counts no references and compiles sooner."""
     return _decorator(cached=True, _nrt=False)(function)
+
+
+def emitted_kernel(function: F) -> F:
+    """A `kernel` in the plain form that the compiler emits, which `one_pass` compiles several times sooner."""
+    return kernel(function if numba.config.BOUNDSCHECK else cast(F, one_pass.lowered(function)))
 
 
 def allocating_kernel(function: F) -> F:

@@ -120,15 +120,20 @@ _operator([operator.invert], lambda b, _, x: b.xor(x, _full(x.type, -1)), arity=
 
 
 def _full(kind: Any, value: float) -> Any:
-    return ir.Constant(kind, [kind.element(value)] * kind.count)
+    return ir.Constant(kind, [kind.element(value)] * kind.count) if isinstance(kind, ir.VectorType) else kind(value)
 
 
 def _check(context: Any, builder: Any, array: Any, value: Any, offset: Any, count: Any) -> None:
     """Under NUMBA_BOUNDSCHECK, raises IndexError unless `count` entries from `offset` lie in the array."""
-    if config.BOUNDSCHECK:
+    if config.BOUNDSCHECK and isinstance(array, types.Array):
         size = context.make_array(array)(context, builder, value).nitems
         with builder.if_then(builder.icmp_signed(">", count, _I64(0))):
             cgutils.do_boundscheck(context, builder, offset, builder.add(builder.sub(size, count), _I64(1)))
+
+
+def data_of(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+    """The address of the first entry of an array, or a pointer as it is."""
+    return value if isinstance(kind, types.CPointer) else context.make_array(kind)(context, builder, value).data
 
 
 def _address(context: Any, builder: Any, array: Any, value: Any, offset: Any, lanes: int, count: Any = None) -> Any:
@@ -136,7 +141,7 @@ def _address(context: Any, builder: Any, array: Any, value: Any, offset: Any, la
     whole = _I64(lanes)
     used = whole if count is None else builder.select(builder.icmp_signed("<", count, whole), count, whole)
     _check(context, builder, array, value, offset, used)
-    start = builder.gep(context.make_array(array)(context, builder, value).data, [offset])
+    start = builder.gep(data_of(context, builder, array, value), [offset])
     return builder.bitcast(start, context.get_value_type(Vector(array.dtype, lanes)).as_pointer())
 
 
@@ -331,54 +336,55 @@ def _polynomial(builder: Any, x: Any, coefficients: list[float]) -> Any:
     return total
 
 
-def _exp(_: Any, vector: Any) -> Any:
+def _integers_like(kind: Any, integer: Any) -> Any:
+    return ir.VectorType(integer, kind.count) if isinstance(kind, ir.VectorType) else integer
+
+
+def build_exp(builder: Any, x: Any, *, single: bool = False) -> Any:
     """exp(x) = 2**n * exp(r) for |r| <= log(2) / 2. It is 0 below -87 (float32) or -708, and capped as far above."""
-    single = vector.element == types.float32
     reach, mantissa, bias, degree = (87.0, 23, 127, 6) if single else (708.0, 52, 1023, 12)
     high = 0.693359375 if single else 0.6931471803691238  # log 2 in few bits, so that n * high is exact
     low = math.log(2) - high if single else 1.9082149292705877e-10
-
-    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        x, kind = args[0], args[0].type
-        bits = ir.VectorType(_I32 if single else _I64, vector.lanes)
-        vanishes = builder.fcmp_ordered("<", x, _full(kind, -reach))
-        x = builder.select(builder.fcmp_ordered("<", x, _full(kind, reach)), x, _full(kind, reach))
-        magic = 1.5 * 2**mantissa + bias  # adding it leaves n + bias in the low bits
-        rounded = _polynomial(builder, x, [magic, 1 / math.log(2)])
-        n = builder.fsub(rounded, _full(kind, magic))
-        for part in (high, low):
-            x = builder.fsub(x, builder.fmul(n, _full(kind, part), flags=_FUSED), flags=_FUSED)
-        series = _polynomial(builder, x, [1 / math.factorial(k) for k in range(degree + 1)])
-        power = builder.bitcast(builder.shl(builder.bitcast(rounded, bits), _full(bits, mantissa)), kind)
-        return builder.select(vanishes, _full(kind, 0.0), builder.fmul(series, power))
-
-    return vector(vector), build
+    kind, bits = x.type, _integers_like(x.type, _I32 if single else _I64)
+    vanishes = builder.fcmp_ordered("<", x, _full(kind, -reach))
+    x = builder.select(builder.fcmp_ordered("<", x, _full(kind, reach)), x, _full(kind, reach))
+    magic = 1.5 * 2**mantissa + bias  # adding it leaves n + bias in the low bits
+    rounded = _polynomial(builder, x, [magic, 1 / math.log(2)])
+    n = builder.fsub(rounded, _full(kind, magic))
+    for part in (high, low):
+        x = builder.fsub(x, builder.fmul(n, _full(kind, part), flags=_FUSED), flags=_FUSED)
+    series = _polynomial(builder, x, [1 / math.factorial(k) for k in range(degree + 1)])
+    power = builder.bitcast(builder.shl(builder.bitcast(rounded, bits), _full(bits, mantissa)), kind)
+    return builder.select(vanishes, _full(kind, 0.0), builder.fmul(series, power))
 
 
-def _log(_: Any, vector: Any) -> Any:
+def build_log(builder: Any, x: Any, *, single: bool = False) -> Any:
     """log(2**n * m) = n log 2 + 2 atanh((m - 1) / (m + 1)), for m near 1. Zero and subnormal numbers give -inf."""
-    single = vector.element == types.float32
     mantissa, bias, terms = (23, 127, 5) if single else (52, 1023, 11)
     root_half = ((bias - 1) << mantissa) + int((math.sqrt(2) - 1) * 2**mantissa)  # the bits of sqrt(1/2)
+    kind, bits = x.type, _integers_like(x.type, _I32 if single else _I64)
+    raw = builder.bitcast(x, bits)
+    n = builder.ashr(builder.sub(raw, _full(bits, root_half)), _full(bits, mantissa))
+    m = builder.bitcast(builder.sub(raw, builder.shl(n, _full(bits, mantissa))), kind)
+    s = builder.fdiv(builder.fsub(m, _full(kind, 1.0)), builder.fadd(m, _full(kind, 1.0)))
+    series = builder.fmul(s, _polynomial(builder, builder.fmul(s, s), [2 / (2 * k + 1) for k in range(terms)]))
+    whole = builder.sitofp(builder.trunc(n, _integers_like(kind, _I32)), kind)
+    result = builder.fadd(builder.fmul(whole, _full(kind, math.log(2)), flags=_FUSED), series, flags=_FUSED)
+    tiny = builder.fcmp_ordered("<", x, _full(kind, 2.0 ** (1 - bias)))
+    return builder.select(tiny, _full(kind, -math.inf), result)
 
-    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        kind, bits = args[0].type, ir.VectorType(_I32 if single else _I64, vector.lanes)
-        raw = builder.bitcast(args[0], bits)
-        n = builder.ashr(builder.sub(raw, _full(bits, root_half)), _full(bits, mantissa))
-        m = builder.bitcast(builder.sub(raw, builder.shl(n, _full(bits, mantissa))), kind)
-        s = builder.fdiv(builder.fsub(m, _full(kind, 1.0)), builder.fadd(m, _full(kind, 1.0)))
-        series = builder.fmul(s, _polynomial(builder, builder.fmul(s, s), [2 / (2 * k + 1) for k in range(terms)]))
-        whole = builder.sitofp(builder.trunc(n, ir.VectorType(_I32, vector.lanes)), kind)
-        result = builder.fadd(builder.fmul(whole, _full(kind, math.log(2)), flags=_FUSED), series, flags=_FUSED)
-        tiny = builder.fcmp_ordered("<", args[0], _full(kind, 2.0 ** (1 - bias)))
-        return builder.select(tiny, _full(kind, -math.inf), result)
 
-    return vector(vector), build
+def _by_lane(build: Callable[..., Any]) -> Any:
+    def typed(_: Any, vector: Any) -> Any:
+        single = vector.element == types.float32
+        return vector(vector), lambda _, builder, __, args: build(builder, args[0], single=single)
+
+    return intrinsic(typed)
 
 
 def _prefetch(_: Any, array: Any, offset: Any) -> Any:
     def build(context: Any, builder: Any, _: Any, args: Any) -> None:
-        where = builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]])
+        where = builder.gep(data_of(context, builder, array, args[0]), [args[1]])
         arguments = [builder.bitcast(where, cgutils.voidptr_t), _I32(0), _I32(3), _I32(1)]  # read, keep, data
         _call(builder, "prefetch.p0", ir.VoidType(), *arguments)
 
@@ -396,7 +402,8 @@ def _stopped(_: Any, flag: Any) -> Any:
 
 
 store, store_first, gather, permute, select = map(intrinsic, (_store, _store_first, _gather, _permute, _select))
-convert, view, any_lane, exp, log = map(intrinsic, (_convert, _view, _any_lane, _exp, _log))
+convert, view, any_lane = map(intrinsic, (_convert, _view, _any_lane))
+exp, log = map(_by_lane, (build_exp, build_log))
 fold, prefetch, stopped = map(intrinsic, (_fold, _prefetch, _stopped))
 maximum, minimum = _extremum(">"), _extremum("<")
 lane_sum = _across(lambda b, element, x, y: b.fadd(x, y) if isinstance(element, types.Float) else b.add(x, y))

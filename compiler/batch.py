@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
@@ -107,13 +107,15 @@ class Batch:
             product *= axis.extent(self.sizes, self.domains)
         return product
 
-    def with_gaps(self, schema: Schema) -> Batch:
-        """With a column of missing entries for each `real` or `int` variable that has none."""
+    def with_gaps(self, schema: Schema, names: Collection[str] = ()) -> Batch:
+        """With a column of missing entries for each `real` or `int` variable, and each named one, that has none."""
         added = {}
-        for declared in (f for f in schema.fields.values() if f.role == "observed" and f.name not in self.columns):
-            if (cells := self.cells(declared.axes)).sum() > limits.CELLS:
-                raise LimitError(f"`{declared.name}` would have more than {limits.CELLS} cells")
-            added[declared.name] = Column(np.full(int(cells.sum()), np.nan), offsets(cells.astype(np.int64)))
+        for name, declared in schema.fields.items():
+            if (declared.role == "observed" or name in names) and name not in self.columns:
+                if (cells := self.cells(declared.axes)).sum() > limits.CELLS:
+                    raise LimitError(f"`{name}` would have more than {limits.CELLS} cells")
+                gap = np.nan if declared.role == "observed" else MISSING
+                added[name] = Column(np.full(int(cells.sum()), gap), offsets(cells.astype(np.int64)))
         return replace(self, columns={**self.columns, **added}) if added else self
 
     def intervening(self, schema: Schema, marks: Mapping[str, Array | bool]) -> Batch:

@@ -50,7 +50,8 @@ class Plan:
     time: float
     costs: Mapping[str, float]  # for each method that was considered, in seconds
     width: int | None
-    code: str  # the function that carries it out
+    schedule: str = ""  # its plates and its scan, if one emitted function carries it out; or what stands in the way
+    code: str = ""  # that function
 
     @property
     def method(self) -> str:
@@ -60,6 +61,7 @@ class Plan:
         lines = [f"{self.variables:,} free variables, {self.factors:,} factors"]
         if self.width is not None:
             lines[0] += f", width {self.width}{' or more' * (self.costs['exact'] == math.inf)}"
+        lines += [self.schedule] * bool(self.schedule)
         lines.append(f"least cost of the query `{self.query}`, against time = {self.time:g} s:")
         for method, seconds in self.costs.items():
             lines.append(f"  {'*' if method == self.method else ' '} {method:<14}{duration(seconds)}")

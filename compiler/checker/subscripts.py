@@ -40,11 +40,12 @@ def read(checker: Expressions, name: Ref, indices: Sequence[s.Node], span: Span)
         return Value(ir.load(Node("table", _ELEMENTS[array.values.dtype.kind], (), array), at), span)
     if array.type == "bag":
         raise ModelError(f"the bag `{name.id}` can only subscript a `text` axis of a weight", span)
-    cell = _cell(checker, array, indices)
+    positions = [checker.position(index, axis, name.id) for index, axis in zip(indices, array.axes, strict=True)]
+    cell = _cell(array, positions)
     if array.role != "data" and cell.states:
         raise ModelError("a variable cannot subscript another variable", span, "use `sum(x[k] * (y == k) for k)`")
     if array.role == "var":
-        return label(array.type, Node("state", INT, (cell,), array), span)
+        return label(array.type, Node("state", INT, (cell, *positions) if positions[1:] else (cell,), array), span)
     if array.role == "observed":
         value = ir.load(Node("data", REAL, (), name.id), cell)
         missing = Fault(f"this reads an entry of `{name.id}` that is missing", span, NEVER_SUMMED)
@@ -74,8 +75,7 @@ def _count(name: Ref, indices: Sequence[s.Node], span: Span) -> None:
         )
 
 
-def _cell(checker: Expressions, field: Field, indices: Sequence[s.Node]) -> Node:
-    positions = [checker.position(index, axis, field.name) for index, axis in zip(indices, field.axes, strict=True)]
+def _cell(field: Field, positions: list[Node]) -> Node:
     return _address(positions, field.axes, Node("start", INT, (), field.name) if field.role != "var" else None)
 
 
@@ -119,7 +119,8 @@ def _weight(checker: Expressions, weight: Weight, indices: Sequence[s.Node]) -> 
             positions.append(checker.position(index, axis, weight.name))
         elif isinstance(bag, Ref) and isinstance(meaning(bag), Field) and bag.meaning.type == "bag":
             _count(bag, getattr(index, "indices", ()), index.span)
-            cell, item = _cell(checker, bag.meaning, getattr(index, "indices", ())), ir.index("item")
+            along = zip(getattr(index, "indices", ()), bag.meaning.axes, strict=True)
+            cell, item = _cell(bag.meaning, [checker.position(*each, bag.id) for each in along]), ir.index("item")
             bounds = Node("bounds", INT, (), bag.id)
             loops.append(ir.loop(item, ir.load(bounds, cell), ir.load(bounds, ir.apply("+", cell, ir.ONE))))
             keys.append(ir.load(Node("items", TEXT, (), bag.id), item))

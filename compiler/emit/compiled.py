@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fgc.compiler.emit.module import Kernels, emit
 from fgc.compiler.emit.recipe import Recipe
 from fgc.compiler.ir.program import Factor, Program
 from fgc.compiler.ir.terms import split
+
+if TYPE_CHECKING:
+    from fgc.compiler.schedule.plates import Schedule
 
 
 class Compiled:
@@ -20,6 +23,7 @@ class Compiled:
         self.factors = program.factors if factors is None else tuple(factors)
         self.terms = terms = [term for factor in self.factors for term in split(factor)]
         self.recipes = [Recipe(term) for term in terms if not term.is_global]
+        self.schedules: dict[frozenset[str], Schedule | str] = {}  # by the observed variables; or why there is none
         self.global_terms = [term for term in terms if term.is_global]
 
     @cached_property

@@ -23,8 +23,8 @@ def backward(printer: Printer, node: Node, adjoint: Node) -> None:
         return
     depth = len(printer.blocks)
     match node:
-        case Node("weight", (address,)):
-            printer.line(f"{printer.array('g', node)}[{printer.text(address)}] += {printer.text(adjoint)}")
+        case Node("weight"):
+            printer.accumulate(node, adjoint)
         case Node("check", (_, value)):
             backward(printer, value, adjoint)
         case Node("if", (test, then, otherwise)):

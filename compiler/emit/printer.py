@@ -12,6 +12,7 @@ from fgc.compiler.ir import Node
 _CALLS = {"int": "int", "real": "np.float64", "abs": "abs", "min": "np.minimum", "max": "np.maximum"}
 _CALLS |= {name: f"np.{name}" for name in ("exp", "log", "sqrt")}
 _CALLS |= {name: name for name in ("sigmoid", "softplus", "lgamma", "digamma", "trigamma")}
+FUNCTIONS_IMPORT = "from fgc.base.special import digamma, lgamma, trigamma"
 _BINDING = {
     "if": 0,
     "not": 1,
@@ -96,6 +97,10 @@ class Printer:
     def array(self, stem: str, weight: Node) -> str:
         """The name of one of the arrays that have that weight's shape."""
         return f"{stem}{self._weights.index(weight.detail)}"
+
+    def accumulate(self, weight: Node, adjoint: Node) -> None:
+        """Prints the addition of the adjoint to that entry of the gradient."""
+        self.line(f"{self.array('g', weight)}[{self.text(weight.args[0])}] += {self.text(adjoint)}")
 
     def _kept(self, node: Node) -> str:
         for known in self._known:

@@ -1,69 +1,443 @@
-"""A plan as one short Python function, which puts its engines together and runs them."""
+"""A query on a schedule as one numba function, from weights and columns to the answer.
+
+    tables that depend only on the weights
+    for each example, and each position of its plates:
+        for each block of rows:    scores, their exponentials, the forward pass
+        for each block, last first:    the backward pass, and the pull of its beliefs to the weights
+    the pull of the tables
+
+Lengths are arguments. Nothing is kept for a position but its forward message, and its transition if that varies.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import Literal
 
-from fgc.compiler.plan import Goal, Method
+from fgc.base.errors import Span
+from fgc.compiler import ir
+from fgc.compiler.emit import arguments, recurrences, stages
+from fgc.compiler.emit.arguments import EXAMPLE, Literals, Lowering
+from fgc.compiler.emit.loops import Derived, LoopPrinter, Output, Status, local
+from fgc.compiler.emit.printer import FUNCTIONS_IMPORT
+from fgc.compiler.emit.recurrences import LOG, MAX, SUM, Frontier, Plate, Scan, is_few
+from fgc.compiler.emit.stages import Rows, Stage, product
+from fgc.compiler.emit.tabulation import tabulated
+from fgc.compiler.ir import Node
+from fgc.compiler.ir.derivatives import is_flat
+from fgc.compiler.ir.unrolling import short_sums_unrolled
+from fgc.compiler.schedule.placing import POSITION, Score, Slot, plate_index
+from fgc.compiler.schedule.plates import Schedule
+from fgc.compiler.schedule.polynomials import difference
 
-_WRAPPERS = {
-    "Relay": "queries.portfolios.map",
-    "Race": "queries.portfolios.race",
-    "Bracket": "queries.portfolios.log_z",
-    "Checked": "queries.portfolios.checked",
-    "ByComponent": "queries.portfolios.components",
-    "Attempt": "queries.portfolios.attempt",
-    "Presolved": "queries.presolve",
-}
-_FUNCTION = '''def {name}(theta, want, budget, problem, rows, exact, easy, reductions):
-    """`theta` is what the `fill` kernels wrote. `pull` takes the beliefs `mu` of the result to a gradient."""
-{body}
-    return engine.solve(theta, want, budget)
+Query = Literal["log_z", "gradient", "counts", "curvature", "marginals", "filter", "map", "draws"]
+
+_HEADER = f'''"""A query that fgc emitted for one model.
+
+It takes the examples from `first` to before `last`, and adds each one's log Z, or best score, to `totals`. Beliefs are
+multiplied by `shares`. `w0, w1, ...` are weights, `g0, g1, ...` their gradients, `x0, x1, ...` data, and `s0, s1, ...`
+the states of a step's variables. Every array is flat. A `track` is one position of an example's plates, and `finished`
+counts those that are done.
+"""
+
+import math
+
+import numpy as np
+
+from fgc.base.jit import emitted_kernel
+from fgc.base.rng import uniform
+from fgc.base.rows import add_row, nothing_pending, settle, sum_row
+from fgc.base.simd import stopped
+from fgc.base.transitions import max_sum, smooth, sum_product
+{FUNCTIONS_IMPORT}
+from fgc.base.scalars import decay, exp, higher, log, plus, pointer, registers, sigmoid, softplus
+
+{", ".join(status.name for status in Status)} = range({len(Status)})
 '''
+_BLOCK_ENTRIES, _BLOCK_ROWS = 4096, 264  # a block stays in the first cache; 256 rows would share its sets
+_SMALL = 16  # entries of a table, up to which a term is worked out for the states that it does not read too
+_LONGEST = local("longest")
 
 
-@lru_cache(maxsize=256)
-def emit_query(name: str, goal: Goal, rows: Sequence[Method], *, chosen: bool, split: bool, presolved: bool) -> str:
-    """`rows` are the plan's methods, which the planner has `chosen` or was told.
+@dataclass(frozen=True)
+class Variant:
+    """What the code depends on, beside the schedule."""
 
-    `problem` is what any `reductions` leave, and `exact` is the exact engine on that, which the planner has costed.
-    If the plan is `split`, that takes the variables that `easy` marks.
-    """
-    imports, lines, over = dict[str, str](), list[str](), "hard" if split else "problem"
+    query: Query
+    literals: tuple[tuple[Node, int], ...] = ()
+    tabulate: bool = True
+    logarithms: bool = False
 
-    def make(number: int, problem: str) -> str:
-        module, _, kind = rows[number].engine.partition(":")
-        imports[kind] = module
-        lines.append(f"{rows[number].name} = {kind}(rows[{number}], {problem}, want)")
-        return rows[number].name
 
-    def wrap(kind: str, arguments: str, why: str) -> None:
-        imports[kind] = _WRAPPERS[kind]
-        lines.append(f"engine = {kind}({arguments})  # {why}")
+@dataclass(frozen=True)
+class EmittedQuery:
+    """The function is named as the query. It takes `first, last, longest, stop, work, totals, finished`, then the arguments."""
 
-    if rows[0].kind == "exact":
-        lines.append(f"engine = exact  # {rows[0].engine.partition(':')[2]}")
-    else:
-        lines += ["hard = problem.restricted(~easy)"] * split
-        attempts = [number for number, row in enumerate(rows) if number and row.kind == "counter"]
-        engines = [make(number, over) for number in range(len(rows)) if number not in attempts]
-        listed, normalises = f"[{', '.join(engines)}]", goal in ("log_z", "entropy")
-        if goal == "map":
-            wrap("Relay", listed, "each starts from the best state so far")
-        elif rows[0].kind == "sampler" and not normalises:
-            wrap("Race", listed, "pilot runs choose among them")
-        elif normalises and engines[1:]:
-            wrap("Bracket", listed, "an estimate, between bounds")
-        else:
-            lines.append(f"engine = {engines[0]}")
-        if chosen and rows[0].kind == "variational" and goal != "map":
-            wrap("Checked", f"{over}, engine", "against a short run of Gibbs")
-        if split:
-            wrap("ByComponent", "easy, exact, engine", "the cheap components are exact")
-        for number in attempts:
-            wrap("Attempt", f"{make(number, 'problem')}, engine", "side by side, and the exact one wins if it ends")
-    if presolved:
-        wrap("Presolved", "reductions, engine", "puts back the variables that were taken out")
-    header = "".join(f"from fgc.runtime.{module} import {kind}\n" for kind, module in imports.items())
-    return header + "\n\n" * bool(header) + _FUNCTION.format(name=name, body="\n".join(f"    {x}" for x in lines))
+    source: str
+    arguments: tuple[Node, ...]
+    arrays: frozenset[Node]
+
+
+def table_sizes(schedule: Schedule, literals: Literals) -> list[Node]:
+    """The counts of entries of the tables that a `Variant` which may `tabulate` has."""
+    lower = Lowering(schedule, literals)
+    return [found[0].size for score in schedule.scores if (found := tabulated(schedule, score, lower, ""))]
+
+
+@lru_cache(256)
+def emit_query(schedule: Schedule, variant: Variant) -> EmittedQuery:
+    return _Emitter(schedule, variant).emitted()
+
+
+class _Emitter:
+    def __init__(self, schedule: Schedule, variant: Variant) -> None:
+        self.schedule, self.query, self.lower = schedule, variant.query, Lowering(schedule, dict(variant.literals))
+        self.printer = LoopPrinter(Span(schedule.program.source, 0, 0))
+        self.semiring = MAX if variant.query == "map" else LOG if variant.logarithms and schedule.order else SUM
+        self.curvature, self.pulls = self.query == "curvature", self.query in ("gradient", "counts", "curvature")
+        self.tabulate, self.tables = variant.tabulate, list[Stage]()
+        self.length = None if schedule.rows is None else self.lower(ir.count(schedule.axes[schedule.rows]))
+        counts = [self.lower(slot.count) for slot in schedule.clique]
+        self.wide = not is_few(self.lower(product([slot.count for slot in schedule.at(0) or schedule.carried])))
+
+        scores = [*schedule.scores, *(arguments.evidence(schedule, s) for s in (*schedule.carried, *schedule.at(0)))]
+        apart = [score for score in scores if not score.slots and self.length is not None]
+        moving = [score for score in scores if schedule.moves(score)]
+        shared = all(map(self._is_shared, moving))
+        entries = product(counts if not shared else [self.lower(slot.count) for slot in schedule.frontier])
+        block = ir.apply("//", ir.const(_BLOCK_ENTRIES), ir.apply("max", entries, ir.ONE))
+        block = ir.apply("min", ir.apply("max", block, ir.const(8)), ir.const(_BLOCK_ROWS))
+        self.rows = Rows(EXAMPLE if self.length is None else POSITION, self.length, block)
+        self.emit = self._level("emit", schedule.frontier, [s for s in scores if s not in apart and s not in moving])
+        self.move = (
+            self._once("move", schedule.clique, moving) if shared else self._level("move", schedule.clique, moving)
+        )
+        self.constant = replace(self._once("constant", [], []), scores=tuple(map(self._lowered, apart)))
+
+    def _is_shared(self, score: Score) -> bool:
+        """Whether it is the same at every position that has enough before it."""
+        assert self.length is not None
+        low, stop, *rest = map(self.lower, (score.low, score.stop, *score.steps, score.value))
+        covers = difference(low, ir.const(self.schedule.order)) == 0 and difference(stop, self.length) == 0
+        return covers and not any(POSITION in part.indices for part in rest)
+
+    def _lowered(self, score: Score, *, tabulate: bool = True) -> Score:
+        name = f"table{len(self.tables)}"
+        varies = self.length is None or (difference(score.stop, score.low) != 1 if score.slots else bool(score.steps))
+        if tabulate and varies and self.tabulate and (found := tabulated(self.schedule, score, self.lower, name)):
+            self.tables.append(found[0])
+            return found[1]
+        score = self.lower.score(score)
+        return replace(score, value=short_sums_unrolled(score.value))
+
+    def _axes(self, slots: Sequence[Slot]) -> tuple[tuple[Node, Node], ...]:
+        return tuple((slot.index, self.lower(slot.count)) for slot in slots)
+
+    def _once(self, name: str, slots: Sequence[Slot], scores: Sequence[Score]) -> Stage | list[Stage]:
+        lowered = tuple(self._lowered(score, tabulate=False) for score in scores)
+        return Stage(Derived(name, f"g_{name}"), self._axes(slots), lowered)
+
+    def _level(self, name: str, slots: Sequence[Slot], scores: Sequence[Score]) -> list[Stage]:
+        """The stages of a block's table, which is the last. In a large one, a term on fewer variables has its own."""
+        small, groups = (
+            is_few(product([count for _, count in self._axes(slots)]), _SMALL),
+            dict[frozenset[Slot], list[Score]](),
+        )
+        for score in scores:
+            groups.setdefault(frozenset(slots) if small else score.slots, []).append(self._lowered(score))
+        whole, found = groups.pop(frozenset(slots), []), list[Stage]()
+        for number, (some, own) in enumerate(groups.items()):
+            arrays = Derived(f"{name}{number}", f"g_{name}{number}")
+            found.append(self._stage(arrays, [slot for slot in slots if slot in some], own))
+            whole.append(Score(None, (), found[-1].entry(), stop=self.length or ir.ONE))
+        last = self._stage(Derived(name, name), slots, whole)
+        return [*found, replace(last, layout="states" if self.wide else "rows") if name == "move" else last]
+
+    def _stage(self, arrays: Derived, slots: Sequence[Slot], scores: Sequence[Score]) -> Stage:
+        axes = self._axes(slots)
+        along = bool(axes) and not is_few(axes[-1][1], 7) and any(stages.as_row(score, axes[-1][0]) for score in scores)
+        return Stage(arrays, axes, tuple(scores), self.rows, "states" if along else "rows")
+
+    def emitted(self) -> EmittedQuery:
+        printer = self.printer
+        printer.name(EXAMPLE, "example")
+        printer.name(POSITION, "t")
+        for number, slot in enumerate(self.schedule.clique):
+            printer.name(slot.index, f"s{number}")
+        for number in self.schedule.plates:
+            printer.name(plate_index(number), f"plate{number}")
+        printer.allocate("peaks", self.rows.block)
+        self._open(self.tables)
+        self._plate_of_examples() if self.length is None else self._examples()
+        self._close(self.tables)
+        names = printer.arguments
+        parameters = ["first", "last", "longest", "stop", "work", "totals", "finished"]
+        parameters += [f"{name}_" if node in printer.arrays else name for node, name in names.items()]
+        opening = [f"{name} = pointer({name}_, 0)" for node, name in names.items() if node in printer.arrays]
+        opening += [
+            "used, sound, status = 0, True, DONE",
+            *printer.workspace,
+            "if used > len(work):",
+            "    return -used",
+        ]
+        lines = [f"def {self.query}({', '.join(parameters)}):", *(f"    {line}" for line in opening), *printer.lines]
+        source = "\n".join([_HEADER, "", "@emitted_kernel", *lines, "    return status\n"])
+        return EmittedQuery(source, tuple(names), frozenset(printer.arrays))
+
+    def _twins(self, some: Sequence[Stage]) -> Iterator[Stage]:
+        """Each stage and, for a curvature, its tangent."""
+        for stage in some:
+            yield from (stage, stage.tangent()) if self.curvature else (stage,)
+
+    def _pulled(self, stage: Stage) -> list[Score]:
+        scores = map(stages.counted, stage.scores) if self.query == "counts" else stage.scores
+        return [score for score in scores if self.pulls and not is_flat(score.value)]
+
+    def _open(self, some: Sequence[Stage]) -> None:
+        """Fills stages that have no rows, and clears their gradients."""
+        for stage in self._twins(some):
+            self.printer.allocate(stage.arrays.values, stage.room)
+            stages.fill(self.printer, stage)
+            if self.pulls:
+                stages.clear(self.printer, stage, self.printer.allocate(stage.arrays.gradient, stage.room))
+
+    def _close(self, some: Sequence[Stage]) -> None:
+        for stage in self._twins(some):
+            stages.pull(self.printer, stage, self._pulled(stage))
+
+    def _fill(self, level: Sequence[Stage], *, last_has_room: bool = False) -> None:
+        for stage in self._twins(level):
+            if stage.arrays.values != stage.arrays.gradient or not last_has_room:
+                self.printer.allocate(stage.arrays.values, stage.room)
+            stages.fill(self.printer, stage)
+
+    def _pull(self, level: Sequence[Stage], belief: Node | None = None) -> None:
+        """From the last stage's beliefs back through the others, or to the marginals."""
+        printer, (*earlier, last) = self.printer, level
+        for stage in self._twins(earlier) if self.pulls else ():
+            stages.clear(printer, stage, printer.allocate(stage.arrays.gradient, stage.room))
+        if self.query in ("marginals", "filter") and level is self.emit:
+            stages.pull(
+                printer, last, [self._marginal(slot) for slot in (*self.schedule.carried, *self.schedule.at(0))], belief
+            )
+        for stage in self._twins([last]):
+            stages.pull(printer, stage, self._pulled(stage), belief)
+        self._close(earlier)
+
+    def _marginal(self, slot: Slot) -> Score:
+        address = stages.flattened([(arguments.cell(self.schedule, slot.field), ir.ONE), (slot.index, slot.count)])
+        output = Node("weight", ir.REAL, (address,), Output("marginals", slot.field.name))
+        return self.lower.score(arguments.unary(self.schedule, slot, output))
+
+    def _write_states(self) -> None:
+        """Prints each variable's digit of `state`, at the present position."""
+        printer, frontier = self.printer, self.schedule.frontier
+        for number, slot in enumerate(frontier):
+            if not slot.lag:
+                below = self.lower(product([later.count for later in frontier[number + 1 :]]))
+                digit = ir.apply("//", local("state"), below) if below != ir.ONE else local("state")
+                digit = ir.apply("%", digit, self.lower(slot.count)) if number else digit
+                place = printer.text(self.lower(arguments.cell(self.schedule, slot.field)))
+                if self.query == "draws":
+                    place += f" + draw * {printer.argument(Node('cells', ir.INT, (), slot.field.name), array=False)}"
+                printer.line(
+                    f"{printer.argument(Node('states', ir.INT, (), slot.field.name))}[{place}] = {printer.text(digit)}"
+                )
+
+    @contextmanager
+    def _draws(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self.query == "draws":
+                self.printer.arguments[Node("streams", ir.INT)] = "streams"
+                count = self.printer.argument(Node("draws", ir.INT), array=False)
+                stack.enter_context(self.printer.block(f"for draw in range({count})"))
+            yield
+
+    def _share(self, example: str) -> str:
+        return f"{self.printer.argument(Node('shares', ir.REAL))}[{example}]" if self.pulls else "1.0"
+
+    @contextmanager
+    def _blocks(self, low: str, stop: str, *, backward: bool = False) -> Iterator[None]:
+        printer, block = self.printer, self.printer.text(self.rows.block, 5)
+        steps = f"({stop} - 1) // {block} * {block}, -1, -{block}" if backward else f"{low}, {stop}, {block}"
+        with printer.block(f"for begin in range({steps})"):
+            printer.line(f"end = min(begin + {block}, {stop})")
+            printer.line("count = end - begin")
+            if not backward:
+                with printer.block("if stopped(stop)"):
+                    printer.line("return DONE")
+            yield
+
+    def _plate(self, plate: Plate, add: str, share: str) -> None:
+        """One block of independent rows, from their scores to the answer."""
+        printer, (*_, stage) = self.printer, self.emit
+        self._fill(self.emit)
+        plate.forward(lambda total: printer.line(add.format(total)))
+        if self.query in ("map", "draws") and stage.axes:
+            with self._draws(), printer.block(f"for {printer.text(self.rows.index)} in range(begin, end)"):
+                plate.choose() if stage.size != ir.ONE else printer.line("state = 0")
+                self._write_states()
+        elif self.query not in ("log_z", "map", "draws"):
+            self._pull(self.emit, plate.beliefs(share, stage.tangent() if self.curvature else None))
+
+    def _plate_of_examples(self) -> None:
+        plate = Plate(self.printer, self.emit[-1], self.semiring)
+        with self._blocks("first", "last"):
+            self._plate(plate, "totals[begin + r] = {}", self._share("begin + r"))
+
+    def _examples(self) -> None:
+        printer, schedule, shared = self.printer, self.schedule, self.move if isinstance(self.move, Stage) else None
+        assert self.length is not None
+        outer = {EXAMPLE, *map(plate_index, schedule.plates)}
+        varies = shared and any(part.indices & outer for score in shared.scores for part in (*score.steps, score.value))
+        if shared and schedule.order and not varies:
+            self._open_moves(shared)
+        with printer.block("for example in range(first, last)"):
+            self._bind_sizes()
+            length = printer.text(printer.bind("length", self.length))
+            if self.semiring is not LOG:
+                self._constants()
+            counts = [self.lower(ir.count(schedule.axes[number])) for number in schedule.plates]
+            with printer.block(f"for track in range(finished[example], {printer.text(product(counts))})"):
+                for at, number in enumerate(schedule.plates):
+                    digit = (
+                        ir.apply("//", local("track"), product(counts[at + 1 :]))
+                        if counts[at + 1 :]
+                        else local("track")
+                    )
+                    printer.line(f"plate{number} = {printer.text(ir.apply('%', digit, counts[at]) if at else digit)}")
+                printer.line("total = 0.0")
+                self._check_ranges()
+                if shared and schedule.order and varies:
+                    self._open_moves(shared)
+                if schedule.order:
+                    self._scan(length)
+                else:
+                    plate = Plate(printer, self.emit[-1], self.semiring)
+                    with self._blocks("0", length):
+                        self._plate(plate, "total = plus(total, {})", self._share("example"))
+                if shared and schedule.order and varies:
+                    self._close_moves(shared)
+                printer.line("totals[example] += total")
+                printer.line("finished[example] = track + 1")
+        if shared and schedule.order and not varies:
+            self._close_moves(shared)
+
+    def _bind_sizes(self) -> None:
+        every = [*self.emit, *(self.move if isinstance(self.move, list) else [self.move]), self.constant]
+        parts = (node for stage in every for score in stage.scores for part in score.parts for node in part.walk())
+        own = [
+            p for p in parts if p.op == "load" and p.args[1] == EXAMPLE and p.args[0].detail.op in ("sizes", "starts")
+        ]
+        for number, node in enumerate(dict.fromkeys(own)):
+            self.printer.bind(f"n{number}", node)
+
+    def _constants(self) -> None:
+        """The terms that read no hidden variable."""
+        printer, stage = self.printer, self.constant
+        if not stage.scores:
+            return
+        printer.allocate("constant", ir.ONE, small=True)
+        stages.fill(printer, stage)
+        printer.line("totals[example] = constant[0]")
+        with printer.block("if not (sound and constant[0] < np.inf)"):
+            printer.line("return UNDEFINED")
+        if self.pulls:
+            source = stage.tangent() if self.curvature else stage
+            stages.pull(printer, source, self._pulled(source), local(self._share("example"), ir.REAL))
+
+    def _check_ranges(self) -> None:
+        """No instance that its guards keep may read a variable outside the rows' axis."""
+        printer, length = self.printer, self.length
+        assert length is not None
+        if self.schedule.carried:
+            with printer.block(f"if {printer.text(length)} < 1"):
+                printer.line("return OUT_OF_RANGE")
+        for score in map(self.lower.score, (score for score in self.schedule.scores if score.reach is not None)):
+            least, depth = ir.const(score.reach or 0), len(printer.blocks)
+            before, after = (
+                (score.low, ir.apply("min", score.stop, least)),
+                (ir.apply("max", score.low, length), score.stop),
+            )
+            guards = [step for step in score.steps if not step.indices & {slot.index for slot in score.slots}]
+            for ends, margin in ((before, difference(score.low, least)), (after, difference(length, score.stop))):
+                if margin is None or margin < 0:
+                    printer.enter([ir.loop(POSITION, *ends), *guards] if guards else [ir.apply("<", *ends)])
+                    printer.line("return OUT_OF_RANGE")
+                    printer.close(depth)
+
+    def _open_moves(self, stage: Stage) -> None:
+        """`moves` is a table that scores nothing, and then the shared one. `pairs` gathers the beliefs of both."""
+        printer, twice = self.printer, ir.apply("*", ir.const(2), stage.size)
+        size, pulled = printer.text(stage.size), self.curvature or bool(self._pulled(stage))
+        for prefix, each in zip(("", "d_"), self._twins([stage]), strict=False):
+            printer.line(f"{prefix}move = pointer({printer.allocate(prefix + 'moves', twice)}, {size})")
+            stages.fill(printer, each)
+            with printer.loop("k", stage.size) as entry:
+                printer.line(f"{prefix}moves[{printer.text(entry)}] = {'0.0' if prefix else self.semiring.one}")
+            if pulled:
+                printer.line(f"{each.arrays.gradient} = pointer({printer.allocate(prefix + 'pairs', twice)}, {size})")
+                with printer.loop("k", twice):
+                    printer.line(f"{prefix}pairs[k] = 0.0")
+        recurrences.exponentiate(printer, stage, self.semiring)
+        printer.line("shift = peaks[0]")
+
+    def _close_moves(self, stage: Stage) -> None:
+        self._close([stage])
+
+    def _scan(self, length: str) -> None:
+        printer, schedule, query = self.printer, self.schedule, self.query
+        varying = self.move if isinstance(self.move, list) else []
+        move = varying[-1] if varying else self.move
+        assert isinstance(move, Stage)
+        counts = (
+            product([self.lower(s.count) for s in slots])
+            for slots in (schedule.carried, schedule.at(*range(1, schedule.order)), schedule.at(0))
+        )
+        scan = Scan(printer, Frontier(*counts, schedule.order), self.emit[-1], move, self.semiring, self.curvature)
+        keep = query not in ("log_z", "filter")
+        if keep:
+            printer.allocate("history", ir.apply("*", _LONGEST, scan.history))
+        names = [stage.arrays.values for stage in self._twins(varying[-1:])]
+        for name in names:
+            room = ir.apply("*", ir.apply("+", _LONGEST, self.rows.block), move.size) if keep else move.room
+            printer.allocate(f"{name}s", room)
+        locate = [
+            f"{name} = pointer({name}s, {f'begin * {printer.text(move.size, 5)}' if keep else 0})" for name in names
+        ]
+
+        scan.start()
+        if not varying:
+            printer.line(f"total += shift * max({length} - {schedule.order}, 0)")
+        with self._blocks("0", length):
+            for line in locate:
+                printer.line(line)
+            for level in filter(None, (self.emit, varying)):
+                self._fill(level, last_has_room=level is varying)
+                recurrences.exponentiate(printer, level[-1], self.semiring)
+                with printer.loop("r", stages.COUNT):
+                    printer.line("total = plus(total, peaks[r])")
+            scan.forward(keep=keep, filtered=query == "filter")
+            if query == "filter":
+                self._pull(self.emit)
+        scan.finish()
+        if not keep:
+            return
+        with printer.block(f"if size > {self.semiring.zero}"), self._draws():
+            scan.last_state() if query in ("map", "draws") else scan.last_beliefs(self._share("example"))
+            with self._blocks("0", length, backward=True):
+                for line in locate:
+                    printer.line(line)
+                if query in ("map", "draws"):
+                    scan.trace(partial(self._write_states_at, "t = begin + r"))
+                    return
+                scan.backward(pairs=self.curvature or bool(self._pulled(move)))
+                for level in filter(None, (self.emit, varying)):
+                    self._pull(level)
+
+    def _write_states_at(self, position: str) -> None:
+        self.printer.line(position)
+        self._write_states()

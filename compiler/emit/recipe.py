@@ -132,7 +132,7 @@ def _ordered_slots(term: Term) -> tuple[Node, ...]:
     address = term.weight.args[0] if term.weight else ir.ZERO
     last = address.args[1] if address.op == "+" else address
     if (conditional := term.factor.conditional) and conditional.child.role == "var":
-        last = Node("state", ir.INT, (conditional.cell,), conditional.child)
+        last = next((s for s in slots if (s.detail, s.args[0]) == (conditional.child, conditional.cell)), last)
     return tuple(sorted(slots, key=lambda slot: slot == last))
 
 

@@ -35,7 +35,7 @@ def entries_read(evaluator: Evaluator, node: Node, frame: Frame) -> Iterator[tup
     match node:
         case _ if not (frame.count and (node.states or node.reads_data)):
             pass
-        case Node("state", (cell,)):
+        case Node("state", (cell, *_)):
             yield node.detail.name, frame, frame.full(evaluator.value(cell, frame))
             yield from entries_read(evaluator, cell, frame)
         case Node("load", (Node("data") as array, address)) if address.is_static:
@@ -111,6 +111,12 @@ class Families:
             hint = hint if len(holders) > 1 else "each instance of the factor needs a child of its own"
             raise ModelError(f"`{self.name(entry)}` has more than one `~`", holders[-1].span, hint)
         return children
+
+    def orphans(self) -> Array:
+        """[discrete variables, examples]: how many entries have no `~`."""
+        runs = np.searchsorted(self._starts, self.children, "right") - 1
+        found: Array = self.cells - np.bincount(runs, minlength=self.cells.size).reshape(self.cells.shape)
+        return found[: sum(field.role == "var" for field in self.fields)]
 
     def arcs(self, factors: Sequence[tuple[Factor, Conditional]] | None = None) -> Array:
         """[2, arcs]: parents and children."""

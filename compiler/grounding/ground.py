@@ -6,7 +6,6 @@ theta = [variables' own scores | a network's tables | terms' tables | copies of 
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,14 +13,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fgc.base import limits
 from fgc.base.arrays import Array
-from fgc.base.errors import DataError, LimitError, ModelError, ModelWarning, caller_level, listing, nearest, render
+from fgc.base.errors import ModelError
 from fgc.base.team import Team
 from fgc.compiler.batch import Batch
 from fgc.compiler.circuit import Circuit
 from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.grounding.calls import Call, Calls, Weights, prepared, writable
+from fgc.compiler.grounding.checks import check_labels, check_terms, weight_shape
 from fgc.compiler.grounding.evaluate import Evaluator, Frame, failure
 from fgc.compiler.grounding.families import Families, kept
 from fgc.compiler.grounding.inputs import Inputs
@@ -30,8 +29,6 @@ from fgc.compiler.grounding.network_tables import NetworkTables
 from fgc.compiler.grounding.tables import Tables, UndefinedScore, bad_score, graph_of, lay
 from fgc.compiler.grounding.wiring import wire
 from fgc.compiler.problem import Problem
-from fgc.compiler.schema import spelling
-from fgc.compiler.tags import escape_the_rules
 
 if TYPE_CHECKING:
     from fgc.compiler.grounding.keys import Keys
@@ -94,7 +91,7 @@ class Ground:
         self._unscored = [name for name in self.layout.fields if name not in scored]
         self._written = self._apart_from(self._unscored)  # the spans of theta that `fill` may make NaN or +inf
         self.inputs.grow, self.inputs.most = False, math.inf
-        self.shapes = {name: self._shape(name) for name in compiled.program.weights}
+        self.shapes = {name: weight_shape(compiled.program, name, self.inputs) for name in compiled.program.weights}
 
     def _apart_from(self, names: Sequence[str]) -> list[slice]:
         """All of theta, but for the own scores of those declarations where they are many."""
@@ -117,58 +114,23 @@ class Ground:
         """[examples]: log Z without evidence, if every factor is a `~`. An entry that has none is uniform."""
         if self._network:
             return np.zeros(self.batch.count)
-        layout, children = self.layout, self.families().children
-        free = np.log(layout.card)
-        free[children[children < layout.start[-1, 0]]] = 0.0
-        return np.bincount(layout.example, free, self.batch.count)
+        return (self.families().orphans() * np.log(np.maximum(self.layout.cards[:-1], 1))).sum(axis=0)
 
     def check(self) -> None:
         """What the checker had to leave until there was data."""
-        for domain, label, span in self.compiled.program.open_labels:
-            known = list(map(spelling, self.batch.domains.get(domain, ())))
-            if label not in known:
-                raise ModelError(
-                    f"`{label}` is not among the labels of `{domain}` in the data", span, nearest(label, known)
-                )
-        rules = (factor for factor in self.compiled.factors if factor.on_tags)
-        ruled = {
-            (s.detail.type, f.span) for f in rules if len({s.detail for s in f.body.states}) == 1 for s in f.body.states
-        }
-        for axis, span in ruled:
-            if not axis.sizes and escape_the_rules(labels := axis.labels_for({}, self.batch.domains)):
-                hint = "it takes tags such as B-PER, B_PER or B; the option `label_names` gives names to integers"
-                warnings.warn(
-                    render(f"this rule has no effect on the labels {listing(labels)}", span, hint),
-                    ModelWarning,
-                    caller_level(),
-                )
-        for factor in self.compiled.factors:
-            evaluator = Evaluator(self.inputs, factor.span)
-            every = (*factor.alike, factor.steps) if factor.alike else ()
-            if len({evaluator.through(evaluator.examples(), steps).count for steps in every}) > 1:
-                raise factor.unlike_terms()
+        check_labels(self.compiled, self.batch.domains)
+        check_terms(self.compiled, self.inputs)
         if any(factor.conditional for factor in self.compiled.factors):
             self.families().check()
         fields = self.compiled.program.schema.fields.values()
         if self.compiled.is_model and any(field.role == "observed" for field in fields):
             self.families().check_gaps(self.compiled.factors)
 
-    def _shape(self, name: str) -> tuple[int, ...]:
-        weight = self.compiled.program.weights[name]
-        if self.compiled.program.network:
-            return np.shape(weight.first_value(()))
-        for size in frozenset().union(*(axis.sizes for axis in weight.label_axes)):
-            if np.ndim(self.inputs.sizes[size]):
-                raise DataError(f"`{size}` shapes the weight `{name}`, so it cannot differ between examples")
-        shape = weight.shape(self.inputs.sizes, self.batch.domains, len(self.keys.get(name, ())))
-        if (entries := np.prod(shape, dtype=float)) > limits.WEIGHT_ENTRIES:
-            message = f"`{name}` would have {entries:.3g} entries, and the limit is {limits.WEIGHT_ENTRIES:,}"
-            raise LimitError(message, weight.span)
-        return shape
-
     def _copy_of(self, name: str) -> int:
         if name not in self.copies:
-            self.copies[name] = slice(self.size, self.size + int(np.prod(self._shape(name))))
+            self.copies[name] = slice(
+                self.size, self.size + math.prod(weight_shape(self.compiled.program, name, self.inputs))
+            )
             self.size = self.copies[name].stop + 1  # an empty weight still has an address
         return int(self.copies[name].start)
 

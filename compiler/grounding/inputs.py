@@ -110,7 +110,11 @@ class Inputs:
                 given, fixed = self.batch.columns[node.detail], self.batch.columns.get(intervention(node.detail))
                 return ~np.isnan(given.values) & (fixed is None or ~fixed.values)
             case "rows":
-                return self.rows(node.detail, [self.array(keys) for keys in node.args])
+                keys = [self._whole(each) for each in node.args]
+                return self.rows(node.detail, keys if all(map(np.ndim, keys)) else np.broadcast_arrays(*keys))
+            case "window":
+                (first, dropped), whole = node.detail, self.array(node.args[0])
+                return whole[first : first + max(len(whole) - dropped, 0)]
             case "weights":
                 return self.weights[node.detail]
             case "table":
@@ -125,7 +129,12 @@ class Inputs:
                 positions = np.full(codes.max(initial=0) + 2, -1)
                 positions[codes] = np.arange(len(codes))
                 return positions
-        return self.lexicon.mapped(node, [self.constant(a) if a.op == "const" else self.array(a) for a in node.args])
+        arguments = [self._whole(each) for each in node.args]
+        with np.errstate(all="ignore"):
+            return self.lexicon.mapped(node, arguments) if node.op in ir.ON_TEXT else ir.FUNCTIONS[node.op](*arguments)
+
+    def _whole(self, node: Node) -> Any:
+        return self.constant(node) if node.op == "const" else self.array(node)
 
 
 def read_only(values: Any, dtype: Any) -> Array:

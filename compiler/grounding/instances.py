@@ -36,7 +36,7 @@ class Assigned(Evaluator):
 
     def _special(self, node: Node, frame: Frame) -> Any:
         match node:
-            case Node("state", (cell,)):
+            case Node("state", (cell, *_)):
                 variables = self._layout.variables(node.detail.name, frame.columns["example"], self.value(cell, frame))
                 return self._state(variables, frame)
             case Node("weight", (address,)):

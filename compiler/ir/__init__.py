@@ -6,7 +6,7 @@
 | size, count | | a name | a size; the number of labels of an open domain |
 | index | | (serial, name, axis) | a loop's present value |
 | start | | a name | where this example's cells of that data begin |
-| state | cell | the `Field` | the position of a variable's label on its axis |
+| state | cell, and its subscripts if it has several | the `Field` | the position of a variable's label on its axis |
 | weight | address | a name | |
 | row | texts | a name | the row of that weight for those keys; 0 if it has none |
 | lookup | texts | a `Lookup` | the row of that constant for those keys, likewise; of a constant of texts, its value |

@@ -12,6 +12,7 @@ from fgc.compiler.ir import Fault, Node
 
 _TERMS = 256  # passes through the loops of one reduction
 _ENTRIES = 2**16  # of the table
+_SHORT = {"sum": 8, "logsumexp": 4}  # terms
 _UNGUARDED = Fault("a term that its guard drops was read", None)
 
 
@@ -27,6 +28,27 @@ def unrolled(node: Node) -> Node | None:
         return None
     counts = [ir.count(slot.detail.type) for slot in ir.slots(local)]
     return local if math.prod(c.detail if c.op == "const" else 2 for c in counts) <= _ENTRIES else None
+
+
+def short_sums_unrolled(node: Node) -> Node:
+    """With each sum and softmax normaliser of a few weighted terms written out, so that a loop around it vectorises."""
+    if not node.weighted:
+        return node
+    node = node.having(*map(short_sums_unrolled, node.args))
+    if node.op not in _SHORT or len(node.args) != 2 or node.args[0].op != "loop":
+        return node
+    (low, stop), counter = node.args[0].args, node.args[0].detail
+    if not (low.op == stop.op == "const" and 0 < stop.detail - low.detail <= _SHORT[node.op]):
+        return node
+    terms = [ir.folded(node.args[1], {counter: ir.const(value)}) for value in range(low.detail, stop.detail)]
+    return _log_sum(terms) if node.op == "logsumexp" else reduce(partial(ir.apply, "+"), terms)
+
+
+def _log_sum(terms: list[Node]) -> Node:
+    peak = reduce(partial(ir.apply, "max"), [*terms, ir.const(-1e308)])
+    peak = Node("frozen", ir.REAL, (peak,)) if peak.weighted else peak  # any number would do, so it has no derivative
+    total = reduce(partial(ir.apply, "+"), [ir.apply("exp", ir.apply("-", term, peak)) for term in terms])
+    return ir.apply("+", peak, ir.apply("log", total))
 
 
 def _written_out(node: Node) -> Node:

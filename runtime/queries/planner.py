@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import importlib
-import linecache
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
 
 import numpy as np
 
 from fgc.base.arrays import Array
 from fgc.base.errors import LimitError, OptionError, listing
-from fgc.compiler.emit.query import emit_query
 from fgc.compiler.plan import Goal, Method, Plan, choose, duration
 from fgc.compiler.problem import Problem
 from fgc.runtime.core.budget import INSTANCE_SECONDS, Budget
-from fgc.runtime.core.engine import Algorithm, Result, Want
+from fgc.runtime.core.engine import Algorithm, Engine, Result, Want
 from fgc.runtime.core.methods import METHODS
 from fgc.runtime.core.options import Options
 from fgc.runtime.core.refusals import no_gpu_form
 from fgc.runtime.exact.select import ExactInference
-from fgc.runtime.queries.presolve import reductions
+from fgc.runtime.queries.presolve import Presolved, reductions
 
 _SEPARABLE = ("marginals", "log_z", "draws", "map")  # the goals that components can answer apart
 _SEARCH_SHARE = 0.1  # of the time: about what the search for an exact plan has taken when it fails
@@ -41,7 +38,7 @@ class Query:
 class Planned:
     plan: Plan
     methods: Sequence[Method]
-    solve: Callable[[Array, Want, Budget], Result]  # the plan's emitted function
+    solve: Callable[[Array, Want, Budget], Result]
 
 
 def plan(
@@ -73,20 +70,44 @@ def plan(
             reason += f"; {np.count_nonzero(easy & (problem.graph.card > 1)):,} variables in small components are exact"
     if steps:
         reason += f", once presolve has taken out {sum(step.count for step in steps):,} variables"
-    code = emit_query(query.name, want.goal, methods, chosen=chosen, split=easy is not None, presolved=bool(steps))
     names, seconds = tuple(row.name for row in methods), {row.name: cost.seconds for row, cost in costs.items()}
     width, free = costs[rows[0]].width if costs else None, int(np.count_nonzero(whole.card > 1))
-    given = {"problem": problem, "rows": methods, "exact": exact, "easy": easy, "reductions": steps}
-    found = Plan(query.name, names, reason, free, whole.factors, options.time, seconds, width, code)
-    return Planned(found, methods, partial(_function(query.name, code), **given))
+    found = Plan(query.name, names, reason, free, whole.factors, options.time, seconds, width)
+
+    def solve(theta: Array, want: Want, budget: Budget) -> Result:
+        engine = exact if methods[0].kind == "exact" else combined(methods, problem, want, exact, easy, chosen=chosen)
+        return (Presolved(steps, engine) if steps else engine).solve(theta, want, budget)
+
+    return Planned(found, methods, solve)
 
 
-@lru_cache(maxsize=256)
-def _function(name: str, code: str) -> Callable[..., Result]:
-    file, names = f"<the plan {abs(hash(code)):x}>", dict[str, Callable[..., Result]]()
-    linecache.cache[file] = (len(code), None, code.splitlines(keepends=True), file)  # for tracebacks
-    exec(compile(code, file, "exec"), names)
-    return names[name]
+def combined(
+    rows: Sequence[Method], problem: Problem, want: Want, exact: Algorithm, easy: Array | None, *, chosen: bool
+) -> Engine:
+    """The approximate methods of a plan as one engine. The planner has `chosen` them, or was told.
+
+    The exact engine takes the variables that `easy` marks, if there is such a mask.
+    """
+    from fgc.runtime.queries.portfolios import attempt, checked, components, log_z, race
+    from fgc.runtime.queries.portfolios.map import Relay
+
+    hard, normalises = problem if easy is None else problem.restricted(~easy), want.goal in ("log_z", "entropy")
+    counters = [row for row in rows[1:] if row.kind == "counter"]
+    engines = [algorithm(row, hard, want) for row in rows if row not in counters]
+    engine: Engine = engines[0]
+    if want.goal == "map":  # each starts from the best state so far
+        engine = Relay(engines)
+    elif rows[0].kind == "sampler" and not normalises:  # pilot runs choose among them
+        engine = race.Race(engines)
+    elif normalises and engines[1:]:  # an estimate, between bounds
+        engine = log_z.Bracket(engines)
+    if chosen and rows[0].kind == "variational" and want.goal != "map":  # against a short run of Gibbs
+        engine = checked.Checked(hard, engine)
+    if easy is not None:
+        engine = components.ByComponent(easy, exact, engine)
+    for row in counters:  # side by side, and the exact one wins if it ends
+        engine = attempt.Attempt(algorithm(row, problem, want), engine)
+    return engine
 
 
 def engine(problem: Problem, want: Want, options: Options, name: str) -> Algorithm:

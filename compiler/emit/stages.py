@@ -1,0 +1,286 @@
+"""Tables of scores in the workspace: the loops that fill one from its terms, and those that pull its gradient back.
+
+    fill:  table[row, states] += score(w)            pull:  g[address] += belief[row, states] * d score / d w[address]
+
+A table for a block of rows has one of two layouts. With the *rows* innermost, a loop runs over the rows for each state,
+and all that is the same for every row is worked out before it. That suits few states, and densities. With the *states*
+innermost, a term that walks along a row of a weight adds whole vectors. That suits taggers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from typing import Literal, NamedTuple
+
+from fgc.compiler import ir
+from fgc.compiler.emit.derivatives import backward
+from fgc.compiler.emit.loops import Derived, LoopPrinter, Output, local
+from fgc.compiler.ir import Node
+from fgc.compiler.ir.derivatives import is_flat, tangent
+from fgc.compiler.schedule.placing import Score
+from fgc.compiler.schedule.polynomials import difference, polynomial
+
+BEGIN, END, COUNT = local("begin"), local("end"), local("count")  # of the present block of rows
+NEGLIGIBLE = 1e-100  # a belief below this may come of rounding up alone
+_plus, _times = (partial(ir.apply, op) for op in "+*")
+
+
+def product(counts: Sequence[Node]) -> Node:
+    return reduce(_times, counts, ir.ONE)
+
+
+def flattened(axes: Sequence[tuple[Node, Node]]) -> Node:
+    """The place in C order of (position, count) on each axis."""
+    found = ir.ZERO
+    for position, count in axes:
+        found = _plus(_times(found, count) if found != ir.ZERO else found, position)
+    return found
+
+
+class Rows(NamedTuple):
+    index: Node
+    stop: Node | None  # of the positions; None if the rows are examples, of which a term covers all
+    block: Node  # the most that are taken at once
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """One table, and the terms that add up to it. Without `rows` it has one row."""
+
+    arrays: Derived
+    axes: tuple[tuple[Node, Node], ...]  # (an index, its count)
+    scores: tuple[Score, ...]
+    rows: Rows | None = None
+    layout: Literal["rows", "states"] = "states"
+
+    @property
+    def size(self) -> Node:
+        """Of one row."""
+        return product([count for _, count in self.axes])
+
+    @property
+    def room(self) -> Node:
+        return _times(self.rows.block, self.size) if self.rows else self.size
+
+    def at(self, entry: Node, row: Node) -> Node:
+        """The place of a state, for a row that is counted within its block."""
+        if self.rows is None:
+            return entry
+        if self.layout == "rows":
+            return _plus(_times(entry, self.rows.block) if entry != ir.ZERO else entry, row)
+        return _plus(_times(row, self.size), entry)
+
+    @property
+    def present(self) -> Node:
+        """The place of the states and the row that the indices stand at."""
+        return self.at(flattened(self.axes), ir.apply("-", self.rows.index, BEGIN) if self.rows else ir.ZERO)
+
+    def entry(self) -> Node:
+        """Its present entry, as a weight that a later stage reads."""
+        return Node("weight", ir.REAL, (self.present,), self.arrays)
+
+    def belief(self) -> Node:
+        return ir.load(local(self.arrays.gradient, ir.REAL), self.present)
+
+    def tangent(self) -> Stage:
+        """The stage of its derivative along a direction."""
+        scores = (replace(score, value=_with_derived_tangents(tangent(score.value))) for score in self.scores)
+        kept = tuple(score for score in scores if score.value != ir.const(0.0))
+        return replace(self, arrays=_tangent_of(self.arrays), scores=kept)
+
+
+def _tangent_of(arrays: Derived) -> Derived:
+    return Derived(f"d_{arrays.values}", f"d_{arrays.gradient}")
+
+
+def _with_derived_tangents(node: Node) -> Node:
+    def change(part: Node) -> Node | None:
+        if part.op != "direction":
+            return None
+        if isinstance(part.detail, Derived):
+            return Node("weight", ir.REAL, part.args, _tangent_of(part.detail))
+        return ir.load(Node("argument", ir.REAL, (), Node("direction", ir.REAL, (), part.detail)), part.args[0])
+
+    return ir.rewrite(node, change)
+
+
+def counted(score: Score) -> Score:
+    """The score whose gradient is its sufficient statistics, or that hands beliefs on to an earlier stage."""
+    if isinstance(score.value.detail, Derived):
+        return score
+    terms = [
+        _times(Node("frozen", ir.REAL, (value,)) if value.weighted else value, output)
+        for each in score.statistics
+        for kind, value in (("above", each.above), ("below", each.below))
+        if value != ir.const(0.0)
+        for output in [Node("weight", ir.REAL, each.weight.args, Output(kind, each.weight.detail))]
+    ]
+    return replace(score, value=reduce(_plus, terms, ir.const(0.0)))
+
+
+def as_row(score: Score, last: Node) -> tuple[Node, Node] | None:
+    """(a coefficient, a weight or an array at its state 0), if the last state only walks along a row of that."""
+    coefficient, read = score.value.args if score.value.op == "*" else (ir.const(1.0), score.value)
+    if read.op not in ("weight", "load") or read.type != ir.REAL or coefficient.weighted:
+        return None
+    address = read.args[-1]
+    checks = [part for part in address.walk() if part.op == "check"]
+    if any(last in part.indices for part in (coefficient, *score.steps, *checks)):
+        return None
+    moving = {key: times for key, times in polynomial(address).items() if any(last in f.indices for f, _ in key)}
+    if moving != polynomial(last):
+        return None
+    return coefficient, read.having(*read.args[:-1], ir.folded(address, {last: ir.ZERO}))
+
+
+def clear(printer: LoopPrinter, stage: Stage, array: str) -> None:
+    def zeros(entry: Node, row: Node) -> None:
+        printer.line(f"{array}[{printer.text(stage.at(entry, row))}] = 0.0")
+
+    if stage.rows and stage.layout == "states":
+        with printer.loop("k", _times(COUNT, stage.size)) as entry:
+            printer.line(f"{array}[{printer.text(entry)}] = 0.0")
+    else:
+        each_entry(printer, stage, zeros)
+
+
+def each_entry(printer: LoopPrinter, stage: Stage, body: Callable[[Node, Node], None]) -> None:
+    """Prints `body(state, row)` inside loops over a block, in the order of the layout."""
+    rows = COUNT if stage.rows else ir.ONE
+    if stage.layout == "rows":
+        with printer.loop("k", stage.size) as entry, printer.loop("r", rows) as row:
+            body(entry, row)
+    else:
+        with printer.loop("r", rows) as row, printer.loop("k", stage.size) as entry:
+            body(entry, row)
+
+
+def fill(printer: LoopPrinter, stage: Stage) -> None:
+    table = stage.arrays.values
+    clear(printer, stage, table)
+    for score in stage.scores:
+        _describe(printer, score)
+        if row := _vector_form(stage, score):
+            _add_rows(printer, stage, score, *row, pull=False)
+            continue
+        for value in _nest(printer, stage, score, flat=True):
+            printer.line(f"{table}[{printer.text(stage.present)}] += {printer.text(value)}")
+
+
+def pull(printer: LoopPrinter, stage: Stage, scores: Sequence[Score], belief: Node | None = None) -> None:
+    """Of those scores, which have the stage's states. The `belief` is by default the stage's gradient."""
+    for score in (score for score in scores if not is_flat(score.value)):
+        _describe(printer, score)
+        score = score.having([_without_value_checks(part) for part in score.parts])
+        if belief is None and (row := _vector_form(stage, score)):
+            _add_rows(printer, stage, score, *row, pull=True)
+            continue
+        for value in _nest(printer, stage, score, flat=False):
+            adjoint = printer.held(belief or stage.belief())
+            if not _is_linear(score.value):  # a state that is ruled out may have an infinite derivative
+                printer.open(f"if abs({printer.text(adjoint)}) > {NEGLIGIBLE}")
+            backward(printer, value, adjoint)
+
+
+def _describe(printer: LoopPrinter, score: Score) -> None:
+    if score.factor:
+        printer.comment(f"line {score.factor.span.line}: {score.factor.span.text[:200]}")
+
+
+def _is_linear(node: Node) -> bool:
+    if node.op == "*":
+        return not node.args[0].weighted and node.args[1].op == "weight"
+    return node.op == "weight"
+
+
+def _without_value_checks(node: Node) -> Node:
+    return ir.rewrite(
+        node, lambda p: _without_value_checks(p.args[1]) if p.op == "check" and p.type == ir.REAL else None
+    )
+
+
+def _vector_form(stage: Stage, score: Score) -> tuple[Node, Node] | None:
+    if stage.rows is None or stage.layout == "rows" or not stage.axes:
+        return None
+    return as_row(score, stage.axes[-1][0])
+
+
+def _add_rows(printer: LoopPrinter, stage: Stage, score: Score, coefficient: Node, read: Node, *, pull: bool) -> None:
+    """Several rows in turn, as of a window or of dense features, are summed in registers."""
+    depth, (last, count) = len(printer.blocks), stage.axes[-1]
+    summing = not pull and len(stage.axes) == 1 and any(step.op == "loop" for step in score.steps)
+    if summing:
+        printer.line("pending = nothing_pending()")
+    printer.enter([*_row_loop(stage, score), *_in_order(score.steps, _state_loops(stage)[:-1])])
+    array = printer.array("g" if pull else "w", read) if read.op == "weight" else printer.argument(read.args[0].detail)
+    own = stage.arrays.gradient if pull else stage.arrays.values
+    ends = [
+        f"{own}, {printer.text(ir.folded(stage.present, {last: ir.ZERO}))}",
+        f"{array}, {printer.text(read.args[-1])}",
+    ]
+    arguments = ", ".join([*(ends[::-1] if pull else ends), printer.text(coefficient), printer.text(count)])
+    printer.line(f"pending = sum_row(pending, {arguments})" if summing else f"add_row({arguments})")
+    printer.close(depth)
+    if summing:
+        printer.line(f"settle(pending, {own})")
+
+
+def _state_loops(stage: Stage) -> list[Node]:
+    return [ir.loop(index, ir.ZERO, count) for index, count in stage.axes]
+
+
+def _in_order(steps: Sequence[Node], states: Sequence[Node]) -> list[Node]:
+    """With the loops over states just before the first step that reads one."""
+    indices = {loop.detail for loop in states}
+    cut = next((at for at, step in enumerate(steps) if step.indices & indices), len(steps))
+    return [*steps[:cut], *states, *steps[cut:]]
+
+
+def _row_loop(stage: Stage, score: Score) -> list[Node]:
+    """Over the rows of the block that the score covers."""
+    if stage.rows is None:
+        return []
+    index, stop, _ = stage.rows
+    whole_from, whole_to = difference(score.low, ir.ZERO), stop and difference(score.stop, stop)
+    low = BEGIN if stop is None or (whole_from is not None and whole_from <= 0) else ir.apply("max", BEGIN, score.low)
+    high = END if stop is None or (isinstance(whole_to, int) and whole_to >= 0) else ir.apply("min", END, score.stop)
+    return [ir.loop(index, low, high)]
+
+
+def _nest(printer: LoopPrinter, stage: Stage, score: Score, *, flat: bool) -> Iterator[Node]:
+    """Opens the score's loops and yields its value once, for the caller to print the body. Then it closes them."""
+    depth, rows, steps = len(printer.blocks), _row_loop(stage, score), _in_order(score.steps, _state_loops(stage))
+    if not rows or (stage.layout == "states" and (_is_linear(score.value) or not score.value.weighted)):
+        printer.enter([*rows, *steps])
+        printer.in_rows = bool(rows)
+        yield score.value
+        printer.in_rows = False
+        printer.close(depth)
+        return
+    (row,), outer, inner = rows, list[Node](), list[Node]()
+    moving = {row.detail}
+    for step in steps:
+        within = bool(step.indices & moving) or (step.fallible and bool(inner))
+        (inner if within else outer).append(step)
+        moving |= {step.detail} if within and step.op == "loop" else set()
+    printer.enter([ir.apply("<", *row.args)] * (row.args != (BEGIN, END)) + outer)
+    around, inside = (
+        len(printer.blocks),
+        moving | {p.detail for s in (*inner, score.value) for p in s.walk() if p.op == "loop"},
+    )
+    fixed = frozenset().union(*(part.indices for part in (*inner, score.value))) - inside
+    inner = [printer.hoisted(step, fixed, guarded=at > 0, flat=True) for at, step in enumerate(inner)]
+    value = printer.hoisted(score.value, fixed, guarded=bool(inner), flat=flat)
+    invariants = printer.taken_invariants()
+    printer.enter([row, *inner])
+    printer.in_rows = True
+    yield value
+    printer.in_rows = False
+    printer.close(around)
+    for node, adjoint in invariants:
+        printer.enter([ir.apply("!=", adjoint, ir.const(0.0))] * (node.op != "weight"))
+        backward(printer, node, adjoint)
+        printer.close(around)
+    printer.close(depth)

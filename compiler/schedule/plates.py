@@ -1,0 +1,183 @@
+"""The schedule of a model whose hidden variables lie on plates and along at most one scan.
+
+A *plate* is an axis that no factor crosses; the examples are always one. A *scan* is an axis that factors cross only by
+fixed offsets. Its *frontier* holds the variables of the last `order` positions, and any that lie on no scan. This is
+the analysis of tensor variable elimination (Obermeyer and others, 2019), with a Markov dimension.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import Any
+
+import networkx as nx
+
+from fgc.compiler import ir
+from fgc.compiler.ir import Node
+from fgc.compiler.ir.program import Program
+from fgc.compiler.ir.terms import Term
+from fgc.compiler.ir.unrolling import unrolled
+from fgc.compiler.schedule.placing import Score, Slot, Unscheduled, of_term, placed, subscripts, unconditional
+from fgc.compiler.schedule.polynomials import difference
+from fgc.compiler.schema import Axis, Field
+
+_MOST_NODES = 6000  # of all terms together; numba takes about a second for each thousand
+_MOST_SLOTS = 12
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    program: Program
+    hidden: tuple[Field, ...]
+    axes: tuple[Axis, ...]  # of the hidden variables
+    rows: int | None  # the axis whose positions are taken in blocks; without one, the examples are
+    order: int  # of the scan along the rows; 0 if they are a plate
+    width: int  # the treewidth of one step
+    scores: tuple[Score, ...]
+
+    @property
+    def plates(self) -> list[int]:
+        """The other axes."""
+        return [number for number in range(len(self.axes)) if number != self.rows]
+
+    @property
+    def carried(self) -> list[Slot]:
+        """The variables that lie on no scan, and so stay in the frontier."""
+        return [Slot(field, None) for field in self.hidden if self.rows is None or field.axes != self.axes]
+
+    def at(self, *lags: int) -> list[Slot]:
+        along = [field for field in self.hidden if self.rows is not None and field.axes == self.axes]
+        return [Slot(field, lag) for lag in lags for field in along]
+
+    @property
+    def frontier(self) -> list[Slot]:
+        """After a step. The last changes fastest in a message."""
+        return [*self.carried, *self.at(*range(self.order - 1, 0, -1), 0)]
+
+    @property
+    def clique(self) -> list[Slot]:
+        """Of a transition. For each state of the earlier slots, the last two positions are a square table."""
+        return [*self.carried, *self.at(*range(self.order - 1, 0, -1), self.order, 0)] if self.order else self.frontier
+
+    def moves(self, score: Score) -> bool:
+        """Whether it reads the position that a step forgets, and so belongs to the transition."""
+        return bool(self.order) and any(slot.lag == self.order for slot in score.slots)
+
+    def __str__(self) -> str:
+        def names(slots: Sequence[Slot]) -> str:
+            return ", ".join(s.field.name + {None: "", 0: "[t]"}.get(s.lag, f"[t-{s.lag}]") for s in slots) or "nothing"
+
+        plates = ["the examples", *(f"`{self.axes[number].name}`" for number in self.plates)]
+        plates += [f"`{self.axes[self.rows].name}`"] if self.rows is not None and not self.order else []
+        line = f"plates: {', '.join(plates)}"
+        if self.order and self.rows is not None:
+            line += (
+                f"; a scan of order {self.order} along `{self.axes[self.rows].name}`, carrying {names(self.frontier)}"
+            )
+        return f"{line}; each step sums out {names(self.at(self.order) or self.carried)}, at width {self.width}"
+
+
+def schedule(program: Program, terms: Sequence[Term], observed: frozenset[str]) -> Schedule:
+    """With those variables read as data. One of the `leaves` may have gaps, at which its `~` is left out."""
+    if program.network:
+        raise Unscheduled("it holds a network's tables")
+    for term in (term for term in terms if term.is_global):
+        raise Unscheduled(f"{term.factor.title} has a global factor")
+    gappy = observed & leaves(program)
+    scores = [case for term in terms for case in unconditional(_conditioned(term, observed, gappy))]
+    if sum(part.size for score in scores for part in score.parts) > _MOST_NODES:
+        raise Unscheduled("its factors are too many or too long to compile as one function")
+    for score in scores:
+        if any(step.op == "==" and len(step.indices) > 1 for step in score.steps):
+            raise Unscheduled(f"a guard of {score.factor and score.factor.title} joins two indices")
+    hidden = tuple(f for f in program.schema.fields.values() if f.role == "var" and f.name not in observed)
+    axes = max((field.axes for field in hidden), key=len, default=())
+    rows = _rows(_templates(hidden, scores), hidden, axes)
+    scores = [placed(score, axes, rows) for score in scores]
+    order = max((slot.lag or 0 for score in scores for slot in score.slots), default=0)
+    found = Schedule(program, hidden, axes, rows, order, 0, tuple(scores))
+    if rows is not None and found.carried:  # they link the rows
+        found = replace(found, order=max(order, 1))
+    if found.order * len(found.at(0)) > _MOST_SLOTS or len(found.clique) > _MOST_SLOTS:
+        raise Unscheduled(f"a step would hold more than {_MOST_SLOTS} variables")
+    return replace(found, width=_treewidth(found))
+
+
+def leaves(program: Program) -> frozenset[str]:
+    """The variables that nothing reads but their own `~`. Summing out an entry of one gives 1."""
+    read, children = set[str](), set[str]()
+    for factor in program.factors:
+        conditional, parts = factor.conditional, (factor.body,)
+        if conditional and conditional.child.role == "var":
+            children.add(conditional.child.name)
+        read |= {
+            state.detail.name for part in (conditional.arguments if conditional else parts) for state in part.states
+        }
+    return frozenset(children - read)
+
+
+def _conditioned(term: Term, observed: frozenset[str], gappy: frozenset[str]) -> Score:
+    def label(field: Field, cell: Node) -> Node:
+        address = ir.apply("+", Node("start", ir.INT, (), field.name), cell)
+        return ir.load(Node("data", ir.INT, (), field.name), address)
+
+    def change(node: Node) -> Node | None:
+        return label(node.detail, node.args[0]) if node.op == "state" and node.detail.name in observed else None
+
+    conditional = term.factor.conditional
+    score = of_term(term, conditional.statistics if conditional else ())
+    score = score.having([ir.rewrite(unrolled(part) or part, change) for part in score.parts])
+    if conditional and conditional.child.name in gappy:
+        known = ir.apply(">=", label(conditional.child, conditional.cell), ir.ZERO)
+        return replace(score, steps=(*score.steps, known))
+    return score
+
+
+def _templates(hidden: Sequence[Field], scores: Sequence[Score]) -> nx.MultiGraph[Any]:
+    """The hidden variables and the terms, with an edge for each entry that a term reads, under its subscripts."""
+    graph: nx.MultiGraph[Any] = nx.MultiGraph()
+    graph.add_nodes_from(hidden)
+    for score in scores:
+        for state in ir.slots(*score.steps, score.value):
+            graph.add_edge(score, state.detail, subscripts=subscripts(state))
+    return graph
+
+
+def _rows(graph: nx.MultiGraph[Any], hidden: Sequence[Field], axes: tuple[Axis, ...]) -> int | None:
+    """The axis that terms cross, or that some variable lacks; or else the last one that has a size."""
+    if not axes:
+        return None
+    possible = set(range(len(axes)))
+    for field in (field for field in hidden if field.axes != axes):
+        possible &= {number for number in possible if field.axes == (*axes[:number], *axes[number + 1 :])}
+    if not possible:
+        raise Unscheduled("the hidden variables lie along different axes")
+    for number in sorted(possible, key=lambda number: (bool(axes[number].sizes), number), reverse=True):
+        offsets = [pair for term in graph if isinstance(term, Score) for pair in _offsets(graph, term, axes, number)]
+        if all(offset == 0 or (axis == number and offset is not None) for axis, offset in offsets):
+            return number
+    raise Unscheduled("its factors cross more than one axis, or cross one by no fixed offset")
+
+
+def _offsets(
+    graph: nx.MultiGraph[Any], term: Score, axes: tuple[Axis, ...], rows: int
+) -> Iterator[tuple[int, int | None]]:
+    """For each pair of entries that the term reads: (an axis, the offset between them there, if it is fixed)."""
+    entries = []
+    for _, field, along in graph.edges(term, data="subscripts"):
+        entries.append(along if field.axes == axes else (*along[:rows], None, *along[rows:]))
+    for first, second in combinations(entries, 2):
+        pairs = enumerate(zip(first, second, strict=True))
+        yield from ((number, difference(a, b)) for number, (a, b) in pairs if a is not None and b is not None)
+
+
+def _treewidth(found: Schedule) -> int:
+    """Of the graph of one step, in which each term is a clique, and so is the message that comes in."""
+    step: nx.Graph[Slot] = nx.Graph()
+    step.add_nodes_from(found.clique)
+    incoming = [slot for slot in found.clique if found.order and slot.lag != 0]
+    for slots in (incoming, *(score.slots for score in found.scores)):
+        step.add_edges_from(combinations([slot for slot in found.clique if slot in slots], 2))
+    return max(int(nx.approximation.treewidth_min_fill_in(step)[0]), 0)

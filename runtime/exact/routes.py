@@ -1,0 +1,257 @@
+"""The choice of an engine for a batch that needs no ground graph: the one place that every caller comes through."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fgc.base import limits
+from fgc.base.arrays import Array, distinct
+from fgc.compiler import ir
+from fgc.compiler.batch import AMONG, Batch, intervention
+from fgc.compiler.emit.arguments import Lowering, shared_sizes
+from fgc.compiler.emit.compiled import Compiled
+from fgc.compiler.emit.query import table_sizes
+from fgc.compiler.grounding.checks import check_labels, check_terms, weight_shape
+from fgc.compiler.grounding.evaluate import Evaluator
+from fgc.compiler.grounding.families import Families
+from fgc.compiler.grounding.inputs import Inputs
+from fgc.compiler.ir import Node
+from fgc.compiler.schedule.placing import Unscheduled
+from fgc.compiler.schedule.plates import Schedule, leaves, schedule
+from fgc.compiler.schedule.proofs import has_sound_families
+from fgc.compiler.schema import Axis, Field
+from fgc.runtime.core.options import Options
+from fgc.runtime.exact.scheduled import Functions, Scheduled
+
+if TYPE_CHECKING:
+    from fgc.compiler.grounding.keys import Keys
+
+_FEW_LABELS = 8  # that a size gives, up to which their count is written into the code
+_JOINT, _JOINT_OF_A_SCAN = 16, 256  # entries, up to which a step's variables are taken together however they are linked
+_CONSTRAINED = 32  # states of several variables, above which the transitions that constraints allow are listed
+_FEW_SINGLES = 2  # variables without axes; with more, each choice of those observed would compile a function
+_TABLE = 2**12  # entries that are filled even for one row
+_SECONDS_PER_PRODUCT, _SECONDS_PER_TERM = 5e-10, 3e-9
+_KEPT = 1024  # sets of sizes
+
+
+@dataclass(frozen=True, eq=False)
+class _Route:
+    """A schedule, for one value of the sizes that all examples share."""
+
+    functions: Functions
+    labels: Mapping[str, int]  # of each variable for which those sizes fix them
+    shapes: Mapping[str, tuple[int, ...]]
+    tabulated: int  # entries, if terms are
+
+
+class Router:
+    """For one model, with its keys and labels. What it works out for some sizes is kept for other batches of them."""
+
+    def __init__(self, compiled: Compiled, keys: Mapping[str, Keys]) -> None:
+        self._compiled, self._program, self._keys = compiled, compiled.program, keys
+        self.variables = {name: field for name, field in self._program.schema.fields.items() if field.role == "var"}
+        self._leaves, self._sound = leaves(self._program), has_sound_families(self._program)
+        self._routes: dict[tuple[Any, ...], _Route | str] = {}
+        self._measures: dict[tuple[Any, ...], tuple[float, float, int, Array]] = {}
+
+    def engine(
+        self, batch: Batch, options: Options, wanted: Collection[str] = (), *, hidden: Collection[str] = ()
+    ) -> Scheduled | None:
+        """None if there is none within the options' time and memory."""
+        try:
+            return self.scheduled(batch, options, wanted, hidden=hidden)
+        except Unscheduled:
+            return None
+
+    def scheduled(
+        self, batch: Batch, options: Options, wanted: Collection[str] = (), *, hidden: Collection[str] = ()
+    ) -> Scheduled:
+        """It answers for the `wanted` variables, and takes the labels of the `hidden` ones as a mask in any case."""
+        if options.method not in ("auto", "exact") or options.device != "cpu":
+            raise Unscheduled("another method or device was asked for")
+        if not batch.count or (batch.count == 1 and self._singles > _FEW_SINGLES):
+            raise Unscheduled("it is one example of single variables")
+        observed, gappy = self._observed(batch, wanted, hidden)
+        batch = batch.with_gaps(self._program.schema, gappy)
+        inputs = Inputs(batch, self._keys)
+        route = self._route(observed, inputs)
+        seconds, size, longest, orphans = self._measured(route, inputs)
+        if size > options.memory or (options.method == "auto" and seconds > options.time * batch.count):
+            raise Unscheduled("its steps would not fit `time` or `memory`")
+        if gappy and any(orphans[number].any() for number, name in enumerate(self.variables) if name in gappy):
+            raise Unscheduled("a missing entry has no `~`")
+        free: Array | float = 0.0
+        if self._program.is_directed and orphans.any():
+            labels = [np.log(np.maximum(_extent(field, inputs), 1)) for field in self.variables.values()]
+            free = sum(count * each for count, each in zip(orphans, labels, strict=True))
+        labels = route.labels
+        if any(name not in labels for name in wanted):
+            raise Unscheduled("the examples give a variable different labels")
+        tabulate = route.tabulated <= max(_TABLE, seconds / _SECONDS_PER_TERM / 8)
+        return Scheduled(
+            route.functions,
+            inputs,
+            labels,
+            route.shapes,
+            wanted,
+            tabulate=tabulate,
+            seconds=seconds,
+            longest=longest,
+            orphans=free,
+        )
+
+    @cached_property
+    def _singles(self) -> int:
+        return sum(not field.axes for field in self.variables.values())
+
+    def _observed(
+        self, batch: Batch, wanted: Collection[str], hidden: Collection[str]
+    ) -> tuple[frozenset[str], list[str]]:
+        """(the variables to read as data, those of them that have gaps). A gap in a leaf sums to 1."""
+        observed, gappy = [], []
+        for name in self.variables:
+            column = batch.columns.get(name)
+            if intervention(name) in batch.columns:
+                raise Unscheduled(f"`{name}` is set from outside")
+            if name in hidden or (column and column.item_start is not None and (column.values == AMONG).any()):
+                continue
+            if column and column.values.min(initial=0) >= 0:
+                observed.append(name)
+            elif name in self._leaves and name not in wanted:
+                gappy.append(name)
+        return frozenset(observed + gappy), gappy
+
+    def _route(self, observed: frozenset[str], inputs: Inputs) -> _Route:
+        found = schedule_of(self._compiled, observed)
+        if isinstance(found, str):
+            raise Unscheduled(found)
+        sizes = tuple(inputs.sizes[name] for name in _shared(found))
+        if not all(type(size) is int for size in sizes):
+            raise Unscheduled("the examples give a variable different labels")
+        if (route := self._routes.get((observed, sizes))) is None:
+            check_labels(self._compiled, inputs.batch.domains)
+            try:
+                route = self._new_route(found, inputs)
+            except Unscheduled as obstacle:
+                route = str(obstacle)
+            self._routes = {**(self._routes if len(self._routes) < _KEPT else {}), (observed, sizes): route}
+        if isinstance(route, str):
+            raise Unscheduled(route)
+        return route
+
+    def _new_route(self, found: Schedule, inputs: Inputs) -> _Route:
+        types = {name: field.type for name, field in self.variables.items() if isinstance(field.type, Axis)}
+        fixed = {name: axis for name, axis in types.items() if axis.sizes <= set(_shared(found))}
+        labels = {name: int(axis.extent(inputs.sizes, inputs.batch.domains)) for name, axis in fixed.items()}
+        if not all(0 < labels[field.name] <= limits.STATES for field in found.hidden):
+            raise Unscheduled("a variable has no labels, or too many")
+        entries = math.prod(labels[slot.field.name] for slot in found.clique)
+        if found.width + 1 < len(found.clique) and entries > (_JOINT_OF_A_SCAN if found.order else _JOINT):
+            raise Unscheduled("the variables of a step are cheaper to sum out one at a time")
+        states = math.prod(labels[slot.field.name] for slot in found.at(0))
+        if found.at(0)[1:] and states > _CONSTRAINED and any(s.factor and s.factor.hard for s in found.scores):
+            raise Unscheduled("constraints rule out most transitions")
+        counts = {ir.count(types[field.name]): labels[field.name] for field in found.hidden}
+        literals = {node: count for node, count in counts.items() if not node.by_example or count <= _FEW_LABELS}
+        shapes = {name: weight_shape(self._program, name, inputs) for name in self._program.weights}
+        tabulated = sum(_largest(size, inputs) for size in table_sizes(found, literals))
+        return _Route(Functions(found, literals), labels, shapes, int(tabulated))
+
+    def _measured(self, route: _Route, inputs: Inputs) -> tuple[float, float, int, Array]:
+        """After the checks that need data: (seconds, bytes, the longest scan, the entries that have no `~`)."""
+        if inputs.batch.count > 1 or self._checks_read_data:
+            return self._measure(route, inputs)
+        key = (route, *inputs.sizes.values())
+        if (found := self._measures.get(key)) is None:
+            found = self._measure(route, inputs)
+            self._measures = {**(self._measures if len(self._measures) < _KEPT else {}), key: found}
+        return found
+
+    def _measure(self, route: _Route, inputs: Inputs) -> tuple[float, float, int, Array]:
+        found, batch = route.functions.schedule, inputs.batch
+        lengths = [np.asarray(axis.extent(inputs.sizes, batch.domains), float) for axis in found.axes]
+        steps = float(np.mean(math.prod(lengths))) * batch.count
+        longest = 1 if found.rows is None else int(lengths[found.rows].max())
+        frontier, clique = (
+            math.prod(route.labels[s.field.name] for s in some) for some in (found.frontier, found.clique)
+        )
+        terms = 0.0
+        for score in found.scores:
+            loops = [step.args for step in score.steps if step.op == "loop" and not (step.indices or step.reads_data)]
+            passes = math.prod(max(_largest(ir.apply("-", *map(ir.real, ends[::-1])), inputs), 0) for ends in loops)
+            states = math.prod(route.labels[slot.field.name] for slot in score.slots)
+            once = found.moves(score) and not score.value.reads_data
+            terms += passes * (states if once else steps * states if score.slots else batch.count)
+            if passes * (steps if score.slots else 1) > limits.INSTANCES:
+                raise Unscheduled("it has too many instances")
+        seconds = _SECONDS_PER_TERM * (terms + steps * frontier) + _SECONDS_PER_PRODUCT * steps * clique
+        varies = any(found.moves(score) and score.value.reads_data for score in found.scores)
+        kept = longest * (2 * frontier + clique * varies) if found.order else 0
+        return seconds, 8.0 * (kept + 16 * frontier + 4 * clique), longest, self._orphans(inputs)
+
+    @cached_property
+    def _checks_read_data(self) -> bool:
+        nodes = [node for factor in self._program.factors if factor.alike for each in factor.alike for node in each]
+        for conditional in () if self._sound else self._program.conditionals:
+            nodes += [*conditional.steps, conditional.cell]
+            for part in (part for argument in conditional.arguments for part in argument.walk()):
+                if part.op == "state" or (part.op == "if" and part.args[0].is_static):
+                    nodes.append(part.args[0])
+                elif part.op == "load" or part.op in ir.REDUCTIONS:
+                    nodes += part.args[1:] if part.op == "load" else part.args[:-1]
+        return any(node.reads_data for node in nodes)
+
+    def _orphans(self, inputs: Inputs) -> Array:
+        """[variables, examples or 1]. It checks the `~` factors, on one example of each size if the data cannot matter."""
+        batch, number = inputs.batch, None
+        if self._sound and not any(factor.alike for factor in self._program.factors):
+            children = self._program.children
+            bare = [
+                batch.cells(f.axes) if self._program.is_directed and name not in children else 0
+                for name, f in self.variables.items()
+            ]
+            return np.array(np.broadcast_arrays(*bare, [0]))[:-1]
+        if batch.count > 1 and not self._checks_read_data:
+            firsts, number = distinct([np.zeros(batch.count, np.int8), *batch.sizes.values()])
+            inputs = Inputs(batch.take(firsts), self._keys)
+        check_terms(self._compiled, inputs)
+        families = Families(self._program.schema, self._program.factors, inputs)
+        families.check()
+        found = families.orphans()
+        return found if number is None or not found.any() else found[:, number]
+
+
+def schedule_of(compiled: Compiled, observed: frozenset[str]) -> Schedule | str:
+    """The schedule with those variables observed, or what stands in its way."""
+    if observed not in compiled.schedules:
+        try:
+            compiled.schedules[observed] = found = schedule(compiled.program, compiled.terms, observed)
+            for score in found.scores:
+                Lowering(found, {}).score(score)
+        except Unscheduled as obstacle:
+            compiled.schedules[observed] = str(obstacle)
+    return compiled.schedules[observed]
+
+
+@lru_cache(256)
+def _shared(found: Schedule) -> list[str]:
+    return sorted(shared_sizes(found))
+
+
+def _extent(field: Field, inputs: Inputs) -> Any:
+    assert isinstance(field.type, Axis)
+    return field.type.extent(inputs.sizes, inputs.batch.domains)
+
+
+def _largest(node: Node, inputs: Inputs) -> float:
+    """Over the examples."""
+    evaluator = Evaluator(inputs)
+    plain = ir.rewrite(node, lambda part: part.detail if part.op == "argument" else None)
+    return float(np.max(evaluator.value(plain, evaluator.examples())))
