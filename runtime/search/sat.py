@@ -1,4 +1,4 @@
-"""A graph's hard constraints as a formula in conjunctive normal form, and allowed states from a SAT solver (CaDiCaL).
+"""A graph's hard constraints as a formula in conjunctive normal form, and allowed states from clingo's SAT solver.
 
 The encoding is the direct one: a variable with two states is one Boolean, any other has a Boolean for each state, of
 which exactly one is true, and each entry of -inf is a clause. So its solutions and the allowed states are one to one.
@@ -18,12 +18,15 @@ from fgc.runtime.core import factor_tables
 from fgc.runtime.core.refusals import impossible
 
 _MOST_ENTRIES, _MOST_LITERALS = 2**24, 2**23  # of the tables that forbid something; of the clauses
-_CONFLICTS = 2000  # in one call of the solver, during which Python hears nothing
-_CALLS, _CALLS_AGAIN = 100, 5  # for the first state, and for each other
+_CONFLICTS, _CONFLICTS_AGAIN = 200_000, 10_000  # for the first state, and for each other
+_CLAUSES, _GLANCE = 10_000, 0.02  # between looks at the clock: clauses handed over; seconds of search
 
 
 class Formula:
-    """`clauses` are in DIMACS's numbering, over `booleans` of them. Raises a LimitError if there would be too many."""
+    """A graph's hard constraints as `clauses` over so many `booleans`, in DIMACS's numbering.
+
+    Raises a LimitError if there would be too many.
+    """
 
     def __init__(self, graph: Graph, theta: Array) -> None:
         self._card, self._cell = graph.card, offsets(graph.card)
@@ -59,41 +62,61 @@ class Formula:
             earlier = either
 
     def phases(self, states: Array) -> list[int]:
-        """The literals that say those states."""
+        """The literals that say those states, the ladders' included."""
         chosen = np.zeros(len(self.literals), bool)
         chosen[self._cell[:-1] + states] = True
-        return list(dict.fromkeys(np.where(chosen, self.literals, -self.literals).tolist()))
+        rungs = np.where(self._card == 2, 0, self._card - 1)
+        reached = runs(np.ones(len(rungs), np.int64), rungs) >= states.repeat(rungs)
+        ladders = np.arange(self.booleans - len(reached), self.booleans) + 1
+        literals = np.append(np.where(chosen, self.literals, -self.literals), np.where(reached, ladders, -ladders))
+        return list(dict.fromkeys(literals.tolist()))
 
     def states(self, solution: list[int]) -> Array:
-        """A Boolean that no clause has is false."""
+        """The states that a solution says. It lists the Booleans that are true."""
         truth = np.zeros(self.booleans + 1, bool)
-        truth[[literal for literal in solution if literal > 0]] = True
+        truth[solution] = True
         held = np.flatnonzero(truth[abs(self.literals)] == (self.literals > 0))
         states: Array = held - self._cell[owners(self._cell)[held]]
         return states
 
 
 def search(graph: Graph, theta: Array, preferred: Array, team: Team) -> tuple[Array, Array]:
-    """As `backtracking.search`. `preferred` may leave out the last variables, and then the states do too."""
-    from pysat.solvers import Cadical195
+    """Allowed states like the rows of `preferred`, and which were found, as `backtracking.search` gives them.
+
+    `preferred` may leave out the last variables, and then the states do too.
+    """
+    import clingo
 
     states, found = np.array(preferred, np.int32, order="C"), np.zeros(len(preferred), bool)
     formula, rest = Formula(graph, theta), np.zeros(graph.variables - states.shape[1], np.int32)
+    solver = clingo.Control(["--heuristic=Domain"])  # which obeys `add_heuristic`
 
-    def solve(_: None) -> None:
-        with Cadical195(bootstrap_with=formula.clauses) as solver:
-            solver.configure({"lucky": 0})  # it would try all true and all false before the phases
-            for row in range(len(states)):
-                solver.set_phases(formula.phases(np.append(states[row], rest)))
-                outcome, calls = None, _CALLS_AGAIN if row else _CALLS
-                while outcome is None and calls and not team.stop[0] and not (row and team.late()):
-                    solver.conf_budget(_CONFLICTS)
-                    outcome, calls = solver.solve_limited(), 0 if team.late() else calls - 1
-                if outcome is None:
-                    return
-                if not outcome:
+    def stopped() -> bool:
+        return bool(team.stop[0]) or team.late()
+
+    # As a logic program: any set of the Booleans may be true, but not all of a clause's literals false.
+    with solver.backend() as program:
+        booleans = [program.add_atom() for _ in range(formula.booleans)]  # numbered from 1
+        program.add_rule(booleans, choice=True)
+        for number, clause in enumerate(formula.clauses):
+            if number % _CLAUSES == 0 and stopped():
+                return states, found
+            program.add_rule([], [-literal for literal in clause])
+    for row in range(len(states)):
+        with solver.backend() as program:
+            for literal in formula.phases(np.append(states[row], rest)):  # a later row has a higher priority
+                program.add_heuristic(abs(literal), clingo.HeuristicType.Sign, 1 if literal > 0 else -1, row, [])
+        solver.configuration.solve.solve_limit = str(_CONFLICTS_AGAIN if row else _CONFLICTS)
+        with solver.solve(yield_=True, async_=True) as handle:
+            while not handle.wait(_GLANCE):
+                if stopped():
+                    return states, found
+            if (model := handle.model()) is None:
+                if handle.get().unsatisfiable:
                     raise impossible()
-                states[row], found[row] = formula.states(solver.get_model())[: states.shape[1]], True
-
-    team.map(solve, [None])  # off the main thread, where the library would take Ctrl-C for itself
+                break
+            solution = formula.states([boolean for boolean in booleans if model.is_true(boolean)])
+        states[row], found[row] = solution[: states.shape[1]], True
+        if stopped():
+            break
     return states, found

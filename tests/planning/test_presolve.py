@@ -1,4 +1,4 @@
-"""Presolve, the SAT solver and the model counter, against enumeration and closed forms."""
+"""Presolve and the SAT solver, against enumeration and closed forms."""
 
 import itertools
 import math
@@ -12,9 +12,11 @@ from scipy import stats
 
 import fgc
 from fgc.base.team import Team
+from fgc.compiler.graph import tabular
 from fgc.runtime.search import sat
 
 pytestmark = pytest.mark.usefixtures("interpreted")
+DIFFER = np.where(np.eye(3), -np.inf, 0).ravel()
 TIED = """
 var y[7]: {K}
 data U[7, {K}], T[7, 7, {K}, {K}]: real
@@ -84,17 +86,21 @@ def test_the_sat_solver_finds_an_allowed_state_or_proves_that_there_is_none(seed
         assert found.all() and all(truth.p[(truth.states == row).all(axis=1)] > 0 for row in states)
 
 
-@pytest.mark.parametrize(
-    ("text", "count"),
-    [
-        ("var q[8]: 8\nrequire for i, j if i < j: q[i] != q[j] and abs(q[i] - q[j]) != j - i", 92),
-        ("var y[12]: bool\nrequire: count(y[i] for i) == 5", math.comb(12, 5)),
-    ],
-)
-def test_ganak_counts(text, count):
-    pytest.importorskip("pyganak")
-    found = fgc.compile(text).given().log_z(method="ganak")
-    assert found.report.exact and math.exp(found.value) == pytest.approx(count)
+def test_the_sat_solver_keeps_close_to_each_preferred_state():
+    graph, theta = tabular(np.full(12, 3), np.arange(0, 25, 2), (np.arange(1, 25) // 2) % 12, np.tile(DIFFER, 12))
+    preferred = np.random.default_rng(0).integers(3, size=(200, 12))
+    allowed = np.array([[0, 1] * 6, [2, 1, 0] * 4, [1, 2] * 6])
+    states, found = sat.search(graph, theta, np.vstack([allowed, preferred]), Team(1))
+    assert found.all() and (states != np.roll(states, 1, axis=1)).all() and np.array_equal(states[:3], allowed)
+    assert len(np.unique(states, axis=0)) > 150  # of the 4,098 colourings of the ring
+
+
+def test_the_clock_ends_the_sat_solver(monkeypatch):
+    monkeypatch.setattr(sat, "_CONFLICTS", 2**31)
+    pairs = np.array([*itertools.combinations(range(21), 2)])  # pigeons: no proof by resolution is short
+    tables = np.tile(np.where(np.eye(20), -np.inf, 0).ravel(), len(pairs))
+    graph, theta = tabular(np.full(21, 20), np.arange(0, pairs.size + 1, 2), pairs.ravel(), tables)
+    assert not sat.search(graph, theta, np.zeros((2, 21), int), Team(1, 0.3))[1].any()
 
 
 @needs_shared
