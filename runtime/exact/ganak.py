@@ -1,7 +1,7 @@
 """Exact log Z of a model of hard constraints, by the model counter Ganak (Sharma, Roy, Soos and Meel).
 
 How long it takes cannot be told beforehand, and it cannot be interrupted. So it runs in a process of its own, for
-`time` seconds of the clock.
+`time` seconds of the clock. That process ends itself once it is an orphan, so even a killed parent leaves none behind.
 """
 
 from __future__ import annotations
@@ -9,9 +9,11 @@ from __future__ import annotations
 import importlib.util
 import json
 import math
+import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 
@@ -28,8 +30,13 @@ from fgc.runtime.search.sat import Formula
 
 _START_SECONDS, _POLL_SECONDS = 0.1, 0.05
 _MOST_ENTRIES = 2**24
-_COUNTER = """import json, sys, pyganak
-memory, booleans, clauses = json.load(sys.stdin)
+_COUNTER = """import json, os, sys, threading, time, pyganak
+parent, memory, booleans, clauses = json.load(sys.stdin)
+def watch():
+    while os.getppid() == parent:
+        time.sleep(0.1)
+    os._exit(1)
+threading.Thread(target=watch, daemon=True).start()
 if sys.platform == "linux":
     import resource
     resource.setrlimit(resource.RLIMIT_DATA, (memory, resource.getrlimit(resource.RLIMIT_DATA)[1]))
@@ -70,21 +77,20 @@ class ModelCounting(Algorithm):
 
 
 def _counted(formula: Formula, budget: Budget) -> int:
-    given: str | None = json.dumps([budget.options.memory, formula.booleans, formula.clauses])
+    """The number of the formula's solutions. Raises a LimitError if the counter runs out of time or memory."""
+    given = json.dumps([os.getpid(), budget.options.memory, formula.booleans, formula.clauses])
     end, pipe = time.monotonic() + GRACE + budget.left, subprocess.PIPE
-    with subprocess.Popen(
-        [sys.executable, "-Pc", _COUNTER], stdin=pipe, stdout=pipe, stderr=pipe, text=True
-    ) as process:
+    with (
+        subprocess.Popen([sys.executable, "-Pc", _COUNTER], stdin=pipe, stdout=pipe, stderr=pipe, text=True) as process,
+        ThreadPoolExecutor(1) as pool,
+    ):
         try:
+            talk = pool.submit(process.communicate, given)  # after a timeout, `communicate` would send no more
             while time.monotonic() < end and not budget.team.stop[0]:
-                try:
-                    printed, _ = process.communicate(given, _POLL_SECONDS)
-                except subprocess.TimeoutExpired:
-                    given = None
-                else:
+                if wait([talk], _POLL_SECONDS).done:
                     if process.returncode:
                         raise LimitError("ganak stopped without a count", hint="raise the `memory` option")
-                    return int(printed.split()[-1], 16)
+                    return int(talk.result()[0].split()[-1], 16)
         finally:
             process.kill()
     raise LimitError(f"ganak did not finish in {budget.left:.3g} s", hint="raise the `time` option")
