@@ -5,6 +5,8 @@ Places are preferences, never demands, so that the work of a worker that dies go
 
 from __future__ import annotations
 
+import asyncio
+import copy
 import importlib
 import os
 import pickle
@@ -172,25 +174,39 @@ class Workers:
 
     @_talking()
     def _gather(self, futures: Sequence[Future], causes: Sequence[Future] = ()) -> list[Any]:
-        """Of several errors, the first in order is raised, as in one process."""
+        """The futures' results. Of several errors, the first in order is raised, as in one process."""
         if any(self._error(future) for future in futures):
-            next(future for future in (*causes, *futures) if self._error(future)).result()
+            for future in (*causes, *futures):
+                # A copy: the client keeps the original while the future lives, and its traceback would keep the future.
+                if error := self._error(future):
+                    raise copy.copy(error).with_traceback(future.traceback())
         return list(self.client.gather(futures))
 
     def _error(self, future: Future) -> BaseException | None:
         """Waits for the task, and fetches no result. Unlike `gather`, this takes Ctrl-C quietly."""
         polls = 0
         while True:
-            try:
-                error: BaseException | None = future.exception(_POLL)
+            if outcome := self.client.sync(_outcome, future, _POLL):
+                error: BaseException | None = outcome[0]
                 return error
-            except TimeoutError:
-                paused = self.client.run_on_scheduler(tasks.unblock)
+            paused = self.client.run_on_scheduler(tasks.unblock)
             polls = polls + 1 if paused else 0
             if polls >= _PAUSED_POLLS:
                 address, used, limit = paused[0]
                 message = f"Dask has paused the worker at {address}, which uses {amount(used)} of its {amount(limit)}"
                 raise LimitError(f"{message} of memory", hint=f"restart it with `client.restart()`, or {_MORE_MEMORY}")
+
+
+async def _outcome(future: Future, seconds: float) -> list[BaseException | None]:
+    """A list of the task's error or None, which is empty if the task does not end in so many seconds.
+
+    Dask's own timeout raises an error in a reference cycle. Its traceback would keep our callers' futures, and so the
+    workers' memory, until the next garbage collection.
+    """
+    waiting = asyncio.ensure_future(future.exception())
+    done, _ = await asyncio.wait([waiting], timeout=seconds)
+    waiting.cancel()
+    return [each.result() for each in done]
 
 
 def _at(addresses: Sequence[str]) -> dict[str, Any]:

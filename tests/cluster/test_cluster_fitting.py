@@ -1,8 +1,11 @@
 """A fit on two worker processes, against the fit in one."""
 
+import gc
 import gzip
 import os
 import signal
+import time
+from contextlib import contextmanager
 from itertools import count
 
 import numpy as np
@@ -16,6 +19,7 @@ from fgc.runtime import data
 from fgc.runtime.learning.shard import Part
 
 bag, frames = pytest.importorskip("dask.bag"), pytest.importorskip("dask.dataframe")
+workers = pytest.importorskip("fgc.runtime.cluster.workers")
 pytestmark = pytest.mark.filterwarnings("ignore:the fit did not converge")
 
 
@@ -66,11 +70,38 @@ def test_the_driver_reads_no_file_and_each_worker_grounds_once(client, tmp_path,
     assert len(first) == len(second) == 1 and first[0] + second[0] == 60 and abs(first[0] - second[0]) < 10
 
 
-def test_the_workers_let_go_of_a_corpus_when_the_call_ends(client):
-    before = client.futures.keys() | set()
-    CHAIN.fit(chains([2, 3]), iterations=1, client=client).evaluate(chains([2, 3]), client=client)
-    client.nthreads()  # futures are released on the client's event loop
-    assert client.futures.keys() <= before
+@contextmanager
+def letting_go(client):
+    """Checks that the futures made within it are released, with no help from the garbage collector."""
+    before = set(client.futures)
+    gc.disable()
+    try:
+        yield
+        for _ in range(1000):  # they are released on the client's event loop
+            if set(client.futures) <= before:
+                break
+            time.sleep(0.01)
+        assert set(client.futures) <= before
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("poll", [workers._POLL, 0.001], ids=["quick tasks", "tasks that outlast a poll"])
+def test_the_workers_let_go_of_a_corpus_when_the_call_ends(client, monkeypatch, poll):
+    monkeypatch.setattr(workers, "_POLL", poll)
+    with letting_go(client):
+        CHAIN.fit(chains([2, 3]), iterations=1, client=client).evaluate(chains([2, 3]), client=client)
+
+
+def test_the_workers_let_go_of_a_corpus_when_the_call_fails(client, tmp_path):
+    files = write(tmp_path, ["to O\nRome B-CITY"] * 2, ["on O\nFriday B-DAY and more"] * 2)
+    with letting_go(client):
+        try:
+            TAGGER.fit(files, client=client)
+        except fgc.DataError:  # `pytest.raises` would keep the traceback
+            pass
+        else:
+            pytest.fail("the second file has a row that is too long")
 
 
 def test_shards_with_labels_and_words_of_their_own(client, tmp_path):
