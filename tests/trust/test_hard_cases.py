@@ -3,6 +3,7 @@
 import math
 import warnings
 from contextlib import suppress
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -37,6 +38,8 @@ CERTAIN = {  # (model, example, the labels of y that have all the probability, l
 def answers(query, *arguments):
     """Of each method that has one."""
     for method in METHODS:
+        if method == "ganak" and not find_spec("pyganak"):
+            continue
         with suppress(fgc.OptionError):
             yield query(*arguments, method=method, **QUICK)
 
