@@ -104,7 +104,7 @@ def climb(problem: Problem, states: Array | None, budget: Budget) -> Result:
             before = chain.ladder.copy()
             for _ in moves.sweeps(theta, chain, steady(count, np.inf), team):
                 pass
-            return np.array_equal(before, chain.ladder)
+            return np.array_equal(before, chain.ladder) and not team.struck  # the clock may have ended the sweeps
 
         while sweeps < most and not settled and not team.late():
             count = min(_IDLE_SWEEPS, most - sweeps)

@@ -160,8 +160,9 @@ class AnnealingKernel(Kernel):
 
     def cool(self, group: Group, temperatures: Array, team: Team) -> Iterator[tuple[Array, Stretch]]:
         """A sweep at each temperature, yielded with their stretches. Once the clock strikes, most are skipped."""
-        for part in np.array_split(temperatures, min(len(temperatures), 16)):
-            rows = part[-1:] if team.late() else part
+        parts = np.array_split(temperatures, min(len(temperatures), 16))
+        while parts:
+            rows, parts = (np.array([part[-1] for part in parts]), []) if team.late() else (parts[0], parts[1:])
             for stretch in self.move(group, rows[:, None], len(rows), team, None):
                 now, rows = np.split(rows, [len(stretch.score)])
                 yield now, stretch

@@ -1,3 +1,4 @@
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -5,14 +6,17 @@ import pytest
 from handmade import MEMORY, Builder, Truth, assignment, chain, expanded, latin, queens, random_problem, sudoku
 from samplers import metropolis, solve
 
+import fgc
 from fgc.base.arrays import runs
 from fgc.base.errors import ImpossibleError, LimitError, ModelError
 from fgc.base.team import Team
 from fgc.compiler.analysis.elimination import analyse
 from fgc.compiler.circuit import Gate
+from fgc.runtime.core import budget
 from fgc.runtime.core.scoring import scores
 from fgc.runtime.exact.dynamic_program import Exact
 from fgc.runtime.exact.matching import matching
+from fgc.runtime.mcmc import metropolis_wiring
 from fgc.runtime.mcmc.incremental import BROKEN, SCORE
 from fgc.runtime.mcmc.metropolis_moves import Temperatures
 from fgc.runtime.mcmc.metropolis_wiring import Neighbourhood
@@ -178,3 +182,40 @@ def test_examples_are_sampled_decoded_and_matched_apart():
     assert scores(problem, found.states).sum() == pytest.approx(truth.scores.max())
     estimate = solve(problem, "ais", "log_z", seed=1, sweeps=50)
     assert estimate.value == pytest.approx(truth.log_z, abs=4 * estimate.stderr)
+
+
+def large_count():
+    """A sweep takes tens of milliseconds."""
+    text = "var y[6000]: 8\nfactor for k in 8: lgamma(0.1 + count(y[i] == k for i))"
+    return fgc.compile(text).given()
+
+
+def test_the_clock_ends_long_sweeps_and_the_chain_rests_in_a_state_with_its_own_score():
+    problem, team = random_problem(0), Team(1, -1)
+    moves = Neighbourhood(problem, MEMORY)
+    moves.seconds, sweeps = 1.0, 20_000
+    [walk] = moves.chains(moves.uniform(1, 0), 0, 0)
+    pieces = []
+    for piece in moves.sweeps(
+        problem.theta, walk, Temperatures(np.zeros((sweeps, 1)), np.zeros(sweeps), False, 0), team
+    ):
+        pieces.append(piece)
+        while not team.struck:
+            time.sleep(0.01)
+    states, totals = map(np.concatenate, zip(*pieces, strict=True))
+    assert len(states) == sweeps and (states[sweeps // 2 :] == walk.ladder[0]).all()
+    running = np.where(totals[..., BROKEN] > 0, -np.inf, totals[..., SCORE])
+    np.testing.assert_allclose(running, scores(problem, states), atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("query", "method"),
+    [("sample", "auto"), ("marginals", "tempering"), ("log_z", "ais"), ("map", "icm")],
+)
+def test_an_answer_that_the_clock_cut_short_wires_the_circuit_once_and_warns(monkeypatch, query, method):
+    wirings, wired = [], metropolis_wiring._wired
+    monkeypatch.setattr(metropolis_wiring, "_wired", lambda *given: wirings.append(given) or wired(*given))
+    monkeypatch.setattr(budget._Team, "late", lambda team: setattr(team, "struck", True) or True)
+    with pytest.warns(fgc.ConvergenceWarning):
+        found = getattr(large_count(), query)(*[40] * (query == "sample"), method=method, time=0.05, seed=0)
+    assert found.report.timed_out and len(wirings) == 1
