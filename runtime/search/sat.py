@@ -7,6 +7,7 @@ which exactly one is true, and each entry of -inf is a clause. So its solutions 
 from __future__ import annotations
 
 from itertools import pairwise
+from typing import cast
 
 import numpy as np
 
@@ -90,6 +91,7 @@ def search(graph: Graph, theta: Array, preferred: Array, team: Team) -> tuple[Ar
     states, found = np.array(preferred, np.int32, order="C"), np.zeros(len(preferred), bool)
     formula, rest = Formula(graph, theta), np.zeros(graph.variables - states.shape[1], np.int32)
     solver = clingo.Control(["--heuristic=Domain"])  # which obeys `add_heuristic`
+    limits = cast(clingo.Configuration, solver.configuration.solve)
 
     def stopped() -> bool:
         return bool(team.stop[0]) or team.late()
@@ -106,7 +108,7 @@ def search(graph: Graph, theta: Array, preferred: Array, team: Team) -> tuple[Ar
         with solver.backend() as program:
             for literal in formula.phases(np.append(states[row], rest)):  # a later row has a higher priority
                 program.add_heuristic(abs(literal), clingo.HeuristicType.Sign, 1 if literal > 0 else -1, row, [])
-        solver.configuration.solve.solve_limit = str(_CONFLICTS_AGAIN if row else _CONFLICTS)
+        limits.solve_limit = str(_CONFLICTS_AGAIN if row else _CONFLICTS)
         with solver.solve(yield_=True, async_=True) as handle:
             while not handle.wait(_GLANCE):
                 if stopped():
