@@ -89,7 +89,7 @@ def _identity(path: PathLike) -> tuple[int, int] | None:
 
 @contextmanager
 def protecting_inputs() -> Iterator[None]:
-    """Within this block and thread, no file that was read is replaced or removed. Outside, nothing is noted."""
+    """Within this block and thread, no file that was read is replaced. Outside, nothing is noted."""
     token = _command.set(_Command())
     try:
         yield
@@ -240,15 +240,6 @@ def _clear_drafts(target: Path) -> None:
                     with draft.open("rb") as file:
                         fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
                         draft.unlink()
-
-
-def remove(path: PathLike) -> None:
-    if command := _command.get():
-        command.check(path)
-    try:
-        os.unlink(path)
-    except OSError as error:
-        raise DataError(f"cannot be removed: {error.strerror or error}", file=os.fspath(path)) from None
 
 
 def write_bytes(path: PathLike, content: bytes) -> None:

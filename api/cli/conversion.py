@@ -51,18 +51,19 @@ def write(posterior: Posterior, path: str) -> None:
 
 
 def _write_uai(network: Network, path: str, evidence: dict[int, int]) -> None:
-    """The model, with its evidence beside it. Evidence that was there is of the model that is replaced, and goes."""
+    """The model, with its evidence beside it. An evidence file gives way only to new evidence, and with its model."""
     name = files.unpacked_name(path)
     beside, twins = f"{name}.evid", [name + packing for packing in ("", *files.PACKINGS) if name + packing != path]
-    shared = any(map(os.path.exists, twins))
-    stale = os.path.isfile(beside) and not shared
+    shared, found = any(map(os.path.exists, twins)), os.path.isfile(beside)
     if shared:  # m.uai.evid is that of m.uai too, and is not for m.uai.gz to change
         files.note_input(beside)
-    if evidence or stale:
+    if evidence:
         files.note_output(beside)
+        if found and not os.path.exists(path):
+            raise OptionError(f"`{beside}` is there already, and would be overwritten", hint="move it, or name another")
     uai.write(path, network)
     if evidence:
         uai.write_evidence(beside, evidence)
-    elif stale:
-        files.remove(beside)
-        warnings.warn(f"{beside} was the evidence of an earlier {path}, and is removed", ModelWarning, 1)
+    elif found:
+        message = f"{beside} is left as it was, and may not fit the new {path}: it goes by the numbers of the variables"
+        warnings.warn(message, ModelWarning, 1)

@@ -16,10 +16,24 @@ from fgc.base.errors import DataError, LimitError, ModelWarning, listing, neares
 from fgc.compiler.network import ROUNDING, BayesNet, BayesNode
 
 Row = int | None  # of the file, for messages
+EXACT = 1e-13  # a row whose sum is this near to 1 keeps its digits
 
 
-def warn_of_rows(file: str, children: Iterable[str], cause: str = "") -> None:
-    warnings.warn(f"{file}: rows of the tables of {listing(children)} do not sum to 1{cause}", ModelWarning, 2)
+def normalised(table: Array) -> Array:
+    """A conditional table [rows, states] with each row divided by its sum, if rounding is all that kept it from 1.
+
+    A table with some other row, but for one of zeros, may be a likelihood, and stays as it is.
+    """
+    sums, states = table.sum(axis=1, keepdims=True), table.shape[1]
+    hundredths = np.allclose(table, np.round(table, 2), rtol=0, atol=EXACT)  # each may then be off by 0.005
+    slack = max(ROUNDING, min(0.005 * states, 0.1) * hundredths) + EXACT
+    if states == 1 or (abs(sums[sums > 0] - 1) > slack).any():
+        return table
+    return np.asarray(table / np.where((sums > 0) & (abs(sums - 1) > EXACT), sums, 1))
+
+
+def warn_of_rows(file: str, children: Iterable[str]) -> None:
+    warnings.warn(f"{file}: rows of the tables of {listing(children)} do not sum to 1", ModelWarning, 2)
 
 
 class Builder:
@@ -84,7 +98,7 @@ class Builder:
         return values
 
     def add(self, child: str, parents: Sequence[str], table: Array) -> None:
-        self._nodes[child] = BayesNode(child, tuple(self.states[child]), tuple(parents), table)
+        self._nodes[child] = BayesNode(child, tuple(self.states[child]), tuple(parents), normalised(table))
 
     def add_listed(self, child: str, parents: Sequence[str], text: str, row: Row) -> None:
         """A table that is written out, with the child changing fastest and then the last parent."""

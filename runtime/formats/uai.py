@@ -6,7 +6,7 @@ A model is a word and then numbers, split by any white space:
     the number of factors, and for each its number of variables and their numbers;
     for each factor, the length of its table and the table, the last variable changing fastest.
 
-In toulbar2's LG files, the tables hold natural logarithms.
+In toulbar2's LG files, the tables hold natural logarithms. pyAgrum's tables have other orders, which its comments tell.
 """
 
 from __future__ import annotations
@@ -15,22 +15,24 @@ import itertools
 import math
 import os
 import re
-import warnings
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from fgc.base import limits
 from fgc.base.arrays import Array, distinct, offsets, owners, runs
-from fgc.base.errors import DataError, LimitError, ModelWarning
+from fgc.base.errors import DataError, LimitError
 from fgc.base.files import PathLike, read_text, write_text
 from fgc.base.jit import kernel
 from fgc.compiler.network import ROUNDING, Network
 from fgc.runtime.formats.networks import potentials
-from fgc.runtime.formats.nodes import warn_of_rows
+from fgc.runtime.formats.nodes import EXACT, normalised, warn_of_rows
 
 _COMMENT = re.compile(r"#.*")
-_AGRUM_SCOPE = re.compile(r"(?m)^[0-9]+(?: [0-9]+)+   # .+$")  # it names each child in a comment
+_AGRUM_FAMILY = re.compile(r"(?m)^[0-9]+(?: [0-9]+)+   # .+$")  # it names each child in a comment
+_AGRUM_TABLE = re.compile(r"\n\n[0-9]+\n  \S")  # and indents the rows
+_AGRUM_AXES = re.compile(r"(?m)^[0-9]+ # \{([0-9]{1,9}(?:, [0-9]{1,9})*)\}")
 _WORD = re.compile(r"\S+")
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
@@ -110,33 +112,60 @@ def read(path: PathLike, encoding: str | None = None, *, logs: bool = False) -> 
     if card.max(initial=0) > limits.STATES or card.sum() > max(limits.STATES, len(numbers.values)):
         raise LimitError(f"{file} declares more than {limits.STATES:,} states, and no tables for them")
     start, scope = _scopes(numbers, len(card))
+    bayesian = kind[0].upper() == "BAYES"
+    scope = _agrum_families(written, start, scope) if bayesian else _agrum_factors(written, start, scope, file)
     table_start, values = _tables(numbers, card[scope], start, logs=logs)
     numbers.finish("the last table")
     with np.errstate(divide="ignore"):
         log_values = values if logs else np.log(values)
     names = tuple(map("x{}".format, range(len(card))))
     labels = tuple(map(range, card.tolist()))
-    network = Network(names, labels, start, scope, table_start, log_values, kind[0].upper() == "BAYES")
-    if network.bayesian:
-        _check_bayesian(network, card, file, written)
-    return network
+    network = Network(names, labels, start, scope, table_start, log_values, bayesian)
+    return _normalised(network, card, file) if bayesian else network
 
 
-def _check_bayesian(network: Network, card: Array, file: str, text: str) -> None:
-    """Warns of the two ways in which programs write a BAYES table against the format."""
-    arity, lengths = np.diff(network.start), np.diff(network.table_start)
-    if arity.max(initial=0) > 2 and len(_AGRUM_SCOPE.findall(text)) == len(arity):
-        message = "looks written by pyAgrum, whose tables have the first parent changing fastest"
-        warnings.warn(f"{file} {message}; it is read with the last, so save it as .bif instead", ModelWarning, 2)
-    tables = np.flatnonzero(arity)
-    child = network.scope[network.start[tables + 1] - 1]
-    rows = lengths[tables] // card[child]
-    with np.errstate(over="ignore"):
-        values = np.exp(network.log_values[runs(network.table_start[tables], lengths[tables])])
-        sums = np.add.reduceat(values, offsets(card[child].repeat(rows))[:-1])
-    if len(odd := np.unique(child.repeat(rows)[abs(sums - 1) > ROUNDING])):
-        cause = ". In a BAYES table the child changes fastest; pgmpy writes it slowest"
-        warn_of_rows(file, (network.names[v] for v in odd), cause)
+def _agrum_families(text: str, start: Array, scope: Array) -> Array:
+    """The scopes of a BAYES file, slowest variable first. In pyAgrum's tables the first parent is the fastest one."""
+    if not len(_AGRUM_FAMILY.findall(text)) == len(_AGRUM_TABLE.findall(text)) == len(start) - 1:
+        return scope
+    slot, first, last = np.arange(len(scope)), start[:-1][owners(start)], start[1:][owners(start)] - 1
+    return np.asarray(scope[np.where(slot == last, slot, first + last - 1 - slot)])
+
+
+def _agrum_factors(text: str, start: Array, scope: Array, file: str) -> Array:
+    """The scopes of a MARKOV file, slowest variable first.
+
+    pyAgrum writes a scope in no order, and a table's variables in a comment after its length, the fastest first.
+    """
+    if "# nbr Factors" not in text:
+        return scope
+    axes = [[int(word) for word in listed.split(",")][::-1] for listed in _AGRUM_AXES.findall(text)]
+    if list(map(sorted, axes)) != [sorted(scope[begin:end].tolist()) for begin, end in itertools.pairwise(start)]:
+        message = "was written by pyAgrum, and lacks the comments such as `# {0, 1}` that give its tables' order"
+        raise DataError(message, hint="save it again, and leave the comments as they are", file=file)
+    return np.fromiter(itertools.chain.from_iterable(axes), np.int64)
+
+
+def _normalised(network: Network, card: Array, file: str) -> Network:
+    """A BAYES model whose rounded rows sum to 1. It warns of other rows, and refuses tables that are transposed."""
+    factors = np.flatnonzero(np.diff(network.start))
+    children = network.scope[network.start[factors + 1] - 1].tolist()
+    log_values, odd, transposed = network.log_values.copy(), [], True
+    for factor, child in zip(factors.tolist(), children, strict=True):
+        logs = log_values[network.table_start[factor] : network.table_start[factor + 1]]
+        with np.errstate(over="ignore", divide="ignore"):
+            table = np.exp(logs).reshape(-1, card[child])
+            transposed = transposed and abs(table.reshape(card[child], -1).sum(axis=0) - 1).max() <= ROUNDING
+            if abs(table.sum(axis=1) - 1).max() > EXACT:
+                table = normalised(table)
+                np.log(table.ravel(), out=logs, where=(table.ravel() > 0) & (table.ravel() < np.inf))
+                odd += [network.names[child]] * bool(abs(table.sum(axis=1) - 1).max() > ROUNDING)
+    if odd and transposed:
+        message = "has tables in which the child changes slowest, as pgmpy writes them, and the format has it fastest"
+        raise DataError(message, hint="save the network as .bif instead", file=file)
+    if odd:
+        warn_of_rows(file, dict.fromkeys(odd))
+    return replace(network, log_values=log_values)
 
 
 def _scopes(numbers: _Numbers, variables: int) -> tuple[Array, Array]:

@@ -96,14 +96,18 @@ def test_a_saved_model_is_refitted_onto_itself(folder):
     assert fgc.load("m.fgm").weight("w") == pytest.approx(np.log(3), abs=1e-4)
 
 
-@pytest.mark.filterwarnings("ignore::fgc.ModelWarning")
-def test_converting_leaves_no_stale_evidence(folder):
-    assert main(["convert", "g.fg", "g.uai", "--observe", "y[1]=true"]) == 0
-    assert (folder / "g.uai.evid").read_text().split() == ["1", "1", "1"]
-    assert main(["convert", "g.fg", "g.uai"]) == 0
-    assert not (folder / "g.uai.evid").exists()
-    assert main(["convert", "m.uai", "m.uai.gz"]) == 0
-    assert (folder / "m.uai.evid").read_text() == TEXTS["m.uai.evid"]
+@pytest.mark.filterwarnings("default::fgc.ModelWarning")
+def test_converting_loses_no_evidence_and_names_what_may_be_stale(folder, capsys):
+    for label, state in (("false", "0"), ("true", "1")):
+        assert main(["convert", "g.fg", "g.uai", "--observe", f"y[1]={label}"]) == 0
+        assert (folder / "g.uai.evid").read_text().split() == ["1", "1", state]
+    before = contents(folder)
+    assert main(["convert", "g.fg", "other.uai", "--observe", "y[0]=true"]) == 2
+    assert contents(folder) == before
+    for output in ("g.uai", "other.uai", "m.uai.gz"):
+        assert main(["convert", "g.fg", output]) == 0
+        assert f"{output.removesuffix('.gz')}.evid is left as it was" in capsys.readouterr().err
+    assert contents(folder).items() >= before.items()
 
 
 def test_the_next_save_clears_a_killed_draft_and_spares_one_in_use(tmp_path):

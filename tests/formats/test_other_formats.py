@@ -1,6 +1,7 @@
 """XMLBIF, Hugin's NET and GeNIe's XDSL; formats by name; and what pyAgrum and pgmpy write and read."""
 
 import itertools
+import math
 import warnings
 
 import numpy as np
@@ -121,11 +122,57 @@ def test_what_pyagrum_writes(tmp_path, ending):
     np.testing.assert_allclose(joint(fgc.load(tmp_path / f"m.{ending}"), truth.names[::-1]), truth.toarray(), atol=1e-6)
 
 
-def test_pyagrums_uai_files_warn(tmp_path):
-    gum = pytest.importorskip("pyagrum")
-    gum.saveBN(gum.fastBN("a->c<-b[3]"), str(tmp_path / "m.uai"))
-    with pytest.warns(fgc.ModelWarning, match="looks written by pyAgrum"):
-        fgc.load(tmp_path / "m.uai")
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("markov", [False, True])
+def test_pyagrums_uai_files_are_read_as_it_meant_them(tmp_path, markov, seed):
+    gum, random, path = pytest.importorskip("pyagrum"), np.random.default_rng(seed), tmp_path / "m.uai"
+    gum.initRandom(seed + 1)
+    net, names = gum.MarkovRandomField() if markov else gum.BayesNet(), [f"x{k}" for k in range(6)]
+    for name in names:
+        net.add(name, int(random.integers(2, 4)))
+    order = random.permutation(names).tolist()
+    families = [[order[k], *random.permutation(order[:k])[:3].tolist()] for k in range(6)]
+    for child, *parents in families:
+        if markov:
+            net.addFactor([child, *parents]).random()
+        for parent in () if markov else parents:
+            net.addArc(parent, child)
+    if not markov:
+        net.generateCPTs()
+    (gum.saveMRF if markov else gum.saveBN)(net, str(path))
+    truth = math.prod(map(net.factor, net.factors()) if markov else map(net.cpt, names), start=gum.Tensor().fillWith(1))
+    np.testing.assert_allclose(joint(fgc.load(path), truth.names[::-1]), truth.normalize().toarray(), rtol=1e-4)
+    if markov:
+        with pytest.raises(fgc.DataError, match="lacks the comments"):
+            fgc.load(saved(tmp_path, "edited.uai", path.read_text().replace("# {", "# ", 1)))
+
+
+@pytest.mark.parametrize("row", [[0.33] * 3, [0.14] * 7, [0.17] * 6, [0.13] * 8, [0.3333] * 3])
+@pytest.mark.parametrize("ending", ["uai", "lg", "bif", "net", "xmlbif", "xdsl"])
+def test_a_rounded_row_is_no_evidence_about_its_parent(tmp_path, ending, row):
+    count, table = len(row), [0.5, 0.5] + [0.0] * (len(row) - 2) + row
+    states, numbers = [f"s{k}" for k in range(count)], " ".join(map(str, table))
+    with np.errstate(divide="ignore"):
+        logs = " ".join(map(str, np.log(table)))
+    outcomes, ids = ("".join(map(form.format, states)) for form in ("<OUTCOME>{}</OUTCOME>", '<state id="{}"/>'))
+    text = {
+        "uai": f"BAYES 2 2 {count} 2 1 0 2 0 1 2 0.5 0.5 {2 * count} {numbers}",
+        "lg": f"BAYES 2 2 {count} 2 1 0 2 0 1 2 {np.log(0.5)} {np.log(0.5)} {2 * count} {logs}",
+        "bif": f"""network n {{}} variable x0 {{ type discrete [2] {{a, b}}; }}
+            variable x1 {{ type discrete [{count}] {{{", ".join(states)}}}; }} probability (x0) {{ table 0.5, 0.5; }}
+            probability (x1 | x0) {{ (a) {str(table[:count])[1:-1]}; (b) {str(row)[1:-1]}; }}""",
+        "net": f"""net {{}} node x0 {{ states = ("a" "b"); }} node x1 {{ states = ("{'" "'.join(states)}"); }}
+            potential (x0) {{ data = (0.5 0.5); }} potential (x1 | x0) {{ data = ({numbers}); }}""",
+        "xmlbif": f"""<BIF VERSION="0.3"><NETWORK><VARIABLE><NAME>x0</NAME><OUTCOME>a</OUTCOME><OUTCOME>b</OUTCOME>
+            </VARIABLE><VARIABLE><NAME>x1</NAME>{outcomes}</VARIABLE><DEFINITION><FOR>x0</FOR><TABLE>0.5 0.5</TABLE>
+            </DEFINITION><DEFINITION><FOR>x1</FOR><GIVEN>x0</GIVEN><TABLE>{numbers}</TABLE></DEFINITION>
+            </NETWORK></BIF>""",
+        "xdsl": f"""<smile><nodes><cpt id="x0"><state id="a"/><state id="b"/><probabilities>0.5 0.5</probabilities>
+            </cpt><cpt id="x1">{ids}<parents>x0</parents><probabilities>{numbers}</probabilities></cpt>
+            </nodes></smile>""",
+    }[ending]
+    found = fgc.load(saved(tmp_path, f"m.{ending}", text)).given().marginals()
+    assert (found["x0"][0], found["x1"][-1]) == pytest.approx((0.5, 0.5 / count), abs=1e-12)
 
 
 @pytest.mark.parametrize("kind", ["BIF", "XMLBIF", "NET", "XDSL"])

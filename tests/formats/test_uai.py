@@ -137,6 +137,9 @@ def test_bayes_rows_that_are_no_distribution_warn(tmp_path, recwarn):
     fgc.load(tmp_path / "m.uai")
     assert not recwarn
     (tmp_path / "m.uai").write_text("BAYES 2 2 2 2 1 0 2 0 1  2 0.3 0.7  4 0.1 0.6 0.9 0.4")
+    with pytest.raises(fgc.DataError, match="child changes slowest"):
+        fgc.load(tmp_path / "m.uai")
+    (tmp_path / "m.uai").write_text("BAYES 2 2 2 2 1 0 2 0 1  2 0.3 0.7  4 0.1 0.6 0.5 0.5")
     with pytest.warns(fgc.ModelWarning, match="tables of x1 do not sum to 1"):
         fgc.load(tmp_path / "m.uai")
 
