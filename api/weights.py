@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, floats
 from fgc.base.errors import DataError, nearest
+from fgc.compiler import indexes
 from fgc.compiler.ir.program import Program, Weight, sums_to_one
 from fgc.compiler.schema import Label, composed, spelling
 from fgc.runtime.core.parameters import Parameters, labelled, start
@@ -81,16 +82,28 @@ def ranked(
 
 def changed(program: Program, parameters: Parameters, name: str, given: Any) -> Parameters:
     weight = _declared(program, name)
-    parameters = _changed(program, parameters, weight, given)
+    parameters = _changed(program, parameters, weight, _by_label(weight, parameters, given))
     if weight.simplex and not sums_to_one(parameters.values[name]):
         raise DataError(f"`{name}` is a simplex, so each row along its last axis must sum to 1")
     return parameters
 
 
+def _by_label(weight: Weight, parameters: Parameters, given: Any) -> Any:
+    """A series or a frame in the order of the axes' labels or, if its rows are keys of `text` axes, as entries."""
+    if weight.text_axes and indexes.is_labelled(type(given)) and not indexes.indexes(given)[0].is_default:
+        return indexes.entries(given)
+    orders: list[indexes.Order] = [lambda _: None] * bool(weight.text_axes)
+    for axis in weight.label_axes:
+        if axis.open and axis.open not in parameters.domains:
+            return given  # `_changed` says that its shape is not known
+        orders.append(indexes.order_on(weight.name, axis, parameters.domains[axis.open] if axis.open else None))
+    return indexes.aligned(weight.name, given, orders)
+
+
 def _changed(program: Program, parameters: Parameters, weight: Weight, given: Any) -> Parameters:
     name = weight.name
     try:
-        numbers = np.array(list(given.values()) if isinstance(given, Mapping) else given, np.float64)
+        numbers = floats(list(given.values()) if isinstance(given, Mapping) else given)
     except (TypeError, ValueError):
         raise DataError(f"the weight `{name}` takes numbers, in rows of equal length") from None
     if not weight.allows(numbers).all():

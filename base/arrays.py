@@ -8,6 +8,49 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+TIMES = (np.datetime64, np.timedelta64)  # numpy takes these for integers, in whatever unit they happen to have
+
+
+def plain(value: Any) -> Any:
+    """A tensor, series, frame or masked array as an ordinary array, in which a missing entry is None or NaN.
+
+    Dates and durations become objects, so that no later step can make counts of nanoseconds of them.
+    """
+    if type(value) is np.ndarray:
+        return _time_objects(value) if value.dtype.kind in "mM" else value
+    if not hasattr(value, "__array__") or isinstance(value, np.generic):
+        return value
+    if isinstance(value, np.ma.MaskedArray):
+        array = plain(np.asarray(value))
+        if not np.ma.getmaskarray(value).any():
+            return array
+        return np.where(value.mask, np.nan if value.dtype.kind in "iuf" else np.array(None), array)
+    if hasattr(value, "detach"):  # PyTorch
+        return np.asarray(value.detach().cpu())
+    if hasattr(value, "columns") and not hasattr(value, "iloc"):  # polars and Arrow cast a frame to one type
+        columns = [plain(column) for column in getattr(value, "get_columns", lambda: value.columns)()]
+        if any(column.dtype == object for column in columns):
+            return np.stack(columns, axis=1, dtype=object)
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf" and hasattr(value, "isna"):  # pandas has several kinds of missing value
+        objects = np.array(value.astype(object), object)
+        objects[np.asarray(value.isna())] = None
+        return objects
+    return plain(array)
+
+
+def _time_objects(times: Array) -> Array:
+    objects = np.fromiter(times.flat, object, times.size).reshape(times.shape)
+    objects[np.isnat(times)] = None
+    return objects
+
+
+def floats(value: Any) -> Array:
+    """A copy in float64. It raises TypeError or ValueError unless the value is numbers, which times are not."""
+    array = plain(np.asarray(plain(value)))
+    if array.dtype == object and any(isinstance(item, TIMES) for item in array.flat):
+        raise TypeError("a date or a duration is not a number")
+    return np.array(array, np.float64)
 
 
 def offsets(lengths: Array) -> Array:

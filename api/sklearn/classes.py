@@ -70,14 +70,27 @@ def _leaves(values: Any, depth: int) -> Iterator[Any]:
 
 
 def encoding(target: Field, parameters: Parameters, given: Sequence[Any]) -> list[Label] | None:
-    """A closed domain's sorted labels, if `y` is their numbers from 0, as ensembles and `cross_val_predict` pass it."""
+    """The labels that the codes 0, 1, ... stand for, if `y` holds codes: a closed domain's, in the declared order.
+
+    Integers stand for themselves. But scikit-learn's ensembles pass all their ranks, so that 0, 1 are -1, 1.
+    """
     axis = target.type
-    assert isinstance(axis, Axis)
-    if target.axes or axis.open or axis.sizes - parameters.sizes.keys():
+    if not isinstance(axis, Axis) or axis.open or axis.sizes - parameters.sizes.keys():
         return None
     labels = axis.labels_for(parameters.sizes, {})
-    if len(given) != len(labels) or set(given) != set(range(len(labels))) or set(given) == set(labels):
+    if not given or not all(value in range(len(labels)) for value in given):
         return None
-    if {str(label) for label in labels} == {str(k) for k in range(len(labels))}:
+    if all(int(value) in labels or str(int(value)) in labels for value in given):
         return None
-    return [labels[k] for k in np.argsort(labels)]
+    if not any(isinstance(label, str) for label in labels):
+        return sorted(labels) if len(given) == len(labels) and not target.axes else None
+    return list(labels)
+
+
+def decoded(y: Any, codes: Sequence[Label], axes: int) -> Any:
+    """With labels for the codes in a value of so many axes."""
+    if isinstance(y, Set):
+        return {decoded(each, codes, 0) for each in y}
+    if axes and isinstance(y, Iterable):
+        return [decoded(each, codes, axes - 1) for each in y]
+    return codes[int(y)] if isinstance(y, int | float | np.number | np.bool_) and not is_missing(y) else y

@@ -13,12 +13,13 @@ from sklearn.utils import ClassifierTags
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from fgc import loading
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, floats, plain
 from fgc.base.errors import Error, ModelWarning, OptionError, listing
 from fgc.compiler.schema import Axis, Field, spelling
 from fgc.model import Model
+from fgc.runtime.data.alignment import Aligner
 from fgc.runtime.data.frames import is_frame
-from fgc.sklearn.classes import Classes, distinct, encoding
+from fgc.sklearn.classes import Classes, decoded, distinct, encoding
 from fgc.sklearn.features import Examples, InputError, examples_of, takes_matrix
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ class Estimator(BaseEstimator):
     """
 
     _classes: Classes | None = None  # unless the target's labels differ from one example to the next
+    _coded = False  # whether `y` held codes for the labels
 
     def __init__(
         self,
@@ -73,22 +75,22 @@ class Estimator(BaseEstimator):
         examples = examples_of(X, model._program.schema, _fixed_sizes(model), self, reset=True)
         if y is None and all(map(set(_variables(model)).isdisjoint, examples)):
             raise InputError("this estimator requires y to be passed, but the target y is None, and X holds no labels")
-        labels = _labels(target, examples, y)
+        labels = _labels(model, target, examples, y)
         given = distinct(labels, len(target.axes))
         if y is not None and not target.axes:
             _require_classes(given)
         codes = encoding(target, model._parameters, given)
         if codes:
-            labels = [codes[int(label)] if label in given else label for label in labels]
+            labels = decoded(labels, codes, len(target.axes) + 1)
         own = {name: getattr(self, name) for name in ("objective", "l2", "l1", "iterations", "seed")}
-        weights = None if sample_weight is None else np.asarray(sample_weight)
+        weights = None if sample_weight is None else floats(sample_weight)
         if weights is not None and not weights.any():
             raise InputError("every sample weight is zero")
         fitted = model.fit(
             examples if y is None and not codes else _with(examples, target, labels),
             **{**own, "example_weights": weights, **(self.options or {})},
         )
-        self.model_, self.target_, self._classes = fitted, target.name, None
+        self.model_, self.target_, self._classes, self._coded = fitted, target.name, None, bool(codes)
         if isinstance(target.type, Axis) and target.type.sizes <= fitted._parameters.sizes.keys():
             self._classes = Classes.of(target, fitted._parameters, given, codes)
             self.classes_ = self._classes.values
@@ -105,8 +107,8 @@ class Estimator(BaseEstimator):
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The share of labelled entries that `predict` gets right. An entry weighs as its example does."""
         examples, target = self._examples(X), self._fitted_target()
-        labels = _labels(target, examples, y)
-        if target.axes and sample_weight is None:
+        labels = _labels(self.model_, target, examples, y)
+        if target.axes and sample_weight is None and not self._coded:
             return float(self._ask("evaluate", _with(examples, target, labels)).accuracy)
         weights = np.ones(len(labels)) if sample_weight is None else column_or_1d(sample_weight, dtype=np.float64)
         right = total = 0.0
@@ -181,12 +183,14 @@ def _classifies(model: Model, target: Field) -> bool:
     return not target.axes and isinstance(target.type, Axis) and target.type.sizes <= _fixed_sizes(model)
 
 
-def _labels(target: Field, examples: Examples, y: Any) -> list[Any]:
+def _labels(model: Model, target: Field, examples: Examples, y: Any) -> list[Any]:
     """Each example's value of the target, from `y` or else from the example."""
     if y is None:
         return [example.get(target.name) for example in examples]
+    if target.axes and not any(axis.open for axis in target.axes):
+        y = Aligner(model._program.schema).value(target, y)
     if is_frame(y) or not isinstance(y, Iterable):
-        y = np.asarray(y)
+        y = plain(np.asarray(plain(y)))
     if not target.axes and isinstance(y, np.ndarray):
         y = column_or_1d(y, warn=True) if y.ndim != 1 else y
     labels = list(y)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterator, Mapping
+from datetime import date, timedelta
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,9 @@ from scipy import sparse
 from sklearn.utils.validation import validate_data
 
 from fgc.base import limits
+from fgc.base.arrays import TIMES, plain
 from fgc.base.errors import DataError, listing
+from fgc.compiler.indexes import is_labelled
 from fgc.compiler.schema import Field, Schema
 from fgc.runtime.data.cells import Place
 from fgc.runtime.data.frames import FRAME, is_frame
@@ -42,6 +45,7 @@ def examples_of(X: Any, schema: Schema, fixed: Collection[str], estimator: Any, 
             raise InputError(f"X has no column for {listing(absent)}")
     elif isinstance(X, Iterator):
         X = list(X)
+    _refuse_times(X)
     if _is_matrix(X, fields, fixed):
         return _rows(validate_data(estimator, X, reset=reset, accept_sparse="csr"), fields)
     if is_frame(X):
@@ -49,6 +53,16 @@ def examples_of(X: Any, schema: Schema, fixed: Collection[str], estimator: Any, 
     elif sparse.issparse(X):
         raise InputError("a sparse X needs a model whose data is one `bag`, one vector, or single numbers")
     return [_named(item, fields) for item in X]
+
+
+def _refuse_times(X: Any) -> None:
+    """scikit-learn would cast them to counts of their unit."""
+    rows = plain(X) if is_frame(X) or isinstance(X, np.ndarray) else X if isinstance(X, list | tuple) else ()
+    if not isinstance(rows, np.ndarray):
+        rows = [cell for row in rows[:1] if isinstance(row, list | tuple | np.ndarray) for cell in row]
+    cells = rows if isinstance(rows, list) else rows.flat if rows.dtype == object else ()
+    if any(issubclass(kind, (*TIMES, date, timedelta)) for kind in set(map(type, cells))):
+        raise InputError("X holds dates or durations", hint="divide them by a unit of time")
 
 
 def takes_matrix(schema: Schema, fixed: Collection[str]) -> bool:
@@ -80,7 +94,8 @@ def _is_matrix(X: Any, fields: list[Field], fixed: Collection[str]) -> bool:
         return True
     first = next(iter(X if hasattr(X, "__iter__") else np.asarray(X)), ())
     single_value = len(fields) == 1 and not fields[0].axes and not np.ndim(first)
-    return not (single_value or isinstance(first, Mapping | str | os.PathLike))
+    by_label = is_labelled(type(first)) and bool(fields[0].axes)
+    return not (single_value or by_label or isinstance(first, Mapping | str | os.PathLike))
 
 
 def _rows(matrix: Any, fields: list[Field]) -> Examples:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Container, Mapping
 from dataclasses import replace
@@ -17,6 +18,7 @@ from fgc.compiler.batch import MISSING, Batch, Column
 from fgc.compiler.grounding.layout import Layout
 from fgc.compiler.schema import Arithmetic, Axis, Field, Schema
 from fgc.runtime.core.parameters import Parameters
+from fgc.runtime.data.alignment import Aligner
 from fgc.runtime.data.cells import UNKNOWN
 from fgc.runtime.data.sizes import invert
 
@@ -37,7 +39,9 @@ class Padded:
             if field.role == "data" and (field.name not in given or field.type in ("text", "bag")):
                 raise DataError(f"the data `{field.name}` must be given as a tensor of numbers")
         self._fields, self._known = schema.fields, known
-        self.tensors = {name: torch.as_tensor(value) for name, value in given.items()}
+        aligner = Aligner(schema)
+        self.tensors = {name: torch.as_tensor(value) for name, value in aligner.mapping(given).items() if name in given}
+        aligner.check(known.domains)
         self.count, self.widest = _extents(schema, known, self.tensors)
         self.sizes = {name: np.full(self.count, size) for name, size in self.widest.items()}
         self._orders: dict[str, Array] = {}  # [examples, padded size], for each mask with gaps
@@ -59,6 +63,26 @@ class Padded:
             if any(axis.count == size for axis in field.axes):
                 each = tensor.expand(self.count, *tensor.shape[-len(field.axes) :])
                 self.tensors[name] = _moved(each, field, size, order, 0)
+
+    def part(self, first: int, end: int) -> Padded:
+        """Those examples alone, padded as before."""
+        part = copy.copy(self)
+        part.count, part.sizes = end - first, {name: size[first:end] for name, size in self.sizes.items()}
+        part._orders = {size: order[first:end] for size, order in self._orders.items()}
+        part.tensors = {
+            name: tensor[first:end] if tensor.ndim > len(self._fields[name].axes) else tensor
+            for name, tensor in self.tensors.items()
+        }
+        return part
+
+    def padding(self, *leading: int, probabilities: bool = False) -> dict[str, Tensor]:
+        """Each variable's labels [*leading, examples, its axes], or its probabilities, as nothing but padding."""
+        found = {}
+        for name, field in self._fields.items():
+            if field.role == "var" and isinstance(field.type, Axis):
+                shape = self._held(replace(field, axes=(*field.axes, *[field.type] * probabilities))).shape
+                found[name] = torch.full((*leading, *shape), 0.0 if probabilities else IGNORED)
+        return found
 
     def named(self, role: str) -> list[str]:
         """The `real` and `int` variables count as data."""

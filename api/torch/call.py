@@ -172,5 +172,5 @@ class Call:
 
 def _possible(log_z: Array) -> Array:
     if log_z.min(initial=0) == -np.inf:
-        raise ImpossibleError(f"the model and the labels of example {log_z.argmin() + 1} allow no state")
+        raise ImpossibleError("the model and the labels of an example allow no state")
     return log_z

@@ -7,8 +7,8 @@ where phi(y) counts how often the assignment y reads each entry of theta.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +17,9 @@ from torch import Tensor
 from fgc.base.arrays import Array
 from fgc.base.errors import LimitError
 from fgc.torch.devices import on_host
+
+F = TypeVar("F")
+uncompiled: Callable[[F], F] = torch.compiler.disable  # inference is numpy and numba, which torch.compile cannot trace
 
 _NO_WEIGHTS = np.zeros(0)
 _THIRD = "log Z has two derivatives, and marginals and the entropy have one: the next cannot be given"
@@ -83,6 +86,7 @@ class _LogZ(torch.autograd.Function):
         return torch.as_tensor(np.stack(values), device=theta.device)
 
     @staticmethod
+    @uncompiled
     def backward(context: Any, slopes: Tensor) -> tuple[Tensor, None, None]:
         (theta,) = context.saved_tensors
         total, again = torch.zeros_like(theta), torch.is_grad_enabled()
@@ -107,6 +111,7 @@ class _Beliefs(torch.autograd.Function):
         return mu[0]
 
     @staticmethod
+    @uncompiled
     def backward(context: Any, direction: Tensor) -> tuple[Tensor, Tensor, None, None]:
         theta, weights = context.saved_tensors
         means, product = context.engine.covariance(on_host(theta), on_host(direction), on_host(weights))
@@ -124,6 +129,7 @@ class _Entropy(torch.autograd.Function):
         return torch.as_tensor(np.maximum(log_z - mean, 0.0), device=theta.device)
 
     @staticmethod
+    @uncompiled
     def backward(context: Any, slopes: Tensor) -> tuple[Tensor, None, None]:
         (theta,) = context.saved_tensors
         product = context.engine.covariance(on_host(theta), None, -on_host(slopes))[1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
@@ -11,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
+from torch.utils.data import get_worker_info
 
-from fgc.base.errors import DataError, OptionError
+from fgc.base.errors import DataError, ImpossibleError, ModelWarning, OptionError, listing
 from fgc.compiler.ir.program import Weight
 from fgc.model import Model
 from fgc.runtime.core.options import Options, whole
@@ -20,8 +22,13 @@ from fgc.runtime.learning import coordinates
 from fgc.torch import devices
 from fgc.torch.batches import Padded
 from fgc.torch.call import Call, Grounds
+from fgc.torch.derivatives import uncompiled
 
 _PREFIX = "weight_"  # of parameters' names, since a weight's own may be one that torch keeps for itself
+_STRIDE = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio: keeps the seeds of consecutive workers far apart
+_VALUE = ""  # the key of the result that is no variable's
+
+Results = dict[str, Tensor]
 
 
 class Ranked(NamedTuple):
@@ -36,8 +43,6 @@ class Module(torch.nn.Module):
     example, and the rest of that axis is padding; it may be a mask. `options` are those of queries; `time` bounds one
     call. Without a `seed`, draws come from PyTorch's generator.
     """
-
-    _given = frozenset({"seed"})  # the options that were set
 
     def __init__(self, model: Model, *, draws: int = 32, **options: Any) -> None:
         super().__init__()
@@ -54,7 +59,7 @@ class Module(torch.nn.Module):
             raise OptionError("a network of tables has no scores to differentiate", hint="convert it to .fg")
         self.model, self.draws, self._options = model, whole(1)("draws", draws), Options.of(**{"time": 1.0, **options})
         self.exact = True  # whether the last call's result was
-        self._given = frozenset(name for name, value in options.items() if value is not None)
+        self._given = frozenset(name for name, value in options.items() if value is not None)  # the options set
         self._calls, self._grounds = 0, Grounds(model._program)
         for name, weight in model._program.weights.items():
             value = model.weights[name]
@@ -83,78 +88,125 @@ class Module(torch.nn.Module):
         Where exact inference does not fit, this is `mean(score(draws)) - score(truth)`: not the NLL, but with an
         estimate of its gradient.
         """
-        call, returned = self._call(lengths, tensors)
-        return returned(call.nll())
+        return self._ask(lengths, tensors, lambda call: {_VALUE: call.nll()}, _only(np.inf))[_VALUE]
 
     def log_z(self, lengths: Any = None, **tensors: Any) -> Tensor:
         """[examples], over the states that fit any labels. It is an estimate where exact inference does not fit."""
-        call, returned = self._call(lengths, tensors)
-        return returned(call.log_z())
+        return self._ask(lengths, tensors, lambda call: {_VALUE: call.log_z()}, _only(-np.inf))[_VALUE]
 
     def entropy(self, lengths: Any = None, **tensors: Any) -> Tensor:
         """[examples], in nats, given any labels."""
-        call, returned = self._call(lengths, tensors)
-        return returned(call.entropy())
+        return self._ask(lengths, tensors, lambda call: {_VALUE: call.entropy()}, _only(0.0), warn=True)[_VALUE]
 
     def marginals(self, lengths: Any = None, **tensors: Any) -> dict[str, Tensor]:
         """Each variable's probabilities [examples, ..., labels], given any labels, and padded with 0."""
-        call, returned = self._call(lengths, tensors)
-        mu, layout = call.marginals(), call.ground.layout
-        return {name: returned(call.given.probabilities(layout, name, mu)) for name in layout.fields}
 
+        def query(call: Call) -> Results:
+            mu, layout = call.marginals(), call.ground.layout
+            return {name: call.given.probabilities(layout, name, mu) for name in layout.fields}
+
+        return self._ask(lengths, tensors, query, lambda given: given.padding(probabilities=True), warn=True)
+
+    @torch.no_grad()
     def decode(self, lengths: Any = None, **tensors: Any) -> dict[str, Tensor]:
         """The best labels of each variable, keeping any that are given, padded with -100."""
-        with torch.no_grad():
-            call, returned = self._call(lengths, tensors)
-        return {name: returned(labels) for name, labels in call.given.labels(call.ground.layout, call.map()).items()}
 
+        def query(call: Call) -> Results:
+            return call.given.labels(call.ground.layout, call.map())
+
+        return self._ask(lengths, tensors, query, Padded.padding, warn=True)
+
+    @torch.no_grad()
     def sample(self, count: int, /, lengths: Any = None, **tensors: Any) -> dict[str, Tensor]:
         """Draws of each variable [count, examples, ...], as `decode` gives its labels."""
-        with torch.no_grad():
-            call, returned = self._call(lengths, tensors)
-        states = call.sample(whole(1)("count", count))
-        return {name: returned(labels) for name, labels in call.given.labels(call.ground.layout, states).items()}
+
+        def query(call: Call) -> Results:
+            return call.given.labels(call.ground.layout, call.sample(count))
+
+        count = whole(1)("count", count)
+        return self._ask(lengths, tensors, query, lambda given: given.padding(count), axis=1, warn=True)
 
     def top(self, count: int, /, lengths: Any = None, **tensors: Any) -> Ranked:
         """The best assignments, best first, and their scores. Past an example's last they are -100 and -inf."""
-        call, returned = self._call(lengths, tensors)
-        states, scores = call.top(whole(1)("count", count))
-        labels = call.given.labels(call.ground.layout, states)
-        return Ranked({name: returned(each) for name, each in labels.items()}, returned(scores))
 
-    def _call(self, lengths: Any, tensors: dict[str, Any]) -> tuple[Call, Callable[[Tensor], Tensor]]:
-        """(the call, what gives a result the type and device of the inputs)."""
+        def query(call: Call) -> Results:
+            states, scores = call.top(count)
+            return {**call.given.labels(call.ground.layout, states), _VALUE: scores}
+
+        def blank(given: Padded) -> Results:
+            return {**given.padding(count), _VALUE: torch.full((count, 1), -np.inf)}
+
+        count = whole(1)("count", count)
+        found = self._ask(lengths, tensors, query, blank, axis=1)
+        return Ranked({name: found[name] for name in found if name != _VALUE}, found[_VALUE])
+
+    @uncompiled
+    def _ask(
+        self,
+        lengths: Any,
+        tensors: dict[str, Any],
+        query: Callable[[Call], Results],
+        blank: Callable[[Padded], Results],
+        *,
+        axis: int = 0,
+        warn: bool = False,
+    ) -> Results:
+        """A query's results, with the examples along `axis`, in the type and on the device of the inputs.
+
+        An impossible example gets `blank`, whose gradient is 0. The batch is halved until each such example is alone,
+        since examples share tables, and one's 0/0 would reach the gradients of all.
+        """
         fields = self.model._program.schema.fields
         given = Padded(self.model._program.schema, self.model._parameters, tensors, lengths)
-        real = {
-            name: given.tensors[name]
+        real = [
+            name
             for name in given.tensors
             if isinstance(tensors[name], Tensor) and (fields[name].role, fields[name].type) == ("data", "real")
-        }
-        for name in given.tensors.keys() - real.keys():
+        ]
+        for name in given.tensors.keys() - real:
             if _varies(given.tensors[name]) and torch.is_grad_enabled():
                 raise DataError(f"only `real` data has a gradient, and `{name}` needs one", hint="call its `.detach()`")
-        numbers = [*real.values(), *(getattr(self, _PREFIX + name) for name in self.model._program.weights)]
+        numbers = [*map(given.tensors.__getitem__, real), *(getattr(self, _PREFIX + w) for w in self.model.weights)]
         dtype = reduce(torch.promote_types, (tensor.dtype for tensor in numbers), torch.float32)
         device = next((tensor.device for tensor in (*numbers, *given.tensors.values())), devices.HOST)
+        impossible: list[int] = []
+
+        def answer(first: int, end: int) -> Results:
+            part = given if end - first == given.count else given.part(first, end)
+            try:
+                found = query(call := self._call(part, real, device))
+                self.exact &= call.exact
+            except ImpossibleError:
+                if end - first > 1:
+                    left, right = answer(first, (first + end) // 2), answer((first + end) // 2, end)
+                    return {name: torch.cat([left[name], right[name]], axis) for name in left}
+                impossible.append(first)
+                zero = sum(tensor.flatten()[:0].sum().cpu() for tensor in numbers)  # keeps `backward` possible
+                found = {name: x + zero if x.is_floating_point() else x for name, x in blank(part).items()}
+            return {name: (x.to(dtype) if x.is_floating_point() else x).to(device) for name, x in found.items()}
+
+        self.exact = True
+        results = answer(0, given.count)
+        if impossible and warn:
+            message = f"the scores and labels allow no state at the indices {listing(impossible)} of the batch"
+            warnings.warn(f"{message}, so the results there are padding", ModelWarning, stacklevel=4)
+        return results
+
+    def _call(self, given: Padded, real: list[str], device: torch.device) -> Call:
+        """`real` names the real data that came as tensors, and `device` is that of the inputs."""
         home = devices.HOST if "device" in self._given and self._options.device == "cpu" else devices.home(device)
         stays = home.type == "cuda" and not self.model._compiled.global_terms
-        kept = {name: tensor for name, tensor in real.items() if stays or _varies(tensor)}
+        kept = {name: given.tensors[name] for name in real if stays or _varies(given.tensors[name])}
         filler, partition = self._grounds.of(given, frozenset(kept), home)
         inputs = {name: tensor.to(home) for name, tensor in (kept | self._tied()).items()}
-        call = Call(given, filler, partition, inputs, replace(self._options, device="cpu"), self.draws, self._seed)
-
-        def returned(result: Tensor) -> Tensor:
-            self.exact = call.exact
-            return (result.to(dtype) if result.is_floating_point() else result).to(device)
-
-        return call, returned
+        return Call(given, filler, partition, inputs, replace(self._options, device="cpu"), self.draws, self._seed)
 
     def _seed(self) -> int:
         if "seed" not in self._given:
             return int(torch.randint(2**62, (), device=devices.HOST))
         self._calls += 1
-        return (self._options.seed + self._calls) % 2**64
+        worker = get_worker_info()  # each has a copy of the count, and a seed of its own in each epoch
+        return (self._options.seed + self._calls + (worker.seed * _STRIDE if worker else 0)) % 2**64
 
     def _tied(self) -> dict[str, Tensor]:
         """Symmetric, and first put back within their bounds, which an optimiser's step may have left."""
@@ -166,20 +218,16 @@ class Module(torch.nn.Module):
         return tied
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_grounds": None}
+        return {**super().__getstate__(), "_grounds": None}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._grounds = Grounds(self.model._program)
-        if (numbered := self._modules.pop("values", None)) is not None:  # saved by version 0.1
-            for name, parameter in zip(self.model._program.weights, numbered.parameters(), strict=True):
-                self.register_parameter(_PREFIX + name, parameter)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        for number, name in enumerate(self.model._program.weights):
-            if (numbered := f"{prefix}values.{number}") in state_dict:  # saved by version 0.1
-                state_dict[prefix + _PREFIX + name] = state_dict.pop(numbered)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+def _only(value: float) -> Callable[[Padded], Results]:
+    """The result of one example that is just that number."""
+    return lambda _: {_VALUE: torch.tensor([value])}
 
 
 def _varies(tensor: Tensor) -> bool:

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.arrays import Array
-from fgc.base.errors import LimitError, ModelError, Span
+from fgc.base.arrays import TIMES, Array, plain
+from fgc.base.errors import DataError, LimitError, ModelError, Span
+from fgc.compiler import indexes
 from fgc.compiler.checker import values
 from fgc.compiler.checker.expressions import Expressions
 from fgc.compiler.checker.names import Ref, meaning
@@ -48,14 +49,15 @@ def _scalar(checker: Expressions, node: s.Node, expected: Axis | None = None) ->
 
 
 def array(name: str, given: Any, axes: tuple[Axis, ...] | None, span: Span) -> Array:
-    """Nested lists, mappings by label or one value for all, on fixed axes; without axes, in the shape that it has."""
+    """Nested lists, values by label or one value for all, on fixed axes; without axes, in the shape that it has."""
     if axes and np.prod([float(axis.extent({}, {})) for axis in axes]) > limits.STATES:
         raise LimitError(f"`{name}` has more than {limits.STATES:,} entries", span, "give it as `data`")
+    own = tuple(Axis(str(n), count=n) for n in given.shape) if indexes.is_labelled(type(given)) else ()
     try:
-        cells = np.array(by_position(name, given, axes or (), span), dtype=object)
+        cells = np.array(by_position(name, given, axes or own, span), dtype=object)
     except ValueError:
         raise ModelError(f"the rows of `{name}` differ in length", span) from None
-    items = [item.item() if isinstance(item, np.generic) else item for item in cells.ravel().tolist()]
+    items = [x.item() if isinstance(x, np.generic) and not isinstance(x, TIMES) else x for x in cells.ravel().tolist()]
     kinds = set(map(type, items))
     if kinds & {list, tuple, np.ndarray}:
         raise ModelError(f"the rows of `{name}` differ in length", span)
@@ -73,6 +75,14 @@ def array(name: str, given: Any, axes: tuple[Axis, ...] | None, span: Span) -> A
 
 
 def by_position(name: str, given: Any, axes: tuple[Axis, ...], span: Span) -> Any:
+    """The value with its mappings, series and frames in the order of the axes' labels."""
+    if isinstance(given, TIMES):
+        raise ModelError(f"`{name}` is given a date or a duration", span, "divide it by a unit of time")
+    if indexes.is_labelled(type(given)):
+        try:
+            given = indexes.aligned(name, given, [indexes.order_on(name, axis) for axis in axes])
+        except DataError as error:
+            raise ModelError(error.message, span, error.hint) from None
     if isinstance(given, Mapping):
         if not axes:
             raise ModelError(f"`{name}` has no axis for these labels", span)
@@ -85,4 +95,6 @@ def by_position(name: str, given: Any, axes: tuple[Axis, ...], span: Span) -> An
             if at not in rows:
                 raise ModelError(f"`{name}` has no value for `{spelling(label)}`", span)
         given = [rows[at] for at in range(len(rows))]
-    return [by_position(name, row, axes[1:], span) for row in given] if isinstance(given, list | tuple) else given
+    return (
+        [by_position(name, row, axes[1:], span) for row in given] if isinstance(given, list | tuple) else plain(given)
+    )

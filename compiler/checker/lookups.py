@@ -105,8 +105,8 @@ def entries_of(found: Lookup) -> LookupEntries:
 
 
 def _entries(declared: Declaration, given: Any) -> LookupEntries:
-    if hasattr(given, "items"):  # also a pandas Series
-        pairs = list(given.items())
+    if hasattr(given, "items"):  # also a pandas Series, or a frame with a row for each key
+        pairs = list(given.iterrows() if hasattr(given, "iterrows") else given.items())
     elif isinstance(given, Set | list | tuple | np.ndarray) and np.iterable(given) and not declared.shape:
         pairs = [(key, True) for key in (sorted(given, key=str) if isinstance(given, Set) else given)]
     else:

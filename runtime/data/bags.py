@@ -144,7 +144,7 @@ def _nested(bag: Any, prefix: str, level: int) -> Iterator[tuple[str, Any]]:
 def _is_vector(value: Any) -> bool:
     if isinstance(value, np.ndarray) and value.dtype != object:
         return value.ndim == 1 and value.dtype.kind in NUMERIC
-    return isinstance(value, SEQUENCES) and all(isinstance(number, Number | np.bool_) for number in value)
+    return isinstance(value, SEQUENCES) and all(isinstance(item(number), Number) for number in value)
 
 
 def rows_as_bags(matrix: Any) -> Any:

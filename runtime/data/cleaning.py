@@ -6,6 +6,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence, Set
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -54,7 +55,7 @@ def relabelled(field: Field, given: Given, options: ReadOptions) -> Given:
     missing, sets = missing_for(field, options), options.sets if axis and field.role == "var" else None
     if not (missing or names or sets is not None):
         return given
-    absent = {by_value(composed(label)) for label in missing}
+    absent = {by_value(composed(label)) for label in (*missing, *_as_stored(missing, given.cells))}
 
     def changed(value: Any) -> Any:
         if isinstance(value, Mapping) and isinstance(value.get("in"), list) and len(value) == 1:
@@ -86,6 +87,22 @@ def relabelled(field: Field, given: Given, options: ReadOptions) -> Given:
                 CellFault(cells.first_with(index), message, "if it means no label, add it to `missing`")
             ) from None
     return Given(Cells(values, cells.codes), given.shapes, given.where)
+
+
+def _as_stored(codes: Collection[str], cells: Cells) -> Iterator[str]:
+    """The spellings that the codes have after rounding to the cells' type: -999.9 is -999.9000244140625 in float32.
+
+    A float32 may have been widened on the way, so its spelling always counts where no one would mean that number.
+    """
+    numbers = [float(code) for code in codes if NUMBER.fullmatch(code) and "," not in code and code.isascii()]
+    if not numbers:
+        return
+    kinds = {cells.values.dtype.type} if isinstance(cells.values, np.ndarray) else set(map(type, cells.values))
+    for number, kind in product(numbers, (np.float32, np.float16)):
+        with np.errstate(over="ignore"):
+            stored = float(np.array(number, kind))
+        if stored and (kind in kinds or (kind is np.float32 and float(f"{stored:.11g}") != stored)):
+            yield str(text(stored))
 
 
 def suspects(field: Field, given: Given, new: Set[str], known: Set[str], options: ReadOptions) -> Iterator[str]:

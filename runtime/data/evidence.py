@@ -6,6 +6,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from fgc.base.arrays import Array
 from fgc.base.errors import DataError
 from fgc.compiler.batch import Batch, Column
+from fgc.compiler.indexes import holds_labelled
 from fgc.compiler.schema import Axis, Domains, Field, Schema, composed, value_of
 from fgc.runtime.core.reading import ReadOptions
 from fgc.runtime.data import labels, records
@@ -56,6 +58,7 @@ def example(
                 entries.setdefault(name, []).append(value)
         _replace(schema, part, new, tables)
     check_complete(schema, part, entries)
+    reader.aligner.check(domains)
     context = prepare(schema, reader.fields, part, domains, sizes)
     for name, changes in entries.items():
         part.values[name] = _changed(schema.fields[name], part.values.get(name), changes, context)
@@ -89,9 +92,12 @@ def _assignments(reader: Reader, source: Any, part: SourcePart) -> Iterator[tupl
     """
     schema, entries = reader.schema, {}
     if isinstance(source, Mapping):
-        for key, value in source.items():
+        for key, value in reader.aligner.mapping(source).items():
             if isinstance(key, str) and "[" in key and key not in schema.fields:
-                yield _parsed(schema, key)[0].name, (key, value)
+                field = _parsed(schema, key)[0]
+                if holds_labelled(value, len(field.axes)):
+                    value = reader.aligner.value(replace(field, axes=field.axes[len(_subscripts(key)) :]), value)
+                yield field.name, (key, value)
                 continue
             for name in records.meanings(schema, reader.fields, key):
                 field = reader.fields[name]

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from fgc.base import files, limits
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, plain
 from fgc.base.errors import DataError
 from fgc.runtime.data.cells import Place
-from fgc.runtime.data.nesting import SEQUENCES, plain
+from fgc.runtime.data.nesting import SEQUENCES
 from fgc.runtime.data.tables import Table
 
 FRAME = "the data frame"
@@ -37,6 +37,7 @@ def _polars(series: Any) -> Array:
     while hasattr(kind, "inner"):
         kind = kind.inner
     exact = kind.is_numeric() and not kind.is_decimal() and not series.null_count()
+    exact = exact or str(series.dtype) in ("Float16", "Float32")  # a code for missing values is matched in that width
     return np.asarray(series.to_numpy()) if exact else _objects(series.to_list())
 
 
@@ -48,7 +49,8 @@ def _arrow(column: Any) -> Array:
         ]
         return np.concatenate([_objects([]), *pieces])
     kind = str(getattr(column.type, "value_type", column.type))
-    exact = kind.startswith(("int", "uint", "float", "double", "bool")) and not column.null_count
+    exact = kind.startswith(("int", "uint", "halffloat", "float", "double", "bool")) and not column.null_count
+    exact = exact or str(column.type) in ("halffloat", "float")  # a code for missing values is matched in that width
     return np.asarray(column.to_numpy()) if exact else _objects(column.to_pylist())
 
 

@@ -9,29 +9,13 @@ from typing import Any
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.arrays import Array, offsets, owners
+from fgc.base.arrays import Array, offsets, owners, plain
 from fgc.compiler.schema import Field
 from fgc.runtime.data.cells import NUMERIC, UNKNOWN, CellFault, Cells, shown
 
 _LISTS = {list, tuple, range}
 _SCALARS = {str, int, float, bool, dict}
 SEQUENCES = (list, tuple, range, np.ndarray)
-
-
-def plain(value: Any) -> Any:
-    """A tensor, series or masked array as an ordinary array, in which a missing entry is None or NaN."""
-    if type(value) is np.ndarray or not hasattr(value, "__array__") or isinstance(value, np.generic):
-        return value
-    if isinstance(value, np.ma.MaskedArray):
-        if not np.ma.getmaskarray(value).any():
-            return np.asarray(value)
-        return np.where(value.mask, np.nan if value.dtype.kind in "iuf" else np.array(None), np.asarray(value))
-    if hasattr(value, "detach"):  # PyTorch
-        return np.asarray(value.detach().cpu())
-    array = np.asarray(value)
-    if array.dtype.kind not in NUMERIC and hasattr(value, "isna"):  # pandas has several kinds of missing value
-        return value.to_numpy(dtype=object, na_value=None)
-    return array
 
 
 def is_sparse(value: Any) -> bool:
@@ -68,10 +52,10 @@ def depth(value: Any, field: Field) -> int:
 def flatten(values: Sequence[Any] | Array, axes: int) -> tuple[Cells, Array]:
     """The cells of several values with that many axes each, and their shapes. A value that is None has no cells."""
     if isinstance(values, np.ndarray) and values.ndim == axes + 1:
-        return _flat([values]), np.tile(np.array(values.shape[1:], np.int64), (len(values), 1))
+        return _flat([plain(values)]), np.tile(np.array(values.shape[1:], np.int64), (len(values), 1))
     if axes == 0:
         return Cells(list(values)), np.empty((len(values), 0), np.int64)
-    present = values
+    present = values = plain(values)
     if not set(map(type, values)) <= _LISTS:
         values = list(map(plain, values))
         arrays = all(type(value) is np.ndarray and value.ndim == axes for value in values)

@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from fgc.base import limits
+from fgc.base.arrays import plain
 from fgc.base.errors import DataError, LimitError, listing, nearest
 from fgc.compiler.schema import Field, Schema
 from fgc.runtime.data.bags import rows_as_bags
 from fgc.runtime.data.cells import CellFault, Cells, Given, Place, shown
 from fgc.runtime.data.lists import are_words, is_letters, letters
-from fgc.runtime.data.nesting import depth, flatten, is_sparse, plain
+from fgc.runtime.data.nesting import depth, flatten, is_sparse
 from fgc.runtime.data.parts import SourcePart, Unused, names_key, numbered, on_rows, whole
 from fgc.runtime.data.sizes import declaration
 from fgc.runtime.data.tables import Header, nothing_wanted

@@ -8,25 +8,41 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from datetime import date, timedelta
 from numbers import Integral, Number
 from typing import Any, TypeVar
 
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.arrays import Array
+from fgc.base.arrays import TIMES, Array, plain
 from fgc.compiler.schema import composed, spelling
 from fgc.runtime.data.cells import CellFault, Cells, Numbering, printed, shown
-from fgc.runtime.data.nesting import SEQUENCES, plain
+from fgc.runtime.data.nesting import SEQUENCES
 
 T = TypeVar("T")
 _WHOLE = re.compile(r"\s*([+-]?\d{1,19})(?:\.0*)?\s*")
 
 
+@dataclass(frozen=True)
+class _Time:
+    """One of numpy's dates or durations, without its claim to be an integer."""
+
+    value: Any
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
 def item(value: Any) -> Any:
-    """A cell as a Python object, where it is a numpy scalar or a tensor without axes."""
+    """A cell as a Python object, where it is a numpy scalar or a tensor without axes. A time is no number."""
     value = plain(value)
-    return value.item() if isinstance(value, np.generic | np.ndarray) and value.ndim == 0 else value
+    if isinstance(value, TIMES):
+        return None if np.isnat(value) else _Time(value)
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        return item(value[()])
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def is_missing(value: Any) -> bool:
@@ -71,6 +87,8 @@ def refusal(cell: int, value: Any, name: str, wanted: str, hint: str | None = No
         return CellFault(cell, f"the data `{name}` is {what}", "only variables may have missing values")
     if isinstance(item(value), SEQUENCES):
         return CellFault(cell, f"`{name}` has too many axes: a list stands where {wanted} is expected", hint)
+    if isinstance(item(value), _Time | date | timedelta):
+        hint = 'a date or a duration needs a unit, as in `(day - start) / numpy.timedelta64(1, "D")`'
     return CellFault(cell, f"{shown(value)} is not {wanted}, as `{name}` must be", hint)
 
 
@@ -86,7 +104,7 @@ def each(cells: Cells, read: Callable[[Any], T | None], name: str, wanted: str) 
 def _in_bulk(values: Sequence[Any], kinds: tuple[type, ...], dtype: type) -> Array | None:
     """Converts a list in one call, if it holds only those kinds of number, or only strings that spell them."""
     found = set(map(type, values))
-    if all(issubclass(kind, kinds) and kind is not bool for kind in found):
+    if all(issubclass(kind, kinds) and kind not in (bool, np.timedelta64) for kind in found):
         with suppress(OverflowError):
             return np.array(values, dtype)
     elif found == {str} and "_" not in "".join(values):  # Python alone reads 1_0 as ten

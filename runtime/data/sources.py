@@ -21,6 +21,7 @@ from fgc.compiler.batch import Batch
 from fgc.compiler.schema import Axis, Domains, Field, Schema
 from fgc.runtime.core.reading import BINARY, ReadOptions, format_of
 from fgc.runtime.data import binary, conll, delimited, fasta, frames, images, records
+from fgc.runtime.data.alignment import Aligner
 from fgc.runtime.data.assembly import assemble
 from fgc.runtime.data.bags import compacted
 from fgc.runtime.data.cells import Place
@@ -71,7 +72,7 @@ def read(
     sources, reader = listed(sources), Reader(schema, ReadOptions.of(**options))
     if sources and all(isinstance(source, Batch) for source in sources):
         return join(schema, sources)
-    return assemble(schema, reader.fields, reader.part(sources, named), domains, grow, sizes, reader.options)
+    return reader.batch(reader.part(sources, named), domains, grow, sizes)
 
 
 def is_path(source: object) -> bool:
@@ -141,16 +142,27 @@ class Reader:
     def fields(self) -> dict[str, Field]:
         return inputs(self.schema)
 
+    @cached_property
+    def aligner(self) -> Aligner:
+        return Aligner(self.schema)
+
+    def batch(self, part: SourcePart, domains: Domains, grow: bool, sizes: Mapping[str, int]) -> Batch:
+        """The examples of a part that this reader made."""
+        batch = assemble(self.schema, self.fields, part, domains, grow, sizes, self.options)
+        self.aligner.check(batch.domains)
+        return batch
+
     def part(self, sources: Any, named: Mapping[str, Any] = {}) -> SourcePart:
         """All the sources, added and merged."""
-        parts = [*self.parts(listed(sources)), *self.named_parts(named)]
+        parts = [*self.parts(listed(sources)), *self.named_parts(self.aligner.mapping(named))]
         if not parts:
             raise DataError("no examples are given")
         return combined(self.schema, parts)
 
     def parts(self, sources: Sequence[Any]) -> Iterator[SourcePart]:
         done = 0
-        for kind, run in groupby(sources, self._kind):
+        aligned = (self.aligner.mapping(source) if isinstance(source, Mapping) else source for source in sources)
+        for kind, run in groupby(aligned, self._kind):
             group = list(run)
             if kind is None:
                 yield from chain.from_iterable(map(self._source, group))

@@ -17,7 +17,6 @@ from fgc.base.errors import DataError, OptionError
 from fgc.compiler.batch import Batch
 from fgc.compiler.schema import Domains, Schema
 from fgc.runtime.core.reading import ReadOptions
-from fgc.runtime.data.assembly import assemble
 from fgc.runtime.data.cells import Place
 from fgc.runtime.data.delimited import NO_CELLS, OPEN_QUOTE
 from fgc.runtime.data.fasta import SEQUENCES
@@ -164,7 +163,7 @@ def stream(
             part for shard in shards(schema, sources, named, most=most, **options) for part in _parts(reader, shard)
         )
         for part in _regrouped(parts, examples):
-            batch = assemble(schema, reader.fields, part, domains, grow, sizes, reader.options)
+            batch = reader.batch(part, domains, grow, sizes)
             domains = batch.domains
             yield batch
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fgc.base import files
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, floats
 from fgc.base.errors import DataError, OptionError
 from fgc.compiler.batch import Batch
 from fgc.compiler.schema import Field, Schema
@@ -34,7 +34,7 @@ def read(name: str, value: Any) -> Array | str:
     elif isinstance(value, str | os.PathLike):
         value = files.read_text(value).split()
     try:
-        weights = np.array(value, np.float64)
+        weights = floats(value)
     except (TypeError, ValueError, OverflowError):
         weights = np.array(np.nan)
     if weights.ndim != 1 or not _allowed(weights).all() or not weights.any():

@@ -122,6 +122,20 @@ def test_classes_are_sorted_and_are_the_caller_s_own_values(text, names):
     assert found == pytest.approx(cross_val_predict(PEER, X, y, cv=3, method="predict_proba"), abs=1e-4)
 
 
+@pytest.mark.parametrize("axes", ["", "[1]"])
+@pytest.mark.parametrize("codes", [[0, 1, 2], [0, 2, 2]])
+def test_codes_are_places_in_the_declared_order(axes, codes):
+    text = (
+        "domain Grade = {low, medium, high}\nconst rank[Grade] = [0, 1, 2]\ndata x: real\nweight slope >= 0, b[Grade]\n"
+    )
+    y = "y[0]" if axes else "y"
+    text += f"var y{axes}: Grade\nfactor: b[{y}] + slope * x * rank[{y}]"
+    x, y = np.array([[-5.0], [0], [5]] * 3), np.array(codes * 3).reshape(-1, *[1] * bool(axes))
+    ours = Estimator(text, l2=1e-3).fit(x, y)
+    assert ours.predict(x).tolist() == y.tolist() and ours.score(x, y) == 1
+    assert ours.model_.given(x=5).map()["y"] == "high"
+
+
 def test_a_label_that_y_lacks_is_still_a_class():
     ours = Estimator(closed("{z, c, a, b}") + "factor: -50 * (y == z)", l2=L2).fit(X, Y)
     assert ours.classes_.tolist() == ["a", "b", "c", "z"]

@@ -124,7 +124,6 @@ def test_training_keeps_bounds_and_the_module_copies():
         ({"y": torch.zeros(3, 4, requires_grad=True)}, "only `real` data has a gradient"),
         ({"lengths": [5, 1, 1]}, "from 0 to 4"),
         ({"U": torch.full((3, 4, 3), np.nan, requires_grad=True)}, "NaN"),
-        ({"U": torch.full((3, 4, 3), -np.inf), "y": torch.zeros(3, 4)}, "example 1 allow no state"),
     ],
 )
 def test_bad_tensors_are_named(given, message):
@@ -184,18 +183,86 @@ def test_parameters_are_saved_by_name():
     assert list(saved.state_dict()) == ["0.weight_training", "0.weight_b"]
     other.load_state_dict(saved.state_dict())
     assert other[0].weights == saved[0].weights
-    other.load_state_dict({"0.values.0": torch.tensor(1.0), "0.values.1": torch.tensor(2.0)})  # of version 0.1
-    assert other[0].weights == {"b": 1, "training": 2}
 
 
-def test_a_whole_module_of_the_first_version_loads():
-    crf = module(CHAIN)
-    state = {key: value for key, value in vars(crf).items() if key not in ("_given", "_grounds")}
-    state |= {"_parameters": {}, "_modules": {"values": torch.nn.ParameterList(crf.parameters())}}
-    loaded = Module.__new__(Module)
-    loaded.__setstate__(state)
-    assert list(loaded.state_dict()) == ["weight_T", "weight_first"]
-    assert loaded.log_z(U=torch.ones(4, 3)) == crf.log_z(U=torch.ones(4, 3))
+@pytest.mark.parametrize("options", [{}, {"method": "gibbs", "sweeps": 20}])
+def test_an_impossible_example_costs_the_others_nothing(options):
+    crf, scores = module(CHAIN, **options), torch.randn(5, 4, 3).double()
+    scores[1, 2], scores[4, 0, 1] = -np.inf, -np.inf  # no state at all; none with these labels
+    tags, lengths, good = torch.ones(5, 4).long(), torch.tensor([4, 4, 2, 3, 4]), [0, 2, 3]
+    inputs = (scores.requires_grad_(), *crf.parameters())
+    with warnings.catch_warnings(action="ignore", category=fgc.ConvergenceWarning):
+        nll, log_z = crf.nll(lengths, U=scores, y=tags), crf.log_z(lengths, U=scores)
+    assert nll.isposinf().tolist() == [0, 1, 0, 0, 1] and log_z.isneginf().tolist() == [0, 1, 0, 0, 0]
+    slopes = torch.autograd.grad(nll.sum(), inputs)
+    assert all(slope.isfinite().all() for slope in slopes) and not slopes[0][[1, 4]].any()
+    if not options:
+        alone = crf.nll(lengths[good], U=scores[good], y=tags[good])
+        torch.testing.assert_close((nll[good], slopes), (alone, torch.autograd.grad(alone.sum(), inputs)))
+        assert not any(slope.any() for slope in torch.autograd.grad(crf(U=scores[1:2], y=tags[1:2]), inputs))
+
+
+def test_every_query_pads_an_impossible_example():
+    crf, (data, _) = module(LOOPY), case(LOOPY)
+    known = torch.tensor([[-100] * 4, [1] * 4, [-100] * 4])
+    rest = {"lengths": LENGTHS[::2], "x": data["x"][::2], "gain": data["gain"]}
+    for query, padding in ((crf.marginals, 0), (crf.decode, -100), (lambda **x: {"s": crf.entropy(**x)}, 0)):
+        with pytest.warns(fgc.ModelWarning, match="indices 1 of"):
+            found = query(lengths=LENGTHS, **data, s=known)["s"]
+        torch.testing.assert_close(found[::2], query(**rest)["s"])
+        assert (found[1] == padding).all()
+    with pytest.warns(fgc.ModelWarning, match="indices 1 of"):
+        assert (crf.sample(2, LENGTHS, **data, s=known)["s"][..., 0] == -100).tolist() == [[0, 1, 0]] * 2
+    assert crf.top(2, LENGTHS, **data, s=known).scores.isneginf().tolist() == [[0, 1, 0]] * 2
+
+
+class Tagger(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.crf = torch.nn.Linear(3, 3).double(), module(CHAIN)
+
+    def forward(self, U, y):
+        scores = self.linear(U).tanh()
+        loss = self.crf(LENGTHS, U=scores, y=y) + self.crf.weights["T"].square().sum()
+        return loss + self.crf.marginals(LENGTHS, U=scores)["y"].square().sum(), self.crf.decode(LENGTHS, U=scores)
+
+
+@pytest.mark.filterwarnings("ignore:::torch")
+def test_a_compiled_network_trains_and_its_copy_has_its_own_weights():
+    def step(network):
+        loss, best = network(**data, **labels)
+        return loss, best, torch.autograd.grad(loss, list(network.parameters()))
+
+    network, (data, labels) = Tagger(), case(CHAIN)
+    expected = step(network)
+    torch.testing.assert_close(step(torch.compile(network, backend="aot_eager")), expected)
+    torch.testing.assert_close(torch.compile(step, backend="eager")(network), expected)
+    network.crf.compile(backend="eager")
+    twin = copy.deepcopy(network)
+    network.crf.weight_T.data.zero_()
+    torch.testing.assert_close(step(twin), expected)
+
+
+class Draws(torch.utils.data.Dataset):
+    def __init__(self):
+        self.crf = module(CHAIN, seed=1, threads=1)
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, _):
+        return str(self.crf.sample(1, U=torch.zeros(60, 3))["y"].tolist())
+
+
+@pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
+def test_workers_and_epochs_draw_anew_and_a_run_repeats():
+    def epochs(count):
+        torch.manual_seed(0)
+        return [draw for _ in range(count) for draw in torch.utils.data.DataLoader(draws, None, num_workers=2)]
+
+    (draws := Draws())[0]  # the workers inherit the compiled kernels
+    found = epochs(2)
+    assert len(set(found)) == 8 and epochs(1) == found[:4]
 
 
 @pytest.mark.parametrize("options", [{}, {"method": "gibbs", "sweeps": 20}])
