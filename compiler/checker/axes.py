@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from fgc.base.errors import ModelError, Span
 from fgc.compiler import ir
@@ -14,8 +14,7 @@ from fgc.compiler.ir import Node
 from fgc.compiler.schema import BOOL, Arithmetic, Axis, Extent, Label, spelling
 from fgc.grammar import syntax as s
 
-if TYPE_CHECKING:
-    from fgc.compiler.checker.expressions import Expressions
+ValueOf = Callable[[s.Node], Value]  # checks an expression, such as the end of a range
 
 TYPES = ("int", "real", "text", "bag")
 
@@ -25,7 +24,7 @@ def built_in(node: s.Node) -> str | None:
     return node.id if isinstance(node, Ref) and node.declared is None else None
 
 
-def axis(checker: Expressions, node: s.Node, name: str | None = None) -> Axis:
+def axis(value_of: ValueOf, node: s.Node, name: str | None = None) -> Axis:
     name = name or node.span.text
     if isinstance(found := meaning(node), Axis):
         return found
@@ -38,19 +37,19 @@ def axis(checker: Expressions, node: s.Node, name: str | None = None) -> Axis:
     if isinstance(node, Ref) and node.declared is None:
         raise node.unknown(("bool", *TYPES))
     if isinstance(node, s.Set):
-        return _listed(name, [_label(checker, item) for item in node.items], node.span)
-    low, stop = _bounds(checker, node)
+        return _listed(name, [_label(value_of, item) for item in node.items], node.span)
+    low, stop = _bounds(value_of, node)
     count = ir.apply("-", stop, low)
     if count.op == "const" and count.detail < 0:
         raise ModelError(f"`{node.span.text}` would have a length of {count.detail}", node.span)
     return Axis(name, low=_extent(low, node.span), count=_extent(count, node.span))
 
 
-def _bounds(checker: Expressions, node: s.Node) -> tuple[Node, Node]:
+def _bounds(value_of: ValueOf, node: s.Node) -> tuple[Node, Node]:
     """(low, stop) of a range or a length."""
     if not isinstance(node, s.Range):
-        return ir.ZERO, checker.value(node).plain("a length").integer()
-    low, high = (checker.value(end).plain("a range").integer() for end in (node.low, node.high))
+        return ir.ZERO, value_of(node).plain("a length").integer()
+    low, high = (value_of(end).plain("a range").integer() for end in (node.low, node.high))
     return low, high.args[0] if high.op == "-" and high.args[1] == ir.ONE else ir.apply("+", high, ir.ONE)
 
 
@@ -67,13 +66,13 @@ def _extent(node: Node, span: Span) -> Extent:
     return Arithmetic(node.op, _extent(node.args[0], span), _extent(node.args[1], span))
 
 
-def _label(checker: Expressions, node: s.Node) -> Label:
+def _label(value_of: ValueOf, node: s.Node) -> Label:
     if isinstance(node, Ref):
         if node.declared is not None:
             hint = f'quote the label, "{node.id}", or rename what is {node.declared.note}'
             raise ModelError(f"`{node.id}` is both a label and a declared name", node.span, hint)
         return node.id
-    value = checker.value(node)
+    value = value_of(node)
     if value.node.op != "const" or value.node.type == ir.REAL:
         raise ModelError("a label is a word, a quoted string or an integer", node.span)
     found: Label = value.node.detail
@@ -94,14 +93,14 @@ def _listed(name: str, labels: list[Label], span: Span) -> Axis:
     return Axis(name, labels=tuple(labels))
 
 
-def running(checker: Expressions, name: s.Name, over: Axis | s.Node) -> tuple[Value, Node]:
+def running(value_of: ValueOf, name: s.Name, over: Axis | s.Node) -> tuple[Value, Node]:
     """(what the index means, its loop). Unlike an axis, a loop's range may read outer indices and data."""
     if isinstance(over, s.Node) and not (isinstance(over, s.Set) or isinstance(meaning(over), Axis) or built_in(over)):
-        low, stop = _bounds(checker, over)
+        low, stop = _bounds(value_of, over)
         if low != ir.ZERO or stop.op not in ("const", "size") or (stop.op == "const" and stop.detail < 0):
             counter = ir.index(name.id)
             counter.magnitude = max(map(overflow.magnitude, (low, stop)))
             return Value(counter, name.span), ir.loop(counter, low, stop)
-    found = over if isinstance(over, Axis) else axis(checker, over)
+    found = over if isinstance(over, Axis) else axis(value_of, over)
     counter = ir.index(name.id, found)
     return label(found, counter, name.span), ir.loop(counter, ir.ZERO, ir.count(found))

@@ -129,7 +129,7 @@ def _observe(checker: Expressions, target: s.Node, value: s.Node, line: s.Observ
     field, key = _target(checker, target, "var" if line.among else None)
     axis = field.type if isinstance(field.type, Axis) else None
     if line.among and not isinstance(value, s.Set):
-        among = axes.axis(checker, value)
+        among = axes.axis(checker.value, value)
         if not values.is_fixed(among):
             raise ModelError("these labels are not known without data", value.span)
         if among.extent({}, {}) > limits.STATES:

@@ -10,11 +10,11 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 from fgc.base.errors import ModelError
 from fgc.compiler import ir
 from fgc.compiler.checker import axes, subscripts
+from fgc.compiler.checker.expressions import Expressions
 from fgc.compiler.checker.loops import axis_of_bare
 from fgc.compiler.checker.names import PRIORS, Distribution, Ref, meaning
 from fgc.compiler.checker.values import Value, describe, is_fixed, label
@@ -22,9 +22,6 @@ from fgc.compiler.ir import BOOL, INT, REAL, Fault, Node
 from fgc.compiler.ir.program import ROUNDING, Conditional, Factor, SufficientStatistic, Table, Weight, sums_to_one
 from fgc.compiler.schema import Axis, Field
 from fgc.grammar import syntax as s
-
-if TYPE_CHECKING:
-    from fgc.compiler.checker.expressions import Expressions
 
 _ZERO, _ONE, _NEVER = ir.const(0.0), ir.const(1.0), ir.const(-math.inf)
 _STANDARD = ("<bayes>", "<chains>")
@@ -129,7 +126,7 @@ def _by_label(
         return ir.substitute(density, {stand_in: child.node}), density, []
     axis = child.axis
     if node.family != "def":
-        axis = axes.axis(checker, loop.axis) if loop.axis else axis_of_bare(loop.index, [body])
+        axis = axes.axis(checker.value, loop.axis) if loop.axis else axis_of_bare(loop.index, [body])
         if axis != child.axis and not (_is_binary(axis) and _is_binary(child.axis)):
             raise _mismatch(
                 node, field, f"a label of {describe(axis)}", "the two need the same labels in the same order"

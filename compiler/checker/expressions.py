@@ -10,17 +10,19 @@ from dataclasses import replace
 from fgc.base import limits
 from fgc.base.errors import LimitError, ModelError, Span, nearest
 from fgc.compiler import ir
-from fgc.compiler.checker import axes, distributions, operators, priors, subscripts, values
+from fgc.compiler.checker import axes, operators, subscripts, values
 from fgc.compiler.checker.loops import Binder, Keep, axis_of_bare
-from fgc.compiler.checker.names import ARGUMENTS, Distribution, Index, Macro, Ref, meaning
+from fgc.compiler.checker.names import ARGUMENTS, Index, Macro, Ref, meaning
 from fgc.compiler.checker.values import Value
 from fgc.compiler.ir import Fault, Node
-from fgc.compiler.ir.program import Factor, Lookup, Prior
+from fgc.compiler.ir.program import Lookup
 from fgc.compiler.schema import Axis, Field, spelling
 from fgc.grammar import syntax as s
 
 
 class Expressions:
+    """Checks expressions, and keeps track of the loops and branches around the one at work."""
+
     def __init__(self) -> None:
         self.smooth = True  # whether weights must enter so that there is a derivative
         self.labels: set[str] = set()  # of the domains declared so far
@@ -29,44 +31,6 @@ class Expressions:
         self._binders: list[Binder] = []
         self._branch = 0
         self._tests = 0  # the conditions of `if` around what is being checked
-
-    def factor(self, line: s.Factor) -> Factor | Prior:
-        if isinstance(line.body, Distribution):
-            return self._distributed(line, line.body)
-        with self._binding(line.loops, line.guard, line.body) as binder:
-            keeps: list[list[Keep]] = []
-            body = (
-                self.value(line.body).truth() if line.hard else ir.real(self._added(line.body, binder, keeps).number())
-            )
-            binder.keeps += [keep for part in keeps for keep in part]
-        if line.hard and body.weighted:
-            raise ModelError(
-                "a requirement cannot read a weight", line.body.span, "a weight's bounds go in its declaration"
-            )
-        alike = tuple(dict.fromkeys(binder.steps(part) for part in keeps))
-        factor = Factor(line.name.id if line.name else None, line.span, binder.steps(binder.keeps), body, line.hard)
-        if len(alike) < 2:
-            return factor
-        if all(step.op == "loop" for steps in alike for step in steps):
-            raise factor.unlike_terms()
-        return replace(factor, alike=alike)
-
-    def _distributed(self, line: s.Factor, node: Distribution) -> Factor | Prior:
-        if line.hard:
-            raise ModelError(
-                "`~` gives a probability, which is no condition", node.span, "write `factor` for `require`"
-            )
-        if weight := priors.weight_of(node):
-            with self._binding(line.loops, line.guard, node) as binder:
-                prior = priors.checked(self, node, weight)
-            return priors.finished(prior, binder.steps(binder.keeps))
-        with self._binding(line.loops, line.guard, node) as binder:
-            fixed = distributions.as_it_is(self, node)
-        if fixed is not None:
-            return Factor(None, line.span, binder.steps(binder.keeps), fixed)
-        with self._binding(line.loops, line.guard, node) as binder:
-            found = distributions.checked(self, node)
-        return found.factor(line, binder.steps(binder.keeps))
 
     def bound(self, index: Index, value: Value, body: s.Node, loop: Node | None = None) -> Value:
         """The body, with that value for the index. With a loop, it is a term of a reduction over that loop."""
@@ -83,15 +47,6 @@ class Expressions:
             outer.keeps = [
                 Keep(ir.reduce("all", steps, k.condition)) if k.condition.indices & bound else k for k in outer.keeps
             ]
-
-    def _added(self, node: s.Node, binder: Binder, keeps: list[list[Keep]]) -> Value:
-        """The value of a score, with what each of its added terms would keep."""
-        if isinstance(node, s.Operation) and node.operator in ("+", "-"):
-            return self._operation(node, [self._added(operand, binder, keeps) for operand in node.operands])
-        value = self.value(node)
-        keeps.append(binder.keeps)
-        binder.keeps = []
-        return value
 
     def value(self, node: s.Node, expected: Axis | None = None) -> Value:
         """`expected` is the axis whose labels a bare word may be."""
@@ -114,9 +69,9 @@ class Expressions:
                     raise name.unknown()
                 return subscripts.read(self, name, node.indices, node.span)
             case s.Operation(operator="==" | "!="):
-                return self._operation(node, self._pair(*node.operands))
+                return self.operation(node, self._pair(*node.operands))
             case s.Operation():
-                return self._operation(node, [self.value(operand) for operand in node.operands])
+                return self.operation(node, [self.value(operand) for operand in node.operands])
             case s.Conditional():
                 self._tests += 1
                 condition = self.value(node.condition)
@@ -175,7 +130,7 @@ class Expressions:
             hint = "for a soft threshold, use `sigmoid`; `a if w < b else c` may compare weights"
             raise ModelError(f"a score needs a derivative, so a weight cannot stand in {place}", culprit.span, hint)
 
-    def _operation(self, node: s.Operation, operands: list[Value]) -> Value:
+    def operation(self, node: s.Operation, operands: list[Value]) -> Value:
         if node.operator in ("//", "%", "==", "!=") or (node.operator in ir.COMPARISONS and not self._tests):
             self._refuse_weights(f"`{node.operator}`", operands)
         try:
@@ -202,7 +157,7 @@ class Expressions:
                 raise ModelError(f"`in` takes one key, and `{lookup.name}` has several `text` axes", node.span)
             row = subscripts.row_of(lookup, [self.key(node.item, lookup.name)], node.span)
             return Value(ir.apply("!=", row, ir.ZERO), node.span)
-        return Value(values.position(item, axes.axis(self, node.among))[1], node.span)
+        return Value(values.position(item, axes.axis(self.value, node.among))[1], node.span)
 
     def _call(self, name: Ref, node: s.Call) -> Value:
         if name.declared is not None:
@@ -223,7 +178,7 @@ class Expressions:
         if name not in operators.REDUCTIONS:
             hint = nearest(name, operators.REDUCTIONS) or f"the reductions are {', '.join(operators.REDUCTIONS)}"
             raise ModelError(f"`{name}` is not a reduction", node.name.span, hint)
-        with self._binding(node.loops, node.guard, node.body) as binder:
+        with self.binding(node.loops, node.guard, node.body) as binder:
             body = self.value(node.body)
         if name == "alldiff":
             self._refuse_weights("`alldiff`", [body])
@@ -231,12 +186,13 @@ class Expressions:
         return Value(operators.reduction(name, steps, body, node.span), node.span)
 
     @contextmanager
-    def _binding(self, loops: tuple[s.Loop, ...], guard: s.Node | None, body: s.Node) -> Iterator[Binder]:
+    def binding(self, loops: tuple[s.Loop, ...], guard: s.Node | None, body: s.Node) -> Iterator[Binder]:
+        """Brings the indices of a `for` into scope while its body is checked."""
         binder = Binder(self._branch)
         self._binders.append(binder)
         users = [node for node in (*(loop.axis for loop in loops), guard, body) if node]
         for loop in loops:
-            value, step = axes.running(self, loop.index, loop.axis or axis_of_bare(loop.index, users))
+            value, step = axes.running(self.value, loop.index, loop.axis or axis_of_bare(loop.index, users))
             self._indices[meaning(loop.index)] = value
             binder.loops.append(step)
             if loop.axis is None and value.axis:

@@ -6,19 +6,16 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import TYPE_CHECKING
 
 from fgc.base.errors import ModelError
 from fgc.compiler import ir
 from fgc.compiler.checker.distributions import argument, normal, times_log
+from fgc.compiler.checker.expressions import Expressions
 from fgc.compiler.checker.names import PRIORS, Distribution, meaning
 from fgc.compiler.checker.values import Value, label
 from fgc.compiler.ir import REAL, Node
 from fgc.compiler.ir.program import Prior, Table, Weight
 from fgc.grammar import syntax as s
-
-if TYPE_CHECKING:
-    from fgc.compiler.checker.expressions import Expressions
 
 _ONE, _HALF = ir.const(1.0), ir.const(0.5)
 _subtract, _times, _over = (partial(ir.apply, op) for op in "-*/")

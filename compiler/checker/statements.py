@@ -15,7 +15,7 @@ import numpy as np
 from fgc.base import limits
 from fgc.base.errors import LimitError, ModelError, OptionError, Source, Span, nearest, render
 from fgc.compiler import ir
-from fgc.compiler.checker import axes, constants, lookups
+from fgc.compiler.checker import axes, constants, factors, lookups
 from fgc.compiler.checker.commands import command, options_of
 from fgc.compiler.checker.expressions import Expressions
 from fgc.compiler.checker.names import Declared, Macro, Resolver, Scope
@@ -176,7 +176,7 @@ class _Checker:
             raise LimitError(f"`{line.name.id}` has more than {limits.AXES} axes", line.name.span)
         match line:
             case s.Factor() | s.Call():
-                for factor in map(self.expressions.factor, self.resolver.factors(line, scope)):
+                for factor in map(partial(factors.checked, self.expressions), self.resolver.factors(line, scope)):
                     if isinstance(factor, Prior):
                         self.priors.append(factor)
                         continue
@@ -224,7 +224,7 @@ class _Checker:
             raise ModelError(f"another file of this model declares `{name.id}`", name.span, "rename one of them")
 
     def _axis(self, node: s.Node, name: str | None = None) -> Axis:
-        axis = axes.axis(self.expressions, node, name)
+        axis = axes.axis(self.expressions.value, node, name)
         self.expressions.labels.update(x for x in axis.labels or () if isinstance(x, str))
         return axis
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial, reduce
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from fgc.base.errors import ModelError, Span
 from fgc.compiler import ir
@@ -17,14 +17,21 @@ from fgc.compiler.ir.program import Lookup, Table, Weight
 from fgc.compiler.schema import Axis, Field
 from fgc.grammar import syntax as s
 
-if TYPE_CHECKING:
-    from fgc.compiler.checker.expressions import Expressions
-
 _NUMBERS = ("no", "one", "two", "three", "four", "five")
 _ELEMENTS = {"int": INT, "real": REAL, "text": TEXT, "b": BOOL, "i": INT, "f": REAL, "O": TEXT}
 
 
-def read(checker: Expressions, name: Ref, indices: Sequence[s.Node], span: Span) -> Value:
+class SubscriptChecker(Protocol):
+    """Checks the expression in one subscript. `array` is the name that it stands on, for messages."""
+
+    def position(self, node: s.Node, axis: Axis, array: str) -> Node:
+        """Its place on an axis of labels."""
+
+    def key(self, node: s.Node, array: str) -> Node:
+        """Its text, on a `text` axis."""
+
+
+def read(checker: SubscriptChecker, name: Ref, indices: Sequence[s.Node], span: Span) -> Value:
     array = name.meaning
     _count(name, indices, span)
     if isinstance(array, Weight):
@@ -55,7 +62,7 @@ def read(checker: Expressions, name: Ref, indices: Sequence[s.Node], span: Span)
     return Value(ir.load(Node("data", _ELEMENTS[array.type], (), name.id), cell), span)
 
 
-def entry(checker: Expressions, name: Ref, indices: Sequence[s.Node], span: Span) -> Node:
+def entry(checker: SubscriptChecker, name: Ref, indices: Sequence[s.Node], span: Span) -> Node:
     """The cell of a variable or of data, counted within its example."""
     _count(name, indices, span)
     axes = name.meaning.axes
@@ -74,7 +81,7 @@ def _count(name: Ref, indices: Sequence[s.Node], span: Span) -> None:
         )
 
 
-def _cell(checker: Expressions, field: Field, indices: Sequence[s.Node]) -> Node:
+def _cell(checker: SubscriptChecker, field: Field, indices: Sequence[s.Node]) -> Node:
     positions = [checker.position(index, axis, field.name) for index, axis in zip(indices, field.axes, strict=True)]
     return _address(positions, field.axes, Node("start", INT, (), field.name) if field.role != "var" else None)
 
@@ -99,7 +106,7 @@ def row_of(lookup: Lookup, keys: Sequence[Node], span: Span, kind: ir.Type = INT
     return on_each_text(Node("lookup", kind, tuple(keys), lookup), span)
 
 
-def _looked_up(checker: Expressions, lookup: Lookup, indices: Sequence[s.Node], span: Span) -> Node:
+def _looked_up(checker: SubscriptChecker, lookup: Lookup, indices: Sequence[s.Node], span: Span) -> Node:
     subscripts, table = list(zip(indices, lookup.axes, strict=True)), lookup.table
     keys = [checker.key(index, lookup.name) for index, axis in subscripts if axis is None]
     if (kind := _ELEMENTS[table.values.dtype.kind]) == TEXT:
@@ -111,7 +118,7 @@ def _looked_up(checker: Expressions, lookup: Lookup, indices: Sequence[s.Node], 
     return ir.load(Node("table", kind, (), table), at)
 
 
-def _weight(checker: Expressions, weight: Weight, indices: Sequence[s.Node]) -> Node:
+def _weight(checker: SubscriptChecker, weight: Weight, indices: Sequence[s.Node]) -> Node:
     positions, keys, loops, amounts = [], [], [], []
     for index, axis in zip(indices, weight.axes, strict=True):
         bag = index.name if isinstance(index, s.Subscript) else index

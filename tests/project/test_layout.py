@@ -56,9 +56,10 @@ def circles(graph):
     return [sorted(part) for part in nx.strongly_connected_components(graph) if len(part) > 1]
 
 
-def test_no_files_of_the_api_import_each_other_in_a_circle():
+@pytest.mark.parametrize("folder", ["api", "compiler/checker"])
+def test_no_files_import_each_other_in_a_circle(folder):
     graph, paths = import_graph()
-    assert circles(graph.subgraph(module for module in paths if ROOT / "api" in paths[module].parents)) == []
+    assert circles(graph.subgraph(module for module in paths if ROOT / folder in paths[module].parents)) == []
 
 
 def test_no_packages_import_each_other_in_a_circle():
