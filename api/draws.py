@@ -16,7 +16,7 @@ from fgc.base.arrays import Array
 from fgc.base.errors import ConvergenceWarning, ModelError, nearest
 from fgc.base.team import Team
 from fgc.compiler.schema import Label, spelling
-from fgc.results import display, inference_data
+from fgc.results import apart_from_indices, display, inference_data
 from fgc.results.labelled import Displayed
 from fgc.runtime.core.options import whole
 from fgc.runtime.core.parameters import Parameters
@@ -91,7 +91,9 @@ class WeightDraws(Displayed, Mapping[str, Array], Generic[M]):
     def rows(self) -> tuple[list[str], list[tuple[Any, ...]]]:
         """One row for each draw: its chain, its number there, and a column for each entry."""
         places = product(*map(range, self._found.diverging.shape))
-        return ["chain", "draw", *self._entries], [(*at, *w) for at, w in zip(places, self._flat.tolist(), strict=True)]
+        return ["chain", "draw", *apart_from_indices(self._entries)], [
+            (*at, *w) for at, w in zip(places, self._flat.tolist(), strict=True)
+        ]
 
     @property
     def _flat(self) -> Array:

@@ -5,23 +5,24 @@ from __future__ import annotations
 import os
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from fgc import storage
-from fgc.base.errors import ConvergenceWarning, DataError, ModelWarning, listing
+from fgc.base.errors import ConvergenceWarning, DataError, ModelWarning, caller_level, listing, render
 from fgc.base.team import Team
 from fgc.runtime import data
 from fgc.runtime.core.parameters import Parameters
 from fgc.runtime.learning import example_weights, shard
+from fgc.runtime.learning.coordinates import is_mapped
 from fgc.runtime.learning.examples import with_unseen_labels
 from fgc.runtime.learning.feature_counts import Census
 from fgc.runtime.learning.fitting.training import task_of, train
 from fgc.runtime.learning.objective import Corpus, Parts, Task, strengths
 from fgc.runtime.learning.optimisers.minibatch import BLOCK, Stream
-from fgc.runtime.learning.options import FitOptions
+from fgc.runtime.learning.options import FitOptions, Strength
 from fgc.runtime.learning.record import Training
 from fgc.state import M, ModelState
 
@@ -30,6 +31,7 @@ def fit(model: M, examples: Any, options: FitOptions) -> M:
     began, team = time.perf_counter(), Team(options.threads)
     for option in ("l2", "l1"):
         strengths(model._program, option, getattr(options, option), 0.0)  # a misspelt name should not wait for the data
+        _warn_of_exemptions(model, option, getattr(options, option))
     if not model._program.weights:
         warnings.warn("the model declares no `weight`, so fitting changes nothing", ModelWarning, stacklevel=3)
     model = _resumed(model, options.checkpoint) if options.checkpoint else model
@@ -47,6 +49,17 @@ def fit(model: M, examples: Any, options: FitOptions) -> M:
     if not training.converged:
         warnings.warn(f"the fit did not converge: {training.doubt}", ConvergenceWarning, stacklevel=3)
     return fitted
+
+
+def _warn_of_exemptions(model: ModelState, option: str, strength: Strength | None) -> None:
+    """One number stands for all weights, but some kinds take no penalty."""
+    exempt = [f"`{name}`" for name, weight in model._program.weights.items() if is_mapped(weight)]
+    if exempt and strength and not isinstance(strength, Mapping):
+        message = (
+            f"`{option}` has no effect on {listing(exempt)}: a simplex or strictly bounded weight takes no penalty"
+        )
+        hint = f"give such a weight a prior with `~`, such as `dirichlet(2)`, and give `{option}` by name for the rest"
+        warnings.warn(render(message, None, hint), ModelWarning, caller_level())
 
 
 def _task(model: ModelState, examples: Any, options: FitOptions, team: Team) -> Task:

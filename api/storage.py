@@ -278,6 +278,8 @@ def _training(record: Mapping[str, Any]) -> Training:
         kind = str(field.type).removesuffix(" | None")
         if kind == "float":
             found[field.name] = number(record.get(field.name))
+        elif kind == "tuple[str, ...]":
+            found[field.name] = tuple(map(str, _typed(record, field.name, list)))
         elif kind.startswith("tuple"):
             found[field.name] = tuple(map(number, _typed(record, field.name, list)))
         else:

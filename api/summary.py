@@ -15,7 +15,7 @@ import numpy as np
 from fgc.base.arrays import Array
 from fgc.base.errors import ConvergenceWarning, DataError, LimitError, ModelError, OptionError, caller_level, listing
 from fgc.base.team import Team
-from fgc.compiler.batch import MISSING, Batch
+from fgc.compiler.batch import Batch
 from fgc.compiler.grounding.calls import Weights
 from fgc.compiler.grounding.evaluate import Evaluator
 from fgc.compiler.grounding.inputs import Inputs
@@ -30,8 +30,8 @@ from fgc.runtime.learning.objective import Task
 from fgc.runtime.learning.options import SUMMARY_READERS, FitOptions
 from fgc.runtime.learning.parameter_vector import Binding, Space
 from fgc.runtime.learning.record import NO_PENALTY
-from fgc.runtime.learning.shard import Part
 from fgc.runtime.learning.uncertainty.covariance import Uncertainty, uncertainty
+from fgc.runtime.learning.uncertainty.observations import observations
 from fgc.state import ModelState
 from fgc.weights import View
 
@@ -62,7 +62,7 @@ class Summary(Displayed):
     _model: ModelState
     _space: Space
     _found: Uncertainty
-    observations: float  # the N of BIC: the examples' total weight or, if there is one example, its labels
+    observations: float  # the N of BIC: the rows of a long table of the examples, unless the option gave it
     report: Report
 
     @property
@@ -72,8 +72,8 @@ class Summary(Displayed):
 
     @property
     def parameters(self) -> int:
-        """The number of combinations of weights that the examples determine."""
-        return len(self._found.information.signs)
+        """The number of free weights, those on a bound too, less the directions that the model's form leaves flat."""
+        return self._found.parameters
 
     @property
     def aic(self) -> float:
@@ -241,6 +241,7 @@ def summarise(model: ModelState, examples: Any, given: Mapping[str, Any]) -> Sum
         raise DataError(f"these weights were never fitted or set: {listing(unset)}", hint="`fit` comes first")
     _refuse_many(training.weights if training else 0)
     weights = own.pop("example_weights") if "example_weights" in own else _weights_of_fit(model)
+    rows = own.pop("observations", None)
     options = Options(**own)
     settings = FitOptions(objective, example_weights=weights, seed=options.seed, reading=read)
     task = task_in_memory(model, examples, settings, Team(options.threads), grow=False)
@@ -253,7 +254,7 @@ def summarise(model: ModelState, examples: Any, given: Mapping[str, Any]) -> Sum
     if not report.converged:
         warnings.warn(f"the summary is in doubt: {report.doubt}", ConvergenceWarning, caller_level())
     model = replace(model, _parameters=_complete(model, task))
-    return Summary(model, task.space, found, _observations(task), report)
+    return Summary(model, task.space, found, rows or observations(task), report)
 
 
 def _complete(model: ModelState, task: Task) -> Parameters:
@@ -273,14 +274,3 @@ def _weights_of_fit(model: ModelState) -> Array | str | None:
     if column == "" and model._example_weights is None:
         raise OptionError("the fit had `example_weights`, which are not saved with a model", hint="give them again")
     return model._example_weights if column == "" else column
-
-
-def _observations(task: Task) -> float:
-    def labels(part: Part, _: Team) -> Array:
-        columns = [(name, column.values) for name, column in part.batch.columns.items()]
-        role = {name: field.role for name, field in task.program.schema.fields.items()}
-        known = [values != MISSING for name, values in columns if role.get(name) == "var"]
-        known += [~np.isnan(values) for name, values in columns if name in task.program.densities]
-        return np.array(sum(map(np.count_nonzero, known)))
-
-    return task.census.total * (float(task.corpus.sum(labels)) if task.census.examples == 1 else 1.0)

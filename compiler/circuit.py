@@ -43,6 +43,12 @@ class Gate(IntEnum):
     SQRT = 19
     IF = 20  # b if a else c; a NaN in the other branch is harmless
     LOOKUP = 21  # values[a], or NaN if a is NaN
+    LOG1P = 22
+    EXPM1 = 23
+    COS = 24
+    SIN = 25
+    TANH = 26
+    PHI = 27
 
 
 @dataclass(frozen=True, eq=False)

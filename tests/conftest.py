@@ -2,7 +2,8 @@ import types
 
 import numpy as np
 import pytest
-import scipy.special
+
+from fgc.compiler import ir
 
 
 def _add_row(target, to, source, at, coefficient, count):
@@ -16,8 +17,7 @@ def interpret(source):
     module.kernel, module.add_row = np.errstate(all="ignore"), _add_row
     module.sum_row = lambda _, *arguments: _add_row(*arguments)
     module.fetch_ahead = module.nothing_pending = module.settle = lambda *_: None
-    module.sigmoid, module.lgamma, module.digamma = scipy.special.expit, scipy.special.gammaln, scipy.special.digamma
-    module.softplus = lambda x: np.logaddexp(0, x)
+    vars(module).update({name: ir.FUNCTIONS[name] for name in ir.SPECIAL})
     module.entry = lambda column, k: column[min(k, len(column) - 1)]
     exec("\n".join(line for line in source.splitlines() if not line.startswith("from fgc")), vars(module))
     return module

@@ -58,7 +58,8 @@ FUNCTIONS = {
     "exp": math.exp,
     "sqrt": math.sqrt,
     "sigmoid": lambda x: 1 / (1 + math.exp(-x)),
-    "lgamma": math.lgamma,
+    **{name: getattr(math, name) for name in ("lgamma", "log1p", "expm1", "cos", "sin", "tanh")},
+    "Phi": statistics.NormalDist().cdf,
     "log": lambda x: math.log(x) if x else -math.inf,
     "lower": lambda text: spelling(text).lower(),
     "prefix": lambda text, k: spelling(text)[:k],
@@ -81,6 +82,11 @@ DISTRIBUTIONS = {  # the log probability of a value
     "binomial": lambda k, n, p: FUNCTIONS["log"](math.comb(n, k) * p**k * (1 - p) ** (n - k) if 0 <= k <= n else 0),
     "poisson": lambda k, rate: FUNCTIONS["log"](math.exp(-rate) * rate**k / math.factorial(k) if k >= 0 else 0),
     "normal": lambda x, mean, sd: math.log(statistics.NormalDist(mean, sd).pdf(x)),
+}
+MEANS = {
+    DISTRIBUTIONS["binomial"]: lambda n, p: n * p,
+    DISTRIBUTIONS["poisson"]: lambda rate: rate,
+    DISTRIBUTIONS["normal"]: lambda mean, sd: mean,
 }
 UNARY = {"-": operator.neg, "+": operator.pos, "not": operator.not_}
 BINARY = {
@@ -563,6 +569,17 @@ class Oracle:
 
     def expect(self, text):
         return float(self.p[self.p > 0] @ self.values(text)[self.p > 0])
+
+    def forecast(self, name, *key):
+        """The mean of a missing number whose parents are not missing. None if it has no built-in distribution."""
+        for factor in self.factors:
+            child = getattr(factor.body, "child", None)
+            if getattr(child, "name", None) is self._scope[name] and getattr(factor.body.score, "name", None) in MEANS:
+                for env in instances(factor):
+                    if tuple(evaluate(index, env) for index in child.indices) == key:
+                        mean = s.Call(None, MEANS[factor.body.score.name], factor.body.score.arguments[1:])
+                        return float(self.p @ self._values(mean, env))
+        return None
 
     def _reduced(self, cells, ufunc, values, start):
         table = np.full([len(self.domain[cell]) for cell in cells], start)

@@ -413,6 +413,7 @@ class _Writer:
         return self.pick(
             lambda: self.constrained(cells, "weight {} > 0", lambda: self.rng.uniform(0.5, 2)),
             lambda: f"exp({self.curved(cells, known, depth - 1)} / 3)",
+            lambda: f"(1.5 + expm1({self.curved(cells, known, depth - 1)} / 3))",
             lambda: f"(0.5 + {self.curved(cells, known, depth - 1)} ** 2)",
         )
 
@@ -446,8 +447,8 @@ class _Writer:
             lambda: f"({part(left)} {self.pick('*', '*', '+', '-')} {part(right)})",
             lambda: f"({part(left)} / {self.positive(right, known, depth)})",
             lambda: f"({self.positive(left, known, depth)} ** sigmoid({part(right)}))",
-            lambda: f"{self.pick('log', 'sqrt', 'lgamma')}({self.positive(cells, known, depth)})",
-            lambda: f"{self.pick('sigmoid', 'abs', '-')}({away(cells)})",
+            lambda: f"{self.pick('log', 'sqrt', 'lgamma', 'log1p')}({self.positive(cells, known, depth)})",
+            lambda: f"{self.pick('sigmoid', 'abs', '-', 'cos', 'sin', 'tanh', 'Phi')}({away(cells)})",
             lambda: f"{self.pick('min', 'max')}({away(left)}, {part(right)} / pi)",
             lambda: f"({part(cells)} ** 2 if {self.truth(cells, known, 0)} else {part(right)})",
             lambda: f"({part(left)} if {away(cells)} > 0 else {part(right)})",
@@ -457,13 +458,16 @@ class _Writer:
             ),
         )
 
-    def distribution(self, kind, parents, known):
-        """For a child of that type."""
+    def distribution(self, kind, parents, known, past=""):
+        """For a child of that type. `past` is added to the mean of a normal."""
         label = _Value(self.fresh("c"), kind)
 
         def by_def():
             name = self.fresh("density")
-            body = "(x - v) ** 2" if kind in ("real", "int") else f"v * {self.test(_Value('x', kind))}"
+            if kind in ("real", "int"):
+                body = self.pick("(x - v) ** 2", "(v if x == 0 else abs(x) * v)", "(x * v if x > 1 else (x - v) ** 2)")
+            else:
+                body = f"v * {self.test(_Value('x', kind))}"
             self.lines.append(f"def {name}(x, v) = -{body}")
             return f"{name}({self.curved(parents, known, 1)})"
 
@@ -481,7 +485,8 @@ class _Writer:
             left, right = self.split(parents)
             if self.chance(0.25):
                 return by_def()
-            return f"normal({self.curved(left, known, self.rng.randint(0, 1))}, {self.positive(right, known, 1)})"
+            mean = self.curved(left, known, self.rng.randint(0, 1))
+            return f"normal({mean}{past}, {self.positive(right, known, 1)})"
         if kind == "int":
             return self.pick(counts, counts, counts, by_def)
         ranged = kind.numeric and kind != _BOOL and kind.labels == tuple(range(kind.labels[0], kind.labels[-1] + 1))
@@ -675,16 +680,21 @@ class _Writer:
         kinds, i = {name: kind for name, (_, kind) in self.variables.items()}, _Value("i", n)
         self.lines += ["var level[n]: real", "var tally[n]: int"]
 
-        def draw(head, child, *parents):
+        def draw(head, child, *parents, past=""):
             chosen = [_Value(p, kinds[p[0]]) for at, p in enumerate(parents) if not at or self.chance(0.3)]
             kind = kinds.get(child.partition("[")[0]) or {"l": "real", "t": "int"}[child[0]]
-            self.lines.append(f"factor{head}: {child} ~ {self.distribution(kind, chosen, [i] * bool(head))}")
+            self.lines.append(f"factor{head}: {child} ~ {self.distribution(kind, chosen, [i] * bool(head), past)}")
 
         if self.chance(0.8):
             draw("", "a")
         draw("", "y[0]", "a")
         draw(" for i", "y[i+1]", "y[i]", "a")
-        for child in ["z[i]"] * ("z" in kinds) + ["level[i]", "tally[i]"]:
+        lagged = self.chance(0.5)  # `level` is then an autoregression, whose gaps must come last
+        if lagged:
+            past = self.pick(" + level[i] / 2", " + (level[i] if level[i] > 0 else 1)", " + level[0] - sin(level[i])")
+            draw("", "level[0]", "a")
+            draw(" for i", "level[i+1]", "y[i]", "a", past=past)
+        for child in ["z[i]"] * ("z" in kinds) + ["level[i]"] * (not lagged) + ["tally[i]"]:
             if self.chance(0.8):
                 draw(" for i", child, "y[i]", "a")
         self.lines += [self.local_factor() for _ in range(self.rng.randint(1, 2) * mixed)]
@@ -692,6 +702,8 @@ class _Writer:
             "level": self.filled([n], lambda: self.real() if self.chance(0.8) else None),
             "tally": self.filled([n], lambda: self.rng.randint(0, 3) if self.chance(0.8) else None),
         }
+        if lagged:
+            evidence["level"].sort(key=lambda value: value is None)
         chosen = self.rng.sample(self.entries(), 2)
         expression = self.number([_Value(*entry) for entry in chosen], [], 1)
         text, targets = "\n".join(self.lines) + "\n", [target for target, _ in chosen]

@@ -67,6 +67,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     command("learn", "fit the weights, and save them with -o").add_argument("files", nargs="*", metavar=_SOURCE)
     command("summary", "print standard errors, AIC and BIC").add_argument("files", nargs="*", metavar=_SOURCE)
+    for name in ("run", "summary"):
+        commands.choices[name].add_argument("--observations", metavar="N", help="for BIC (the rows of a long table)")
     drawing = command("sample-weights", "draw the weights from their posterior, and save the draws with -o")
     drawing.add_argument("files", nargs="*", metavar=_SOURCE)
     for name, default in {"draws": 1000, "warmup": 500, "target_accept": 0.8}.items():

@@ -84,6 +84,8 @@ class Script:
         }
         scoring = arguments.action in ("evaluate", "summary") and "example_weights" in given  # of their own files
         self._weighting = {"example_weights": self.fit_flags.pop("example_weights")} if scoring else {}
+        self._counting = {"observations": rows} if (rows := getattr(arguments, "observations", None)) else {}
+        query_options.checked(self._counting, fit_options.SUMMARY_READERS)
         query_options.checked(self.query_flags, query_options.READERS)
         query_options.checked(self.fit_flags, fit_options.READERS)
         data = getattr(arguments, "data", [])
@@ -172,7 +174,14 @@ class Script:
 
     def summary(self, command: Command, sources: list[Any]) -> Outcome:
         flags = {name: value for name, value in self.query_flags.items() if name in fit_options.SUMMARY_READERS}
-        options = {**command.options, **self.reading, **self._paths(command), **flags, **self._weighting}
+        options = {
+            **command.options,
+            **self.reading,
+            **self._paths(command),
+            **flags,
+            **self._weighting,
+            **self._counting,
+        }
         return Outcome(command, self.model.summary(sources, **options))
 
     def sample_weights(self, command: Command, sources: list[Any]) -> Outcome:

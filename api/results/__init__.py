@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
 from fgc.base.arrays import Array
+from fgc.base.errors import ModelWarning, caller_level
 from fgc.base.extras import optional
 from fgc.compiler.schema import Label
 from fgc.results import display
@@ -175,20 +177,42 @@ class Ranking(list[Assignment]):
         return list(panels.assignments(self, [found.score for found in self]))
 
 
+def apart_from_indices(names: Sequence[str]) -> list[str]:
+    """The names, with underscores after `chain` and `draw`, which number the draws."""
+    taken = set(names)
+    return [_unused(name, taken) if name in ("chain", "draw") else name for name in names]
+
+
+def _unused(name: str, taken: set[str]) -> str:
+    """The name with as many underscores as make it new. It is then taken."""
+    while name in taken:
+        name += "_"
+    taken.add(name)
+    return name
+
+
 def inference_data(
     draws: Mapping[str, Array],
     axes: Mapping[str, Mapping[str, Sequence[Label]]],
     stats: Mapping[str, Array] | None = None,
 ) -> Any:
     """For ArviZ, from arrays [chains, draws, ...] and the labels along their further axes."""
-    named = {name: {f"{name}_{axis}": list(along) for axis, along in axes[name].items()} for name in draws}
+    titles = dict(zip(draws, apart_from_indices(list(draws)), strict=True))
+    for name in (name for name, title in titles.items() if name != title):
+        message = f"ArviZ has an axis named `{name}`, so the draws of `{name}` are under `{titles[name]}`"
+        warnings.warn(message, ModelWarning, caller_level())
+    taken = set(titles.values())
+    named = {
+        titles[name]: {_unused(f"{name}_{axis}", taken): list(along) for axis, along in axes[name].items()}
+        for name in draws
+    }
     labels = {
         "coords": {axis: along for found in named.values() for axis, along in found.items()},
         "dims": {name: list(found) for name, found in named.items()},
     }
     arviz, groups = (
         optional("arviz", "arviz"),
-        {"posterior": dict(draws)} | ({"sample_stats": dict(stats)} if stats else {}),
+        {"posterior": {titles[name]: draws[name] for name in draws}} | ({"sample_stats": dict(stats)} if stats else {}),
     )
     return (
         arviz.from_dict(**groups, **labels) if arviz.__version__.startswith("0.") else arviz.from_dict(groups, **labels)

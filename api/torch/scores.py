@@ -38,6 +38,8 @@ _FUNCTIONS: Mapping[str, Callable[..., Tensor]] = {
     "int": Tensor.double,
     "not": lambda x: x == 0,
     **{name: getattr(torch, name) for name in ("abs", "exp", "sigmoid", "lgamma")},
+    **{name: getattr(torch, name) for name in ("log1p", "expm1", "cos", "sin", "tanh")},
+    "Phi": lambda x: torch.erfc(-x / 2**0.5) / 2,
     **dict(zip(ir.COMPARISONS, (torch.eq, torch.ne, torch.lt, torch.le, torch.gt, torch.ge), strict=True)),
 }
 _FOLDS = {"sum": "sum", "least": "amin", "greatest": "amax", "all": "amin"}

@@ -19,6 +19,7 @@ from fgc.compiler.checker.loops import axis_of_bare
 from fgc.compiler.checker.names import PRIORS, Distribution, Ref, meaning
 from fgc.compiler.checker.values import Value, describe, is_fixed, label
 from fgc.compiler.ir import BOOL, INT, REAL, Fault, Node
+from fgc.compiler.ir.densities import normal, times_log
 from fgc.compiler.ir.program import ROUNDING, Conditional, Factor, SufficientStatistic, Table, Weight, sums_to_one
 from fgc.compiler.schema import Axis, Field
 from fgc.grammar import syntax as s
@@ -40,15 +41,15 @@ class CheckedDistribution:
         child, name = self.conditional.child, line.name.id if line.name else None
         if child.role == "data":  # the model is conditional on data, so this is a factor like any other
             return Factor(name, line.span, steps, self.score)
-        guards = (scored(self.conditional),) if child.role == "observed" else ()
+        guards = (_scored(child, self.conditional.cell),) if child.role == "observed" else ()
         return Factor(
             name, line.span, (*steps, *guards), self.score, conditional=replace(self.conditional, steps=steps)
         )
 
 
-def scored(conditional: Conditional) -> Node:
+def _scored(child: Field, cell: Node) -> Node:
     """The condition that a `real` or `int` child is not missing, and was not set by an intervention."""
-    return ir.load(Node("scored", BOOL, (), conditional.child.name), _address(conditional.child, conditional.cell))
+    return ir.load(Node("scored", BOOL, (), child.name), _address(child, cell))
 
 
 def _address(child: Field, cell: Node) -> Node:
@@ -70,7 +71,7 @@ def as_it_is(checker: Expressions, node: Distribution) -> Node | None:
 def checked(checker: Expressions, node: Distribution) -> CheckedDistribution:
     field, cell, child = _child(checker, node)
     if node.loop is not None:
-        score, argument, statistics = _by_label(checker, node, node.loop, field, child)
+        score, argument, statistics = _by_label(checker, node, node.loop, field, cell, child)
         arguments: tuple[Node, ...] = (argument,)
     else:
         given = [checker.value(argument) for argument in node.arguments]
@@ -114,16 +115,19 @@ def _mismatch(node: Distribution, field: Field, wanted: str, hint: str | None = 
 
 
 def _by_label(
-    checker: Expressions, node: Distribution, loop: s.Loop, field: Field, child: Value
+    checker: Expressions, node: Distribution, loop: s.Loop, field: Field, cell: Node, child: Value
 ) -> tuple[Node, Node, list[SufficientStatistic]]:
     """(the score, an expression that reads the parents, the statistics)."""
     index, (body,) = meaning(loop.index), node.arguments
     if child.axis is None or child.position is None:
         if node.family != "def":
             raise _mismatch(node, field, "a label", "give it a domain or a range; or use `poisson` or `normal`")
-        stand_in = Node("child", child.node.type)
-        density = ir.real(checker.bound(index, replace(child, node=stand_in), body).number())
-        return ir.substitute(density, {stand_in: child.node}), density, []
+        # The def reads its child through an array of its own, so that the child is not taken for a parent.
+        data, own = (Node(op, REAL, (), field.name) for op in ("data", "child"))
+        density = ir.real(
+            checker.bound(index, replace(child, node=ir.substitute(child.node, {data: own})), body).number()
+        )
+        return ir.substitute(density, {own: data}), ir.choose(_scored(field, cell), density, _ZERO), []
     axis = child.axis
     if node.family != "def":
         axis = axes.axis(checker.value, loop.axis) if loop.axis else axis_of_bare(loop.index, [body])
@@ -253,11 +257,6 @@ def _mean_of(argument: Node, above: Node | None, below: Node = _ONE) -> list[Suf
     return [SufficientStatistic("mean", weight, above, below)] if weight and above else []
 
 
-def times_log(count: Node, x: Node) -> Node:
-    """count * log(x), which is 0 for a count of 0."""
-    return ir.choose(ir.apply("==", count, _ZERO), _ZERO, _times(count, _log(x)))
-
-
 def _bernoulli(call: _Call) -> tuple[Node, list[SufficientStatistic]]:
     truth, p = call.truth(), call.argument(0, "a probability", 0.0, 1.0)
     return ir.choose(truth, _log(p), _log(_subtract(_ONE, p))), _mean_of(p, ir.real(truth))
@@ -290,12 +289,6 @@ def _poisson(call: _Call) -> tuple[Node, list[SufficientStatistic]]:
         if _bare(weight) and not exposure.weighted:
             return score, _mean_of(weight, count, exposure)
     return score, _mean_of(rate, count)
-
-
-def normal(x: Node, mean: Node, sd: Node) -> Node:
-    """The log density."""
-    z = _over(_subtract(x, mean), sd)
-    return _subtract(_subtract(_times(ir.const(-0.5), _times(z, z)), _log(sd)), ir.const(math.log(2 * math.pi) / 2))
 
 
 def _normal(call: _Call) -> tuple[Node, list[SufficientStatistic]]:

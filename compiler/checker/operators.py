@@ -13,7 +13,9 @@ from fgc.compiler.ir import BOOL, INT, TEXT, Fault, Node
 from fgc.compiler.schema import composed
 
 _ON_TEXT = {"length" if op == "characters" else op: op for op in ir.TEXT_FUNCTIONS}
-ARITIES = dict.fromkeys(("abs", "exp", "log", "sqrt", "sigmoid", "lgamma"), 1)
+ARITIES = dict.fromkeys(
+    ("abs", "exp", "log", "sqrt", "sigmoid", "lgamma", "log1p", "expm1", "cos", "sin", "tanh", "Phi"), 1
+)
 ARITIES |= {name: 1 if ir.TEXT_FUNCTIONS[op].second is None else 2 for name, op in _ON_TEXT.items()}
 FUNCTIONS = (*ARITIES, "min", "max")
 REDUCTIONS = ("sum", "count", "all", "any", "min", "max", "alldiff")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import posixpath
 from collections import ChainMap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.errors import LimitError, ModelError, OptionError, Source, Span, nearest, render
+from fgc.base.errors import LimitError, ModelError, OptionError, Source, Span, listing, nearest, render
 from fgc.compiler import ir
 from fgc.compiler.checker import axes, constants, factors, lookups
 from fgc.compiler.checker.commands import command, options_of
@@ -65,12 +65,30 @@ def check(source: Source, overrides: Mapping[str, Any], find: Finder, read: look
         priors=tuple(checker.priors),
         lookups=checker.lookups,
     )
+    program = replace(program, warnings=(*program.warnings, *_warnings(program)))
     families.check_without_data(program)
     if program.priors:
         from fgc.compiler.grounding import priors
 
         priors.check_without_data(program)
     return program
+
+
+def _warnings(program: Program) -> Iterator[str]:
+    """About lines that are valid, but do less than they seem to."""
+    for factor in program.factors:
+        if factor.conditional or not factor.body.weighted:
+            continue
+        if families.names_read(program.schema, factor.body).isdisjoint(program.random_variables):
+            message = "this factor reads weights but no random variable, so it cancels in Z and has no effect on a fit"
+            hint = "write a prior or a density with `~`, as in `factor: w ~ normal(0, 1)`; a def can be its right side"
+            yield render(message, factor.span, hint)
+    for prior in (prior for prior in program.priors if prior.family == "def" and prior.hyperparameters):
+        weight = program.weights[prior.child.detail]
+        if weight.lower > -np.inf or weight.upper < np.inf:
+            message = f"a def is not normalised anew within the bounds of `{weight.name}`"
+            names = listing(f"`{name}`" for name in prior.hyperparameters)
+            yield render(message, prior.span, f"it must integrate to 1 there for every value of {names}")
 
 
 def of_network(network: Network, name: str) -> Program:

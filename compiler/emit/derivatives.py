@@ -10,7 +10,7 @@ from functools import partial
 
 from fgc.compiler import ir
 from fgc.compiler.emit.printer import Printer
-from fgc.compiler.ir import Node
+from fgc.compiler.ir import Node, densities
 
 _ZERO, _ONE = ir.const(0.0), ir.const(1.0)
 _times, _over, _minus = (partial(ir.apply, op) for op in "*/-")
@@ -87,5 +87,29 @@ def _partial(node: Node, number: int) -> Node:
             return _times(node, ir.apply("sigmoid", ir.apply("neg", a)))
         case "softplus", _:
             return ir.apply("sigmoid", a)
-    assert node.op == "lgamma"
-    return ir.apply("digamma", a)
+        case "log1p", _:
+            return _over(_ONE, ir.apply("+", _ONE, a))
+        case "expm1", _:
+            return ir.apply("exp", a)
+        case "cos", _:
+            return ir.apply("neg", ir.apply("sin", a))
+        case "sin", _:
+            return ir.apply("cos", a)
+        case "tanh", _:
+            return _minus(_ONE, _times(node, node))
+        case "lgamma", _:
+            return ir.apply("digamma", a)
+        case "digamma", _:
+            return ir.apply("polygamma", _ONE, a)
+        case "polygamma", 1:
+            return ir.apply("polygamma", ir.apply("+", a, _ONE), b)
+        case "Phi", _:
+            return ir.apply("exp", densities.normal(a, _ZERO, _ONE))
+        case "log_Phi", _:  # the log of a distribution function F has the slope exp(log density - log F)
+            return ir.apply("exp", _minus(densities.normal(a, _ZERO, _ONE), node))
+        case "log_student_cdf", 1:
+            return ir.apply("exp", _minus(densities.student_t(b, a, _ZERO, _ONE), node))
+        case "log_gamma_cdf" | "log_gamma_sf", 1:
+            slope = ir.apply("exp", _minus(densities.gamma(b, a, _ONE), node))
+            return slope if node.op == "log_gamma_cdf" else ir.apply("neg", slope)
+    raise AssertionError(f"`{node.op}` has no derivative in argument {number}")

@@ -25,7 +25,7 @@ from fgc.compiler.emit.printer import Printer
 from fgc.compiler.emit.recipe import Recipe
 from fgc.compiler.ir import Node
 
-_HEADER = '''"""Kernels that fgc emitted for one model.
+_HEADER = f'''"""Kernels that fgc emitted for one model.
 
 Instance k has its table at `at[k]`. `fill` adds its scores to `theta`; `pull` carries beliefs `mu` back to the gradient
 of its weight. `x0, x1, ...` are arrays, or values worked out for each instance beforehand; `s0, s1, ...` are the states
@@ -37,7 +37,7 @@ import numpy as np
 
 from fgc.base.jit import kernel
 from fgc.base.rows import add_row, entry, fetch_ahead, nothing_pending, settle, sum_row
-from fgc.base.special import digamma, lgamma, sigmoid, softplus
+from fgc.base.special import {", ".join(ir.SPECIAL)}
 '''
 _NOTHING = ir.const(0.0)
 _NESTED_SLOTS = 3  # the states of any earlier slots are decoded from one counter

@@ -10,8 +10,8 @@ from fgc.compiler import ir
 from fgc.compiler.ir import Node
 
 _CALLS = {"int": "int", "real": "np.float64", "abs": "abs", "min": "np.minimum", "max": "np.maximum"}
-_CALLS |= {name: f"np.{name}" for name in ("exp", "log", "sqrt")}
-_CALLS |= {name: name for name in ("sigmoid", "softplus", "lgamma", "digamma")}
+_CALLS |= {name: f"np.{name}" for name in ("exp", "log", "sqrt", "log1p", "expm1", "cos", "sin", "tanh")}
+_CALLS |= {name: name for name in ir.SPECIAL}
 _BINDING = {
     "if": 0,
     "not": 1,

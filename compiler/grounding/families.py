@@ -46,13 +46,25 @@ def entries_read(evaluator: Evaluator, node: Node, frame: Frame) -> Iterator[tup
             yield from entries_read(evaluator, value, frame)
         case Node("if", (test, then, otherwise)) if test.is_static and test.indices <= frame.columns.keys():
             yield from entries_read(evaluator, test, frame)
-            yield from entries_read(evaluator, then, evaluator.through(frame, [test]))
-            yield from entries_read(evaluator, otherwise, evaluator.through(frame, [ir.apply("not", test)]))
+            undecided = _reads_gap(evaluator, test, frame)  # such a row may take either branch
+            decided = frame.take(np.flatnonzero(~undecided)) if undecided.any() else frame
+            for branch, condition in ((then, test), (otherwise, ir.apply("not", test))):
+                yield from entries_read(evaluator, branch, evaluator.through(decided, [condition]))
+                yield from entries_read(evaluator, branch, frame.take(np.flatnonzero(undecided)))
         case _ if node.op in ir.REDUCTIONS:
             yield from entries_read(evaluator, node.args[-1], evaluator.through(frame, node.args[:-1]))
         case _:
             for argument in node.args:
                 yield from entries_read(evaluator, argument, frame)
+
+
+def _reads_gap(evaluator: Evaluator, test: Node, frame: Frame) -> Array:
+    """bool [rows]: whether a static expression reads a missing entry of a `real` or `int` variable."""
+    found = np.zeros(frame.count, bool)
+    for name, rows, cell in entries_read(evaluator, test, frame.marked()) if test.fallible else ():
+        column = evaluator.inputs.batch.columns[name]
+        found[rows.columns["origin"][np.isnan(column.values[column.start[rows.columns["example"]] + cell])]] = True
+    return found
 
 
 def names_read(schema: Schema, *nodes: Node) -> set[str]:
@@ -159,10 +171,10 @@ class Families:
             guard = kept(factor.conditional, batch) if factor.conditional else []
             frame = evaluator.through(evaluator.examples(), [*factor.steps, *guard])
             for name, rows, cell in (read for part in parts for read in entries_read(evaluator, part, frame)):
+                if name not in gaps:
+                    continue
                 example, column = rows.full(rows.columns["example"]), batch.columns[name]
-                for row in (
-                    np.flatnonzero(np.isnan(column.values[column.start[example] + cell]))[:1] if name in gaps else ()
-                ):
+                for row in np.flatnonzero(np.isnan(column.values[column.start[example] + cell]))[:1]:
                     where = f" in {batch.place(int(example[row]))}" * (batch.count > 1)
                     entry = self.name(int(self.start[name][example[row]] + cell[row]))
                     raise DataError(f"`{entry}` is missing{where}, and this factor reads it", factor.span, NEVER_SUMMED)

@@ -99,7 +99,7 @@ class Inputs:
 
     def _made(self, node: Node) -> Any:
         match node.op:
-            case "data":
+            case "data" | "child":
                 return self.batch.columns[node.detail].values
             case "bounds" | "items" | "amounts":
                 column = self.batch.columns[node.detail]

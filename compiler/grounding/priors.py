@@ -95,7 +95,7 @@ class Priors:
         elif node.op == "if" and not node.args[0].weighted:
             for test, branch in ((node.args[0], node.args[1]), (ir.apply("not", node.args[0]), node.args[2])):
                 yield from self._arcs(evaluator, branch, evaluator.through(frame, [test]))
-        elif node.weighted:
+        elif node.weighted and node.op != "child":
             for argument in node.args:
                 yield from self._arcs(evaluator, argument, frame)
 

@@ -40,6 +40,7 @@ _GATES = {
     "exp": Gate.EXP,
     "log": Gate.LOG,
     "sqrt": Gate.SQRT,
+    **{name: Gate[name.upper()] for name in ("log1p", "expm1", "cos", "sin", "tanh", "Phi")},
     "if": Gate.IF,
     "sum": Gate.SUM,
     "least": Gate.MIN,

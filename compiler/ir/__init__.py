@@ -19,7 +19,8 @@
 The rest are the operators in `FUNCTIONS` and `TEXT_FUNCTIONS`, and the arrays: `data`, a bag's `bounds`, `items` and
 `amounts`, a constant `table`, the `weights` of a name, a weight's `rows` for arrays of keys, an axis's `labels` or
 `spellings`, `positions`, which leads from a text to its place on an axis, and `scored`, which marks the entries of a
-name whose `~` counts. A text is an integer code into the lexicon of one grounding.
+name whose `~` counts. A `child` is `data` as the def of its own density reads it. A text is an integer code into the
+lexicon of one grounding.
 """
 
 from __future__ import annotations
@@ -54,7 +55,11 @@ COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 
 def _from_scipy(name: str) -> Callable[..., Any]:
     """Imported on first use, since checking a model needs no SciPy."""
-    return lambda x: getattr(importlib.import_module("scipy.special"), name)(x)
+    return lambda *arguments: getattr(importlib.import_module("scipy.special"), name)(*arguments)
+
+
+def _log_of(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *arguments: np.log(function(*arguments))
 
 
 FUNCTIONS: Mapping[str, Callable[..., Any]] = {
@@ -79,13 +84,29 @@ FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "exp": np.exp,
     "log": np.log,
     "sqrt": np.sqrt,
+    "log1p": np.log1p,
+    "expm1": np.expm1,
+    "cos": np.cos,
+    "sin": np.sin,
+    "tanh": np.tanh,
     "sigmoid": _from_scipy("expit"),
     "softplus": lambda x: np.logaddexp(0.0, x),
     "lgamma": _from_scipy("gammaln"),
     "digamma": _from_scipy("digamma"),
+    "Phi": _from_scipy("ndtr"),
+    "log_Phi": _from_scipy("log_ndtr"),
+    # These take (an order or a shape, x), and have a derivative in x alone: the first must read no weight.
+    "polygamma": _from_scipy("polygamma"),
+    "log_student_cdf": _log_of(_from_scipy("stdtr")),
+    "log_gamma_cdf": _log_of(_from_scipy("gammainc")),
+    "log_gamma_sf": _log_of(_from_scipy("gammaincc")),
     "int": np.int64,
     "real": np.float64,
 }
+SPECIAL = (  # those that kernels take from base/special.py
+    *("sigmoid", "softplus", "lgamma", "digamma", "polygamma", "Phi"),
+    *("log_Phi", "log_student_cdf", "log_gamma_cdf", "log_gamma_sf"),
+)
 
 
 def _shape(text: str) -> str:
@@ -150,7 +171,7 @@ class Node:
         self.weighted: bool = op == "weight" or any(a.weighted for a in args)
         self.fallible: bool = op == "check" or any(a.fallible for a in args)
         self.by_example: bool = op in ("size", "start", "state") or any(a.by_example for a in args)
-        self.reads_data: bool = op in ("data", "bounds", "scored") or any(a.reads_data for a in args)
+        self.reads_data: bool = op in ("data", "child", "bounds", "scored") or any(a.reads_data for a in args)
         self.is_global: bool = any(a.is_global for a in args)  # it holds a reduction over different variables
         if op in REDUCTIONS:
             bound = {step.detail for step in args if step.op == "loop"}

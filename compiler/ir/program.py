@@ -12,7 +12,7 @@ import numpy as np
 
 from fgc.base.arrays import Array
 from fgc.base.errors import ModelError, Source, Span
-from fgc.compiler.ir import Node
+from fgc.compiler.ir import ZERO, Node, rewrite, weights_in
 from fgc.compiler.network import Network
 from fgc.compiler.schema import Axis, Domains, Field, Schema
 
@@ -165,6 +165,7 @@ class Prior:
     """A `~` whose child is a weight. `score` is its log density, for each pass through `steps`."""
 
     span: Span
+    family: str  # a built-in distribution, or "def"
     steps: tuple[Node, ...]
     score: Node
     child: Node  # an entry of the weight, for each pass through `steps` and then `row`
@@ -175,6 +176,11 @@ class Prior:
     def parts(self) -> tuple[Node, ...]:
         """All its expressions. The score of a flat prior does not read the child."""
         return (*self.steps, *self.row, self.child, self.score)
+
+    @property
+    def hyperparameters(self) -> tuple[str, ...]:
+        """The weights that its arguments read. A def reads the child too, under a "child" node, which is left out."""
+        return weights_in(*(rewrite(a, lambda node: ZERO if node.op == "child" else None) for a in self.arguments))
 
 
 @dataclass(frozen=True)
@@ -226,6 +232,11 @@ class Program:
     def densities(self) -> list[str]:
         """The `real` and `int` variables that have a `~`."""
         return list(dict.fromkeys(c.child.name for c in self.conditionals if c.child.role == "observed"))
+
+    @property
+    def random_variables(self) -> list[str]:
+        """The variables that the model gives a distribution: those with labels, and the numbers that have a `~`."""
+        return [name for name, each in self.schema.fields.items() if each.role == "var"] + self.densities
 
     @cached_property
     def is_generalised_linear(self) -> bool:

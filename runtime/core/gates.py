@@ -12,6 +12,7 @@ import numpy as np
 
 from fgc.base.arrays import Array
 from fgc.base.jit import inline, kernel
+from fgc.base.special import Phi
 from fgc.compiler.circuit import Gate
 
 
@@ -92,6 +93,18 @@ def compute(gate: int, operands: Array, begin: int, end: int, values: Array) -> 
         return math.log(a)
     if gate == Gate.SQRT:
         return math.sqrt(a)
+    if gate == Gate.LOG1P:
+        return math.log1p(a)
+    if gate == Gate.EXPM1:
+        return math.expm1(a)
+    if gate == Gate.COS:
+        return math.cos(a)
+    if gate == Gate.SIN:
+        return math.sin(a)
+    if gate == Gate.TANH:
+        return math.tanh(a)
+    if gate == Gate.PHI:
+        return Phi(a)
     if gate == Gate.IF:
         return b if a == 0 else float(operands[begin + 1])
     return float(values[int(a)]) if 0 <= a < len(values) else math.nan

@@ -90,6 +90,7 @@ READERS: Mapping[str, Reader] = {
 SUMMARY_READERS: Mapping[str, Reader] = {
     "objective": one_of("likelihood", "pseudolikelihood"),
     "method": one_of("auto", "exact", "gibbs", "tempering"),
+    "observations": real(zero=False),
     "example_weights": example_weights.read,
     **{name: options.READERS[name] for name in ("chains", "sweeps", "time", "memory", "seed", "threads")},
     **reading.READERS,

@@ -6,6 +6,8 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from fgc.base.errors import listing
+
 NO_PENALTY = "no penalty"
 
 
@@ -31,6 +33,7 @@ class Training:
     restarts: int = 1  # the starts that were tried
     reached: int = 1  # those that ended at this objective
     weighted_by: str | None = None  # the column of the examples' weights; "" if they were given as numbers
+    hidden: tuple[str, ...] = ()  # the variables to which no example gave a value
 
     def __str__(self) -> str:
         counts = {"weight": self.weights, "example": self.examples, "iteration": self.iterations}
@@ -39,6 +42,7 @@ class Training:
         parts += [f"objective {self.objective:.6f}"] * math.isfinite(self.objective)
         parts += [f"held-out loss {min(self.held_out):.6f}"] if self.held_out else []
         parts += [f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in counts.items()]
+        parts += [f"hidden: {listing(self.hidden)}"] if self.hidden else []
         parts += [f"reached from {self.reached} of {self.restarts} starts"] * (self.restarts > 1)
         parts.append(f"{self.seconds:.2f} s")
         return ", ".join(parts + ["INTERRUPTED" if self.interrupted else "NOT CONVERGED"] * (not self.converged))

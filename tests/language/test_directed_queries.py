@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import scipy.stats
-from agreement import close, model_of
+from agreement import both, close, model_of
 from oracle import Oracle
 from programs import directed_program
 
@@ -86,6 +86,33 @@ class TestFilter:
 
 
 class TestForecasts:
+    @pytest.mark.parametrize("seed", range(40))
+    def test_random_programs(self, seed):
+        product, oracle = both(made := directed_program(seed, assignments=100))
+        draws = product.sample(2000, seed=1)
+        for name in ("level", "tally"):
+            if None not in made.evidence[name] or f": {name}[" not in made.text:
+                continue
+            at = made.evidence[name].index(None)
+            if (mean := oracle.forecast(name, at)) is None:
+                with pytest.raises(fgc.DataError, match="has no forecast"):
+                    product.expect(f"{name}[{at}]")
+            else:
+                close(product.expect(f"{name}[{at}]").value, mean)
+                assert abs(draws[name][:, at].mean() - mean) < 5 * draws[name][:, at].std() / 2000**0.5 + 0.01
+
+    def test_a_threshold_autoregression_branches_on_its_gaps(self):
+        p = fgc.compile("var x[3]: real\nfactor for t: x[t+1] ~ normal(2 if x[t] > 0 else -1, 1)")
+        found = p.given(x=[-1, None, None]).expect("x[2]", seed=1)
+        assert abs(found.value - (3 * scipy.stats.norm.cdf(-1) - 1)) < 4 * found.stderr
+
+    def test_a_def_may_subscript_and_loop_by_its_child(self):
+        text = "var k[2]: int\nvar y: bool\nconst p[3] = [0.2, 0.3, 0.5]\nfactor for t: k[t] ~ f()"
+        text = text.replace("factor", "def f(x) = log(p[x]) + sum(0.5 * y for j in 1..x)\nfactor")
+        p = fgc.compile(text).given(k=[2, None])
+        close(p.log_z().value, np.log(0.5 + 0.5 * np.e))
+        assert (p.sample(2)["k"][:, 0] == 2).all()
+
     def test_a_linear_expression_is_exact(self):
         p = fgc.compile(HMM).given(x=[0.5, 2.5, None, None], k=[1, None, 7, None])
         high = p.marginals()["y"][:, 1]

@@ -2,9 +2,9 @@
 
 import math
 
+import numba
 import numpy as np
 import pytest
-import scipy.special
 import scipy.stats
 from agreement import assert_agrees, assert_marginals, both, close, model_of
 from oracle import Oracle
@@ -13,6 +13,8 @@ from programs import directed_program, program
 import fgc
 from fgc.base import special
 from fgc.base.team import Team
+from fgc.compiler import ir
+from fgc.compiler.emit.derivatives import _partial
 
 
 def check_answers(made):
@@ -90,12 +92,37 @@ def test_compiled_kernels_have_the_same_values_and_gradients():
     check_gradient(made)
 
 
-@pytest.mark.parametrize("name", ["sigmoid", "softplus", "lgamma", "digamma"])
-def test_special_functions(name):
-    x = np.array([-800.5, -3.3, -0.2, 1e-9, 0.5, 1.4616, 9.99, 10.0, 800.0])
-    scipys = {"sigmoid": scipy.special.expit, "lgamma": scipy.special.gammaln, "digamma": scipy.special.digamma}
-    expected = scipys[name](x) if name in scipys else np.logaddexp(0, x)
-    close(list(map(getattr(special, name).py_func, x)), expected, 1e-12)
+def special_arguments(name):
+    x = [-800.5, -36.5, -3.3, -0.2, 1e-9, 0.5, 1.4616, 9.99, 10.0, 80.0, 800.0]
+    if name == "polygamma":
+        return [(n, each) for n in (1.0, 2.0, 3.0) for each in x if each > 0 or each == -0.2]
+    if name == "log_student_cdf":
+        return [(nu, each) for nu in (0.3, 1.5, 4.0, 60.0) for each in [*x, 0.0]]
+    if name.startswith("log_gamma"):
+        return [(shape, each) for shape in (0.05, 1.0, 2.5, 20.0) for each in x if 0 < each < 100]
+    return [(each,) for each in x]
+
+
+@pytest.mark.parametrize("name", ir.SPECIAL)
+def test_special_functions_are_scipy_s(name):
+    function = getattr(special, name)
+    compiled = numba.njit(error_model="numpy")(lambda *arguments: function(*arguments))
+    if name == "log_student_cdf":  # Cauchy's, where SciPy loses digits near 0
+        close([compiled(1.0, z) for z in (-3.0, 1e-9)], np.log(0.5 + np.arctan([-3, 1e-9]) / np.pi), 1e-14)
+    for arguments in special_arguments(name):
+        close(compiled(*arguments), ir.FUNCTIONS[name](*arguments), 1e-12)
+
+
+@pytest.mark.parametrize("name", [*ir.SPECIAL, "log1p", "expm1", "cos", "sin", "tanh"])
+def test_a_derivative_is_an_expression_of_functions_that_have_derivatives(name):
+    x, order = ir.Node("weight", ir.REAL, (ir.ZERO,), "x"), [ir.const(2.0)] * (len(special_arguments(name)[0]) - 1)
+    slope = _partial(node := ir.apply(name, *order, x), len(order))
+    below, above, found = (
+        ir.folded(f, {x: ir.const(at)}).detail for f, at in ((node, 0.7 - 1e-6), (node, 0.7 + 1e-6), (slope, 0.7))
+    )
+    close(found, (above - below) / 2e-6, 1e-7)
+    for part in (part for part in slope.walk() if part.op in ir.FUNCTIONS and part.op not in ir.COMPARISONS):
+        assert all(_partial(part, k).type == ir.REAL for k, argument in enumerate(part.args) if argument.weighted)
 
 
 @pytest.mark.usefixtures("interpreted")
@@ -118,6 +145,8 @@ class TestMeaning:
         "score",
         [
             "factor: lgamma(count(y[i] for i) + 0.5) + sigmoid(count(y[i] for i) - 2)",
+            "factor: "
+            + " + ".join(f"{f}(count(y[i] for i) / 3)" for f in ("log1p", "expm1", "cos", "sin", "tanh", "Phi")),
             "factor: z ~ categorical_logit(c * count(y[i] for i) / 3 for c in 3)",
             "factor: a ~ bernoulli_logit(count(y[i] for i) - 2)",
             "factor: exp(w) * count(y[i] for i) + (count(y[i] for i) - 2) ** 2 * w",
@@ -231,7 +260,7 @@ def test_the_pytorch_module(mixed):
         weight mean[2], sd > 0, tilt
         factor: y[0] ~ categorical_logit(c * (tilt if tilt > 0 else lgamma(2 - tilt)) for c in 2)
         factor for t: y[t+1] ~ categorical(move[y[t]])
-        factor for t: x[t] ~ normal(mean[y[t]], 0.5 + sd * sigmoid(tilt))
+        factor for t: x[t] ~ normal(mean[y[t]], sd * sigmoid(tilt) + Phi(tanh(tilt)) + log1p(cos(expm1(sin(tilt)))))
         {mixed}
     """
     weights = {"move": [[0.7, 0.3], [0.0, 1.0]], "mean": [-1.0, 1.0], "sd": 2.0, "tilt": -0.4}

@@ -133,3 +133,49 @@ def test_the_commands(tmp_path, monkeypatch, capsys):
     assert main(["sample-weights", "die.fg", "--draws", "500", "-o", "draws.csv", "--plot", "traces.png"]) == 0
     rows = list(csv.DictReader((tmp_path / "draws.csv").read_text().splitlines()))
     assert len(rows) == 1000 and np.mean([float(row["p[2]"]) for row in rows]) == pytest.approx(5 / 11.5, abs=0.03)
+
+
+def test_a_start_at_which_the_density_is_level():
+    model = fgc.compile("var y[10]: bool\nweight p > 0 < 1\nfactor: p ~ beta(2, 2)\nfactor for i: y[i] ~ bernoulli(p)")
+    draws = model.sample_weights({"y": [0, 1] * 5}, seed=1, chains=2)["p"]
+    assert stats.kstest(draws.ravel(), stats.beta(7, 7).cdf).statistic < 0.05
+
+
+FLAT = "def flat(w) = 0 * w\ndata x: real\nvar y: bool\nweight a, b\nfactor: a ~ flat()\nfactor: b ~ flat()\n"
+SCALE = "def jeffreys(s) = -log(s)\ndata x: real\nvar y: bool\nweight s > 0\nfactor: s ~ jeffreys()\n"
+
+
+@pytest.mark.usefixtures("interpreted")
+@pytest.mark.parametrize(
+    ("text", "x", "y"),
+    [
+        (FLAT + "factor: y ~ bernoulli_logit(a + b * x)", [1, 2, 3, 4], [0, 0, 1, 1]),
+        (FLAT + "factor: y ~ bernoulli_logit(a + b * x)", [0, 0, 1, 1], [0, 1, 1, 1]),
+        (FLAT + "factor: y ~ bernoulli_logit(a + b * x)", [0, 0, 1, 1], [1, 1, 0, 1]),
+        (FLAT + "factor: y ~ bernoulli_logit(a + b * x)", [2, 2, 2, 2], [0, 1, 1, 1]),
+        (FLAT + "factor: y ~ bernoulli_logit(a)", [1, 2, 3, 4], [0, 1, 0, 1]),
+        (SCALE + "factor: y ~ bernoulli_logit(s * x)", [1, 2, 3, 4], [0, 1, 0, 1]),
+    ],
+    ids=["separable", "one group all true", "the reference group all true", "a ridge", "unread", "a scale"],
+)
+def test_an_improper_posterior_is_refused(text, x, y):
+    with pytest.raises(fgc.ModelError, match="the posterior is improper"):
+        fgc.compile(text).sample_weights({"x": x, "y": y}, seed=1, chains=1, warmup=10, draws=4)
+
+
+@pytest.mark.filterwarnings("ignore:ArviZ has an axis")
+def test_improper_priors_with_a_proper_posterior_and_names_that_arviz_uses():
+    model = fgc.compile("""
+        def flat(w) = 0 * w
+        def jeffreys(s) = -log(s)
+        var x: real
+        weight draw, chain > 0
+        factor: draw ~ flat()
+        factor: chain ~ jeffreys()
+        factor: x ~ normal(draw, chain)
+    """)
+    x = np.random.default_rng(0).normal(3, 2, 12)
+    draws = model.sample_weights({"x": x}, seed=1, chains=2)
+    found = draws.to_arviz().posterior
+    assert stats.kstest(found["draw_"].values.ravel(), stats.t(11, x.mean(), stats.sem(x)).cdf).statistic < 0.05
+    assert (found["chain_"] == draws["chain"]).all() and draws.rows()[0] == ["chain", "draw", "draw_", "chain_"]

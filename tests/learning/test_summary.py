@@ -86,7 +86,7 @@ def test_probabilities_and_deviations_are_on_their_declared_scale(interpreted):
     rows = {"k": np.arange(4).repeat(counts), "x": x}
     s = fgc.compile(text + "factor: x ~ normal(m, sd)").fit(rows).summary(rows)
     close(s.stderr["p"], np.where(counts, np.sqrt(counts * (50 - counts) / 50**3), np.nan), 1e-4)
-    close([s.stderr["m"], s.stderr["sd"], s.parameters], [x.std() / math.sqrt(50), x.std() / 10, 4], 1e-4)
+    close([s.stderr["m"], s.stderr["sd"], s.parameters], [x.std() / math.sqrt(50), x.std() / 10, 5], 1e-4)
     assert "on a bound" in str(s) and s.of("sum(p[j] for j)").stderr < 1e-9
 
 

@@ -201,6 +201,7 @@ class _Trainer:
             len(self._runs),
             len(reached),
             "" if isinstance(weights := task.options.example_weights, np.ndarray) else weights,
+            tuple(name for name in task.program.random_variables if name not in task.census.observed),
         )
 
 

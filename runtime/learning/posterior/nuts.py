@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +19,7 @@ from fgc.runtime.learning.objective import Task
 from fgc.runtime.learning.posterior import relabelling
 from fgc.runtime.learning.posterior.density import Density
 from fgc.runtime.learning.posterior.options import DrawOptions
+from fgc.runtime.learning.posterior.propriety import refuse_improper
 from fgc.runtime.learning.posterior.starts import scattered, starts
 from fgc.runtime.learning.posterior.transforms import Transform, WeightLayout
 from fgc.runtime.learning.starts.from_data import DataStarts
@@ -26,6 +28,7 @@ from fgc.runtime.mcmc.diagnostics import ESS, RHAT, Diagnosis
 nutpie, arviz = optional("nutpie", "nuts"), optional("arviz", "nuts")
 
 _COMPILED_SECONDS = 1e-3  # of a gradient; shorter ones are mostly Python, which threads would only slow
+_LEVEL = 1e-12  # a slope below it is 0, but for rounding
 _COPIES = 8  # of the draws, that are held at once
 
 
@@ -51,7 +54,8 @@ def sample(task: Task, options: DrawOptions, began: float) -> Draws:
     timed = time.perf_counter()
     density.terms(first)
     side_by_side = time.perf_counter() - timed > _COMPILED_SECONDS
-    hidden = relabelling.symmetries(task.program, task.census.observed, density, _generic(density, first))
+    refuse_improper(task, density, generic := _generic(density, first))
+    hidden = relabelling.symmetries(task.program, task.census.observed, density, generic)
     points, seeds = starts(task, data, density, hidden, options.chains), np.random.SeedSequence(task.options.seed)
     with progress("sampling", options.chains * (options.draws + options.warmup)) as advance:
 
@@ -101,6 +105,7 @@ def _chain(
     """([draws, w], which diverged). nutpie does not say which chain a start is for, so each is a run of its own."""
     transform, size = Transform(density.layout, start), density.layout.size
     failures: list[Exception] = []
+    offers = _offers(density, transform, transform.free(start), np.random.default_rng(seed))
 
     def log_density(u: Array) -> tuple[float, Array]:
         try:
@@ -122,7 +127,7 @@ def _chain(
         [np.dtype(np.float64)],
         [(size,)],
         ["w"],
-        make_initial_point_fn=lambda _: transform.free(start),
+        make_initial_point_fn=lambda _: next(offers),
     )
     settings = {"draws": options.draws, "tune": options.warmup, "target_accept": options.target_accept}
     run = nutpie.sample(model, chains=1, seed=seed, progress_bar=False, save_warmup=False, blocking=False, **settings)
@@ -139,6 +144,14 @@ def _chain(
         raise
     except RuntimeError as error:
         raise (failures[0] if failures else ModelError(f"NUTS failed: {str(error).splitlines()[0]}")) from None
+
+
+def _offers(density: Density, transform: Transform, u: Array, random: np.random.Generator) -> Iterator[Array]:
+    """Starts near u, as many as nutpie asks for. It takes its first scales from the gradient, so none may be 0."""
+    level = abs(density(transform, u)[1]) < _LEVEL
+    yield u + random.uniform(-1, 1, len(u)) * level
+    for spread in itertools.cycle(0.1 ** np.arange(8)):
+        yield u + random.uniform(-spread, spread, len(u))
 
 
 def _diagnostics(values: Array) -> tuple[Array, Array]:

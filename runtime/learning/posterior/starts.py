@@ -12,7 +12,6 @@ import numpy as np
 from scipy.optimize import minimize
 
 from fgc.base.arrays import Array
-from fgc.compiler import ir
 from fgc.runtime.learning.objective import Task
 from fgc.runtime.learning.posterior.density import Density
 from fgc.runtime.learning.posterior.relabelling import Symmetry
@@ -38,17 +37,21 @@ def starts(
     if task.census.complete:
         points = [scattered(task, data, density, number) for number in range(chains)]
         return [w if math.isfinite(_height(density, w)) else points[0] for w in points]
-    # A hierarchical density has no mode: it grows without bound as a group's scale goes to 0.
-    held = ir.weights_in(*(argument for prior in task.program.priors for argument in prior.arguments))
-    hyper = density.layout.vector({name: name in held for name in task.program.weights})
+    hyper = hyperparameters(task, density)
     swaps = [swap for each in symmetries if not each.of_prior for swap in each.swaps(density.layout)]
     modes = []
     for number in range(max(_CLIMBS, chains)):
-        w = _climbed(density, scattered(task, data, density, number), hyper)
-        modes.append(_climbed(density, _best_order(density, w, swaps), hyper) if swaps else w)
+        w = climbed(density, scattered(task, data, density, number), hyper)
+        modes.append(climbed(density, _best_order(density, w, swaps), hyper) if swaps else w)
     heights = np.array([_height(density, w) for w in modes])
     kept = [modes[k] for k in np.argsort(-heights, kind="stable") if heights[k] >= heights.max() - _NEGLIGIBLE]
     return [kept[k] for k in np.linspace(0, len(kept) - 1, chains).round().astype(int)]
+
+
+def hyperparameters(task: Task, density: Density) -> Array:
+    """bool, like w. A climb holds these: a hierarchical density grows without bound as a scale goes to 0."""
+    held = {name for prior in task.program.priors for name in prior.hyperparameters}
+    return density.layout.vector({name: name in held for name in task.program.weights})
 
 
 def _height(density: Density, w: Array) -> float:
@@ -56,7 +59,8 @@ def _height(density: Density, w: Array) -> float:
     return density(transform, transform.free(w))[0]
 
 
-def _climbed(density: Density, w: Array, held: Array) -> Array:
+def climbed(density: Density, w: Array, held: Array) -> Array:
+    """The weights near a mode of the density, by L-BFGS from w. The entries that are `held` stay as they are."""
     transform = Transform(density.layout, w)
     u, moving = transform.free(w), ~held[transform.entries]
 

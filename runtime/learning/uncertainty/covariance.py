@@ -29,6 +29,7 @@ from fgc.runtime.learning.objective import Function, Task
 from fgc.runtime.learning.parameter_vector import Space
 from fgc.runtime.learning.regression import spectrum
 from fgc.runtime.learning.shard import Part
+from fgc.runtime.learning.uncertainty.dimension import dimension
 from fgc.runtime.learning.uncertainty.information import Information, confirmed, information
 from fgc.runtime.learning.uncertainty.reweighting import Reweighted
 
@@ -52,6 +53,7 @@ class Uncertainty:
     source: str  # of the standard errors, in words
     log_likelihood_stderr: float = 0.0  # NaN for an estimate whose error is not known
     log_pseudolikelihood: float | None = None
+    parameters: int = 0  # for AIC and BIC
 
     def stderr(self, slopes: Array) -> Array:
         """Of functions with those gradients [..., x], by the delta method; NaN for one that is not determined."""
@@ -79,10 +81,26 @@ def uncertainty(task: Task, present: Parameters, options: Options) -> Uncertaint
 
     exact = _exact(task, options)
     if task.options.objective == "likelihood":
-        return measured(exact, task.hessian(x)) if exact else _sampled(task, options, measured)
-    found = measured(task.corpus.total(task.space, partial(PseudoLikelihood, memory=options.memory)))
-    true = -exact(x)[0] if exact else math.nan
-    return replace(_sandwich(task, found, options), log_likelihood=true, log_pseudolikelihood=found.log_likelihood)
+        found = measured(exact, task.hessian(x)) if exact else _sampled(task, options, measured)
+    else:
+        found = measured(task.corpus.total(task.space, partial(PseudoLikelihood, memory=options.memory)))
+        true = -exact(x)[0] if exact else math.nan
+        found = replace(_sandwich(task, found, options), log_likelihood=true, log_pseudolikelihood=found.log_likelihood)
+    return replace(found, parameters=_parameters(task, found, options, exact=exact is not None))
+
+
+def _parameters(task: Task, found: Uncertainty, options: Options, *, exact: bool) -> int:
+    """The model's `dimension`. Where that needs inference which is out of reach, the Hessian tells what is flat."""
+    space, firm = task.space, len(found.information.signs)
+    simplexes = (space.places[weight.name] for weight in space.mapped if weight.simplex)
+    rows = sum(math.prod(entries.row[:-1]) for entries in simplexes)  # each sums to 1
+    free = int((task.penalty.lower < task.penalty.upper).sum()) - rows
+    least = firm if task.convex else 0  # a Hessian off the optimum shows curvature along a ridge that bends
+    if least < free and (exact or task.program.is_directed):
+        engine = partial(inference.for_likelihood, options=options)
+        if (rank := dimension(task, found.x, found.information.scale, engine)) is not None:
+            return min(max(rank, least), free)
+    return free - len(found.information.flat.T)
 
 
 def _located(task: Task, present: Parameters) -> tuple[Array, Array, Array]:

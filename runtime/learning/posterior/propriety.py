@@ -1,0 +1,75 @@
+"""Finding that a posterior is improper, before NUTS spends its deepest trees on it.
+
+Built-in priors are proper, so only one that is a def needs this. The density is followed along rays in unconstrained
+coordinates, at distances t that double. The mass between t and 2t is about t * density(t). If that never begins to
+fall, the ray has no finite integral. The rays are those of single entries, those in which a climb runs away, and those
+in which the top of the climb is flat.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from fgc.base.arrays import Array
+from fgc.base.errors import ModelError, listing
+from fgc.runtime.learning.objective import Task
+from fgc.runtime.learning.posterior.density import Density
+from fgc.runtime.learning.posterior.starts import climbed, hyperparameters
+from fgc.runtime.learning.posterior.transforms import Transform
+from fgc.runtime.learning.uncertainty.information import information
+
+_DOUBLINGS, _DOUBLINGS_OF_MEASURED = 60, 12  # a direction that was measured has too few digits to be followed far
+_FALLEN = 10.0  # nats below the most mass so far
+_REACH = 32.0  # of the logarithm or the logit of a bounded weight; further on it rounds to its bound
+
+
+def refuse_improper(task: Task, density: Density, w: Array) -> None:
+    """Raises a ModelError that names the weights, if it finds such a ray. `w` is a point in general position."""
+    priors = {prior.child.detail: prior for prior in task.program.priors if prior.family == "def"}
+    if not priors:
+        return
+    transform, weights = Transform(density.layout, w), task.program.weights
+    names = np.repeat(list(weights), [entries.size for entries in density.layout.entries.values()])[transform.entries]
+    suspect = np.isin(names, list(priors))
+    bounded = np.isin(
+        names, [name for name, each in weights.items() if each.lower > -math.inf or each.upper < math.inf]
+    )
+
+    def loss(u: Array) -> tuple[float, Array]:
+        value, slopes = density(transform, u)
+        return -value, -slopes
+
+    def rays() -> Iterator[tuple[Array, Array, int]]:
+        start, held = transform.free(w), hyperparameters(task, density)
+        for place in np.flatnonzero(suspect):
+            yield start, 1.0 * (np.arange(len(start)) == place), _DOUBLINGS
+        top = transform.free(climbed(density, w, held))
+        yield top, top * suspect, _DOUBLINGS
+        found = information(loss, top, suspect & ~held[transform.entries])
+        for flat in (flat for flat in found.flat.T if np.count_nonzero(flat) > 1):
+            yield top, flat / abs(flat / found.scale).max(), _DOUBLINGS_OF_MEASURED
+
+    for base, direction, doublings in rays():
+        if pace := abs(direction[bounded]).max(initial=0):
+            direction, doublings = direction / pace, round(math.log2(_REACH))
+        if direction.any() and any(
+            _diverges(density, transform, base, side * direction, doublings) for side in (1, -1)
+        ):
+            moved = list(dict.fromkeys(names[abs(direction) > 1e-6 * abs(direction).max()].tolist()))
+            message = (
+                f"the posterior is improper: the examples and the prior leave {listing(f'`{name}`' for name in moved)} "
+                "free to run off, so there is nothing to draw from"
+            )
+            raise ModelError(message, priors[moved[0]].span, "give a proper prior, such as `normal(0, 10)`")
+
+
+def _diverges(density: Density, transform: Transform, base: Array, direction: Array, doublings: int) -> bool:
+    masses: list[float] = []
+    for k in range(doublings + 1):
+        masses.append(density(transform, base + 2.0**k * direction)[0] + k * math.log(2))
+        if not masses[-1] > max(masses) - _FALLEN:
+            return False
+    return masses[-1] > masses[-2] - 1e-6

@@ -1,0 +1,58 @@
+"""The N of BIC: the rows of a long table of the examples, each counted by its example's weight.
+
+An axis of a variable runs across the columns if its labels are listed, or if it is an axis of a weight too, as items
+and coordinates are. Any other, such as time, runs down the rows. A row counts if some entry in it was observed.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+
+from fgc.base.arrays import Array, offsets
+from fgc.base.team import Team
+from fgc.compiler.batch import MISSING, Batch
+from fgc.compiler.ir.program import Program
+from fgc.compiler.schema import Axis, Field
+from fgc.runtime.learning.objective import Task
+from fgc.runtime.learning.shard import Part
+
+
+def observations(task: Task) -> float:
+    return float(task.corpus.sum(partial(_of_part, alone=task.census.examples == 1)))
+
+
+def _of_part(part: Part, _: Team, *, alone: bool) -> Array:
+    """Variables with the same rows share a table, and an example counts by its longest."""
+    program, batch, tables = part.compiled.program, part.batch, dict[tuple[Axis, ...], Array]()
+    for field in (program.schema.fields[name] for name in program.random_variables if name in batch.columns):
+        down = [not _is_columns(axis, program) for axis in field.axes]
+        if alone and not any(down):  # one example with a weight for each entry: the entries are all that repeats
+            down = [True] * len(down)
+        axes = tuple(axis for axis, runs_down in zip(field.axes, down, strict=True) if runs_down)
+        starts = offsets(batch.cells(axes).astype(np.int64))
+        example, row = _observed_rows(batch, field, down)
+        tables.setdefault(axes, np.full(starts[-1], -1))[starts[example] + row] = example
+    counts = [np.bincount(owners[owners >= 0], minlength=batch.count) for owners in tables.values()]
+    return np.asarray(part.weights @ np.max([np.zeros(batch.count), *counts], axis=0))
+
+
+def _is_columns(axis: Axis, program: Program) -> bool:
+    """The spelling counts, so that a series of 4 steps keeps its rows in a model with `K = 4` states."""
+    of_weights = (other for weight in program.weights.values() for other in weight.label_axes)
+    return not axis.is_range or any(axis == other and axis.name == other.name for other in of_weights)
+
+
+def _observed_rows(batch: Batch, field: Field, down: list[bool]) -> tuple[Array, Array]:
+    """For each observed entry: (its example, its row there)."""
+    column = batch.columns[field.name]
+    cells: Array = np.flatnonzero(column.values != MISSING if field.role == "var" else ~np.isnan(column.values))
+    example = np.searchsorted(column.start, cells, "right") - 1
+    rest, row, stride = cells - column.start[example], np.zeros_like(cells), np.ones_like(cells)
+    for axis, runs_down in zip(field.axes[::-1], down[::-1], strict=True):
+        length = batch.cells([axis]).astype(np.int64)[example]
+        rest, at = np.divmod(rest, length)
+        if runs_down:
+            row, stride = row + at * stride, stride * length
+    return example, row
