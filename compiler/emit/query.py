@@ -22,7 +22,6 @@ from fgc.compiler import ir
 from fgc.compiler.emit import arguments, recurrences, stages
 from fgc.compiler.emit.arguments import EXAMPLE, Literals, Lowering
 from fgc.compiler.emit.loops import Derived, LoopPrinter, Output, Status, local
-from fgc.compiler.emit.printer import FUNCTIONS_IMPORT
 from fgc.compiler.emit.recurrences import LOG, MAX, SUM, Frontier, Plate, Scan, is_few
 from fgc.compiler.emit.stages import Rows, Stage, product
 from fgc.compiler.emit.tabulation import tabulated
@@ -52,7 +51,7 @@ from fgc.base.rng import uniform
 from fgc.base.rows import add_row, nothing_pending, settle, sum_row
 from fgc.base.simd import stopped
 from fgc.base.transitions import max_sum, smooth, sum_product
-{FUNCTIONS_IMPORT}
+from fgc.base.special import {", ".join(name for name in ir.SPECIAL if name not in ("sigmoid", "softplus"))}
 from fgc.base.scalars import decay, exp, higher, log, plus, pointer, registers, sigmoid, softplus
 
 {", ".join(status.name for status in Status)} = range({len(Status)})
