@@ -6,29 +6,20 @@ import math
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from fgc.base.arrays import Array, owners
 from fgc.base.errors import ModelWarning, caller_level, listing
 from fgc.compiler.batch import AMONG, MISSING, Batch, Column
-from fgc.compiler.grounding.layout import Layout
 from fgc.compiler.schema import Axis, Label, Schema, spelling
 from fgc.runtime.core.report import Report
 from fgc.runtime.learning import chunks
 from fgc.runtime.learning.examples import with_unseen_labels
+from fgc.runtime.learning.prediction import NO_ANSWER, Answers
 
 _SHOWN_LABELS = 50
-
-
-class Decoded(NamedTuple):
-    """The best states of some consecutive examples."""
-
-    layout: Layout
-    states: Array
-    scores: Array
-    report: Report
 
 
 @dataclass(frozen=True)
@@ -124,7 +115,7 @@ def evaluate(
     known: Batch,
     batch: Batch,
     hidden: Mapping[str, Array],
-    decoded: Sequence[Decoded],
+    decoded: Sequence[Answers],
     losses: Array,
     weights: Array,
 ) -> Evaluation:
@@ -134,11 +125,11 @@ def evaluate(
     for name in names:
         column, field = batch.columns[name], schema.fields[name]
         assert isinstance(field.type, Axis)
-        guess = np.concatenate([chunk.states[chunk.layout.span(name)] for chunk in decoded])
+        guess = np.concatenate([chunk.values[name] for chunk in decoded])
         labels = () if field.type.sizes else field.type.labels_for({}, batch.domains)
         if field.type.open:
             place = {spelling(label): at for at, label in enumerate(labels)}
-            guess = np.array([place[spelling(label)] for label in known.domains[field.type.open]])[guess]
+            guess = np.array([place[spelling(label)] for label in known.domains[field.type.open]] + [NO_ANSWER])[guess]
         truth = _resolved(column, np.where(hidden[name], column.values, MISSING), guess)
         owner = owners(column.start)
         entries += weights[owner][truth != MISSING].sum()
@@ -198,6 +189,10 @@ def _resolved(column: Column, truth: Array, guess: Array) -> Array:
 
 
 def _by_label(labels: Sequence[Label], truth: Array, guess: Array, weights: Array) -> dict[Label, Scores]:
-    tallied = ((guess, truth == guess), (guess, truth != MISSING), (truth, truth >= 0))
+    tallied = (
+        (guess, (truth == guess) & (guess >= 0)),
+        (guess, (truth != MISSING) & (guess >= 0)),
+        (truth, truth >= 0),
+    )
     counts = np.stack([np.bincount(each[kept], weights[kept], len(labels)) for each, kept in tallied], axis=1)
     return {labels[at]: Scores(*map(_count, counts[at])) for at in np.flatnonzero(counts.any(axis=1)).tolist()}

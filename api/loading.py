@@ -92,7 +92,11 @@ def _check_options(command: Command) -> None:
     readers = {"load": {}, **by_verb}.get(command.verb, options.READERS)
     readers = readers if command.verb in QUERIES else {**readers, **reading.READERS}
     later = {"learn": fit_options.PATHS, "evaluate": ("targets", "example_weights"), "load": ()}
-    own = () if command.verb in QUERIES else later.get(command.verb, ("example_weights",))
+    own = (
+        ("along",) * (command.verb == "filter")
+        if command.verb in QUERIES
+        else later.get(command.verb, ("example_weights",))
+    )
     try:
         options.checked({name: value for name, value in command.options.items() if name not in own}, readers)
     except OptionError as error:

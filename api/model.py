@@ -12,7 +12,7 @@ from fgc.base.errors import DataError, OptionError
 from fgc.base.files import PathLike
 from fgc.compiler.schema import Label
 from fgc.results import display, markup
-from fgc.runtime.core.options import READERS, Options, whole
+from fgc.runtime.core.options import Options, whole
 from fgc.runtime.core.reading import keywords, split
 from fgc.runtime.learning.options import FitOptions
 from fgc.state import ModelState, axis_named
@@ -28,8 +28,6 @@ if TYPE_CHECKING:
     from fgc.prediction import Examples
     from fgc.results import Assignment, Marginals, Table
     from fgc.summary import Summary
-
-_ONE_PROCESS = READERS.keys() - {"client"}
 
 
 class Model(ModelState):
@@ -79,16 +77,12 @@ class Model(ModelState):
         return read.nll(settings)
 
     def predict(self, examples: Any, /, *targets: str, keep: bool = False, **options: Any) -> list[Assignment]:
-        """Each example's best assignment. The targets, by default all variables, are hidden, unless `keep`."""
-        if alone := self._alone(examples, targets, keep, options):
-            return [alone.map(**options)]
+        """Each example's likeliest labels of the targets, by default all variables. They are hidden, unless `keep`."""
         read, settings = self._read(examples, targets, keep, options)
         return read.predict(settings)
 
     def predict_marginals(self, examples: Any, /, *targets: str, keep: bool = False, **options: Any) -> list[Marginals]:
         """As `predict`, but with the probability of each label."""
-        if alone := self._alone(examples, targets, keep, options):
-            return [alone.marginals(**options)]
         read, settings = self._read(examples, targets, keep, options)
         return read.marginals(settings)
 
@@ -106,15 +100,6 @@ class Model(ModelState):
         read.require_labels(discrete=True)
         return read.evaluate(settings)
 
-    def _alone(self, example: Any, targets: tuple[str, ...], keep: bool, options: dict[str, Any]) -> Posterior | None:
-        """The posterior that a prediction is a query on, if it is of one plain example."""
-        if targets or options.keys() - _ONE_PROCESS or not (batch := self._plain.read(example)):
-            return None
-        from fgc.posterior import Posterior
-
-        seen = () if keep else self._shapes.variables.intersection(batch.columns)
-        return Posterior(self, [example], batch=batch.without(tuple(seen)) if seen else batch)
-
     def summary(self, examples: Any, /, **options: Any) -> Summary:
         """The weights with standard errors and 95% intervals, and the log likelihood, AIC and BIC of the examples."""
         from fgc.summary import summarise
@@ -126,7 +111,7 @@ class Model(ModelState):
     ) -> tuple[Examples, Options]:
         from fgc.prediction import Examples
 
-        reading, options = split(options)
+        reading, options = split(options) if options else ({}, options)
         settings = Options.of(**options)
         if settings.client is not None:
             from fgc.distributed import Spread

@@ -5,17 +5,18 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fgc import results
 from fgc.base import files
-from fgc.base.arrays import offsets
+from fgc.base.arrays import Array, offsets
 from fgc.base.errors import DataError, ImpossibleError, LimitError, OptionError, amount, nearest
 from fgc.base.team import Team
-from fgc.compiler.batch import Batch
 from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.grounding import instances
 from fgc.compiler.grounding.ground import Ground, clamped
@@ -27,34 +28,44 @@ from fgc.runtime import data
 from fgc.runtime.core import factor_tables
 from fgc.runtime.core.options import Options, whole
 from fgc.runtime.core.reading import keywords
+from fgc.runtime.core.refusals import possible
 from fgc.runtime.core.report import Report
+from fgc.runtime.exact.batches import BatchEngine, ByName, Declined
 from fgc.runtime.queries import inference
 from fgc.runtime.queries.interventions import Intervention, intervened
 from fgc.state import ModelState, axis_named
-from fgc.variables import Variables
+from fgc.variables import Variables, require_variable
 
 if TYPE_CHECKING:
     import networkx as nx
     from matplotlib.figure import Figure
 
+    from fgc.compiler.emit.query import Query
+    from fgc.compiler.grounding.calls import Weights
     from fgc.compiler.plan import Plan
     from fgc.runtime.core.engine import Result
+    from fgc.runtime.learning.prediction import Answers
     from fgc.runtime.queries.forecasts import Gaps
     from fgc.runtime.queries.kept import Shape
 
+_EMITTED: Mapping[str, Query] = {
+    "marginals": "marginals",
+    "filter": "filter",
+    "logz": "log_z",
+    "map": "map",
+    "sample": "draws",
+}
 _MOST_DRAWN = 80  # variables of a ground graph that can still be read
 
 
 class Posterior:
     """Made by `Model.given`. Every query takes the options in the manual."""
 
-    def __init__(
-        self, model: ModelState, sources: Sequence[Any], reading: Mapping[str, Any] = {}, *, batch: Batch | None = None
-    ) -> None:
+    def __init__(self, model: ModelState, sources: Sequence[Any], reading: Mapping[str, Any] = {}) -> None:
         self.model, self._program, self._parameters = model, model._program, model._parameters
         self._sources, self._reading = sources, reading
-        alone = len(sources) == 1 and not reading and not isinstance(sources[0], Intervention)
-        batch = batch or (model._plain.read(sources[0]) if alone else None)
+        plain = not reading and all(type(source) is dict for source in sources)
+        batch = model._binder.read({name: v for each in sources for name, v in each.items()}) if plain else None
         if batch is None:
             self._sources = [_readable(self._program.schema, s, reading.get("encoding")) for s in sources]
             known: dict[str, Any] = {"domains": self._parameters.domains, "sizes": self._parameters.sizes}
@@ -64,8 +75,11 @@ class Posterior:
         self._example = Example.of(self._program.schema, self._batch)
 
     def __repr__(self) -> str:
-        seen = self._variables.states[: self._variables.count] >= 0
-        return f"<Posterior: {len(seen):,} variables, {seen.sum():,} observed>"
+        names, columns = self.model._predictor.variables, self._batch.columns
+        seen = sum(np.count_nonzero(columns[name].values >= 0) for name in names if name in columns)
+        return (
+            f"<Posterior: {sum(math.prod(self._example.shape(name)) for name in names):,} variables, {seen:,} observed>"
+        )
 
     def given(self, /, *sources: Any, **values: Any) -> Posterior:
         """With more data or evidence."""
@@ -92,18 +106,41 @@ class Posterior:
 
     def marginals(self, *targets: str, **options: Any) -> results.Marginals:
         """p(label) for each entry of the targets, which are names or entries such as `"y[3]"`; by default, of all."""
-        settings, chosen = self._settings(options), self._variables.targets(targets)
+        settings, wanted = Options.of(**options), self._named(targets)
+        if direct := self._possible(self.model._predictor.beliefs(self._batch, settings, wanted.values())):
+            return results.Marginals(self._picked(direct.values, wanted, labelled=True), self._example, direct.report)
+        chosen = self._grounding(settings).targets(targets)
         found = self._answer("marginals", settings, chosen.values() if targets else ())
         return results.Marginals(self._variables.by_state(found.mu, chosen, 0.0), self._example, found.report)
 
-    def filter(self, *targets: str, **options: Any) -> results.Marginals:
-        """As `marginals`, but each position along the last axis is given only the evidence up to it."""
-        from fgc.runtime.exact import filtering
+    def filter(self, *targets: str, along: str | None = None, **options: Any) -> results.Marginals:
+        """As `marginals`, but each position of the axis of time has only the evidence and the factors up to it.
 
-        settings = self._settings(options)
-        chosen, axis = self._variables.along_one_axis(targets)
+        That axis is the one that factors cross, or else the one that `along` names.
+        """
+        from fgc.compiler.schedule.proofs import is_causal
+        from fgc.runtime.exact import filtering
+        from fgc.runtime.exact.scheduled import Scheduled
+
+        settings, fields = Options.of(**options), self._program.schema.fields
+        if settings.method not in ("auto", "exact") or settings.device != "cpu":
+            raise OptionError("`filter` is exact, and runs on the CPU", hint="leave out `method` and `device`")
+        wanted = self._named(targets)
+        time = filtering.axis_of_time(
+            self.model._compiled, [fields[name] for name in wanted.values()], along, bool(targets)
+        )
+        wanted = {target: name for target, name in wanted.items() if time in fields[name].axes}
+
+        def ask(engine: BatchEngine, weights: Weights, team: Team) -> tuple[ByName, Array]:
+            if not (isinstance(engine, Scheduled) and is_causal(engine.schedule, time)):
+                raise Declined
+            return engine.marginals(weights, team, "filter")
+
+        if direct := self._possible(self.model._predictor.directly(self._batch, settings, wanted.values(), ask)):
+            return results.Marginals(self._picked(direct.values, wanted, labelled=True), self._example, direct.report)
+        chosen = self._grounding(settings).targets(list(wanted))
         self._problem(settings)  # for its checks
-        found = filtering.marginals(self._ground, self._shape.weights, axis, self._variables.numbers(chosen), settings)
+        found = filtering.marginals(self._ground, self._shape.weights, time, self._variables.numbers(chosen), settings)
         return results.Marginals(self._variables.by_state(found.mu, chosen, 0.0), self._example, found.report)
 
     def max_marginals(self, *targets: str, **options: Any) -> results.MaxMarginals:
@@ -149,7 +186,15 @@ class Posterior:
 
     def map(self, *targets: str, **options: Any) -> results.Assignment:
         """The best assignment; or of just the targets, the most probable one with the rest summed out."""
-        settings, chosen = self._settings(options), self._variables.targets(targets)
+        settings, wanted = Options.of(**options), self._named(targets)
+        whole = all(target == name for target, name in wanted.items())
+        if direct := self._possible(self.model._predictor.best(self._batch, settings, wanted) if whole else None):
+            labels = {
+                name: self._example.labelled(name, states)
+                for name, states in self._picked(direct.values, wanted).items()
+            }
+            return results.Assignment(labels, self._example, direct.report, float(direct.scores[0]))
+        chosen = self._grounding(settings).targets(targets)
         if not targets:
             return self._assignment(self._answer("map", settings))
         variables, states = self._variables.numbers(chosen), np.zeros(len(self._variables.states), np.int64)
@@ -166,8 +211,31 @@ class Posterior:
 
     def sample(self, n: int = 1, **options: Any) -> results.Samples:
         """Draws of every variable. The gaps of one that is `real` or `int` are drawn from its `~`."""
-        settings = self._settings(options)
-        found = inference.sample(self._problem(settings), whole(1)("count", n), settings)
+        settings, count, names = Options.of(**options), whole(1)("count", n), self.model._predictor.variables
+
+        def ask(engine: BatchEngine, weights: Weights, team: Team) -> tuple[ByName, Array]:
+            from fgc.runtime.exact.scheduled import Scheduled
+
+            if not isinstance(engine, Scheduled):
+                raise Declined
+            inference.reserve_draws(count, sum(math.prod(self._example.shape(name)) for name in names), settings)
+            return engine.draws(weights, count, settings.seed, team)
+
+        if direct := self._possible(self.model._predictor.directly(self._batch, settings, names, ask)):
+            report, rows = replace(direct.report, seed=settings.seed), direct.values
+            draws = {
+                name: self._example.labelled(name, rows[name].reshape(count, *self._example.shape(name)))
+                for name in names
+            }
+            if self._program.densities:  # forecasts take positions among the states that the evidence leaves
+                known = self._grounding(settings).states
+                states = np.hstack(
+                    [*map(rows.__getitem__, names), np.zeros((count, len(known) - self._variables.count), int)]
+                )
+                draws |= self._gaps.sample(states - np.maximum(known, 0), settings)
+            return results.Samples(draws, self._example, report)
+        self._grounding(settings)
+        found = inference.sample(self._problem(settings), count, settings)
         draws = self._variables.by_label(found.states, self._variables.targets())
         if self._program.densities:
             draws |= self._gaps.sample(found.states, settings)
@@ -175,7 +243,14 @@ class Posterior:
 
     def log_z(self, **options: Any) -> results.Estimate:
         """The log of the sum of exp(score) over the assignments that fit the evidence."""
-        return _estimate(self._answer("logz", self._settings(options)))
+        settings = Options.of(**options)
+        direct = self.model._predictor.directly(
+            self._batch, settings, (), lambda engine, *given: ({}, engine.log_z(*given))
+        )
+        if direct := self._possible(direct):
+            return results.Estimate(value := float(direct.scores[0]), value, value, None, direct.report)
+        self._grounding(settings)
+        return _estimate(self._answer("logz", settings))
 
     def entropy(self, **options: Any) -> results.Estimate:
         settings = self._settings(options)
@@ -237,8 +312,26 @@ class Posterior:
 
     def plan(self, query: str = "marginals", **options: Any) -> Plan:
         """The method that the query would use, with each method's cost and the reason for the choice."""
-        settings = self._settings(options)
-        return inference.plan(self._problem(settings, warn=False), query, settings)
+        from fgc.compiler.schedule.placing import Unscheduled
+
+        settings, predictor = Options.of(**options), self.model._predictor
+        emitted = _EMITTED.get(str(query).replace("_", ""))
+        try:
+            engine = emitted and predictor.router.scheduled(
+                self._batch, settings, predictor.variables * (emitted != "log_z")
+            )
+        except Unscheduled as obstacle:
+            engine, why = (
+                None,
+                f"it is answered on the ground graph, since {obstacle}" * (settings.method in ("auto", "exact")),
+            )
+        if emitted and engine:
+            return engine.plan(str(query), emitted, settings)
+        self._grounding(settings)
+        found = inference.plan(
+            self._problem(settings, warn=False), "marginals" if emitted == "filter" else query, settings
+        )
+        return replace(found, schedule=why) if emitted else found
 
     def graph(self) -> nx.Graph[Any]:
         """The ground factor graph."""
@@ -255,15 +348,47 @@ class Posterior:
         return plots.draw(self.graph() if small else templates(self.model._compiled), path)
 
     def code(self, query: str = "marginals", **options: Any) -> str:
-        """The model's kernels, and the function that would run the query."""
-        return f"{self.model._compiled.source}\n\n{self.plan(query, **options).code}"
+        """The function that would run the query; or if the model is no plate or scan, the kernels of its tables."""
+        return self.plan(query, **options).code or self.model._compiled.source
+
+    def _named(self, targets: Sequence[str]) -> dict[str, str]:
+        """The variable of each target; by default, all. A list of targets stands for its items."""
+        variables, found = self.model._predictor.router.variables, {}
+        for target in chain.from_iterable(t if isinstance(t, list | tuple) else [t] for t in targets or variables):
+            found[target] = name = (
+                target if isinstance(target, str) and target in variables else self._example.entry(target)[0]
+            )
+            require_variable(self._program.schema, name)
+        return found
+
+    def _picked(self, values: ByName, targets: Mapping[str, str], *, labelled: bool = False) -> dict[str, Array]:
+        """Each target's part of its variable's flat array, in its shape."""
+        found = {}
+        for target, name in targets.items():
+            shape = self._example.shape(name, labelled=labelled)
+            if target == name:
+                found[target] = values[name].reshape(shape)
+            else:
+                _, cells, own = self._example.entry(target)
+                found[target] = values[name].reshape(-1, shape[-1])[cells].reshape(*own, shape[-1])
+        return found
+
+    def _possible(self, found: Answers | None) -> Answers | None:
+        if found:
+            self.model._warn_of_unset_weights()
+            possible(found.scores)
+        return found
 
     def _settings(self, options: Mapping[str, Any]) -> Options:
-        """The first query grounds the model, and so its options bound that."""
-        settings = Options.of(**options)
+        """For a query on the ground graph."""
+        self._grounding(settings := Options.of(**options))
+        return settings
+
+    def _grounding(self, settings: Options) -> Variables:
+        """The first query that needs the ground graph builds it, and so its options bound that."""
         if "_grounded" not in vars(self):
             self._grounded = self.model._shapes.of(self._batch, settings)
-        return settings
+        return self._variables
 
     @cached_property
     def _grounded(self) -> tuple[Shape, Ground]:

@@ -7,25 +7,28 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from fgc import results
 from fgc.base.arrays import Array, distinct, offsets
-from fgc.base.errors import DataError, LimitError, ModelWarning, listing, nearest
+from fgc.base.errors import DataError, ImpossibleError, LimitError, ModelWarning, caller_level, listing, nearest
 from fgc.compiler.batch import MISSING, Batch
-from fgc.compiler.grounding.layout import Layout
 from fgc.compiler.ir.program import Program
 from fgc.compiler.schema import Axis, Schema
-from fgc.evaluation import Decoded, Evaluation, evaluate, mean_loss
+from fgc.evaluation import Evaluation, evaluate, mean_loss
 from fgc.results.labelled import Example
 from fgc.runtime import data
 from fgc.runtime.core.options import Options
-from fgc.runtime.learning import example_weights, examples, prediction
-from fgc.runtime.learning.prediction import Chunk, Hidden, hiding
+from fgc.runtime.learning import example_weights, examples
+from fgc.runtime.learning.prediction import NO_ANSWER, Answers, Hidden, hiding
 from fgc.state import ModelState
+
+_IMPOSSIBLE = "no state fits the constraints and the evidence"
+_NAMED = 5  # impossible examples
+_FIRST = np.zeros(1, np.int64)
 
 
 class Examples:
@@ -43,21 +46,33 @@ class Examples:
     ) -> None:
         self.model, self.schema, parameters = model, model._program.schema, model._parameters
         model._warn_of_unset_weights()
+        self._predictor, self._decoded = model._predictor, list[Answers]()
         known: dict[str, Any] = {"domains": parameters.domains, "sizes": parameters.sizes, **reading}
         weights = None if weights is None else example_weights.read("example_weights", weights)
         sources = list(sources) if isinstance(sources, Iterator) else sources
         self._read = partial(data.read, example_weights.schema(self.schema, weights), sources, **known)
-        self.batch, self._weights = example_weights.split(self.schema, self._read(), weights)
+        batch = (None if reading or weights is not None else model._binder.read(sources)) or self._read()
+        self.batch, self._weights = example_weights.split(self.schema, batch, weights)
         example_weights.require_some(weights is None or bool(self._weights.any()))
-        self._decoded = list[Decoded]()
-        cells = _cells(model._program, self.batch, targets or examples.variable_names(self.schema))
-        self.hidden = {name: mask for name, mask in cells.items() if self.schema.fields[name].role == "var"}
-        self._numeric = {name: mask for name, mask in cells.items() if name not in self.hidden}  # only `nll` has any
-        self._joint = not targets
-        self.given = self.batch if keep else hiding(self.batch, self.hidden)
+        self._targets, self._joint = targets or self._predictor.variables, not targets
+        self._whole = all(target in self._predictor.router.variables for target in self._targets)
+        if keep or (self._whole and not any(target in self.batch.columns for target in self._targets)):
+            self.given = self.batch
+        else:
+            self.given = self.batch.without(self._targets) if self._whole else hiding(self.batch, self.hidden)
+        self._numeric = {} if self._whole else {name: m for name, m in self._cells.items() if name not in self.hidden}
         for name in (name for name in self.batch.unseen if name in self.given.columns):
             message = f"`{name}` has labels that training never saw, which count as missing"
             warnings.warn(f"{message}: {listing(self.batch.unseen[name])}", ModelWarning, stacklevel=4)
+
+    @cached_property
+    def _cells(self) -> Hidden:
+        return _cells(self.model._program, self.batch, self._targets)
+
+    @cached_property
+    def hidden(self) -> Hidden:
+        """The targets that have labels. Only `nll` takes any others."""
+        return {name: mask for name, mask in self._cells.items() if self.schema.fields[name].role == "var"}
 
     def with_all_labels(self) -> Batch:
         """Over domains that have grown to hold the unseen labels."""
@@ -80,15 +95,38 @@ class Examples:
             names = [*self.hidden, *(() if discrete else self.model._program.densities)]
             raise DataError(f"the examples give no label to {listing(f'`{name}`' for name in names)}")
 
-    def chunks(self, options: Options) -> Iterator[Chunk]:
+    def _discrete(self) -> Batch:
         for name in self._numeric:
             raise DataError(f"`{name}` has no labels to predict", hint="`given(...).expect` gives its forecast")
-        return prediction.chunks(self.model._compiled, self.model._parameters, self.given, options)
+        return self.given
 
-    def decode(self, options: Options) -> list[Decoded]:
+    def decode(self, options: Options) -> list[Answers]:
         """Once, for both `predict` and `evaluate`."""
-        self._decoded = self._decoded or [Decoded(chunk.ground.layout, *chunk.map()) for chunk in self.chunks(options)]
+        if not self._decoded:
+            targets, cells = (self._targets, None) if self._whole else (list(self.hidden), self.hidden)
+            self._decoded = self._reported(self._predictor.map(self._discrete(), options, targets, cells))
         return self._decoded
+
+    def _reported(self, answers: list[Answers]) -> list[Answers]:
+        """After one warning that names the impossible examples. If there is just one example, that is an error."""
+        if all(each.scores.min(initial=0) > -np.inf for each in answers):
+            return answers
+        impossible = np.flatnonzero(np.concatenate([each.scores for each in answers]) == -np.inf)
+        program, values = self.model._program, self.model._parameters.values
+        zeros = [
+            f"`{name}`"
+            for name, w in program.weights.items()
+            if w.simplex and name in values and not values[name].all()
+        ]
+        hint = f"{listing(zeros)} has a probability of 0, as for a count of 0 in training: a prior such as `dirichlet(2)` mends that"
+        if self.batch.count == 1:
+            raise ImpossibleError(f"{self.batch.place(0)}: {_IMPOSSIBLE}", hint=hint if zeros else None)
+        places = listing(
+            [*map(self.batch.place, impossible[:_NAMED].tolist()), *["others"] * (len(impossible) > _NAMED)], _NAMED + 1
+        )
+        message = f"{len(impossible):,} of the examples get no answer, since {_IMPOSSIBLE}: {places}"
+        warnings.warn(f"{message}; {hint}" if zeros else message, ModelWarning, caller_level())
+        return answers
 
     def evaluate(self, options: Options) -> Evaluation:
         decoded, losses = self.decode(options), np.zeros(0)
@@ -98,37 +136,32 @@ class Examples:
         return evaluate(self.schema, self.batch, self.with_all_labels(), self.hidden, decoded, losses, self._weights)
 
     def predict(self, options: Options) -> list[results.Assignment]:
-        found: list[results.Assignment] = []
-        for layout, states, scores, report in self.decode(options):
-            shapes = _Shapes(self.schema, layout)
-            each = zip(shapes.labels(states), shapes.examples, scores.tolist(), strict=True)
-            found += [results.Assignment(labels, example, report, score) for labels, example, score in each]
-        return found
+        return [
+            each for answers in self.decode(options) for each in _Rows(self.schema, answers.batch).assignments(answers)
+        ]
 
     def top(self, count: int, options: Options) -> list[list[results.Assignment]]:
-        found: list[list[results.Assignment]] = []
-        for chunk in self.chunks(options):
-            (states, scores, report), shapes = chunk.top(count), _Shapes(self.schema, chunk.ground.layout)
-            for example, row, *ranks in zip(
-                shapes.examples, scores.T.tolist(), *map(shapes.labels, states), strict=True
-            ):
-                best = zip(ranks, row, strict=True)
-                found.append([results.Assignment(y, example, report, score) for y, score in best if score > -math.inf])
+        found, bests = list[list[results.Assignment]](), []
+        for chunk in self._predictor.chunks(self._discrete(), options):
+            ranks, rows = chunk.top(count), _Rows(self.schema, chunk.ground.batch)
+            found += [
+                [y for y in each if y.score > -math.inf] for each in zip(*map(rows.assignments, ranks), strict=True)
+            ]
+            bests.append(ranks[0])
+        self._reported(bests)
         return found
 
     def marginals(self, options: Options) -> list[results.Marginals]:
-        found: list[results.Marginals] = []
-        for chunk in self.chunks(options):
-            (mu, report), shapes = chunk.marginals(), _Shapes(self.schema, chunk.ground.layout)
-            each = zip(shapes.marginals(mu), shapes.examples, strict=True)
-            found += [results.Marginals(values, example, report) for values, example in each]
-        return found
+        every = self._reported(self._predictor.marginals(self._discrete(), options))
+        return [each for answers in every for each in _Rows(self.schema, answers.batch).marginals(answers)]
 
     def losses(self, options: Options, seconds: float = math.inf) -> Array:
         """The NLL of the targets given the rest, for each example that has no unseen label."""
-        model, known = self.model, np.flatnonzero(~examples.with_unseen_labels(self.batch))
-        batch, given = self.batch.take(known), None if self._joint else hiding(self.given, self._numeric).take(known)
-        return prediction.losses(model._compiled, model._parameters, batch, given, options, seconds)
+        batch, given = self.batch, None if self._joint else hiding(self.given, self._numeric)
+        if batch.unseen:
+            known = np.flatnonzero(~examples.with_unseen_labels(batch))
+            batch, given = batch.take(known), given and given.take(known)
+        return self._predictor.losses(batch, given, options, seconds)
 
     def nll(self, options: Options) -> float:
         self.require_labels()
@@ -166,54 +199,53 @@ def _cells(program: Program, batch: Batch, targets: Sequence[str]) -> Hidden:
 
 def _kinds(batch: Batch) -> tuple[Array, Array]:
     """As `distinct`, by the examples' sizes and the names of their positions."""
+    if batch.count == 1:
+        return _FIRST, _FIRST
     if batch.names:
         return examples.equal(replace(batch, columns=batch.names))
     return distinct([np.zeros(batch.count, np.int64), *batch.sizes.values()])
 
 
-class _Shapes:
-    """Cuts arrays over a layout's variables into each example's mapping, of views."""
+class _Rows:
+    """Cuts flat arrays by variable into each example's result, of views."""
 
-    def __init__(self, schema: Schema, layout: Layout) -> None:
-        self.layout, batch = layout, layout.batch
+    def __init__(self, schema: Schema, batch: Batch) -> None:
         firsts, kind = _kinds(batch)
+        self._schema, self._batch, self._kind = schema, batch, kind.tolist()
         self._kinds = [Example.of(schema, batch, first) for first in firsts.tolist()]
-        self._firsts, self._kind = firsts.tolist(), kind.tolist()
-        self.examples = [self._kinds[number] for number in self._kind]
+        self._examples = [self._kinds[number] for number in self._kind]
 
-    def labels(self, states: Array) -> list[dict[str, Any]]:
-        columns = {}
-        for row, (name, field) in enumerate(self.layout.fields.items()):
-            assert isinstance(field.type, Axis)
-            positions, cells = states[self.layout.span(name)], self.layout.cells[row]
-            if field.type.sizes:
-                lows = np.array([getattr(kind.along(field.type), "start", 0) for kind in self._kinds])
-                named = [kind.labelled(name, part) for kind, part in self._named(field.type, positions, cells)]
-                labels = np.concatenate(named) if named else positions + lows[self._kind].repeat(cells)
-            else:
-                labels = self._kinds[0].labelled(name, positions)
-            columns[name] = self._cut(name, labels, cells, ()) if field.axes else labels.tolist()
-        return self._rows(columns)
-
-    def _named(self, axis: Axis, positions: Array, cells: Array) -> Iterator[tuple[Example, Array]]:
-        """Each example with its positions, if those on the axis have names."""
-        if axis.count in self.layout.batch.names:
-            yield from zip(self.examples, np.split(positions, np.cumsum(cells)[:-1]), strict=True)
-
-    def marginals(self, mu: Array) -> list[dict[str, Any]]:
-        layout, columns, begin = self.layout, {}, 0
-        for row, name in enumerate(layout.fields):
-            entries = layout.cells[row] * layout.cards[row]
-            columns[name] = self._cut(name, mu[begin:], entries, layout.cards[row][self._firsts, None].tolist())
-            begin += int(entries.sum())
-        return self._rows(columns)
-
-    def _cut(self, name: str, flat: Array, lengths: Array, last_axes: Sequence[Sequence[int]]) -> list[Array]:
-        shapes = [
-            (*self.layout.shape(name, f), *(last_axes[k] if last_axes else ())) for k, f in enumerate(self._firsts)
+    def assignments(self, answers: Answers) -> list[results.Assignment]:
+        columns = [self._labels(name, states) for name, states in answers.values.items()]
+        rows = zip(self._examples, answers.scores.tolist(), *columns, strict=True)
+        return [
+            results.Assignment(dict(zip(answers.values, row, strict=True)), e, answers.report, s) for e, s, *row in rows
         ]
-        ends = offsets(lengths).tolist()
-        return [flat[a:b].reshape(shapes[kind]) for a, b, kind in zip(ends, ends[1:], self._kind, strict=False)]
 
-    def _rows(self, columns: dict[str, list[Any]]) -> list[dict[str, Any]]:
-        return [dict(zip(columns, row, strict=True)) for _, *row in zip(self._kind, *columns.values(), strict=True)]
+    def marginals(self, answers: Answers) -> list[results.Marginals]:
+        columns = [self._cut(name, values, labelled=True) for name, values in answers.values.items()]
+        rows = zip(self._examples, *columns, strict=True)
+        return [results.Marginals(dict(zip(answers.values, row, strict=True)), e, answers.report) for e, *row in rows]
+
+    def _labels(self, name: str, states: Array) -> list[Any]:
+        """Each example's. An entry that has no answer is `None`."""
+        field = self._schema.fields[name]
+        if len(self._kinds) > 1 and isinstance(field.type, Axis) and field.type.sizes:
+            labels = np.concatenate(
+                [e.labelled(name, s.ravel()) for e, s in zip(self._examples, self._cut(name, states), strict=True)]
+            )
+        else:
+            labels = self._kinds[0].labelled(name, states)
+        each = self._cut(name, labels) if field.axes else labels.tolist()
+        for number, own in enumerate(self._cut(name, states) if states.min(initial=0) == NO_ANSWER else ()):
+            if (own == NO_ANSWER).any():
+                each[number] = np.where(own == NO_ANSWER, None, each[number]) if field.axes else None
+        return each
+
+    def _cut(self, name: str, flat: Array, *, labelled: bool = False) -> list[Array]:
+        shapes = [kind.shape(name, labelled=labelled) for kind in self._kinds]
+        if len(shapes) == 1:
+            whole = flat.reshape(len(self._kind), *shapes[0])
+            return list(whole) if shapes[0] else [whole[number, ...] for number in range(len(whole))]
+        ends = offsets(np.array(list(map(math.prod, shapes)))[self._kind]).tolist()
+        return [flat[a:b].reshape(shapes[kind]) for a, b, kind in zip(ends, ends[1:], self._kind, strict=False)]

@@ -21,7 +21,8 @@ from fgc.runtime.learning.example_weights import Given
 from fgc.runtime.learning.record import Training
 
 if TYPE_CHECKING:
-    from fgc.runtime.data.plain import PlainReader
+    from fgc.runtime.data.binder import Binder
+    from fgc.runtime.learning.prediction import Predictor
     from fgc.runtime.queries.kept import Shapes
 
 M = TypeVar("M", bound="ModelState")
@@ -65,10 +66,16 @@ class ModelState:
         return Shapes(self._compiled, self._parameters)
 
     @cached_property
-    def _plain(self) -> PlainReader:
-        from fgc.runtime.data.plain import PlainReader
+    def _predictor(self) -> Predictor:
+        from fgc.runtime.learning.prediction import Predictor
 
-        return PlainReader(self._program.schema, self._parameters.domains, self._parameters.sizes)
+        return Predictor(self._compiled, self._parameters)
+
+    @cached_property
+    def _binder(self) -> Binder:
+        from fgc.runtime.data.binder import Binder
+
+        return Binder(self._program.schema, self._parameters.domains, self._parameters.sizes)
 
     @property
     def _network(self) -> Network | None:

@@ -12,12 +12,19 @@ import numpy as np
 from fgc.base.arrays import Array
 from fgc.base.errors import DataError, listing
 from fgc.compiler.grounding.layout import Layout, Run
-from fgc.compiler.schema import Axis, spelling
+from fgc.compiler.schema import Schema, spelling
 from fgc.results.labelled import Example
 from fgc.runtime import data
 from fgc.runtime.queries.kept import rule_out
 
 Targets = Mapping[str, Run]
+
+
+def require_variable(schema: Schema, name: str) -> None:
+    if schema.fields[name].role == "observed":
+        raise DataError(f"`{name}` has no labels to query", hint="`expect` and `sample` give its forecast")
+    if schema.fields[name].role == "data":
+        raise DataError(f"`{name}` is data, and a target is a variable")
 
 
 class Variables:
@@ -45,21 +52,9 @@ class Variables:
             return layout.runs
         for target in chain.from_iterable(item if isinstance(item, list | tuple) else [item] for item in targets):
             name, cells, shape = self.example.entry(target)
-            if name not in layout.fields:
-                if self.example.schema.fields[name].role == "observed":
-                    raise DataError(f"`{name}` has no labels to query", hint="`expect` and `sample` give its forecast")
-                raise DataError(f"`{name}` is data, and a target is a variable")
+            require_variable(self.example.schema, name)
             chosen[target] = Run(int(layout.variables(name, 0, cells[0] if len(cells) else 0)), shape)
         return chosen
-
-    def along_one_axis(self, targets: Sequence[str]) -> tuple[Targets, Axis]:
-        """With the last axis, which they share. By default, they are all that end as the first array does."""
-        arrays = {name: field.axes[-1] for name, field in self.layout.fields.items() if field.axes}
-        chosen = self.targets(targets or [name for name, axis in arrays.items() if axis == next(iter(arrays.values()))])
-        axes = {arrays.get(self.example.field(target).name) for target in chosen}
-        if len(axes) != 1 or (axis := axes.pop()) is None:
-            raise DataError("`filter` runs along the last axis of its targets, and they need the same one")
-        return chosen, axis
 
     def numbers(self, targets: Targets) -> Array:
         numbers = np.concatenate([np.zeros(0, np.int64), *(np.arange(run.first, run.stop) for run in targets.values())])

@@ -58,7 +58,7 @@ def _resolved(typing: Any, function: Any, kinds: tuple[Any, ...]) -> tuple[Any, 
     """(numba's type of the function, its signature for those arguments). Few functions need to know a literal."""
     kind = typing.resolve_value_type(function)
     plain = tuple(map(types.unliteral, kinds))
-    signature = kind.get_call_type(typing, kinds if getattr(function, "_prefer_literal", False) else plain, {})
+    signature = typing.resolve_function_type(kind, kinds if getattr(function, "_prefer_literal", False) else plain, {})
     assert signature is not None, (function, kinds)
     return kind, signature
 

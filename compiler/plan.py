@@ -46,7 +46,7 @@ class Plan:
     methods: tuple[str, ...]  # the choice, and then any others that are tried or that add a bound
     reason: str
     variables: int  # those with a choice of states
-    factors: int
+    factors: int | None  # of the ground graph, if one is built
     time: float
     costs: Mapping[str, float]  # for each method that was considered, in seconds
     width: int | None
@@ -58,7 +58,7 @@ class Plan:
         return self.methods[0]
 
     def __repr__(self) -> str:
-        lines = [f"{self.variables:,} free variables, {self.factors:,} factors"]
+        lines = [f"{self.variables:,} free variables" + ("" if self.factors is None else f", {self.factors:,} factors")]
         if self.width is not None:
             lines[0] += f", width {self.width}{' or more' * (self.costs['exact'] == math.inf)}"
         lines += [self.schedule] * bool(self.schedule)

@@ -1,4 +1,6 @@
+import operator
 import types
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,6 +13,26 @@ def _add_row(target, to, source, at, coefficient, count):
     target[to : to + count] += coefficient * source[at : at + count]
 
 
+def _square(alpha, stride, table, count):
+    return alpha[: count * stride : stride, None], table[: count * count].reshape(count, count)
+
+
+def _ahead(plus, times, ahead, alpha, stride, table, count):
+    ahead[:count] = plus.reduce(times(*_square(alpha, stride, table, count)))
+
+
+def _smooth(gamma, alpha, stride, table, ratio, count, pairs, kept):
+    xi = np.multiply(*_square(alpha, stride, table, count)) * ratio[:count]
+    gamma[: count * stride : stride] = xi.sum(axis=1)
+    if kept >= 0:
+        pairs[: count * count] = xi.ravel() + (pairs[: count * count] if kept else 0)
+
+
+def _uniform(streams, stream):
+    streams[stream] = (int(streams[stream]) * 6364136223846793005 + 1442695040888963407) % 2**64
+    return ((int(streams[stream]) >> 12) + 0.5) / 2**52
+
+
 def interpret(source):
     """An emitted module as plain Python."""
     module = types.ModuleType("interpreted")
@@ -18,8 +40,17 @@ def interpret(source):
     module.sum_row = lambda _, *arguments: _add_row(*arguments)
     module.fetch_ahead = module.nothing_pending = module.settle = lambda *_: None
     vars(module).update({name: ir.FUNCTIONS[name] for name in ir.SPECIAL})
+    module.emitted_kernel, module.pointer = np.errstate(all="ignore"), lambda array, at: array[at:]
+    module.registers, module.plus, module.higher = lambda count: np.full(count, np.nan), operator.add, np.fmax
+    module.exp, module.decay, module.log, module.stopped = np.exp, np.exp, np.log, lambda stop: stop[0]
+    module.math, module.uniform = np, _uniform
+    module.sum_product, module.smooth = partial(_ahead, np.add, np.multiply), _smooth
+    module.max_sum = partial(_ahead, np.maximum, np.add)
     module.entry = lambda column, k: column[min(k, len(column) - 1)]
-    exec("\n".join(line for line in source.splitlines() if not line.startswith("from fgc")), vars(module))
+    exec(
+        "\n".join(line for line in source.splitlines() if not line.startswith(("from fgc", "import math"))),
+        vars(module),
+    )
     return module
 
 

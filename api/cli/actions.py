@@ -169,7 +169,6 @@ def explain(arguments: Namespace) -> None:
     program, queries = script.model._program, [command for command in script.commands if command.verb in QUERIES]
     first = Command(_kind(arguments.kind)) if arguments.kind else (queries or [Command("marginals")])[0]
     kind = "marginal_map" if first.verb == "map" and (first.arguments or script.query_files) else first.verb
-    kind = "marginals" if kind == "filter" else kind
     given = script.data or script.observations or any(command.verb in GIVING for command in script.commands)
     lacks_data = not given and (
         program.schema.sizes.keys() - script.model._parameters.sizes.keys()
@@ -183,7 +182,8 @@ def explain(arguments: Namespace) -> None:
         # Weights change no structure, so they are learned only where a domain waits for its labels.
         script.prepare(PREPARING if any(axis.open for axis in program.axes.values()) else GIVING)
         posterior = script.posterior()
-        plan = posterior.plan(kind, **{**first.options, **script.query_flags})
+        options = {name: value for name, value in first.options.items() if name != "along"}
+        plan = posterior.plan(kind, **{**options, **script.query_flags})
         sizes = ", ".join(f"{name} = {size:,}" for name, size in posterior._example.sizes.items())
         text += f"\n{sizes}" * bool(sizes) + f"\n{plan}"
         value = {
@@ -191,7 +191,7 @@ def explain(arguments: Namespace) -> None:
             for name in ("query", "method", "reason", "width", "variables", "factors", "costs")
         }
     if arguments.code:
-        value["code"] = code = script.model.code() + (f"\n\n{plan.code}" if posterior else "")
+        value["code"] = code = (posterior and plan.code) or script.model.code()
         text = "".join(f"# {line}\n" for line in text.splitlines()) + code.rstrip()
     if arguments.draw:
         (posterior or script.model).draw(arguments.draw)

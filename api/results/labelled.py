@@ -53,6 +53,11 @@ class Example:
         named = isinstance(axis.count, str) and axis.low == 0 and self.names.get(axis.count)
         return named or axis.labels_for(self.sizes, self.domains)
 
+    def shape(self, name: str, *, labelled: bool = False) -> tuple[int, ...]:
+        """Of a variable or of data; if `labelled`, with a last axis for its labels."""
+        axes = (*self.schema.fields[name].axes, *([self.type(name)] if labelled else ()))
+        return tuple([int(axis.extent(self.sizes, self.domains)) for axis in axes])
+
     def entry(self, target: str) -> tuple[str, Array, tuple[int, ...]]:
         """(the name, the cells, their shape) of `y` or `y[3]`."""
         return data.entry(self.schema, target, self.sizes, self.domains, self.names)

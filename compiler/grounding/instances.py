@@ -123,12 +123,27 @@ def conditional_tables(
     (term,) = split(replace(factor, body=ir.with_constant_weights(factor.body)))
     if term.is_global:
         raise LimitError("this `~` has too many parents for a table", factor.span)
-    evaluator = Evaluator(Inputs(ground.batch, ground.keys, weights), factor.span)
-    frame = evaluator.through(evaluator.examples(), [*factor.steps, *kept(factor.conditional, ground.batch), guard])
-    indices = [step.detail for step in factor.steps if step.op == "loop"]
-    tables, views = lay(
-        Recipe(replace(term, steps=()), indices, as_is=True), evaluator, frame, ground.layout, offset, share=False
+    views, scores, frame = term_tables(
+        ground, replace(term, steps=(*factor.steps, guard)), weights, offset, share=False
     )
+    return views, scores, frame.full(Evaluator(ground.inputs).value(factor.conditional.cell, frame))
+
+
+def term_tables(
+    ground: Ground, term: Term, weights: Weights, offset: int, *, share: bool = True
+) -> tuple[Views, Array, Frame]:
+    """A local term with a factor for each instance, and tables from `offset` on: (their views, their scores, the instances)."""
+    conditional, evaluator = (
+        term.factor.conditional,
+        Evaluator(Inputs(ground.batch, ground.keys, weights), term.factor.span),
+    )
+    frame = evaluator.through(
+        evaluator.examples(), [*term.steps, *(kept(conditional, ground.batch) if conditional else [])]
+    )
+    value = ir.with_constant_weights(ir.apply("*", term.coefficient, term.weight) if term.weight else term.coefficient)
+    indices = [step.detail for step in term.steps if step.op == "loop"]
+    recipe = Recipe(Term(term.factor, (), value, None, term.condition), indices, as_is=True)
+    tables, views = lay(recipe, evaluator, frame, ground.layout, offset, share=share)
     assert views is not None
     tables.evaluate(scores := np.zeros(offset + tables.size))
-    return views, scores[offset:], frame.full(evaluator.value(factor.conditional.cell, frame))
+    return views, scores[offset:], frame

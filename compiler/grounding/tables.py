@@ -35,7 +35,7 @@ class Views:
     scale: Array
 
 
-def graph_of(layout: Layout, views: Sequence[Views]) -> Graph:
+def graph_of(layout: Layout, views: Sequence[Views], *, trim: bool = True) -> Graph:
     def joined(name: str, dtype: Any) -> Array:
         return np.concatenate([np.zeros(0, dtype), *(getattr(part, name) for part in views)], dtype=dtype)
 
@@ -47,7 +47,7 @@ def graph_of(layout: Layout, views: Sequence[Views]) -> Graph:
     )
     start = offsets(joined("arity", np.int32))
     graph = Graph(layout.card, layout.first, start, *factors, layout.example, layout.batch.count)
-    return graph.trimmed() if layout.card.min(initial=2) == 1 else graph
+    return graph.trimmed() if trim and layout.card.min(initial=2) == 1 else graph
 
 
 class UndefinedScore(ModelError):

@@ -56,11 +56,11 @@ def _tile(field: Field, family: Sequence[Conditional]) -> bool:
     return difference(reached, length) == 0
 
 
-def is_causal(schedule: Schedule) -> bool:
+def is_causal(schedule: Schedule, time: Axis) -> bool:
     """Whether no term reads data from a later position than it counts at, so that the forward pass is the filter."""
-    if schedule.rows is None:
+    if schedule.rows is None or schedule.axes[schedule.rows] != time:
         return False
-    time, fields = schedule.axes[schedule.rows], schedule.program.schema.fields
+    fields = schedule.program.schema.fields
     for score in (score for score in schedule.scores if score.slots):
         for node in (node for part in score.parts for node in part.walk() if node.op in ("load", "weight")):
             address = node.args[-1]

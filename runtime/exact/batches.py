@@ -8,6 +8,8 @@ from typing import Protocol
 from fgc.base.arrays import Array
 from fgc.base.team import Team
 from fgc.compiler.grounding.calls import Weights
+from fgc.compiler.plan import duration
+from fgc.runtime.core.options import Options
 
 ByName = Mapping[str, Array]  # for each variable, its cells in all examples
 
@@ -37,11 +39,16 @@ class BatchEngine(Protocol):
     def counts(self, weights: Weights, above: Weights, below: Weights, shares: Array, team: Team) -> Array:
         """Adds the expected sums of each `SufficientStatistic`, by those shares."""
 
-    def curvature(self, weights: Weights, direction: Weights, product: Weights, shares: Array, team: Team) -> Array:
-        """Adds the Hessian of `shares @ log Z` times the direction."""
+    def curvature(self, weights: Weights, directions: Weights, products: Weights, shares: Array, team: Team) -> Array:
+        """Adds the Hessian of `shares @ log Z` times each direction. Those have a first axis before a weight's shape."""
 
     def marginals(self, weights: Weights, team: Team) -> tuple[ByName, Array]:
         """With the probability of each label of each cell, of the variables that were wanted."""
 
     def map(self, weights: Weights, team: Team) -> tuple[ByName, Array]:
         """With the best state of each cell, of the variables that were wanted; its score takes the place of log Z."""
+
+
+def reason_for(engine: BatchEngine, options: Options) -> str:
+    """Why its method was taken, for a report."""
+    return f"it needs about {duration(engine.seconds)}" if options.method == "auto" else "it was asked for"

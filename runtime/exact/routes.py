@@ -27,6 +27,7 @@ from fgc.compiler.schedule.plates import Schedule, leaves, schedule
 from fgc.compiler.schedule.proofs import has_sound_families
 from fgc.compiler.schema import Axis, Field
 from fgc.runtime.core.options import Options
+from fgc.runtime.exact.batches import BatchEngine
 from fgc.runtime.exact.scheduled import Functions, Scheduled
 
 if TYPE_CHECKING:
@@ -62,23 +63,34 @@ class Router:
         self._measures: dict[tuple[Any, ...], tuple[float, float, int, Array]] = {}
 
     def engine(
-        self, batch: Batch, options: Options, wanted: Collection[str] = (), *, hidden: Collection[str] = ()
-    ) -> Scheduled | None:
-        """None if there is none within the options' time and memory."""
+        self, batch: Batch, options: Options, wanted: Collection[str] = (), *, hidden: Collection[str] = (), **how: bool
+    ) -> BatchEngine | None:
+        """None if there is none within the options' time and memory. The arguments are those of `scheduled`."""
         try:
-            return self.scheduled(batch, options, wanted, hidden=hidden)
+            return self.scheduled(batch, options, wanted, hidden=hidden, **how)
         except Unscheduled:
             return None
 
     def scheduled(
-        self, batch: Batch, options: Options, wanted: Collection[str] = (), *, hidden: Collection[str] = ()
+        self,
+        batch: Batch,
+        options: Options,
+        wanted: Collection[str] = (),
+        *,
+        hidden: Collection[str] = (),
+        decoding: bool = False,
     ) -> Scheduled:
-        """It answers for the `wanted` variables, and takes the labels of the `hidden` ones as a mask in any case."""
+        """It answers for the `wanted` variables, and takes the labels of the `hidden` ones as a mask in any case.
+
+        If it is for `decoding`, its best state must be the likeliest of the wanted variables, with the rest summed out.
+        """
         if options.method not in ("auto", "exact") or options.device != "cpu":
             raise Unscheduled("another method or device was asked for")
         if not batch.count or (batch.count == 1 and self._singles > _FEW_SINGLES):
             raise Unscheduled("it is one example of single variables")
         observed, gappy = self._observed(batch, wanted, hidden)
+        if decoding and any(name not in observed and name not in wanted for name in self.variables):
+            raise Unscheduled("some variables are to be summed out, and others maximised")
         batch = batch.with_gaps(self._program.schema, gappy)
         inputs = Inputs(batch, self._keys)
         route = self._route(observed, inputs)

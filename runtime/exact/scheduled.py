@@ -23,9 +23,11 @@ from fgc.compiler.grounding.calls import Weights
 from fgc.compiler.grounding.evaluate import Evaluator
 from fgc.compiler.grounding.inputs import Inputs, read_only
 from fgc.compiler.ir import Node
+from fgc.compiler.plan import Plan
 from fgc.compiler.schedule.plates import Schedule
 from fgc.compiler.schema import Axis, Field
-from fgc.runtime.exact.batches import ByName, Declined
+from fgc.runtime.core.options import Options
+from fgc.runtime.exact.batches import ByName, Declined, reason_for
 
 _PER_CALL = ("weights", "direction", "shares", "gradient", "above", "below", "marginals", "states", "streams", "draws")
 _OF_THE_BATCH = ("sizes", "starts", "cells", "evidence", "likelihoods", "given", "items", "amounts")
@@ -115,6 +117,13 @@ class Scheduled:
     def code(self, query: Query) -> str:
         return self._functions.emitted(query, self._tabulate).source
 
+    def plan(self, title: str, query: Query, options: Options) -> Plan:
+        columns = self.batch.columns
+        known = (np.count_nonzero(columns[f.name].values >= 0) for f in self.schedule.hidden if f.name in columns)
+        variables, costs = sum(map(self._cells, self.schedule.hidden)) - int(sum(known)), {"exact": self.seconds}
+        facts = variables, None, options.time, costs, self.width, str(self.schedule), self.code(query)
+        return Plan(title, ("exact",), reason_for(self, options), *facts)
+
     def directed_log_z(self) -> Array:
         return np.zeros(self.batch.count) + self._orphans
 
@@ -127,9 +136,13 @@ class Scheduled:
     def counts(self, weights: Weights, above: Weights, below: Weights, shares: Array, team: Team) -> Array:
         return self._run("counts", {"weights": weights, "above": above, "below": below, "shares": {None: shares}}, team)
 
-    def curvature(self, weights: Weights, direction: Weights, product: Weights, shares: Array, team: Team) -> Array:
-        arrays = {"weights": weights, "direction": direction, "gradient": product, "shares": {None: shares}}
-        return self._run("curvature", arrays, team)
+    def curvature(self, weights: Weights, directions: Weights, products: Weights, shares: Array, team: Team) -> Array:
+        totals = np.zeros(self.batch.count)
+        for number in range(min(map(len, directions.values()), default=0)):
+            direction, product = ({n: each[number, ...] for n, each in some.items()} for some in (directions, products))
+            arrays = {"weights": weights, "direction": direction, "gradient": product, "shares": {None: shares}}
+            totals = self._run("curvature", arrays, team)
+        return totals
 
     def marginals(self, weights: Weights, team: Team, query: Query = "marginals") -> tuple[ByName, Array]:
         found = {field.name: np.zeros(self._cells(field) * self._labels[field.name]) for field in self.schedule.hidden}

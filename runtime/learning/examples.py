@@ -8,6 +8,7 @@ from fgc.base.arrays import Array, distinct, offsets, runs
 from fgc.compiler.batch import UNSEEN, Batch, Column
 from fgc.compiler.schema import Axis, Schema
 
+_SAMPLE = 2048
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -18,8 +19,13 @@ def variable_names(schema: Schema) -> list[str]:
 def equal(batch: Batch) -> tuple[Array, Array]:
     """(the first example of each group of equal ones, in order; each example's group).
 
-    Hashes propose the groups, and a comparison with the group's first example confirms each member.
+    Hashes propose the groups, and a comparison with the group's first example confirms each member. Groups only
+    save work, so among many examples none is looked for unless a sample has one.
     """
+    if batch.count > 4 * _SAMPLE:
+        sample = np.union1d(np.arange(_SAMPLE // 2), np.random.default_rng(0).integers(batch.count, size=_SAMPLE // 2))
+        if len(equal(batch.take(sample))[0]) == len(sample):
+            return (each := np.arange(batch.count)), each
     ragged = [array for column in batch.columns.values() for array in _ragged(column)]
     proposal = [np.zeros(batch.count, np.int64), *batch.sizes.values()]
     for values, start in ragged if batch.count > 1 else ():
@@ -61,8 +67,11 @@ def _sums(values: Array, start: Array) -> Array:
 def complete(schema: Schema, batch: Batch) -> Array:
     """bool [examples]: whether every entry of every variable has one known label."""
     found = np.ones(batch.count, bool)
-    for column in map(batch.columns.get, variable_names(schema)):
-        found &= column is not None and _sums(column.values < 0, column.start) == 0
+    for field in map(schema.fields.__getitem__, variable_names(schema)):
+        assert isinstance(field.type, Axis)
+        column = batch.columns.get(field.name)
+        gaps = batch.cells(field.axes) if column is None else _sums(column.values < 0, column.start)
+        found &= (gaps == 0) | (field.type.extent(batch.sizes, batch.domains) == 1)
     return found
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from fgc.base.arrays import Array
 from fgc.base.errors import LimitError
@@ -67,10 +67,28 @@ def exact(
     return found
 
 
-def for_likelihood(problem: Problem, team: Team, *, options: Options) -> Inference:
-    """Exact inference. Unless that method was asked for, a LimitError says that sampling would be quicker."""
-    seconds = _EXACT_SECONDS if options.method == "auto" else math.inf
-    return exact(problem, team, options=options, seconds=seconds, sweeps=EXACT_SWEEPS)
+@dataclass(frozen=True)
+class Exactly:
+    """Exact inference for a likelihood, as `exact` gives it. Unlike any other, it can do without a ground graph."""
+
+    options: Options
+    seconds: float = math.inf
+    sweeps: int = 0
+
+    def __call__(self, problem: Problem, team: Team) -> Inference:
+        return exact(problem, team, options=self.options, seconds=self.seconds, sweeps=self.sweeps)
+
+    @property
+    def limits(self) -> Options:
+        """With the time that one example may take."""
+        return replace(
+            self.options, method="exact" if self.seconds == math.inf else "auto", time=min(self.seconds, 1e9)
+        )
+
+
+def for_likelihood(options: Options) -> Exactly:
+    """Unless the method "exact" was asked for, a LimitError says that sampling would be quicker."""
+    return Exactly(options, _EXACT_SECONDS if options.method == "auto" else math.inf, EXACT_SWEEPS)
 
 
 def easily(problem: Problem, team: Team, options: Options) -> Inference | None:

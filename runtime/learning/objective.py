@@ -62,7 +62,7 @@ class PartLoss:
 
     @staticmethod
     def of(part: Part, team: Team, space: Space, loss: LossOf) -> PartLoss:
-        return PartLoss(space.bind(part.ground.keys), loss(part, team))
+        return PartLoss(space.bind(part.keys), loss(part, team))
 
     def __call__(self, x: Array, team: Team) -> tuple[float, Array]:
         """(the value, what it adds to the gradient at `binding.places`)."""

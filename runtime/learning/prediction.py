@@ -1,34 +1,50 @@
-"""Queries on many examples at once. They are grounded a chunk at a time, and each chunk is one problem."""
+"""Queries on many examples at once: by an engine for the whole batch, or else on its ground, a chunk at a time."""
 
 from __future__ import annotations
 
 import math
+import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, runs
+from fgc.base.arrays import Array, offsets, runs
 from fgc.base.errors import ConvergenceWarning, ImpossibleError
 from fgc.base.team import Team, progress
 from fgc.compiler.batch import MISSING, Batch
 from fgc.compiler.emit.compiled import Compiled
+from fgc.compiler.grounding.calls import Weights
 from fgc.compiler.grounding.families import integrated
 from fgc.compiler.grounding.ground import Ground, clamped
 from fgc.compiler.problem import Problem
+from fgc.compiler.schema import Axis
 from fgc.runtime.core import scoring
 from fgc.runtime.core.options import Options
 from fgc.runtime.core.parameters import Parameters
 from fgc.runtime.core.report import Report
+from fgc.runtime.exact.batches import BatchEngine, ByName, Declined, reason_for
+from fgc.runtime.exact.routes import Router
 from fgc.runtime.learning import examples
 from fgc.runtime.learning.inference import exact
 from fgc.runtime.queries import inference
 
+NO_ANSWER = -1  # the state of an entry that was summed out, or of an impossible example
 _CHUNK_STATES = 2**19
 
 Hidden = Mapping[str, Array]  # for each target, bool over the cells of its column
+
+
+class Answers(NamedTuple):
+    """For consecutive examples. An impossible one has the score -inf, and NO_ANSWER or NaN for its values."""
+
+    batch: Batch
+    values: ByName  # each cell's state, or the probability of each of its labels
+    scores: Array  # of the states; of marginals, anything but -inf for a possible example
+    report: Report
 
 
 def hiding(batch: Batch, hidden: Hidden) -> Batch:
@@ -42,9 +58,148 @@ def hiding(batch: Batch, hidden: Hidden) -> Batch:
     return replace(batch, columns=columns)
 
 
+class Predictor:
+    """A model's answers under its present weights."""
+
+    def __init__(self, compiled: Compiled, parameters: Parameters) -> None:
+        self._compiled, self._program, self._parameters = compiled, compiled.program, parameters
+        self._keys = parameters.all_keys(self._program)
+        self.router = Router(compiled, self._keys)
+        self.variables = list(self.router.variables)
+
+    def weights(self, engine: BatchEngine) -> Weights:
+        return self._parameters.arrays(self._program, engine.shapes)
+
+    def directly(
+        self,
+        batch: Batch,
+        options: Options,
+        wanted: Collection[str],
+        ask: Callable[..., tuple[ByName, Array]],
+        **how: bool,
+    ) -> Answers | None:
+        """What `ask(engine, weights, team)` gives, if the batch has an engine and needs no ground to explain a fault."""
+        began = time.perf_counter()
+        if inference.has_counts(options) or (engine := self.router.engine(batch, options, wanted, **how)) is None:
+            return None
+        try:
+            values, scores = ask(engine, self.weights(engine), Team(options.threads))
+        except Declined:
+            return None
+        reason = reason_for(engine, options)
+        proved, gap = (True, 0.0) if how.get("decoding") else (None, None)
+        report = Report("exact", True, True, time.perf_counter() - began, reason, engine.width, proved=proved, gap=gap)
+        return Answers(batch, values, scores, report)
+
+    def best(self, batch: Batch, options: Options, targets: Collection[str]) -> Answers | None:
+        """`directly`, the likeliest labels of those whole variables."""
+        return self.directly(batch, options, targets, lambda engine, *given: engine.map(*given), decoding=True)
+
+    def beliefs(self, batch: Batch, options: Options, targets: Collection[str]) -> Answers | None:
+        """`directly`, their marginals."""
+        return self.directly(batch, options, targets, lambda engine, *given: engine.marginals(*given))
+
+    def map(self, batch: Batch, options: Options, targets: Collection[str], cells: Hidden | None) -> list[Answers]:
+        """The likeliest labels of the targets, with the rest summed out. `cells` marks them, if they are not whole."""
+        if found := cells is None and self.best(batch, options, targets):
+            return [self._blanked(found)]
+        starts = {name: offsets(batch.cells(self.router.variables[name].axes).astype(np.int64)) for name in cells or ()}
+
+        def ask(chunk: Chunk) -> Answers:
+            spans = {name: (start[chunk.numbers], np.diff(start)[chunk.numbers]) for name, start in starts.items()}
+            return chunk.map({name: cells[name][runs(*spans[name])] if cells else None for name in targets})
+
+        return [self._where_possible(chunk, ask) for chunk in self.chunks(batch, options)]
+
+    def marginals(self, batch: Batch, options: Options) -> list[Answers]:
+        if found := self.beliefs(batch, options, self.variables):
+            return [self._blanked(found)]
+        return [self._where_possible(chunk, Chunk.marginals) for chunk in self.chunks(batch, options)]
+
+    def log_z(self, batch: Batch, options: Options, seconds: float, *, directed: bool = False) -> Array:
+        """Of each example, given its evidence; if `directed`, less that without. Exact inference has `seconds` for each."""
+
+        def ask(engine: BatchEngine, weights: Weights, team: Team) -> tuple[ByName, Array]:
+            return {}, engine.log_z(weights, team) - (engine.directed_log_z() if directed else 0.0)
+
+        limited = options if seconds == math.inf else replace(options, method="auto", time=seconds)
+        if found := self.directly(batch, limited, (), ask):
+            return found.scores
+        each = (
+            c.log_z(seconds) - (c.ground.directed_log_z() if directed else 0.0) for c in self.chunks(batch, options)
+        )
+        return np.concatenate([np.zeros(0), *each])
+
+    def losses(self, batch: Batch, given: Batch | None, options: Options, seconds: float = math.inf) -> Array:
+        """Each example's `log Z(given) - log Z(batch)`; inf if its labels are forbidden. Equal inputs share a log Z.
+
+        If `given` is None, nothing is given that the model has a distribution for.
+        """
+        if given is None and self._program.is_directed:
+            return -self.log_z(batch, options, seconds, directed=True)
+        given = integrated(self._program, batch) if given is None else given
+        firsts, group = examples.equal(given)
+        free = self.log_z(given if len(firsts) == given.count else given.take(firsts), options, seconds)
+        labelled = self.log_z(batch, options, seconds)
+        found: Array = np.subtract(free[group], labelled, out=np.full(batch.count, np.inf), where=labelled > -np.inf)
+        return found
+
+    def chunks(self, batch: Batch, options: Options) -> Iterator[Chunk]:
+        pieces = examples.pieces(examples.states(self._program.schema, batch), _CHUNK_STATES)
+        with progress("examples", batch.count) as advance:
+            for numbers in pieces:
+                yield self._chunk(batch if len(pieces) == 1 else batch.take(numbers), numbers, options)
+                advance(len(numbers))
+
+    def _chunk(self, batch: Batch, numbers: Array, options: Options) -> Chunk:
+        ground = Ground(self._compiled, batch, self._keys)
+        free = ground.problem(self._parameters.arrays(self._program, ground.shapes), Team(options.threads))
+        return Chunk(numbers, ground, free, options)
+
+    def _where_possible(self, chunk: Chunk, ask: Callable[[Chunk], Answers]) -> Answers:
+        """If an example is impossible, the others are asked again without it."""
+        batch = chunk.ground.batch
+        try:
+            return ask(chunk)
+        except ImpossibleError:
+            possible = chunk.possible() if batch.count > 1 else np.zeros(1, bool)
+            if possible.all():
+                raise
+        kept, scores = np.flatnonzero(possible), np.full(batch.count, -np.inf)
+        if not len(kept):
+            values = {name: np.zeros(0, float if ask is Chunk.marginals else np.int64) for name in self.variables}
+            found = Answers(batch, values, np.zeros(0), Report("exact", True))
+        else:
+            found = ask(self._chunk(batch.take(kept), chunk.numbers[kept], chunk.options))
+        scores[kept], values = found.scores, {}
+        for name, some in found.values.items():
+            start = self._starts(batch, name, some)
+            values[name] = np.zeros(start[-1], some.dtype)
+            values[name][runs(start[kept], np.diff(start)[kept])] = some
+        return self._blanked(Answers(batch, values, scores, found.report))
+
+    def _blanked(self, found: Answers) -> Answers:
+        """With no answer for an impossible example."""
+        if found.scores.min(initial=0) > -np.inf:
+            return found
+        impossible, values = np.flatnonzero(found.scores == -np.inf), {}
+        for name, some in found.values.items():
+            start, values[name] = self._starts(found.batch, name, some), some.copy()
+            values[name][runs(start[impossible], np.diff(start)[impossible])] = (
+                np.nan if some.dtype.kind == "f" else NO_ANSWER
+            )
+        return found._replace(values=values)
+
+    def _starts(self, batch: Batch, name: str, values: Array) -> Array:
+        """Where each example begins among a variable's states, or its probabilities."""
+        field = self.router.variables[name]
+        assert isinstance(field.type, Axis)
+        return offsets(batch.cells([*field.axes, *[field.type] * (values.dtype.kind == "f")]).astype(np.int64))
+
+
 @dataclass(frozen=True, eq=False)
 class Chunk:
-    """States that come out of it are positions among all of a variable's labels."""
+    """Examples on the ground, as one problem."""
 
     numbers: Array  # of its examples
     ground: Ground
@@ -59,99 +214,50 @@ class Chunk:
     def _problem(self) -> Problem:
         return clamped(self.free, *self._evidence)
 
-    def map(self) -> tuple[Array, Array, Report]:
-        """(states, each example's score, the report)."""
-        try:
-            found = inference.map(self._problem, self.options)
-        except ImpossibleError as error:
-            raise self._named(error) from None
-        return found.states + np.maximum(self._evidence[0], 0), found.values, found.report
+    def possible(self) -> Array:
+        """bool [examples]."""
+        found: Array = inference.log_z_each(self._problem, self.options).values > -np.inf
+        return found
 
-    def top(self, count: int) -> tuple[Array, Array, Report]:
-        """(states [found, variables], scores [found, examples], which are -inf past an example's last; the report)."""
-        found = inference.top_each(self._problem, count, self.options)
-        self._refuse_impossible(found.values[0])
-        return found.states + np.maximum(self._evidence[0], 0), found.values, found.report
+    def map(self, targets: Mapping[str, Array | None]) -> Answers:
+        """The likeliest labels of the marked cells of those variables, or of all their cells."""
+        layout, known = self.ground.layout, self._evidence[0]
+        asked = known >= 0
+        for name, cells in targets.items():
+            asked[layout.span(name)] |= True if cells is None else cells
+        ask = inference.map if asked.all() else partial(inference.marginal_map_each, asked=asked)
+        found = ask(self._problem, self.options)
+        states = np.where(asked, found.states + np.maximum(known, 0), NO_ANSWER)
+        return Answers(
+            self.ground.batch, {name: states[layout.span(name)] for name in targets}, found.values, found.report
+        )
 
-    def marginals(self) -> tuple[Array, Report]:
-        """(the probability of each state, at its own entry of theta; the report)."""
-        try:
-            found = inference.marginals(self._problem, self.options)
-        except ImpossibleError as error:
-            raise self._named(error) from None
-        layout, states = self.ground.layout, self._evidence[0]
+    def top(self, count: int) -> list[Answers]:
+        """One for each rank. Past an example's last, its score is -inf."""
+        found, layout = inference.top_each(self._problem, count, self.options), self.ground.layout
+        ranks = zip(found.states + np.maximum(self._evidence[0], 0), found.values, strict=True)
+        return [
+            Answers(self.ground.batch, {n: row[layout.span(n)] for n in layout.fields}, s, found.report)
+            for row, s in ranks
+        ]
+
+    def marginals(self) -> Answers:
+        found, layout, states = inference.marginals(self._problem, self.options), self.ground.layout, self._evidence[0]
         mu, seen = found.mu[: layout.size], np.flatnonzero(states >= 0)
         mu[runs(layout.first[seen], layout.card[seen])] = 0.0
         mu[layout.first[seen] + states[seen]] = 1.0
-        return mu, found.report
+        values = {name: mu[layout.own_scores(name)] for name in layout.fields}
+        return Answers(self.ground.batch, values, np.zeros(len(self.numbers)), found.report)
 
-    def log_z(self, labels: Batch | None = None, *, seconds: float = math.inf) -> Array:
-        """Of each example, given its evidence or those labels. Exact inference takes `seconds` for each, or raises."""
-        states, ruled_out = self.ground.layout.observed(labels)
-        if states.min(initial=0) >= 0:
+    def log_z(self, seconds: float) -> Array:
+        """Of each example, given its evidence. Exact inference takes `seconds` for each, or raises."""
+        if (states := self._evidence[0]).min(initial=0) >= 0:
             return scoring.scores(self.free, states)
-        problem, team = clamped(self.free, states, ruled_out), Team(self.options.threads)
+        problem, team = self._problem, Team(self.options.threads)
         if self.options.method != "exact":
             found = inference.log_z_each(problem, self.options)
             if not found.report.exact:
-                warnings.warn(f"this NLL is an estimate by {found.report.method}", ConvergenceWarning, stacklevel=6)
+                warnings.warn(f"this NLL is an estimate by {found.report.method}", ConvergenceWarning, stacklevel=8)
             return found.values
         seconds *= len(self.numbers)
         return exact(problem, team, options=self.options, seconds=seconds, goal="log_z").log_z(problem.theta, team)
-
-    def _named(self, error: ImpossibleError) -> ImpossibleError:
-        """The error, unless a second look finds the example to blame."""
-        if len(self.numbers) > 1:
-            self._refuse_impossible(inference.log_z_each(self._problem, self.options).values)
-        return ImpossibleError(f"{self.ground.batch.place(0)}: {error.message}") if len(self.numbers) == 1 else error
-
-    def _refuse_impossible(self, totals: Array) -> None:
-        for example in np.flatnonzero(totals == -np.inf)[:1].tolist():
-            place = self.ground.batch.place(example)
-            raise ImpossibleError(f"{place}: no state fits the constraints and the evidence") from None
-
-
-def chunks(compiled: Compiled, parameters: Parameters, batch: Batch, options: Options) -> Iterator[Chunk]:
-    program = compiled.program
-    keys, pieces = parameters.all_keys(program), examples.pieces(examples.states(program.schema, batch), _CHUNK_STATES)
-    with progress("examples", batch.count) as advance:
-        for numbers in pieces:
-            ground = Ground(compiled, batch if len(pieces) == 1 else batch.take(numbers), keys)
-            free = ground.problem(parameters.arrays(program, ground.shapes), Team(options.threads))
-            yield Chunk(numbers, ground, free, options)
-            advance(len(numbers))
-
-
-def losses(
-    compiled: Compiled,
-    parameters: Parameters,
-    batch: Batch,
-    given: Batch | None,
-    options: Options,
-    seconds: float = math.inf,
-) -> Array:
-    """Each example's `log Z(given) - log Z(batch)`; inf if its labels are forbidden. Equal inputs share a log Z.
-
-    If `given` is None, nothing is given that the model has a distribution for.
-    """
-    program = compiled.program
-    if given is None and program.is_directed:
-        joint = np.zeros(batch.count)
-        for chunk in chunks(compiled, parameters, batch, options):
-            joint[chunk.numbers] = chunk.ground.directed_log_z() - chunk.log_z(seconds=seconds)
-        return joint
-    if given is None:
-        given = integrated(program, batch)
-    firsts, group = examples.equal(given)
-    free, labelled, rest = np.zeros(len(firsts)), np.zeros(batch.count), np.arange(batch.count)
-    same_scores = not any(field.role == "observed" for field in program.schema.fields.values())
-    same_scores &= not batch.has_soft_evidence(program.schema)
-    for chunk in chunks(compiled, parameters, given.take(firsts), options):
-        free[chunk.numbers] = chunk.log_z(seconds=seconds)
-        if same_scores:
-            labelled[firsts[chunk.numbers]] = chunk.log_z(batch.take(firsts[chunk.numbers]), seconds=seconds)
-    rest = rest[firsts[group] != rest] if same_scores else rest
-    for chunk in chunks(compiled, parameters, batch.take(rest), options):
-        labelled[rest[chunk.numbers]] = chunk.log_z(seconds=seconds)
-    found: Array = np.subtract(free[group], labelled, out=np.full(batch.count, np.inf), where=labelled > -np.inf)
-    return found

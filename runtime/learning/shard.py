@@ -1,9 +1,10 @@
-"""A part of the training set, grounded, with its own feature vocabulary. Corpora and minibatches are made of these."""
+"""A part of the training set, with its own feature vocabulary. Corpora and minibatches are made of these."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -15,11 +16,14 @@ from fgc.compiler.batch import MISSING, Batch
 from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.grounding import instances
 from fgc.compiler.grounding.calls import Weights
+from fgc.compiler.grounding.checks import weight_shape
 from fgc.compiler.grounding.ground import Ground
+from fgc.compiler.grounding.inputs import Inputs
 from fgc.compiler.ir.program import Program
 from fgc.compiler.problem import Problem
 from fgc.runtime.core import scoring
 from fgc.runtime.core.parameters import Parameters
+from fgc.runtime.exact.routes import Router
 from fgc.runtime.learning import examples
 from fgc.runtime.learning.feature_counts import Census, Entries, reach
 
@@ -44,20 +48,36 @@ class Labelled:
 
 
 class Part:
-    """`ground` holds one example for each distinct input: the `firsts` of the groups, whose weights are `totals`.
+    """`inputs` holds one example for each distinct input: the `firsts` of the groups, whose weights are `totals`.
 
     A directed model has no log Z to share, so only examples that are equal in their labels too are one group.
     """
 
     def __init__(self, compiled: Compiled, batch: Batch, weights: Array) -> None:
-        self.compiled, self.batch, self.weights = compiled, batch, weights
-        self.firsts, self.group = _groups(compiled.program, batch)
-        self.totals = np.bincount(self.group, weights)
-        inputs = batch if len(self.firsts) == batch.count else batch.take(self.firsts)
-        self.ground = Ground(compiled, inputs, Parameters().all_keys(compiled.program), grow=True)
+        self.compiled, self.batch, self.weights, program = compiled, batch, weights, compiled.program
+        self.firsts, self.group = _groups(program, batch)
+        distinct = len(self.firsts) == batch.count
+        self.inputs = batch if distinct else batch.take(self.firsts)
+        self.totals = weights if distinct else np.bincount(self.group, weights)
+        self.keys = Parameters().all_keys(program)
+        self.keys = self.ground.keys if self.keys else {}  # only the instances tell which keys are read
+        inputs = Inputs(self.inputs, self.keys)
+        self.shapes = {name: weight_shape(program, name, inputs) for name in program.weights}
+
+    @cached_property
+    def ground(self) -> Ground:
+        """Of the `inputs`. The exact likelihood of plates and scans does without it."""
+        return Ground(self.compiled, self.inputs, self.keys, grow=True)
+
+    def forget_ground(self) -> None:
+        vars(self).pop("ground", None)
+
+    @cached_property
+    def router(self) -> Router:
+        return Router(self.compiled, self.keys)
 
     def zeros(self) -> dict[str, Array]:
-        return {name: np.zeros(shape) for name, shape in self.ground.shapes.items()}
+        return {name: np.zeros(shape) for name, shape in self.shapes.items()}
 
     def problem(self, team: Team, ground: Ground | None = None) -> Problem:
         """Of the linear terms, at weights of 0. The states that it forbids are forbidden at any."""
@@ -106,7 +126,7 @@ class Part:
     def refuse_forbidden(self, numbers: Array, log_z: Array, weights: Weights | None = None) -> None:
         """Names the first of those examples whose score or log Z is -inf and, if it can, the line that it breaks."""
         for number in numbers[log_z == -np.inf][:1]:
-            ground = Ground(self.compiled, self.batch.take(np.array([number])), self.ground.keys)
+            ground = Ground(self.compiled, self.batch.take(np.array([number])), self.keys)
             states, place = ground.layout.observed()[0], self.batch.place(int(number))
             hint = "mend its labels, or give it 0 in `example_weights`"
             for factor in self.compiled.factors if states.min() >= 0 else ():
@@ -123,8 +143,35 @@ class Part:
             raise ForbiddenExample(f"{place}: no state fits the constraints and the labels of this example", hint=hint)
 
     def census(self, team: Team) -> Census:
-        """An entry is touched if it is not 0 under random positive beliefs, where no two values cancel."""
-        counts, touched, complete, random = self.zeros(), self.zeros(), True, np.random.default_rng(0)
+        """Every entry of a dense weight is free, so only those of sparse weights and of keys are counted."""
+        program, total = self.compiled.program, float(self.weights.sum())
+        counted = {name for name, weight in program.weights.items() if weight.sparse or weight.text_axes}
+        counts, touched = self._touches(team) if counted else (self.zeros(), self.zeros())
+        for name in (
+            name
+            for name, weight in program.weights.items()
+            if name not in counted and (weight.nonlinear or not counted)
+        ):
+            counts[name][...] = touched[name][...] = total / max(counts[name].size, 1)
+        shaping = {size for weight in program.weights.values() for axis in weight.label_axes for size in axis.sizes}
+        columns = {
+            name: self.batch.columns.get(name)
+            for name in [*examples.variable_names(program.schema), *program.densities]
+        }
+        seen = (name for name, column in columns.items() if column and _has_labels(column.values))
+        return Census(
+            {name: Entries.of(self.keys.get(name), counts[name], touched[name]) for name in counts},
+            self.batch.domains,
+            {size: int(self.batch.sizes[size][0]) for size in sorted(shaping)},
+            self.batch.count,
+            total,
+            frozenset(seen),
+            bool(examples.complete(program.schema, self.batch).all()),
+        )
+
+    def _touches(self, team: Team) -> tuple[Weights, Weights]:
+        """(how often the labels touch each entry; its sum under random positive beliefs, where no two values cancel)."""
+        counts, touched, random = self.zeros(), self.zeros(), np.random.default_rng(0)
         curved = [weight for weight in self.compiled.program.weights.values() if weight.nonlinear]
         generic = self._generic(random) if any(weight.sparse or weight.text_axes for weight in curved) else None
 
@@ -140,24 +187,9 @@ class Part:
             held = np.flatnonzero(mu != 0)
             mu[held] *= 1 + random.random(len(held))
             pull(ground, mu, touched)
-            complete &= bool(chunk.complete.all())
-        program, keys = self.compiled.program, self.ground.keys
-        for weight in (weight for weight in curved if not (weight.sparse or weight.text_axes)):
-            counts[weight.name][...] = touched[weight.name][...] = self.weights.sum() / max(counts[weight.name].size, 1)
-        for name in keys:
+        for name in self.keys:
             touched[name][0] = 0
-        shaping = {size for weight in program.weights.values() for axis in weight.label_axes for size in axis.sizes}
-        columns = {name: self.batch.columns.get(name) for name in examples.variable_names(program.schema)}
-        return Census(
-            {name: Entries.of(keys.get(name), counts[name], touched[name]) for name in counts},
-            self.batch.domains,
-            {size: int(self.batch.sizes[size][0]) for size in sorted(shaping)},
-            self.batch.count,
-            float(self.weights.sum()),
-            frozenset(name for name, column in columns.items() if column and (column.values != MISSING).any())
-            | {name for name in program.densities if not np.isnan(self.ground.batch.columns[name].values).all()},
-            complete,
-        )
+        return counts, touched
 
     def _generic(self, random: np.random.Generator) -> Weights:
         """Weights near their start, at which a score that reads an entry has a slope in it."""
@@ -178,6 +210,10 @@ class Part:
         for place in chunk.ground.copies.values():
             mu[place] = abs(mu[place]) + chunk.weights[~chunk.complete].sum() / max(place.stop - place.start, 1)
         return mu
+
+
+def _has_labels(values: Array) -> bool:
+    return bool((values == values if values.dtype.kind == "f" else values != MISSING).any())
 
 
 def _groups(program: Program, batch: Batch) -> tuple[Array, Array]:

@@ -48,8 +48,12 @@ def kinds(program: Program) -> tuple[dict[str, str], bool]:
 
 def tally(ground: Ground, mu: Array, weights: Weights, zeros: Weights) -> None:
     """Adds the sums under those beliefs to arrays over `Statistics.space`."""
-    below = {name: zeros[_below(name)] if _below(name) in zeros else zeros[name] for name in ground.shapes}
-    ground.tally(mu, weights, zeros, below)
+    ground.tally(mu, weights, zeros, denominators(zeros))
+
+
+def denominators(zeros: Weights) -> Weights:
+    """Of arrays over `Statistics.space`, those that take the sums `below`, by weight."""
+    return {name: zeros.get(_below(name), own) for name, own in zeros.items()}
 
 
 def _below(name: str) -> str:

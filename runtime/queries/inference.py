@@ -175,6 +175,23 @@ def marginal_map(problem: Problem, variables: Array, options: Options) -> Result
     )
 
 
+def marginal_map_each(problem: Problem, options: Options, *, asked: Array) -> Result:
+    """Of any number of examples. `asked` is bool [variables], and `states` has them all, of which those hold."""
+    budget, graph = Budget(options, examples=problem.graph.examples), problem.graph
+    want = Want("marginal_map", targets=np.flatnonzero(asked))
+    planned = planner.plan(problem, QUERIES["marginal_map"], want, budget)
+    if planned.plan.method == "exact":
+        found = planned.solve(problem.theta, want, budget)
+        return _finished(replace(found, values=possible(found.values)), planned, budget)
+    states, each = np.zeros(graph.variables, np.int64), []
+    for example in range(graph.examples):
+        own = np.flatnonzero(graph.example == example)
+        each.append(marginal_map(problem.of_example(example), np.flatnonzero(asked[own]), options))
+        states[own[asked[own]]] = each[-1].states
+    report = min((found.report for found in each), key=lambda report: (report.converged, report.exact))
+    return Result(report, np.array([found.value for found in each]), states=states)
+
+
 def max_marginals(problem: Problem, options: Options) -> Result:
     """For each state of each variable, the best score with it; from mini-buckets, a bound on that."""
     found = _answer(problem, "max_marginals", Want("max_marginals"), options)
@@ -198,9 +215,13 @@ def top_each(problem: Problem, count: int, options: Options) -> Result:
 
 
 def sample(problem: Problem, count: int, options: Options) -> Result:
-    if (needed := _DRAWN_BYTES * count * max(problem.graph.variables, 1)) > options.memory:
-        raise LimitError(f"{count:,} draws need {amount(needed)}", hint="raise the `memory` option")
+    reserve_draws(count, problem.graph.variables, options)
     return _answer(problem, "sample", Want("draws", count=count), options)
+
+
+def reserve_draws(count: int, variables: int, options: Options) -> None:
+    if (needed := _DRAWN_BYTES * count * max(variables, 1)) > options.memory:
+        raise LimitError(f"{count:,} draws need {amount(needed)}", hint="raise the `memory` option")
 
 
 def _answer(problem: Problem, query: str, want: Want, options: Options) -> Result:
@@ -238,6 +259,12 @@ def _finished(found: Result, planned: Planned, budget: Budget) -> Result:
     if report.exact:  # a number is then its own bounds
         return changed(found, report=report, lower=(value := found.value), upper=value)
     return changed(found, report=report)
+
+
+def has_counts(options: Options) -> bool:
+    """Whether they hold one that an exact answer would have to report as having had no effect."""
+    unused = options.method == "exact" and (options.blocks == "trees" or any(getattr(options, n) for n in _COUNTS))
+    return bool(unused) or options.client is not None
 
 
 def _unused(planned: Planned, options: Options) -> list[str]:

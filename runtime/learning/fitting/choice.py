@@ -80,7 +80,7 @@ def _descent(task: Task, loss: LossOf) -> Iterator[Step]:
 def _likelihood(task: Task, options: Options) -> Learner:
     if options.method not in ("auto", "exact"):
         return _approximately(task, options, options.method, "it was asked for")
-    exact = partial(inference.for_likelihood, options=options)
+    exact = inference.for_likelihood(options)
     try:
         reason = "exact inference fits" if options.method == "auto" else "it was asked for"
         loss = partial(Likelihood, inference=exact)

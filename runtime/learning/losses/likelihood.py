@@ -10,7 +10,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -23,7 +25,10 @@ from fgc.compiler.grounding.ground import Ground
 from fgc.compiler.grounding.tables import UndefinedScore
 from fgc.compiler.problem import Problem
 from fgc.runtime.core import scoring
+from fgc.runtime.exact.batches import Declined
 from fgc.runtime.learning.feature_counts import Entries
+from fgc.runtime.learning.inference import Exactly
+from fgc.runtime.learning.losses.batched import BatchLikelihood
 from fgc.runtime.learning.objective import dot
 from fgc.runtime.learning.shard import ForbiddenExample, Labelled, Part
 
@@ -46,11 +51,53 @@ class _Labels:
 
 
 class Likelihood:
-    """A `Loss`, once `inference` is bound.
+    """A `Loss`, once `inference` is bound. If that is exact and the part has a `BatchEngine`, it builds no ground.
 
     Where a score that is not linear has no value, or rules an example out, the loss is inf. But at the first weights
     that it is given, that is an error.
     """
+
+    def __init__(self, part: Part, team: Team, *, inference: InferenceOf) -> None:
+        self._on_the_ground, self._started = partial(GroundLikelihood, part, team, inference=inference), False
+        self._linear, batched = all(term.is_linear for term in part.compiled.terms), None
+        with suppress(Declined):
+            batched = BatchLikelihood.of(part, team, inference.limits) if isinstance(inference, Exactly) else None
+        self.loss: BatchLikelihood | GroundLikelihood = batched or self._on_the_ground()
+        if batched:
+            part.forget_ground()
+
+    def __call__(self, weights: Weights, gradient: Weights, team: Team) -> float:
+        """Adds the gradient to those zeros."""
+        return self._attempt(lambda: self.loss(weights, gradient, team), gradient)
+
+    def counts(self, weights: Weights, above: Weights, below: Weights, team: Team) -> float:
+        """The loss. It subtracts the expected sums of each `SufficientStatistic` from those zeros."""
+        return self._attempt(lambda: self.loss.counts(weights, above, below, team), above, below)
+
+    def hessian(self, weights: Weights, directions: Weights, team: Team) -> Weights:
+        """The Hessian times each direction. Directions and products have a first axis before each weight's shape."""
+        try:
+            return self.loss.hessian(weights, directions, team)
+        except Declined:
+            return self._on_the_ground().hessian(weights, directions, team)
+
+    def _attempt(self, work: Callable[[], float], *sums: Weights) -> float:
+        """A fault of the model or the examples shows at the first weights. The ground then names it, or finds none."""
+        try:
+            value = work()
+        except Declined:
+            for array in (array for each in sums for array in each.values()):
+                array.fill(0.0)
+            if self._started and not self._linear:
+                return math.inf
+            self.loss = self._on_the_ground()
+            value = work()
+        self._started = True
+        return value
+
+
+class GroundLikelihood:
+    """`Likelihood` on the part's ground graph, with any inference."""
 
     def __init__(self, part: Part, team: Team, *, inference: InferenceOf) -> None:
         program, problem = part.compiled.program, part.problem(team)
@@ -89,6 +136,10 @@ class Likelihood:
             value -= dot(weights[name].ravel()[statistics.at], statistics.values)
             gradient[name].reshape(-1)[statistics.at] -= statistics.values
         return value
+
+    def counts(self, weights: Weights, above: Weights, below: Weights, team: Team) -> float:
+        own = prepared({name: weights[name] for name in self.ground.shapes})
+        return self.beliefs(own, team, lambda ground, mu: ground.tally(mu, own, above, below))
 
     def beliefs(self, weights: Weights, team: Team, take: Callable[[Ground, Array], None]) -> float:
         """The loss, less what was tallied. Each ground is handed to `take`, with the loss's gradient in its theta."""

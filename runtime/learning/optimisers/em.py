@@ -17,7 +17,7 @@ import numpy as np
 
 from fgc.base.arrays import Array
 from fgc.base.team import Team
-from fgc.compiler.grounding.calls import Weights, prepared
+from fgc.compiler.grounding.calls import Weights
 from fgc.runtime.learning import sufficient
 from fgc.runtime.learning.feature_moments import FEW
 from fgc.runtime.learning.losses.likelihood import InferenceOf, Likelihood
@@ -37,8 +37,7 @@ class EStep(Likelihood):
     """A `Loss` over `Statistics.space`, whose gradient is the negative of the expected sums."""
 
     def __call__(self, weights: Weights, gradient: Weights, team: Team) -> float:
-        own = prepared({name: weights[name] for name in self.ground.shapes})
-        return self.beliefs(own, team, lambda ground, mu: sufficient.tally(ground, mu, own, gradient))
+        return self.counts(weights, gradient, sufficient.denominators(gradient), team)
 
 
 class _Point(NamedTuple):

@@ -47,7 +47,7 @@ class Density:
                 raise without_prior(entry, weight)
         self.layout = WeightLayout(program.weights, {name: free.shape for name, free in space.places.items()})
         seconds = math.inf if options.method == "exact" else _SECONDS
-        exact = partial(inference.exact, options=Options(memory=options.memory), seconds=seconds)
+        exact = inference.Exactly(Options(memory=options.memory), seconds)
         try:
             self._losses = task.corpus.map(partial(Likelihood, inference=exact))
         except LimitError as error:

@@ -97,7 +97,7 @@ def _parameters(task: Task, found: Uncertainty, options: Options, *, exact: bool
     free = int((task.penalty.lower < task.penalty.upper).sum()) - rows
     least = firm if task.convex else 0  # a Hessian off the optimum shows curvature along a ridge that bends
     if least < free and (exact or task.program.is_directed):
-        engine = partial(inference.for_likelihood, options=options)
+        engine = inference.for_likelihood(options)
         if (rank := dimension(task, found.x, found.information.scale, engine)) is not None:
             return min(max(rank, least), free)
     return free - len(found.information.flat.T)
@@ -129,7 +129,7 @@ def _exact(task: Task, options: Options) -> Function | None:
     if options.method not in ("auto", "exact"):
         return None
     try:
-        exact = partial(inference.for_likelihood, options=options)
+        exact = inference.for_likelihood(options)
         return task.corpus.total(task.space, partial(Likelihood, inference=exact))
     except LimitError:
         if options.method == "exact" and task.options.objective == "likelihood":
