@@ -36,6 +36,7 @@ class Cost(NamedTuple):
     seconds: float  # of one core; inf where the method does not apply or is out of reach
     width: int | None = None  # of an elimination order; where that was given up, the width that it had reached
     favoured: str = ""  # if the method is to go before all others, whatever it costs, the reason
+    least: float = math.inf  # the seconds in which a search that can be cut short still gives a state
 
 
 @dataclass(frozen=True, repr=False)
@@ -89,8 +90,9 @@ def _fitting(costs: Mapping[Method, Cost], seconds: float, *, bounds: bool) -> t
 
     `costs` is in order of preference, with exact inference first. The choice is the first method that fits `seconds`,
     or else the cheapest. Others of its kind that fit are its rivals and, with `bounds`, those with a bound join it.
+    A search that is cut short goes before a crude method.
     """
-    (exact, (needed, _, _)), *others = costs.items()
+    (exact, (needed, *_)), *others = costs.items()
     applying = [method for method, cost in others if cost.seconds < math.inf and method.kind != "counter"]
     if needed <= seconds:
         return [exact], f"it needs about {duration(needed)}"
@@ -103,6 +105,9 @@ def _fitting(costs: Mapping[Method, Cost], seconds: float, *, bounds: bool) -> t
     first = fitting[0] if fitting else min(applying, key=lambda method: costs[method].seconds)
     rivals = [m for m in fitting[1:] if (m.kind == first.kind and not m.crude) or (bounds and m.bound)]
     why = (costs[first].favoured or first.reason) if fitting else "nothing fits the time, and this costs least"
+    allowed = max(seconds, costs[first].seconds)
+    if (first.crude or not fitting) and (anytime := [m for m in applying if costs[m].least <= allowed]):
+        first, why = min(anytime, key=lambda m: costs[m].seconds), "no search fits whole, but this one can be cut short"
     how_far = "is out of reach" if needed == math.inf else f"would take {duration(needed)}"
     return [first, *rivals], f"exact inference {how_far}, and {why}"
 

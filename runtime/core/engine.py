@@ -51,7 +51,7 @@ class Want:
     | log_z | | `values`, `lower`, `upper`, and from a sampler `stderr` |
     | entropy | | `values` |
     | draws | `count` | `states` [count, variables] |
-    | map | `start` | `states`, their scores as `values`, and `upper` |
+    | map | `start` | `states`, their scores as `values`, `upper`, and any `finds` |
     | marginal_map | `targets` | `states`, which hold at the targets, and `values` |
     | max_marginals | | `mu` |
     | top | `count` | `states` [found, variables] and `values` [found, examples] |
@@ -83,6 +83,7 @@ class Result:
     stderr: float | None = None  # of `value`
     lower: float = -math.inf  # bounds on `value` that always hold; they are not a confidence interval
     upper: float = math.inf
+    finds: Array = field(default_factory=_none)  # [runs, variables]: where searches ended that owe nothing to `start`
     collapsed: bool = False  # whether a sampler's runs are so far apart that more time is unlikely to help
     seconds: float = 0.0  # that a sampler's estimate has cost, by the count of its work
 

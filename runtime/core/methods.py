@@ -53,7 +53,7 @@ _BP = Method(
     "bp",
     "variational.engines:LoopyBP",
     "variational",
-    _BELIEVED | _MAP | _GRADIENT | {"mean"},
+    _BELIEVED | _GRADIENT | {"mean"},
     _BELIEVED,
     _ITERATIVE,
     "too few sweeps of a sampler fit",
@@ -62,7 +62,7 @@ _MEAN_FIELD = replace(
     _BP,
     name="meanfield",
     engine="variational.engines:MeanFieldInference",
-    goals=_BP.goals | {"draws"},
+    goals=_BP.goals | _MAP | {"draws"},
     options=_ITERATIVE | {"blocks"},
     reason="too few sweeps of a sampler fit, and too few iterations of belief propagation",
     crude=True,
@@ -105,7 +105,6 @@ _ON_THE_CPU = (
     _MEAN_FIELD,
     _MINI_BUCKETS,
     Method("ganak", "exact.ganak:ModelCounting", "counter", _LOG_Z, _LOG_Z),
-    Method("graphcut", "search.graph_cuts:GraphCuts", "search", _MAP, _MAP, reason="the pair factors suit graph cuts"),
     Method(
         "trws",
         "variational.trws:TRWS",
@@ -115,6 +114,7 @@ _ON_THE_CPU = (
         _ITERATIVE,
         "the factors are over pairs, for which TRW-S gives a state and a bound",
     ),
+    Method("graphcut", "search.graph_cuts:GraphCuts", "search", _MAP, _MAP, reason="the pair factors suit graph cuts"),
     Method(
         "minibucket",
         "importance.beam:BeamSearch",
@@ -124,6 +124,7 @@ _ON_THE_CPU = (
         _ITERATIVE,
         "mini-buckets fit to guide and bound a search",
     ),
+    replace(_BP, kind="search", goals=_MAP, unasked=_MAP, reason="enough iterations of max-product fit"),
     _ANNEAL,
     Method(
         "icm",

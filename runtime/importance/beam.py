@@ -42,5 +42,5 @@ class BeamSearch(Algorithm):
                 states, value = beam.states[0, : self.problem.graph.variables], beam.value
             wider = min(_WIDENING * width, guide.particles(budget.left, budget.options.memory / 2))
             if reaches(value, upper) or wider < 2 * width or team.late():
-                return Result(report, np.array([value]), states=states, upper=upper)
+                return Result(report, np.array([value]), states=states, upper=upper, finds=states[None][: len(states)])
             width = wider

@@ -50,7 +50,7 @@ class WeighedModes(Algorithm):
             raise OptionError("the method `modes` cannot take hard constraints", hint='use `method="tempering"`')
         if self._strata is None or self._strata.problem.theta is not theta:
             with budget.share(_SEARCH_SHARE):
-                search = ModeSearch(self.method, problem, budget)
+                search = ModeSearch(self.method, problem, budget, want.start)
                 complete = search.complete()
             if search.rugged and want.pilot is not None and want.goal != "log_z":
                 raise LimitError(_UNFOUND)

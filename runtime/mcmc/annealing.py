@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from fgc.base.arrays import Array
@@ -20,7 +22,7 @@ from fgc.runtime.mcmc.metropolis_wiring import Neighbourhood, steady
 from fgc.runtime.mcmc.starts import allowed_states
 from fgc.runtime.search import local
 
-_USEFUL_SWEEPS, _MOST_SWEEPS = 500, 2**18
+_BRIEF_SWEEPS, _USEFUL_SWEEPS, _MOST_SWEEPS = 20, 500, 2**18
 _ITERATIONS = 1000
 _IDLE_SWEEPS = 40  # without a gain, after which each simple move has been tried, but for a chance of a few in a million
 _KEY = 3  # of the random streams
@@ -30,19 +32,24 @@ class SimulatedAnnealing(Algorithm):
     """Cools many chains and merges their last states. It is never worse than its start, and spends all the budget."""
 
     def cost(self, budget: Budget) -> Cost:
-        return Cost(_USEFUL_SWEEPS * _seconds_per_sweep(self.problem, budget))
+        seconds = _seconds_per_sweep(self.problem, budget)
+        return Cost(_USEFUL_SWEEPS * seconds, least=_BRIEF_SWEEPS * seconds)
 
     def solve(self, theta: Array, want: Want, budget: Budget) -> Result:
-        problem, options, team = self.at(theta), budget.options, budget.team
+        problem, options = self.at(theta), budget.options
         ends, sweeps = self.cooled(theta, want.start, budget)
-        best = _allowed(problem, ends[0] if want.start is None else want.start, budget)
-        if problem.circuit is None:
-            best = local.crossed(problem.graph, theta, best, ends, 2 if sweeps > len(ends) else 1)
-        else:
-            rows = np.vstack([best, ends])
-            best = rows[scores(problem, rows).argmax(axis=0)[problem.graph.example], np.arange(len(best))]
-        states = climb(problem, best, budget).states if sweeps and not team.late() else best
-        return Result(Report("anneal", False, sweeps=sweeps, seed=options.seed), scores(problem, states), states=states)
+        rounds = 2 if sweeps > len(ends) else 1
+
+        def improved(rows: Array) -> Array:
+            best = _merged(problem, _allowed(problem, rows[0], budget), rows[1:], rounds)
+            return climb(problem, best, budget).states if sweeps and not budget.team.late() else best
+
+        # Two halves of the chains are merged apart, so that each can confirm the other. The first may begin at `start`.
+        own = _ranked(problem, ends[want.start is not None and len(ends) > 1 :])
+        finds = np.array([improved(half) for half in (own[::2], own[1::2]) if len(half)])
+        states = improved(np.vstack([finds if want.start is None else want.start, finds, ends[:1]]))
+        report, values = Report("anneal", False, sweeps=sweeps, seed=options.seed), scores(problem, states)
+        return Result(report, values, states=states, finds=finds, upper=math.inf if sweeps else values.sum())
 
     def cooled(self, theta: Array, start: Array | None, budget: Budget) -> tuple[Array, int]:
         """(the chains' last states [chains, variables], the sweeps of each)."""
@@ -56,6 +63,20 @@ class SimulatedAnnealing(Algorithm):
         sweeps = options.sweeps or int(np.clip(budget.left / kernel.seconds / (groups + 0.25), 8, _MOST_SWEEPS))
         budget.take()
         return cool(kernel, chains, sweeps, budget.team, start), sweeps
+
+
+def _ranked(problem: Problem, rows: Array) -> Array:
+    """The rows' states of each example, best first."""
+    order = np.argsort(-scores(problem, rows), axis=0, kind="stable")
+    return np.take_along_axis(rows, order[:, problem.graph.example], axis=0)
+
+
+def _merged(problem: Problem, best: Array, rows: Array, rounds: int) -> Array:
+    """`best`, with the parts that the rows do better; under global factors, with the examples."""
+    if problem.circuit is None:
+        return local.crossed(problem.graph, problem.theta, best, rows, rounds)
+    merged: Array = _ranked(problem, np.vstack([best, rows]))[0]
+    return merged
 
 
 def cool(kernel: AnnealingKernel, chains: int, sweeps: int, team: Team, start: Array | None = None) -> Array:

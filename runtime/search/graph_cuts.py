@@ -14,7 +14,7 @@ flow only changes t, so a move starts from the t with which the last move to its
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -47,10 +47,8 @@ class Cut:
     converged: bool  # no expansion move can raise the score
 
 
-def seconds(graph: Graph) -> float:
-    """An estimate for the whole of `Cuts.run`."""
-    labels = int(graph.card.max(initial=1))
-    return 2e-4 * labels + 1e-7 * (graph.variables + len(graph.var)) * (2 if labels <= 2 else 2 * labels)
+def _seconds_per_move(graph: Graph) -> float:
+    return 1e-4 + 1e-7 * (graph.variables + len(graph.var))
 
 
 class GraphCuts(Algorithm):
@@ -59,7 +57,12 @@ class GraphCuts(Algorithm):
         return Cuts(self.problem.graph)
 
     def cost(self, budget: Budget) -> Cost:
-        return Cost(math.inf if self.obstacle(self.problem.theta) else seconds(self.problem.graph))
+        graph = self.problem.graph
+        if self.obstacle(self.problem.theta):
+            return Cost(math.inf)
+        if (labels := int(graph.card.max(initial=1))) <= 2:
+            return Cost(2 * _seconds_per_move(graph), favoured="one minimum cut gives the best state")
+        return Cost(2 * labels * _seconds_per_move(graph), least=labels * _seconds_per_move(graph))
 
     def obstacle(self, theta: Array) -> str | None:
         return "the model has a global factor" if self.problem.circuit else self.cuts.obstacle(theta)
@@ -68,11 +71,14 @@ class GraphCuts(Algorithm):
         if self.problem.circuit is not None:
             raise _inapplicable(self.obstacle(theta))
         self.cuts.memory = budget.options.memory
-        cut = self.cuts.run(theta, budget.team)
-        budget.spend(seconds(self.problem.graph))
+        graph, seconds = self.problem.graph, _seconds_per_move(self.problem.graph)
+        moves = max(budget.left / seconds, graph.card.max(initial=1) if want.start is None else 1)
+        cut = self.cuts.run(theta, budget.team, want.start, moves)
+        budget.spend(cut.moves * seconds)
         doubt = None if cut.converged else "a move to some label may still raise the score"
         report, values = Report("graphcut", cut.exact, iterations=cut.moves), scores(self.at(theta), cut.states)
-        return Result(report.doubting(doubt), values, states=cut.states, upper=values.sum() if cut.exact else math.inf)
+        found = Result(report.doubting(doubt), values, states=cut.states, upper=values.sum() if cut.exact else math.inf)
+        return replace(found, finds=cut.states[None]) if want.start is None else found
 
 
 def _inapplicable(obstacle: str | None) -> OptionError:
@@ -92,8 +98,8 @@ class Cuts:
         verdict = self._examine(plain(theta))
         return verdict if isinstance(verdict, str) else None
 
-    def run(self, theta: Array, team: Team, states: Array | None = None) -> Cut:
-        """Expansion moves start from `states`, or else from each variable's best label, and may be cut short."""
+    def run(self, theta: Array, team: Team, states: Array | None = None, most: float = math.inf) -> Cut:
+        """It makes at `most` so many expansion moves, from `states` or else from each variable's best label."""
         theta = plain(theta)
         flipped = self._examine(theta)
         if isinstance(flipped, str):
@@ -108,19 +114,26 @@ class Cuts:
         if self._labels > 2:
             # Each label keeps its own flow, if there is room.
             flows = self._labels if needed + 4.0 * graph.factors * self._labels <= self.memory else 1
-            return self._expand(theta, network, arcs, np.zeros((flows, graph.factors), np.float32), team, states)
+            return self._expand(theta, network, arcs, np.zeros((flows, graph.factors), np.float32), team, states, most)
         choices = np.stack([flipped, (1 - flipped) * (graph.card - 1)], axis=1).astype(np.int32)
         _connect(self._factors, theta, choices, arcs, np.zeros(graph.factors, np.float32), network)
         taken = None if np.isnan(network.excess).any() else sink_side(network, team)
         return Cut(flipped if taken is None else np.where(taken, choices[:, 1], flipped), True, 1, True)
 
     def _expand(
-        self, theta: Array, network: FlowNetwork, arcs: Array, flows: Array, team: Team, states: Array | None
+        self,
+        theta: Array,
+        network: FlowNetwork,
+        arcs: Array,
+        flows: Array,
+        team: Team,
+        states: Array | None,
+        most: float,
     ) -> Cut:
         graph, factors, moves, idle = self.graph, self._factors, 0, 0
         states = self._greedy(theta) if states is None else states
         choices = np.stack([states, states], axis=1).astype(np.int32)
-        while idle < self._labels and not team.late():
+        while idle < self._labels and moves < most and not team.late():
             label, flow = moves % self._labels, flows[moves % len(flows)]
             choices[:, 1] = np.where(label < graph.card, label, choices[:, 0])
             if len(flows) == 1:

@@ -12,6 +12,8 @@ from fgc.compiler.analysis.incidence import Incidence, incidence
 from fgc.compiler.graph import Graph
 from fgc.runtime.core.factors import Factors, factors_of, plain
 
+_TIE = 1e-10  # of two scores, relative to their size
+
 
 def icm(graph: Graph, theta: Array, states: Array, iterations: int, team: Team) -> tuple[Array, int, bool]:
     """(the improved states, the sweeps made, whether no one variable can improve them further)."""
@@ -19,6 +21,18 @@ def icm(graph: Graph, theta: Array, states: Array, iterations: int, team: Team) 
     model = (factors_of(graph), incidence(graph), plain(theta), states, iterations, stale, score, team.stop)
     (sweeps,) = team.map(lambda _: _improve(*model), [0], 1e-7 * len(graph.var))
     return states, sweeps, not stale.any()
+
+
+def seconds_to_improve(graph: Graph) -> float:
+    """About what `icm` takes from a good state: a sweep over all the variables, and then over few."""
+    return 1e-4 + 2e-9 * float((graph.degree + 1) @ (graph.card + 10))
+
+
+def margins(graph: Graph, theta: Array, states: Array, chosen: Array) -> Array:
+    """For each chosen variable, the least by which a change of it alone moves the score, ties apart; inf if none can."""
+    found, score = np.full(len(chosen), np.inf), np.empty(graph.card.max(initial=1))
+    _find_margins(factors_of(graph), incidence(graph), plain(theta), plain(states, np.int32), chosen, score, found)
+    return found
 
 
 def crossed(graph: Graph, theta: Array, states: Array, others: Array, rounds: int) -> Array:
@@ -44,6 +58,30 @@ def _address(model: Factors, f: int, states: Array) -> int:
     return at
 
 
+@inline
+def _conditional(model: Factors, around: Incidence, theta: Array, states: Array, v: int, score: Array) -> None:
+    """Sets score[k] to that of v's factors with v at k."""
+    for k in range(model.card[v]):
+        score[k] = theta[model.first[v] + k]
+    for e in range(around.start[v], around.start[v + 1]):
+        f, step = around.factor[e], model.stride[around.slot[e]]
+        at = _address(model, f, states) - step * states[v]
+        for k in range(model.card[v]):
+            score[k] += model.scale[f] * theta[at + k * step]
+
+
+@kernel
+def _find_margins(
+    model: Factors, around: Incidence, theta: Array, states: Array, chosen: Array, score: Array, found: Array
+) -> None:
+    for i in range(len(chosen)):
+        _conditional(model, around, theta, states, chosen[i], score)
+        here = score[states[chosen[i]]]
+        for k in range(model.card[chosen[i]]):
+            if _TIE * abs(here) < abs(score[k] - here) < found[i]:
+                found[i] = abs(score[k] - here)
+
+
 @kernel
 def _improve(
     model: Factors,
@@ -61,13 +99,7 @@ def _improve(
         for v in range(len(states)):
             if not stale[v]:
                 continue
-            for k in range(model.card[v]):
-                score[k] = theta[model.first[v] + k]
-            for e in range(around.start[v], around.start[v + 1]):
-                f, step = around.factor[e], model.stride[around.slot[e]]
-                at = _address(model, f, states) - step * states[v]
-                for k in range(model.card[v]):
-                    score[k] += model.scale[f] * theta[at + k * step]
+            _conditional(model, around, theta, states, v, score)
             before = states[v]
             for k in range(model.card[v]):
                 if score[k] > score[states[v]]:

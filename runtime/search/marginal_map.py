@@ -28,7 +28,7 @@ Solve = Callable[[Problem, str, Want], Result]  # by the name of a query, within
 _TABLE_BITS = 16  # of the targets' joint table, whose mode is then a start
 _START_SHARE, _STEP_SHARE = 0.2, 0.15  # of the time that is left
 _LOSS = 12.0  # L, beside the log of the number of changes
-_MOST_STEPS, _LEAST_GAIN = 100, 1e-4
+_MOST_STEPS, _LEAST_GAIN, _MOST_STARTS = 100, 1e-4, 32
 
 
 class MarginalMapSearch:
@@ -37,11 +37,15 @@ class MarginalMapSearch:
         card = problem.graph.card[targets]
         self._card, self._own, self._begin = card, runs(problem.graph.first[targets], card), offsets(card)
         self._sums: dict[bytes, Result] = {}
+        self._marginals: Array | None = None
+        self._random = np.random.default_rng(budget.options.seed)
 
     def best(self) -> Result:
         """`states` are the targets', and the value is log Z there."""
         starts, reports = zip(*self._starts(), strict=True)
         ends = [self._climbed(x) for x in sorted(starts, key=lambda x: -self._sum(x).value)]
+        while self._has_time() and len(ends) < _MOST_STARTS and not self._found_twice(ends):
+            ends.append(self._climbed(self._draw()))
         x = max(ends, key=lambda x: self._sum(x).value)
         if (summed := self._sum(x)).value == -math.inf:
             raise none_found(reports[0].method)
@@ -50,7 +54,19 @@ class MarginalMapSearch:
         reason = f"; a local search over the targets, with sums by {summed.report.method}"
         method = "icm" if report.exact else report.method
         report = replace(report, method=method, exact=False, width=None, proved=False, gap=None, reason=reason)
+        if report.converged and not self._found_twice(ends):
+            report = report.doubting("a better state may exist, since no second search found this one")
         return Result(report, summed.values, states=x, stderr=summed.stderr)
+
+    def _found_twice(self, ends: list[Array]) -> bool:
+        """Whether the two best climbs ended at one height, as far as their sums can tell."""
+        if len(ends) < 2:
+            return False
+        *_, second, best = sorted(map(self._sum, ends), key=lambda summed: summed.value)
+        return best.value - second.value <= _LEAST_GAIN + 2 * math.hypot(best.stderr or 0, second.stderr or 0)
+
+    def _has_time(self) -> bool:
+        return self._budget.left > 0 and not self._budget.team.late()
 
     def _ask(self, share: float, problem: Problem, query: str, want: Want) -> Result:
         with self._budget.share(share):
@@ -65,11 +81,19 @@ class MarginalMapSearch:
             starts = [(np.array(np.unravel_index(found.values.argmax(), self._card)), found.report)]
         else:
             found = self._ask(_START_SHARE, problem, "marginals", Want("marginals", targets=targets))
-            starts = [(self._modes(found.mu[self._own]), found.report)]
+            self._marginals = found.mu[self._own]
+            starts = [(self._modes(self._marginals), found.report)]
         with suppress(OptionError, LimitError):  # not every method gives one
             found = self._ask(_START_SHARE, problem, "map", Want("map"))
             starts.append((found.states[targets].astype(np.int64), found.report))
         return starts
+
+    def _draw(self) -> Array:
+        """Another start, with each target drawn by itself from its marginal (Gumbel's trick)."""
+        if self._marginals is None:
+            want = Want("marginals", targets=self._targets)
+            self._marginals = self._ask(_START_SHARE, self._problem, "marginals", want).mu[self._own]
+        return self._modes(np.log(np.maximum(self._marginals, 1e-300)) + self._random.gumbel(size=len(self._own)))
 
     def _modes(self, values: Array) -> Array:
         """Each target's state with the highest value."""
@@ -101,7 +125,7 @@ class MarginalMapSearch:
     def _climbed(self, x: Array) -> Array:
         """All the changes that gain are tried together; then the better half of them, and so on."""
         for _ in range(_MOST_STEPS):
-            if self._budget.left <= 0 or self._budget.team.late():
+            if not self._has_time() or self._sum(x).value == -math.inf:
                 break
             gains, here = self._gains(x), self._sum(x)
             wanted = self._modes(gains)

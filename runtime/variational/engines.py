@@ -312,7 +312,11 @@ class LoopyBP(Restarted[Messages]):
         lifted = self.lifted(theta, budget)
         messages = self.build(lifted, budget, maximum=True)
         report = self.run(messages, lifted, None, budget)
-        return _decoded(self.at(theta), messages.decode()[: self.problem.graph.variables], report, budget)
+        problem, states = self.at(theta), messages.decode()[: self.problem.graph.variables]
+        if want.start is not None and scores(problem, states).min() == -np.inf:  # a repair may take long
+            return Result(report)
+        found = _decoded(problem, states, report, budget)
+        return replace(found, finds=found.states[None])
 
     def average(self, theta: Array, statistic: Statistic, budget: Budget) -> Result:
         model = self.lifted(theta, budget)

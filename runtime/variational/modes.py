@@ -25,7 +25,7 @@ from fgc.runtime.variational.fixed_points import (
 )
 from fgc.runtime.variational.mean_field import independent_draws
 
-MOST_MODES = 40
+MOST_MODES, MOST_STARTS = 40, 4
 _LOOSENESS = 0.25  # mean field's bound is taken to be within this share of its entropy of the mode's log Z
 _RANDOM_STARTS, _FEWEST_STARTS, _STRAYS = 12, 3, 0.25
 _CROSSED = 2  # the next heaviest modes, which are crossed with the heaviest
@@ -42,15 +42,19 @@ def starting_states(method: Method, problem: Problem, budget: Budget) -> Array:
 
 
 class ModeSearch:
-    """Fixed points of mean field from its own start and from decoded states. It spends what it needs of the budget."""
+    """Fixed points of mean field from its own start, from decoded states and from the first rows of `starts`.
+
+    It spends what it needs of the budget.
+    """
 
     rugged = False  # whether more starts kept finding more modes
 
-    def __init__(self, method: Method, problem: Problem, budget: Budget) -> None:
+    def __init__(self, method: Method, problem: Problem, budget: Budget, starts: Array | None = None) -> None:
         self._graph, self._budget = problem.graph, budget
         self._relaxer = MeanFieldInference(method, problem, Want("log_z")).relaxer(problem, budget)
         self._random = np.random.default_rng(budget.options.seed)
         points = [self._relax(None, 0.25)]
+        points += [self._relax(states, 0.25) for states in (() if starts is None else starts[:MOST_STARTS])]
         points += from_decoded_states(problem, self._relax, budget)
         self._points = [point for point, kept in zip(points, distinct(self._graph, points), strict=True) if kept.any()]
 

@@ -7,7 +7,8 @@ before and after it, v sends to each neighbour u that is still to come
     m[v, u](j) = max over k of (belief[v](k) / d[v] - m[u, v](k) + table(k, j))
 
 That rewrites the score as a sum of terms, in which no pair's is above 0 and v's is the part of its belief that it has
-not sent. The sum of their maxima bounds every assignment's score, and no pass raises it.
+not sent. The sum of their maxima bounds every assignment's score, and no pass raises it. A pass reads only
+one of a pair's two messages and replaces it by the other, so they share their memory.
 """
 
 from __future__ import annotations
@@ -18,62 +19,149 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, offsets
 from fgc.base.errors import OptionError
-from fgc.base.jit import inline, kernel
-from fgc.base.simd import lane_max, maximum, select, store, store_first
+from fgc.base.jit import kernel
+from fgc.base.simd import lane_max, maximum, prefetch, select, store
 from fgc.base.team import Team
-from fgc.compiler.analysis.edges import PAIR, Edges
+from fgc.compiler.analysis.edges import Edges
 from fgc.compiler.analysis.incidence import Incidence, incidence
 from fgc.compiler.graph import Graph
 from fgc.compiler.plan import Cost
+from fgc.compiler.problem import Problem
 from fgc.runtime.core import factors
 from fgc.runtime.core.budget import Budget
-from fgc.runtime.core.engine import Algorithm, Result, Want
+from fgc.runtime.core.engine import Algorithm, Result, Want, reaches
 from fgc.runtime.core.factor_tables import sizes
-from fgc.runtime.core.factors import factors_of, plain
-from fgc.runtime.core.links import LANES, Links, aligned, links_of, load, load_first, pair_tables, splat
+from fgc.runtime.core.factors import plain
+from fgc.runtime.core.links import LANES, aligned, load, load_first, splat
 from fgc.runtime.core.refusals import possible, reserve
+from fgc.runtime.core.report import Report
 from fgc.runtime.mcmc.annealing import climb
+from fgc.runtime.search import coarse, local
+from fgc.runtime.variational.bands import Tables, send, share_read, tables_of
 from fgc.runtime.variational.schedule import USEFUL_ITERATIONS, Progress, iterate, within_budget
 
 _TOL = 1e-3  # the share of the gap that an iteration must close
 _ROUNDING = 1e-11  # of a bound, relative to its size
-
-
-class _Scores(NamedTuple):
-    own: Array  # [states]
-    table: Array  # int64 [links, 2]: places in `entries`, with this end's states along a row, and with the other's
-    scale: Array  # [links]
-    entries: Array
+_FEWEST_ITERATIONS = 4  # with time for fewer, a coarser graph gives a better state
+_COARSE_SHARE = 0.5  # of the time
+_WINDOW, _WINDOW_ITERATIONS = LANES, 6
+_AHEAD = 2  # variables
 
 
 def applies(graph: Graph) -> bool:
     return bool(np.diff(graph.start).max(initial=0) <= 2)
 
 
-def seconds_per_iteration(graph: Graph) -> float:
-    return float(1e-4 + 1e-9 * (0.5 * sizes(graph).sum() + 100 * graph.factors + 60 * graph.variables))
+class _Work(NamedTuple):
+    """What TRW-S needs on a graph."""
+
+    setup: float  # seconds
+    iteration: float
+    memory: float  # bytes, but for the copies of the tables
+
+    @staticmethod
+    def of(graph: Graph, theta: Array) -> _Work:
+        size, pairs = sizes(graph), np.diff(graph.start) == 2
+        messages, states = float(_message_lengths(graph).sum()), float(graph.card.sum())
+        entries = share_read(graph, theta) * size[pairs].sum()
+        iteration = 1e-4 + 1e-9 * (0.25 * entries + 3 * messages + 100 * np.count_nonzero(pairs) + 60 * graph.variables)
+        setup = 1e-3 + 1e-9 * (3 * (messages + states) + size[~pairs].sum() + 80 * len(graph.var))
+        return _Work(float(setup), float(iteration), 8 * (messages + states + 6 * len(graph.var)))
+
+    def seconds(self, iterations: int) -> float:
+        return self.setup + iterations * self.iteration
+
+
+def _message_lengths(graph: Graph) -> Array:
+    """[factors]: the larger number of states of a pair's two variables, and 0 for any other factor."""
+    ends = [graph.card[graph.var[slots]].astype(np.int64) for slots in (graph.start[:-1], graph.start[1:] - 1)]
+    lengths: Array = np.maximum(*ends) * (np.diff(graph.start) == 2)
+    return lengths
 
 
 class TRWS(Algorithm):
-    """Decodes the dual's messages, improves the state by ICM, and gives the dual's bound."""
+    """Decodes the dual's messages, improves the state by ICM, and gives the dual's bound.
+
+    Where a few iterations do not fit the time or the memory, it goes from coarse to fine, and has no bound.
+    """
 
     def cost(self, budget: Budget) -> Cost:
-        pairwise = self.problem.circuit is None and applies(self.problem.graph)
-        return Cost(USEFUL_ITERATIONS * seconds_per_iteration(self.problem.graph) if pairwise else math.inf)
+        graph = self.problem.graph
+        if self.problem.circuit is not None or not applies(graph):
+            return Cost(math.inf)
+        work = _Work.of(graph, self.problem.theta)
+        least = work.seconds(2)
+        if least > budget.left and coarse.merged(graph, self.problem.theta) is not None:
+            least = min(least, local.seconds_to_improve(graph))
+        return Cost(work.seconds(USEFUL_ITERATIONS), least=least)
 
     def solve(self, theta: Array, want: Want, budget: Budget) -> Result:
-        if self.cost(budget).seconds == math.inf:
+        problem = self.at(theta)
+        if problem.circuit is not None or not applies(problem.graph):
             raise OptionError(
                 "TRW-S takes only factors over at most two variables", hint="leave the method to the planner"
             )
-        dual, seconds = DualAscent(self.problem.graph, budget.options.memory), seconds_per_iteration(self.problem.graph)
-        report = within_budget(
-            "trws", lambda count, tol: dual.run(theta, count, tol, budget.team), seconds, budget, _TOL
-        )
-        upper = float(possible(dual.bound()).sum())  # which holds after any iteration
-        return replace(climb(self.at(theta), dual.decode(), budget), report=report.doubting(None), upper=upper)
+        budget.spend(local.seconds_to_improve(problem.graph))
+        graph, number = _fitting(problem.graph, theta, budget)
+        if graph is problem.graph:
+            dual, report = _ascend(graph, theta, budget)
+            upper = float(possible(dual.bound()).sum())  # which holds after any iteration
+            found = replace(climb(problem, dual.decode(), budget), upper=upper)
+        else:
+            with budget.share(_COARSE_SHARE):
+                dual, report = _ascend(graph, theta, budget)
+            found = _refined(problem, climb(problem, dual.decode()[number], budget), budget)
+            report = replace(report, reason=f"; from coarse to fine, starting with {graph.variables:,} variables")
+        return replace(found, report=report.doubting(None), finds=found.states[None])
+
+
+def _fitting(graph: Graph, theta: Array, budget: Budget) -> tuple[Graph, Array]:
+    """(the finest graph on which a few iterations fit the budget, each variable's number in it)."""
+    number, seconds = np.arange(graph.variables), math.inf if budget.options.iterations else budget.left
+    while (work := _Work.of(graph, theta)).memory > budget.options.memory or (
+        work.seconds(_FEWEST_ITERATIONS) > seconds and _FEWEST_ITERATIONS * work.iteration > work.setup
+    ):
+        if (level := coarse.merged(graph, theta)) is None:
+            break
+        if graph.variables == len(number):
+            seconds *= _COARSE_SHARE
+        budget.spend(coarse.seconds_to_merge(graph))
+        graph, number = level[0], level[1][number]
+    return graph, number
+
+
+def _ascend(graph: Graph, theta: Array, budget: Budget) -> tuple[DualAscent, Report]:
+    dual = DualAscent(graph, budget.options.memory)
+    work = _Work.of(graph, theta)
+    budget.spend(work.setup)
+    return dual, within_budget(
+        "trws", lambda count, tol: dual.run(theta, count, tol, budget.team), work.iteration, budget, _TOL
+    )
+
+
+def _refined(problem: Problem, found: Result, budget: Budget) -> Result:
+    """Improved by TRW-S over the labels next to each variable's own, for as long as that gains and time is left."""
+    while not budget.team.late():
+        graph, low = coarse.windows(problem.graph, found.states, _WINDOW)
+        work = _Work.of(graph, problem.theta)
+        if work.seconds(2) > budget.left or work.memory > budget.options.memory / 2:
+            break
+        with budget.at_most(work.seconds(_WINDOW_ITERATIONS)):
+            states = low + _ascend(graph, problem.theta, budget)[0].decode()
+        budget.spend(local.seconds_to_improve(problem.graph))
+        if reaches(found.value, (moved := climb(problem, states, budget)).value):
+            break
+        found = moved
+    return found
+
+
+class _Messages(NamedTuple):
+    own: Array  # [states]
+    place: Array  # int64 [variables + 1]: where each variable's states lie in `own`
+    where: Array  # int64 [links]: where the message of its pair lies in `values`
+    values: Array
 
 
 class DualAscent:
@@ -81,26 +169,32 @@ class DualAscent:
 
     def __init__(self, graph: Graph, memory: float = math.inf) -> None:
         self.graph, self._edges, self._around = graph, Edges(graph), incidence(graph, np.diff(graph.start) == 2)
-        entries = np.diff(self._around.start) @ graph.card + 2 * sizes(graph)[self._edges.shown].sum()
-        reserve("the bound on the best score", 8.0 * (entries + self._edges.first[-1] + 6 * len(graph.var)), memory)
-        self._links = links_of(graph, self._around, graph.card)
+        self._begin, shown = offsets(_message_lengths(graph)), graph.with_factors(self._edges.shown)
+        self._entries = sizes(graph).sum()
+        entries = self._begin[-1] + self._edges.first[-1] + 2 * sizes(shown)[np.diff(shown.start) == 2].sum()
+        reserve("the bound on the best score", 8.0 * (entries + 6 * len(graph.var)), memory)
 
     def run(self, theta: Array, iterations: int, tol: float, team: Team) -> Progress:
         """The change is the share of the gap that an iteration took off the bound, or 0 once there is no gap."""
-        graph, theta = self.graph, plain(theta)
-        scores, message = self._scores(theta), aligned(self._links.inbox[-1], np.float64)
-        states, scratch = np.zeros(graph.variables, np.int32), np.empty((3, graph.card.max(initial=1) + LANES))
+        graph, theta, edges, around = self.graph, plain(theta), self._edges, self._around
+        own, values = edges.split(theta, potts=False).own, aligned(self._begin[-1], np.float64)
+        model = (
+            around,
+            tables_of(edges, around, theta),
+            _Messages(own, edges.first, self._begin[around.factor], values),
+        )
+        room = LANES * (2 + int(graph.card.max(initial=1)) // LANES)
+        states, scratch = np.zeros(graph.variables, np.int32), aligned(5 * room, np.float64)
         self._bound, self._best = np.full(graph.examples, np.inf), np.full(graph.examples, -np.inf)
         self._states = states.copy()
-        parts = np.array_split(np.arange(graph.variables), 1 + int(10 * seconds_per_iteration(graph)))
+        parts = np.array_split(np.arange(graph.variables), 1 + int(self._entries / 2e8 + len(graph.var) / 1e6))
 
         def step() -> float:
             before = self._bound
             for sign in (1, -1):
                 bound = np.zeros(graph.examples)
                 for part in parts[::sign]:
-                    arguments = (self._around, self._links, scores, message, scratch, graph.example, bound, states)
-                    _pass(*arguments, part[::sign].copy(), sign)
+                    _pass(*model, scratch, room, graph.example, bound, states, part[::sign].copy(), sign)
                 self._bound = np.minimum(self._bound, bound)
             found = factors.scores(graph, theta, states)
             self._states = np.where((found >= self._best)[graph.example], states, self._states)
@@ -126,73 +220,66 @@ class DualAscent:
         """The best assignment met."""
         return self._states
 
-    def _scores(self, theta: Array) -> _Scores:
-        graph, edges, (_, factor, slot, _) = self.graph, self._edges, self._around
-        split = edges.split(theta, potts=False)
-        paired = split.kind[edges.shown] == PAIR
-        places, entries = pair_tables(factors_of(graph), theta, edges.shown[paired])
-        number = 2 * (np.cumsum(paired) - 1)[edges.view[factor]] + slot - graph.start[factor]
-        table = places[np.stack([number, number ^ 1], axis=1)]
-        return _Scores(split.own, table, graph.scale[factor], entries)
-
 
 @kernel
 def _pass(
     around: Incidence,
-    links: Links,
-    scores: _Scores,
-    message: Array,
+    tables: Tables,
+    messages: _Messages,
     scratch: Array,
+    room: int,
     example: Array,
     bound: Array,
     states: Array,
     order: Array,
     sign: int,
 ) -> None:
-    """Each variable also takes its best state, given the states before it and the messages from those to come."""
-    belief, choice, cavity = scratch[0], scratch[1], scratch[2]
+    """Going backwards, each variable also takes its best state, given those taken and the messages from the others.
+
+    `scratch` has five parts of `room` entries: the belief, the scores of that choice, and the cavity between margins.
+    """
+    own, place, where, message = messages
     for v in order:
-        card, begin, end, peak = (
-            links.place[v + 1] - links.place[v],
-            around.start[v],
-            around.start[v + 1],
-            splat(-math.inf),
-        )
+        card, begin, end = place[v + 1] - place[v], around.start[v], around.start[v + 1]
+        if sign < 0 and v >= _AHEAD and card > LANES:  # the processor does not foresee runs that are met in reverse
+            for chunk in range(0, card, LANES):
+                prefetch(own, place[v - _AHEAD] + chunk)
+                for e in range(around.start[v - _AHEAD], around.start[v - _AHEAD + 1]):
+                    prefetch(message, where[e] + chunk)
+        peak = top = splat(-math.inf)
         for chunk in range(0, card, LANES):
-            total = given = load_first(scores.own, links.place[v] + chunk, card - chunk, -math.inf)
-            for e in range(begin, end):
-                term = load_first(message, links.inbox[v] + (e - begin) * card + chunk, card - chunk, 0)
-                total += term
-                if (around.other[e] - v) * sign < 0:
-                    row = scores.table[e, 0] + states[around.other[e]] * card
-                    term = load_first(scores.entries, row + chunk, card - chunk, 0) * scores.scale[e]
-                given += term
-            store(belief, chunk, total)
-            store(choice, chunk, given)
-            peak = maximum(peak, total)
-        best, later = 0, 0
-        for k in range(card):
-            best = k if choice[k] > choice[best] else best
+            total = load_first(own, place[v] + chunk, card - chunk, -math.inf)
+            store(scratch, chunk, total)
+            store(scratch, room + chunk, total)
+        later = 0
         for e in range(begin, end):
-            later += (around.other[e] - v) * sign > 0
-        states[v], shares = best, max(later, end - begin - later, 1)
+            coming, at = (around.other[e] - v) * sign > 0, where[e]
+            later += coming
+            for chunk in range(0, card, LANES):
+                store(scratch, chunk, load(scratch, chunk) + load_first(message, at + chunk, card - chunk, 0))
+            if sign < 0:
+                source, scale = (message, 1.0) if coming else (tables.entries, tables.scale[e])
+                at = at if coming else tables.place[tables.number[e] ^ 1] + states[around.other[e]] * card
+                for chunk in range(0, card, LANES):
+                    term = load_first(source, at + chunk, card - chunk, 0) * scale
+                    store(scratch, room + chunk, load(scratch, room + chunk) + term)
+        for chunk in range(0, card, LANES):
+            peak, top = maximum(peak, load(scratch, chunk)), maximum(top, load(scratch, room + chunk))
+        if sign < 0:
+            best, highest = 0, lane_max(top)
+            while scratch[room + best] < highest:
+                best += 1
+            states[v] = best
+        shares = max(later, end - begin - later, 1)
         if later < shares or lane_max(peak) == -math.inf:
             bound[example[v]] += lane_max(peak) * max(shares - later, 1) / shares
         for e in range(begin, end):
             if (around.other[e] - v) * sign > 0:
+                top, at = splat(-math.inf), where[e]
                 for chunk in range(0, card, LANES):
-                    share = load(belief, chunk) * (1 / shares)
-                    back = load_first(message, links.inbox[v] + (e - begin) * card + chunk, card - chunk, 0)
-                    store(cavity, chunk, select(share > -math.inf, share - back, share))
-                theirs = links.place[around.other[e] + 1] - links.place[around.other[e]]
-                _send(scores, e, cavity, card, theirs, message[links.target[e] :])
-
-
-@inline
-def _send(scores: _Scores, e: int, cavity: Array, rows: int, columns: int, out: Array) -> None:
-    for chunk in range(0, columns, LANES):
-        best, row = splat(-math.inf), scores.table[e, 1] + chunk
-        for k in range(rows):
-            best = maximum(best, load_first(scores.entries, row, columns - chunk, 0) * scores.scale[e] + cavity[k])
-            row += columns
-        store_first(out, chunk, columns - chunk, best)
+                    share = load(scratch, chunk) * (1 / shares)
+                    cavity = select(share > -math.inf, share - load_first(message, at + chunk, card - chunk, 0), share)
+                    store(scratch, 3 * room + chunk, cavity)
+                    top = maximum(top, cavity)
+                theirs = place[around.other[e] + 1] - place[around.other[e]]
+                send(tables, e, scratch, 3 * room, lane_max(top), card, theirs, message, at)

@@ -1,4 +1,9 @@
-"""Approximate log Z: an estimate, between bounds that always hold."""
+"""Approximate log Z: an estimate, between bounds that always hold.
+
+An estimator's runs may all miss a narrow mode, and agree. Long Markov chains, which answer for the marginals, can fall
+into one. So they run here too, as does the search of `missed_modes`, and the best states of both raise the lower bound
+and begin modes that are weighed.
+"""
 
 from __future__ import annotations
 
@@ -17,11 +22,18 @@ from fgc.runtime.core.budget import Budget
 from fgc.runtime.core.engine import Algorithm, Engine, Result, Want
 from fgc.runtime.core.refusals import none_found
 from fgc.runtime.core.report import too_rough
+from fgc.runtime.core.scoring import scores
+from fgc.runtime.mcmc import kernels
+from fgc.runtime.mcmc.driver import MarkovChains
+from fgc.runtime.mcmc.estimator import ChainRun
+from fgc.runtime.queries.portfolios import missed_modes
 from fgc.runtime.variational import structured
 from fgc.runtime.variational.engines import MeanFieldInference
 from fgc.runtime.variational.fixed_points import decoded_states
+from fgc.runtime.variational.modes import MOST_STARTS
 
 _LOWER_SHARE, _UPPER_SHARE = 0.05, 0.25  # of the time left
+_CHAIN_SHARE, _FEWEST_SWEEPS = 0.2, 600
 _TREE_ITERATIONS = 5
 _STRONG = 0.9
 _PILOT_SHARE, _RIVAL_SHARE = 0.15, 0.1
@@ -42,7 +54,10 @@ class Bracket(Engine):
             pilots[first] = first.solve(theta, replace(want, pilot=_PILOT_SHARE * budget.left), budget)
             if pilots[first].report.exact:
                 return pilots[first]
-        lower, upper = self._bounds(theta, want, pilots.get(first), budget)
+        searched = missed_modes.search(first.at(theta), budget)
+        reached = self._reached(theta, searched.states, budget)
+        lower, upper = self._bounds(theta, want, pilots.get(first), reached, budget)
+        want = replace(want, start=reached)
         best = self._race(theta, want, pilots, budget)
         found = best.solve(theta, want, budget)
         if best is not first:
@@ -58,15 +73,37 @@ class Bracket(Engine):
         lower = max([lower, found.lower, *(pilot.lower for pilot in pilots.values())])
         if found.value == lower == -math.inf:
             raise none_found(first.method.name)
+        if too_rough(upper - lower):
+            found = replace(found, report=searched.judged(found.report))
         return _within(found, min(lower, upper), upper)  # they can cross only by rounding
 
-    def _bounds(self, theta: Array, want: Want, pilot: Result | None, budget: Budget) -> tuple[float, float]:
+    def _reached(self, theta: Array, rows: Array, budget: Budget) -> Array | None:
+        """Those rows and the best state in which Gibbs chains end, or if they disagree the best few; best first."""
+        options, problem, count = budget.options, self._first.at(theta), len(rows)
+        with budget.share(_CHAIN_SHARE), budget.using(burn=None, thin=None), suppress(LimitError):
+            fits = _FEWEST_SWEEPS * kernels.seconds_per_sweep(problem, options.memory) <= budget.left
+            if fits and options.method == "auto" and not options.sweeps:
+                chains = MarkovChains(kernels.kernel_for(problem, options), budget.team)
+                run = ChainRun(chains, problem, Want("marginals"), budget)
+                run.advance(budget.left, budget.enough)
+                count += 1 if chains.summary.diagnosis().converged else MOST_STARTS
+                rows = np.vstack([rows, run.draws(chains.chains)])
+        return rows[np.argsort(-scores(problem, rows).sum(axis=1), kind="stable")[:count]] if count else None
+
+    def _bounds(
+        self, theta: Array, want: Want, pilot: Result | None, reached: Array | None, budget: Budget
+    ) -> tuple[float, float]:
         lower, upper = (pilot.lower, pilot.upper) if pilot else (-math.inf, math.inf)
+        if reached is not None:
+            lower = max(lower, scores(self._first.at(theta), reached[0]).sum())
         for engine in self._others:
             with suppress(LimitError, OptionError):
                 if isinstance(engine, MeanFieldInference):
                     start = pilot.states if pilot and len(pilot.states) else None
                     lower = max(lower, _lower_bound(engine, theta, start, budget))
+                    if reached is not None:
+                        with budget.share(_LOWER_SHARE):
+                            lower = max(lower, engine.relaxer(engine.at(theta), budget)(reached[0], 1).log_z.sum())
                 elif engine.method.bound and upper == math.inf:
                     with budget.share(_UPPER_SHARE):
                         upper = engine.solve(theta, want, budget).upper

@@ -19,6 +19,7 @@ from fgc.runtime.core.engine import Algorithm, Engine, Result, Want
 from fgc.runtime.core.report import Report
 from fgc.runtime.mcmc.diagnostics import AMPLE
 from fgc.runtime.mcmc.kernels import seconds_per_sweep
+from fgc.runtime.queries.portfolios import missed_modes
 from fgc.runtime.variational.modes import starting_states
 
 _PILOT_SHARE = 0.1  # of the time; and as much, at most, to find the modes in which some chains start
@@ -34,7 +35,12 @@ class Race(Engine):
         self._engines = engines
 
     def solve(self, theta: Array, want: Want, budget: Budget) -> Result:
-        want = replace(want, start=self._starts(theta, budget))
+        searched, starts = missed_modes.search(self._engines[0].at(theta), budget), self._starts(theta, budget)
+        starts = None if starts is None else np.vstack([searched.states, starts])
+        found = self._run(theta, replace(want, start=starts), budget)
+        return replace(found, report=searched.judged(found.report))
+
+    def _run(self, theta: Array, want: Want, budget: Budget) -> Result:
         if len(self._engines) == 1:
             return self._engines[0].solve(theta, want, budget)
         pilots, graph = self._pilots(theta, want, budget), self._engines[0].problem.graph
