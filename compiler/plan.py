@@ -90,7 +90,7 @@ def _fitting(costs: Mapping[Method, Cost], seconds: float, *, bounds: bool) -> t
 
     `costs` is in order of preference, with exact inference first. The choice is the first method that fits `seconds`,
     or else the cheapest. Others of its kind that fit are its rivals and, with `bounds`, those with a bound join it.
-    A search that is cut short goes before a crude method.
+    Where only a crude method fits, or none, it is the first search that can be cut short to fit.
     """
     (exact, (needed, *_)), *others = costs.items()
     applying = [method for method, cost in others if cost.seconds < math.inf and method.kind != "counter"]
@@ -107,7 +107,7 @@ def _fitting(costs: Mapping[Method, Cost], seconds: float, *, bounds: bool) -> t
     why = (costs[first].favoured or first.reason) if fitting else "nothing fits the time, and this costs least"
     allowed = max(seconds, costs[first].seconds)
     if (first.crude or not fitting) and (anytime := [m for m in applying if costs[m].least <= allowed]):
-        first, why = min(anytime, key=lambda m: costs[m].seconds), "no search fits whole, but this one can be cut short"
+        first, why = anytime[0], "no search fits whole, but this one can be cut short"
     how_far = "is out of reach" if needed == math.inf else f"would take {duration(needed)}"
     return [first, *rivals], f"exact inference {how_far}, and {why}"
 

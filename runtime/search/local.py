@@ -29,7 +29,7 @@ def seconds_to_improve(graph: Graph) -> float:
 
 
 def margins(graph: Graph, theta: Array, states: Array, chosen: Array) -> Array:
-    """For each chosen variable, the least by which a change of it alone moves the score, ties apart; inf if none can."""
+    """For each chosen variable, the least by which a change of it alone moves the score, ties apart; or else inf."""
     found, score = np.full(len(chosen), np.inf), np.empty(graph.card.max(initial=1))
     _find_margins(factors_of(graph), incidence(graph), plain(theta), plain(states, np.int32), chosen, score, found)
     return found

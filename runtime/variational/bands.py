@@ -16,7 +16,7 @@ import numpy as np
 
 from fgc.base.arrays import Array, distinct, offsets, owners
 from fgc.base.jit import inline, kernel
-from fgc.base.simd import maximum, store_first
+from fgc.base.simd import maximum, store, store_first
 from fgc.compiler.analysis.edges import Edges
 from fgc.compiler.analysis.incidence import Incidence
 from fgc.compiler.graph import Graph
@@ -113,7 +113,7 @@ def _mark(factors: Factors, theta: Array, chosen: Array, start: Array, floor: Ar
 def send(tables: Tables, e: int, x: Array, at: int, peak: float, rows: int, columns: int, out: Array, to: int) -> None:
     """out[to + j] = max over k of (x[at + k] + the score of k and j along link e).
 
-    `peak` is the largest of those x. On either side of them, x has room for `columns + LANES` entries that are not +inf.
+    `peak` is the largest of those x. On either side of them, x has `columns + LANES` entries that are not +inf.
     """
     t, scale = tables.number[e], tables.scale[e]
     if not math.isnan(tables.floor[t]):
@@ -125,15 +125,19 @@ def send(tables: Tables, e: int, x: Array, at: int, peak: float, rows: int, colu
                 best = maximum(term, best)  # which drops the NaN that a scale of 0 makes past the ends
             store_first(out, to + chunk, columns - chunk, best)
         return
-    for chunk in range(0, columns, LANES):
-        a = b = c = d = splat(-math.inf)  # four rows at once, so that no maximum waits for the one before it
-        row, count, entries = tables.place[t] + chunk, columns - chunk, tables.entries
-        for k in range(0, rows - 3, 4):
-            a = maximum(load_first(entries, row, count, 0) * scale + x[np.uint64(at + k)], a)
-            b = maximum(load_first(entries, row + columns, count, 0) * scale + x[np.uint64(at + k + 1)], b)
-            c = maximum(load_first(entries, row + 2 * columns, count, 0) * scale + x[np.uint64(at + k + 2)], c)
-            d = maximum(load_first(entries, row + 3 * columns, count, 0) * scale + x[np.uint64(at + k + 3)], d)
-            row += 4 * columns
-        for k in range(rows - rows % 4, rows):
-            a, row = maximum(load_first(entries, row, count, 0) * scale + x[at + k], a), row + columns
-        store_first(out, to + chunk, count, maximum(maximum(a, b), maximum(c, d)))
+    entries, wide = tables.entries, columns - columns % (4 * LANES)
+    for chunk in range(0, wide, 4 * LANES):  # four vectors at once, so that no maximum waits for the one before it
+        a = b = c = d = splat(-math.inf)
+        for k in range(rows):
+            row, given = tables.place[t] + k * columns + chunk, x[at + k]
+            a = maximum(load(entries, row) * scale + given, a)
+            b = maximum(load(entries, row + LANES) * scale + given, b)
+            c = maximum(load(entries, row + 2 * LANES) * scale + given, c)
+            d = maximum(load(entries, row + 3 * LANES) * scale + given, d)
+        for number, best in enumerate((a, b, c, d)):
+            store(out, to + chunk + number * LANES, best)
+    for chunk in range(wide, columns, LANES):
+        best, row = splat(-math.inf), tables.place[t] + chunk
+        for k in range(rows):
+            best = maximum(load_first(entries, row + k * columns, columns - chunk, 0) * scale + x[at + k], best)
+        store_first(out, to + chunk, columns - chunk, best)

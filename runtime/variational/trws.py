@@ -109,12 +109,16 @@ class TRWS(Algorithm):
             dual, report = _ascend(graph, theta, budget)
             upper = float(possible(dual.bound()).sum())  # which holds after any iteration
             found = replace(climb(problem, dual.decode(), budget), upper=upper)
+            report = report.doubting(None)
         else:
             with budget.share(_COARSE_SHARE):
                 dual, report = _ascend(graph, theta, budget)
             found = _refined(problem, climb(problem, dual.decode()[number], budget), budget)
             report = replace(report, reason=f"; from coarse to fine, starting with {graph.variables:,} variables")
-        return replace(found, report=report.doubting(None), finds=found.states[None])
+            report = report.doubting(
+                "a better state may exist, since it searched a coarser graph, which gives no bound"
+            )
+        return replace(found, report=report, finds=found.states[None])
 
 
 def _fitting(graph: Graph, theta: Array, budget: Budget) -> tuple[Graph, Array]:

@@ -20,6 +20,7 @@ from fgc.compiler.analysis.forests import strengths
 from fgc.compiler.problem import Problem
 from fgc.runtime.core.budget import Budget
 from fgc.runtime.core.engine import Algorithm, Engine, Result, Want
+from fgc.runtime.core.factors import forbids
 from fgc.runtime.core.refusals import none_found
 from fgc.runtime.core.report import too_rough
 from fgc.runtime.core.scoring import scores
@@ -78,11 +79,14 @@ class Bracket(Engine):
         return _within(found, min(lower, upper), upper)  # they can cross only by rounding
 
     def _reached(self, theta: Array, rows: Array, budget: Budget) -> Array | None:
-        """Those rows and the best state in which Gibbs chains end, or if they disagree the best few; best first."""
+        """Those rows and the best state in which Gibbs chains end, or if they disagree the best few; best first.
+
+        Hard constraints can trap chains. Under those, importance sampling probes for missed mass in every query.
+        """
         options, problem, count = budget.options, self._first.at(theta), len(rows)
         with budget.share(_CHAIN_SHARE), budget.using(burn=None, thin=None), suppress(LimitError):
             fits = _FEWEST_SWEEPS * kernels.seconds_per_sweep(problem, options.memory) <= budget.left
-            if fits and options.method == "auto" and not options.sweeps:
+            if fits and options.method == "auto" and not options.sweeps and not forbids(problem):
                 chains = MarkovChains(kernels.kernel_for(problem, options), budget.team)
                 run = ChainRun(chains, problem, Want("marginals"), budget)
                 run.advance(budget.left, budget.enough)

@@ -63,7 +63,8 @@ class Relay(Engine):
         reason = best.report.reason if method == first.method.name else f"; but {method} found a better state"
         report = replace(best.report, exact=proved, proved=proved, gap=gap, reason=reason)
         # A method that was asked for by name, and has no means to check its state, says only whether it has settled.
-        if budget.options.method == "auto" or gap is not None or len(finds) > 1:
+        # Pruning has compared searches over fewer and more labels itself.
+        if (budget.options.method == "auto" and first.method.kind != "pruning") or gap is not None or len(finds) > 1:
             report = report.doubting(None if proved else _doubt(first.at(theta), best, gap, finds))
         return replace(best, report=report, upper=upper)
 
