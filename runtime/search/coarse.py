@@ -55,7 +55,7 @@ def merged(graph: Graph, theta: Array) -> tuple[Graph, Array] | None:
     coarse = Graph(
         graph.card[leads],
         graph.first[leads],
-        offsets(np.repeat([1, 2], [len(lone), np.count_nonzero(apart)])),
+        offsets(np.repeat([1, 2], [len(lone), int(apart.sum())])),
         np.concatenate([lone, np.stack([u, v], 1)[apart].ravel()]),
         np.concatenate(
             [
