@@ -124,7 +124,7 @@ class _Emitter:
         return covers and not any(POSITION in part.indices for part in rest)
 
     def _lowered(self, score: Score, *, tabulate: bool = True) -> Score:
-        name = f"table{len(self.tables)}"
+        name = f"lookup{len(self.tables)}"
         varies = self.length is None or (difference(score.stop, score.low) != 1 if score.slots else bool(score.steps))
         if tabulate and varies and self.tabulate and (found := tabulated(self.schedule, score, self.lower, name)):
             self.tables.append(found[0])

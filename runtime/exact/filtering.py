@@ -74,8 +74,8 @@ def marginals(ground: Ground, weights: Weights, axis: Axis, targets: Array, opti
     for name, field in layout.fields.items():
         when[layout.span(name)] = _times(ground, field, axis)
 
-    # A factor for each labelled variable, and those of the terms.
-    scores, seen = _labels(ground)
+    # A factor for each variable's label, and those of the terms.
+    scores, seen = _labels(ground), np.arange(len(when))
     theta, times = [scores], [when[seen]]
     views = [
         Views(np.ones(len(seen), np.int64), seen, np.ones(len(seen), np.int64), layout.first[seen], np.ones(len(seen)))
@@ -174,8 +174,8 @@ def _times(ground: Ground, field: Field, axis: Axis) -> Array:
     return np.full(math.prod(shape), _ALWAYS)
 
 
-def _labels(ground: Ground) -> tuple[Array, Array]:
-    """(the log likelihood of each state under the labels, laid out as own scores; the variables that have any)."""
+def _labels(ground: Ground) -> Array:
+    """The log likelihood of each state under the labels, laid out as own scores."""
     layout, scores = ground.layout, np.zeros(ground.layout.size)
     states, ruled_out = layout.observed()
     seen = np.flatnonzero(states >= 0)
@@ -184,7 +184,7 @@ def _labels(ground: Ground) -> tuple[Array, Array]:
     scores[ruled_out] = -np.inf
     for at, logs in layout.soft_evidence():
         scores[at] = logs
-    return scores, np.flatnonzero(np.logical_or.reduceat(scores != 0, layout.first))
+    return scores
 
 
 def _with_unary(graph: Graph, variables: Array, base: Array, stride: int) -> Graph:

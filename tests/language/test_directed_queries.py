@@ -59,12 +59,40 @@ class TestFilter:
             "factor for t in 1..n-1: x[t] ~ normal(y[t-1], 1)",  # evidence comes later than what it is about
             "factor for t: x[t] ~ normal(y[t] + y[t+1], 1)",
             "factor for t in 2..n-1: x[t] ~ normal(sum(0.3 * (x[t-j] - y[t-j]) for j in 1..2), 1)",
-            "factor for t: x[t] ~ normal(y[t], 1)\nrequire: count(y[t] for t) == 2",
+            "factor for t: x[t] ~ normal(y[t], 1)\nrequire for t in 2..n-1: count(y[t-k] for k in 0..2) < 3",
+            "data u[n]: real\nfactor for t: u[t+1] * y[t]\nfactor for t: x[t] ~ normal(y[t], 1)",
         ],
     )
-    def test_evidence_counts_from_its_own_time(self, lines):
+    def test_a_factor_counts_from_the_last_position_that_it_reads(self, lines):
         text = f"size n\nvar x[n]: real\nvar y[n]: bool\nfactor for t: y[t] * (0.7 * y[t+1] - 1)\n{lines}"
-        check_filter(text, {"x": [0.3, 2.0, -1.0, 1.2]}, {"n": 4})
+        x, u = [0.3, 2.0, -1.0, 1.2], [1.5, -2.0, 0.4, 3.0]
+
+        def data(n):
+            return {"n": n} | ({"u": u[:n]} if "data u" in text else {})
+
+        found = fgc.compile(text).given(data(4), x=x).filter("y")["y"]
+        for n in range(1, 5):
+            close(found[n - 1], np.asarray(Oracle(text, data(n), None, {"x": x[:n]}).marginals()["y"])[-1])
+
+    def test_a_reduction_over_all_positions_counts_at_the_last(self):
+        posterior = fgc.compile("size n\nvar y[n]: bool\nrequire: count(y[t] for t) == 1").given(n=4)
+        close(posterior.filter()["y"][:, 1], [0.5, 0.5, 0.5, 0.25])
+
+    def test_observations_that_are_data_are_not_read_ahead(self):
+        text = "import chains\nsize n\ndata x[n]: 2\nvar z[n]: 2\nconst start[2] = 0.5\n"
+        text += "const move[2, 2] = [[0.9, 0.1], [0.1, 0.9]]\nconst emit[2, 2] = [[0.8, 0.2], [0.2, 0.8]]\n"
+        found = fgc.compile(text + "hmm(z, x, start, move, emit)").given(x=[0, 1, 1, 1]).filter("z")["z"]
+        close(found[:2, 1], [0.2, 0.26 * 0.8 / (0.26 * 0.8 + 0.74 * 0.2)])
+
+    def test_time_is_the_axis_that_factors_cross_or_else_is_asked_for(self):
+        text = "size n, m\ndata U[n, m]: real\nvar y[n, m]: bool\nfactor for t, j: U[t, j] * y[t, j]\n"
+        text += "factor for t, j: 2.0 * (y[t, j] == y[t+1, j])\n"
+        U, grid = np.arange(6.0).reshape(3, 2) - 2, fgc.compile(text + "factor for t, j: 1.0 * (y[t, j] == y[t, j+1])")
+        close(fgc.compile(text).given(U=U).filter()["y"][0, :, 1], scipy.stats.logistic.cdf(U[0]))
+        with pytest.raises(fgc.OptionError, match="`along` to one of n and m|`along` to one of n, m"):
+            grid.given(U=U).filter()
+        close(grid.given(U=U).filter(along="n")["y"][1], grid.given(U=U[:2]).marginals()["y"][1])
+        close(grid.given(U=U).filter(along="m")["y"][:, 0], grid.given(U=U[:, :1]).marginals()["y"][:, 0])
 
     def test_rows_that_are_independent_cost_no_more_than_each(self):
         text = "var y[60, 3]: bool\nfactor for i, t: 0.1 * i * (y[i, t] == y[i, t+1])"
@@ -79,7 +107,7 @@ class TestFilter:
     def test_refusals(self):
         with pytest.raises(fgc.LimitError, match="linked across one time"):
             fgc.compile("var y[50, 3]: bool\nfactor for i, t: y[i, t] * y[i, t+1] * y[(i+1) % 50, t]").given().filter()
-        with pytest.raises(fgc.DataError, match="last axis"):
+        with pytest.raises(fgc.DataError, match="an axis of its targets"):
             fgc.compile(SMOKING).given().filter()
         with pytest.raises(fgc.ImpossibleError):
             fgc.compile("var y[2]: bool\nrequire: y[0] == y[1]").given(y=[True, False]).filter()

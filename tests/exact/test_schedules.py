@@ -1,0 +1,139 @@
+"""The emitted queries of plates and scans, against variable elimination on the ground graph and against differences."""
+
+import numpy as np
+import pytest
+from agreement import close
+from programs import directed_program, program
+from scans import made
+from scipy.special import logsumexp
+
+import fgc
+from fgc.base.team import Team
+from fgc.compiler.schedule.placing import Unscheduled
+from fgc.runtime import data
+from fgc.runtime.core.options import Options
+from fgc.runtime.exact.routes import Router
+
+pytestmark = pytest.mark.filterwarnings("ignore::fgc.ModelWarning")
+CHAIN = "size n\ndata U[n, 2], T[2, 2]: real\nvar y[n]: 2\nfactor for t: U[t, y[t]]\nfactor for t: T[y[t], y[t+1]]"
+
+
+def refuse(*_, **__):
+    raise Unscheduled("the test asks for the ground graph")
+
+
+def answers(model, example):
+    posterior = model.given(example)
+    try:
+        found = {"log_z": posterior.log_z().value, "best": (best := posterior.map()).score, **posterior.marginals()}
+    except fgc.ImpossibleError:
+        return {}
+    if not any(isinstance(cell, dict) for cell in np.ravel(example["y"])):
+        close(posterior.score(best), best.score)
+    if np.ndim(found["y"]) > 1:
+        found["filter"] = posterior.filter("y", along="n")["y"]
+    return found
+
+
+def check_queries(seed, monkeypatch):
+    each = made(seed)
+    model = fgc.compile(each.text).with_weights(each.weights)
+    found = [answers(model, example) for example in each.examples]
+    monkeypatch.setattr(Router, "scheduled", refuse)
+    for ours, example in zip(found, each.examples, strict=True):
+        expected = answers(model, example)
+        assert ours.keys() == expected.keys()
+        for name in ours:
+            np.testing.assert_allclose(ours[name], expected[name], 1e-9, 1e-9, err_msg=f"{name}\n{each.text}")
+
+
+def check_derivatives(seed):
+    """The gradient against the ground's; the Hessian against differences of the gradient."""
+    each, team, random = made(seed), Team(1), np.random.default_rng(seed)
+    model = fgc.compile(each.text).with_weights(each.weights)
+    batch = data.read(model._program.schema, each.examples)
+    engine = model._predictor.router.engine(batch, Options(), hidden=() if seed % 2 else ["y"])
+    weights = engine and model._predictor.weights(engine)
+    if engine is None or engine.log_z(weights, team).min() == -np.inf:
+        return
+    shares = random.uniform(0.5, 2, batch.count)
+    direction = {name: random.normal(size=value.shape) * abs(value).clip(0, 1) for name, value in weights.items()}
+    for name in direction.keys() & {"start", "move", "emit"}:
+        direction[name] -= weights[name] * direction[name].sum(axis=-1, keepdims=True)
+
+    def at(step):
+        moved = {name: np.asarray(value + step * direction[name]) for name, value in weights.items()}
+        gradient = {name: np.zeros(value.shape) for name, value in weights.items()}
+        return shares @ engine.gradient(moved, gradient, shares, team), gradient
+
+    (behind, backward), (value, gradient), (ahead, forward) = map(at, (-1e-7, 0, 1e-7))
+    slope = sum((gradient[name] * direction[name]).sum() for name in weights)
+    assert abs((ahead - behind) / 2e-7 - slope) < 1e-6 * (1 + abs(value)), each.text
+    products = {name: np.zeros((1, *value.shape)) for name, value in weights.items()}
+    engine.curvature(weights, {name: np.asarray(v)[None] for name, v in direction.items()}, products, shares, team)
+    for name, product in products.items():
+        differences, size = (forward[name] - backward[name]) / 2e-7, 1 + abs(value) + abs(gradient[name]).max()
+        np.testing.assert_allclose(product[0], differences, 1e-4, 1e-5 * size, err_msg=f"{name}\n{each.text}")
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("seed", [0, 5, 12])
+def test_compiled(seed, monkeypatch):
+    check_derivatives(seed)
+    check_queries(seed, monkeypatch)
+
+
+@pytest.mark.usefixtures("interpreted")
+class TestRandomModels:
+    @pytest.mark.parametrize("seed", range(100, 130))
+    def test_queries(self, seed, monkeypatch):
+        check_queries(seed, monkeypatch)
+
+    @pytest.mark.parametrize("seed", range(100, 130))
+    def test_derivatives(self, seed):
+        check_derivatives(seed)
+
+    def test_how_many_are_scheduled(self):
+        """Those of `programs` are compared with the oracle elsewhere, and many are grids or wired by data."""
+        scans = [fgc.compile(each.text).given(each.examples[0]).plan("logz") for each in map(made, range(100, 160))]
+        assert sum(bool(plan.code) for plan in scans) >= 55
+        for make, least in ((lambda seed: program(seed, global_factors=False), 8), (directed_program, 15)):
+            plans = (
+                fgc.compile(each.text, consts=each.consts).given(each.data, each.evidence).plan("logz")
+                for each in map(make, range(60))
+            )
+            assert sum(bool(plan.code) for plan in plans) >= least
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("scale", [1, 40, 2000])
+def test_a_chain_of_many_blocks_with_a_faint_state_that_dominates_later(scale):
+    random = np.random.default_rng(0)
+    U, T = random.normal(size=(1500, 2)) * scale, np.array([[0, -3.0 * scale], [-np.inf, 0]])
+    alpha, beta = U.copy(), np.zeros_like(U)
+    for t in range(1, len(U)):
+        alpha[t] += logsumexp(alpha[t - 1][:, None] + T, axis=0)
+        beta[-t - 1] = logsumexp(T + U[-t] + beta[-t], axis=1)
+    posterior, log_z = fgc.compile(CHAIN).given(U=U, T=T), logsumexp(alpha[-1])
+    close(posterior.log_z().value, log_z)
+    close(posterior.marginals()["y"], np.exp(alpha + beta - log_z), 1e-7)
+    close(posterior.filter()["y"], np.exp(alpha - logsumexp(alpha, axis=1, keepdims=True)), 1e-7)
+    draws = posterior.sample(400, seed=1)["y"]
+    assert abs(draws.mean(axis=0) - np.exp(alpha + beta - log_z)[:, 1]).max() < 0.12
+
+
+def test_no_ground_graph_is_built(monkeypatch):
+    monkeypatch.setattr("fgc.compiler.grounding.ground.Ground.__init__", refuse)
+    model, random = fgc.compile(CHAIN), np.random.default_rng(0)
+    examples = [{"U": random.normal(size=(n, 2)), "T": np.eye(2), "y": random.integers(2, size=n)} for n in (3, 9)]
+    best = model.predict(examples, "y")
+    assert best[1] == model.given(U=examples[1]["U"], T=np.eye(2)).map("y")
+    assert model.nll(examples) > 0
+    assert "# the forward pass" in model.given(examples[0], y=[None] * 3).code()
+
+
+def test_any_number_of_threads_gives_the_same_answer():
+    model, random = fgc.compile(CHAIN), np.random.default_rng(0)
+    examples = {"U": random.normal(size=(600, 400, 2)), "T": np.eye(2)}
+    one, three = (model.predict_marginals(examples, threads=threads) for threads in (1, 3))
+    assert one == three

@@ -1,0 +1,108 @@
+"""Seeded random models of plates and scans, with gaps, sets, soft evidence, constraints and extreme scores."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass
+class Made:
+    text: str
+    weights: dict
+    examples: list  # each with its data and its evidence
+    is_directed: bool
+
+
+def made(seed):
+    random = np.random.default_rng([seed, 24])
+    K, directed = int(random.choice([2, 3, 5, 9], p=[0.4, 0.3, 0.15, 0.15])), random.random() < 0.45
+    scale = float(random.choice([1, 1, 300]))
+    lines, weights, shapes, observed = (_directed if directed else _undirected)(random, K, scale)
+    examples = []
+    for n in random.integers(1, 7, size=3).tolist():
+        example = {"n": n}
+        for name, (kind, shape) in shapes.items():
+            shape = [n if each == "n" else each for each in shape]
+            example[name] = random.normal(size=shape) if kind == "real" else random.integers(kind, size=shape)
+        for name, (count, shape) in observed.items():
+            example[name] = _evidence(random, count, [n if each == "n" else each for each in shape], soft=name == "y")
+        examples.append(
+            {name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in example.items()}
+        )
+    return Made("\n".join(["size n", *lines]), weights, examples, directed)
+
+
+def _evidence(random, count, shape, soft):
+    def cell():
+        draw = random.random()
+        if count == "real":
+            return None if draw < 0.2 else float(random.normal() * 2)
+        if soft and draw < 0.1:
+            return set(random.choice(count, 2, replace=False).tolist())
+        if soft and draw < 0.2:
+            return {label: float(random.random()) for label in range(count)}
+        return int(random.integers(count)) if draw > (0.85 if soft else 0.25) else None
+
+    return [_evidence(random, count, shape[1:], soft) for _ in range(shape[0])] if shape else cell()
+
+
+def _some(random, choices, least=1):
+    return [choices[at] for at in sorted(random.choice(len(choices), random.integers(least, 4), replace=False))]
+
+
+def _undirected(random, K, scale):
+    plate = random.random() < 0.25
+    b, each = ("b, ", "b, t") if plate else ("", "t")
+    y = f"y[{b}t{{}}]".format
+    lines = [f"var y[{'2, ' * plate}n]: {K}", f"data U[n, {K}], x[n, 2]: real", "data c[n]: 3"]
+    lines.append(f"weight T[{K}, {K}], E[3, {K}], w[2, {K}], S[3, {K}, {K}], first[{K}], a, d")
+    terms = [
+        f"factor for {each}: U[t, {y('')}] * {scale}",
+        f"factor for {each}: E[c[t], {y('')}] + sum(w[k, {y('')}] * x[t, k] for k)",
+        f"factor for {each}: -(x[t, 0] - a * {y('')}) ** 2 * exp(d)",
+        f"factor{' for b' * plate}: first[y[{b}0]] + a * y[{b}n-1]",
+        "factor for t: 0.3 * x[t, 1]",
+    ]
+    links = [
+        f"factor for {each}: T[{y('')}, {y('+1')}] * {scale}",
+        f"factor for {each}: S[c[t], {y('-1')}, {y('')}]",
+        f"factor for {each}: sigmoid(a * x[t, 0]) * ({y('')} == {y('+1')}) if t < n - 1 else d * {y('')}",
+        f"require for {each}: {y('+1')} <= {y('')} + 1",
+        f"factor for {each} if c[t] > 0: d * abs({y('')} - {y('+1')})",
+    ]
+    if K <= 5:
+        links.append(f"factor for {each}: a * ({y('')} + {y('+1')} == {y('+2')})")
+    if K <= 3 and not plate:
+        links += ["var g: 2\nfactor for t: d * (y[t] == g) + a * g", "var u[n]: 2\nfactor for t: a * (u[t] == y[t+1])"]
+    lines += _some(random, terms) + _some(random, links, least=int(random.random() < 0.9))
+    shapes = {"T": (K, K), "E": (3, K), "w": (2, K), "S": (3, K, K), "first": K, "a": (), "d": ()}
+    weights = {name: random.normal(size=shape) for name, shape in shapes.items()}
+    data = {"U": ("real", ["n", K]), "x": ("real", ["n", 2]), "c": (3, ["n"])}
+    return lines, weights, data, {"y": (K, [2, "n"] if plate else ["n"])}
+
+
+def _directed(random, K, scale):
+    shape = random.choice(["chain", "chain", "rows", "single"])
+    y = "y" if shape == "single" else "y[t]"
+    lines = [f"var y{'[n]' * (shape != 'single')}: {K}", "data x[n]: real"]
+    lines += [f"simplex weight start[{K}], move[{K}, {K}], emit[{K}, 3]", f"weight mean[{K}], sd[{K}] > 0, b[{K}, {K}]"]
+    if shape == "chain":
+        logit = f"categorical_logit(b[y[t], k] * x[t+1] for k in {K})"
+        lines += ["factor: y[0] ~ categorical(start)"]
+        lines += [f"factor for t: y[t+1] ~ {logit if random.random() < 0.3 else 'categorical(move[y[t]])'}"]
+    else:
+        lines.append(f"factor{' for t' * (shape == 'rows')}: {y} ~ categorical(start)")
+    children = [
+        ("level", "real", f"var level[n]: real\nfactor for t: level[t] ~ normal(mean[{y}], sd[{y}])"),
+        ("word", 3, f"var word[n]: 3\nfactor for t: word[t] ~ categorical(emit[{y}])"),
+        ("hit", 2, f"var hit[n]: 2\nfactor for t: hit[t] ~ bernoulli_logit(mean[{y}] * x[t])"),
+        ("tally", 6, f"var tally[n]: int\nfactor for t: tally[t] ~ poisson(sd[{y}])"),
+    ]
+    observed = {"y": (K, [] if shape == "single" else ["n"])}
+    for name, count, line in _some(random, children):
+        lines.append(line)
+        observed[name] = (count, ["n"])
+    weights = {"start": random.dirichlet(np.ones(K)), "move": random.dirichlet(np.ones(K), K)}
+    weights |= {"emit": random.dirichlet(np.ones(3), K), "mean": random.normal(size=K) * scale**0.5}
+    weights |= {"sd": random.uniform(0.5, 2, K) / scale**0.5, "b": random.normal(size=(K, K)) * scale}
+    return lines, weights, {"x": ("real", ["n"])}, observed
