@@ -23,6 +23,7 @@ from fgc.runtime.learning.fitting.training import task_of, train
 from fgc.runtime.learning.objective import Corpus, Parts, Task, strengths
 from fgc.runtime.learning.optimisers.minibatch import BLOCK, Stream
 from fgc.runtime.learning.options import FitOptions, Strength
+from fgc.runtime.learning.quadrature import nodes_at
 from fgc.runtime.learning.record import Training
 from fgc.state import M, ModelState
 
@@ -45,6 +46,10 @@ def fit(model: M, examples: Any, options: FitOptions) -> M:
     task = _task(model, examples, options, team)
     validation = None if options.validation is None else _validation(model, task)
     parameters, training = train(task, began, validation, finished if options.checkpoint else None)
+    nodes, doubt = (None, None) if training.interrupted else nodes_at(task, parameters)
+    if nodes:
+        training = replace(training, nodes=nodes, converged=training.converged and not doubt)
+        training = replace(training, exact=not doubt, doubt=doubt or training.doubt)
     fitted = finished(parameters, training)
     if not training.converged:
         warnings.warn(f"the fit did not converge: {training.doubt}", ConvergenceWarning, stacklevel=3)

@@ -129,7 +129,7 @@ class Model(ModelState):
         from fgc.posterior import Posterior
 
         values, reading = keywords(self._program.schema, values) if values else (values, {})
-        return Posterior(self, (*sources, values) if values else sources, reading)
+        return Posterior.of(self, (*sources, values) if values else sources, reading)
 
     def table(self, variable: str) -> Table:
         """The conditional table of a single variable: its parents' axes, then its own."""

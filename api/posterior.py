@@ -17,9 +17,11 @@ from fgc.base import files
 from fgc.base.arrays import Array, offsets
 from fgc.base.errors import DataError, ImpossibleError, LimitError, OptionError, amount, nearest
 from fgc.base.team import Team
+from fgc.compiler.batch import Batch
 from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.grounding import instances
 from fgc.compiler.grounding.ground import Ground, clamped
+from fgc.compiler.grounding.hidden_reals import HiddenReals
 from fgc.compiler.grounding.layout import Run
 from fgc.compiler.problem import Problem
 from fgc.compiler.schema import Axis, Label, Schema
@@ -61,11 +63,14 @@ _MOST_DRAWN = 80  # variables of a ground graph that can still be read
 class Posterior:
     """Made by `Model.given`. Every query takes the options in the manual."""
 
-    def __init__(self, model: ModelState, sources: Sequence[Any], reading: Mapping[str, Any] = {}) -> None:
+    def __init__(
+        self, model: ModelState, sources: Sequence[Any], reading: Mapping[str, Any] = {}, batch: Batch | None = None
+    ) -> None:
         self.model, self._program, self._parameters = model, model._program, model._parameters
         self._sources, self._reading = sources, reading
         plain = not reading and all(type(source) is dict for source in sources)
-        batch = model._binder.read({name: v for each in sources for name, v in each.items()}) if plain else None
+        if plain and batch is None:
+            batch = model._binder.read({name: v for each in sources for name, v in each.items()})
         if batch is None:
             self._sources = [_readable(self._program.schema, s, reading.get("encoding")) for s in sources]
             known: dict[str, Any] = {"domains": self._parameters.domains, "sizes": self._parameters.sizes}
@@ -73,6 +78,16 @@ class Posterior:
             batch = intervened(self._program, self._sources, read)
         self._batch = batch
         self._example = Example.of(self._program.schema, self._batch)
+
+    @staticmethod
+    def of(model: ModelState, sources: Sequence[Any], reading: Mapping[str, Any] = {}) -> Posterior:
+        """It integrates out any hidden reals."""
+        plain = Posterior(model, sources, reading)
+        if (reals := HiddenReals.of(plain._program, plain._batch)) is None:
+            return plain
+        from fgc.integrated import IntegratedPosterior
+
+        return IntegratedPosterior(plain, reals)
 
     def __repr__(self) -> str:
         names, columns = self.model._predictor.variables, self._batch.columns
@@ -84,11 +99,11 @@ class Posterior:
     def given(self, /, *sources: Any, **values: Any) -> Posterior:
         """With more data or evidence."""
         values, reading = keywords(self._program.schema, values)
-        return Posterior(self.model, (*self._sources, *sources, values), {**self._reading, **reading})
+        return Posterior.of(self.model, (*self._sources, *sources, values), {**self._reading, **reading})
 
     def do(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> Posterior:
         """With those variables or entries set from outside: their own `~` no longer counts."""
-        return Posterior(self.model, (*self._sources, Intervention({**(values or {}), **more})), self._reading)
+        return Posterior.of(self.model, (*self._sources, Intervention({**(values or {}), **more})), self._reading)
 
     def table(self, target: str) -> results.Table:
         """The conditional table of one variable or entry: its parents' axes, then its own."""

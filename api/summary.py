@@ -29,6 +29,7 @@ from fgc.runtime.core.report import Report
 from fgc.runtime.learning.objective import Task
 from fgc.runtime.learning.options import SUMMARY_READERS, FitOptions
 from fgc.runtime.learning.parameter_vector import Binding, Space
+from fgc.runtime.learning.quadrature import nodes_at
 from fgc.runtime.learning.record import NO_PENALTY
 from fgc.runtime.learning.uncertainty.covariance import Uncertainty, uncertainty
 from fgc.runtime.learning.uncertainty.observations import observations
@@ -248,6 +249,8 @@ def summarise(model: ModelState, examples: Any, given: Mapping[str, Any]) -> Sum
     _refuse_many(len(task.space))
     found = uncertainty(task, model._parameters, options)
     report, distance = replace(found.report, seconds=time.perf_counter() - began), found.information.distance
+    nodes, unsettled = nodes_at(task, model._parameters)
+    report = replace(report, nodes=nodes, exact=report.exact and not unsettled).doubting(unsettled or report.doubt)
     shrunk = training is not None and training.penalty != NO_PENALTY
     if report.converged and not shrunk and distance > (_NEAR if report.exact else _NEAR_BY_DRAWS):
         report = report.doubting(f"the weights are {distance:.2g} standard errors from the best for these examples")

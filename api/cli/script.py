@@ -114,7 +114,7 @@ class Script:
         from fgc.posterior import Posterior
 
         sources = (*self._example, *self.data, *self.observations)
-        return Posterior(self.model, sources, {**self._load_options, **self.reading})
+        return Posterior.of(self.model, sources, {**self._load_options, **self.reading})
 
     def carry_out(self, command: Command) -> Outcome | None:
         with self._blamed(command):

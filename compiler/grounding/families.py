@@ -18,7 +18,10 @@ from fgc.compiler.ir import Node
 from fgc.compiler.ir.program import Conditional, Factor, Program
 from fgc.compiler.schema import Field, Schema, spelling
 
-NEVER_SUMMED = "a `real` or `int` variable is never summed over, so only an entry that nothing reads may be missing"
+NEVER_SUMMED = (
+    "an entry that is read may be missing only if it is a `real` with a `~`, which the exact likelihood, `marginals`, "
+    "`map`, `expect` and `sample` integrate out"
+)
 _SHOWN = 8  # entries of a cycle
 
 

@@ -182,11 +182,13 @@ def _is_indicator(node: ir.Node) -> bool:
 
 
 def _variables(part: Part, _: Team) -> Array:
+    part = part.completed
     return np.asarray(part.totals[part.ground.graph.example].sum())
 
 
 def _probe(part: Part, team: Team, *, space: Space, block: Array, count: int, curved: bool) -> Array:
     """End to end: each weight's sum of squared probes, the weighted count of variables, and the block's probes."""
+    part = part.completed
     problem, binding, graph = part.problem(team), space.bind(part.ground.keys), part.ground.graph
     columns = map(part.batch.columns.get, variable_names(part.compiled.program.schema))
     labels = [zlib.crc32(column.values.astype(np.int64).tobytes()) for column in columns if column]

@@ -13,13 +13,15 @@ from typing import NamedTuple
 import numpy as np
 
 from fgc.base.arrays import Array, offsets, runs
-from fgc.base.errors import ConvergenceWarning, ImpossibleError
+from fgc.base.errors import ConvergenceWarning, ImpossibleError, caller_level
 from fgc.base.team import Team, progress
 from fgc.compiler.batch import MISSING, Batch
 from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.grounding.calls import Weights
 from fgc.compiler.grounding.families import integrated
 from fgc.compiler.grounding.ground import Ground, clamped
+from fgc.compiler.grounding.hidden_reals import HiddenReals
+from fgc.compiler.ir import hidden_reals
 from fgc.compiler.problem import Problem
 from fgc.compiler.schema import Axis
 from fgc.runtime.core import scoring
@@ -27,6 +29,7 @@ from fgc.runtime.core.options import Options
 from fgc.runtime.core.parameters import Parameters
 from fgc.runtime.core.report import Report
 from fgc.runtime.exact.batches import BatchEngine, ByName, Declined, reason_for
+from fgc.runtime.exact.quadrature import Grid, Measurement, Quadrature
 from fgc.runtime.exact.routes import Router
 from fgc.runtime.learning import examples
 from fgc.runtime.learning.inference import exact
@@ -70,6 +73,41 @@ class Predictor:
     def weights(self, engine: BatchEngine) -> Weights:
         return self._parameters.arrays(self._program, engine.shapes)
 
+    def with_nodes(self, grid: Grid) -> Parameters:
+        """Those of the program in which hidden reals have labels."""
+        return replace(self._parameters, values={**self._parameters.values, **grid.weights})
+
+    def quadrature(self, reals: HiddenReals, options: Options) -> Quadrature:
+        """Nodes that suit the evidence of a batch."""
+        exactly, nodes = replace(options, method="exact"), {name: hidden_reals.node(name) for name in reals.marks}
+
+        def measure(grid: Grid) -> Measurement:
+            inner, batch = Predictor(reals.compiled, self.with_nodes(grid)), reals.with_nodes(grid.count)
+            direct = inner.beliefs(batch, exactly, nodes.values())
+            answers = [inner._blanked(direct)] if direct else inner.marginals(batch, exactly)
+            flat = {name: np.concatenate([each.values[node] for each in answers]) for name, node in nodes.items()}
+            beliefs = {name: flat[name].reshape(-1, grid.count)[marks] for name, marks in reals.marks.items()}
+            return Measurement(direct.scores if direct else inner.log_z(batch, exactly, math.inf), beliefs)
+
+        return Quadrature.of(reals).settled(measure)[0]
+
+    def _integrating(self, batch: Batch, options: Options) -> tuple[Predictor, Batch] | None:
+        """If the batch has hidden reals: the model in which they have labels, and the batch as that reads it."""
+        if (reals := HiddenReals.of(self._program, batch)) is None:
+            return None
+        if (found := self.quadrature(reals, options)).doubt:
+            warnings.warn(found.doubt, ConvergenceWarning, caller_level())
+        return Predictor(reals.compiled, self.with_nodes(found.grid)), reals.with_nodes(found.grid.count)
+
+    def _without_nodes(self, answers: list[Answers]) -> list[Answers]:
+        return [
+            each._replace(
+                values={name: values for name, values in each.values.items() if name in self.variables},
+                report=replace(each.report, nodes=int(each.batch.sizes[hidden_reals.NODES][0])),
+            )
+            for each in answers
+        ]
+
     def directly(
         self,
         batch: Batch,
@@ -101,6 +139,8 @@ class Predictor:
 
     def map(self, batch: Batch, options: Options, targets: Collection[str], cells: Hidden | None) -> list[Answers]:
         """The likeliest labels of the targets, with the rest summed out. `cells` marks them, if they are not whole."""
+        if inner := self._integrating(batch, options):
+            return self._without_nodes(inner[0].map(inner[1], options, targets, cells))
         if found := cells is None and self.best(batch, options, targets):
             return [self._blanked(found)]
         starts = {name: offsets(batch.cells(self.router.variables[name].axes).astype(np.int64)) for name in cells or ()}
@@ -112,12 +152,16 @@ class Predictor:
         return [self._where_possible(chunk, ask) for chunk in self.chunks(batch, options)]
 
     def marginals(self, batch: Batch, options: Options) -> list[Answers]:
+        if inner := self._integrating(batch, options):
+            return self._without_nodes(inner[0].marginals(inner[1], options))
         if found := self.beliefs(batch, options, self.variables):
             return [self._blanked(found)]
         return [self._where_possible(chunk, Chunk.marginals) for chunk in self.chunks(batch, options)]
 
     def log_z(self, batch: Batch, options: Options, seconds: float, *, directed: bool = False) -> Array:
         """Of each example, given its evidence; if `directed`, less that without. Exact inference has `seconds` for each."""
+        if inner := self._integrating(batch, options):
+            return inner[0].log_z(inner[1], options, seconds, directed=directed)
 
         def ask(engine: BatchEngine, weights: Weights, team: Team) -> tuple[ByName, Array]:
             return {}, engine.log_z(weights, team) - (engine.directed_log_z() if directed else 0.0)

@@ -34,6 +34,7 @@ class Training:
     reached: int = 1  # those that ended at this objective
     weighted_by: str | None = None  # the column of the examples' weights; "" if they were given as numbers
     hidden: tuple[str, ...] = ()  # the variables to which no example gave a value
+    nodes: int | None = None  # of the quadrature over each hidden real
 
     def __str__(self) -> str:
         counts = {"weight": self.weights, "example": self.examples, "iteration": self.iterations}
@@ -43,6 +44,7 @@ class Training:
         parts += [f"held-out loss {min(self.held_out):.6f}"] if self.held_out else []
         parts += [f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in counts.items()]
         parts += [f"hidden: {listing(self.hidden)}"] if self.hidden else []
+        parts += [f"{self.nodes} quadrature nodes"] if self.nodes else []
         parts += [f"reached from {self.reached} of {self.restarts} starts"] * (self.restarts > 1)
         parts.append(f"{self.seconds:.2f} s")
         return ", ".join(parts + ["INTERRUPTED" if self.interrupted else "NOT CONVERGED"] * (not self.converged))

@@ -18,11 +18,13 @@ from fgc.compiler.grounding import instances
 from fgc.compiler.grounding.calls import Weights
 from fgc.compiler.grounding.checks import weight_shape
 from fgc.compiler.grounding.ground import Ground
+from fgc.compiler.grounding.hidden_reals import HiddenReals
 from fgc.compiler.grounding.inputs import Inputs
 from fgc.compiler.ir.program import Program
 from fgc.compiler.problem import Problem
 from fgc.runtime.core import scoring
 from fgc.runtime.core.parameters import Parameters
+from fgc.runtime.exact.quadrature import typical
 from fgc.runtime.exact.routes import Router
 from fgc.runtime.learning import examples
 from fgc.runtime.learning.feature_counts import Census, Entries, reach
@@ -68,6 +70,18 @@ class Part:
     def ground(self) -> Ground:
         """Of the `inputs`. The exact likelihood of plates and scans does without it."""
         return Ground(self.compiled, self.inputs, self.keys, grow=True)
+
+    @cached_property
+    def reals(self) -> HiddenReals | None:
+        """The hidden reals of the examples that a likelihood sums over."""
+        return HiddenReals.of(self.compiled.program, self.inputs if self.compiled.program.is_directed else self.batch)
+
+    @cached_property
+    def completed(self) -> Part:
+        """With arbitrary numbers for any hidden reals, so that it has a ground. It tells only what reads what."""
+        if (reals := HiddenReals.of(self.compiled.program, self.batch) if self.reals else None) is None:
+            return self
+        return Part(self.compiled, reals.filled(typical(reals, np.random.default_rng(0))), self.weights)
 
     def forget_ground(self) -> None:
         vars(self).pop("ground", None)
@@ -166,7 +180,7 @@ class Part:
             self.batch.count,
             total,
             frozenset(seen),
-            bool(examples.complete(program.schema, self.batch).all()),
+            bool(examples.complete(program.schema, self.batch).all()) and not self.reals,
         )
 
     def _touches(self, team: Team) -> tuple[Weights, Weights]:

@@ -29,6 +29,7 @@ from fgc.runtime.exact.batches import Declined
 from fgc.runtime.learning.feature_counts import Entries
 from fgc.runtime.learning.inference import Exactly
 from fgc.runtime.learning.losses.batched import BatchLikelihood
+from fgc.runtime.learning.losses.integrated import IntegratedLikelihood
 from fgc.runtime.learning.objective import dot
 from fgc.runtime.learning.shard import ForbiddenExample, Labelled, Part
 
@@ -60,9 +61,13 @@ class Likelihood:
     def __init__(self, part: Part, team: Team, *, inference: InferenceOf) -> None:
         self._on_the_ground, self._started = partial(GroundLikelihood, part, team, inference=inference), False
         self._linear, batched = all(term.is_linear for term in part.compiled.terms), None
+        self.loss: BatchLikelihood | GroundLikelihood | IntegratedLikelihood
+        if part.reals and isinstance(inference, Exactly):
+            self.loss = IntegratedLikelihood(part, partial(Likelihood, team=team, inference=inference))
+            return
         with suppress(Declined):
             batched = BatchLikelihood.of(part, team, inference.limits) if isinstance(inference, Exactly) else None
-        self.loss: BatchLikelihood | GroundLikelihood = batched or self._on_the_ground()
+        self.loss = batched or self._on_the_ground()
         if batched:
             part.forget_ground()
 

@@ -39,7 +39,7 @@ def _sampled(part: Part, _: Team, *, share: float) -> tuple[Batch, Array]:
 
 def entries(part: Part, _: Team) -> int:
     """Of its theta."""
-    return part.ground.size
+    return part.completed.ground.size
 
 
 class DataStarts:
@@ -87,8 +87,8 @@ class DataStarts:
         corpus = self._task.corpus
         share = max(_ENTRIES / max(sum(corpus.map(entries)), 1), _EXAMPLES / self._task.census.examples)
         if share >= 0.5 and isinstance(corpus, Parts):
-            return corpus.parts
-        return [Part(self._compiled, *some) for some in corpus.map(partial(_sampled, share=share)) if some[0].count]
+            return [part.completed for part in corpus.parts]
+        return [Part(self._compiled, *some).completed for some in corpus.map(partial(_sampled, share=share)) if some[0].count]
 
     @cached_property
     def _even(self) -> list[Array]:

@@ -72,6 +72,7 @@ def _rank(probes: Array, repeats: Array) -> int:
 
 def _probes(part: Part, team: Team, *, space: Space, x: Array, count: int, inference: InferenceOf) -> Array:
     """[count + repeats, x]: one part's share of the probes, and of the first few again."""
+    part = part.completed
     rows, binding = np.zeros((count + _REPEATS, len(x))), space.bind(part.ground.keys)
     seed = [zlib.crc32(column.values.tobytes()) for column in part.batch.columns.values()]  # parts must not draw alike
     for kind, (ground, combination) in enumerate(_sources(part, team, inference, binding, x)):

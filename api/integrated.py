@@ -1,0 +1,116 @@
+"""Queries on an example that has hidden reals. Each is asked of the model in which their nodes are labels."""
+
+from __future__ import annotations
+
+import math
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from fgc import results
+from fgc.base.errors import ConvergenceWarning, caller_level
+from fgc.compiler.grounding.hidden_reals import HiddenReals
+from fgc.compiler.ir import hidden_reals as names
+from fgc.posterior import Posterior
+from fgc.runtime.core.options import Options
+from fgc.runtime.exact.quadrature import Grid, Quadrature, even, onto
+from fgc.state import ModelState
+
+if TYPE_CHECKING:
+    from fgc.compiler.plan import Plan
+
+R = TypeVar("R", results.Marginals, results.Table, results.Assignment, results.Estimate, results.Samples)
+
+_ENTRIES = 2**23  # of the tables over an even rule
+_FEWEST, _MOST, _DRAWN = 41, 2**16, 1000  # nodes of an even rule; the most for draws
+_SETTLED = 1e-8  # of a mean, or of 1
+
+
+class IntegratedPosterior(Posterior):
+    """A query that it leaves to `Posterior`, such as `top`, needs the values of the hidden reals, and says so."""
+
+    def __init__(self, plain: Posterior, reals: HiddenReals) -> None:
+        vars(self).update(vars(plain))
+        self._reals, self._quadrature = reals, list[Quadrature]()
+
+    def marginals(self, *targets: str, **options: Any) -> results.Marginals:
+        wanted = self._named(targets)
+        found = self._asked(lambda on: on.marginals(*wanted, **options), options)
+        return results.Marginals({target: found[target] for target in wanted}, self._example, found.report)
+
+    def joint(self, *targets: str, **options: Any) -> results.Table:
+        return self._asked(lambda on: on.joint(*self._named(targets), **options), options)
+
+    def map(self, *targets: str, **options: Any) -> results.Assignment:
+        """The most probable labels of the targets, with the hidden reals integrated out."""
+        if not (wanted := self._named(targets)):
+            return super().map(**options)
+        return replace(self._asked(lambda on: on.map(*wanted, **options), options), example=self._example)
+
+    def log_z(self, **options: Any) -> results.Estimate:
+        return replace(self._asked(lambda on: on.log_z(**options), options), lower=None, upper=None)
+
+    def log_prob(self, assignment: Mapping[str, Any], **options: Any) -> results.Estimate:
+        return replace(self._asked(lambda on: on.log_prob(assignment, **options), options), lower=None, upper=None)
+
+    def plan(self, query: str = "marginals", **options: Any) -> Plan:
+        return self._on(self._settled(options).grid).plan(query, **options)
+
+    def expect(self, expression: str, **options: Any) -> results.Estimate:
+        """On ever denser nodes, since the expression may jump. What it still moves by is the standard error."""
+        counts, means = np.geomspace(min(_FEWEST, self._most / 2), self._most, 6).astype(int).tolist(), list[float]()
+        for count in counts:
+            found = self._asked(lambda on: on.expect(expression, **options), options, count)
+            if found.stderr:  # from draws, whose error is the larger
+                return found
+            means.append(found.value)
+            if len(means) > 2 and np.ptp(means[-3:]) <= _SETTLED * max(abs(found.value), 1.0):
+                return replace(found, lower=None, upper=None)
+        report = replace(found.report, exact=False)
+        return results.Estimate(found.value, None, None, float(np.ptp(means[-3:])), report)
+
+    def sample(self, n: int = 1, **options: Any) -> results.Samples:
+        """A hidden real is drawn among dense nodes, and then evenly between the midpoints beside its node."""
+        count, random = min(self._most, _DRAWN), np.random.default_rng([Options.of(**options).seed, 2])
+        found, z = self._asked(lambda on: on.sample(n, **options), options, count), even(count).z
+        draws = {name: found[name] for name in found if name in self._program.schema.fields}
+        for name, (centre, spread) in self._settled(options).grid.moments.items():
+            marks, values = self._reals.marks[name], np.array(draws[name]).reshape(n, -1)
+            places = np.reshape(found[names.node(name)], (n, -1))[:, marks] + random.uniform(-0.5, 0.5, (n, len(centre)))
+            t = centre + spread * np.interp(places, np.arange(count), z)
+            values[:, marks] = onto(t, *self._reals.supports[name])[0]
+            draws[name] = values.reshape(draws[name].shape)
+        return results.Samples(draws, self._example, found.report)
+
+    @property
+    def _most(self) -> int:
+        """The count of nodes of the densest even rule."""
+        cells = sum(math.prod(self._example.shape(name)) for name in self._program.random_variables)
+        return int(np.clip((_ENTRIES / cells) ** (1 / self._reals.linked), _FEWEST, _MOST))
+
+    def _settled(self, options: Mapping[str, Any]) -> Quadrature:
+        if not self._quadrature:
+            self.model._warn_of_unset_weights()
+            self._quadrature.append(self.model._predictor.quadrature(self._reals, Options.of(**options)))
+        return self._quadrature[0]
+
+    def _on(self, grid: Grid) -> Posterior:
+        model = ModelState(self._reals.compiled, self.model._predictor.with_nodes(grid))
+        return Posterior(model, (), batch=self._reals.with_nodes(grid.count))
+
+    def _asked(self, query: Callable[[Posterior], R], options: Mapping[str, Any], dense: int = 0) -> R:
+        """On the Gauss-Hermite nodes, or on that many `dense` ones."""
+        began, quadrature = time.perf_counter(), self._settled(options)
+        grid = replace(quadrature.grid, rule=even(dense)) if dense else quadrature.grid
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "these weights were never fitted")
+            found = query(self._on(grid))
+        report = replace(found.report, nodes=grid.count, seconds=time.perf_counter() - began)
+        if quadrature.doubt:
+            warnings.warn(quadrature.doubt, ConvergenceWarning, caller_level())
+            report = replace(report, exact=False).doubting(quadrature.doubt)
+        return replace(found, report=report)
