@@ -4,6 +4,8 @@ numba's own goes through bytecode, SSA and type inference to a fixed point, whic
 Emitted code needs none of that: a variable keeps the type of its first assignment, and every loop is over a `range`.
 Operators and calls are still typed and lowered by numba, so the function means what it would under `njit`. Under
 NUMBA_BOUNDSCHECK, `jit.emitted_kernel` uses that instead, and so the tests compare the two.
+
+The parts into which the array `work` is divided must not overlap, and a read-only argument must overlap no result.
 """
 
 from __future__ import annotations
@@ -25,6 +27,7 @@ _OPERATORS: dict[type, Any] = {
     **{ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.Not: operator.not_, ast.Eq: operator.eq},
     **{ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge},
 }
+_SHORT = 4  # passes of a loop that is unrolled
 _ARITHMETIC = {operator.add: "add", operator.sub: "sub", operator.mul: "mul"}
 _ORDERS = {operator.lt: "<", operator.le: "<=", operator.gt: ">", operator.ge: ">=", operator.eq: "=="}
 
@@ -32,6 +35,7 @@ _ORDERS = {operator.lt: "<", operator.le: "<=", operator.gt: ">", operator.ge: "
 class _Value(NamedTuple):
     llvm: Any
     type: Any
+    region: str | None = None  # of a pointer: no other region shares memory with it
 
 
 def lowered(function: Callable[..., int]) -> Callable[..., int]:
@@ -63,12 +67,30 @@ def _resolved(typing: Any, function: Any, kinds: tuple[Any, ...]) -> tuple[Any, 
     return kind, signature
 
 
-def _loop_hints(module: Any) -> Any:
-    """One vector at a time, and no unrolling of a loop of unknown length: either would double the time to compile."""
-    hints = (["llvm.loop.interleave.count", ir.IntType(32)(1)], ["llvm.loop.unroll.runtime.disable"])
+def _loop_hints(module: Any, *, short: bool) -> Any:
+    """One vector at a time, since more would double the time to compile. Unrolling would keep a loop from vectorising."""
+    hints = [
+        ["llvm.loop.interleave.count", ir.IntType(32)(1)],
+        ["llvm.loop.unroll.full" if short else "llvm.loop.unroll.disable"],
+    ]
     node = module.add_metadata([*map(module.add_metadata, hints), str(len(module.metadata))])
     node.operands = (node, *node.operands[:-1])  # LLVM wants each loop's own node, which begins with itself
     return node
+
+
+def _holds_long_loop(statements: Sequence[ast.stmt]) -> bool:
+    loops = (node.iter for statement in statements for node in ast.walk(statement) if isinstance(node, ast.For))
+    ends = (loop.args[-1] if isinstance(loop, ast.Call) and len(loop.args) == 1 else None for loop in loops)
+    return any(
+        not (isinstance(end, ast.Constant) and isinstance(end.value, int) and end.value <= _SHORT) for end in ends
+    )
+
+
+def _region_tag(module: Any, region: str) -> Any:
+    """LLVM takes accesses of different types never to overlap, so each region is given a type."""
+    zero = ir.IntType(64)(0)
+    kind = module.add_metadata([region, module.add_metadata(["regions"]), zero])
+    return module.add_metadata([kind, kind, zero])
 
 
 class _Lowering:
@@ -141,7 +163,13 @@ class _Lowering:
         builder.position_at_end(tail)
         counter.add_incoming(low, entry)
         counter.add_incoming(builder.add(counter, step, flags=["nsw"]), tail)
-        builder.branch(head).set_metadata("llvm.loop", _loop_hints(builder.module))
+        short = (
+            isinstance(stop, ir.Constant)
+            and len(ends) == 1
+            and stop.constant <= _SHORT
+            and not _holds_long_loop(statements)
+        )
+        builder.branch(head).set_metadata("llvm.loop", _loop_hints(builder.module, short=short))
         builder.position_at_end(after)
 
     def _assign(self, target: ast.expr, value: _Value) -> None:
@@ -151,17 +179,17 @@ class _Lowering:
         assert isinstance(target, ast.Name)
         if target.id not in self._variables:
             kind = types.unliteral(value.type)
-            self._variables[target.id] = _Value(
-                cgutils.alloca_once(self._builder, self._context.get_value_type(kind)), kind
-            )
-        place, kind = self._variables[target.id]
+            place = cgutils.alloca_once(self._builder, self._context.get_value_type(kind))
+            self._variables[target.id] = _Value(place, kind, value.region)
+        place, kind, region = self._variables[target.id]
+        assert region == value.region, target.id
         assert isinstance(kind, types.Float) or not isinstance(value.type, types.Float), target.id
         self._builder.store(self._cast(value, kind), place)
 
     def _value(self, node: ast.expr) -> _Value:
         match node:
             case ast.Name(name) if name in self._variables:
-                return _Value(self._builder.load(self._variables[name].llvm), self._variables[name].type)
+                return self._variables[name]._replace(llvm=self._builder.load(self._variables[name].llvm))
             case ast.Name() | ast.Attribute() | ast.Constant():
                 constant = self._global(node)
                 kind = (
@@ -188,7 +216,12 @@ class _Lowering:
             case ast.IfExp(test, then, otherwise):
                 return self._either(test, then, otherwise)
         assert isinstance(node, ast.Call), ast.dump(node)
-        return self._call(self._global(node.func), *map(self._value, node.args))
+        found = self._call(self._global(node.func), *(arguments := list(map(self._value, node.args))))
+        if not isinstance(found.type, types.CPointer):
+            return found
+        given = isinstance(node.args[0], ast.Name) and node.args[0].id != "work"  # results may be one array
+        own = "results" if given and getattr(arguments[0].type, "mutable", False) else f"line {node.lineno}"
+        return found._replace(region=arguments[0].region or own)
 
     def _global(self, node: ast.expr) -> Any:
         return node.value if isinstance(node, ast.Constant) else eval(ast.unparse(node), self._globals)
@@ -230,7 +263,9 @@ class _Lowering:
         builder, kinds = self._builder, {types.unliteral(each.type) for each in (first, *rest) if each}
         if first and function in (operator.getitem, operator.setitem) and isinstance(first.type, types.CPointer):
             place, kind = builder.gep(first.llvm, [self._cast(rest[0], types.int64)], inbounds=True), first.type.dtype
-            return _Value(builder.store(self._cast(rest[1], kind), place) if rest[1:] else builder.load(place), kind)
+            access = builder.store(self._cast(rest[1], kind), place) if rest[1:] else builder.load(place)
+            access.set_metadata("tbaa", _region_tag(builder.module, str(first.region)))
+            return _Value(access, kind)
         if not (first and len(rest) == 1 and kinds in ({types.int64}, {types.float64})):
             return None
         (kind,), operands = kinds, (first.llvm, rest[0].llvm)

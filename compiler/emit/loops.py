@@ -161,7 +161,8 @@ class LoopPrinter(Printer):
         if node.op != "loop" and node.indices <= fixed and not (guarded and node.fallible):
             if flat:
                 return self.held(node)
-            value = "0.0" if isinstance(node.detail, Output) else self.text(self.held(node))
+            outputs = any(isinstance(part.detail, Output) for part in node.walk())  # which have no value to read
+            value = "0.0" if outputs else self.text(self.held(node))
             if node not in self.invariants:
                 self.invariants[node] = Node("weight", ir.REAL, (ir.ZERO,), _Invariant(value, self._stored("0.0")))
             return self.invariants[node]

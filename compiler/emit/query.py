@@ -157,7 +157,10 @@ class _Emitter:
 
     def _stage(self, arrays: Derived, slots: Sequence[Slot], scores: Sequence[Score]) -> Stage:
         axes = self._axes(slots)
-        along = bool(axes) and not is_few(axes[-1][1], 7) and any(stages.as_row(score, axes[-1][0]) for score in scores)
+        varying = [score for score in scores if score.factor and self.rows.index in score.value.indices]
+        varying += [score for score in scores if isinstance(score.value.detail, Derived) and not score.factor]
+        rows = sum(1 if axes and stages.as_row(score, axes[-1][0]) else -int(score.value.weighted) for score in varying)
+        along = bool(axes) and not is_few(axes[-1][1], 7) and rows > 0
         return Stage(arrays, axes, tuple(scores), self.rows, "states" if along else "rows")
 
     def emitted(self) -> EmittedQuery:

@@ -88,31 +88,52 @@ def cell(printer: LoopPrinter, stage: Stage, entry: Node, row: Node, array: str 
     return f"{array or stage.arrays.values}[{printer.text(stage.at(entry, row))}]"
 
 
+def reduce_rows(printer: LoopPrinter, stage: Stage, array: str, start: str, fold: str, *lines: str) -> None:
+    """Prints `array[row] = ` the fold over the row's entries, each of which the lines may read as `score`."""
+
+    def add(entry: Node, row: Node, target: str) -> None:
+        for line in (f"score = {cell(printer, stage, entry, row)}", *lines, f"{target} = {fold}({target}, score)"):
+            printer.line(line)
+
+    with printer.loop("r", COUNT if stage.rows else ir.ONE) as row:
+        if stage.layout == "states":
+            printer.line(f"folded = {start}")
+            with printer.loop("k", stage.size) as entry:
+                add(entry, row, "folded")
+        printer.line(f"{array}[{printer.text(row)}] = {'folded' if stage.layout == 'states' else start}")
+    if stage.layout == "rows":
+        each_entry(printer, stage, lambda entry, row: add(entry, row, f"{array}[{printer.text(row)}]"))
+
+
 def find_peaks(printer: LoopPrinter, stage: Stage) -> None:
     """Prints `peaks[row] = ` each row's highest score, and the refusal of NaN and +inf."""
-    with printer.loop("r", COUNT if stage.rows else ir.ONE) as row:
-        printer.line(f"peaks[{printer.text(row)}] = -1e308")
-
-    def higher(entry: Node, row: Node) -> None:
-        printer.line(f"score = {cell(printer, stage, entry, row)}")
-        printer.line("sound &= score < np.inf")
-        printer.line(f"peaks[{printer.text(row)}] = higher(peaks[{printer.text(row)}], score)")
-
-    each_entry(printer, stage, higher)
+    reduce_rows(printer, stage, "peaks", "-1e308", "higher", "sound &= score < np.inf")
     with printer.block("if not sound"):
         printer.line("return UNDEFINED")
 
 
-def exponentiate(printer: LoopPrinter, stage: Stage, semiring: Semiring, target: str | None = None) -> None:
+def below_peaks(printer: LoopPrinter, stage: Stage, value: str) -> None:
+    """Prints each entry as a function of `score`, which is its own less its row's peak."""
+
+    def lowered(entry: Node, row: Node) -> None:
+        own = cell(printer, stage, entry, row)
+        printer.line(f"score = {own} - peaks[{printer.text(row)}]")
+        printer.line(f"{own} = {'score' if flat else value}")
+
+    flat = stage.rows is not None and stage.layout == "states" and value != "score"  # one loop then fills its vectors
+    each_entry(printer, stage, lowered)
+    if flat:
+        with printer.loop("k", _times(COUNT, stage.size)):
+            printer.line(f"score = {stage.arrays.values}[k]")
+            printer.line(f"{stage.arrays.values}[k] = {value}")
+
+
+def exponentiate(printer: LoopPrinter, stage: Stage, semiring: Semiring) -> None:
     """Prints a scan's scores as the semiring's numbers, scaled by each row's `peaks`."""
     find_peaks(printer, stage)
-
-    def scaled(entry: Node, row: Node) -> None:
-        printer.line(f"score = {cell(printer, stage, entry, row)} - peaks[{printer.text(row)}]")
-        value = f"higher(decay(score), {FAINT}) if score > -np.inf else 0.0" if semiring is SUM else "score"
-        printer.line(f"{cell(printer, stage, entry, row, target)} = {value}")
-
-    each_entry(printer, stage, scaled)
+    below_peaks(
+        printer, stage, f"higher(decay(score), {FAINT}) if score > -np.inf else 0.0" if semiring is SUM else "score"
+    )
 
 
 class Plate:
@@ -132,16 +153,8 @@ class Plate:
             with printer.loop("r", COUNT):
                 add("peaks[r] if peaks[r] > -1e308 else -np.inf")
             return
-
-        def exponential(entry: Node, row: Node) -> None:
-            printer.line(
-                f"{cell(printer, stage, entry, row)} = term = decay({cell(printer, stage, entry, row)} - peaks[r])"
-            )
-            printer.line("sums[r] = plus(sums[r], term)")
-
-        with printer.loop("r", COUNT):
-            printer.line("sums[r] = 0.0")
-        each_entry(printer, stage, exponential)
+        below_peaks(printer, stage, "decay(score)")
+        reduce_rows(printer, stage, "sums", "0.0", "plus")
         with printer.loop("r", COUNT):
             add("peaks[r] + log(sums[r])")
 
