@@ -248,13 +248,10 @@ class _Lowering:
         if (found := self._directly(function, *arguments)) is not None:
             return found
         kind, signature = _resolved(self._context.typing_context, function, tuple(each.type for each in arguments))
-        wanted = (
-            signature.args[0]
-            if isinstance(signature.args[0], types.StarArgTuple | types.StarArgUniTuple)
-            else signature.args
-        )
+        packed = any(isinstance(each, types.StarArgTuple | types.StarArgUniTuple) for each in signature.args)
+        wanted = signature.args[0] if packed else signature.args
         values = [self._cast(value, each) for value, each in zip(arguments, wanted, strict=True)]
-        if wanted is not signature.args:
+        if packed:
             values = [self._context.make_tuple(self._builder, wanted, values)]
         return _Value(self._context.get_function(kind, signature)(self._builder, values), signature.return_type)
 

@@ -15,7 +15,7 @@ _splat, _load, _ = simd.width(_LANES)
 _HELD = 4 * _LANES  # the longest row that is summed in registers
 _AHEAD = 16  # instances
 
-Pending = tuple[int, int, Any, Any, Any, Any]  # (a row's place, its length, four vectors that it has yet to take)
+Pending = tuple[Any, Any, Any, Any, Any, Any]  # (a row's place, its length, four vectors that it has yet to take)
 
 
 @inline
@@ -52,7 +52,7 @@ def add_row(target: Array, to: int, source: Array, at: int, coefficient: float, 
 @inline
 def nothing_pending() -> Pending:
     zero = _splat(0.0)
-    return -1, 0, zero, zero, zero, zero
+    return np.int64(-1), np.int64(0), zero, zero, zero, zero
 
 
 @inline

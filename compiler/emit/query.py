@@ -56,7 +56,7 @@ from fgc.base.scalars import decay, exp, higher, log, plus, pointer, registers, 
 
 {", ".join(status.name for status in Status)} = range({len(Status)})
 '''
-_BLOCK_ENTRIES, _BLOCK_ROWS = 4096, 264  # a block stays in the first cache; 256 rows would share its sets
+_BLOCK_ENTRIES = 4096  # a block of them stays in the first cache
 _SMALL = 16  # entries of a table, up to which a term is worked out for the states that it does not read too
 _LONGEST = local("longest")
 
@@ -107,8 +107,9 @@ class _Emitter:
         moving = [score for score in scores if schedule.moves(score)]
         shared = all(map(self._is_shared, moving))
         entries = product(counts if not shared else [self.lower(slot.count) for slot in schedule.frontier])
-        block = ir.apply("//", ir.const(_BLOCK_ENTRIES), ir.apply("max", entries, ir.ONE))
-        block = ir.apply("min", ir.apply("max", block, ir.const(8)), ir.const(_BLOCK_ROWS))
+        # An odd number of cache lines, so that the states of one row lie in different sets of the cache.
+        lines = ir.apply("//", ir.const(_BLOCK_ENTRIES // 16), ir.apply("max", entries, ir.ONE))
+        block = ir.apply("+", ir.apply("*", ir.apply("min", lines, ir.const(16)), ir.const(16)), ir.const(8))
         self.rows = Rows(EXAMPLE if self.length is None else POSITION, self.length, block)
         self.emit = self._level("emit", schedule.frontier, [s for s in scores if s not in apart and s not in moving])
         self.move = (
