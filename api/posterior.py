@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from fgc.runtime.core.engine import Result
     from fgc.runtime.learning.prediction import Answers
     from fgc.runtime.queries.forecasts import Gaps
-    from fgc.runtime.queries.kept import Shape
+    from fgc.runtime.queries.plan_cache import Shape
 
 _EMITTED: Mapping[str, Query] = {
     "marginals": "marginals",

@@ -109,7 +109,7 @@ class Examples:
 
     def _reported(self, answers: list[Answers]) -> list[Answers]:
         """After one warning that names the impossible examples. If there is just one example, that is an error."""
-        if all(each.scores.min(initial=0) > -np.inf for each in answers):
+        if all(each.all_possible for each in answers):
             return answers
         impossible = np.flatnonzero(np.concatenate([each.scores for each in answers]) == -np.inf)
         program, values = self.model._program, self.model._parameters.values
@@ -246,6 +246,6 @@ class _Rows:
         shapes = [kind.shape(name, labelled=labelled) for kind in self._kinds]
         if len(shapes) == 1:
             whole = flat.reshape(len(self._kind), *shapes[0])
-            return list(whole) if shapes[0] else [whole[number, ...] for number in range(len(whole))]
+            return [whole[number, ...] for number in range(len(whole))]
         ends = offsets(np.array(list(map(math.prod, shapes)))[self._kind]).tolist()
         return [flat[a:b].reshape(shapes[kind]) for a, b, kind in zip(ends, ends[1:], self._kind, strict=False)]

@@ -23,7 +23,7 @@ from fgc.runtime.learning.record import Training
 if TYPE_CHECKING:
     from fgc.runtime.data.binder import Binder
     from fgc.runtime.learning.prediction import Predictor
-    from fgc.runtime.queries.kept import Shapes
+    from fgc.runtime.queries.plan_cache import Shapes
 
 M = TypeVar("M", bound="ModelState")
 
@@ -61,7 +61,7 @@ class ModelState:
 
     @cached_property
     def _shapes(self) -> Shapes:
-        from fgc.runtime.queries.kept import Shapes
+        from fgc.runtime.queries.plan_cache import Shapes
 
         return Shapes(self._compiled, self._parameters)
 

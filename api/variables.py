@@ -15,7 +15,7 @@ from fgc.compiler.grounding.layout import Layout, Run
 from fgc.compiler.schema import Schema, spelling
 from fgc.results.labelled import Example
 from fgc.runtime import data
-from fgc.runtime.queries.kept import rule_out
+from fgc.runtime.queries.plan_cache import rule_out
 
 Targets = Mapping[str, Run]
 

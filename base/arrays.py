@@ -7,7 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Array = NDArray[Any]
+Array = NDArray[Any]  # of any type, or of a narrow one that its comment gives
+Reals = NDArray[np.float64]
+Integers = NDArray[np.int64]
+Flags = NDArray[np.bool_]
 TIMES = (np.datetime64, np.timedelta64)  # numpy takes these for integers, in whatever unit they happen to have
 
 

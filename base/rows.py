@@ -25,11 +25,16 @@ def entry(column: Array, k: int) -> Any:
 
 
 @inline
-def fetch_ahead(array: Array, column: Array, k: int, count: int) -> None:
-    """Asks the cache for the start of the row that a later instance reads. Keys' rows lie anywhere in a large array."""
-    at = column[np.uint64(min(k + _AHEAD, len(column) - 1))]
+def fetch_row(array: Array, at: int, count: int) -> None:
+    """Asks the cache for the start of a row."""
     for step in (0, _LANES, 2 * _LANES, 3 * _LANES):
         simd.prefetch(array, at + min(step, count - 1))
+
+
+@inline
+def fetch_ahead(array: Array, column: Array, k: int, count: int) -> None:
+    """Asks the cache for the start of the row that a later instance reads. Keys' rows lie anywhere in a large array."""
+    fetch_row(array, column[np.uint64(min(k + _AHEAD, len(column) - 1))], count)
 
 
 @inline

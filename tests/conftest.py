@@ -38,7 +38,7 @@ def interpret(source):
     module = types.ModuleType("interpreted")
     module.kernel, module.add_row = np.errstate(all="ignore"), _add_row
     module.sum_row = lambda _, *arguments: _add_row(*arguments)
-    module.fetch_ahead = module.nothing_pending = module.settle = lambda *_: None
+    module.fetch_ahead = module.fetch_row = module.nothing_pending = module.settle = lambda *_: None
     vars(module).update({name: ir.FUNCTIONS[name] for name in ir.SPECIAL})
     module.emitted_kernel, module.pointer = np.errstate(all="ignore"), lambda array, at: array[at:]
     module.registers, module.plus, module.higher = lambda count: np.full(count, np.nan), operator.add, np.fmax

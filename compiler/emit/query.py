@@ -48,7 +48,7 @@ import numpy as np
 
 from fgc.base.jit import emitted_kernel
 from fgc.base.rng import uniform
-from fgc.base.rows import add_row, nothing_pending, settle, sum_row
+from fgc.base.rows import add_row, fetch_row, nothing_pending, settle, sum_row
 from fgc.base.simd import stopped
 from fgc.base.transitions import max_sum, smooth, sum_product
 from fgc.base.special import {", ".join(name for name in ir.SPECIAL if name not in ("sigmoid", "softplus"))}

@@ -23,6 +23,7 @@ from fgc.compiler.schedule.placing import Score
 from fgc.compiler.schedule.polynomials import difference, polynomial
 
 BEGIN, END, COUNT = local("begin"), local("end"), local("count")  # of the present block of rows
+AHEAD = 8  # cells after the present one, whose keys' rows are fetched; an array of rows has as many to spare
 NEGLIGIBLE = 1e-100  # a belief below this may come of rounding up alone
 _plus, _times = (partial(ir.apply, op) for op in "+*")
 
@@ -215,6 +216,10 @@ def _add_rows(printer: LoopPrinter, stage: Stage, score: Score, coefficient: Nod
         printer.line("pending = nothing_pending()")
     printer.enter([*_row_loop(stage, score), *_in_order(score.steps, _state_loops(stage)[:-1])])
     array = printer.array("g" if pull else "w", read) if read.op == "weight" else printer.argument(read.args[0].detail)
+    for row in (p for p in read.args[-1].walk() if p.op == "load" and p.args[0].detail.op == "rows"):
+        if not read.args[-1].fallible:  # the rows of keys lie anywhere in a large array
+            later = ir.substitute(read.args[-1], {row: row.having(row.args[0], _plus(row.args[1], ir.const(AHEAD)))})
+            printer.line(f"fetch_row({array}, {printer.text(later)}, {printer.text(count)})")
     own = stage.arrays.gradient if pull else stage.arrays.values
     ends = [
         f"{own}, {printer.text(ir.folded(stage.present, {last: ir.ZERO}))}",

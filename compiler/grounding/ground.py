@@ -206,7 +206,7 @@ class Ground:
         return Problem(self.graph, theta, self.circuit)
 
     def clamped(self, problem: Problem, states: Array, ruled_out: Array) -> Problem:
-        """As the function, for a caller that reads mu only through `pull` and `tally`.
+        """The problem given that evidence. Its beliefs are valid only as `pull` and `tally` read them.
 
         Where a declaration is all observed and has no scores of its own, their zeros are read from adjacent entries.
         """

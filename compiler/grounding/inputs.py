@@ -73,13 +73,13 @@ class Inputs:
         self.batch, self.keys, self.weights, self.grow = batch, dict(keys), weights or {}, grow
         self.lexicon = Lexicon(batch.words)
         # A size that all examples share is one number, and stays one through arithmetic.
-        self.sizes: dict[str, Any] = {
-            n: int(size[0]) if len(size) and (size == size[0]).all() else size for n, size in batch.sizes.items()
-        }
-        for name in (name for name, size in batch.sizes.items() if size.max(initial=0) > limits.SIZE):
-            raise LimitError(
-                f"the size `{name}` is past {limits.SIZE:,}", hint="a larger number is `data` of type `int`"
-            )
+        self.sizes: dict[str, Any] = {}
+        for name, size in batch.sizes.items():
+            most = size.item() if len(size) == 1 else int(size.max(initial=0))
+            self.sizes[name] = most if len(size) == 1 or (len(size) and size.min() == most) else size
+            if most > limits.SIZE:
+                hint = "a larger number is `data` of type `int`"
+                raise LimitError(f"the size `{name}` is past {limits.SIZE:,}", hint=hint)
         self._arrays: dict[Node, Array] = {}
 
     def rows(self, weight: str, texts: Iterable[Array]) -> Array:

@@ -9,9 +9,10 @@ from itertools import repeat
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, offsets
 from fgc.base.jit import kernel
 
+_MIXER = 0x2545F4914F6CDD1D
 _FEW_WORDS = 256  # to look them all up costs less than to find those that are used
 
 
@@ -72,6 +73,32 @@ class Keys:
         return _hashed(self.codes, len(self))
 
 
+class KeyColumns:
+    """The rows of several weights' keys at every cell of some arrays of texts, by one lookup of each word and one call.
+
+    A wanted column is (a weight's keys, and for each part of a key: the number of an array, its offset).
+    """
+
+    def __init__(self, wanted: Sequence[tuple[Keys, Sequence[tuple[int, int]]]], spare: int) -> None:
+        self._code, self._spare = dict[str, int](), spare
+        tables = []
+        for keys, _ in wanted:
+            code = np.array([self._code.setdefault(word, len(self._code)) for word in keys.words], np.int32)
+            tables.append(_hashed(code[keys.codes], len(keys)))
+        self._slots = np.concatenate([slots for slots, _ in tables])
+        self._codes = np.concatenate([codes.ravel() for _, codes in tables])
+        self._starts = np.array([offsets(np.array([each[k].size for each in tables])) for k in (0, 1)])
+        self._parts = np.array([part for _, parts in wanted for part in parts], np.int64)
+        self._first = offsets(np.array([len(parts) for _, parts in wanted]))
+
+    def rows(self, words: Sequence[str], arrays: Sequence[Array]) -> Array:
+        """int64 [columns, cells + spare], for arrays of one length whose texts are `words[array]`; 0 for an unknown key."""
+        known = np.fromiter(map(self._code.get, words, repeat(-1)), np.int32, len(words))
+        found = np.zeros((len(self._first) - 1, len(arrays[0]) + self._spare), np.int64)
+        _probe_all(self._slots, self._codes, self._starts, self._parts, self._first, known, np.array(arrays), found)
+        return found
+
+
 def _recoded(words: Sequence[str], columns: Iterable[Array], codes: Callable[[Iterable[str]], Iterable[int]]) -> Array:
     """int32 [columns, rows]. `codes` is asked once for each word that the columns use, and for no other."""
     columns, used, own = list(columns), np.zeros(len(words), bool), np.empty(len(words), np.int32)
@@ -95,7 +122,7 @@ def _probe(slots: Array, codes: Array, count: int, asked: Array, first: int, row
     for k in range(first, len(rows)):
         mixed = 0
         for axis in range(axes):
-            mixed = (mixed + asked[axis, k]) * 0x2545F4914F6CDD1D
+            mixed = (mixed + asked[axis, k]) * _MIXER
         slot = (mixed >> 32) & mask
         while slots[slot]:
             same = True
@@ -113,3 +140,29 @@ def _probe(slots: Array, codes: Array, count: int, asked: Array, first: int, row
             slots[slot] = count
         rows[k] = slots[slot]
     return len(rows), count
+
+
+@kernel
+def _probe_all(
+    slots: Array, codes: Array, starts: Array, parts: Array, first: Array, known: Array, texts: Array, rows: Array
+) -> None:
+    """As `_probe`, in tables that lie end to end."""
+    for column in range(len(rows)):
+        low, axes = first[column], first[column + 1] - first[column]
+        mask, reach = starts[0, column + 1] - starts[0, column] - 1, 0
+        for axis in range(axes):
+            reach = max(reach, parts[low + axis, 1])
+        for k in range(texts.shape[1] - reach):
+            mixed = 0
+            for axis in range(axes):
+                mixed = (mixed + known[texts[parts[low + axis, 0], k + parts[low + axis, 1]]]) * _MIXER
+            slot = (mixed >> 32) & mask
+            while slots[starts[0, column] + slot]:
+                row, same = slots[starts[0, column] + slot], True
+                for axis in range(axes):
+                    asked = known[texts[parts[low + axis, 0], k + parts[low + axis, 1]]]
+                    same &= codes[starts[1, column] + (row - 1) * axes + axis] == asked
+                if same:
+                    break
+                slot = (slot + 1) & mask
+            rows[column, k] = slots[starts[0, column] + slot]

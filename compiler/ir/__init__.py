@@ -203,11 +203,6 @@ class Node:
             waiting += reversed(node.args)
 
 
-def varies(node: Node) -> bool:
-    """Whether it may differ between examples of equal sizes. The code of any text does, since each has its lexicon."""
-    return node.reads_data or any(p.type == TEXT or p.op in ("items", "amounts", "positions") for p in node.walk())
-
-
 def const(value: bool | int | float | str, *, named: bool = False) -> Node:
     kind = (
         BOOL if isinstance(value, bool) else INT if isinstance(value, int) else TEXT if isinstance(value, str) else REAL

@@ -12,12 +12,17 @@ from typing import Any
 
 from fgc.base.errors import OptionError, listing, nearest
 from fgc.base.extras import optional
+from fgc.base.records import changed
 from fgc.runtime.core.methods import NAMES
 
 METHODS = ("auto", *NAMES)
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 
 Reader = Callable[[str, Any], Any]  # (the option's name, its value as given) -> its value
+
+
+def _fresh_seed() -> int:
+    return int.from_bytes(os.urandom(4))
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,7 @@ class Options:
     method: str = "auto"
     time: float = 10.0  # seconds
     memory: int = 4 * 2**30  # bytes
-    seed: int = field(default_factory=lambda: int.from_bytes(os.urandom(4)))
+    seed: int = field(default_factory=_fresh_seed)
     threads: int | None = None
     chains: int | None = None
     sweeps: int | None = None
@@ -41,7 +46,10 @@ class Options:
 
     @classmethod
     def of(cls, /, **given: Any) -> Options:
-        return cls(**checked(given, READERS))
+        return changed(_DEFAULTS, **{"seed": _fresh_seed(), **checked(given, READERS)})
+
+
+_DEFAULTS = Options()
 
 
 def checked(given: Mapping[str, Any], readers: Mapping[str, Reader]) -> dict[str, Any]:

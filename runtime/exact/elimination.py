@@ -13,8 +13,8 @@ from fgc.base.team import Team, progress
 from fgc.compiler.analysis.arc_consistency import Domains
 from fgc.compiler.analysis.elimination import Analysis, Elimination
 from fgc.compiler.analysis.schedule import SPLIT_WORK, Subtree
-from fgc.runtime.exact.brief import Brief
 from fgc.runtime.exact.contraction import LOG_SUM, MAX, SUM
+from fgc.runtime.exact.small_trees import SmallTree
 from fgc.runtime.exact.workspace import Underflow, Workspace, unload
 
 R = TypeVar("R")
@@ -41,8 +41,8 @@ class VariableElimination:
             steps = self.schedule.steps
             bucket = plan.order[tree.scope[tree.start[tree.operands[steps].min(1)]]]
             self.semirings[MAX][steps] = np.where(plan.last[bucket], MAX, LOG_SUM)
-        fits = Brief.fits(self.schedule)
-        self._brief = Brief(self.schedule, self.domains, self.example, self.semirings[SUM]) if fits else None
+        fits = SmallTree.fits(self.schedule)
+        self._small = SmallTree(self.schedule, self.domains, self.example, self.semirings[SUM]) if fits else None
 
     def log_z(self, theta: Array, team: Team) -> Array:
         def solve(part: Subtree, team: Team) -> Array:
@@ -53,7 +53,7 @@ class VariableElimination:
 
     def gradient(self, theta: Array, mu: Array, weights: Array, team: Team, tables: bool) -> Array:
         wanted = len(self.schedule.leaves.base) if tables else self.graph.variables
-        if self._brief and (found := self._brief.gradient(theta, mu, weights, wanted)) is not None:
+        if self._small and (found := self._small.gradient(theta, mu, weights, wanted)) is not None:
             return found
         beliefs = np.zeros(len(mu))
         log_z = self._believe(theta, beliefs, weights[self.example], wanted, SUM, team)

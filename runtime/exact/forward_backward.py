@@ -64,6 +64,15 @@ class Room(NamedTuple):
     numbers: Array  # int64 [WIDTH + SPAN], the first WIDTH of them 0
 
 
+def workspace(history: int, steps: int, states: int, with_r: bool) -> Room:
+    """The arrays for tiles of up to that many steps, and entries of history."""
+    rows = (states + 1) * WIDTH
+    size = history // 2 + rows + WIDTH * WIDTH  # scores arrive in whole squares
+    alpha, r, emit = (simd.aligned(count, make=np.empty) for count in (size, size * with_r, size))
+    numbers = np.empty(steps, np.int64), np.zeros(WIDTH + SPAN, np.int64)
+    return Room(alpha, r, emit, simd.aligned(2 * rows).reshape(2, -1), simd.aligned(WIDTH**2), *numbers)
+
+
 class Wanted(NamedTuple):
     """Where the answers go. An empty array asks for none."""
 

@@ -21,7 +21,7 @@ from fgc.base.simd import aligned
 from fgc.base.team import Team
 from fgc.compiler.analysis.elimination import Analysis, eliminate
 from fgc.compiler.analysis.linear_chains import Chains, Tiles
-from fgc.runtime.exact import forward_backward, potentials, rooms
+from fgc.runtime.exact import forward_backward, potentials
 from fgc.runtime.exact.elimination import VariableElimination
 from fgc.runtime.exact.forward_backward import TransitionTables, Wanted, WindowCells
 from fgc.runtime.exact.potentials import Labels, TableViews
@@ -221,7 +221,7 @@ class _Run:
         )
 
     def totals(self) -> Array | None:
-        """Of the windows. If they do not meet at the seams, it takes back what it has added, and gives None."""
+        """Each window's log Z or best score; or None if windows disagree at a seam, with mu left as it was."""
         pieces, wanted = self.layout.pieces, self.wanted
         if not self.layout.seams.size:
             self._each(pieces)
@@ -286,11 +286,12 @@ class _Run:
             tables = tables._replace(faint=faint, varying=varying, where=piece.where)
         if job.tables:
             wanted = wanted._replace(shared=aligned(engine.entries), varying=aligned(len(varying)))
-        room, spare = rooms.borrow(piece.history, piece.steps, engine.widest, job.tables or len(wanted.seams) > 0)
+        room = forward_backward.workspace(
+            piece.history, piece.steps, engine.widest, job.tables or len(wanted.seams) > 0
+        )
         forward_backward.solve(
             layout.tiles, piece.span, layout.cells, engine.moves, tables, self.scores, room, wanted, job.team.stop
         )
-        spare.append(room)
         return (varying, wanted) if job.tables else (_NONE, wanted)
 
 

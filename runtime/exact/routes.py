@@ -28,7 +28,8 @@ from fgc.compiler.schedule.proofs import has_sound_families
 from fgc.compiler.schema import Axis, Field
 from fgc.runtime.core.options import Options
 from fgc.runtime.exact.batches import BatchEngine
-from fgc.runtime.exact.scheduled import Functions, Scheduled
+from fgc.runtime.exact.bindings import Functions
+from fgc.runtime.exact.scheduled import Scheduled
 
 if TYPE_CHECKING:
     from fgc.compiler.grounding.keys import Keys
@@ -37,6 +38,7 @@ _FEW_LABELS = 8  # that a size gives, up to which their count is written into th
 _JOINT, _JOINT_OF_A_SCAN = 16, 256  # entries, up to which a step's variables are taken together however they are linked
 _CONSTRAINED = 32  # states of several variables, above which the transitions that constraints allow are listed
 _FEW_SINGLES = 2  # variables without axes; with more, each choice of those observed would compile a function
+_CACHED, _MANY = 5000, 4000  # entries of a transition; steps, from which a ground graph pays for itself
 _TABLE = 2**12  # entries that are filled even for one row
 _SECONDS_PER_PRODUCT, _SECONDS_PER_TERM = 5e-10, 3e-9
 _KEPT = 1024  # sets of sizes
@@ -47,8 +49,6 @@ class _Route:
     """A schedule, for one value of the sizes that all examples share."""
 
     functions: Functions
-    labels: Mapping[str, int]  # of each variable for which those sizes fix them
-    shapes: Mapping[str, tuple[int, ...]]
     tabulated: int  # entries, if terms are
 
 
@@ -103,21 +103,10 @@ class Router:
         if self._program.is_directed and orphans.any():
             labels = [np.log(np.maximum(_extent(field, inputs), 1)) for field in self.variables.values()]
             free = sum(count * each for count, each in zip(orphans, labels, strict=True))
-        labels = route.labels
-        if any(name not in labels for name in wanted):
+        if any(name not in route.functions.labels for name in wanted):
             raise Unscheduled("the examples give a variable different labels")
         tabulate = route.tabulated <= max(_TABLE, seconds / _SECONDS_PER_TERM / 8)
-        return Scheduled(
-            route.functions,
-            inputs,
-            labels,
-            route.shapes,
-            wanted,
-            tabulate=tabulate,
-            seconds=seconds,
-            longest=longest,
-            orphans=free,
-        )
+        return Scheduled(route.functions, inputs, wanted, tabulate, seconds, longest, free)
 
     @cached_property
     def _singles(self) -> int:
@@ -174,7 +163,7 @@ class Router:
         literals = {node: count for node, count in counts.items() if not node.by_example or count <= _FEW_LABELS}
         shapes = {name: weight_shape(self._program, name, inputs) for name in self._program.weights}
         tabulated = sum(_largest(size, inputs) for size in table_sizes(found, literals))
-        return _Route(Functions(found, literals), labels, shapes, int(tabulated))
+        return _Route(Functions(found, literals, labels, shapes), int(tabulated))
 
     def _measured(self, route: _Route, inputs: Inputs) -> tuple[float, float, int, Array]:
         """After the checks that need data: (seconds, bytes, the longest scan, the entries that have no `~`)."""
@@ -192,18 +181,25 @@ class Router:
         steps = float(np.mean(math.prod(lengths))) * batch.count
         longest = 1 if found.rows is None else int(lengths[found.rows].max())
         frontier, clique = (
-            math.prod(route.labels[s.field.name] for s in some) for some in (found.frontier, found.clique)
+            math.prod(route.functions.labels[s.field.name] for s in some) for some in (found.frontier, found.clique)
         )
         terms = 0.0
         for score in found.scores:
             loops = [step.args for step in score.steps if step.op == "loop" and not (step.indices or step.reads_data)]
             passes = math.prod(max(_largest(ir.apply("-", *map(ir.real, ends[::-1])), inputs), 0) for ends in loops)
-            states = math.prod(route.labels[slot.field.name] for slot in score.slots)
+            states = math.prod(route.functions.labels[slot.field.name] for slot in score.slots)
             once = found.moves(score) and not score.value.reads_data
             terms += passes * (states if once else steps * states if score.slots else batch.count)
             if passes * (steps if score.slots else 1) > limits.INSTANCES:
                 raise Unscheduled("it has too many instances")
         seconds = _SECONDS_PER_TERM * (terms + steps * frontier) + _SECONDS_PER_PRODUCT * steps * clique
+        if (
+            found.order
+            and clique > _CACHED
+            and steps > _MANY
+            and not any(found.moves(s) and s.value.reads_data for s in found.scores)
+        ):
+            raise Unscheduled("its transitions outgrow the first cache, where eight chains at once are faster")
         varies = any(found.moves(score) and score.value.reads_data for score in found.scores)
         kept = longest * (2 * frontier + clique * varies) if found.order else 0
         return seconds, 8.0 * (kept + 16 * frontier + 4 * clique), longest, self._orphans(inputs)

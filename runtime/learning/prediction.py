@@ -14,10 +14,11 @@ import numpy as np
 
 from fgc.base.arrays import Array, offsets, runs
 from fgc.base.errors import ConvergenceWarning, ImpossibleError
+from fgc.base.records import changed
 from fgc.base.team import Team, progress
 from fgc.compiler.batch import MISSING, Batch
 from fgc.compiler.emit.compiled import Compiled
-from fgc.compiler.grounding.calls import Weights
+from fgc.compiler.grounding.calls import Weights, prepared
 from fgc.compiler.grounding.families import integrated
 from fgc.compiler.grounding.ground import Ground, clamped
 from fgc.compiler.problem import Problem
@@ -34,6 +35,7 @@ from fgc.runtime.queries import inference
 
 NO_ANSWER = -1  # the state of an entry that was summed out, or of an impossible example
 _CHUNK_STATES = 2**19
+_EXACT, _PROVED = Report("exact", True), Report("exact", True, proved=True, gap=0.0)
 
 Hidden = Mapping[str, Array]  # for each target, bool over the cells of its column
 
@@ -45,6 +47,10 @@ class Answers(NamedTuple):
     values: ByName  # each cell's state, or the probability of each of its labels
     scores: Array  # of the states; of marginals, anything but -inf for a possible example
     report: Report
+
+    @property
+    def all_possible(self) -> bool:
+        return bool((self.scores[0] if len(self.scores) == 1 else self.scores.min(initial=0)) > -np.inf)
 
 
 def hiding(batch: Batch, hidden: Hidden) -> Batch:
@@ -65,10 +71,18 @@ class Predictor:
         self._compiled, self._program, self._parameters = compiled, compiled.program, parameters
         self._keys = parameters.all_keys(self._program)
         self.router = Router(compiled, self._keys)
+        self._last: tuple[object, Weights] = None, {}
         self.variables = list(self.router.variables)
 
     def weights(self, engine: BatchEngine) -> Weights:
-        return self._parameters.arrays(self._program, engine.shapes)
+        """They are kept for the last shapes, with the forms in which kernels take them."""
+        shapes, weights = self._last
+        if shapes is not engine.shapes:
+            shapes, weights = self._last = (
+                engine.shapes,
+                prepared(self._parameters.arrays(self._program, engine.shapes)),
+            )
+        return weights
 
     def directly(
         self,
@@ -86,9 +100,8 @@ class Predictor:
             values, scores = ask(engine, self.weights(engine), Team(options.threads))
         except Declined:
             return None
-        reason = reason_for(engine, options)
-        proved, gap = (True, 0.0) if how.get("decoding") else (None, None)
-        report = Report("exact", True, True, time.perf_counter() - began, reason, engine.width, proved=proved, gap=gap)
+        facts = {"seconds": time.perf_counter() - began, "reason": reason_for(engine, options), "width": engine.width}
+        report = changed(_PROVED if how.get("decoding") else _EXACT, **facts)
         return Answers(batch, values, scores, report)
 
     def best(self, batch: Batch, options: Options, targets: Collection[str]) -> Answers | None:
@@ -168,7 +181,7 @@ class Predictor:
         kept, scores = np.flatnonzero(possible), np.full(batch.count, -np.inf)
         if not len(kept):
             values = {name: np.zeros(0, float if ask is Chunk.marginals else np.int64) for name in self.variables}
-            found = Answers(batch, values, np.zeros(0), Report("exact", True))
+            found = Answers(batch, values, np.zeros(0), _EXACT)
         else:
             found = ask(self._chunk(batch.take(kept), chunk.numbers[kept], chunk.options))
         scores[kept], values = found.scores, {}
@@ -180,7 +193,7 @@ class Predictor:
 
     def _blanked(self, found: Answers) -> Answers:
         """With no answer for an impossible example."""
-        if found.scores.min(initial=0) > -np.inf:
+        if found.all_possible:
             return found
         impossible, values = np.flatnonzero(found.scores == -np.inf), {}
         for name, some in found.values.items():

@@ -1,4 +1,4 @@
-"""What a model keeps from one small example to the next: for each set of sizes, its ground and its exact plans.
+"""The grounds and exact plans of a small model without data, such as a Bayesian network, for each set of sizes.
 
 On a small graph, grounding and planning cost many times what inference does. So the plan is made for the graph without
 evidence, and evidence is -inf in theta. Whether that is done depends on the graph and the options alone, never on what
@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Hashable
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,6 @@ from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.grounding.calls import prepared
 from fgc.compiler.grounding.ground import Ground, clamped
 from fgc.compiler.grounding.layout import Run
-from fgc.compiler.grounding.reuse import Reusable
 from fgc.compiler.problem import Problem
 from fgc.runtime.core.budget import Budget, most_instances
 from fgc.runtime.core.engine import Result, Want
@@ -46,14 +45,8 @@ class Shape:
         self._plans: dict[tuple[Any, ...], planner.Planned | None] = {}
         self._free: Problem | None = None
 
-    @cached_property
-    def reusable(self) -> Reusable:
-        return Reusable(self.ground)
-
     def free(self, ground: Ground, threads: int | None) -> Problem:
-        """The problem of such a ground, without evidence. That of a model without data is filled once."""
-        if ground.tables is not self.ground.tables:
-            return ground.problem(self.weights, Team(threads))
+        """The problem without evidence, which is filled once."""
         self._free = self._free or ground.problem(self.weights, Team(threads))
         return self._free
 
@@ -111,25 +104,17 @@ class Shapes:
         """The shape and the ground of one example, which was read over the model's own domains."""
         # An intervention adds a column and changes the graph; soft evidence has amounts, and changes theta.
         soft = any(column.amounts is not None for name, column in batch.columns.items() if name in self.variables)
-        plain = not soft and batch.columns.keys() <= self._fields.keys()
-        slot = self._slot(frozenset(batch.sizes_of(0).items())) if plain else []
-        if slot and len(self.variables) == len(self._fields):
+        cached = not soft and batch.columns.keys() <= self.variables == self._fields.keys()
+        slot = self._slot(frozenset(batch.sizes_of(0).items())) if cached else []
+        if slot:
             kept = slot[0].ground
             return slot[0], changed(kept, batch=batch, layout=changed(kept.layout, batch=batch))
-        if slot and self._fixed_by_sizes:
-            return slot[0], slot[0].reusable.on(batch)
         keys, most = self._parameters.all_keys(self._compiled.program), most_instances(options) if options else math.inf
         ground = Ground(self._compiled, batch, keys, most=most)
         shape = Shape(ground, self._parameters)
         if shape.small and not slot:
             slot.append(shape)
         return shape, ground
-
-    @cached_property
-    def _fixed_by_sizes(self) -> bool:
-        from fgc.compiler.analysis.templates import fixed_by_sizes, templates
-
-        return fixed_by_sizes(templates(self._compiled))
 
 
 @kernel

@@ -26,7 +26,7 @@ class _Room(NamedTuple):
     weights: Array  # beside the steps
 
 
-class Brief:
+class SmallTree:
     """For a schedule that `fits`. `example` is that of each component."""
 
     def __init__(self, schedule: Schedule, domains: Domains, example: Array, semirings: Array) -> None:
