@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fgc.base import limits
 from fgc.base.arrays import Array, distinct
 from fgc.compiler import ir
 from fgc.compiler.batch import AMONG, Batch, intervention
@@ -22,6 +20,7 @@ from fgc.compiler.grounding.evaluate import Evaluator
 from fgc.compiler.grounding.families import Families
 from fgc.compiler.grounding.inputs import Inputs
 from fgc.compiler.ir import Node
+from fgc.compiler.schedule import costs
 from fgc.compiler.schedule.placing import Unscheduled
 from fgc.compiler.schedule.plates import Schedule, leaves, schedule
 from fgc.compiler.schedule.proofs import has_sound_families
@@ -35,12 +34,8 @@ if TYPE_CHECKING:
     from fgc.compiler.grounding.keys import Keys
 
 _FEW_LABELS = 8  # that a size gives, up to which their count is written into the code
-_JOINT, _JOINT_OF_A_SCAN = 16, 256  # entries, up to which a step's variables are taken together however they are linked
-_CONSTRAINED = 32  # states of several variables, above which the transitions that constraints allow are listed
 _FEW_SINGLES = 2  # variables without axes; with more, each choice of those observed would compile a function
-_CACHED, _MANY = 5000, 4000  # entries of a transition; steps, from which a ground graph pays for itself
 _TABLE = 2**12  # entries that are filled even for one row
-_SECONDS_PER_PRODUCT, _SECONDS_PER_TERM = 5e-10, 3e-9
 _KEPT = 1024  # sets of sizes
 
 
@@ -60,7 +55,7 @@ class Router:
         self.variables = {name: field for name, field in self._program.schema.fields.items() if field.role == "var"}
         self._leaves, self._sound = leaves(self._program), has_sound_families(self._program)
         self._routes: dict[tuple[Any, ...], _Route | str] = {}
-        self._measures: dict[tuple[Any, ...], tuple[float, float, int, Array]] = {}
+        self._measures: dict[tuple[Any, ...], tuple[costs.Cost, Array]] = {}
 
     def engine(
         self, batch: Batch, options: Options, wanted: Collection[str] = (), *, hidden: Collection[str] = (), **how: bool
@@ -94,8 +89,8 @@ class Router:
         batch = batch.with_gaps(self._program.schema, gappy)
         inputs = Inputs(batch, self._keys)
         route = self._route(observed, inputs)
-        seconds, size, longest, orphans = self._measured(route, inputs)
-        if size > options.memory or (options.method == "auto" and seconds > options.time * batch.count):
+        cost, orphans = self._measured(route, inputs)
+        if cost.bytes > options.memory or (options.method == "auto" and cost.seconds > options.time * batch.count):
             raise Unscheduled("its steps would not fit `time` or `memory`")
         if gappy and any(orphans[number].any() for number, name in enumerate(self.variables) if name in gappy):
             raise Unscheduled("a missing entry has no `~`")
@@ -105,8 +100,8 @@ class Router:
             free = sum(count * each for count, each in zip(orphans, labels, strict=True))
         if any(name not in route.functions.labels for name in wanted):
             raise Unscheduled("the examples give a variable different labels")
-        tabulate = route.tabulated <= max(_TABLE, seconds / _SECONDS_PER_TERM / 8)
-        return Scheduled(route.functions, inputs, wanted, tabulate, seconds, longest, free)
+        tabulate = route.tabulated <= max(_TABLE, cost.terms / 8)
+        return Scheduled(route.functions, inputs, wanted, tabulate, cost.seconds, cost.longest, free)
 
     @cached_property
     def _singles(self) -> int:
@@ -151,22 +146,15 @@ class Router:
         types = {name: field.type for name, field in self.variables.items() if isinstance(field.type, Axis)}
         fixed = {name: axis for name, axis in types.items() if axis.sizes <= set(_shared(found))}
         labels = {name: int(axis.extent(inputs.sizes, inputs.batch.domains)) for name, axis in fixed.items()}
-        if not all(0 < labels[field.name] <= limits.STATES for field in found.hidden):
-            raise Unscheduled("a variable has no labels, or too many")
-        entries = math.prod(labels[slot.field.name] for slot in found.clique)
-        if found.width + 1 < len(found.clique) and entries > (_JOINT_OF_A_SCAN if found.order else _JOINT):
-            raise Unscheduled("the variables of a step are cheaper to sum out one at a time")
-        states = math.prod(labels[slot.field.name] for slot in found.at(0))
-        if found.at(0)[1:] and states > _CONSTRAINED and any(s.factor and s.factor.hard for s in found.scores):
-            raise Unscheduled("constraints rule out most transitions")
+        costs.require_tight(found, labels)
         counts = {ir.count(types[field.name]): labels[field.name] for field in found.hidden}
         literals = {node: count for node, count in counts.items() if not node.by_example or count <= _FEW_LABELS}
         shapes = {name: weight_shape(self._program, name, inputs) for name in self._program.weights}
         tabulated = sum(_largest(size, inputs) for size in table_sizes(found, literals))
         return _Route(Functions(found, literals, labels, shapes), int(tabulated))
 
-    def _measured(self, route: _Route, inputs: Inputs) -> tuple[float, float, int, Array]:
-        """After the checks that need data: (seconds, bytes, the longest scan, the entries that have no `~`)."""
+    def _measured(self, route: _Route, inputs: Inputs) -> tuple[costs.Cost, Array]:
+        """After the checks that need data: (the cost, the entries that have no `~`)."""
         if inputs.batch.count > 1 or self._checks_read_data:
             return self._measure(route, inputs)
         key = (route, *inputs.sizes.values())
@@ -175,34 +163,11 @@ class Router:
             self._measures = {**(self._measures if len(self._measures) < _KEPT else {}), key: found}
         return found
 
-    def _measure(self, route: _Route, inputs: Inputs) -> tuple[float, float, int, Array]:
+    def _measure(self, route: _Route, inputs: Inputs) -> tuple[costs.Cost, Array]:
         found, batch = route.functions.schedule, inputs.batch
-        lengths = [np.asarray(axis.extent(inputs.sizes, batch.domains), float) for axis in found.axes]
-        steps = float(np.mean(math.prod(lengths))) * batch.count
-        longest = 1 if found.rows is None else int(lengths[found.rows].max())
-        frontier, clique = (
-            math.prod(route.functions.labels[s.field.name] for s in some) for some in (found.frontier, found.clique)
-        )
-        terms = 0.0
-        for score in found.scores:
-            loops = [step.args for step in score.steps if step.op == "loop" and not (step.indices or step.reads_data)]
-            passes = math.prod(max(_largest(ir.apply("-", *map(ir.real, ends[::-1])), inputs), 0) for ends in loops)
-            states = math.prod(route.functions.labels[slot.field.name] for slot in score.slots)
-            once = found.moves(score) and not score.value.reads_data
-            terms += passes * (states if once else steps * states if score.slots else batch.count)
-            if passes * (steps if score.slots else 1) > limits.INSTANCES:
-                raise Unscheduled("it has too many instances")
-        seconds = _SECONDS_PER_TERM * (terms + steps * frontier) + _SECONDS_PER_PRODUCT * steps * clique
-        if (
-            found.order
-            and clique > _CACHED
-            and steps > _MANY
-            and not any(found.moves(s) and s.value.reads_data for s in found.scores)
-        ):
-            raise Unscheduled("its transitions outgrow the first cache, where eight chains at once are faster")
-        varies = any(found.moves(score) and score.value.reads_data for score in found.scores)
-        kept = longest * (2 * frontier + clique * varies) if found.order else 0
-        return seconds, 8.0 * (kept + 16 * frontier + 4 * clique), longest, self._orphans(inputs)
+        steps = float(batch.cells(found.axes).sum()) if found.axes else batch.count
+        cost = costs.cost(found, route.functions.labels, batch.count, steps, partial(_largest, inputs=inputs))
+        return cost, self._orphans(inputs)
 
     @cached_property
     def _checks_read_data(self) -> bool:
