@@ -60,6 +60,30 @@ def polygamma(n: float, x: float) -> float:
 
 
 @inline
+def _scaled_bessel(order: float, x: float) -> float:
+    """exp(-x) I(x), of the order 0 or 1 and for x from 0: by the power series, or from 20 on by Hankel's."""
+    total = term = 1.0 if x >= 20 else (x / 2) ** order
+    for k in range(1, 100):
+        term *= ((2 * k - 1) ** 2 - 4 * order) / (8 * k * x) if x >= 20 else x * x / (4 * k * (k + order))
+        total += term
+        if not abs(term) > 1e-17 * total:
+            break
+    return total / math.sqrt(2 * math.pi * x) if x >= 20 else total * math.exp(-x)
+
+
+@inline
+def log_i0e(x: float) -> float:
+    """log I0(x) - |x|, for the modified Bessel function I0."""
+    return math.log(_scaled_bessel(0.0, abs(x)))
+
+
+@inline
+def bessel_ratio(x: float) -> float:
+    """I1(x) / I0(x), which is the derivative of log I0."""
+    return math.copysign(_scaled_bessel(1.0, abs(x)) / _scaled_bessel(0.0, abs(x)), x)
+
+
+@inline
 def Phi(x: float) -> float:
     """The standard normal distribution function."""
     return math.erfc(-x / math.sqrt(2.0)) / 2
@@ -130,6 +154,16 @@ def _log_incomplete_beta(a: float, b: float, x: float) -> float:
             break
     log_beta = math.lgamma(a) + math.lgamma(b) - math.lgamma(a + b)
     return a * math.log(x) + b * math.log1p(-x) - log_beta + math.log(total / a)
+
+
+@inline
+def log_beta_cdf(a: float, b: float, x: float) -> float:
+    """The log probability that a beta variable is below x."""
+    if not 0 < x < 1:
+        return x if x != x else 0.0 if x >= 1 else -math.inf
+    if x < (a + 1) / (a + b + 2):
+        return _log_incomplete_beta(a, b, x)
+    return math.log1p(-math.exp(_log_incomplete_beta(b, a, 1 - x)))
 
 
 @inline

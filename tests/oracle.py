@@ -17,6 +17,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+import scipy.special
+import scipy.stats
 from places import ROOT
 
 from fgc.base.errors import Source
@@ -76,17 +78,47 @@ REDUCTIONS = {
     "max": max,
     "alldiff": lambda terms: len(set(map(label, terms))) == len(terms),
 }
+FAMILIES = {  # SciPy's distribution, and its arguments
+    "binomial": lambda n, p: (scipy.stats.binom, n, p),
+    "beta_binomial": lambda n, a, b: (scipy.stats.betabinom, n, a, b),
+    "poisson": lambda rate: (scipy.stats.poisson, rate),
+    "neg_binomial_2": lambda mean, size: (scipy.stats.nbinom, size, size / (size + mean)),
+    "normal": lambda mean, sd: (scipy.stats.norm, mean, sd),
+    "student_t": lambda nu, location, scale: (scipy.stats.t, nu, location, scale),
+    "cauchy": lambda location, scale: (scipy.stats.cauchy, location, scale),
+    "lognormal": lambda mu, sigma: (scipy.stats.lognorm, sigma, 0, math.exp(mu)),
+    "exponential": lambda rate: (scipy.stats.expon, 0, 1 / rate),
+    "gamma": lambda shape, rate: (scipy.stats.gamma, shape, 0, 1 / rate),
+    "weibull": lambda shape, scale: (scipy.stats.weibull_min, shape, 0, scale),
+    "beta": lambda a, b: (scipy.stats.beta, a, b),
+    "uniform": lambda lower, upper: (scipy.stats.uniform, lower, upper - lower),
+    "von_mises": lambda mean, kappa: (scipy.stats.vonmises, kappa, mean),
+}
+TAILS = {"left_censored": "logcdf", "right_censored": "logsf"}
+ORDINAL = {"ordered_logistic": scipy.special.expit, "ordered_probit": scipy.special.ndtr}
+
+
+@functools.lru_cache(maxsize=4096)
+def from_scipy(family, method, values, *arguments):
+    distribution, *parameters = FAMILIES[family](*arguments)
+    method = "logpmf" if method == "logpdf" and hasattr(distribution, "logpmf") else method
+    return float(getattr(distribution, method)(*values, *parameters))
+
+
+def of_family(family, method):
+    return lambda x, *arguments: from_scipy(family, method, (x,), *arguments)
+
+
+def between_cuts(cdf, labels, x, z, *cuts):
+    ends, k = [-math.inf, *cuts, math.inf], labels.index(label(x))
+    return math.log(cdf(ends[k + 1] - z) - cdf(ends[k] - z))
+
+
 DISTRIBUTIONS = {  # the log probability of a value
     "bernoulli": lambda x, p: FUNCTIONS["log"](p if x else 1 - p),
     "bernoulli_logit": lambda x, z: z * x - np.logaddexp(0, z),
-    "binomial": lambda k, n, p: FUNCTIONS["log"](math.comb(n, k) * p**k * (1 - p) ** (n - k) if 0 <= k <= n else 0),
-    "poisson": lambda k, rate: FUNCTIONS["log"](math.exp(-rate) * rate**k / math.factorial(k) if k >= 0 else 0),
-    "normal": lambda x, mean, sd: math.log(statistics.NormalDist(mean, sd).pdf(x)),
-}
-MEANS = {
-    DISTRIBUTIONS["binomial"]: lambda n, p: n * p,
-    DISTRIBUTIONS["poisson"]: lambda rate: rate,
-    DISTRIBUTIONS["normal"]: lambda mean, sd: mean,
+    "point": lambda x, value: 0.0 if label(x) == label(value) else -math.inf,
+    **{family: of_family(family, "logpdf") for family in FAMILIES},
 }
 UNARY = {"-": operator.neg, "+": operator.pos, "not": operator.not_}
 BINARY = {
@@ -144,22 +176,53 @@ class Density(s.Node):
     child: s.Node
     index: Index
     score: s.Node
+    mean: s.Node | None  # None for a def
+
+
+def leaves(call):
+    return [*leaves(call.then), *leaves(call.otherwise)] if isinstance(call, s.Conditional) else [call]
 
 
 def density(node, scope):
-    child, call, index = expand(node.child, scope), node.distribution, Index(False, None)
-    name, closure = call.name.id, scope.get(call.name.id)
+    child, index = expand(node.child, scope), Index(False, None)
+    kind = getattr(child, "name", child).kind
+    points = [call.arguments[0] for call in leaves(node.distribution) if call.name.id == "point" and kind == "real"]
+    return Density(None, child, index, *law(node.distribution, scope, index, kind, expand(tuple(points), scope)))
+
+
+def law(call, scope, index, kind, atoms):
+    """(the score, the mean). A density leaves out the `atoms`, which are the values of the same line's points."""
+    if isinstance(call, s.Conditional):
+        condition = expand(call.condition, scope)
+        scores, means = zip(
+            *(law(each, scope, index, kind, atoms) for each in (call.then, call.otherwise)), strict=True
+        )
+        mean = s.Conditional(None, means[0], condition, means[1]) if all(means) else None
+        return s.Conditional(None, scores[0], condition, scores[1]), mean
+    name, closure, mean = call.name.id, scope.get(call.name.id), None
+    if name in TAILS:
+        (inner,) = call.arguments
+        tail = s.Call(None, of_family(inner.name.id, TAILS[name]), (index, *expand(inner.arguments, scope)))
+        return tail, law(inner, scope, index, kind, ())[1]
     if isinstance(call, s.Reduction):
         score = expand(call.body, scope | {call.loops[0].index.id: index})
     elif isinstance(closure, Closure) and not isinstance(closure.definition.body, tuple):
         with_child = dataclasses.replace(call, arguments=(s.Name(None, " "), *call.arguments))
         score = expand(with_child, scope | {" ": index})
     elif name in DISTRIBUTIONS:
-        score = s.Call(None, DISTRIBUTIONS[name], (index, *expand(call.arguments, scope)))
+        arguments = expand(call.arguments, scope)
+        score = s.Call(None, DISTRIBUTIONS[name], (index, *arguments))
+        mean = s.Call(None, float if name == "point" else functools.partial(from_scipy, name, "mean", ()), arguments)
     else:
-        (row,) = expand(call.arguments, scope)
-        score = s.Subscript(None, *((row, (index,)) if isinstance(row, Array) else (row.name, (*row.indices, index))))
-    return Density(None, child, index, s.Call(None, "log", (score,)) if name == "categorical" else score)
+        *first, row = expand(call.arguments, scope)
+        array, indices = (row, ()) if isinstance(row, Array) else (row.name, row.indices)
+        score = s.Subscript(None, array, (*indices, index))
+        if name in ORDINAL:
+            cuts = [s.Subscript(None, array, (*indices, s.Literal(None, at))) for at in array.axes[-1]]
+            score = s.Call(None, functools.partial(between_cuts, ORDINAL[name], kind), (index, *first, *cuts))
+    for atom in atoms if name != "point" else ():
+        score = s.Conditional(None, s.Literal(None, -math.inf), s.Operation(None, "==", (index, atom)), score)
+    return s.Call(None, "log", (score,)) if name == "categorical" else score, mean
 
 
 def expand(node, scope):
@@ -574,11 +637,10 @@ class Oracle:
         """The mean of a missing number whose parents are not missing. None if it has no built-in distribution."""
         for factor in self.factors:
             child = getattr(factor.body, "child", None)
-            if getattr(child, "name", None) is self._scope[name] and getattr(factor.body.score, "name", None) in MEANS:
+            if getattr(child, "name", None) is self._scope[name] and factor.body.mean:
                 for env in instances(factor):
                     if tuple(evaluate(index, env) for index in child.indices) == key:
-                        mean = s.Call(None, MEANS[factor.body.score.name], factor.body.score.arguments[1:])
-                        return float(self.p @ self._values(mean, env))
+                        return float(self.p @ self._values(factor.body.mean, env))
         return None
 
     def _reduced(self, cells, ufunc, values, start):

@@ -475,20 +475,46 @@ class _Writer:
             entry = self.simplex([*parents, label])
             return entry.replace(f"[{label.text}]", "").replace(f", {label.text}]", "]")
 
+        def positive():
+            return self.positive(parents, known, 1)
+
         def counts():
             return self.pick(
-                lambda: f"poisson({self.positive(parents, known, 1)})",
+                lambda: f"poisson({positive()})",
                 lambda: f"binomial({self.pick('3', '5', 'n + 3')}, {self.chance_of(parents, known)})",
+                lambda: f"neg_binomial_2({positive()}, {positive()})",
+                lambda: f"beta_binomial(n + 3, {positive()}, {positive()})",
             )
 
-        if kind == "real":
+        def bell():
             left, right = self.split(parents)
-            if self.chance(0.25):
-                return by_def()
-            mean = self.curved(left, known, self.rng.randint(0, 1))
-            return f"normal({mean}{past}, {self.positive(right, known, 1)})"
+            mean, scale = self.curved(left, known, self.rng.randint(0, 1)), self.positive(right, known, 1)
+            return f"{self.pick('normal(', 'normal(', 'student_t(4, ')}{mean}{past}, {scale})"
+
+        def ordinal():
+            name, shape = self.fresh("cuts"), len(kind.labels) - 1
+            self.lines.append(f"weight {name}[{shape}]")
+            self.weights[name] = np.cumsum([self.rng.uniform(0.3, 0.8) for _ in range(shape)]) - 1
+            return f"ordered_{self.pick('logistic', 'probit')}(tanh({self.curved(parents, known, 1)}), {name})"
+
+        def either(first, second, cells):
+            return f"{first()} if {self.truth(cells, known, 0)} else {second()}"
+
+        def censored(inner):
+            return lambda: f"{self.pick('left', 'right')}_censored({inner()})"
+
+        if kind == "real":
+            return self.pick(
+                *[bell] * 3,
+                by_def,
+                lambda: f"von_mises({self.curved(parents, known, 0)}{past}, {positive()})",
+                lambda: either(censored(bell), bell, parents),
+                lambda: either(bell, bell, parents),
+            )
         if kind == "int":
-            return self.pick(counts, counts, counts, by_def)
+            return self.pick(
+                counts, counts, counts, by_def, lambda: either(lambda: f"left_censored({counts()})", counts, parents)
+            )
         ranged = kind.numeric and kind != _BOOL and kind.labels == tuple(range(kind.labels[0], kind.labels[-1] + 1))
         return self.pick(
             lambda: f"categorical({row()})",
@@ -498,6 +524,8 @@ class _Writer:
             kind == _BOOL and (lambda: f"bernoulli({self.chance_of(parents, known)})"),
             kind == _BOOL and (lambda: f"bernoulli_logit({self.curved(parents, known, 1)})"),
             ranged and counts,
+            len(kind.labels) > 1 and ordinal,
+            len(kind.labels) > 1 and (lambda: either(ordinal, lambda: f"categorical({row()})", parents)),
             by_def,
         )
 

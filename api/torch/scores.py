@@ -40,6 +40,10 @@ _FUNCTIONS: Mapping[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in ("abs", "exp", "sigmoid", "lgamma")},
     **{name: getattr(torch, name) for name in ("log1p", "expm1", "cos", "sin", "tanh")},
     "Phi": lambda x: torch.erfc(-x / 2**0.5) / 2,
+    "log_Phi": torch.special.log_ndtr,
+    "log_i0e": lambda x: torch.special.i0e(x).log(),
+    "log_gamma_cdf": lambda shape, x: torch.special.gammainc(shape, x).log(),
+    "log_gamma_sf": lambda shape, x: torch.special.gammaincc(shape, x).log(),
     **dict(zip(ir.COMPARISONS, (torch.eq, torch.ne, torch.lt, torch.le, torch.gt, torch.ge), strict=True)),
 }
 _FOLDS = {"sum": "sum", "least": "amin", "greatest": "amax", "all": "amin"}
@@ -128,6 +132,8 @@ class Filler:
             case Node("if", (test, *branches)):
                 return self._branched(evaluator, frame.full(evaluator.value(test, frame)), branches, frame)
         if node.op not in ir.REDUCTIONS:
+            if node.op not in _FUNCTIONS:
+                raise OptionError("PyTorch lacks the distribution function that this censoring needs", evaluator.span)
             arguments = [self._formula(evaluator, argument, frame) for argument in node.args]
             return lambda flat: _FUNCTIONS[node.op](*(argument(flat) for argument in arguments))
         terms = evaluator.through(frame.marked(), node.args[:-1])

@@ -5,6 +5,6 @@
 | `names`, `values`, `overflow` | what a name stands for; typed values and their ranges |
 | `operators`, `axes`, `loops`, `subscripts` | one construct each, given its checked parts or a way to check them |
 | `expressions` | a whole expression, by recursion over those constructs |
-| `constants`, `lookups`, `commands`, `distributions`, `priors`, `factors` | the parts of a statement |
+| `constants`, `lookups`, `commands`, `arguments`, `distributions`, `priors`, `factors` | the parts of a statement |
 | `statements` | a file |
 """

@@ -6,28 +6,34 @@ The second term is left out where the scores are known to be normalised.
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import reduce
 
 from fgc.base.errors import ModelError
 from fgc.compiler import ir
-from fgc.compiler.checker import axes, subscripts
+from fgc.compiler.checker import arguments, axes, operators, subscripts, values
 from fgc.compiler.checker.expressions import Expressions
 from fgc.compiler.checker.loops import axis_of_bare
-from fgc.compiler.checker.names import PRIORS, Distribution, Ref, meaning
+from fgc.compiler.checker.names import CENSORED, Distribution, Ref, meaning
 from fgc.compiler.checker.values import Value, describe, is_fixed, label
 from fgc.compiler.ir import BOOL, INT, REAL, Fault, Node
-from fgc.compiler.ir.densities import normal, times_log
-from fgc.compiler.ir.program import ROUNDING, Conditional, Factor, SufficientStatistic, Table, Weight, sums_to_one
+from fgc.compiler.ir.densities import FAMILIES, NEVER, ORDINAL, Family, log
+from fgc.compiler.ir.program import (
+    ROUNDING,
+    Branch,
+    Conditional,
+    Factor,
+    SufficientStatistic,
+    Table,
+    Weight,
+    sums_to_one,
+)
 from fgc.compiler.schema import Axis, Field
 from fgc.grammar import syntax as s
 
-_ZERO, _ONE, _NEVER = ir.const(0.0), ir.const(1.0), ir.const(-math.inf)
+_ZERO, _ONE = ir.const(0.0), ir.const(1.0)
 _STANDARD = ("<bayes>", "<chains>")
-_add, _subtract, _times, _over = (partial(ir.apply, op) for op in "+-*/")
-_log, _lgamma = partial(ir.apply, "log"), partial(ir.apply, "lgamma")
 
 
 @dataclass(frozen=True)
@@ -64,22 +70,61 @@ def as_it_is(checker: Expressions, node: Distribution) -> Node | None:
         found = checked(checker, node).score
     else:
         child = checker.value(node.child)
-        found = _log(ir.real(checker.bound(meaning(node.loop.index), child, node.arguments[0]).number()))
+        found = log(ir.real(checker.bound(meaning(node.loop.index), child, node.arguments[0]).number()))
     return None if found.weighted else found
 
 
 def checked(checker: Expressions, node: Distribution) -> CheckedDistribution:
-    field, cell, child = _child(checker, node)
-    if node.loop is not None:
-        score, argument, statistics = _by_label(checker, node, node.loop, field, cell, child)
-        arguments: tuple[Node, ...] = (argument,)
-    else:
-        given = [checker.value(argument) for argument in node.arguments]
-        arguments = tuple(ir.real(value.number()) for value in given)
-        score, statistics = _FAMILIES[node.family](_Call(checker, node, field, child, given))
-    reads = [part.detail for argument in arguments for part in argument.walk() if part.op == "weight"]
-    statistics = [replace(each, closed=reads.count(each.weight.detail) == 1) for each in statistics]
-    return CheckedDistribution(score, Conditional(field, cell, (), node.family, arguments, tuple(statistics)))
+    child = _Child(*_child(checker, node))
+    law = _law(checker, node, child)
+    if child.field.type == "real" and (atoms := _atoms(law.branches)):
+        law = _law(checker, node, replace(child, atoms=atoms))
+    reads = [part.detail for parent in law.parents for part in parent.walk() if part.op == "weight"]
+    statistics = (replace(s, closed=s.closed and reads.count(s.weight.detail) == 1) for s in law.statistics)
+    conditional = Conditional(child.field, child.cell, (), node.family, law.parents, tuple(statistics), law.branches)
+    return CheckedDistribution(law.score, conditional)
+
+
+@dataclass(frozen=True)
+class _Child:
+    field: Field
+    cell: Node
+    value: Value
+    atoms: tuple[tuple[Node, Node], ...] = ()  # of a `real`: (a condition, a value that a `point` then gives)
+    shared: bool = False  # a variable or a weight chooses its family, so another one may give a value that this cannot
+
+    def off_atoms(self, density: Node) -> Node:
+        """A log density, less the values that have a probability of their own."""
+        hits = [ir.both(condition, ir.apply("==", self.value.node, value)) for condition, value in self.atoms]
+        return ir.choose(reduce(ir.either, hits, ir.FALSE), NEVER, density)
+
+
+@dataclass(frozen=True)
+class _Law:
+    """What stands on the right of `~`, or in one branch of it."""
+
+    score: Node
+    parents: tuple[Node, ...]
+    branches: tuple[Branch, ...]
+    statistics: Sequence[SufficientStatistic] = ()
+
+
+def _law(checker: Expressions, node: s.Node, child: _Child) -> _Law:
+    assert isinstance(node, Distribution)
+    if node.family == "dirichlet":
+        raise ModelError("`dirichlet` is a prior, so the left of `~` is a row of a simplex weight", node.child.span)
+    if node.family == "if":
+        return _chosen(checker, node, child)
+    if node.family in CENSORED:
+        return _censored(checker, node, child)
+    if node.family in ORDINAL:
+        return _ordinal(checker, node, child)
+    if node.family == "point":
+        return _point(checker, node, child)
+    if node.loop is None:
+        return _of_family(checker, node, child)
+    score, parents, statistics = _by_label(checker, node, node.loop, child.field, child.cell, child.value)
+    return _Law(child.off_atoms(score), (parents,), (Branch(node.family, ()),), statistics)
 
 
 def _child(checker: Expressions, node: Distribution) -> tuple[Field, Node, Value]:
@@ -89,10 +134,6 @@ def _child(checker: Expressions, node: Distribution) -> tuple[Field, Node, Value
     if isinstance(name, Ref) and name.declared is None:
         raise name.unknown()
     field = meaning(name)
-    if node.family in PRIORS:
-        raise ModelError(
-            f"`{node.family}` is a prior, so the left of `~` is a weight", span, "a def serves for a `real`"
-        )
     if not (isinstance(name, Ref) and isinstance(field, Field)):
         raise ModelError("the left of `~` is one entry of a variable", span)
     if field.role == "data" and not node.in_def:
@@ -144,14 +185,11 @@ def _by_label(
     chosen = _at(each, step, child.position)
     if not _is_distribution(body, loop, each, counter):
         chosen = ir.check(ir.apply(">=", chosen, _ZERO), chosen, Fault("a probability here is below 0", body.span))
-        near = ir.apply("<=", ir.apply("abs", _subtract(parents, _ONE)), ir.const(ROUNDING))
+        near = ir.apply("<=", ir.apply("abs", parents - 1), ir.const(ROUNDING))
         hint = "declare the table as a `simplex weight`, or give scores to `categorical_logit`"
-        return (
-            _add(_log(chosen), ir.check(near, _ZERO, Fault("these probabilities do not sum to 1", body.span, hint))),
-            parents,
-            [],
-        )
-    return _log(chosen), parents, [SufficientStatistic("share", chosen, _ONE, _ZERO)] if chosen.op == "weight" else []
+        whole = ir.check(near, _ZERO, Fault("these probabilities do not sum to 1", body.span, hint))
+        return log(chosen) + whole, parents, []
+    return log(chosen), parents, [SufficientStatistic("share", chosen, _ONE, _ZERO)] if chosen.op == "weight" else []
 
 
 def _is_binary(axis: Axis) -> bool:
@@ -183,145 +221,155 @@ def _at(each: Node, step: Node, position: Node) -> Node:
 
 
 def _normalised(each: Node, step: Node, position: Node) -> Node:
-    return _subtract(_at(each, step, position), ir.reduce("logsumexp", (step,), each))
+    return _at(each, step, position) - ir.reduce("logsumexp", (step,), each)
+
+
+def _ordinal(checker: Expressions, node: Distribution, child: _Child) -> _Law:
+    axis, position, (written, row) = child.value.axis, child.value.position, node.arguments
+    assert node.loop is not None and isinstance(row, s.Subscript)
+    if axis is None or position is None:
+        raise _mismatch(node, child.field, "a label", "give it a domain or a range, in order")
+    table, z = meaning(row.name), ir.real(checker.value(written).number())
+    if (along := table.axes[-1]) is None:
+        raise ModelError("cuts cannot lie along a `text` axis", row.span)
+    counter, count = ir.index("", along), ir.count(along)
+    step = ir.loop(counter, ir.ZERO, count)
+    cut = ir.real(checker.bound(meaning(node.loop.index), label(along, counter, row.span), row, step).number())
+    message = f"there is one cut between each two labels of {describe(axis)}"
+    if (fits := ir.apply("==", count + 1, ir.count(axis))) == ir.FALSE:
+        raise ModelError(f"{message}, which makes {ir.count(axis).detail - 1}, not {count.detail}", row.span)
+    sound = ir.check(fits, _ZERO, Fault(message, row.span))
+    if not (isinstance(table, Weight) and table.ordered and cut.op == "weight"):
+        rising = ir.apply("<", ir.substitute(cut, {counter: counter - 1}), cut)
+        hint = f"declare them as `ordered weight {table.name}[...]`" if isinstance(table, Weight) else None
+        fault = Fault("these cuts do not increase", row.span, hint)
+        if isinstance(table, Table) and not (table.values[..., :-1] < table.values[..., 1:]).all():
+            raise ModelError(fault.message, row.span)
+        sound += ir.check(ir.reduce("all", (ir.loop(counter, ir.ONE, count),), rising), _ZERO, fault)
+    places = ir.apply("max", position - 1, ir.ZERO), ir.apply("min", position, count - 1)
+    below, above = (subscripts.at_position(cut, counter, place) for place in places)
+    score = ORDINAL[node.family](z, below, above, ir.apply(">", position, ir.ZERO), ir.apply("<", position, count))
+    score = ir.choose(ir.both(fits, ir.apply(">", count, ir.ZERO)), score, _ZERO)
+    return _Law(sound + score, (z, ir.reduce("sum", (step,), cut)), (Branch(node.family, ()),))
 
 
 # Distributions with numbers for arguments
 
 
-@dataclass(frozen=True)
-class _Call:
-    checker: Expressions
-    node: Distribution
-    field: Field
-    child: Value
-    given: list[Value]
-
-    def argument(
-        self, number: int, what: str = "", low: float = -math.inf, high: float = math.inf, *, strict: bool = False
-    ) -> Node:
-        return argument(self.given[number], self.node.arguments[number], what, low, high, strict=strict)
-
-    def truth(self) -> Node:
-        if self.child.axis is None or self.child.position is None or not _is_binary(self.child.axis):
-            raise _mismatch(self.node, self.field, "`bool`, or the labels 0 and 1", "`categorical` takes any labels")
-        return ir.apply("==", self.child.position, ir.ONE)
-
-    def counted(self, log_probability: Callable[[Node], Node]) -> tuple[Node, Node | None]:
-        """(the score, the count as a real; None if the child takes labels, over which the score is normalised)."""
-        axis, position = self.child.axis, self.child.position
-        if axis is not None and position is not None and axis.is_range:
-            counter = ir.index("", axis)
-            count = ir.real(label(axis, counter, self.child.span).node)
-            each = ir.choose(ir.apply("<", count, _ZERO), _NEVER, log_probability(count))
-            return _normalised(each, ir.loop(counter, ir.ZERO, ir.count(axis)), position), None
-        if self.field.type != "int":
-            raise _mismatch(self.node, self.field, "a count", "declare it as `int`, or with a range such as `0..9`")
-        count = ir.real(self.child.node)
-        negative = Fault(f"`{self.field.name}` is below 0, and `{self.node.family}` gives a count", self.child.span)
-        count = ir.check(ir.apply(">=", count, _ZERO), count, negative)
-        return log_probability(count), count
+def _of_family(checker: Expressions, node: Distribution, child: _Child) -> _Law:
+    family, field, (axis, position) = FAMILIES[node.family], child.field, (child.value.axis, child.value.position)
+    plain, given = arguments.of_family(checker, node)
+    branches = (Branch(node.family, plain),)
+    if family.gives == "truth":
+        if axis is None or position is None or not _is_binary(axis):
+            raise _mismatch(node, field, "`bool`, or the labels 0 and 1", "`categorical` takes any labels")
+        x = ir.apply("==", position, ir.ONE)
+        return _Law(family.log_density(x, *given), plain, branches, family.statistics(ir.real(x), *plain))
+    if family.gives == "int" and axis is not None and position is not None and axis.is_range:
+        counter = ir.index("", axis)
+        count = ir.real(label(axis, counter, child.value.span).node)
+        each = ir.choose(family.support.holds(count), family.log_density(count, *given), NEVER)
+        return _Law(_normalised(each, ir.loop(counter, ir.ZERO, ir.count(axis)), position), plain, branches)
+    x = _number(node, family, child)
+    inside, statistics = family.support.holds(x), family.statistics(x, *plain)
+    if child.shared:
+        score, statistics = ir.choose(inside, family.log_density(x, *given), NEVER), _only_if(inside, statistics)
+    else:
+        score = family.log_density(_supported(node, family, child, x), *given)
+    return _Law(child.off_atoms(score), plain, branches, statistics)
 
 
-def argument(
-    given: Value, written: s.Node, what: str, low: float, high: float = math.inf, *, strict: bool = False
-) -> Node:
-    """As a real, with a check of its range unless a weight's bounds vouch for it."""
-    value = ir.real(given.number())
-    weight = meaning(written.name if isinstance(written, s.Subscript) else written)
-    if not what or (
-        isinstance(weight, Weight)
-        and value.op == "weight"
-        and (weight.lower > low or (weight.lower == low and (weight.strict[0] or not strict)))
-        and weight.upper <= high
-    ):
-        return value
-    inside = ir.apply(">" if strict else ">=", value, ir.const(low))
-    inside = ir.both(inside, ir.apply("<=", value, ir.const(high))) if high < math.inf else inside
-    wanted = f"from {low:g} to {high:g}" if high < math.inf else f"{'above' if strict else 'at least'} {low:g}"
-    bounds = f"> {low:g}" + f" < {high:g}" * (high < math.inf)
-    hint = f"declare it with the bounds `{bounds}`" if isinstance(weight, Weight) else None
-    if inside == ir.FALSE:
-        raise ModelError(f"{what} must be {wanted}", written.span)
-    return ir.check(inside, value, Fault(f"{what} must be {wanted}", written.span, hint))
+def _number(node: Distribution, family: Family, child: _Child) -> Node:
+    """The child as a real, if it has the type that the family gives."""
+    if child.field.type == family.gives:
+        return ir.real(child.value.node)
+    if family.gives == "int":
+        raise _mismatch(node, child.field, "a count", "declare it as `int`, or with a range such as `0..9`")
+    hint = "over labels, use a def such as `def bell(x, m, s) = -((x - m) / s) ** 2 / 2`"
+    raise _mismatch(node, child.field, "a `real`", hint if child.value.axis else "declare it as `real`")
 
 
-def _bare(node: Node) -> Node | None:
-    """The weight that an argument is, under any check of its range."""
-    node = node.args[1] if node.op == "check" else node
-    return node if node.op == "weight" else None
+def _supported(node: Distribution, family: Family, child: _Child, x: Node) -> Node:
+    """x, with a check that the family can give it."""
+    name, span = child.field.name, child.value.span
+    if family.gives == "int":
+        fault = Fault(f"`{name}` is below 0, and `{node.family}` gives a count", span)
+    else:
+        hint = f"for exact zeros, write `point(0) if ... else {node.family}(...)`" if family.support.open else None
+        fault = Fault(f"`{name}` must be {family.support}, since it is drawn from `{node.family}`", span, hint)
+    return ir.check(family.support.holds(x), x, fault)
 
 
-def _mean_of(argument: Node, above: Node | None, below: Node = _ONE) -> list[SufficientStatistic]:
-    weight = _bare(argument)
-    return [SufficientStatistic("mean", weight, above, below)] if weight and above else []
+def _point(checker: Expressions, node: Distribution, child: _Child) -> _Law:
+    given, axis = checker.value(node.arguments[0], child.value.axis), child.value.axis
+    if given.node.weighted:
+        raise ModelError("a score needs a derivative, so a weight cannot stand in `point`", given.span)
+    if axis is None or child.value.position is None:
+        value = ir.real(given.integer() if child.field.type == "int" else given.number())
+        score = FAMILIES["point"].log_density(ir.real(child.value.node), value)
+        return _Law(score, (value,), (Branch("point", (value,)),))
+    at, held = values.position(given, axis)
+    if held == ir.FALSE and given.node.op == "const":
+        raise values.outside(axis, given.node.detail, given.span)
+    at = ir.check(held, at, Fault(f"this value is not in {describe(axis)}", given.span))
+    return _Law(FAMILIES["point"].log_density(child.value.position, at), (ir.real(at),), (Branch("point", ()),))
 
 
-def _bernoulli(call: _Call) -> tuple[Node, list[SufficientStatistic]]:
-    truth, p = call.truth(), call.argument(0, "a probability", 0.0, 1.0)
-    return ir.choose(truth, _log(p), _log(_subtract(_ONE, p))), _mean_of(p, ir.real(truth))
+# Compositions
 
 
-def _bernoulli_logit(call: _Call) -> tuple[Node, list[SufficientStatistic]]:
-    sign = ir.choose(call.truth(), ir.const(-1.0), _ONE)
-    return ir.apply("neg", ir.apply("softplus", _times(sign, call.argument(0)))), []
+def _chosen(checker: Expressions, node: Distribution, child: _Child) -> _Law:
+    """`A if condition else B`."""
+    condition = checker.condition(node.arguments[0])
+    test = condition.truth()
+    with checker.branch():
+        child = replace(child, shared=child.shared or not test.is_static)
+        then, otherwise = (_law(checker, each, child) for each in node.arguments[1:])
+
+    def chosen(first: Node, second: Node) -> Node:
+        return operators.conditional(condition, Value(first, node.span), Value(second, node.span), node.span).node
+
+    parents = [chosen(each, _ZERO) for each in then.parents] + [chosen(_ZERO, each) for each in otherwise.parents]
+    branches, statistics = list[Branch](), list[SufficientStatistic]()
+    for law, holds in ((then, test), (otherwise, ir.apply("not", test))):
+        if holds != ir.FALSE:
+            branches += [replace(each, condition=ir.both(holds, each.condition)) for each in law.branches]
+            statistics += _only_if(holds, law.statistics)
+    return _Law(chosen(then.score, otherwise.score), (ir.real(test), *parents), tuple(branches), statistics)
 
 
-def _binomial(call: _Call) -> tuple[Node, list[SufficientStatistic]]:
-    call.given[0].integer()
-    n, p = call.argument(0, "the number of trials", 0.0), call.argument(1, "a probability", 0.0, 1.0)
-
-    def log_probability(k: Node) -> Node:
-        rest = _subtract(n, k)
-        ways = _subtract(_lgamma(_add(n, _ONE)), _add(_lgamma(_add(k, _ONE)), _lgamma(_add(rest, _ONE))))
-        value = _add(ways, _add(times_log(k, p), times_log(rest, _subtract(_ONE, p))))
-        return ir.choose(ir.apply(">", k, n), _NEVER, value)
-
-    score, count = call.counted(log_probability)
-    return score, _mean_of(p, count, n)
+def _only_if(condition: Node, statistics: Sequence[SufficientStatistic]) -> list[SufficientStatistic]:
+    """The statistics, gathered where the condition holds. An entry that may not exist elsewhere gets none."""
+    return [
+        replace(each, above=ir.choose(condition, each.above, _ZERO), below=ir.choose(condition, each.below, _ZERO))
+        for each in statistics
+        if condition == ir.TRUE or not each.weight.fallible
+    ]
 
 
-def _poisson(call: _Call) -> tuple[Node, list[SufficientStatistic]]:
-    rate = call.argument(0, "a rate", 0.0)
-    score, count = call.counted(lambda k: _subtract(_subtract(times_log(k, rate), rate), _lgamma(_add(k, _ONE))))
-    product = rate.args[1] if rate.op == "check" else rate
-    for weight, exposure in (product.args, product.args[::-1]) if product.op == "*" else ():
-        if _bare(weight) and not exposure.weighted:
-            return score, _mean_of(weight, count, exposure)
-    return score, _mean_of(rate, count)
+def _atoms(branches: Sequence[Branch]) -> tuple[tuple[Node, Node], ...]:
+    """The value of each `point`, with what must hold for it to be read, as in `point(y[t-1]) if t > 0 else ...`."""
+    found = []
+    for branch in (branch for branch in branches if branch.family == "point"):
+        guards = [part for part in ir.conjuncts(branch.condition) if part.is_static and branch.arguments[0].fallible]
+        found.append((reduce(ir.both, guards, ir.TRUE), branch.arguments[0]))
+    return tuple(found)
 
 
-def _normal(call: _Call) -> tuple[Node, list[SufficientStatistic]]:
-    if call.field.type != "real":
-        raise _mismatch(
-            call.node,
-            call.field,
-            "a `real`",
-            "over labels, use a def such as `def bell(x, m, s) = -((x - m) / s) ** 2 / 2`",
+def _censored(checker: Expressions, node: Distribution, child: _Child) -> _Law:
+    (inner,) = node.arguments
+    assert isinstance(inner, Distribution)
+    if child.value.axis is not None:
+        raise _mismatch(node, child.field, "a `real` or an `int`", "a label may be observed as a set of labels")
+    if (family := FAMILIES.get(inner.family)) is None or family.log_tails is None:
+        hint = f"write `{node.family}(A) if c else {node.family}(B)`" if inner.family == "if" else None
+        what = {"def": "a def", "if": "an `if`"}.get(inner.family, f"`{inner.family}`")
+        raise ModelError(
+            f"{what} has no distribution function to differentiate, so it cannot be censored", inner.span, hint
         )
-    mean, sd = call.argument(0), call.argument(1, "a standard deviation", 0.0, strict=True)
-    residual = _subtract(call.child.node, mean)
-    score, statistics = normal(call.child.node, mean, sd), []
-    # One added weight at a time can take the residual's mean: that of a hidden state, if there is one.
-    for weight in sorted(_added_weights(mean), key=lambda weight: not weight.states)[:1]:
-        precision = _over(_ONE, _times(sd, sd))
-        statistics.append(SufficientStatistic("mean", weight, _times(_add(residual, weight), precision), precision))
-    if scale := _bare(sd):
-        statistics.append(SufficientStatistic("scale", scale, _times(residual, residual), _ONE))
-    return score, statistics
-
-
-def _added_weights(node: Node) -> Iterator[Node]:
-    if node.op == "weight":
-        yield node
-    for part in node.args if node.op == "+" else node.args[:1] if node.op == "-" else ():
-        yield from _added_weights(part)
-
-
-_FAMILIES: dict[str, Callable[[_Call], tuple[Node, list[SufficientStatistic]]]] = {
-    "bernoulli": _bernoulli,
-    "bernoulli_logit": _bernoulli_logit,
-    "binomial": _binomial,
-    "poisson": _poisson,
-    "normal": _normal,
-}
+    plain, given = arguments.of_family(checker, inner)
+    arguments.refuse_shapes(inner, given, f"`{node.family}` reads the tail of", "make that a constant")
+    x = _number(inner, family, child)
+    starts = [replace(each, closed=False) for each in _only_if(family.support.holds(x), family.statistics(x, *plain))]
+    score = family.tails(x, *given)[CENSORED.index(node.family)]
+    return _Law(score, plain, (Branch(inner.family, plain, censored=node.family),), starts)

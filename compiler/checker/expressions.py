@@ -15,7 +15,7 @@ from fgc.compiler.checker.loops import Binder, Keep, axis_of_bare
 from fgc.compiler.checker.names import ARGUMENTS, Index, Macro, Ref, meaning
 from fgc.compiler.checker.values import Value
 from fgc.compiler.ir import Fault, Node
-from fgc.compiler.ir.program import Lookup
+from fgc.compiler.ir.program import Lookup, Weight
 from fgc.compiler.schema import Axis, Field, spelling
 from fgc.grammar import syntax as s
 
@@ -26,6 +26,7 @@ class Expressions:
     def __init__(self) -> None:
         self.smooth = True  # whether weights must enter so that there is a derivative
         self.labels: set[str] = set()  # of the domains declared so far
+        self.weights: dict[str, Weight] = {}  # likewise
         self.open_labels: list[tuple[str, str, Span]] = []
         self._indices: dict[Index, Value] = {}
         self._binders: list[Binder] = []
@@ -73,16 +74,13 @@ class Expressions:
             case s.Operation():
                 return self.operation(node, [self.value(operand) for operand in node.operands])
             case s.Conditional():
-                self._tests += 1
-                condition = self.value(node.condition)
-                self._tests -= 1
-                self._branch += 1
-                branches = (
-                    [self.value(b, expected) for b in (node.then, node.otherwise)]
-                    if expected
-                    else self._pair(node.then, node.otherwise)
-                )
-                self._branch -= 1
+                condition = self.condition(node.condition)
+                with self.branch():
+                    branches = (
+                        [self.value(b, expected) for b in (node.then, node.otherwise)]
+                        if expected
+                        else self._pair(node.then, node.otherwise)
+                    )
                 return operators.conditional(condition, branches[0], branches[1], node.span)
             case s.Member():
                 return self._member(node)
@@ -92,6 +90,20 @@ class Expressions:
                 return self._reduction(node)
         kind = "list" if isinstance(node, s.List) else "range" if isinstance(node, s.Range) else "set"
         raise ModelError(f"a {kind} cannot stand here", node.span, "declare it as a `const` or a `domain`")
+
+    def condition(self, node: s.Node) -> Value:
+        """The test of an `if`, which may compare weights."""
+        self._tests += 1
+        found = self.value(node)
+        self._tests -= 1
+        return found
+
+    @contextmanager
+    def branch(self) -> Iterator[None]:
+        """Within it, subscripts are checked where they are read, and drop no instance."""
+        self._branch += 1
+        yield
+        self._branch -= 1
 
     def _pair(self, left: s.Node, right: s.Node) -> list[Value]:
         """Two values, either of which may be a label of the other's axis."""

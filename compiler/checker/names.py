@@ -10,27 +10,19 @@ from typing import Any
 
 from fgc.base import limits
 from fgc.base.errors import LimitError, ModelError, Span, nearest
+from fgc.compiler.ir.densities import FAMILIES, ORDINAL
 from fgc.compiler.schema import Label, spelling
 from fgc.grammar import syntax as s
 
 _HYPHENATED = re.compile(r"\w+-[^\W\d]\w*")  # such as B-PER
-PRIORS = {  # the arguments of the distributions that only weights have
-    "student_t": ("nu", "location", "scale"),
-    "lognormal": ("mu", "sigma"),
-    "exponential": ("rate",),
-    "gamma": ("shape", "rate"),
-    "beta": ("a", "b"),
-    "dirichlet": ("alpha",),
-}
+CENSORED = ("left_censored", "right_censored")  # in the order of a family's tails
 ARGUMENTS = {  # of the built-in distributions
     "categorical": ("p[c] for c",),
     "categorical_logit": ("score[c] for c",),
-    "bernoulli": ("p",),
-    "bernoulli_logit": ("z",),
-    "binomial": ("n", "p"),
-    "poisson": ("rate",),
-    "normal": ("mean", "sd"),
-    **PRIORS,
+    **{name: tuple(argument.name for argument in family.arguments) for name, family in FAMILIES.items()},
+    **dict.fromkeys(ORDINAL, ("z", "cuts")),
+    **dict.fromkeys(CENSORED, ("distribution",)),
+    "dirichlet": ("alpha",),
 }
 
 
@@ -85,10 +77,14 @@ class Ref(s.Name):
 
 
 class Distribution(s.Node):
-    """A resolved `~`. A categorical or a def has one argument, in which the index of `loop` stands for the child."""
+    """A resolved `~`. A categorical or a def has one argument, in which the index of `loop` stands for the child.
+
+    In a row of cuts, that index runs along the row. An "if" has a condition and two distributions for its arguments,
+    and a censoring has one distribution.
+    """
 
     child: s.Node
-    family: str  # a key of ARGUMENTS, or "def"
+    family: str  # a key of ARGUMENTS, "def" or "if"
     arguments: tuple[s.Node, ...]
     loop: s.Loop | None = None
     in_def: bool = False
@@ -196,6 +192,15 @@ class Resolver:
 
     def _distribution(self, node: s.Distributed, scope: Scope, depth: int, calls: int) -> Distribution:
         child, call = self.resolve(node.child, scope, depth, calls), node.distribution
+        if depth > limits.NESTING:
+            raise LimitError(f"this is nested more than {limits.NESTING} deep", call.span)
+
+        def part(written: s.Node) -> Distribution:
+            return self._distribution(s.Distributed(written.span, node.child, written), scope, depth + 1, calls)
+
+        if isinstance(call, s.Conditional):
+            condition = self.resolve(call.condition, scope, depth, calls)
+            return Distribution(node.span, child, "if", (condition, part(call.then), part(call.otherwise)))
         if not isinstance(call, s.Call | s.Reduction):
             raise ModelError("a distribution is needed after `~`", call.span, "such as `normal(mean, sd)`")
         name, label = self._name(call.name, scope, depth, calls), "the child"  # no name of the user's has a space
@@ -224,20 +229,19 @@ class Resolver:
             return Distribution(node.span, child, name.id, (self.resolve(call.body, inner, depth, calls),), loops[0])
         if len(call.arguments) != len(ARGUMENTS[name.id]):
             raise ModelError(f"`{name.id}` has the wrong number of arguments", call.span, usage)
+        if name.id in CENSORED:
+            return Distribution(node.span, child, name.id, (part(call.arguments[0]),))
         arguments = tuple(self.resolve(argument, scope, depth, calls) for argument in call.arguments)
         if name.id == "dirichlet":
             if (entry := _entry_of_row(child, loop)) is None:
                 raise ModelError("the left of `~ dirichlet` is a row: a simplex with one subscript short", child.span)
             return Distribution(node.span, entry, name.id, (_entry_of_row(arguments[0], loop) or arguments[0],), loop)
-        if not by_label:
+        if not by_label and name.id not in ORDINAL:
             return Distribution(node.span, child, name.id, arguments)
-        if (entry := _entry_of_row(arguments[0], loop)) is None:
-            raise ModelError(
-                f"`{name.id}` takes a row: an array with one subscript short",
-                arguments[0].span,
-                f"or write `{name.id}({ARGUMENTS[name.id][0]})`",
-            )
-        return Distribution(node.span, child, name.id, (entry,), loop)
+        if (entry := _entry_of_row(arguments[-1], loop)) is None:
+            hint = f"or write `{name.id}({ARGUMENTS[name.id][0]})`" if by_label else "such as `ordered weight cut[2]`"
+            raise ModelError(f"`{name.id}` takes a row: an array with one subscript short", arguments[-1].span, hint)
+        return Distribution(node.span, child, name.id, (*arguments[:-1], entry), loop)
 
     def _name(self, name: s.Name, scope: Scope, depth: int, calls: int) -> Ref:
         found = self.resolve(name, scope, depth, calls)

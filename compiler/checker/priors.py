@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from fgc.base.errors import ModelError
 from fgc.compiler import ir
-from fgc.compiler.checker.distributions import argument
+from fgc.compiler.checker import arguments
 from fgc.compiler.checker.expressions import Expressions
-from fgc.compiler.checker.names import ARGUMENTS, PRIORS, Distribution, meaning
+from fgc.compiler.checker.names import Distribution, meaning
 from fgc.compiler.checker.values import Value, label
 from fgc.compiler.ir import REAL, Node, densities
+from fgc.compiler.ir.densities import FAMILIES, POSITIVE, Argument, Family, Range
 from fgc.compiler.ir.program import Prior, Table, Weight
 from fgc.grammar import syntax as s
 
-_ZERO, _ONE = ir.const(0.0), ir.const(1.0)
-_subtract, _times, _over = (partial(ir.apply, op) for op in "-*/")
-_log, _lgamma, _minus = (partial(ir.apply, op) for op in ("log", "lgamma", "neg"))
+_ZERO = ir.const(0.0)
+_PRIORS = [name for name, family in FAMILIES.items() if family.gives == "real"]
 
 
 def weight_of(node: Distribution) -> Weight | None:
@@ -28,18 +27,28 @@ def weight_of(node: Distribution) -> Weight | None:
     return found if isinstance(found, Weight) else None
 
 
-def checked(checker: Expressions, node: Distribution, weight: Weight) -> Prior:
-    """Without the steps of its line."""
+def checked(checker: Expressions, node: s.Node, weight: Weight, *, normalise: bool = False) -> Prior:
+    """The prior, without the steps of its line. With `normalise`, even a constant truncation is divided out."""
+    assert isinstance(node, Distribution)
     if weight.sparse or weight.text_axes:
         message = f"`{weight.name}` has entries only for what the data hold, so it takes no prior"
         raise ModelError(message, node.child.span, "`l2` is a normal prior about 0")
+    if node.family == "if" and not weight.simplex:
+        test = checker.condition(node.arguments[0]).truth()
+        with checker.branch():
+            a, b = (checked(checker, each, weight, normalise=normalise or test.weighted) for each in node.arguments[1:])
+        parents = [ir.choose(c, x, _ZERO) for c, p in ((test, a), (ir.apply("not", test), b)) for x in p.arguments]
+        family = "def" if "def" in (a.family, b.family) else "if"
+        return Prior(node.span, family, (), ir.choose(test, a.score, b.score), a.child, (), (ir.real(test), *parents))
     if weight.simplex != (node.family == "dirichlet"):
         hint = None if weight.simplex else f"declare it as `simplex weight {weight.name}[...]`"
         raise ModelError("`dirichlet` is the prior of a row of a simplex, which has no other", node.span, hint)
     if node.family == "dirichlet":
         return _dirichlet(checker, node, weight)
-    if node.family not in (*_FAMILIES, "def"):
-        hint = f"priors are {', '.join(['normal', *PRIORS])}, and any def of a log density"
+    if node.family not in (*_PRIORS, "def"):
+        hint = f"priors are {', '.join(_PRIORS)}, dirichlet, and any def of a log density"
+        if node.family == "point":
+            raise ModelError("a prior needs a density", node.span, "the option `fixed` holds a weight at a value")
         raise ModelError(f"`{node.family}` gives no real number, and `{weight.name}` is a weight", node.span, hint)
     x = checker.value(node.child).node
     if node.loop is not None:
@@ -49,17 +58,28 @@ def checked(checker: Expressions, node: Distribution, weight: Weight) -> Prior:
         )
         parents = ir.substitute(density, {stand_in: stand_in.having(x)})  # it varies with x, which is no parent
         return Prior(node.span, node.family, (), ir.substitute(density, {stand_in: x}), x, (), (parents,))
-    family = _FAMILIES[node.family]
-    if weight.lower < family.lower or weight.upper > family.upper:
-        bounds = f"> {family.lower:g}" + f" < {family.upper:g}" * (family.upper < math.inf)
+    family, (_, given) = FAMILIES[node.family], arguments.of_family(checker, node)
+    support = _support(node.family, given, weight)
+    if weight.lower < support.low or weight.upper > support.high:
         message = f"`{weight.name}` may take values that `{node.family}` does not give"
-        raise ModelError(message, node.child.span, f"declare it with the bounds `{bounds}`")
-    arguments = [
-        argument(checker.value(written), written, what, 0.0, strict=True)
-        for written, what in zip(node.arguments, family.positive, strict=True)
-    ]
-    score = _subtract(family.density(x, *arguments), _log_mass(family, node, weight, arguments))
-    return Prior(node.span, node.family, (), score, x, (), tuple(arguments))
+        hint = "> -pi < pi" if family.circular else support.bounds
+        raise ModelError(message, node.child.span, f"declare it with the bounds `{hint}`")
+    score = family.log_density(x, *given)
+    if normalise or any(each.weighted for each in given):
+        score -= _log_mass(family, support, node, weight, given)
+    return Prior(node.span, node.family, (), score, x, (), given)
+
+
+def _support(name: str, given: tuple[Node, ...], weight: Weight) -> Range:
+    """The values that a prior gives. Those of an angle are any one turn."""
+    if name == "uniform" and all(each.op == "const" for each in given):
+        return Range(given[0].detail, given[1].detail)
+    if not FAMILIES[name].circular:
+        return FAMILIES[name].support
+    low = weight.lower if math.isfinite(weight.lower) else -math.pi
+    return Range(
+        low, weight.upper if math.isclose(weight.upper - low, 2 * math.pi, rel_tol=1e-4) else low + 2 * math.pi
+    )
 
 
 def _dirichlet(checker: Expressions, node: Distribution, weight: Weight) -> Prior:
@@ -69,13 +89,13 @@ def _dirichlet(checker: Expressions, node: Distribution, weight: Weight) -> Prio
     counter = ir.index("", axis)
     loop = ir.loop(counter, ir.ZERO, ir.count(axis))
     p, given = (checker.bound(index, label(axis, counter, node.span), part, loop) for part in (node.child, written))
-    alpha, row = argument(given, written, "a concentration", 0.0, strict=True), [loop]
+    alpha, row = arguments.ranged(checker, given, Argument("alpha", "a concentration", POSITIVE)), [loop]
     if weight.start is not None and not weight.start.all():
         start = Node("table", REAL, (), Table(weight.name, weight.label_axes, weight.start))
         row.append(ir.apply(">", ir.load(start, p.node.args[0]), ir.const(0.0)))
     total = partial(ir.reduce, "sum", tuple(row))
-    each = _subtract(densities.times_log(_subtract(alpha, _ONE), p.node), _lgamma(alpha))
-    score = ir.apply("+", _lgamma(total(alpha)), total(each))
+    each = densities.times_log(alpha - 1, p.node) - ir.apply("lgamma", alpha)
+    score = ir.apply("lgamma", total(alpha)) + total(each)
     return Prior(node.span, node.family, (), score, p.node, (loop,), (alpha,))
 
 
@@ -88,72 +108,17 @@ def finished(prior: Prior, steps: tuple[Node, ...]) -> Prior:
     return replace(prior, steps=steps)
 
 
-# Truncation
-
-
-def _log_mass(family: _Family, node: Distribution, weight: Weight, arguments: list[Node]) -> Node:
-    """The log probability that the family gives to the weight's bounds; or 0, if that is the same for all weights."""
-    below, above = weight.lower > family.lower, weight.upper < family.upper
-    if not (below or above) or weight.lower == weight.upper or not any(each.weighted for each in arguments):
+def _log_mass(family: Family, support: Range, node: Distribution, weight: Weight, given: tuple[Node, ...]) -> Node:
+    """The log probability that the family gives to the weight's bounds, which truncate it."""
+    below, above = weight.lower > support.low, weight.upper < support.high
+    if not (below or above) or weight.lower == weight.upper:
         return _ZERO
     lower, upper = ir.const(weight.lower), ir.const(weight.upper)
-    if family.centre is not None and below != above and arguments[family.centre] == (lower if below else upper):
-        return _ZERO  # one half, as in a half-normal
-    for number in (number for number in family.shapes if arguments[number].weighted):
-        message = (
-            f"the bounds of `{weight.name}` truncate `{node.family}`, whose distribution function cannot be "
-            f"differentiated in `{ARGUMENTS[node.family][number]}`"
-        )
-        raise ModelError(message, node.arguments[number].span, "make that a constant, or widen the bounds")
-    assert family.log_tails is not None
-    (under_lower, over_lower), (under_upper, over_upper) = (family.log_tails(x, *arguments) for x in (lower, upper))
-    if below != above:
-        return over_lower if below else under_upper
-    # The smaller tails are subtracted, since they keep their digits.
-    return ir.choose(
-        ir.apply("<", over_lower, under_lower),
-        _log_difference(over_lower, over_upper),
-        _log_difference(under_upper, under_lower),
-    )
-
-
-def _log_difference(a: Node, b: Node) -> Node:
-    """log(exp(a) - exp(b))"""
-    return ir.apply("+", a, _log(_minus(ir.apply("expm1", _subtract(b, a)))))
-
-
-def _normal_tails(x: Node, mean: Node, sd: Node) -> tuple[Node, Node]:
-    z = _over(_subtract(x, mean), sd)
-    return ir.apply("log_Phi", z), ir.apply("log_Phi", _minus(z))
-
-
-def _student_tails(x: Node, nu: Node, location: Node, scale: Node) -> tuple[Node, Node]:
-    z = _over(_subtract(x, location), scale)
-    return ir.apply("log_student_cdf", nu, z), ir.apply("log_student_cdf", nu, _minus(z))
-
-
-def _gamma_tails(x: Node, shape: Node, rate: Node) -> tuple[Node, Node]:
-    return ir.apply("log_gamma_cdf", shape, _times(rate, x)), ir.apply("log_gamma_sf", shape, _times(rate, x))
-
-
-@dataclass(frozen=True)
-class _Family:
-    density: Callable[..., Node]
-    log_tails: Callable[..., tuple[Node, Node]] | None  # (log P(below x), log P(above x)), of the density's arguments
-    positive: tuple[str, ...]  # for each argument, what it is if it must be above 0
-    lower: float = -math.inf
-    upper: float = math.inf
-    centre: int | None = None  # the argument about which it is symmetric
-    shapes: tuple[int, ...] = ()  # the arguments in which its tails have no derivative
-
-
-_FAMILIES = {
-    "normal": _Family(densities.normal, _normal_tails, ("", "a standard deviation"), centre=0),
-    "student_t": _Family(
-        densities.student_t, _student_tails, ("the degrees of freedom", "", "a scale"), centre=1, shapes=(0,)
-    ),
-    "lognormal": _Family(densities.lognormal, lambda x, *rest: _normal_tails(_log(x), *rest), ("", "a scale"), 0.0),
-    "exponential": _Family(densities.exponential, lambda x, rate: _gamma_tails(x, _ONE, rate), ("a rate",), 0.0),
-    "gamma": _Family(densities.gamma, _gamma_tails, ("a shape", "a rate"), 0.0, shapes=(0,)),
-    "beta": _Family(densities.beta, None, ("a shape", "a shape"), 0.0, 1.0, shapes=(0, 1)),
-}
+    if family.centre is not None and below != above and given[family.centre] == (lower if below else upper):
+        return ir.const(-math.log(2))  # as in a half-normal
+    reason = f"the bounds of `{weight.name}` truncate"
+    arguments.refuse_shapes(node, given, reason, "make that a constant, or widen the bounds")
+    if family.log_tails is None:
+        raise ModelError(f"{reason} `{node.family}`, which has no distribution function to differentiate", node.span)
+    at_lower, at_upper = family.tails(lower, *given), family.tails(upper, *given)
+    return densities.log_between(at_lower, at_upper) if below and above else at_lower[1] if below else at_upper[0]

@@ -139,13 +139,16 @@ class _Checker:
     domains: dict[str, Axis] = field(default_factory=dict)
     constants: dict[str, Any] = field(default_factory=dict)
     lookups: dict[str, Lookup] = field(default_factory=dict)
-    weights: dict[str, Weight] = field(default_factory=dict)
     factors: list[Factor] = field(default_factory=list)
     priors: list[Prior] = field(default_factory=list)
     commands: list[Command] = field(default_factory=list)
     expectations: dict[Any, s.Node] = field(default_factory=dict)
     imports: dict[str, str] = field(default_factory=dict)
     modules: dict[str, Scope] = field(default_factory=dict)
+
+    @property
+    def weights(self) -> dict[str, Weight]:
+        return self.expressions.weights
 
     def file(self, source: Source, importers: tuple[str, ...]) -> ChainMap[str, Declared]:
         """Returns the file's own names, before those that it imports. `importers` ends in the file itself."""

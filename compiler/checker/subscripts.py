@@ -18,6 +18,7 @@ from fgc.compiler.schema import Axis, Field
 from fgc.grammar import syntax as s
 
 _NUMBERS = ("no", "one", "two", "three", "four", "five")
+ZEROS = {BOOL: ir.ZERO, INT: ir.ZERO, REAL: ir.const(0.0)}
 _ELEMENTS = {"int": INT, "real": REAL, "text": TEXT, "b": BOOL, "i": INT, "f": REAL, "O": TEXT}
 
 
@@ -68,6 +69,23 @@ def entry(checker: SubscriptChecker, name: Ref, indices: Sequence[s.Node], span:
     _count(name, indices, span)
     axes = name.meaning.axes
     return _address([checker.position(index, axis, name.id) for index, axis in zip(indices, axes, strict=True)], axes)
+
+
+def at_position(each: Node, counter: Node, position: Node) -> Node:
+    """An expression of an index that runs over an axis, at a position there which may read variables."""
+    known = [part for node in each.walk() for part in _known_first(node)]
+    nested = any(part.op == "loop" for part in position.walk())  # it may hold the very loops that it would stand in
+    if not (nested or position.states) or not (nested or any(counter in part.indices for part in known)):
+        return ir.folded(each, {counter: position})
+    own = ir.index("", counter.detail[2])
+    term = ir.choose(ir.apply("==", own, position), ir.number(ir.substitute(each, {counter: own})), ZEROS[each.type])
+    total = ir.reduce("sum", (ir.loop(own, ir.ZERO, ir.count(counter.detail[2])),), term)
+    return ir.apply("!=", total, ir.ZERO) if each.type == BOOL else total
+
+
+def _known_first(node: Node) -> tuple[Node, ...]:
+    """The arguments that are worked out before any state is known: ranges, guards, keys and a variable's cell."""
+    return node.args[:-1] if node.op in ir.REDUCTIONS else node.args if node.op in ("state", "row", *ir.ON_TEXT) else ()
 
 
 def _count(name: Ref, indices: Sequence[s.Node], span: Span) -> None:

@@ -93,19 +93,22 @@ FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "softplus": lambda x: np.logaddexp(0.0, x),
     "lgamma": _from_scipy("gammaln"),
     "digamma": _from_scipy("digamma"),
+    "log_i0e": _log_of(_from_scipy("i0e")),  # log I0(x) - x, for the modified Bessel function I0
+    "bessel_ratio": lambda x: _from_scipy("i1e")(x) / _from_scipy("i0e")(x),
     "Phi": _from_scipy("ndtr"),
     "log_Phi": _from_scipy("log_ndtr"),
-    # These take (an order or a shape, x), and have a derivative in x alone: the first must read no weight.
+    # These take (an order or shapes, x), and have a derivative in x alone: the others must read no weight.
     "polygamma": _from_scipy("polygamma"),
     "log_student_cdf": _log_of(_from_scipy("stdtr")),
     "log_gamma_cdf": _log_of(_from_scipy("gammainc")),
     "log_gamma_sf": _log_of(_from_scipy("gammaincc")),
+    "log_beta_cdf": _log_of(_from_scipy("betainc")),
     "int": np.int64,
     "real": np.float64,
 }
 SPECIAL = (  # those that kernels take from base/special.py
-    *("sigmoid", "softplus", "lgamma", "digamma", "polygamma", "Phi"),
-    *("log_Phi", "log_student_cdf", "log_gamma_cdf", "log_gamma_sf"),
+    *("sigmoid", "softplus", "lgamma", "digamma", "polygamma", "log_i0e", "bessel_ratio", "Phi"),
+    *("log_Phi", "log_student_cdf", "log_gamma_cdf", "log_gamma_sf", "log_beta_cdf"),
 )
 
 
@@ -154,8 +157,19 @@ class Fault:
     hint: str | None = field(default=None, compare=False)
 
 
+def _arithmetic(op: str, *, reflected: bool = False) -> Callable[[Node, Node | float], Node]:
+    def method(node: Node, other: Node | float) -> Node:
+        other = other if isinstance(other, Node) else const(float(other) if node.type == REAL else other)
+        return apply(op, other, node) if reflected else apply(op, node, other)
+
+    return method
+
+
 class Node:
-    """Immutable. What analyses ask about a whole subtree is gathered as it is built."""
+    """An expression, which is immutable. What analyses ask about a whole subtree is gathered as it is built.
+
+    Python's `+`, `-`, `*` and `/` build larger ones, from nodes of one type and numbers.
+    """
 
     __match_args__ = ("op", "args")
     magnitude: int | None = None  # a bound on an integer, once checker/overflow.py has found one
@@ -177,6 +191,16 @@ class Node:
             bound = {step.detail for step in args if step.op == "loop"}
             self.indices -= bound
             self.is_global = self.is_global or any(state.indices & bound for state in self.states)
+
+    __add__, __sub__, __mul__, __truediv__ = (_arithmetic(op) for op in "+-*/")
+    __radd__, __rsub__, __rmul__, __rtruediv__ = (_arithmetic(op, reflected=True) for op in "+-*/")
+
+    def __neg__(self) -> Node:
+        return apply("neg", self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles without its hash, which differs between processes."""
+        return Node, self._key, {"named": self.named}
 
     def __hash__(self) -> int:
         return self._hash

@@ -105,6 +105,12 @@ def slope(node: Node, number: int) -> Node:
             return ir.apply("polygamma", _ONE, a)
         case "polygamma", 1:
             return ir.apply("polygamma", ir.apply("+", a, _ONE), b)
+        case "log_i0e", _:
+            return ir.apply("bessel_ratio", a) - 1
+        case "bessel_ratio", _:
+            return ir.choose(ir.apply("==", a, _ZERO), ir.const(0.5), 1 - node / a - node * node)
+        case "log_beta_cdf", 2:
+            return ir.apply("exp", densities.beta(b, *node.args[:2]) - node)
         case "Phi", _:
             return ir.apply("exp", densities.normal(a, _ZERO, _ONE))
         case "log_Phi", _:  # the log of a distribution function F has the slope exp(log density - log F)

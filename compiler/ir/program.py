@@ -12,7 +12,7 @@ import numpy as np
 
 from fgc.base.arrays import Array
 from fgc.base.errors import ModelError, Source, Span
-from fgc.compiler.ir import ZERO, Node, rewrite, weights_in
+from fgc.compiler.ir import TRUE, ZERO, Node, rewrite, weights_in
 from fgc.compiler.network import Network
 from fgc.compiler.schema import Axis, Domains, Field, Schema
 
@@ -63,6 +63,7 @@ class Weight:
     upper: float = float("inf")
     strict: tuple[bool, bool] = (False, False)  # whether the lower and the upper bound are themselves ruled out
     simplex: bool = False  # along the last axis, its entries sum to 1
+    ordered: bool = False  # along the last axis, its entries increase
     is_table: bool = False  # of a network: a 0 in its start rules nothing out
     nonlinear: bool = False  # a prior names it, some score is not linear in it, or it is a simplex or strictly bounded
 
@@ -125,6 +126,16 @@ class SufficientStatistic:
     closed: bool = True
 
 
+@dataclass(frozen=True)
+class Branch:
+    """One family on the right of a `~`, with the condition under which it is the child's distribution."""
+
+    family: str  # a key of `densities.FAMILIES`, or "def"
+    arguments: tuple[Node, ...]
+    condition: Node = TRUE
+    censored: str | None = None  # "right_censored" or "left_censored"; draws and means are of the true value
+
+
 @dataclass(frozen=True, eq=False)
 class Conditional:
     """What `child ~ family(arguments)` says beyond its score: that the score is normalised over the child."""
@@ -132,9 +143,10 @@ class Conditional:
     child: Field
     cell: Node  # the child's entry, counted within its example
     steps: tuple[Node, ...]  # as the factor's, but with the entries that are missing
-    family: str  # a built-in distribution, or "def"
+    family: str  # a built-in distribution, "def", a kind of censoring, or "if"
     arguments: tuple[Node, ...]  # the variables that they read are the parents
     statistics: tuple[SufficientStatistic, ...] = ()
+    branches: tuple[Branch, ...] = ()  # exactly one holds
 
 
 @dataclass(frozen=True, eq=False)

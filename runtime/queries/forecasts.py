@@ -24,6 +24,7 @@ from fgc.compiler.grounding.families import entries_read, names_read
 from fgc.compiler.grounding.ground import Ground
 from fgc.compiler.grounding.instances import Assigned
 from fgc.compiler.ir import Node
+from fgc.compiler.ir.densities import FAMILIES
 from fgc.compiler.ir.program import Conditional, Factor
 from fgc.compiler.problem import Problem
 from fgc.runtime.core.engine import Result
@@ -32,7 +33,6 @@ from fgc.runtime.queries import inference
 
 _DRAWS, _FEWEST_DRAWS, _CELLS = 40_000, 100, 2**22  # for a mean; fewer, if they would hold more cells
 _DRAWN_BYTES = 64  # for each cell of a draw, with the arguments of its distribution
-_times = partial(ir.apply, "*")
 
 
 class _NotLinear(Exception):
@@ -101,7 +101,7 @@ class Gaps:
     def _waves(self) -> list[tuple[Conditional, Frame, Array]]:
         """The instances that can be drawn, with their children, in groups that come after all their parents."""
         waiting, unknown, waves = [], self._missing.copy(), list[tuple[Conditional, Frame, Array]]()
-        for factor, conditional in (pair for pair in self._pairs if pair[1].family != "def"):
+        for factor, conditional in (pair for pair in self._pairs if _is_built_in(pair[1])):
             _, frame, children = self._families.instances(factor, conditional)
             rows = np.flatnonzero(unknown[children])
             waiting.append((conditional, frame.take(rows), children[rows]))
@@ -129,14 +129,7 @@ class Gaps:
         for conditional, frame, children in self._waves():
             name, rows = conditional.child.name, frame.repeat(count, count * frame.count)
             rows.columns["draw"] = draw = np.tile(np.arange(count), frame.count)
-            arguments = [rows.full(evaluator.value(argument, rows)) for argument in conditional.arguments]
-            if conditional.family == "binomial":
-                arguments[0] = arguments[0].astype(np.int64)
-            try:
-                values = getattr(random, conditional.family)(*arguments)
-            except ValueError:
-                message = f"an argument of `{conditional.family}` is out of its range, where `{name}` is to be drawn"
-                raise ModelError(message) from None
+            values = drawn(conditional, evaluator, rows, random)
             numbers[name][draw, children.repeat(count) - self._families.start[name][0]] = values
         return evaluator
 
@@ -168,11 +161,35 @@ class Gaps:
     def _conditional_mean(self, name: str, address: Node) -> Node:
         """A sum over the instances of every `~` of that variable, of which one has the entry for its child."""
         cell, terms = ir.apply("-", address, Node("start", ir.INT, (), name)), [ir.const(0.0)]
-        for conditional in (c for _, c in self._pairs if c.child.name == name and c.family != "def"):
-            mean = reduce(_times, conditional.arguments[: 1 + (conditional.family == "binomial")])
+        for factor, conditional in (p for p in self._pairs if p[1].child.name == name and _is_built_in(p[1])):
+            mean = ir.const(0.0)
+            for branch in conditional.branches:
+                own = FAMILIES[branch.family].mean(*branch.arguments)
+                fault = ir.Fault(f"with these arguments, `{branch.family}` has no mean", factor.span, "use `sample`")
+                mean = ir.choose(branch.condition, ir.check(ir.apply("==", own, own), own, fault), mean)
             steps = (*conditional.steps, ir.apply("==", conditional.cell, cell))
             terms.append(ir.reduce("sum", steps, ir.with_constant_weights(mean)))
         return reduce(partial(ir.apply, "+"), terms)
+
+
+def _is_built_in(conditional: Conditional) -> bool:
+    return all(branch.family in FAMILIES for branch in conditional.branches)
+
+
+def drawn(conditional: Conditional, evaluator: Evaluator, frame: Frame, random: np.random.Generator) -> Array:
+    """[rows]: a draw of a `real` or `int` child for each instance. Of a censored one, it is the true value."""
+    values = np.full(frame.count, np.nan)
+    for branch in conditional.branches:
+        rows, family = evaluator.through(frame.marked(), [branch.condition]), FAMILIES[branch.family]
+        if not rows.count:
+            continue
+        try:
+            found = family.draw(random, *(rows.full(evaluator.value(each, rows)) for each in branch.arguments))
+        except ValueError:
+            where = f"where `{conditional.child.name}` is to be drawn"
+            raise ModelError(f"an argument of `{branch.family}` is out of its range, {where}") from None
+        values[rows.columns["origin"]] = found
+    return values
 
 
 class _Drawn(Assigned):

@@ -14,7 +14,7 @@ import fgc
 from fgc.base import special
 from fgc.base.team import Team
 from fgc.compiler import ir
-from fgc.compiler.emit.derivatives import _partial
+from fgc.compiler.ir.derivatives import slope
 
 
 def check_answers(made):
@@ -93,11 +93,13 @@ def test_compiled_kernels_have_the_same_values_and_gradients():
 
 
 def special_arguments(name):
-    x = [-800.5, -36.5, -3.3, -0.2, 1e-9, 0.5, 1.4616, 9.99, 10.0, 80.0, 800.0]
+    x = [-800.5, -36.5, -3.3, -0.2, 1e-9, 0.5, 1.4616, 9.99, 10.0, 19.9, 20.0, 80.0, 800.0]
     if name == "polygamma":
         return [(n, each) for n in (1.0, 2.0, 3.0) for each in x if each > 0 or each == -0.2]
     if name == "log_student_cdf":
         return [(nu, each) for nu in (0.3, 1.5, 4.0, 60.0) for each in [*x, 0.0]]
+    if name == "log_beta_cdf":
+        return [(a, b, each) for a in (0.3, 2.0, 40.0) for b in (0.5, 7.0) for each in (1e-6, 0.2, 0.5, 0.97)]
     if name.startswith("log_gamma"):
         return [(shape, each) for shape in (0.05, 1.0, 2.5, 20.0) for each in x if 0 < each < 100]
     return [(each,) for each in x]
@@ -116,13 +118,13 @@ def test_special_functions_are_scipy_s(name):
 @pytest.mark.parametrize("name", [*ir.SPECIAL, "log1p", "expm1", "cos", "sin", "tanh"])
 def test_a_derivative_is_an_expression_of_functions_that_have_derivatives(name):
     x, order = ir.Node("weight", ir.REAL, (ir.ZERO,), "x"), [ir.const(2.0)] * (len(special_arguments(name)[0]) - 1)
-    slope = _partial(node := ir.apply(name, *order, x), len(order))
+    derivative = slope(node := ir.apply(name, *order, x), len(order))
     below, above, found = (
-        ir.folded(f, {x: ir.const(at)}).detail for f, at in ((node, 0.7 - 1e-6), (node, 0.7 + 1e-6), (slope, 0.7))
+        ir.folded(f, {x: ir.const(at)}).detail for f, at in ((node, 0.7 - 1e-6), (node, 0.7 + 1e-6), (derivative, 0.7))
     )
     close(found, (above - below) / 2e-6, 1e-7)
-    for part in (part for part in slope.walk() if part.op in ir.FUNCTIONS and part.op not in ir.COMPARISONS):
-        assert all(_partial(part, k).type == ir.REAL for k, argument in enumerate(part.args) if argument.weighted)
+    for part in (part for part in derivative.walk() if part.op in ir.FUNCTIONS and part.op not in ir.COMPARISONS):
+        assert all(slope(part, k).type == ir.REAL for k, argument in enumerate(part.args) if argument.weighted)
 
 
 @pytest.mark.usefixtures("interpreted")
