@@ -15,7 +15,7 @@ _splat, _load, _ = simd.width(_LANES)
 _HELD = 4 * _LANES  # the longest row that is summed in registers
 _AHEAD = 16  # instances
 
-Pending = tuple[int, int, Any, Any, Any, Any]  # (a row's place, its length, four vectors that it has yet to take)
+Pending = tuple[Any, Any, Any, Any, Any, Any]  # (a row's place, its length, four vectors that it has yet to take)
 
 
 @inline
@@ -25,11 +25,16 @@ def entry(column: Array, k: int) -> Any:
 
 
 @inline
-def fetch_ahead(array: Array, column: Array, k: int, count: int) -> None:
-    """Asks the cache for the start of the row that a later instance reads. Keys' rows lie anywhere in a large array."""
-    at = column[np.uint64(min(k + _AHEAD, len(column) - 1))]
+def fetch_row(array: Array, at: int, count: int) -> None:
+    """Asks the cache for the start of a row."""
     for step in (0, _LANES, 2 * _LANES, 3 * _LANES):
         simd.prefetch(array, at + min(step, count - 1))
+
+
+@inline
+def fetch_ahead(array: Array, column: Array, k: int, count: int) -> None:
+    """Asks the cache for the start of the row that a later instance reads. Keys' rows lie anywhere in a large array."""
+    fetch_row(array, column[np.uint64(min(k + _AHEAD, len(column) - 1))], count)
 
 
 @inline
@@ -52,7 +57,7 @@ def add_row(target: Array, to: int, source: Array, at: int, coefficient: float, 
 @inline
 def nothing_pending() -> Pending:
     zero = _splat(0.0)
-    return -1, 0, zero, zero, zero, zero
+    return np.int64(-1), np.int64(0), zero, zero, zero, zero
 
 
 @inline
