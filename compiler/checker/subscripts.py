@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial, reduce
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from fgc.base.errors import ModelError, Span
 from fgc.compiler import ir
@@ -17,14 +17,21 @@ from fgc.compiler.ir.program import Lookup, Table, Weight
 from fgc.compiler.schema import Axis, Field
 from fgc.grammar import syntax as s
 
-if TYPE_CHECKING:
-    from fgc.compiler.checker.expressions import Expressions
-
 _NUMBERS = ("no", "one", "two", "three", "four", "five")
 _ELEMENTS = {"int": INT, "real": REAL, "text": TEXT, "b": BOOL, "i": INT, "f": REAL, "O": TEXT}
 
 
-def read(checker: Expressions, name: Ref, indices: Sequence[s.Node], span: Span) -> Value:
+class SubscriptChecker(Protocol):
+    """Checks the expression in one subscript. `array` is the name that it stands on, for messages."""
+
+    def position(self, node: s.Node, axis: Axis, array: str) -> Node:
+        """Its place on an axis of labels."""
+
+    def key(self, node: s.Node, array: str) -> Node:
+        """Its text, on a `text` axis."""
+
+
+def read(checker: SubscriptChecker, name: Ref, indices: Sequence[s.Node], span: Span) -> Value:
     array = name.meaning
     _count(name, indices, span)
     if isinstance(array, Weight):
@@ -40,11 +47,12 @@ def read(checker: Expressions, name: Ref, indices: Sequence[s.Node], span: Span)
         return Value(ir.load(Node("table", _ELEMENTS[array.values.dtype.kind], (), array), at), span)
     if array.type == "bag":
         raise ModelError(f"the bag `{name.id}` can only subscript a `text` axis of a weight", span)
-    cell = _cell(checker, array, indices)
+    positions = [checker.position(index, axis, name.id) for index, axis in zip(indices, array.axes, strict=True)]
+    cell = _cell(array, positions)
     if array.role != "data" and cell.states:
         raise ModelError("a variable cannot subscript another variable", span, "use `sum(x[k] * (y == k) for k)`")
     if array.role == "var":
-        return label(array.type, Node("state", INT, (cell,), array), span)
+        return label(array.type, Node("state", INT, (cell, *positions) if positions[1:] else (cell,), array), span)
     if array.role == "observed":
         value = ir.load(Node("data", REAL, (), name.id), cell)
         missing = Fault(f"this reads an entry of `{name.id}` that is missing", span, NEVER_SUMMED)
@@ -55,7 +63,7 @@ def read(checker: Expressions, name: Ref, indices: Sequence[s.Node], span: Span)
     return Value(ir.load(Node("data", _ELEMENTS[array.type], (), name.id), cell), span)
 
 
-def entry(checker: Expressions, name: Ref, indices: Sequence[s.Node], span: Span) -> Node:
+def entry(checker: SubscriptChecker, name: Ref, indices: Sequence[s.Node], span: Span) -> Node:
     """The cell of a variable or of data, counted within its example."""
     _count(name, indices, span)
     axes = name.meaning.axes
@@ -74,8 +82,7 @@ def _count(name: Ref, indices: Sequence[s.Node], span: Span) -> None:
         )
 
 
-def _cell(checker: Expressions, field: Field, indices: Sequence[s.Node]) -> Node:
-    positions = [checker.position(index, axis, field.name) for index, axis in zip(indices, field.axes, strict=True)]
+def _cell(field: Field, positions: list[Node]) -> Node:
     return _address(positions, field.axes, Node("start", INT, (), field.name) if field.role != "var" else None)
 
 
@@ -99,7 +106,7 @@ def row_of(lookup: Lookup, keys: Sequence[Node], span: Span, kind: ir.Type = INT
     return on_each_text(Node("lookup", kind, tuple(keys), lookup), span)
 
 
-def _looked_up(checker: Expressions, lookup: Lookup, indices: Sequence[s.Node], span: Span) -> Node:
+def _looked_up(checker: SubscriptChecker, lookup: Lookup, indices: Sequence[s.Node], span: Span) -> Node:
     subscripts, table = list(zip(indices, lookup.axes, strict=True)), lookup.table
     keys = [checker.key(index, lookup.name) for index, axis in subscripts if axis is None]
     if (kind := _ELEMENTS[table.values.dtype.kind]) == TEXT:
@@ -111,7 +118,7 @@ def _looked_up(checker: Expressions, lookup: Lookup, indices: Sequence[s.Node], 
     return ir.load(Node("table", kind, (), table), at)
 
 
-def _weight(checker: Expressions, weight: Weight, indices: Sequence[s.Node]) -> Node:
+def _weight(checker: SubscriptChecker, weight: Weight, indices: Sequence[s.Node]) -> Node:
     positions, keys, loops, amounts = [], [], [], []
     for index, axis in zip(indices, weight.axes, strict=True):
         bag = index.name if isinstance(index, s.Subscript) else index
@@ -119,7 +126,8 @@ def _weight(checker: Expressions, weight: Weight, indices: Sequence[s.Node]) -> 
             positions.append(checker.position(index, axis, weight.name))
         elif isinstance(bag, Ref) and isinstance(meaning(bag), Field) and bag.meaning.type == "bag":
             _count(bag, getattr(index, "indices", ()), index.span)
-            cell, item = _cell(checker, bag.meaning, getattr(index, "indices", ())), ir.index("item")
+            along = zip(getattr(index, "indices", ()), bag.meaning.axes, strict=True)
+            cell, item = _cell(bag.meaning, [checker.position(*each, bag.id) for each in along]), ir.index("item")
             bounds = Node("bounds", INT, (), bag.id)
             loops.append(ir.loop(item, ir.load(bounds, cell), ir.load(bounds, ir.apply("+", cell, ir.ONE))))
             keys.append(ir.load(Node("items", TEXT, (), bag.id), item))
