@@ -116,7 +116,8 @@ def note_output(path: PathLike) -> None:
 
 
 @contextmanager
-def _opened(path: PathLike) -> Iterator[io.BufferedIOBase]:
+def opened(path: PathLike) -> Iterator[io.BufferedIOBase]:
+    """A file to read bytes from, which are unpacked if its name ends in .gz, .xz or .bz2."""
     note_input(path)
     try:
         with PACKINGS[_packing(path)][0](path) if is_packed(path) else open(path, "rb") as file:
@@ -127,7 +128,7 @@ def _opened(path: PathLike) -> Iterator[io.BufferedIOBase]:
 
 def read_bytes(path: PathLike) -> bytes:
     """A file's content, unpacked if its name ends in .gz, .xz or .bz2."""
-    with _opened(path) as file:
+    with opened(path) as file:
         if is_packed(path):
             if len(content := file.read(_SMALL)) < _SMALL:
                 return content
@@ -152,7 +153,7 @@ def read_pieces(path: PathLike, encoding: str | None, size: int) -> Iterator[str
     """The same text as `read_text`, from `size` bytes at a time. A piece may end anywhere in a line."""
 
     def contents() -> Iterator[bytes]:
-        with _opened(path) as file:
+        with opened(path) as file:
             yield from iter(lambda: file.read(size), b"")
 
     return _decoded(contents(), path, encoding)

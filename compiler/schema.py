@@ -5,6 +5,7 @@ from __future__ import annotations
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import partial
 from typing import Any, Literal
 
@@ -61,7 +62,11 @@ composed = partial(unicodedata.normalize, "NFC")  # the form in which all text i
 
 
 def spelling(label: object) -> str:
-    """Labels match when these do."""
+    """The text by which a label is matched. A time at midnight is spelt as its date, as a .csv file has it."""
+    if isinstance(label, np.datetime64):
+        label = label.astype("M8[us]").item()
+    if isinstance(label, datetime):
+        return str(label).removesuffix(" 00:00:00")
     return str(label).lower() if isinstance(label, bool | np.bool_) else str(label)
 
 

@@ -100,7 +100,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 def _add_reading(parser: argparse.ArgumentParser) -> None:
     group, switch = parser.add_argument_group("reading data"), argparse.BooleanOptionalAction
     group.add_argument("--format", help="of text files, whatever their endings: csv, tsv, conll, jsonl, fasta, ...")
-    group.add_argument("--header", action=switch, help="whether a .csv or .tsv table has one")
+    group.add_argument("--header", action=switch, help="whether a table in a text file has one")
+    group.add_argument("--sheet", metavar="NAME", help="of an Excel workbook, by name or number")
+    group.add_argument("--regroup", action=switch, help="whether rows with one id are one example, wherever they lie")
     group.add_argument("--missing", action="append", metavar="'NA,?'", help="mean no label; or by name: '{y: 255}'")
     group.add_argument("--sets", action=switch, help="whether a|b in a table is a set of labels (in a closed domain)")
     group.add_argument("--label-names", "--label_names", action="append", metavar="O,B,I", help="for tags 0, 1, ...")

@@ -21,7 +21,7 @@ _ALIASES = {
     "csv": (),
     "tsv": ("tab",),
     "conll": (
-        *("txt", "train", "dev", "valid", "test", "testa", "testb", "annotated"),
+        *("txt", "dat", "train", "dev", "valid", "test", "testa", "testb", "annotated"),
         *("iob", "iob1", "iob2", "bio", "bioes", "iobes", "bilou", "bmes", "conll03", "conll2003"),
     ),
     "conllu": (),
@@ -33,10 +33,11 @@ _ALIASES = {
     "npy": (),
     "npz": (),
     "parquet": (),
+    "xlsx": ("xlsm",),
     "image": ("png", "jpg", "jpeg", "bmp", "gif", "tif", "tiff", "pbm", "pgm", "ppm", "pnm", "webp"),
 }
 FORMATS = {ending: name for name, others in _ALIASES.items() for ending in (name, *others)}
-BINARY = ("npy", "npz", "parquet", "image")
+BINARY = ("npy", "npz", "parquet", "xlsx", "image")
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class ReadOptions:
     missing: Mapping[str, frozenset[str]] = field(default_factory=dict)  # by variable, or for ALL
     sets: bool | None = None
     label_names: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # likewise
+    sheet: str | None = None
+    regroup: bool = False
 
     @classmethod
     def of(cls, /, **given: Any) -> ReadOptions:
@@ -126,4 +129,6 @@ READERS: Mapping[str, Reader] = {
     "missing": _by_variable(_missing),
     "sets": _truth,
     "label_names": _by_variable(_names),
+    "sheet": _label,
+    "regroup": _truth,
 }

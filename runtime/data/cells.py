@@ -19,6 +19,7 @@ import numpy as np
 
 from fgc.base.arrays import Array, distinct, offsets, runs
 from fgc.base.errors import DataError, ModelWarning, caller_level
+from fgc.compiler.schema import composed
 
 NUMERIC = "biuf"  # the dtype kinds that hold numbers
 UNKNOWN = -1  # a length that the source does not tell: the value is absent, or an earlier axis is empty
@@ -143,9 +144,11 @@ class Cells:
         return Cells(list(map(values.__getitem__, first.tolist())), codes)
 
     def identities(self) -> Array:
-        """An integer for each cell, equal where the cells are."""
+        """An integer for each cell, equal where the cells are, with text compared in NFC."""
+        if isinstance(self.values, np.ndarray):
+            return self.spread(np.unique(self.values, return_inverse=True)[1])
         cells = self.shared()
-        return cells.spread(Numbering().codes(map(printed, cells.values)))
+        return cells.spread(Numbering().codes(map(composed, map(printed, cells.values))))
 
 
 def chained(pieces: Sequence[Cells]) -> Cells:

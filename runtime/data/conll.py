@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, offsets
 from fgc.compiler.schema import Axis, Field
 from fgc.compiler.tags import is_chunk_tag
-from fgc.runtime.data.cells import Numbering, Place, shown
-from fgc.runtime.data.delimited import DOCSTART, Grid, blocks, cell_codes, renumbered, top_rows
+from fgc.runtime.data.cells import Place, shown
+from fgc.runtime.data.columns import TableColumn, is_empty, mask, of_texts, pc, scalar, take, view
+from fgc.runtime.data.delimited import DOCSTART, top_rows, wrong_width
 from fgc.runtime.data.labels import finder
 from fgc.runtime.data.notation import NUMBER
 from fgc.runtime.data.tables import Table, folded
@@ -26,7 +29,6 @@ _USUAL_HEADERS = {
     *("tag", "tags", "label", "labels", "ner", "ner_tag", "ner_tags", "chunk", "entity", "class"),
 }
 _HEAD = 2**14  # characters that tell how many cells a token has
-_LINE_END, _DOCSTART = 1, 2
 
 
 def without_comments(text: str, separator: str | None) -> str:
@@ -51,50 +53,64 @@ def without_comments(text: str, separator: str | None) -> str:
     return "".join([*pieces, text[done:]]) if pieces else text
 
 
-def _split(text: str, tabs: bool, skipped: int) -> Grid:
-    """Splits on tabs, or on white space. That is done on bytes, so that a no-break space stays inside its word.
+@dataclass(frozen=True)
+class Split:
+    """Lines of any width. Row r is line `lines[r]`, and its cells are `cells[start[r]:start[r] + widths[r]]`."""
 
-    Most lines of a tagged corpus are repeats: each distinct line is split once, and its rows share the cells.
-    """
-    lines, cells = Numbering(), Numbering([b"", b"\0", DOCSTART.encode()])
-    line = cell_codes(lines, (block[:-1].split("\n") for block in blocks(text)))
-    marked = (
-        block.encode(errors="surrogatepass").replace(b"\n", b"\t\0\t") for block in blocks("\n".join([*lines, ""]))
-    )
-    codes = cell_codes(cells, (block[:-1].split(b"\t" if tabs else None) for block in marked))
-    ends = np.flatnonzero(codes == _LINE_END)
-    start = np.append(0, ends + 1)[:-1]
-    words = b"\n".join(cells).decode(errors="surrogatepass").split("\n")
-    if tabs:
-        words, codes = renumbered(words, [word.strip(" ") for word in words], codes)
-    return Grid(words, codes, start[line], (ends - start)[line], np.arange(len(line)) + 1 + skipped)
+    cells: TableColumn
+    start: Array
+    widths: Array
+    lines: Array
+
+    @classmethod
+    def of(cls, text: str, tabs: bool, skipped: int = 0) -> Split:
+        """On tabs, or on white space. That is ASCII's alone, so that a no-break space stays inside its word."""
+        lines = pc.split_pattern(of_texts([text]), "\n").values
+        each = pc.split_pattern(lines, "\t") if tabs else pc.ascii_split_whitespace(pc.ascii_trim_whitespace(lines))
+        start, cells = view(each, np.int32, 1), pc.ascii_trim(each.values, " ") if tabs else each.values
+        return cls(cells, start[:-1], np.diff(start), np.arange(len(lines)) + 1 + skipped)
+
+    def rows(self, chosen: Array) -> Split:
+        return Split(self.cells, self.start[chosen], self.widths[chosen], self.lines[chosen])
+
+    def filled(self, skip: int = 0) -> Array:
+        """Each row's number of cells that are not empty, after the first `skip`."""
+        before = offsets(~is_empty(self.cells))
+        counts: Array = before[self.start + self.widths] - before[self.start + np.minimum(self.widths, skip)]
+        return counts
+
+    def table(self, file: str, header: Sequence[str], norm: str, hint: str | None = None) -> Table:
+        """Refuses a row of another width than the header's, but for empty cells past the last column."""
+        width = len(header)
+        if (self.widths != width).any():
+            for row in np.flatnonzero((self.widths < width) | (self.filled(width) > 0))[:1]:
+                raise wrong_width(Place(file, int(self.lines[row])), int(self.widths[row]), norm, width, hint)
+        return Table(file, header, self.lines, cache(lambda k: take(self.cells, self.start + k)))
 
 
-def _tokens(text: str, tabs: bool, skipped: int) -> tuple[Grid, Array]:
+def _tokens(text: str, tabs: bool, skipped: int) -> tuple[Split, Array]:
     """(the rows that hold a token, whether each begins a sentence)."""
-    grid = _split(text, tabs, skipped)
-    blank = (grid.filled() if tabs else grid.widths) == 0
-    kept = np.flatnonzero(~blank & (grid.codes[grid.start] != _DOCSTART))
-    return grid.rows(kept), np.diff(np.cumsum(blank)[kept], prepend=-1) > 0
+    split = Split.of(text, tabs, skipped)
+    blank = split.filled() == 0
+    kept = np.flatnonzero(~blank & ~mask(pc.equal(split.cells, scalar(DOCSTART)))[split.start])
+    return split.rows(kept), np.diff(np.cumsum(blank)[kept], prepend=-1) > 0
 
 
 def conllu_table(text: str, file: str, skipped: int = 0) -> Table:
-    grid, breaks = _tokens(_NOT_A_WORD.sub(DOCSTART, text), True, skipped)
-    grid.check_width(file, len(CONLLU_COLUMNS), "CoNLL-U has")
-    return Table(file, CONLLU_COLUMNS, grid.lines, grid.load, breaks, universal=True)
+    split, breaks = _tokens(_NOT_A_WORD.sub(DOCSTART, text), True, skipped)
+    return replace(split.table(file, CONLLU_COLUMNS, "CoNLL-U has"), breaks=breaks, universal=True)
 
 
 def conll_table(text: str, file: str, skipped: int = 0) -> Table:
     """Split on white space; or, where that leaves rows of different lengths and every row has tabs, on those alone."""
     text = without_comments(text, None)
-    grid, breaks = _tokens(text, False, skipped)
-    if "\t" in text and (grid.widths != grid.widths[:1]).any():
+    split, breaks = _tokens(text, False, skipped)
+    if "\t" in text and (split.widths != split.widths[:1]).any():
         tabbed = _tokens(text, True, skipped)
-        grid, breaks = tabbed if tabbed[0].widths.min() > 1 else (grid, breaks)
-    counts = np.bincount(grid.widths, minlength=1)
+        split, breaks = tabbed if tabbed[0].widths.min() > 1 else (split, breaks)
+    counts = np.bincount(split.widths, minlength=1)
     width = len(counts) - 1 - int(counts[::-1].argmax())
-    grid.check_width(file, width, "the other rows have")
-    return Table(file, [""] * width, grid.lines, grid.load, breaks)
+    return replace(split.table(file, [""] * width, "the other rows have"), breaks=breaks)
 
 
 def has_header(text: str, fields: Iterable[Field]) -> bool:
@@ -102,7 +118,7 @@ def has_header(text: str, fields: Iterable[Field]) -> bool:
     numbered = {field.column - 1: field for field in fields if isinstance(field.column, int)}
     if not any(field.type in ("text", "bag") for field in numbered.values()):
         return True
-    top = top_rows(text, "\t") or [[""]]
+    top = [row.cells for row in top_rows(text, "\t")] or [[""]]
     width = Counter(map(len, top)).most_common(1)[0][0]
     first, *rest = [row for row in top if sum(map(bool, row)) >= min(width, 2)] or top
     names = {folded(field.name) for field in numbered.values()}
@@ -122,7 +138,7 @@ def has_header(text: str, fields: Iterable[Field]) -> bool:
 
 def check_title(text: str, file: str) -> None:
     """With no header to show where tab-separated tokens begin, a title would pass for the first of them."""
-    top = top_rows(text, "\t")
+    top = [row.cells for row in top_rows(text, "\t")]
     if len(top) > 3 and sum(map(bool, top[0])) == 1 < len(top[0]) and all(map(all, top[3:])):
         Place(file).warn(
             f"begins with {shown(max(top[0]))} alone, which is read as a token", "remove it if it is a title"

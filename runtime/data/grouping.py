@@ -32,7 +32,7 @@ def settled(table: Table, held: Sequence[Field], along: Sequence[Field], group: 
     following = np.searchsorted(table.rows, rows)
     if group is not None:
         codes = id_codes(ids_in(table, group).cells)
-        counted &= ~_begins(codes)[following] & (not has_text)
+        counted &= ~np.append(_begins(codes), True)[following] & (not has_text)
     elif along and along[0].axes[0].sizes:
         if any(_holds_tokens(field, table) for field in along):
             ends = blank | has_text
@@ -71,6 +71,15 @@ def ids_in(table: Table, column: int) -> Given:
     loaded = table.load([column])
     cells = loaded if isinstance(loaded, Cells) else flatten(loaded, 0)[0]
     return Given(cells, np.empty((len(cells), 0), np.int64), lambda row, _cell: table.place(row, column))
+
+
+def regrouped(table: Table, group: int) -> Table:
+    """With the rows of each id together. The ids, and the rows of each, keep their order."""
+    codes = id_codes(ids_in(table, group).cells)
+    for row in np.flatnonzero(codes == 0)[:1]:
+        raise table.place(row, group).error("the cell to group by is empty", "`regroup` needs an id in every row")
+    first, kind = distinct([codes])
+    return replace(table, breaks=None).take(np.argsort(first[kind], kind="stable"))
 
 
 def _begins(codes: Array) -> Array:
@@ -149,4 +158,4 @@ def _check_twins(ids: Given, first: Array) -> None:
 def comes_back(cell: object) -> tuple[str, str]:
     """The message and the hint."""
     message = f"{shown(cell)} comes back after other values, so `group by` would cut its rows into several examples"
-    return message, "sort the table by this column, so that the rows of one example are together"
+    return message, "if the rows with one id are one example, set the option `regroup` to true (`--regroup`)"

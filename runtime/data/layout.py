@@ -19,7 +19,7 @@ from fgc.runtime.data.lists import as_lists
 from fgc.runtime.data.nesting import depth, flatten, stacked
 from fgc.runtime.data.notation import NUMBER, interpreted
 from fgc.runtime.data.parts import SourcePart, Unused, names_key, numbered, on_rows
-from fgc.runtime.data.scalars import reals
+from fgc.runtime.data.scalars import GAPS, reals
 from fgc.runtime.data.sizes import declaration
 from fgc.runtime.data.tables import Table, find_columns, is_pattern
 
@@ -39,9 +39,13 @@ class RowLayout:
     ids: Given | None  # each example's cell in the column to group by
 
 
-def layout_of(schema: Schema, fields: Mapping[str, Field], table: Table, *, excerpt: bool = False) -> RowLayout:
-    """An `excerpt` is some rows of a table, and may begin inside an example."""
+def layout_of(
+    schema: Schema, fields: Mapping[str, Field], table: Table, *, excerpt: bool = False, regroup: bool = False
+) -> RowLayout:
+    """An `excerpt` is some rows of a table, and may begin inside an example. `regroup` brings each id's rows together."""
     columns, group = find_columns(schema, fields, table)
+    if regroup and group is not None:
+        table = grouping.regrouped(table, group)
     by_row = {name: _by_row(fields[name], table, found) for name, found in columns.items()}
     if table.delimiter:
         _check_footer(fields, table, by_row)
@@ -52,7 +56,7 @@ def layout_of(schema: Schema, fields: Mapping[str, Field], table: Table, *, exce
             del along[key], by_row[key], columns[key]
     if not (along or isinstance(schema.group_by, str)):
         group = None
-    if table.gaps is not None:
+    if table.gaps is not None and not (regroup and group is not None):  # where a row without an id is no row
         held = [fields[name] for name in columns]
         named = any(key in along for key in map(names_key, schema.sizes))
         table, count = grouping.settled(table, held, [fields[name] for name in along], group, named), len(table.rows)
@@ -86,7 +90,7 @@ def check_header(fields: Mapping[str, Field], layout: RowLayout) -> None:
 
 def _check_footer(fields: Mapping[str, Field], table: Table, by_row: Mapping[str, Given]) -> None:
     """A spreadsheet's row of totals would pass for data."""
-    if len(table.rows) < 3 or str(table.load([0])[len(table.rows) - 1]).casefold().rstrip(":") not in _TOTALS:
+    if len(table.rows) < 3 or str(table.take(slice(-1, None)).load([0])[0]).casefold().rstrip(":") not in _TOTALS:
         return
     for name, given in by_row.items():
         if fields[name].type in ("real", "int"):
@@ -127,7 +131,8 @@ def grid_part(name: str, field: Field, table: Table) -> SourcePart:
     rows = len(table.rows)
     if axes > 2 or (axes == 0 and width != 1) or not rows:
         raise Place(table.file).error(f"is a grid of {rows} by {width}, which does not fit {declaration(field)}")
-    cells = table.load(range(width))
+    gaps = GAPS * (field.role != "data")
+    cells = table.load_reals(range(width), gaps) if field.type == "real" else table.load(range(width))
     assert isinstance(cells, Cells)
     if axes == width == 1 and as_lists(field, cells) is not None:
         given = _by_row(field, table, [0])
@@ -142,7 +147,8 @@ def grid_part(name: str, field: Field, table: Table) -> SourcePart:
 
 
 def _by_row(field: Field, table: Table, columns: list[int]) -> Given:
-    loaded, count, pattern = table.load(columns), len(table.rows), is_pattern(field, table, columns)
+    count, pattern = len(table.rows), is_pattern(field, table, columns)
+    loaded = table.load_reals(columns, GAPS * (field.role != "data")) if field.type == "real" else table.load(columns)
 
     def where(row: int, cell: int) -> Place:
         return table.place(row, columns[cell % len(columns)])

@@ -27,7 +27,9 @@ _LONE_WORD = re.compile(r"\[[^\W\d][^\s,'\"]*\]")  # a token such as [CLS]
 
 def as_lists(field: Field, column: Cells | Array) -> Array | None:
     """A column of strings as the sequences that they spell, if every one of them does and the field takes one."""
-    values = column.values if isinstance(column, Cells) else column if column.dtype.kind in "OU" else ()
+    values = column.values if isinstance(column, Cells) else column
+    if isinstance(values, np.ndarray) and values.dtype.kind not in "OU":
+        return None
     first = next((value for value in values if isinstance(value, str) and value), None)
     if first is None or not (field.axes or field.type == "bag") or _is_label(field, first):
         return None

@@ -10,17 +10,19 @@ from dataclasses import replace
 import numpy as np
 
 from fgc.base import files
-from fgc.base.arrays import Array, distinct, offsets
+from fgc.base.arrays import Array, distinct
 from fgc.base.errors import OptionError, listing, nearest
 from fgc.compiler.checker.lookups import Declaration, LookupEntries
 from fgc.compiler.schema import BOOL, Field, spelling
 from fgc.runtime.core.reading import READERS, ReadOptions, format_of
 from fgc.runtime.data import delimited, frames, labels, scalars
 from fgc.runtime.data.cells import CellFault, Cells, Numbering, Place, shown
+from fgc.runtime.data.conll import Split
 from fgc.runtime.data.nesting import flatten
 from fgc.runtime.data.notation import NUMBER, interpreted
 from fgc.runtime.data.sources import DELIMITED, not_empty
 from fgc.runtime.data.tables import Header, Table, folded
+from fgc.runtime.data.workbooks import sheet_text
 
 _LINES = 4096  # of word vectors, that are parsed at a time
 
@@ -31,9 +33,14 @@ def read_entries(file: str, declared: Declaration, encoding: str | None = None) 
         raise declared.error("needs a type to be read from a file", f"as in `const {declared.name}[text]: bool = {{}}`")
     kind = options.format or format_of(file) or "conll"
     if kind == "parquet":
-        table = frames.frame_table(frames.parquet_frame(file), file)
+        table = frames.parquet_table(file)
+    elif kind == "xlsx":
+        text = not_empty(sheet_text(file, options.sheet, _names_columns(declared)), file)
+        table = _delimited(text, file, ",", declared, options.header)
     elif kind not in (*DELIMITED, "conll"):
-        raise Place(file).error(f"cannot hold the constant `{declared.name}`", "use .csv, .tsv, .parquet or .txt")
+        raise Place(file).error(
+            f"cannot hold the constant `{declared.name}`", "use .csv, .tsv, .parquet, .xlsx or .txt"
+        )
     else:
         text = not_empty(files.read_text(file, options.encoding), file)
         if kind == "conll":
@@ -80,7 +87,7 @@ def _delimited(text: str, file: str, delimiter: str, declared: Declaration, head
     named = _names_columns(declared)
     if headed is None and not named:
         table = delimited.csv_table(text, file, delimiter, None)
-        first = [str(table.load([k])[0]) for k in range(len(table.header))]
+        first = [str(table.take(slice(1)).load([k])[0]) for k in range(len(table.header))]
         own = {folded(declared.name), *(folded(spelling(x)) for a in declared.label_axes[:1] for x in a.labels or ())}
         if len(first) > 2 and first[1:] == list(map(str, range(len(first) - 1))):  # as pandas heads an array
             headed = True
@@ -126,16 +133,10 @@ def _split(lines: dict[int, str], file: str, declared: Declaration, headed: bool
     """On tabs if there are any, and otherwise on spaces; but a line of a list of words is one key, as `New York` is."""
     tabs = any("\t" in line for line in lines.values())
     whole = _is_plain(declared) and declared.type == "bool" and not declared.shape and not headed
-    if tabs or whole:
-        rows = [[cell.strip(" ") for cell in line.split("\t")] for line in lines.values()]
-    else:
-        rows = [list(filter(None, line.split(" "))) for line in lines.values()]
-    numbering, widths = Numbering([""]), np.array(list(map(len, rows)))
-    codes = delimited.cell_codes(numbering, rows)
-    grid = delimited.Grid(list(numbering), codes, offsets(widths)[:-1], widths, np.array(list(lines)))
-    grid.check_width(file, len(rows[0]), "the first row has", "put tabs between cells that hold spaces")
-    grid = grid.rows(np.arange(int(headed), len(rows)))
-    return Table(file, rows[0] if headed else [""] * len(rows[0]), grid.lines, grid.load)
+    split = replace(Split.of("\n".join(lines.values()), tabs or whole), lines=np.array(list(lines)))
+    header = split.cells[: split.widths[0]].to_pylist() if headed else [""] * split.widths[0]
+    table = split.table(file, header, "the first row has", "put tabs between cells that hold spaces")
+    return table.take(slice(int(headed), None))
 
 
 def _layout(table: Table, declared: Declaration) -> tuple[list[int], list[int]]:
@@ -182,7 +183,7 @@ def _from_table(table: Table, declared: Declaration) -> LookupEntries:
 
 def _read(table: Table, columns: list[int], kind: str, name: str) -> Array:
     """Those columns' cells, row by row, as that type."""
-    cells = table.load(columns)
+    cells = table.load_reals(columns) if kind == "real" else table.load(columns)
     try:
         if not isinstance(cells, Cells):
             nested = cells.ndim == 1 and cells.dtype == object and len(cells) and np.ndim(cells[0])

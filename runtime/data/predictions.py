@@ -110,9 +110,7 @@ def write_predictions(
 
 def _tables(reader: Reader, units: Sequence[Any], targets: Sequence[Field], count: int) -> list[_Input]:
     """The tables whose rows the targets lie along, if those hold every example: of a graph, its nodes."""
-    inputs = [
-        _Input(layout_of(reader.schema, reader.fields, table)) for table in filter(None, map(reader.table, units))
-    ]
+    inputs = [_Input(reader.layout(table)) for table in filter(None, map(reader.table, units))]
     for members in overlapping(each.layout.columns.keys() & reader.schema.fields for each in inputs):
         group = [inputs[member] for member in members]
         fitting = all(each.fits(field) for each in group for field in targets)

@@ -22,6 +22,7 @@ from fgc.runtime.data.cells import CellFault, Cells, Numbering, printed, shown
 from fgc.runtime.data.nesting import SEQUENCES
 
 T = TypeVar("T")
+GAPS = ("", "NA", "?")  # the cells that leave a `real` or `int` variable missing
 _WHOLE = re.compile(r"\s*([+-]?\d{1,19})(?:\.0*)?\s*")
 
 
@@ -67,6 +68,10 @@ def text(value: Any) -> str | None:
     value = item(value)
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
+    if isinstance(value, _Time) and isinstance(value.value, np.datetime64):
+        return spelling(value.value)
+    if isinstance(value, date) or hasattr(value, "closed_left") or hasattr(value, "asfreq"):  # pandas' bins and periods
+        return spelling(value)
     if is_missing(value) or not isinstance(value, Number) or (isinstance(value, int) and value.bit_length() > 256):
         return None
     return spelling(int(value) if isinstance(value, float) and value.is_integer() else value)
@@ -92,12 +97,15 @@ def refusal(cell: int, value: Any, name: str, wanted: str, hint: str | None = No
     return CellFault(cell, f"{shown(value)} is not {wanted}, as `{name}` must be", hint)
 
 
-def each(cells: Cells, read: Callable[[Any], T | None], name: str, wanted: str) -> list[T]:
-    """What `read` makes of each value; it returns None to refuse one."""
+def each(cells: Cells, read: Callable[[Any], T | None], name: str, wanted: str, *, gaps: bool = False) -> list[T]:
+    """What `read` makes of each value; it returns None to refuse one. With `gaps`, a value might have been missing."""
     results: list[Any] = list(map(read, cells.values))
     if None in results:
         index = results.index(None)
-        raise refusal(cells.first_with(index), cells.values[index], name, wanted)
+        value = cells.values[index]
+        is_mark = gaps and isinstance(value, str) and not re.search(r"\d", value.removeprefix("#DIV/0"))
+        hint = f"if {shown(value)} means no value, name it in the option `missing`" if is_mark else None
+        raise refusal(cells.first_with(index), value, name, wanted, hint)
     return results
 
 
@@ -128,12 +136,12 @@ def with_gaps(cells: Cells, name: str, *, whole: bool) -> Array:
     """The cells of a `real` or `int` variable as reals, with NaN where one is missing."""
 
     def read(value: Any) -> float | None:
-        gap = is_missing(value) or (isinstance(value, str) and value in ("", "NA", "?"))
+        gap = is_missing(value) or (isinstance(value, str) and value in GAPS)
         return np.nan if gap else _real(value)
 
     values = cells.values
     numbers = values if isinstance(values, np.ndarray) else _in_bulk(values, (float, np.floating, Integral), np.float64)
-    numbers = np.asarray(each(cells, read, name, "a number") if numbers is None else numbers, np.float64)
+    numbers = np.asarray(each(cells, read, name, "a number", gaps=True) if numbers is None else numbers, np.float64)
     wrong = (
         (abs(numbers) >= 2**53) | (numbers - np.floor(numbers.clip(-1e300, 1e300)) > 0) if whole else np.isinf(numbers)
     )

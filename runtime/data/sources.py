@@ -20,14 +20,14 @@ from fgc.base.errors import DataError, LimitError, listing
 from fgc.compiler.batch import Batch
 from fgc.compiler.schema import Axis, Domains, Field, Schema
 from fgc.runtime.core.reading import BINARY, ReadOptions, format_of
-from fgc.runtime.data import binary, conll, delimited, fasta, frames, images, records
+from fgc.runtime.data import binary, conll, delimited, fasta, frames, images, records, workbooks
 from fgc.runtime.data.alignment import Aligner
 from fgc.runtime.data.assembly import assemble
 from fgc.runtime.data.bags import compacted
 from fgc.runtime.data.cells import Place
 from fgc.runtime.data.cleaning import missing_for
 from fgc.runtime.data.joining import join
-from fgc.runtime.data.layout import check_header, grid_part, layout_of, table_part
+from fgc.runtime.data.layout import RowLayout, check_header, grid_part, layout_of, table_part
 from fgc.runtime.data.lists import is_letters
 from fgc.runtime.data.merging import combined
 from fgc.runtime.data.parts import SourcePart, added, checked, inputs, numbered
@@ -38,6 +38,14 @@ TEXT_TABLES = (*DELIMITED, "conll", "conllu")
 LINE_FORMATS = (*TEXT_TABLES, "jsonl", *fasta.SEQUENCES)
 _BARE = ("npy", "image", *fasta.SEQUENCES)  # formats that do not say which name they hold
 _NAMED_FORMATS = (".npy", ".npz", ".png", ".jpg", ".fasta", ".json", ".csv", ".txt")
+_FOREIGN = {  # the call that reads each format of other programs
+    ".dta": "pandas.read_stata({})",
+    **dict.fromkeys((".sav", ".zsav"), "pandas.read_spss({})"),
+    **dict.fromkeys((".sas7bdat", ".xpt"), "pandas.read_sas({})"),
+    **dict.fromkeys((".rds", ".rda", ".rdata"), "pyreadr.read_r({}).popitem()[1]"),
+    **dict.fromkeys((".xls", ".xlsb", ".ods"), "pandas.read_excel({})"),
+    **dict.fromkeys((".feather", ".arrow"), "pandas.read_feather({})"),
+}
 NO_DOMAINS: Domains = MappingProxyType({})
 
 
@@ -67,7 +75,7 @@ def read(
     """
     if isinstance(sources, Batch):
         return sources
-    if isinstance(sources, Iterator):
+    if isinstance(sources, Iterator) and not frames.is_frame(sources):
         sources = compacted(sources, [name for name, field in schema.fields.items() if field.type == "bag"])
     sources, reader = listed(sources), Reader(schema, ReadOptions.of(**options))
     if sources and all(isinstance(source, Batch) for source in sources):
@@ -176,6 +184,10 @@ class Reader:
     def _data(self) -> frozenset[str]:
         return frozenset(name for name, field in self.schema.fields.items() if field.role == "data")
 
+    @cached_property
+    def _wanted(self) -> list[str]:
+        return wanted_columns(self.schema, self.fields)
+
     def _kind(self, source: Any) -> frozenset[str] | None:
         """Mappings of one example each are read together while they hold the same data; None for other sources."""
         if not isinstance(source, Mapping) or self._group_key(source) is not None:
@@ -202,7 +214,9 @@ class Reader:
             text = self.text(file)
             return None if self._is_alignment(text, file) else self.text_table(text, file)
         if kind == "parquet":
-            return frames.frame_table(frames.parquet_frame(file), file)
+            return frames.parquet_table(file)
+        if kind == "xlsx":
+            return self.text_table(not_empty(workbooks.sheet_text(file, self.options.sheet, self._wanted), file), file)
         arrays = binary.Archive(file) if kind == "npz" and isinstance(self.schema.group_by, str) else source
         key = self._group_key(arrays) if isinstance(arrays, Mapping) else None
         return None if key is None else frames.arrays_table(arrays, key, file)
@@ -230,10 +244,13 @@ class Reader:
                     yield self._value_part(name, value)
 
     def _table_part(self, table: Table) -> SourcePart:
-        layout = layout_of(self.schema, self.fields, table)
+        return table_part(self.fields, self.layout(table))
+
+    def layout(self, table: Table) -> RowLayout:
+        layout = layout_of(self.schema, self.fields, table, regroup=self.options.regroup)
         if table.delimiter and self.options.header is None:
             check_header(self.fields, layout)
-        return table_part(self.fields, layout)
+        return layout
 
     def _value_part(self, name: str, value: Any, file: str | None = None) -> SourcePart:
         field = self.fields[name]
@@ -275,7 +292,7 @@ class Reader:
             return self._table_part(table)
         if kind != "npz":
             raise _unknown_format(
-                file, [".csv", ".tsv", ".conll", ".conllu", ".json", ".jsonl", ".fasta", ".npz", ".parquet"]
+                file, [".csv", ".tsv", ".conll", ".conllu", ".json", ".jsonl", ".fasta", ".npz", ".parquet", ".xlsx"]
             )
         archive = binary.Archive(file)
         keys = records.file_meanings(self.schema, self.fields, archive, file)
@@ -300,7 +317,7 @@ class Reader:
             found, place = records.json_records(text, file, kind == "jsonl", skipped)
             return records.json_part(self.schema, self.fields, found, place, file)
         table = self.text_table(text, file, skipped)
-        if kind not in DELIMITED and not len(table.rows):
+        if not (table.delimiter or len(table.rows)):
             return SourcePart(0, {}, numbered(file, 0))
         return self._table_part(table)
 
@@ -311,22 +328,29 @@ class Reader:
         return len(axes) == 1 and not by_number and self.format(file) == "conll" and fasta.is_alignment(text)
 
     def has_header(self, text: str, file: str) -> bool:
-        if self.options.header is not None or self.format(file) != "tsv":
+        """Without the option: a .txt file has one if it names the model's columns, which then have no numbers."""
+        kind = self.format(file)
+        if self.options.header is not None or kind not in ("tsv", "conll"):
             return self.options.header is not False
-        return conll.has_header(conll.without_comments(next(delimited.blocks(text), ""), "\t"), self.fields.values())
+        if kind == "tsv":
+            return conll.has_header(conll.without_comments(text[: 2**18], "\t"), self.fields.values())
+        by_number = any(isinstance(field.column, int) for field in self.fields.values())
+        return not by_number and delimited.dialect(text, " ", self._wanted).found > 0
 
     def text_table(self, text: str, file: str, skipped: int = 0, *, grid: bool = False) -> Table:
         """A `grid` is one name's array, which has no header unless the option says so."""
         kind = str(self.format(file))
-        if kind not in DELIMITED:
-            return (conll.conllu_table if kind == "conllu" else conll.conll_table)(text, file, skipped)
+        if kind == "conllu":
+            return conll.conllu_table(text, file, skipped)
         headed = self.options.header if grid else self.has_header(text, file)
-        wanted = wanted_columns(self.schema, self.fields) if headed else None
+        if kind == "conll" and not headed:
+            return conll.conll_table(text, file, skipped)
         if kind == "tsv" and any(field.type in ("text", "bag") for field in self.schema.fields.values()):
             text = conll.without_comments(text, "\t")
         if not (headed or grid or skipped) and self.options.header is None:
             conll.check_title(text, file)
-        return delimited.csv_table(text, file, DELIMITED[kind], wanted, skipped)
+        default = " " if kind == "conll" else DELIMITED.get(kind, ",")
+        return delimited.csv_table(text, file, default, self._wanted if headed else None, skipped)
 
     def _array(self, file: str, field: Field) -> Any:
         kind = self.format(file)
@@ -351,5 +375,8 @@ class Reader:
 def _unknown_format(file: str, known: Sequence[str], why: str | None = None) -> DataError:
     if os.path.isdir(file):
         return Place(file).error("is a folder", f"name its files with a glob, such as {os.path.join(file, '*.csv')}")
+    if call := _FOREIGN.get(files.suffix(file)):
+        hint = f"in Python, give fgc the frame `{call.format(repr(file))}`, or save that with `.to_csv`"
+        return Place(file).error("is in a format that fgc does not read", hint)
     hint = f"a file's name must end in one of {', '.join(known)}, or the option `format` must say what it is"
     return Place(file).error("is not in a known format", f"{why}; {hint}" if why else hint)

@@ -192,7 +192,12 @@ def _parts(reader: Reader, shard: Shard) -> Generator[SourcePart, None, None]:
     ]
     name, path = paths[0] if len(paths) == 1 else (None, "")
     formats = SEQUENCES if name in reader.fields else () if name else LINE_FORMATS
-    if is_path(path) and reader.format(os.fspath(path)) in formats and matches(path) is None:
+    if (
+        is_path(path)
+        and reader.format(os.fspath(path)) in formats
+        and matches(path) is None
+        and not reader.options.regroup
+    ):
         yield from _blocks(reader, os.fspath(path), name)
     else:
         yield reader.part(*shard)

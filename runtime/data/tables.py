@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -13,11 +14,12 @@ import numpy as np
 from fgc.base.arrays import Array
 from fgc.base.errors import listing, nearest
 from fgc.compiler.schema import Field, Schema, composed, spelling
-from fgc.runtime.data.cells import Cells, Place, chained, shown
+from fgc.runtime.data.cells import Cells, Place, shown
+from fgc.runtime.data.columns import TableColumn, as_array, is_text, objects, of_texts, pa, reals, take, uncoded, words
 
 
 class TableGaps(NamedTuple):
-    """The rows of a text table that hold nothing, and have a filled row after them."""
+    """The rows of a text table that hold nothing, and lie before its end."""
 
     rows: Array  # their numbers in the file
     blank: Array  # whether each is a blank line, as opposed to a row of empty cells
@@ -31,9 +33,9 @@ class Table:
     file: str
     header: Sequence[str]  # "" where a column has no name
     rows: Array  # each row's number in the file
-    load: Callable[[Sequence[int]], Cells | Array]  # some columns, row by row: as text, or as an array [rows, ...]
+    column: Callable[[int], TableColumn]  # each is fetched when it is first needed
     breaks: Array | None = None  # where blank lines separate examples: whether each row begins one
-    delimiter: str | None = None  # of a .csv or .tsv file
+    delimiter: str | None = None  # of a text table that is not CoNLL
     gaps: TableGaps | None = None  # of such a file; they are not among the rows
     ordered: bool = True  # whether `from 3` means anything
     universal: bool = False  # CoNLL-U, which has no sets, and writes an empty cell as `_`
@@ -41,20 +43,42 @@ class Table:
     def place(self, row: int, column: int) -> Place:
         return Place(self.file, int(self.rows[row]), self.header[column] or column + 1)
 
+    def take(self, rows: Array | slice) -> Table:
+        column, breaks = self.column, None if self.breaks is None else self.breaks[rows]
+        return replace(self, rows=self.rows[rows], column=cache(lambda k: take(column(k), rows)), breaks=breaks)
+
+    def load(self, indices: Sequence[int]) -> Cells | Array:
+        """Some columns, row by row: as cells if they are text, and otherwise as an array [rows, ...]."""
+        chosen = list(map(self.column, indices))
+        if all(map(is_text, chosen)):
+            return words(chosen)
+        arrays = list(map(as_array, chosen))
+        if len(arrays) == 1:
+            return arrays[0]
+        if any(array.ndim > 1 for array in arrays):
+            arrays = [objects(list(array)) for array in arrays]
+        mixed = len({array.dtype.kind.replace("i", "f").replace("u", "f") for array in arrays}) > 1
+        return np.stack(arrays, axis=1, dtype=object if mixed else None)
+
+    def load_reals(self, indices: Sequence[int], gaps: Sequence[str] = ()) -> Cells | Array:
+        """The same, with text as numbers if every cell is a plain one, or one of `gaps`, which become NaN."""
+        numbers = []
+        for column in map(self.column, indices):
+            if not is_text(column) or (own := reals(column, gaps, self.delimiter == ";")) is None:
+                return self.load(indices)
+            numbers.append(own)
+        return Cells(np.stack(numbers, axis=1).ravel())
+
     def with_empty_rows(self, chosen: Array) -> Table:
         """With the chosen gaps as rows of empty cells."""
         if self.gaps is None or not chosen.any():
             return self
-        rows = np.concatenate([self.rows, self.gaps.rows[chosen]])
-        order = np.argsort(rows)
+        rows, empty = np.concatenate([self.rows, self.gaps.rows[chosen]]), of_texts([""] * int(chosen.sum()))
 
-        def load(columns: Sequence[int]) -> Cells:
-            cells = self.load(columns)
-            assert isinstance(cells, Cells)
-            source = np.minimum(order[:, None] * len(columns) + np.arange(len(columns)), len(cells))
-            return chained([cells, Cells([""])]).take(source.ravel())
+        def column(index: int) -> TableColumn:
+            return pa.concat_arrays([uncoded(self.column(index)), empty])
 
-        return replace(self, rows=rows[order], load=load, gaps=self.gaps.only(~chosen))
+        return replace(self, rows=rows, column=column, breaks=None, gaps=self.gaps.only(~chosen)).take(np.argsort(rows))
 
 
 def folded(name: str) -> str:

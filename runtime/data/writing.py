@@ -81,7 +81,7 @@ class Sheet:
             raise _unwritable(file, "a table", [f".{kind}" for kind in (*TEXT_FORMATS, "parquet", "npz")])
 
     def _parquet(self, file: str) -> bytes:
-        pyarrow, stream, arrays = frames.arrow(file), io.BytesIO(), []
+        pyarrow, stream, arrays = __import__("pyarrow.parquet"), io.BytesIO(), []
         for column in self.columns:
             flat = isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype.kind in NUMERIC
             try:

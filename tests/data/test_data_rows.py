@@ -33,7 +33,7 @@ def test_a_frame_keeps_all_its_rows(frame):
 
 @pytest.mark.parametrize(
     "text",
-    ['y\n""\n1\n""\n""\n0\n""\n', "y\n\n1\n\n\n0\n\n", "y,z\n,\n1,\n,\n,\n0,\n,\n\n", "y;z\n;\n1;\n;\n ; \n0;\n"],
+    ['y\n""\n1\n""\n""\n0\n', "y\n\n1\n\n\n0\n\n", "y,z\n,\n1,\n,\n,\n0,\n,\n\n", "y;z\n;\n1;\n;\n ; \n0;\n"],
 )
 def test_an_inner_row_of_empty_cells_is_missing(save, text):
     expected = [None, True, None, None, False]

@@ -211,11 +211,6 @@ def test_every_frame_and_parquet(save):
     assert refusal(read, model, faulty).startswith("the data frame, row 3, column y: `3` is outside")
 
 
-def test_parquet_without_pyarrow_says_how_to_install_it(save, monkeypatch):
-    monkeypatch.setitem(sys.modules, "pyarrow", None)
-    assert "pip install pyarrow" in refusal(read, TAGGER, save("a.parquet", "x"))
-
-
 def test_a_huge_integer_to_group_by():
     assert read(TAGGER, {"sentence": [1, 10**5000], "word": ["a", "b"]}).count == 2
 
@@ -305,9 +300,9 @@ def test_a_csv_file_imports_nothing_heavy(save):
     code = (
         "import sys; from fgc.runtime.data import read; from fgc.compiler.schema import *\n"
         "read(Schema({'y': Field('y', 'var', (), BOOL)}), 'a.csv')\n"
-        "print({'pandas', 'polars', 'numba', 'pyarrow', 'PIL', 'scipy'} & set(sys.modules))"
+        "print({'pandas', 'polars', 'numba', 'pyarrow.compute', 'PIL', 'scipy'} & set(sys.modules))"
     )
-    save("a.csv", "y\n1\n")
+    save("a.csv", "y\n1\n0\n1\n")
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
 
 

@@ -98,7 +98,7 @@ def test_another_encoding_is_named_and_never_guessed(save, encoding):
 def test_paths_that_hold_no_table(save):
     assert refusal(read, WEATHER, "a.csv") == "a.csv: cannot be read: No such file or directory"
     assert refusal(read, WEATHER, "*.csv") == "*.csv: no file matches this pattern"
-    assert refusal(read, WEATHER, save("in/a.xlsx", "x")).startswith("in/a.xlsx: is not in a known format")
+    assert refusal(read, WEATHER, save("in/a.docx", "x")).startswith("in/a.docx: is not in a known format")
     assert refusal(read, WEATHER, "in").startswith("in: is a folder")
     assert read(WEATHER, save("a[1].csv", CLEAN)).count == 2
 

@@ -131,7 +131,13 @@ def test_a_time_is_no_number(times, form):
         lambda: fgc.compile("var y: bool\nweight w\nfactor: w * y").fit({"y": [0, 1]}, example_weights=value),
         lambda: read(schema("data U: bag"), {"U": {"age": times[0], "v": value}}),
     ]
-    for kind in ("data U[2]: real", "data U: int", "var U[2]: real", "data U[1, 2]: real", "data U: text"):
+    for kind in (
+        "data U[2]: real",
+        "data U: int",
+        "var U[2]: real",
+        "data U[1, 2]: real",
+        *["data U: text"] * (times is not DATES),
+    ):
         uses.append(lambda kind=kind: read(schema(kind), {"U": [value] if "1," in kind else value}))
     for use in uses:
         with pytest.raises(fgc.Error):
