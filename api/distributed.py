@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -15,8 +15,7 @@ from fgc import results
 from fgc.base.arrays import Array
 from fgc.base.errors import DataError, OptionError
 from fgc.compiler.batch import Batch
-from fgc.compiler.schema import Axis, Label, spelling
-from fgc.evaluation import Evaluation, Scores, combined, total
+from fgc.evaluation import Evaluation, summed
 from fgc.prediction import Examples
 from fgc.runtime.cluster.corpus import Shards
 from fgc.runtime.cluster.shares import Reading, Share, Shares
@@ -110,43 +109,8 @@ class Spread(Examples):
         return float(losses.mean())
 
     def evaluate(self, options: Options) -> Evaluation:
-        each: list[Evaluation] = self._ask("evaluate", options)
-        examples, left_out = self.batch.count, sum(part.left_out for part in each)
-        counted = [(part.nll, part.examples - part.left_out) for part in each if part.examples > part.left_out]
-        losses = [nll * count for nll, count in counted if nll is not None]
-        by_label, by_type = {}, {}
-        for name in self.hidden:
-            if labels := [part.by_label[name] for part in each if name in part.by_label]:
-                by_label[name] = _added(labels, self._labels(name))
-            kinds = [part.by_chunk_type[name] for part in each if name in part.by_chunk_type]
-            if kinds and len(kinds) == len(labels):
-                by_type[name] = _added(kinds, sorted(set(chain(*kinds))))
-        return Evaluation(
-            sum(part.correct for part in each),
-            sum(part.entries for part in each),
-            examples,
-            sum(round(part.exact_match * part.examples) for part in each) / examples,
-            sum(losses) / (examples - left_out) if losses and len(losses) == len(counted) else None,
-            left_out,
-            {name: self.batch.unseen[name] for name in self.hidden if name in self.batch.unseen},
-            by_label,
-            {name: total(scores.values()) for name, scores in by_type.items()},
-            by_type,
-            combined(part.report for part in each),
-        )
-
-    def _labels(self, name: str) -> Sequence[Label]:
-        axis = self.schema.fields[name].type
-        assert isinstance(axis, Axis)
-        return axis.labels_for({}, self.batch.domains)
+        return summed(self.schema, self.batch.domains, self._ask("evaluate", options))
 
     def _ask(self, question: str, options: Options, **more: Any) -> list[Any]:
         asking = partial(_Held.answer, question=question, options=replace(options, client=None), more=more)
         return self._workers.ask(asking, self._held)
-
-
-def _added(tables: Sequence[Mapping[Any, Scores]], keys: Iterable[Any]) -> dict[Any, Scores]:
-    """In the order of `keys`. A label may be a number in one share and a string in another."""
-    spelt = [{spelling(key): scores for key, scores in table.items()} for table in tables]
-    found = {key: [table[spelling(key)] for table in spelt if spelling(key) in table] for key in keys}
-    return {key: total(scores) for key, scores in found.items() if scores}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 from fgc.base.arrays import Array, owners
 from fgc.base.errors import ModelWarning, caller_level, listing
 from fgc.compiler.batch import AMONG, MISSING, Batch, Column
-from fgc.compiler.schema import Axis, Label, Schema, spelling
+from fgc.compiler.schema import Axis, Domains, Label, Schema, spelling
 from fgc.runtime.core.report import Report
 from fgc.runtime.learning import chunks
 from fgc.runtime.learning.examples import with_unseen_labels
@@ -158,6 +159,44 @@ def evaluate(
         by_type,
         combined(chunk.report for chunk in decoded),
     )
+
+
+def summed(schema: Schema, domains: Domains, parts: Sequence[Evaluation]) -> Evaluation:
+    """That of all the parts' examples, which have no weights. `domains` hold every label of theirs."""
+    if len(parts) == 1:
+        return parts[0]
+    examples, left_out = sum(part.examples for part in parts), sum(part.left_out for part in parts)
+    counted = [(part.nll, part.examples - part.left_out) for part in parts if part.examples > part.left_out]
+    losses = [nll * count for nll, count in counted if nll is not None]
+    by_label, by_type, unseen = {}, {}, {}
+    for name in dict.fromkeys(name for part in parts for name in part.by_label):
+        axis, labels = schema.fields[name].type, [part.by_label[name] for part in parts if name in part.by_label]
+        assert isinstance(axis, Axis)
+        by_label[name] = _added(labels, axis.labels_for({}, domains))
+        if len(kinds := [part.by_chunk_type[name] for part in parts if name in part.by_chunk_type]) == len(labels):
+            by_type[name] = _added(kinds, sorted(set().union(*kinds)))
+        if counts := sum((Counter(part.unseen.get(name, {})) for part in parts), Counter[str]()):
+            unseen[name] = dict(counts)
+    return Evaluation(
+        sum(part.correct for part in parts),
+        sum(part.entries for part in parts),
+        examples,
+        sum(round(part.exact_match * part.examples) for part in parts) / examples,
+        sum(losses) / (examples - left_out) if losses and len(losses) == len(counted) else None,
+        left_out,
+        unseen,
+        by_label,
+        {name: total(scores.values()) for name, scores in by_type.items()},
+        by_type,
+        combined(part.report for part in parts),
+    )
+
+
+def _added(tables: Sequence[Mapping[Any, Scores]], keys: Iterable[Any]) -> dict[Any, Scores]:
+    """In the order of `keys`. A label may be a number in one part and a string in another."""
+    spelt = [{spelling(key): scores for key, scores in table.items()} for table in tables]
+    found = {key: [table[spelling(key)] for table in spelt if spelling(key) in table] for key in keys}
+    return {key: total(scores) for key, scores in found.items() if scores}
 
 
 def mean_loss(losses: Array, weights: Array) -> float:

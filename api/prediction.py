@@ -34,6 +34,8 @@ _FIRST = np.zeros(1, np.int64)
 class Examples:
     """Examples as a model reads them. `given` lacks the labels of the targets, unless they are to be kept."""
 
+    has_others = False  # whether they are one block of several
+
     def __init__(
         self,
         model: ModelState,
@@ -119,7 +121,7 @@ class Examples:
             if w.simplex and name in values and not values[name].all()
         ]
         hint = f"{listing(zeros)} has a probability of 0, as for a count of 0 in training: a prior such as `dirichlet(2)` mends that"
-        if self.batch.count == 1:
+        if self.batch.count == 1 and not self.has_others:
             raise ImpossibleError(f"{self.batch.place(0)}: {_IMPOSSIBLE}", hint=hint if zeros else None)
         places = listing(
             [*map(self.batch.place, impossible[:_NAMED].tolist()), *["others"] * (len(impossible) > _NAMED)], _NAMED + 1

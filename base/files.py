@@ -243,12 +243,16 @@ def _clear_drafts(target: Path) -> None:
                         draft.unlink()
 
 
-def write_bytes(path: PathLike, content: bytes) -> None:
-    """Saves atomically, packed if the name ends in .gz, .xz or .bz2."""
+def write_pieces(path: PathLike, pieces: Iterable[bytes]) -> None:
+    """Saves atomically, packed if the name ends in .gz, .xz or .bz2. Each piece is let go before the next is made."""
     with replacing(path) as file:
-        file.write(PACKINGS[_packing(path)][1](content) if is_packed(path) else content)
+        file.writelines(map(PACKINGS[_packing(path)][1], pieces) if is_packed(path) else pieces)
+
+
+def write_bytes(path: PathLike, content: bytes) -> None:
+    write_pieces(path, [content])
 
 
 def write_text(path: PathLike, text: str) -> None:
-    """Saves UTF-8 text, as `write_bytes` does."""
+    """Saves UTF-8 text, as `write_pieces` does."""
     write_bytes(path, text.encode(errors="backslashreplace"))

@@ -131,19 +131,25 @@ def predict(arguments: Namespace) -> None:
     from fgc.evaluation import combined
     from fgc.results import display
     from fgc.runtime import data
+    from fgc.streaming import Decoding
 
     script, sources = Script(arguments), _files(arguments)
     writable(arguments.output)
     if arguments.plot:
         raise OptionError("`fgc predict` draws nothing", hint="`fgc query MODEL map --data FILE --plot ...` draws one")
     script.prepare(("learn",))
-    options = {**script.reading, **script.query_flags}
-    read, settings = script.model._read(sources, tuple(arguments.target), arguments.keep, options)
-    assignments, targets = read.predict(settings), list(read.hidden)
-    evaluation = read.evaluate(settings) if read.labelled and not arguments.keep else None
-    if arguments.output or not arguments.json:
-        text = data.write_predictions(read.schema, sources, assignments, targets, arguments.output, **script.reading)
-        sys.stdout.write(text or "")
+    schema, options = script.model._program.schema, {**script.reading, **script.query_flags}
+    whole = arguments.json or not data.can_append(schema, sources, arguments.output, **script.reading)
+    decoding = Decoding(script.model, sources, arguments.target, arguments.keep, options, whole)
+    stretches = decoding.predictions()
+    if arguments.json:
+        [(targets, assignments)] = [(list(read.hidden), read.predict(own)) for _, read, own in decoding.blocks()]
+        stretches = iter([(sources, data.by_target(schema, assignments, targets))])
+    if arguments.output:
+        data.write_predictions(schema, stretches, arguments.output, **script.reading)
+    elif not arguments.json:
+        sys.stdout.writelines(data.prediction_text(schema, stretches, **script.reading))
+    evaluation = decoding.evaluation
     if arguments.json:
         value = [{name: assignment[name] for name in targets} for assignment in assignments]
         report = combined(assignment.report for assignment in assignments)

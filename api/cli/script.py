@@ -168,9 +168,13 @@ class Script:
     def evaluate(self, command: Command, sources: list[Any]) -> Outcome:
         options = {**command.options, **self.reading, **self._paths(command), **self.query_flags, **self._weighting}
         targets = options.pop("targets", [])
-        return Outcome(
-            command, self.model.evaluate(sources, *([targets] if isinstance(targets, str) else targets), **options)
-        )
+        targets = [targets] if isinstance(targets, str) else targets
+        if options.get("example_weights") is not None:
+            return Outcome(command, self.model.evaluate(sources, *targets, **options))
+        from fgc.streaming import Decoding
+
+        options.pop("example_weights", None)
+        return Outcome(command, Decoding(self.model, sources, targets, False, options, False).evaluate())
 
     def summary(self, command: Command, sources: list[Any]) -> Outcome:
         flags = {name: value for name, value in self.query_flags.items() if name in fit_options.SUMMARY_READERS}

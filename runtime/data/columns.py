@@ -43,6 +43,13 @@ def is_text(column: TableColumn) -> bool:
     return not isinstance(column, np.ndarray) and column.type in (pa.large_string(), coded_text())
 
 
+def is_number(column: TableColumn) -> bool:
+    """Or a bool."""
+    return not isinstance(column, np.ndarray) and str(column.type).startswith(
+        ("int", "uint", "float", "double", "bool")
+    )
+
+
 def of_texts(texts: Sequence[str]) -> TableColumn:
     encoded = [text.encode(errors="backslashreplace") for text in texts]
     ends = offsets(np.fromiter(map(len, encoded), np.int64, len(encoded)))
@@ -53,6 +60,22 @@ def of_numbers(numbers: Array) -> TableColumn:
     """A flat array of numbers or bools."""
     content = np.packbits(numbers, bitorder="little") if numbers.dtype == bool else np.ascontiguousarray(numbers)
     return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, pa.py_buffer(content)])
+
+
+def of_cells(cells: Cells) -> TableColumn:
+    """Labels, of which some may be None."""
+    if isinstance(cells.values, np.ndarray):
+        return of_numbers(cells.spread(cells.values))
+    cells = cells.shared()
+    codes, labels = cells.spread(np.arange(len(cells.values))), [x for x in cells.values if x is not None]
+    kinds = set(map(type, labels))
+    if kinds not in ({str}, {int}, {bool}):
+        return objects(list(cells.values))[codes]
+    known = np.array([value is not None for value in cells.values])
+    indices = of_numbers((np.cumsum(known) - 1)[codes])
+    if not known.all():
+        indices = pc.if_else(of_numbers(known[codes]), indices, pa.nulls(len(codes), pa.int64()))
+    return (of_texts(labels) if kinds == {str} else of_numbers(np.array(labels))).take(indices)
 
 
 def scalar(text: str) -> Any:
@@ -96,6 +119,14 @@ def take(column: TableColumn, rows: Array | slice) -> TableColumn:
 
 def uncoded(column: TableColumn) -> TableColumn:
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+
+
+def concatenated(pieces: Sequence[TableColumn]) -> TableColumn:
+    """One after another: as Python's objects, unless all have one type."""
+    if not any(isinstance(piece, np.ndarray) for piece in pieces):
+        with suppress(pa.ArrowInvalid):
+            return pa.concat_arrays(list(map(uncoded, pieces)))
+    return objects([cell for piece in pieces for cell in as_array(piece)])
 
 
 def words(columns: Sequence[TableColumn]) -> Cells:

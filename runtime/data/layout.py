@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -47,8 +49,7 @@ def layout_of(
     if regroup and group is not None:
         table = grouping.regrouped(table, group)
     by_row = {name: _by_row(fields[name], table, found) for name, found in columns.items()}
-    if table.delimiter:
-        _check_footer(fields, table, by_row)
+    check_footer(fields, table, by_row)
     along = {name: fields[name].axes[0] for name in by_row if by_row[name].shapes.shape[1] < len(fields[name].axes)}
     row_axes = [axis for name, axis in along.items() if name in schema.fields]
     for key in map(names_key, schema.sizes):  # a table of edges may have an `id` column of its own
@@ -88,17 +89,31 @@ def check_header(fields: Mapping[str, Field], layout: RowLayout) -> None:
                 )
 
 
-def _check_footer(fields: Mapping[str, Field], table: Table, by_row: Mapping[str, Given]) -> None:
-    """A spreadsheet's row of totals would pass for data."""
-    if len(table.rows) < 3 or str(table.take(slice(-1, None)).load([0])[0]).casefold().rstrip(":") not in _TOTALS:
-        return
+def sums(fields: Mapping[str, Field], by_row: Mapping[str, Given], rows: slice) -> Counter[tuple[str, int]]:
+    """Of those rows, for each name that takes numbers and each of its columns."""
+    found = Counter[tuple[str, int]]()
     for name, given in by_row.items():
-        if fields[name].type in ("real", "int"):
-            with suppress(CellFault):
-                numbers = reals(given.cells, name).reshape(len(table.rows), -1)
-                with np.errstate(all="ignore"):
-                    if numbers[-1].any() and np.allclose(numbers[:-1].sum(axis=0), numbers[-1], rtol=1e-3, atol=0):
-                        raise Place(table.file, int(table.rows[-1])).error("is a row of totals", "remove it")
+        if fields[name].type in ("real", "int") and len(given.cells) and (given.shapes == given.shapes[0]).all():
+            with suppress(CellFault), np.errstate(all="ignore"):
+                totals = reals(given.cells, name).reshape(len(given.shapes), -1)[rows].sum(axis=0)
+                found.update({(name, column): total for column, total in enumerate(totals.tolist())})
+    return found
+
+
+def check_footer(
+    fields: Mapping[str, Field], table: Table, by_row: Mapping[str, Given], before: Mapping[tuple[str, int], float] = {}
+) -> None:
+    """A spreadsheet's row of totals would pass for data. `before` has the `sums` of a file's earlier rows."""
+    if not table.delimiter or len(table.rows) < (1 if before else 3):
+        return
+    if str(table.take(slice(-1, None)).load([0])[0]).casefold().rstrip(":") not in _TOTALS:
+        return
+    above, last = sums(fields, by_row, slice(-1)), sums(fields, by_row, slice(-1, None))
+    above.update(before)
+    for name in by_row:
+        own = [key for key in last if key[0] == name]
+        if any(last[key] for key in own) and all(math.isclose(above[key], last[key], rel_tol=1e-3) for key in own):
+            raise Place(table.file, int(table.rows[-1])).error("is a row of totals", "remove it")
 
 
 def table_part(fields: Mapping[str, Field], layout: RowLayout) -> SourcePart:
@@ -115,7 +130,7 @@ def table_part(fields: Mapping[str, Field], layout: RowLayout) -> SourcePart:
     others = {name: column for column, name in enumerate(table.header) if name and column not in used}
     spare = Unused(partial(_other, table, others), next(iter(layout.along.values()), None))
     place = on_rows(table.file, np.append(table.rows, 0)[start[:-1]])
-    return SourcePart(len(start) - 1, values, place, list(others), ids=layout.ids, spare=spare)
+    return SourcePart(len(start) - 1, values, place, list(others), ids=layout.ids, spare=spare, layout=layout)
 
 
 def _other(table: Table, columns: Mapping[str, int], name: str) -> Cells:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 
 import numpy as np
 
 from fgc.compiler.schema import Axis, Field
 from fgc.runtime.data.cells import CellFault, Cells, shown
+from fgc.runtime.data.columns import TableColumn, pa, pc
 from fgc.runtime.data.labels import Written
 from fgc.runtime.data.scalars import is_missing
 
@@ -17,9 +19,14 @@ _MINUS = "\N{MINUS SIGN}"
 _FORMULA = re.compile(r"'*[=+\-@\t\r].", re.DOTALL)  # what a spreadsheet would run, or what that is escaped to
 
 
-def escaped(cell: str) -> str:
-    """With the apostrophe that makes a spreadsheet show it as text, if it needs one."""
-    return f"'{cell}" if _FORMULA.match(cell) and not NUMBER.fullmatch(cell) else cell
+def escaped(texts: TableColumn) -> TableColumn:
+    """With the apostrophe that makes a spreadsheet show a cell as text, wherever it needs one."""
+    risky = pc.match_substring_regex(texts, f"(?s)^{_FORMULA.pattern}")
+    with suppress(pa.ArrowInvalid):
+        if pc.all(pc.is_finite(texts.filter(risky).cast(pa.float64())), min_count=0).as_py():
+            return texts
+    risky = pc.and_not(risky, pc.match_substring_regex(texts, f"^(?:{NUMBER.pattern})$"))
+    return pc.if_else(risky, pc.utf8_replace_slice(texts, 0, 0, "'"), texts)
 
 
 def unescaped(cell: str) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from fgc.compiler.batch import among
 from fgc.compiler.schema import Axis, Field, Schema
 from fgc.runtime.data.cells import Cells, Given, Place, chained
 from fgc.runtime.data.nesting import flatten
+
+if TYPE_CHECKING:
+    from fgc.runtime.data.layout import RowLayout
 
 T = TypeVar("T")
 
@@ -51,6 +54,7 @@ class SourcePart:
     stems: Sequence[str] | None = None  # where a glob found the examples: the stem of each one's file
     ids: Given | None = None  # each example's cell in the column to group by
     spare: Unused | None = None  # where the part is one whole table
+    layout: RowLayout | None = None  # of that table
 
     def take(self, examples: Array) -> SourcePart:
         values = {name: given.take(examples) for name, given in self.values.items()}

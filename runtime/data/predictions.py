@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import chain
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -21,22 +22,87 @@ from fgc.base.errors import DataError, listing
 from fgc.compiler.schema import Field, Schema
 from fgc.runtime.core.reading import ReadOptions, format_of
 from fgc.runtime.data import binary, records
-from fgc.runtime.data.cells import Cells
+from fgc.runtime.data.cells import Cells, Given, Place
+from fgc.runtime.data.columns import TableColumn, objects, of_cells, of_numbers, take
 from fgc.runtime.data.delimited import DOCSTART
-from fgc.runtime.data.layout import RowLayout, layout_of
-from fgc.runtime.data.merging import axes_along, combined, example_order, groups_of, overlapping, position_order
+from fgc.runtime.data.layout import RowLayout
+from fgc.runtime.data.merging import combined, example_order, groups_of, joined, overlapping
+from fgc.runtime.data.nesting import flatten
 from fgc.runtime.data.parts import names_key
-from fgc.runtime.data.sources import DELIMITED, Reader, is_path, listed, matches
+from fgc.runtime.data.scalars import item
+from fgc.runtime.data.sources import DELIMITED, Excerpt, Reader, is_path, listed, matches
+from fgc.runtime.data.streaming import excerpts, files_in_turn
 from fgc.runtime.data.tables import Table, is_pattern
-from fgc.runtime.data.writing import ARRAY_FORMATS, Sheet, conll_cells, write_array
+from fgc.runtime.data.writing import APPENDABLE, ARRAY_FORMATS, Sheet, conll_cells, encoded, stacked, write_array
 
-Assignments = Sequence[Mapping[str, Any]]
+Predicted = Mapping[str, Given]  # each target's labels, in consecutive examples
 _GAP = re.compile(r"\S([ \t])")
+
+
+def predicted(labels: Cells, shapes: Array) -> Given:
+    """One target's labels, from their cells in C order and each example's shape."""
+    return Given(labels, shapes, lambda _example, _cell: Place())
+
+
+def by_target(schema: Schema, assignments: Sequence[Mapping[str, Any]], targets: Iterable[str]) -> Predicted:
+    """From a mapping for each example."""
+    found = {}
+    for name in targets:
+        values, axes = [assignment[name] for assignment in assignments], len(schema.fields[name].axes)
+        cells, shapes = flatten(values if axes else list(map(item, values)), axes)
+        found[name] = predicted(cells, shapes)
+    return found
+
+
+def can_append(schema: Schema, sources: Any, path: files.PathLike | None, **options: Any) -> bool:
+    """Whether predictions can be written a block of the sources at a time: the first must show all the columns."""
+    reader, kind = Reader(schema, ReadOptions.of(**options)), path and format_of(path)
+    found = files_in_turn(reader, sources) if path is None or kind in APPENDABLE else []
+    formats = set(map(reader.format, found))
+    if len(formats) != 1 or "jsonl" in formats:
+        return formats == {"jsonl"} and kind in (None, "jsonl")
+
+    def shape(file: str) -> object:
+        with closing(excerpts(reader, file)) as blocks:
+            table = (layout := next(blocks).part.layout) and layout.table
+        return table and (
+            *table.header,
+            table.delimiter,
+            *(table.column(k).type for k in range(len(table.header) * ("parquet" in formats))),
+        )
+
+    return len(found) == 1 or len(set(map(shape, found))) == 1
+
+
+def write_predictions(
+    schema: Schema, stretches: Iterable[tuple[Any, Predicted]], path: files.PathLike, **options: Any
+) -> None:
+    """Saves pairs of sources and of the labels for their examples, in the format of `path`.
+
+    There may be several pairs only if `can_append`. Arrays that are given by name are not copied.
+    """
+    file = os.fspath(path)
+    if files.suffix(path) not in ARRAY_FORMATS:
+        reader = Reader(schema, ReadOptions.of(**options))
+        return files.write_pieces(path, _encoded(reader, stretches, format_of(path) or "unknown", file))
+    [(_, labels)] = stretches
+    if len(labels) != 1:
+        raise DataError(f"can hold one variable, not {listing(labels)}", hint="use .npz", file=file)
+    arrays = _nested(*labels.values())
+    return write_array(path, arrays[0] if len(arrays) == 1 else list(arrays))
+
+
+def prediction_text(schema: Schema, stretches: Iterable[tuple[Any, Predicted]], **options: Any) -> Iterator[str]:
+    """What `write_predictions` would save, in pieces, and in the input's own format if that is text."""
+    return map(bytes.decode, _encoded(Reader(schema, ReadOptions.of(**options)), stretches, None, None))
 
 
 @dataclass(frozen=True)
 class _Input:
+    """A table that is written again."""
+
     layout: RowLayout
+    excerpt: Excerpt | None  # unless it is a whole source
 
     @property
     def table(self) -> Table:
@@ -56,207 +122,217 @@ class _Input:
         return self.along(field) or not (self.layout.along and field.axes)
 
 
-def write_predictions(
-    schema: Schema,
-    sources: Any,
-    assignments: Assignments,
-    targets: Sequence[str],
-    path: files.PathLike | None = None,
-    **options: Any,
-) -> str | None:
-    """Saves the targets' labels for each example that `read` found in the sources; without a path, returns the text.
+@dataclass(frozen=True)
+class _Stretch:
+    """Some sources, with the labels for their examples."""
 
-    The format is that of `path`, or else the input's if that is text. Arrays that are given by name are not copied.
-    """
-    reader, fields = Reader(schema, ReadOptions.of(**options)), [schema.fields[name] for name in targets]
-    kind = None if path is None else format_of(path) or "unknown"
-    if path is not None and files.suffix(path) in ARRAY_FORMATS:
-        if len(targets) != 1:
-            raise DataError(f"can hold one variable, not {listing(targets)}", hint="use .npz", file=os.fspath(path))
-        arrays = [assignment[targets[0]] for assignment in assignments]
-        write_array(path, arrays[0] if len(arrays) == 1 else arrays)
-        return None
-    units = [unit for source in listed(sources) for unit in (is_path(source) and matches(source)) or [source]]
-    inputs = _tables(reader, units, fields, len(assignments))
-    own = {
-        reader.format(each.table.file) if each.table.delimiter or each.table.breaks is not None else None
-        for each in inputs
-    }
-    if 0 < len(inputs) < len(units):
-        assignments = _in_order_of(reader, sources, set(inputs[0].layout.columns), fields, assignments)
-    if inputs and own in ({"conll"}, {"conllu"}) and kind in (None, *own):
-        text = "".join(_conll(reader, each, fields, share) for each, share in _shares(inputs, assignments))
-        if path is None:
-            return text
-        files.write_text(path, text)
-        return None
-    if inputs:
-        sheet = _stacked([_sheet(schema, each, fields, share) for each, share in _shares(inputs, assignments)])
-    else:
-        sheet, own = _record_sheet(reader, sources, units, fields, assignments)
-    usual, other = ("csv", "tsv") if inputs else ("jsonl", "json")
-    kind = kind or (other if own == {other} else usual)
-    keeps_breaks = kind == "conll" or (kind in DELIMITED and own <= set(DELIMITED))
-    if inputs and inputs[0].table.breaks is not None and not keeps_breaks:
-        # Blank lines told the examples apart; in other formats a column must.
-        sheet.header.insert(0, schema.group_by if isinstance(schema.group_by, str) else "example")
-        sheet.columns.insert(0, owners(np.append(sheet.starts, len(sheet.columns[0]))) + 1)
-        sheet.gaps, sheet.headed = (), True
-    if path is None:
-        return sheet.text(kind)
-    sheet.save(path)
-    return None
+    sources: Any
+    units: list[Any]  # with a file for each match of a glob
+    labels: Predicted
+    tables: list[tuple[_Input, Predicted]]  # those that the targets lie along, each with its own examples' labels
+
+    @classmethod
+    def of(cls, reader: Reader, sources: Any, labels: Predicted) -> _Stretch:
+        units = [unit for source in listed(sources) for unit in (is_path(source) and matches(source)) or [source]]
+        inputs = _tables(reader, units, labels)
+        if 0 < len(inputs) < len(units):
+            labels = _in_order_of(reader, sources, set(inputs[0].layout.columns), labels)
+        spans = pairwise(np.cumsum([0, *(each.count for each in inputs)]))
+        shares = (
+            [labels]
+            if len(inputs) == 1
+            else [{n: x.take(np.arange(*span)) for n, x in labels.items()} for span in spans]
+        )
+        return cls(sources, units, labels, list(zip(inputs, shares, strict=True)))
 
 
-def _tables(reader: Reader, units: Sequence[Any], targets: Sequence[Field], count: int) -> list[_Input]:
+def _encoded(
+    reader: Reader, pairs: Iterable[tuple[Any, Predicted]], kind: str | None, file: str | None
+) -> Iterator[bytes]:
+    """The first stretch decides the format, if `kind` does not."""
+    stretches = (_Stretch.of(reader, *pair) for pair in pairs)
+    first = next(stretches)
+    own = {_text_format(reader, each.table) for each, _ in first.tables}
+    stretches, has_breaks = (
+        chain([first], stretches),
+        any(each.table.breaks is not None for each, _ in first.tables[:1]),
+    )
+    if own in ({"conll"}, {"conllu"}) and kind in (None, *own):
+        return (
+            _conll(reader, *each).encode(errors="backslashreplace") for stretch in stretches for each in stretch.tables
+        )
+    if not first.tables:
+        sheet, own = _record_sheet(reader, first)
+        sheets = chain([sheet], (_record_sheet(reader, stretch)[0] for stretch in stretches if stretch is not first))
+        return encoded(sheets, kind or ("json" if own == {"json"} else "jsonl"), file)
+    if kind == "conll" and own == {"txt"}:  # a .txt file with a header stays one
+        kind = None
+    is_own, kind = kind is None, kind or ("tsv" if own == {"tsv"} else "csv")
+    sheets = (
+        stacked([_sheet(reader.schema, *each, is_own, has_breaks) for each in stretch.tables]) for stretch in stretches
+    )
+    if has_breaks and not (kind == "conll" or (kind in DELIMITED and own <= {*DELIMITED, "txt"})):
+        sheets = _numbered(sheets, reader.schema.group_by if isinstance(reader.schema.group_by, str) else "example")
+    return encoded(sheets, kind, file)
+
+
+def _text_format(reader: Reader, table: Table) -> str | None:
+    """That of its file, if it is text: `txt` where the ending is CoNLL's, but the table has a header."""
+    kind = reader.format(table.file) if table.delimiter or table.breaks is not None else None
+    return "txt" if kind == "conll" and table.delimiter else "csv" if kind == "xlsx" else kind
+
+
+def _numbered(sheets: Iterable[Sheet], title: str) -> Iterator[Sheet]:
+    """Blank lines told the examples apart; in other formats a column must."""
+    done = 0
+    for sheet in sheets:
+        numbers = of_numbers(owners(np.append(sheet.starts, sheet.count)).astype(np.int64) + done + 1)
+        yield replace(sheet, header=[title, *sheet.header], columns=[numbers, *sheet.columns], gaps=(), headed=True)
+        done += len(sheet.starts)
+
+
+def _tables(reader: Reader, units: Sequence[Any], labels: Predicted) -> list[_Input]:
     """The tables whose rows the targets lie along, if those hold every example: of a graph, its nodes."""
-    inputs = [_Input(reader.layout(table)) for table in filter(None, map(reader.table, units))]
+    inputs = []
+    for unit in units:
+        if isinstance(unit, Excerpt):
+            inputs += [_Input(unit.part.layout, unit)] if unit.part.layout else []
+        elif table := reader.table(unit):
+            inputs.append(_Input(reader.layout(table), None))
     for members in overlapping(each.layout.columns.keys() & reader.schema.fields for each in inputs):
         group = [inputs[member] for member in members]
-        fitting = all(each.fits(field) for each in group for field in targets)
-        if fitting and sum(each.count for each in group) == count:
+        fitting = all(each.fits(reader.fields[name]) for each in group for name in labels)
+        if fitting and sum(each.count for each in group) == _count(labels):
             return group
     return []
 
 
-def _in_order_of(
-    reader: Reader, sources: Any, names: set[str], targets: Sequence[Field], assignments: Assignments
-) -> Assignments:
-    """The targets in the order in which the sources that hold these names list their examples and positions."""
+def _count(labels: Predicted) -> int:
+    return len(next(iter(labels.values())).shapes)
+
+
+def _in_order_of(reader: Reader, sources: Any, names: set[str], labels: Predicted) -> Predicted:
+    """The labels in the order in which the sources that hold these names list their examples and positions."""
     groups = groups_of(reader.schema, list(reader.parts(listed(sources))))
     own = next((group for group in groups if names & group.values.keys() & reader.schema.fields.keys()), None)
-    if own is None or len(groups) == 1 or own.count != len(assignments):
-        return assignments
+    if own is None or len(groups) == 1 or own.count != _count(labels):
+        return labels
     whole = combined(reader.schema, groups)
     order = example_order(whole, own)
     order = np.arange(own.count) if order is None else order
-    found = [{field.name: assignments[number][field.name] for field in targets} for number in order.tolist()]
+    found = {name: given.take(order) for name, given in labels.items()}
     for size in reader.schema.sizes:
-        if (names_here := own.values.get(names_key(size))) is not None:
-            positions, start = position_order(whole.values[names_key(size)].take(order), names_here), names_here.start
-            for field in targets:
-                for axis in axes_along(field, size):
-                    for labels, begin, end in zip(found, start[:-1], start[1:], strict=True):
-                        labels[field.name] = np.take(labels[field.name], positions[begin:end] - begin, axis)
+        if (key := names_key(size)) in own.values:
+            found = joined(reader.schema, {**found, key: whole.values[key].take(order)}, size, own.values[key])
     return found
 
 
-def _shares(inputs: Sequence[_Input], assignments: Assignments) -> Iterator[tuple[_Input, Assignments]]:
-    done = 0
-    for each in inputs:
-        yield each, assignments[done : done + each.count]
-        done += each.count
+def _nested(labels: Given) -> TableColumn:
+    """For each example, an array of its labels, or its one label."""
+    cells = labels.cells
+    flat = cells.spread(cells.values if isinstance(cells.values, np.ndarray) else objects(cells.values))
+    if not labels.shapes.shape[1]:
+        return flat
+    spans = pairwise(labels.start.tolist())
+    return objects([flat[a:b].reshape(shape) for (a, b), shape in zip(spans, labels.shapes.tolist(), strict=True)])
 
 
-def _by_row(each: _Input, field: Field, assignments: Assignments) -> Any:
-    """A target's labels for each row of a table."""
-    values = [assignment[field.name] for assignment in assignments]
+def _column(labels: Given) -> TableColumn:
+    return _nested(labels) if labels.shapes.shape[1] else of_cells(labels.cells)
+
+
+def _by_row(each: _Input, field: Field, labels: Given) -> Given:
+    """A target's labels, as if each row of the table were an example."""
+    example = owners(each.layout.start)
     if each.along(field):
-        return np.concatenate(values)
-    return list(map(values.__getitem__, owners(each.layout.start).tolist()))
+        return replace(labels, shapes=labels.shapes[example, 1:])
+    return labels.take(example) if each.layout.along else labels
 
 
-def _predicted(each: _Input, field: Field, assignments: Assignments) -> dict[str, Any]:
-    """A target's new columns."""
-    table, rows, own = each.table, _by_row(each, field, assignments), each.layout.columns.get(field.name)
+def _new_columns(each: _Input, field: Field, labels: Given) -> dict[str, TableColumn]:
+    table, rows, own = each.table, _by_row(each, field, labels), each.layout.columns.get(field.name)
     if own and is_pattern(field, table, own):
         names = [table.header[column] for column in own]
     elif not own and isinstance(field.column, tuple):
         names = list(field.column)
-    elif not own and "*" in str(field.column) and len(shapes := set(map(np.shape, rows))) == 1 and len(*shapes) == 1:
-        names = [str(field.column).replace("*", str(k + 1), 1) for k in range(len(rows[0]))]
+    elif not own and "*" in str(field.column) and np.unique(rows.shapes).size == rows.shapes.shape[1] == 1:
+        names = [str(field.column).replace("*", str(k + 1), 1) for k in range(rows.shapes[0, 0])]
     else:
-        return {f"{(own and table.header[own[0]]) or field.name}_predicted": rows}
-    grid = np.reshape(rows, (len(rows), len(names)))
-    return {f"{name}_predicted": grid[:, k] for k, name in enumerate(names)}
+        return {f"{(own and table.header[own[0]]) or field.name}_predicted": _column(rows)}
+    flat = of_cells(rows.cells)
+    return {f"{name}_predicted": take(flat, np.arange(k, len(flat), len(names))) for k, name in enumerate(names)}
 
 
-def _sheet(schema: Schema, each: _Input, targets: Sequence[Field], assignments: Assignments) -> Sheet:
-    table, header = each.table, list(each.table.header)
+def _sheet(schema: Schema, each: _Input, labels: Predicted, keeps_delimiter: bool, has_breaks: bool) -> Sheet:
+    """The table with the new columns. Its delimiter is kept for a file of its own format."""
+    table, header, excerpt = each.table, list(each.table.header), each.excerpt
     if not any(header):
         header = [f"column{k + 1}" for k in range(len(header))]
         for name in each.layout.columns.keys() & schema.fields:
             header[each.layout.columns[name][0]] = name
-    new = {name: column for field in targets for name, column in _predicted(each, field, assignments).items()}
+    new = {title: x for name in labels for title, x in _new_columns(each, schema.fields[name], labels[name]).items()}
     kept = [k for k, name in enumerate(header) if name not in new]  # an earlier run's predictions are replaced
-    columns = [*(_column(table.load([k])) for k in kept), *new.values()]
-    starts = each.layout.start[:-1].tolist() if table.breaks is not None or each.layout.along else []
-    delimiter = table.delimiter if table.delimiter and format_of(table.file) != "tsv" else ","
-    gaps = (
-        []
-        if table.gaps is None
-        else [*zip(np.searchsorted(table.rows, table.gaps.rows).tolist(), table.gaps.blank.tolist(), strict=True)]
-    )
-    gaps += [(len(table.rows), True)] * (table.breaks is not None and table.delimiter is not None)
+    columns, rows = [*map(table.column, kept), *new.values()], table.rows
+    starts = each.layout.start[: -1 if table.breaks is not None or each.layout.along else 0]
+    if (np.diff(rows) < 0).any():  # they were regrouped
+        order = np.argsort(rows)
+        columns, rows, starts = [take(column, order) for column in columns], rows[order], starts[:0]
+    gaps: list[tuple[int, bool]] = []
+    if (empty := table.gaps) is not None:
+        if excerpt:
+            empty = empty.only((excerpt.first <= empty.rows) & (empty.rows < excerpt.first + len(excerpt.lines)))
+        gaps += zip(np.searchsorted(rows, empty.rows).tolist(), empty.blank.tolist(), strict=True)
+    if has_breaks and table.delimiter and (excerpt is None or excerpt.is_last):
+        gaps.append((len(rows), True))
+    delimiter = table.delimiter if table.delimiter and (keeps_delimiter or format_of(table.file) == "csv") else ","
     headed = any(table.header) or table.delimiter is None
     return Sheet([*(header[k] for k in kept), *new], columns, starts, delimiter=delimiter, gaps=gaps, headed=headed)
 
 
-def _column(loaded: Cells | Array) -> Array:
-    return loaded.spread(np.array(loaded.values, object)) if isinstance(loaded, Cells) else loaded
-
-
-def _stacked(sheets: Sequence[Sheet]) -> Sheet:
-    """One sheet under another; a column that one lacks is empty there."""
-    if len(sheets) == 1:
-        return sheets[0]
-    header = [*dict.fromkeys(name for sheet in sheets for name in sheet.header)]
-    columns: dict[str, list[Any]] = {name: [] for name in header}
-    starts, gaps, done = [], [], 0
-    for sheet in sheets:
-        own, rows = dict(sheet.named()), len(sheet.columns[0])
-        for name in header:
-            columns[name].extend(own.get(name, [None] * rows))
-        starts += [done + start for start in sheet.starts]
-        gaps += [(done + row, blank) for row, blank in sheet.gaps]
-        done += rows
-    return Sheet(
-        header, list(columns.values()), starts, delimiter=sheets[0].delimiter, gaps=gaps, headed=sheets[0].headed
-    )
-
-
-def _conll(reader: Reader, each: _Input, targets: Sequence[Field], assignments: Assignments) -> str:
-    table, rows = each.table, (each.table.rows - 1).tolist()
-    lines, width = reader.text(table.file).rstrip("\n").split("\n"), len(table.header)
+def _conll(reader: Reader, each: _Input, labels: Predicted) -> str:
+    table, excerpt, width = each.table, each.excerpt, len(each.table.header)
+    lines = list(excerpt.lines) if excerpt else reader.text(table.file).split("\n")
+    rows = (table.rows - (excerpt.first if excerpt else 1)).tolist()
     tabbed = table.universal or all(lines[row].count("\t") >= max(width - 1, 1) for row in rows)
     gap = "\t" if tabbed else match[1] if (match := _GAP.search(lines[rows[0]])) else " "
-    for field in targets:
-        labels = conll_cells(_by_row(each, field, assignments), None, "\t" if tabbed else " ")
-        if table.universal and field.name not in each.layout.columns:
-            raise DataError(f"CoNLL-U has no column for `{field.name}`", hint="write the predictions as .csv")
-        for row, label in zip(rows, labels, strict=True):
+    for name, given in labels.items():
+        cells = conll_cells(_column(_by_row(each, reader.fields[name], given)), None, "\t" if tabbed else " ")
+        if table.universal and name not in each.layout.columns:
+            raise DataError(f"CoNLL-U has no column for `{name}`", hint="write the predictions as .csv")
+        for row, label in zip(rows, cells.to_pylist(), strict=True):
             if table.universal:
-                cells = lines[row].split("\t")
-                cells[each.layout.columns[field.name][0]] = label
+                line = lines[row].split("\t")
+                line[each.layout.columns[name][0]] = label
             else:
-                cells = lines[row].rstrip(" ").split("\t")[:width] if tabbed else [lines[row].rstrip(" \t")]
-                cells.append(label)
-            lines[row] = gap.join(cells)
+                line = lines[row].rstrip(" ").split("\t")[:width] if tabbed else [lines[row].rstrip(" \t")]
+                line.append(label)
+            lines[row] = gap.join(line)
         width += 1
     if not table.universal:  # conlleval wants as many cells in every line, and tags at the end
         for row in (row for row, line in enumerate(lines) if line.startswith(DOCSTART)):
             lines[row] = gap.join([*lines[row].split()[: len(table.header)], *"O" * width][:width])
-    return "\n".join(lines) + "\n\n"
+    text = "\n".join(lines)
+    return text.rstrip("\n") + "\n\n" if excerpt is None or excerpt.is_last else text + "\n"
 
 
-def _record_sheet(
-    reader: Reader, sources: Any, units: Sequence[Any], targets: Sequence[Field], assignments: Assignments
-) -> tuple[Sheet, set[str | None]]:
+def _record_sheet(reader: Reader, stretch: _Stretch) -> tuple[Sheet, set[str | None]]:
     """A row for each example, with its JSON object or its .npz arrays if each has one; and the inputs' formats."""
     found: list[Mapping[str, Any]] = []
     kinds: set[str | None] = set()
-    for file in map(os.fspath, filter(is_path, units)):
-        if (kind := reader.format(file)) in ("json", "jsonl"):
-            text = reader.text(file)
+    labels = stretch.labels
+    for unit in stretch.units:
+        file = unit.file if isinstance(unit, Excerpt) else os.fspath(unit) if is_path(unit) else ""
+        if (kind := reader.format(file) if file else "") in ("json", "jsonl"):
+            text = "\n".join(unit.lines) if isinstance(unit, Excerpt) else reader.text(file)
             kind = "jsonl" if records.is_json_lines(text) else kind
             found += records.json_records(text, file, kind == "jsonl")[0]
         elif kind == "npz":
             found.append(binary.Archive(file))
         kinds.add(kind)
-    keys = dict.fromkeys(chain.from_iterable(found)) if len(found) == len(assignments) else {}
-    if keys and not (kinds <= {"json", "jsonl", "npz"} and all(map(is_path, units))):
+    keys = dict.fromkeys(chain.from_iterable(found)) if len(found) == _count(labels) else {}
+    if keys and not kinds <= {"json", "jsonl", "npz"}:
         holders = set(records.file_meanings(reader.schema, reader.fields, keys, ""))
-        assignments = _in_order_of(reader, sources, holders, targets, assignments)
-    columns = {key: [record.get(key) for record in found] for key in keys}
-    columns.update({f"{field.name}_predicted": [each[field.name] for each in assignments] for field in targets})
-    return Sheet(list(columns), list(columns.values()), single=len(assignments) == 1), kinds
+        labels = _in_order_of(reader, stretch.sources, holders, labels)
+    columns = {key: objects([record.get(key) for record in found]) for key in keys}
+    columns.update({f"{name}_predicted": _column(given) for name, given in labels.items()})
+    return Sheet(list(columns), list(columns.values()), single=_count(labels) == 1), kinds - {""}

@@ -140,6 +140,17 @@ def named_files(field: Field, value: object) -> list[files.PathLike]:
 
 
 @dataclass(frozen=True)
+class Excerpt:
+    """Consecutive examples of a file, which have been parsed. It is a source, as the file is."""
+
+    file: str
+    part: SourcePart
+    lines: Sequence[str] = ()  # of a text file, those that hold the examples
+    first: int = 1  # the number of the first of them
+    is_last: bool = True
+
+
+@dataclass(frozen=True)
 class Reader:
     """Reads sources for one schema."""
 
@@ -224,8 +235,10 @@ class Reader:
     def _source(self, source: Any) -> Iterator[SourcePart]:
         if is_path(source):
             yield from self._files(source, None)
+        elif isinstance(source, Excerpt):
+            yield replace(source.part, values=dict(source.part.values))  # which `batch` changes
         elif (table := self.table(source)) is not None:
-            yield checked(self._table_part(table))
+            yield checked(self.table_part(table))
         elif isinstance(source, Mapping):
             yield combined(self.schema, list(self.named_parts(source)))
         else:
@@ -243,7 +256,7 @@ class Reader:
                 else:
                     yield self._value_part(name, value)
 
-    def _table_part(self, table: Table) -> SourcePart:
+    def table_part(self, table: Table) -> SourcePart:
         return table_part(self.fields, self.layout(table))
 
     def layout(self, table: Table) -> RowLayout:
@@ -289,7 +302,7 @@ class Reader:
         if name is not None:
             return self._value_part(name, self._array(file, self.fields[name]), file)
         if (table := self.table(file)) is not None:
-            return self._table_part(table)
+            return self.table_part(table)
         if kind != "npz":
             raise _unknown_format(
                 file, [".csv", ".tsv", ".conll", ".conllu", ".json", ".jsonl", ".fasta", ".npz", ".parquet", ".xlsx"]
@@ -319,7 +332,7 @@ class Reader:
         table = self.text_table(text, file, skipped)
         if not (table.delimiter or len(table.rows)):
             return SourcePart(0, {}, numbered(file, 0))
-        return self._table_part(table)
+        return self.table_part(table)
 
     def _is_alignment(self, text: str, file: str) -> bool:
         """A .txt file has columns, unless the model is one sequence that names none."""

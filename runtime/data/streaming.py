@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,10 +19,13 @@ from fgc.base.errors import DataError, OptionError
 from fgc.compiler.batch import Batch
 from fgc.compiler.schema import Domains, Schema
 from fgc.runtime.core.reading import ReadOptions
+from fgc.runtime.data import frames
 from fgc.runtime.data.cells import Place
+from fgc.runtime.data.columns import pa
 from fgc.runtime.data.delimited import NO_CELLS, OPEN_QUOTE
 from fgc.runtime.data.fasta import SEQUENCES
 from fgc.runtime.data.grouping import comes_back
+from fgc.runtime.data.layout import check_footer, sums
 from fgc.runtime.data.merging import check_paired, overlapping
 from fgc.runtime.data.parts import SourcePart, added, checked
 from fgc.runtime.data.records import meanings
@@ -28,6 +33,7 @@ from fgc.runtime.data.scalars import text as spelt
 from fgc.runtime.data.sources import (
     LINE_FORMATS,
     NO_DOMAINS,
+    Excerpt,
     Reader,
     is_path,
     listed,
@@ -146,7 +152,7 @@ def stream(
 ) -> Iterator[Batch]:
     """What `read` would give, in batches of `examples` examples, of which the last may have fewer.
 
-    A file of lines is read a block at a time, and any other shard whole. With `grow`, each batch's domains hold the
+    A file of lines or of Parquet is read a block at a time, and any other shard whole. With `grow`, each batch's domains hold the
     labels found so far.
     """
     if examples < 1:
@@ -185,31 +191,103 @@ def _regrouped(parts: Iterator[SourcePart], examples: int) -> Iterator[SourcePar
 
 
 def _parts(reader: Reader, shard: Shard) -> Generator[SourcePart, None, None]:
-    """A shard's examples: block by block if it is one file of lines, and otherwise all at once."""
+    """A shard's examples: block by block if it is one file that can be read so, and otherwise all at once."""
     paths: list[tuple[str | None, Any]] = [(None, source) for source in shard.sources]
     paths += [
         (key, value[0] if isinstance(value, list) and len(value) == 1 else value) for key, value in shard.named.items()
     ]
     name, path = paths[0] if len(paths) == 1 else (None, "")
-    formats = SEQUENCES if name in reader.fields else () if name else LINE_FORMATS
-    if (
-        is_path(path)
-        and reader.format(os.fspath(path)) in formats
-        and matches(path) is None
-        and not reader.options.regroup
-    ):
-        yield from _blocks(reader, os.fspath(path), name)
+    if _has_blocks(reader, path, name):
+        yield from (excerpt.part for excerpt in excerpts(reader, os.fspath(path), name))
     else:
         yield reader.part(*shard)
 
 
-def _blocks(reader: Reader, file: str, name: str | None) -> Iterator[SourcePart]:
-    """The last example of a block may be unfinished, so its lines are read again with the next block.
+def _has_blocks(reader: Reader, path: Any, name: str | None = None) -> bool:
+    formats = SEQUENCES if name in reader.fields else () if name else (*LINE_FORMATS, "parquet")
+    in_order = is_path(path) and not reader.options.regroup
+    return in_order and reader.format(os.fspath(path)) in formats and matches(path) is None
+
+
+def files_in_turn(reader: Reader, sources: Any) -> list[str]:
+    """The files, if the sources are nothing but files that add examples and can be read in blocks; or else none."""
+    given = [sources] if is_path(sources) else sources if isinstance(sources, list | tuple) else []
+    if not all(map(is_path, given)):
+        return []
+    each = [matches(path) or [os.fspath(path)] for path in given]
+    found = [*chain.from_iterable(each)]
+    in_blocks = all(_has_blocks(reader, file) for file in found)
+    return found if in_blocks and _hold_the_same(reader, [paths[0] for paths in each]) else []
+
+
+def stretches(schema: Schema, sources: Any, **options: Any) -> Iterator[Any]:
+    """Sources that hold these sources' examples in turn: a block of the files at a time, or else all at once."""
+    reader = Reader(schema, ReadOptions.of(**options))
+    found, waiting, cells = files_in_turn(reader, sources), [], 0
+    with within_memory():
+        for excerpt in chain.from_iterable(excerpts(reader, file) for file in found):
+            waiting.append(excerpt)
+            cells += sum(len(given.cells) for given in excerpt.part.values.values())
+            if not excerpt.is_last or 8 * cells >= BLOCK:  # small files go together
+                yield waiting
+                waiting, cells = [], 0
+    if waiting or not found:
+        yield waiting or sources
+
+
+def excerpts(reader: Reader, file: str, name: str | None = None) -> Generator[Excerpt, None, None]:
+    """A file's examples, a block at a time. What no block shows alone is checked here."""
+    blocks = _parquet_blocks(reader, file) if reader.format(file) == "parquet" else _text_blocks(reader, file, name)
+    first_id: str | None = None  # a table that is sorted by time comes back to it, if in a later block
+    before = Counter[tuple[str, int]]()
+    for excerpt in blocks:
+        if layout := (part := excerpt.part).layout:
+            if part.ids and layout.along:
+                if first_id is not None and first_id in map(spelt, part.ids.cells.values):
+                    if part.count == len(layout.table.rows):  # every row would be an example
+                        raise Place(file).error(*comes_back(first_id))
+                    Place(file).warn(*comes_back(first_id))
+                first_id = first_id or spelt(part.ids.cells[0])
+            if excerpt.is_last:
+                check_footer(reader.fields, layout.table, layout.by_row, before)
+            elif layout.table.delimiter:
+                before.update(sums(reader.fields, layout.by_row, slice(len(layout.table.rows))))
+        yield excerpt
+
+
+def _finished(part: SourcePart) -> SourcePart:
+    """Without its last example, which may go on in the next block."""
+    layout = part.layout
+    if layout is not None:
+        layout = replace(layout, table=layout.table.take(slice(layout.start[-2])), start=layout.start[:-1])
+    return replace(part.take(np.arange(part.count - 1)), layout=layout)
+
+
+def _parquet_blocks(reader: Reader, file: str) -> Iterator[Excerpt]:
+    """The rows of a block's last example are read again with the next block."""
+    pieces, before, wanted = [], 0, 0
+    for piece in frames.parquet_batches(file):
+        held = sum(each.nbytes for each in pieces)
+        if held > max(limits.EXPANDED_BYTES, os.path.getsize(file)):
+            raise files.too_large(f"one example of {file}", "split it")
+        if held > wanted:
+            frame, wanted = pa.concat_tables(pieces), 2 * held  # doubling keeps the work linear
+            part = reader.table_part(frames.frame_table(frame, file, before))
+            if part.layout and part.count > 1:
+                done = int(part.layout.start[-2])
+                pieces, before, wanted = [frame.slice(done)], before + done, 0
+                yield Excerpt(file, _finished(part), is_last=False)
+        pieces.append(piece)
+    table = frames.frame_table(pa.concat_tables(pieces), file, before) if pieces else frames.parquet_table(file)
+    yield Excerpt(file, checked(reader.table_part(table)))
+
+
+def _text_blocks(reader: Reader, file: str, name: str | None) -> Iterator[Excerpt]:
+    """The lines of a block's last example are read again with the next block.
 
     So are the lines before the file's first example, which hold a table's header.
     """
     head: list[str] | None = None
-    first_id: str | None = None  # a table that is sorted by time comes back to it, if in a later block
     pieces: list[str] = []
     skipped = held = wanted = 0
     for piece in files.read_pieces(file, reader.options.encoding, BLOCK):
@@ -230,16 +308,13 @@ def _blocks(reader: Reader, file: str, name: str | None) -> Iterator[SourcePart]
             continue  # the block may end inside a quoted cell, or among the first comments
         if part is not None and part.count > 1:
             first, last = (int(part.place(example).row or 0) - 1 - skipped for example in (0, part.count - 1))
-            each, ids = (
-                lines.split("\n"),
-                list(map(spelt, part.ids.cells.values)) if part.ids and part.spare and part.spare.axis else [],
-            )
+            each, again = lines.split("\n"), len(head or ())
+            yield Excerpt(file, _finished(part), each[again:last], skipped + again + 1, is_last=False)
             if head is None:  # what the first block shows holds for the file
-                head, first_id = each[:first], spelt(part.ids.cells[0]) if part.ids else None
+                head = each[:first]
                 reader = replace(reader, options=replace(reader.options, header=reader.has_header(lines, file)))
-            elif first_id in ids:
-                Place(file).warn(*comes_back(first_id))
             pieces, skipped = ["\n".join([*head, *each[last:], rest])], skipped + last - len(head)
             held, wanted = len(pieces[0]), 0
-            yield part.take(np.arange(part.count - 1))
-    yield checked(reader.text_part(not_empty("".join(pieces), file), file, name, skipped))
+    text, again = not_empty("".join(pieces), file), len(head or ())
+    part = checked(reader.text_part(text, file, name, skipped))
+    yield Excerpt(file, part, text.split("\n")[again:], skipped + again + 1)

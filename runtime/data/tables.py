@@ -15,7 +15,7 @@ from fgc.base.arrays import Array
 from fgc.base.errors import listing, nearest
 from fgc.compiler.schema import Field, Schema, composed, spelling
 from fgc.runtime.data.cells import Cells, Place, shown
-from fgc.runtime.data.columns import TableColumn, as_array, is_text, objects, of_texts, pa, reals, take, uncoded, words
+from fgc.runtime.data.columns import TableColumn, as_array, concatenated, is_text, objects, of_texts, reals, take, words
 
 
 class TableGaps(NamedTuple):
@@ -76,7 +76,7 @@ class Table:
         rows, empty = np.concatenate([self.rows, self.gaps.rows[chosen]]), of_texts([""] * int(chosen.sum()))
 
         def column(index: int) -> TableColumn:
-            return pa.concat_arrays([uncoded(self.column(index)), empty])
+            return concatenated([self.column(index), empty])
 
         return replace(self, rows=rows, column=column, breaks=None, gaps=self.gaps.only(~chosen)).take(np.argsort(rows))
 

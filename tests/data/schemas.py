@@ -6,6 +6,7 @@ import pytest
 from fgc.base.errors import DataError
 from fgc.compiler.batch import AMONG, MISSING, UNSEEN
 from fgc.compiler.schema import BOOL, Axis, Field, Schema
+from fgc.runtime import data as examples
 
 SKY = Axis("Sky", labels=("sun", "fog", "rain"))
 TAG = Axis("Tag", open="Tag")
@@ -78,3 +79,9 @@ def refusal(call, *arguments, kind=DataError, **keywords):
     with pytest.raises(kind) as caught:
         call(*arguments, **keywords)
     return str(caught.value)
+
+
+def write_predictions(model, sources, assignments, targets, path=None):
+    """From a mapping for each example. Without a path, it returns the text."""
+    pairs = [(sources, examples.by_target(model, assignments, targets))]
+    return examples.write_predictions(model, pairs, path) if path else "".join(examples.prediction_text(model, pairs))

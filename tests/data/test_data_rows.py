@@ -9,11 +9,11 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-from schemas import CHUNKING, SKY, TAG, cells, contents, data, refusal, schema, var
+from schemas import CHUNKING, SKY, TAG, cells, contents, data, refusal, schema, var, write_predictions
 
 import fgc
 from fgc.compiler.schema import BOOL
-from fgc.runtime.data import example, join, read, stream, streaming, write_predictions
+from fgc.runtime.data import example, join, read, stream, streaming
 
 pytestmark = pytest.mark.filterwarnings("error::fgc.ModelWarning")
 
@@ -169,8 +169,10 @@ def test_an_id_that_comes_back(save, monkeypatch):
     with pytest.warns(fgc.ModelWarning, match="row 6, column id: `1` comes back"):
         assert read(GROUPED, save("b.csv", "id,x\n1,0\n1,0\n2,0\n2,0\n1,0\n1,0\n")).count == 3
     monkeypatch.setattr(streaming, "BLOCK", 64)
+    assert "`p0` comes back" in refusal(list, stream(GROUPED, "a.csv"))
+    save("c.csv", "id,x\n" + "".join(f"p{k % 40},0\np{k % 40},1\n" for k in range(45)))
     with pytest.warns(fgc.ModelWarning, match="`p0` comes back"):
-        list(stream(GROUPED, "a.csv"))
+        list(stream(GROUPED, "c.csv"))
 
 
 def test_an_id_that_is_typed_in_two_ways(save):

@@ -11,11 +11,11 @@ import pandas as pd
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from schemas import CHUNKING, CORA, TAG, TAGGER, cells, contents, data, refusal, schema, var
+from schemas import CHUNKING, CORA, TAG, TAGGER, cells, contents, data, refusal, schema, var, write_predictions
 
 from fgc.base import files
 from fgc.compiler.schema import BOOL
-from fgc.runtime.data import read, write_array, write_predictions, write_rows
+from fgc.runtime.data import read, write_array, write_rows
 
 TAGS = [{"chunk": np.array(["B", "I"])}, {"chunk": np.array(["O"])}]
 
