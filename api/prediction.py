@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -51,7 +51,7 @@ class Examples:
         self._predictor, self._decoded = model._predictor, list[Answers]()
         known: dict[str, Any] = {"domains": parameters.domains, "sizes": parameters.sizes, **reading}
         weights = None if weights is None else example_weights.read("example_weights", weights)
-        sources = list(sources) if isinstance(sources, Iterator) else sources
+        sources = data.rereadable(sources)
         self._read = partial(data.read, example_weights.schema(self.schema, weights), sources, **known)
         batch = (None if reading or weights is not None else model._binder.read(sources)) or self._read()
         self.batch, self._weights = example_weights.split(self.schema, batch, weights)

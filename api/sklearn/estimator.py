@@ -18,7 +18,7 @@ from fgc.base.errors import Error, ModelWarning, OptionError, listing
 from fgc.compiler.schema import Axis, Field, spelling
 from fgc.model import Model
 from fgc.runtime.data.alignment import Aligner
-from fgc.runtime.data.frames import is_frame
+from fgc.runtime.data.frames import eager, is_frame
 from fgc.sklearn.classes import Classes, decoded, distinct, encoding
 from fgc.sklearn.features import Examples, InputError, examples_of, takes_matrix
 
@@ -187,6 +187,7 @@ def _labels(model: Model, target: Field, examples: Examples, y: Any) -> list[Any
     """Each example's value of the target, from `y` or else from the example."""
     if y is None:
         return [example.get(target.name) for example in examples]
+    y = eager(y)
     if target.axes and not any(axis.open for axis in target.axes):
         y = Aligner(model._program.schema).value(target, y)
     if is_frame(y) or not isinstance(y, Iterable):

@@ -17,8 +17,9 @@ from fgc.base.errors import DataError, listing
 from fgc.compiler.indexes import is_labelled
 from fgc.compiler.schema import Field, Schema
 from fgc.runtime.data.cells import Place
-from fgc.runtime.data.frames import FRAME, is_frame
-from fgc.runtime.data.tables import Header, listed_columns
+from fgc.runtime.data.columns import as_array
+from fgc.runtime.data.frames import eager, frame_table, is_frame
+from fgc.runtime.data.tables import Header, Table, listed_columns
 
 Examples = list[dict[str, Any]]
 
@@ -36,7 +37,7 @@ def examples_of(X: Any, schema: Schema, fixed: Collection[str], estimator: Any, 
         hint = "`Model.fit` and `Model.predict` take files, and mappings of arrays"
         raise InputError(f"X must hold one item for each example, and is a {type(X).__name__}", hint=hint)
     fields = [field for field in schema.fields.values() if field.role == "data"]
-    if is_frame(X):
+    if is_frame(X := eager(X)):
         columns = _by_name(X, schema)
         if columns and all(field.name in columns for field in fields):
             return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
@@ -120,19 +121,24 @@ def _rows(matrix: Any, fields: list[Field]) -> Examples:
 
 def _by_name(frame: Any, schema: Schema) -> dict[str, Any]:
     """For each name that the frame has columns for, its value in each row."""
-    titles = list(getattr(frame, "column_names", None) or frame.columns)
-    header, found = Header(list(map(str, titles)), schema.fields, Place(FRAME)), {}
+    table = frame_table(frame)
+    header, found = Header(table.header, schema.fields, Place(table.file)), {}
     for name, field in schema.fields.items():
         wanted = [field.column] if isinstance(field.column, str) else listed_columns(field) * (field.role == "data")
         each = [header.find(title) for title in wanted]
-        if name in titles:
-            found[name] = list(frame[name])
+        if own := header.find(name):
+            found[name] = _cells(table, own[0])
         elif each and all(each):
-            columns = [list(frame[titles[number]]) for numbers in each for number in numbers]
+            columns = [_cells(table, number) for numbers in each for number in numbers]
             found[name] = columns[0] if len(columns) == 1 else list(map(list, zip(*columns, strict=True)))
         elif any(each):
             raise InputError(f"X has no column `{wanted[each.index([])]}` for `{name}`")
     return found
+
+
+def _cells(table: Table, column: int) -> list[Any]:
+    cells = as_array(table.column(column))
+    return list(cells) if cells.ndim > 1 else cells.tolist()
 
 
 def _named(item: Any, fields: list[Field]) -> dict[str, Any]:

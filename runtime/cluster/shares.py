@@ -20,13 +20,14 @@ import numpy as np
 
 from fgc.base import files
 from fgc.base.arrays import Array
-from fgc.base.errors import DataError
+from fgc.base.errors import DataError, OptionError
 from fgc.compiler.batch import Batch
 from fgc.compiler.schema import Domains, Schema
 from fgc.runtime import data
 from fgc.runtime.cluster import partitions
 from fgc.runtime.cluster.partitions import Origin
 from fgc.runtime.cluster.workers import Future, Workers
+from fgc.runtime.core.reading import ReadOptions
 from fgc.runtime.data.sources import is_path, listed, matches
 
 _RUNS = 16  # of files that are read together, for each worker
@@ -83,6 +84,9 @@ def _facts(share: Share | None) -> tuple[Any, ...] | None:
 def _dealt(workers: Workers, reading: Reading, sources: Any) -> list[Future]:
     origins: Sequence[Origin | None]
     if partitions.are_dask(sources):
+        if ReadOptions.of(**reading.options).regroup:
+            hint = "sort the frame by the column to group by, and leave `regroup` out"
+            raise OptionError("`regroup` cannot move rows between the partitions of a Dask collection", hint=hint)
         futures, origins, sizes = partitions.computed(workers, reading.schema, sources)
     else:
         sources = sources if isinstance(sources, Batch) else listed(sources)

@@ -15,6 +15,7 @@ from fgc.compiler import indexes
 from fgc.compiler.indexes import BY_POSITION, Index, Order
 from fgc.compiler.schema import Axis, Domains, Field, Schema, spelling
 from fgc.runtime.data.labels import sorted_labels
+from fgc.runtime.data.nesting import SCALARS
 from fgc.runtime.data.records import has_many
 
 _EXAMPLES = Axis("the examples", count=-1)
@@ -33,6 +34,8 @@ class Aligner:
 
     def mapping(self, source: Mapping[Any, Any]) -> Mapping[Any, Any]:
         """With arrays for its labelled values, and with the names of positions that their indexes give."""
+        if SCALARS.issuperset(map(type, source.values())):
+            return source
         rows = None
         for key, value in source.items():
             declared = self.schema.fields.get(key) or self._from(key)

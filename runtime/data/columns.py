@@ -96,13 +96,20 @@ def mask(column: TableColumn) -> Array:
 def text_bytes(texts: TableColumn) -> Array:
     """The UTF-8 of all the cells of a `large_string` array, end to end."""
     ends = view(texts, np.int64, 1)
-    return np.frombuffer(texts.buffers()[2] or b"", np.uint8)[ends[0] : ends[-1]] if len(texts) else ends[:0]
+    return np.frombuffer(texts.buffers()[2] or b"", np.uint8)[ends[0] : ends[-1]] if len(texts) else np.zeros(0, np.uint8)
 
 
 def holds(texts: TableColumn, marks: str) -> bool:
     """Whether any cell of a `large_string` array has one of these ASCII characters."""
     content = text_bytes(texts).tobytes()
     return any(mark in content for mark in marks.encode())
+
+
+def begins_with(texts: TableColumn, marks: str) -> TableColumn:
+    """For each cell of a `large_string` array, whether its first character is one of these ASCII ones."""
+    is_mark, ends = np.zeros(256, bool), view(texts, np.int64, 1)
+    is_mark[list(marks.encode())] = True
+    return of_numbers(is_mark[np.append(text_bytes(texts), np.uint8(0))[ends[:-1] - ends[:1]]] & (np.diff(ends) > 0))
 
 
 def is_empty(column: TableColumn) -> Array:

@@ -14,7 +14,7 @@ from fgc.compiler.schema import Field
 from fgc.runtime.data.cells import NUMERIC, UNKNOWN, CellFault, Cells, shown
 
 _LISTS = {list, tuple, range}
-_SCALARS = {str, int, float, bool, dict}
+SCALARS = {str, int, float, bool, dict}  # the types of the usual cells
 SEQUENCES = (list, tuple, range, np.ndarray)
 
 
@@ -25,7 +25,9 @@ def is_sparse(value: Any) -> bool:
 
 def depth(value: Any, field: Field) -> int:
     """How many axes a value has, going by its first cell. A list of names is one cell of a bag."""
-    if type(value) is list and value and type(value[0]) in _SCALARS and field.axes:  # the usual case, told quickly
+    if type(value) in SCALARS:  # the usual cases, told quickly
+        return 0
+    if type(value) is list and value and type(value[0]) in SCALARS and field.axes:
         return 1
     siblings: Any = ()
     level, first = 0, plain(value)

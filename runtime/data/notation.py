@@ -9,7 +9,7 @@ import numpy as np
 
 from fgc.compiler.schema import Axis, Field
 from fgc.runtime.data.cells import CellFault, Cells, shown
-from fgc.runtime.data.columns import TableColumn, pa, pc
+from fgc.runtime.data.columns import TableColumn, begins_with, pa, pc
 from fgc.runtime.data.labels import Written
 from fgc.runtime.data.scalars import is_missing
 
@@ -21,11 +21,11 @@ _FORMULA = re.compile(r"'*[=+\-@\t\r].", re.DOTALL)  # what a spreadsheet would 
 
 def escaped(texts: TableColumn) -> TableColumn:
     """With the apostrophe that makes a spreadsheet show a cell as text, wherever it needs one."""
-    risky = pc.match_substring_regex(texts, f"(?s)^{_FORMULA.pattern}")
-    with suppress(pa.ArrowInvalid):
-        if pc.all(pc.is_finite(texts.filter(risky).cast(pa.float64())), min_count=0).as_py():
+    with suppress(pa.ArrowInvalid):  # nearly always, the only cells that begin so are negative numbers
+        if pc.all(pc.is_finite(texts.filter(begins_with(texts, "'=+-@\t\r")).cast(pa.float64())), min_count=0).as_py():
             return texts
-    risky = pc.and_not(risky, pc.match_substring_regex(texts, f"^(?:{NUMBER.pattern})$"))
+    is_number = pc.match_substring_regex(texts, f"^(?:{NUMBER.pattern})$")
+    risky = pc.and_not(pc.match_substring_regex(texts, f"(?s)^{_FORMULA.pattern}"), is_number)
     return pc.if_else(risky, pc.utf8_replace_slice(texts, 0, 0, "'"), texts)
 
 

@@ -38,6 +38,7 @@ TEXT_TABLES = (*DELIMITED, "conll", "conllu")
 LINE_FORMATS = (*TEXT_TABLES, "jsonl", *fasta.SEQUENCES)
 _BARE = ("npy", "image", *fasta.SEQUENCES)  # formats that do not say which name they hold
 _NAMED_FORMATS = (".npy", ".npz", ".png", ".jpg", ".fasta", ".json", ".csv", ".txt")
+_NUMBERS = (int, float, bool)
 _FOREIGN = {  # the call that reads each format of other programs
     ".dta": "pandas.read_stata({})",
     **dict.fromkeys((".sav", ".zsav"), "pandas.read_spss({})"),
@@ -75,12 +76,18 @@ def read(
     """
     if isinstance(sources, Batch):
         return sources
-    if isinstance(sources, Iterator) and not frames.is_frame(sources):
+    if isinstance(sources := frames.eager(sources), Iterator):
         sources = compacted(sources, [name for name, field in schema.fields.items() if field.type == "bag"])
     sources, reader = listed(sources), Reader(schema, ReadOptions.of(**options))
     if sources and all(isinstance(source, Batch) for source in sources):
         return join(schema, sources)
     return reader.batch(reader.part(sources, named), domains, grow, sizes)
+
+
+def rereadable(sources: Any) -> Any:
+    """With an iterator as a list, and a lazy frame computed."""
+    sources = frames.eager(sources)
+    return list(sources) if isinstance(sources, Iterator) else sources
 
 
 def is_path(source: object) -> bool:
@@ -204,6 +211,8 @@ class Reader:
         if not isinstance(source, Mapping) or self._group_key(source) is not None:
             return None
         for key, value in source.items():
+            if type(value) in _NUMBERS:
+                continue
             if (field := self.fields.get(key)) and (named_files(field, value) or records.has_many(field, value)):
                 return None
         return self._data.intersection(source)
