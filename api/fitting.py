@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -91,7 +91,7 @@ def task_in_memory(model: ModelState, examples: Any, options: FitOptions, team: 
 def _stream(model: ModelState, examples: Any, options: FitOptions, size: int, team: Team) -> Stream:
     """Open domains take a pass of their own."""
     schema, present = example_weights.schema(model._program.schema, options.example_weights), model._parameters
-    sources, domains = list(examples) if isinstance(examples, Iterator) else examples, present.domains
+    sources, domains = data.rereadable(examples), present.domains
     read = partial(data.stream, schema, sources, examples=BLOCK * size, sizes=present.sizes, **options.reading)
     if any(axis.open for axis in model._program.axes.values()):
         for batch in read(domains=domains, grow=True):

@@ -58,6 +58,7 @@ class Model(ModelState):
         """
         from fgc import fitting
 
+        examples, options = self._weighted(examples, options)
         return fitting.fit(self, examples, FitOptions.of(**options))
 
     def sample_weights(self, examples: Any, /, **options: Any) -> WeightDraws[Model]:
@@ -68,10 +69,12 @@ class Model(ModelState):
         from fgc import draws
         from fgc.runtime.learning.posterior.options import DrawOptions
 
+        examples, options = self._weighted(examples, options)
         return draws.sample_weights(self, examples, DrawOptions.of(**options))
 
     def nll(self, examples: Any, /, *targets: str, **options: Any) -> float:
         """The mean of -log p(the targets' labels | the rest of an example). It is exact unless a `method` is named."""
+        examples, options = self._weighted(examples, options)
         weights, options["method"] = options.pop("example_weights", None), options.get("method") or "exact"
         read, settings = self._read(examples, targets, False, options, weights)
         return read.nll(settings)
@@ -95,6 +98,7 @@ class Model(ModelState):
 
     def evaluate(self, examples: Any, /, *targets: str, **options: Any) -> Evaluation:
         """What `predict` gives, against the targets' labels: accuracy, NLL, precision and recall, and chunk F1."""
+        examples, options = self._weighted(examples, options)
         weights = options.pop("example_weights", None)
         read, settings = self._read(examples, targets, False, options, weights)
         read.require_labels(discrete=True)
@@ -104,7 +108,15 @@ class Model(ModelState):
         """The weights with standard errors and 95% intervals, and the log likelihood, AIC and BIC of the examples."""
         from fgc.summary import summarise
 
-        return summarise(self, examples, options)
+        return summarise(self, *self._weighted(examples, options))
+
+    def _weighted(self, examples: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """With a series of `example_weights` in the order of the examples."""
+        if not hasattr(options.get("example_weights"), "iloc"):
+            return examples, options
+        from fgc.runtime.data.weighting import with_ordered_weights
+
+        return with_ordered_weights(self._program.schema, examples, options)
 
     def _read(
         self, examples: Any, targets: tuple[str, ...], keep: bool, options: dict[str, Any], weights: Any = None

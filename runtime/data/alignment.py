@@ -78,6 +78,17 @@ class Aligner:
         return indexes.on_labels(name, axis, labels, index)
 
 
+def in_order_of_rows(schema: Schema, name: str, series: Any, rows: Any) -> Array:
+    """The values of a series in the order of the rows of a labelled value. Two indexes that differ are refused."""
+    first, own = indexes.indexes(rows)[0], indexes.indexes(series)[0]
+    pairing = _Rows(schema, {}, {_EXAMPLES: ("examples", first)})
+    order, values = pairing.order(name, _EXAMPLES, own), np.asarray(plain(series))
+    if order is None and not (first.is_default or own.is_default or list(first.labels) == list(own.labels)):
+        hint = f"`.loc[examples.index]` pairs them by label; {BY_POSITION}"
+        raise DataError(f"the index of `{name}` is not that of the examples", hint=hint)
+    return values if order is None else values[order]
+
+
 @dataclass
 class _Rows:
     """The axes of one mapping whose positions are no labels: the examples, and sizes such as time."""

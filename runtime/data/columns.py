@@ -96,7 +96,9 @@ def mask(column: TableColumn) -> Array:
 def text_bytes(texts: TableColumn) -> Array:
     """The UTF-8 of all the cells of a `large_string` array, end to end."""
     ends = view(texts, np.int64, 1)
-    return np.frombuffer(texts.buffers()[2] or b"", np.uint8)[ends[0] : ends[-1]] if len(texts) else np.zeros(0, np.uint8)
+    return (
+        np.frombuffer(texts.buffers()[2] or b"", np.uint8)[ends[0] : ends[-1]] if len(texts) else np.zeros(0, np.uint8)
+    )
 
 
 def holds(texts: TableColumn, marks: str) -> bool:
@@ -117,7 +119,7 @@ def is_empty(column: TableColumn) -> Array:
     if column.type == coded_text():
         empty: Array = is_empty(column.dictionary)[view(column.indices, np.int32)]
         return empty
-    return np.diff(view(column, np.int64, 1)) == 0
+    return np.asarray(np.diff(view(column, np.int64, 1)) == 0)
 
 
 def take(column: TableColumn, rows: Array | slice) -> TableColumn:

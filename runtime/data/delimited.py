@@ -190,7 +190,7 @@ class _Body:
 
     def row_starts(self) -> Array:
         """The line at which each row begins. A cell may span lines only if its quotes are in order."""
-        within, line, done, mark = [], 0, 0, self.delimiter
+        within, line, done, mark = list[int](), 0, 0, self.delimiter
         for cell in re.finditer(rf'(?<![^{mark}\n]){_QUOTED}("(?= *[{mark}\n]))?'.encode(), self.content):
             if breaks := cell[0].count(b"\n"):
                 line, done = line + self.content.count(b"\n", done, cell.start()), cell.start()

@@ -44,10 +44,8 @@ class RowLayout:
 def layout_of(
     schema: Schema, fields: Mapping[str, Field], table: Table, *, excerpt: bool = False, regroup: bool = False
 ) -> RowLayout:
-    """An `excerpt` is some rows of a table, and may begin inside an example. `regroup` brings each id's rows together."""
+    """An `excerpt` is some rows of a table, and may begin inside an example. `regroup` gathers each id's rows."""
     columns, group = find_columns(schema, fields, table)
-    if regroup and group is not None:
-        table = grouping.regrouped(table, group)
     by_row = {name: _by_row(fields[name], table, found) for name, found in columns.items()}
     check_footer(fields, table, by_row)
     along = {name: fields[name].axes[0] for name in by_row if by_row[name].shapes.shape[1] < len(fields[name].axes)}
@@ -57,7 +55,10 @@ def layout_of(
             del along[key], by_row[key], columns[key]
     if not (along or isinstance(schema.group_by, str)):
         group = None
-    if table.gaps is not None and not (regroup and group is not None):  # where a row without an id is no row
+    if regroup and along and group is not None:  # a row without an id is then no row
+        table = grouping.regrouped(table, group)
+        by_row = {name: _by_row(fields[name], table, found) for name, found in columns.items()}
+    elif table.gaps is not None:
         held = [fields[name] for name in columns]
         named = any(key in along for key in map(names_key, schema.sizes))
         table, count = grouping.settled(table, held, [fields[name] for name in along], group, named), len(table.rows)

@@ -150,7 +150,7 @@ def _encoded(
     reader: Reader, pairs: Iterable[tuple[Any, Predicted]], kind: str | None, file: str | None
 ) -> Iterator[bytes]:
     """The first stretch decides the format, if `kind` does not."""
-    stretches = (_Stretch.of(reader, *pair) for pair in pairs)
+    stretches: Iterator[_Stretch] = (_Stretch.of(reader, *pair) for pair in pairs)
     first = next(stretches)
     own = {_text_format(reader, each.table) for each, _ in first.tables}
     stretches, has_breaks = (
@@ -163,7 +163,9 @@ def _encoded(
         )
     if not first.tables:
         sheet, own = _record_sheet(reader, first)
-        sheets = chain([sheet], (_record_sheet(reader, stretch)[0] for stretch in stretches if stretch is not first))
+        sheets: Iterator[Sheet] = chain(
+            [sheet], (_record_sheet(reader, stretch)[0] for stretch in stretches if stretch is not first)
+        )
         return encoded(sheets, kind or ("json" if own == {"json"} else "jsonl"), file)
     if kind == "conll" and own == {"txt"}:  # a .txt file with a header stays one
         kind = None

@@ -152,8 +152,8 @@ def stream(
 ) -> Iterator[Batch]:
     """What `read` would give, in batches of `examples` examples, of which the last may have fewer.
 
-    A file of lines or of Parquet is read a block at a time, and any other shard whole. With `grow`, each batch's domains hold the
-    labels found so far.
+    A file of lines or of Parquet is read a block at a time, and any other shard whole. With `grow`, each batch's
+    domains hold the labels found so far.
     """
     if examples < 1:
         raise OptionError(f"a batch must hold at least one example, not {examples}")
@@ -265,7 +265,7 @@ def _finished(part: SourcePart) -> SourcePart:
 
 def _parquet_blocks(reader: Reader, file: str) -> Iterator[Excerpt]:
     """The rows of a block's last example are read again with the next block."""
-    pieces, before, wanted = [], 0, 0
+    pieces, before, wanted = list[Any](), 0, 0
     for piece in frames.parquet_batches(file):
         held = sum(each.nbytes for each in pieces)
         if held > max(limits.EXPANDED_BYTES, os.path.getsize(file)):

@@ -113,5 +113,5 @@ def test_a_cell_defines_a_model_and_errors_name_its_lines():
 
 def test_a_missing_extra_names_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(fgc.Error, match=r'pip install "fgc\[plot\]"'):
+    with pytest.raises(fgc.Error, match=r'pip install "(matplotlib>=[0-9.]+|\.\[plot\])"$'):
         POSTERIOR.marginals().plot()

@@ -81,7 +81,9 @@ def refusal(call, *arguments, kind=DataError, **keywords):
     return str(caught.value)
 
 
-def write_predictions(model, sources, assignments, targets, path=None):
+def write_predictions(model, sources, assignments, targets, path=None, **options):
     """From a mapping for each example. Without a path, it returns the text."""
     pairs = [(sources, examples.by_target(model, assignments, targets))]
-    return examples.write_predictions(model, pairs, path) if path else "".join(examples.prediction_text(model, pairs))
+    if path is None:
+        return "".join(examples.prediction_text(model, pairs, **options))
+    return examples.write_predictions(model, pairs, path, **options)
