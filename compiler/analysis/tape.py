@@ -1,0 +1,165 @@
+"""A graph's contraction tree, written out as a list of products: an arithmetic circuit (Darwiche, 2003).
+
+It holds for any evidence, so it is planned once for all the examples that share the graph. Every entry of every table
+has a slot, and a step fills the next few: `slot[k] = sum over its terms of slot[a] * slot[b]`. The slots are, in order:
+
+    the unit   1
+    shared     factors over hidden variables alone, which are the same in every example
+    masked     the own scores of hidden variables, times an example's evidence
+    gathered   tables over variables that every example observes: the part that an example's labels select
+    made       the results of steps. The last is Z
+
+The leaves' whole tables lie end to end in `scores`, in the same order, with the observed variables slowest. So up to
+the gathered ones, a slot and its score have one number.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fgc.base.arrays import Array, offsets, owners, runs
+from fgc.compiler.analysis.components import components
+from fgc.compiler.analysis.tree_optimizer import annealed
+from fgc.compiler.analysis.trees import bucket_tree, post_order
+from fgc.compiler.analysis.treewidth import SECONDS_PER_ORDERED_ENTRY, Effort, best_order
+from fgc.compiler.graph import Graph, layout
+
+MOST_PRODUCTS = 2**21
+_HOPELESS = 16  # times as many, which annealing is unlikely to save
+_ORDER_SHARE, _TREE_SHARE, _MOST_EXAMPLES = 0.002, 0.05, 400  # of the examples' time, spent on finding a better plan
+_SHARED, _MASKED, _GATHERED = range(3)
+
+
+class Tape(NamedTuple):
+    """What the kernels read."""
+
+    steps: Array  # int64 [steps, 2]: the number of entries that each makes, and of terms in an entry
+    operands: Array  # uint32 [products, 2]: slots
+    masks: Array  # int64 [hidden variables, 2]: the variable, its number of states
+    gathers: Array  # int64 [gathered tables, 3]: its first score, its number of slots, where its `selectors` end
+    selectors: Array  # int64 [..., 2]: an observed variable, its stride among the scores
+    masked: int  # the first slot of that kind
+    gathered: int
+    made: int
+    slots: int
+
+
+class Contraction:
+    """The plan for a graph in which every example knows the state of each variable that `observed` marks.
+
+    `products`, `entries` and `steps` count the work of one pass; `products` is inf if no order comes near the limit.
+    """
+
+    def __init__(self, graph: Graph, observed: Array, examples: int) -> None:
+        self._graph, self._observed, count = graph, observed, graph.variables
+        start = np.concatenate([np.arange(count), graph.start + count])  # the leaves: own scores, then factors
+        var, owner = np.concatenate([np.arange(count), graph.var]), owners(start)
+        selected = np.bincount(owner, observed[var]) > 0
+        kind = np.where(selected, _GATHERED, np.where(np.arange(len(selected)) < count, _MASKED, _SHARED))
+        self._leaves = np.argsort(kind, kind="stable")
+        self._axes = np.lexsort((~observed[var], owner, kind[owner]))
+        self._kind, self._var = kind[self._leaves], var[self._axes]
+        self._start = offsets(np.diff(start)[self._leaves])
+        self._stride, size = layout(graph.card, self._start, self._var)
+        self.bounds = offsets(np.append(1, size))  # of the unit's and each leaf's scores
+        self._slot = offsets(np.append(1, layout(np.where(observed, 1, graph.card), self._start, self._var)[1]))[1:]
+
+        hidden, self._arity = self._over_hidden_variables()
+        self.gathered_entries = int(np.diff(self._slot)[self._kind == _GATHERED].sum())
+        self.steps = int(np.count_nonzero(self._arity == 0))
+        self.products, self.entries, self.width = float(self.steps), float(self._slot[-1] + self.steps), 0
+        if hidden.variables:
+            self._plan(hidden, min(examples, _MOST_EXAMPLES))
+
+    def _over_hidden_variables(self) -> tuple[Graph, Array]:
+        """(the graph of those variables, whose tables are views of the slots; how many of them each leaf is over)."""
+        hidden, owner = ~self._observed, owners(self._start)
+        arity, own = np.bincount(owner, hidden[self._var]).astype(np.int64), self._kind == _MASKED
+        factors = (arity > 0) & ~own
+        axes, slot = factors[owner] & hidden[self._var], self._slot[:-1]
+        var = (np.cumsum(hidden, dtype=np.int32) - 1)[self._var[axes]]
+        views = offsets(arity[factors]), var, self._stride[axes], slot[factors], np.ones(np.count_nonzero(factors))
+        return Graph(self._graph.card[hidden], slot[own], *views, np.zeros(np.count_nonzero(hidden), np.int32)), arity
+
+    def _plan(self, hidden: Graph, examples: int) -> None:
+        component, reach = components(hidden), MOST_PRODUCTS * SECONDS_PER_ORDERED_ENTRY
+        order = best_order(hidden, component, None, Effort(_ORDER_SHARE * examples, reach))
+        if order.entries.sum() > _HOPELESS * MOST_PRODUCTS:
+            self.products = self.entries = np.inf
+            return
+        tree, self._views, self._roots = bucket_tree(hidden, order.variables, component)
+        self._tree = annealed(tree, *post_order(tree, self._roots), Effort(_TREE_SHARE * examples, reach))
+        self._order = post_order(self._tree, self._roots)[0]
+        self.width, self.steps = int(order.width.max()), self.steps + len(self._order) + len(self._roots)
+        self.products += self._tree.work.sum() + len(self._roots)
+        self.entries += self._tree.size[self._order].sum() + len(self._roots)
+
+    def reads(self) -> tuple[Array, Array]:
+        """(address, scale): score k + 1 is `scale[k] * theta[address[k]]`. Score 0 is the unit's."""
+        graph, ones = self._graph, np.ones(self._graph.variables, np.int64)
+        base, stride = np.append(graph.first, graph.base)[self._leaves], np.append(ones, graph.stride)[self._axes]
+        address = _addresses(self._start, graph.card[self._var], base[:, None], stride[:, None])[:, 0]
+        return address, np.append(ones, graph.scale)[self._leaves].repeat(np.diff(self.bounds[1:]))
+
+    def tape(self) -> Tape:
+        """Z is the product of the components' sums and of the tables that the labels leave one entry."""
+        made, hidden = int(self._slot[-1]), np.flatnonzero(~self._observed)
+        steps, operands, roots = np.zeros((0, 2), np.int64), np.zeros((0, 2), np.int64), np.zeros(0, np.int64)
+        if len(hidden):
+            steps, operands, roots = self._written_out(made)
+        scalars, end = np.append(self._slot[:-1][self._arity == 0], roots), made + int(steps[:, 0].sum())
+        so_far = np.append(0, end + np.arange(len(scalars) - 1))
+        gathered, selects = self._kind == _GATHERED, self._observed[self._var]
+        ends = offsets(selects)[self._start[1:]]
+        masked, first = self._slot[np.searchsorted(self._kind, [_MASKED, _GATHERED])].tolist()
+        return Tape(
+            np.concatenate([steps, np.ones((len(scalars), 2), np.int64)]),
+            np.concatenate([operands, np.stack([so_far, scalars], axis=1)]).astype(np.uint32),
+            np.stack([hidden, self._graph.card[hidden]], axis=1),
+            np.stack([column[gathered] for column in (self.bounds[1:-1], np.diff(self._slot), ends)], axis=1),
+            np.stack([self._var[selects], self._stride[selects]], axis=1),
+            masked,
+            first,
+            made,
+            end + len(scalars),
+        )
+
+    def _written_out(self, made: int) -> tuple[Array, Array, Array]:
+        """(the tree's steps and their operands, as in `Tape`; the slots of its roots). Results start at `made`."""
+        tree, order, ranks = self._tree, self._order, len(self._tree.card)
+        table, lengths = owners(tree.start), np.diff(tree.start)
+        scope = tree.scope[np.lexsort((tree.scope, table))]  # a leaf's scope is sorted already
+        stride, size = layout(tree.card, tree.start, scope)
+        stride[: len(self._views.stride)] = self._views.stride
+        slot = np.zeros(len(size), np.int64)
+        slot[: len(self._views.base)], slot[order] = self._views.base, made + offsets(size[order])[:-1]
+
+        def axes_of(tables: Array) -> tuple[Array, Array]:
+            """(the axes of one table for each step, a key for each that tells its step and its variable)."""
+            axes = runs(tree.start[tables], lengths[tables])
+            return axes, np.arange(len(order)).repeat(lengths[tables]) * ranks + scope[axes]
+
+        sides = [axes_of(tables) for tables in tree.operands[order].T]
+        keys = np.unique(np.concatenate([key for _, key in sides]))
+        strides, summed = np.zeros((len(keys), 2), np.int64), np.ones(len(keys), bool)
+        for side, (axes, key) in enumerate(sides):
+            strides[np.searchsorted(keys, key), side] = stride[axes]
+        summed[np.searchsorted(keys, axes_of(order)[1])] = False
+        loops = np.lexsort((summed, keys // ranks))  # summed variables change fastest
+        start, card = offsets(np.bincount(keys // ranks)), tree.card[keys[loops] % ranks]
+        operands = _addresses(start, card, slot[tree.operands[order]], strides[loops])
+        terms = tree.work[order].astype(np.int64) // size[order]
+        return np.stack([size[order], terms], axis=1), operands, slot[self._roots]
+
+
+def _addresses(start: Array, card: Array, base: Array, stride: Array) -> Array:
+    """[entries, columns]: `base + sum of stride * state`, for each joint state of each run of axes, in C order."""
+    run, found = np.arange(len(base)), base
+    for behind in range(int(np.diff(start).max()), 0, -1):
+        axis = start[run + 1] - behind
+        count = np.where(axis >= start[run], card[axis.clip(0)], 1)
+        run, state = run.repeat(count), runs(np.zeros(len(count), np.int64), count)
+        found = found.repeat(count, axis=0) + state[:, None] * stride[axis.clip(0).repeat(count)]
+    return found

@@ -1,0 +1,183 @@
+"""Exact inference on one graph under many examples' evidence, with the examples in the vector lanes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from fgc.base.arrays import Array
+from fgc.base.simd import LANES
+from fgc.base.team import Team
+from fgc.compiler.analysis.tape import MOST_PRODUCTS, Contraction, Tape
+from fgc.compiler.graph import Graph
+from fgc.runtime.exact import tape_passes
+from fgc.runtime.exact.contraction import LOG_SUM, MAX
+from fgc.runtime.exact.tape_passes import FLOOR, Inputs
+
+R = TypeVar("R")
+
+# For both passes over a block, on one core.
+_SECONDS_PER_PRODUCT, _SECONDS_PER_ENTRY, _SECONDS_PER_GATHER, _SECONDS_PER_STEP = 3e-9, 3e-9, 1.5e-8, 8e-9
+_CACHED_BYTES, _OUT_OF_CACHE = 2**20, 3.0  # how much slower a larger workspace is
+_SECONDS_TO_WRITE = 6e-8  # a product, once
+_PIECE_SECONDS, _PIECE_BLOCKS, _MOST_PIECES = 1e-3, 8, 64  # a piece pays for its own workspace
+_MOMENT_ENTRIES, _MOMENT_PIECES = 2**19, 4
+
+
+class Evidence(NamedTuple):
+    """What some examples know of the variables of one graph."""
+
+    codes: Array  # int32 [examples, variables]: a state, MISSING, or -2 - k
+    soft: Array  # from k on, the log likelihood of each state of that variable; the greatest is 0
+    level: Array | float  # [examples]: what was taken from those logarithms
+
+
+class _Scores:
+    """The leaves' tables for one theta, each less its peak. `level` is the sum of the peaks."""
+
+    def __init__(self, logs: Array, bounds: Array, evidence: Evidence, least_soft: float) -> None:
+        peaks = np.maximum.reduceat(logs, bounds[:-1])
+        peaks[peaks == -np.inf] = 0.0
+        logs -= peaks.repeat(np.diff(bounds))
+        self._evidence, self._logs, self.level = evidence, (logs, evidence.soft), peaks.sum() + evidence.level
+        safe = _least(logs) + least_soft > math.log(FLOOR)
+        self._linear = (np.exp(logs), np.exp(evidence.soft)) if safe else None
+
+    def run(self, kernel: Callable[[Inputs, Array, int | None], int], examples: slice, logs: int | None = None) -> None:
+        """Calls a kernel on the blocks of those examples, and again in logarithms on any that it refuses."""
+        codes = self._evidence.codes[examples]
+        blocks, evidence = np.arange(-(-len(codes) // LANES)), (codes.ravel(), codes.shape[1])
+        if logs is None and self._linear:
+            blocks = blocks[: kernel(Inputs(*evidence, *self._linear), blocks, None)]
+        if len(blocks):
+            kernel(Inputs(*evidence, *self._logs), blocks, LOG_SUM if logs is None else logs)
+
+
+def _least(logs: Array) -> float:
+    return float(logs.min(initial=0.0, where=logs > -np.inf))
+
+
+class Lanes:
+    """`graph` is one example's, without evidence. Building this only plans: `seconds` and `bytes` tell its cost.
+
+    Every query returns each example's log Z, which is -inf if it is impossible. It then adds to no sum.
+    """
+
+    def __init__(self, graph: Graph, evidence: Evidence) -> None:
+        self.graph, self.evidence, self.count = graph, evidence, len(evidence.codes)
+        self._observed, self._least_soft = evidence.codes.min(axis=0) >= 0, _least(evidence.soft)
+        self._plan = plan = Contraction(graph, self._observed, self.count)
+        workspace = 2 * 8 * LANES * plan.entries
+        block = _SECONDS_PER_PRODUCT * plan.products + _SECONDS_PER_ENTRY * plan.entries
+        block *= _OUT_OF_CACHE if workspace > _CACHED_BYTES else 1.0
+        self._block_seconds = block + _SECONDS_PER_GATHER * plan.gathered_entries + _SECONDS_PER_STEP * plan.steps
+        self.width, self.bytes = plan.width, workspace + 8 * plan.products + 40.0 * plan.bounds[-1]
+        self.seconds = self._block_seconds * -(-self.count // LANES) + _SECONDS_TO_WRITE * (
+            plan.products + plan.bounds[-1] if plan.products <= MOST_PRODUCTS else math.inf
+        )
+
+    @cached_property
+    def _tape(self) -> Tape:
+        return self._plan.tape()
+
+    @cached_property
+    def _reads(self) -> tuple[Array, Array]:
+        return self._plan.reads()
+
+    def log_z(self, theta: Array, team: Team) -> Array:
+        return self._solve(theta, None, team)[0]
+
+    def gradient(self, theta: Array, mu: Array, shares: Array, team: Team) -> Array:
+        """Adds each example's beliefs, times its share, to mu."""
+        log_z, sums = self._solve(theta, np.ascontiguousarray(shares, np.float64), team)
+        mu += self._to_theta(sums, len(mu))
+        return log_z
+
+    def marginals(self, theta: Array, team: Team) -> tuple[Array, Array]:
+        """([examples, the variables' own entries of theta]: the probability of each state; log Z)."""
+        graph, tape, seen = self.graph, self._tape, np.flatnonzero(self._observed)
+        found = np.zeros((self.count, int((graph.first + graph.card).max())))
+        hidden = self._reads[0][tape.masked - 1 : tape.gathered - 1]
+
+        def take(examples: slice, beliefs: Array) -> None:
+            found[examples, hidden] = beliefs
+            np.put_along_axis(found[examples], graph.first[seen] + self.evidence.codes[examples, seen], 1.0, axis=1)
+
+        log_z = self._solve(theta, np.ones(self.count), team, take)[0]
+        found[log_z == -np.inf] = 0.0
+        return found, log_z
+
+    def map(self, theta: Array, team: Team) -> tuple[Array, Array]:
+        """([examples, variables]: the best states; their scores)."""
+        states, (hidden, card) = self.evidence.codes.copy(), self._tape.masks.T
+        first = np.cumsum(card) - card
+        state = np.arange(card.sum()) - first.repeat(card)
+
+        def take(examples: slice, chosen: Array) -> None:
+            states[examples, hidden] = np.add.reduceat(chosen * state, first, axis=1)
+
+        return states, self._solve(theta, np.ones(self.count), team, take, MAX)[0]
+
+    def covariance(self, theta: Array, directions: Array, shares: Array, team: Team) -> Array:
+        """The Hessian of `sum(shares * log Z)` in theta, times each row of `directions`."""
+        from fgc.runtime.exact.tape_covariance import covary, moments
+
+        tape, scores, (address, scale) = self._tape, self._scores(theta), self._reads
+        shares, rows = np.ascontiguousarray(shares, np.float64), len(address) + 1
+        width = max(_MOMENT_ENTRIES // (rows + tape.slots - tape.made) // LANES, 1) * LANES
+
+        def solve(along: Array, examples: slice) -> Array:
+            space, work = tape_passes.room(tape), moments(tape, along)
+            scores.run(lambda i, b, logs: covary(tape, i, space, b, logs, shares[examples], work, team.stop), examples)
+            found: Array = work.covariance.reshape(-1, work.width)[:rows, : along.shape[1]].T
+            return found
+
+        def of_some(some: Array) -> list[Array]:
+            along = np.pad(some[:, address] * scale, ((0, 0), (1, 0))).T
+            sums = self._each(lambda examples: solve(along, examples), team, LANES * len(some), _MOMENT_PIECES)
+            return [self._to_theta(row, len(theta)) for row in sum(sums[1:], sums[0])]
+
+        products = [row for k in range(0, len(directions), width) for row in of_some(directions[k : k + width])]
+        return np.reshape(products, directions.shape)
+
+    def _solve(
+        self,
+        theta: Array,
+        shares: Array | None,
+        team: Team,
+        take: Callable[[slice, Array], None] | None = None,
+        logs: int | None = None,
+    ) -> tuple[Array, Array]:
+        """(log Z, the scores' beliefs). `take` is given the beliefs of the masked slots, a piece at a time."""
+        tape, scores, log_z = self._tape, self._scores(theta), np.empty(self.count)
+
+        def solve(examples: slice) -> Array:
+            space, sums, count = tape_passes.room(tape), np.zeros(self._plan.bounds[-1]), len(log_z[examples])
+            blocks, masked = -(-count // LANES), tape.gathered - tape.masked
+            beliefs = np.empty(blocks * masked * LANES) if take else None
+            results = log_z[examples], None if shares is None else shares[examples], sums, beliefs
+            scores.run(lambda i, b, logs: tape_passes.solve(tape, i, space, b, logs, *results, team.stop), examples, logs)
+            if take and beliefs is not None:
+                take(examples, beliefs.reshape(blocks, masked, LANES).mT.reshape(blocks * LANES, masked)[:count])
+            return sums
+
+        sums = self._each(solve, team)
+        return log_z + scores.level, sum(sums[1:], sums[0])
+
+    def _each(self, solve: Callable[[slice], R], team: Team, passes: int = 1, most: int = _MOST_PIECES) -> list[R]:
+        """Of each piece of the examples. The pieces do not depend on the threads."""
+        blocks, seconds = -(-self.count // LANES), passes * self._block_seconds
+        size = LANES * max(_PIECE_BLOCKS, int(_PIECE_SECONDS / seconds), -(-blocks // most))
+        return team.map(solve, (slice(k, k + size) for k in range(0, self.count, size)), blocks * seconds)
+
+    def _scores(self, theta: Array) -> _Scores:
+        address, scale = self._reads
+        return _Scores(np.append(0.0, scale * theta[address]), self._plan.bounds, self.evidence, self._least_soft)
+
+    def _to_theta(self, sums: Array, size: int) -> Array:
+        address, scale = self._reads
+        return np.bincount(address, scale * sums[1:], size)

@@ -1,0 +1,133 @@
+"""Examples that differ only in their labels, such as the rows of a network or the sites of a phylogeny.
+
+One of them is grounded without evidence, and stands for all. `Lanes` plans its graph once.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fgc.base.arrays import Array, owners
+from fgc.base.simd import LANES
+from fgc.base.team import Team
+from fgc.compiler.analysis.elimination import analyse
+from fgc.compiler.analysis.tape import MOST_PRODUCTS
+from fgc.compiler.batch import AMONG, MISSING, UNSEEN, Batch, Column
+from fgc.compiler.emit.compiled import Compiled
+from fgc.compiler.grounding.calls import Weights
+from fgc.compiler.grounding.ground import Ground
+from fgc.compiler.grounding.keys import Keys
+from fgc.compiler.grounding.layout import Layout
+from fgc.compiler.schema import Schema
+from fgc.runtime.exact.lanes import Evidence, Lanes
+
+_SAMPLE = 8  # examples that are conditioned one by one, to learn what that costs
+_LEAST_SECONDS = 2e-8  # that conditioning takes for a variable of an example, in any pass
+
+
+class SharedGraph:
+    """Each query returns every example's log Z given its evidence: -inf if it is impossible, and it then adds nothing.
+
+    `ground` is the first example's, without its labels.
+    """
+
+    def __init__(self, ground: Ground, batch: Batch) -> None:
+        self.ground, self.lanes = ground, Lanes(ground.graph, _evidence(ground.layout, batch))
+
+    def log_z(self, weights: Weights, team: Team) -> Array:
+        return self.lanes.log_z(self._theta(weights, team), team)
+
+    def gradient(self, weights: Weights, gradient: Weights, shares: Array, team: Team) -> Array:
+        """Adds the gradient of `sum(shares * log Z)`."""
+        mu = np.zeros(self.ground.size)
+        log_z = self.lanes.gradient(self._theta(weights, team), mu, shares, team)
+        self.ground.pull(mu, gradient, team, weights)
+        return log_z
+
+    def counts(self, weights: Weights, above: Weights, below: Weights, shares: Array, team: Team) -> Array:
+        """Adds EM's expected statistics, each example's times its share."""
+        mu = np.zeros(self.ground.size)
+        log_z = self.lanes.gradient(self._theta(weights, team), mu, shares, team)
+        self.ground.tally(mu, weights, above, below)
+        return log_z
+
+    def marginals(self, weights: Weights, team: Team) -> tuple[dict[str, Array], Array]:
+        """(for each variable's name, flat [cells of all examples, labels]; log Z)."""
+        layout, (found, log_z) = self.ground.layout, self.lanes.marginals(self._theta(weights, team), team)
+        return {name: found[:, layout.own_scores(name)].ravel() for name in layout.fields}, log_z
+
+    def map(self, weights: Weights, team: Team) -> tuple[dict[str, Array], Array]:
+        """(for each variable's name, the best position in each cell of all examples; the examples' scores)."""
+        layout, (states, scores) = self.ground.layout, self.lanes.map(self._theta(weights, team), team)
+        return {name: states[:, layout.span(name)].ravel() for name in layout.fields}, scores
+
+    def _theta(self, weights: Weights, team: Team) -> Array:
+        return self.ground.problem(weights, team).theta
+
+
+def shared_graph(compiled: Compiled, batch: Batch, keys: dict[str, Keys], memory: float) -> SharedGraph | None:
+    """The engine for that batch, if its examples share a graph and conditioning each of them would cost more."""
+    schema = compiled.program.schema
+    if batch.count < LANES or compiled.global_terms or not alike(schema, batch):
+        return None
+    labelled = [name for name, field in schema.fields.items() if field.role == "var"]
+    ground = Ground(compiled, batch.without(labelled).take(np.zeros(1, np.int64)), keys)
+    if ground.size > MOST_PRODUCTS:
+        return None
+    engine = SharedGraph(ground, batch)
+    each = engine.lanes.seconds / batch.count
+    if each == np.inf or engine.lanes.bytes > memory:
+        return None
+    if each < _LEAST_SECONDS * ground.graph.variables:
+        return engine
+    some = Ground(compiled, batch.take(np.linspace(0, batch.count - 1, _SAMPLE).astype(np.int64)), keys)
+    conditioned = some.graph.condition(some.layout.observed()[0])
+    return engine if each * _SAMPLE < analyse(conditioned, seconds=each * _SAMPLE, memory=memory).seconds else None
+
+
+def alike(schema: Schema, batch: Batch) -> bool:
+    """Whether all examples have the same sizes and data, and so differ only in the labels of discrete variables."""
+    data = [c for name, c in batch.columns.items() if name not in schema.fields or schema.fields[name].role != "var"]
+    if not all(_repeats(size, batch.count) for size in batch.sizes.values()):
+        return False
+    for column in (*data, *batch.names.values()):
+        counts = None if column.item_start is None else np.diff(column.item_start)
+        parts = (column.values, counts, column.items, column.amounts)
+        if not all(part is None or _repeats(part, batch.count) for part in parts):
+            return False
+    return True
+
+
+def _repeats(values: Array, count: int) -> bool:
+    """Whether they are `count` copies of one run. NaN equals itself."""
+    run, rest = divmod(len(values), count)
+    bits = values.view(np.int64) if values.dtype == np.float64 else values
+    return not rest and np.array_equal(bits[:run], bits[run : 2 * run]) and np.array_equal(bits[run:], bits[: len(bits) - run])
+
+
+def _evidence(layout: Layout, batch: Batch) -> Evidence:
+    """`layout` is that of one example."""
+    codes = np.full((batch.count, len(layout.card)), MISSING, np.int32)
+    soft, level = np.zeros(0), np.zeros(())
+    for name in (name for name in layout.fields if name in batch.columns):
+        column, span = batch.columns[name], layout.span(name)
+        own = codes[:, span]
+        own[...] = column.values.reshape(own.shape)
+        if name in batch.unseen:
+            own[own == UNSEEN] = MISSING
+        if column.item_start is not None and len(among := np.flatnonzero(column.values == AMONG)):
+            logs = _likelihoods(column, among, int(layout.card[span.start]))
+            peaks, (example, cell) = logs.max(axis=1), np.divmod(among, own.shape[1])
+            own[example, cell] = -2 - len(soft) - logs.shape[1] * np.arange(len(among))
+            soft, level = np.append(soft, logs - peaks[:, None]), level + np.bincount(example, peaks, batch.count)
+    return Evidence(codes, soft, level)
+
+
+def _likelihoods(column: Column, among: Array, labels: int) -> Array:
+    """[those cells, labels], in logarithms."""
+    assert column.item_start is not None and column.items is not None
+    cell, found = owners(column.item_start), np.zeros((len(among), labels))
+    kept = column.values[cell] == AMONG
+    found[np.searchsorted(among, cell[kept]), column.items[kept]] = 1 if column.amounts is None else column.amounts[kept]
+    with np.errstate(divide="ignore"):
+        return np.log(found)

@@ -1,0 +1,120 @@
+"""The Hessian of log Z times many directions, on a `Tape`. The recurrences are those of `covariance.py`.
+
+Here the directions lie in the lanes, and examples take turns. Evidence leaves most terms no share, and a step with one
+term left is certain and covaries with nothing. So only the rest are listed for an example, and a row of a network
+costs what its gaps cost.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fgc.base import simd
+from fgc.base.arrays import Array
+from fgc.base.jit import inline, kernel
+from fgc.base.simd import LANES, load, splat, store
+from fgc.compiler.analysis.tape import Tape
+from fgc.runtime.exact.tape_passes import Inputs, Room, up
+
+
+class Moments(NamedTuple):
+    """One thread's workspace. `mean` and `covariance` have a row for each score, and then for each made slot."""
+
+    mean: Array  # float64 [rows * width]; for the scores, the directions
+    covariance: Array  # float64 [rows * width]
+    width: int  # a multiple of LANES
+    row: Array  # int64 [slots]; a certain entry has the unit's, whose mean is 0
+    belief: Array  # float64 [slots]
+    terms: Array  # int64 [products, 3]: the slots t, a and b
+    shares: Array  # float64 [products, 2]: r, and the belief of t
+
+
+def moments(tape: Tape, directions: Array) -> Moments:
+    """For directions that are [scores, count]."""
+    scores, count = directions.shape
+    rows, width, products = scores + tape.slots - tape.made, count + -count % LANES, len(tape.operands)
+    mean, covariance = simd.aligned(rows * width), simd.aligned(rows * width)
+    mean.reshape(rows, width)[:scores, :count] = directions
+    lists = np.empty((products, 3), np.int64), np.empty((products, 2))
+    return Moments(mean, covariance, width, np.arange(tape.slots), np.zeros(tape.slots), *lists)
+
+
+@inline
+def _value(tape: Tape, scores: Array, space: Room, slot: int, lane: int) -> float:
+    found: float = scores[slot] if slot < tape.masked else space.value[np.uint64(slot * LANES + lane)]
+    return found
+
+
+@kernel
+def _list_terms(tape: Tape, scores: Array, space: Room, lane: int, linear: bool, work: Moments) -> int:
+    """Lists one example's uncertain terms from the root down, and gives its slots their rows. Returns how many."""
+    row, belief, slot = work.row, work.belief, tape.gathered
+    for n in range(len(tape.gathers)):
+        for k in range(tape.gathers[n, 1]):
+            row[slot], slot = space.selected[n * LANES + lane] + k, slot + 1
+    t, p, count = tape.slots, len(tape.operands), 0
+    belief[t - 1] = 1.0
+    for step in range(len(tape.steps) - 1, -1, -1):
+        terms, scale, before = tape.steps[step, 1], space.scale[step * LANES + lane], count
+        for _ in range(tape.steps[step, 0]):
+            t, p = t - 1, p - terms
+            mass = belief[np.uint64(t)]
+            if mass == 0:
+                continue
+            belief[t], row[t], total = 0.0, len(scores) + t - tape.made, space.value[t * LANES + lane]
+            for q in range(p, p + terms):
+                a, b = tape.operands[q, 0], tape.operands[q, 1]
+                x, y = _value(tape, scores, space, a, lane), _value(tape, scores, space, b, lane)
+                if (x * y > 0) if linear else (x + y > -np.inf):
+                    share = 1.0 if terms == 1 else x * y * scale / total if linear else np.exp(x + y + scale - total)
+                    belief[a] += share * mass
+                    belief[b] += share * mass
+                    work.terms[count, 0], work.terms[count, 1], work.terms[count, 2] = t, a, b
+                    work.shares[count, 0], work.shares[count, 1], count = share, mass, count + 1
+        if count == before + 1:
+            row[work.terms[before, 0]], count = 0, before
+    return count
+
+
+@kernel
+def _covary(work: Moments, count: int, weight: float) -> None:
+    mean, covariance, width, row, _, terms, shares = work
+    for i in range(count - 1, -1, -1):
+        t, a, b = row[terms[i, 0]] * width, row[terms[i, 1]] * width, row[terms[i, 2]] * width
+        share, fresh = shares[i, 0], i == count - 1 or terms[i, 0] != terms[i + 1, 0]
+        for k in range(0, width, LANES):
+            so_far = splat(0.0) if fresh else load(mean, t + k)
+            store(mean, t + k, so_far + share * (load(mean, a + k) + load(mean, b + k)))
+            if fresh:
+                store(covariance, t + k, splat(0.0))
+    for i in range(count):
+        t, a, b = row[terms[i, 0]] * width, row[terms[i, 1]] * width, row[terms[i, 2]] * width
+        share, mass = shares[i, 0], shares[i, 1] * weight
+        for k in range(0, width, LANES):
+            excess = load(mean, a + k) + load(mean, b + k) - load(mean, t + k)
+            moment = share * (load(covariance, t + k) + mass * excess)
+            store(covariance, a + k, load(covariance, a + k) + moment)
+            store(covariance, b + k, load(covariance, b + k) + moment)
+
+
+@kernel
+def covary(
+    tape: Tape, inputs: Inputs, space: Room, blocks: Array, logs: int | None, shares: Array, work: Moments, stop: Array
+) -> int:
+    """Adds each example's covariances times its share. It refuses blocks as `tape_passes.solve` does."""
+    refused = 0
+    for block in blocks:
+        found, safe = up(tape, inputs, space, block, logs)
+        if not safe:
+            blocks[refused], refused = block, refused + 1
+            continue
+        store(space.belief, 0, found)
+        for lane in range(min(LANES, len(shares) - block * LANES)):
+            if simd.stopped(stop):
+                return 0
+            if space.belief[lane] > -np.inf:
+                count = _list_terms(tape, inputs.scores, space, lane, logs is None, work)
+                _covary(work, count, shares[block * LANES + lane])
+    return refused

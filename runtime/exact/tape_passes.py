@@ -1,0 +1,242 @@
+"""The passes over a `Tape`, for a block of examples at a time: a slot holds one number for each of them, in a vector.
+
+A term of entry t is the product of slots a and b, and its share of t is r = a * b / t.
+
+    up      t          = sum of a * b
+    down    belief[a] += r * belief[t], and likewise for b
+
+In MAX, the first of the best terms has all the share, so beliefs mark the best state. A step's table is divided by its
+peak when it drifts out of range. While every entry above zero is at least `FLOOR`, no product of two can underflow; a
+block in which one is not is refused, and the caller turns to LOG_SUM.
+
+An example's code for a variable is its state; or MISSING; or `-2 - k`, where its likelihoods begin at `soft[k]`.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fgc.base import simd
+from fgc.base.arrays import Array
+from fgc.base.jit import inline, kernel
+from fgc.base.simd import LANES, load, splat, store
+from fgc.compiler.analysis.tape import Tape
+from fgc.compiler.batch import MISSING
+from fgc.runtime.exact.contraction import MAX
+
+FLOOR = 1e-145
+_LOW, _HIGH = 1e-80, 1e30  # of a table that is left as it is
+_LEAST = -1e308  # stands for -inf where it is subtracted
+
+
+class Inputs(NamedTuple):
+    """`scores` and `soft` are in the semiring's form: in SUM, exponentiated and at most 1."""
+
+    codes: Array  # int32 [examples * variables]
+    variables: int
+    scores: Array
+    soft: Array
+
+
+class Room(NamedTuple):
+    """One thread's workspace."""
+
+    value: Array  # float64 [slots * LANES]; shared slots are read from the scores instead
+    belief: Array  # float64 [slots * LANES]
+    scale: Array  # float64 [steps * LANES]: what a step's table was multiplied by; in logarithms, what was added
+    rows: Array  # int64 [LANES]: where the codes of each lane's example begin
+    selected: Array  # int64 [gathered tables * LANES]: the first score of each
+
+
+def room(tape: Tape) -> Room:
+    vectors = (simd.aligned(count * LANES) for count in (tape.slots, tape.slots, len(tape.steps)))
+    return Room(*vectors, np.empty(LANES, np.int64), np.empty(len(tape.gathers) * LANES, np.int64))
+
+
+@inline
+def _enter(tape: Tape, inputs: Inputs, space: Room, block: int, linear: bool) -> None:
+    """Fills the masked and the gathered slots. Lanes past the last example repeat it."""
+    codes, variables, scores, soft = inputs
+    value, slot, zero = space.value, tape.masked, 0.0 if linear else -np.inf
+    for lane in range(LANES):
+        space.rows[lane] = min((block * LANES + lane) * variables, len(codes) - variables)
+    rows = load(space.rows, 0)
+    for n in range(len(tape.masks)):
+        code, card = simd.gather(codes, tape.masks[n, 0], rows), tape.masks[n, 1]
+        for k in range(card):
+            store(value, (slot + k) * LANES, simd.select((code == k) | (code < 0), splat(scores[slot + k]), zero))
+        for lane in range(LANES if simd.any_lane(code < MISSING) else 0):
+            first = -2 - codes[space.rows[lane] + tape.masks[n, 0]]
+            for k in range(card if first >= 0 else 0):
+                own, likelihood = scores[slot + k], soft[first + k]
+                value[(slot + k) * LANES + lane] = own * likelihood if linear else own + likelihood
+        slot += card
+    selector = 0
+    for n in range(len(tape.gathers)):
+        first = splat(tape.gathers[n, 0])
+        while selector < tape.gathers[n, 2]:
+            state = simd.convert(simd.gather(codes, tape.selectors[selector, 0], rows), np.int64)
+            first, selector = first + state * tape.selectors[selector, 1], selector + 1
+        store(space.selected, n * LANES, first)
+        for k in range(tape.gathers[n, 1]):
+            store(value, (slot + k) * LANES, simd.gather(scores, k, first))
+        slot += tape.gathers[n, 1]
+
+
+@inline
+def _slot(value: Array, scores: Array, shared: int, slot: int) -> Any:
+    return splat(scores[slot]) if slot < shared else load(value, slot * LANES)
+
+
+@inline
+def _up_scaled(tape: Tape, scores: Array, space: Room) -> tuple[Any, bool]:
+    """(log Z, whether it is safe from underflow)."""
+    operands, shared, value = tape.operands, tape.masked, space.value
+    slot, p, level = tape.made, np.uint64(0), splat(0.0)
+    for step in range(len(tape.steps)):
+        end, peak, floor = slot + tape.steps[step, 0], splat(0.0), splat(np.inf)
+        for t in range(slot, end):
+            total = splat(0.0)
+            for _ in range(tape.steps[step, 1]):
+                total += _slot(value, scores, shared, operands[p, 0]) * _slot(value, scores, shared, operands[p, 1])
+                p += np.uint64(1)
+            store(value, t * LANES, total)
+            peak, floor = simd.maximum(peak, total), simd.select(total > 0.0, simd.minimum(floor, total), floor)
+        scale = splat(1.0)
+        if simd.any_lane((floor < _LOW) | (peak > _HIGH)):
+            scale = 1.0 / simd.select(peak > 0.0, peak, 1.0)
+            level -= simd.log(scale)
+            if simd.any_lane(floor * scale < FLOOR):
+                return level, False
+            for t in range(slot, end):
+                store(value, t * LANES, load(value, t * LANES) * scale)
+        store(space.scale, step * LANES, scale)
+        slot = end
+    return level + simd.log(load(value, (slot - 1) * LANES)), True
+
+
+@inline
+def _term(tape: Tape, scores: Array, value: Array, p: int) -> Any:
+    """Product p, in logarithms."""
+    a, b = tape.operands[p, 0], tape.operands[p, 1]
+    return _slot(value, scores, tape.masked, a) + _slot(value, scores, tape.masked, b)
+
+
+@inline
+def _up_in_logs(tape: Tape, scores: Array, space: Room, semiring: int) -> tuple[Any, bool]:
+    value, slot, first, level = space.value, tape.made, 0, splat(0.0)
+    for step in range(len(tape.steps)):
+        end, terms, peak = slot + tape.steps[step, 0], tape.steps[step, 1], splat(-np.inf)
+        for t in range(slot, end):
+            high = splat(-np.inf)
+            for p in range(first, first + terms):
+                high = simd.maximum(high, _term(tape, scores, value, p))
+            if semiring != MAX and terms > 1:
+                total, shift = splat(0.0), simd.maximum(high, _LEAST)
+                for p in range(first, first + terms):
+                    total += simd.exp(_term(tape, scores, value, p) - shift)
+                high += simd.log(total)
+            store(value, t * LANES, high)
+            peak, first = simd.maximum(peak, high), first + terms
+        scale = simd.select(peak > -np.inf, -peak, 0.0)
+        for t in range(slot, end):
+            store(value, t * LANES, load(value, t * LANES) + scale)
+        store(space.scale, step * LANES, scale)
+        slot, level = end, level + peak
+    return level, True
+
+
+@inline
+def up(tape: Tape, inputs: Inputs, space: Room, block: int, logs: int | None) -> tuple[Any, bool]:
+    """(log Z of a block, whether it is safe). `logs` is None for SUM, which then compiles by itself."""
+    _enter(tape, inputs, space, block, logs is None)
+    if logs is None:
+        return _up_scaled(tape, inputs.scores, space)
+    return _up_in_logs(tape, inputs.scores, space, logs)
+
+
+@inline
+def _believe(belief: Array, a: int, b: int, mass: Any) -> None:
+    store(belief, a * LANES, load(belief, a * LANES) + mass)
+    store(belief, b * LANES, load(belief, b * LANES) + mass)
+
+
+@inline
+def _down(tape: Tape, scores: Array, space: Room, logs: int | None) -> None:
+    """Hands the last slot's belief down to the leaves, and leaves those of made slots 0."""
+    operands, shared, value, belief = tape.operands, tape.masked, space.value, space.belief
+    t, p = tape.slots, np.uint64(len(operands))
+    for step in range(len(tape.steps) - 1, -1, -1):
+        terms, scale = tape.steps[step, 1], load(space.scale, step * LANES)
+        for _ in range(tape.steps[step, 0]):
+            t -= 1
+            mass = load(belief, t * LANES)
+            store(belief, t * LANES, splat(0.0))
+            if terms == 1:
+                p -= np.uint64(1)
+                _believe(belief, operands[p, 0], operands[p, 1], mass)
+                continue
+            total = load(value, t * LANES)
+            total = simd.select(total > 0.0, scale / total, 0.0) if logs is None else simd.maximum(total, _LEAST)
+            p -= np.uint64(terms)
+            for q in range(p, p + np.uint64(terms)):
+                a, b = operands[q, 0], operands[q, 1]
+                x, y = _slot(value, scores, shared, a), _slot(value, scores, shared, b)
+                if logs is None:
+                    part = x * y * total * mass
+                elif logs == MAX:
+                    part = simd.select(x + y + scale == total, mass, 0.0)
+                    mass -= part
+                else:
+                    part = simd.exp(x + y + scale - total) * mass
+                _believe(belief, a, b, part)
+
+
+@kernel
+def _scatter(tape: Tape, space: Room, sums: Array) -> None:
+    """Moves the beliefs of the gathered slots to the scores that they were read from."""
+    slot = tape.gathered
+    for n in range(len(tape.gathers)):
+        for k in range(tape.gathers[n, 1]):
+            for lane in range(LANES):
+                sums[np.uint64(space.selected[n * LANES + lane] + k)] += space.belief[np.uint64(slot * LANES + lane)]
+            store(space.belief, slot * LANES, splat(0.0))
+            slot += 1
+
+
+@kernel
+def solve(
+    tape: Tape, inputs: Inputs, space: Room, blocks: Array, logs: int | None, log_z: Array, shares: Array | None,
+    sums: Array, marginals: Array | None, stop: Array,
+) -> int:  # fmt: skip
+    """Writes log Z of those blocks. Returns how many it refused, which it moves to the front of `blocks`.
+
+    With `shares`, it adds each example's beliefs times its share to `sums`, which is like the scores; or else it writes
+    those of the masked slots to `marginals`, which is [blocks, masked slots, LANES].
+    """
+    refused, masked = 0, tape.gathered - tape.masked
+    for block in blocks:
+        if simd.stopped(stop):
+            break
+        found, safe = up(tape, inputs, space, block, logs)
+        if not safe:
+            blocks[refused], refused = block, refused + 1
+            continue
+        first = block * LANES
+        simd.store_first(log_z, first, len(log_z) - first, found)
+        if shares is not None:
+            share = simd.load_first(shares, first, len(log_z) - first, 0.0)
+            store(space.belief, (tape.slots - 1) * LANES, simd.select(found > -np.inf, share, 0.0))
+            _down(tape, inputs.scores, space, logs)
+            _scatter(tape, space, sums)
+        if marginals is not None:
+            for k in range(masked):
+                store(marginals, (block * masked + k) * LANES, load(space.belief, (tape.masked + k) * LANES))
+                store(space.belief, (tape.masked + k) * LANES, splat(0.0))
+    if shares is not None:
+        for slot in range(tape.gathered):
+            sums[slot] += simd.lane_sum(load(space.belief, slot * LANES))
+            store(space.belief, slot * LANES, splat(0.0))
+    return refused
