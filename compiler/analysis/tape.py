@@ -49,17 +49,19 @@ class Tape(NamedTuple):
 class Contraction:
     """The plan for a graph in which every example knows the state of each variable that `observed` marks.
 
+    `blank` marks those of them whose own scores are left out.
     `products`, `entries` and `steps` count the work of one pass; `products` is inf if no order comes near the limit.
     """
 
-    def __init__(self, graph: Graph, observed: Array, examples: int) -> None:
+    def __init__(self, graph: Graph, observed: Array, blank: Array, examples: int) -> None:
         self._graph, self._observed, count = graph, observed, graph.variables
         start = np.concatenate([np.arange(count), graph.start + count])  # the leaves: own scores, then factors
         var, owner = np.concatenate([np.arange(count), graph.var]), owners(start)
         selected = np.bincount(owner, observed[var]) > 0
         kind = np.where(selected, _GATHERED, np.where(np.arange(len(selected)) < count, _MASKED, _SHARED))
-        self._leaves = np.argsort(kind, kind="stable")
-        self._axes = np.lexsort((~observed[var], owner, kind[owner]))
+        kept = np.append(~blank, np.ones(graph.factors, bool))
+        leaves, axes = np.argsort(kind, kind="stable"), np.lexsort((~observed[var], owner, kind[owner]))
+        self._leaves, self._axes = leaves[kept[leaves]], axes[kept[owner[axes]]]
         self._kind, self._var = kind[self._leaves], var[self._axes]
         self._start = offsets(np.diff(start)[self._leaves])
         self._stride, size = layout(graph.card, self._start, self._var)
@@ -68,7 +70,7 @@ class Contraction:
 
         hidden, self._arity = self._over_hidden_variables()
         self.gathered_entries = int(np.diff(self._slot)[self._kind == _GATHERED].sum())
-        self.steps = int(np.count_nonzero(self._arity == 0))
+        self.steps = 1 + int(np.count_nonzero(self._arity == 0))
         self.products, self.entries, self.width = float(self.steps), float(self._slot[-1] + self.steps), 0
         if hidden.variables:
             self._plan(hidden, min(examples, _MOST_EXAMPLES))
@@ -76,7 +78,7 @@ class Contraction:
     def _over_hidden_variables(self) -> tuple[Graph, Array]:
         """(the graph of those variables, whose tables are views of the slots; how many of them each leaf is over)."""
         hidden, owner = ~self._observed, owners(self._start)
-        arity, own = np.bincount(owner, hidden[self._var]).astype(np.int64), self._kind == _MASKED
+        arity, own = np.bincount(owner, hidden[self._var], len(self._kind)).astype(np.int64), self._kind == _MASKED
         factors = (arity > 0) & ~own
         axes, slot = factors[owner] & hidden[self._var], self._slot[:-1]
         var = (np.cumsum(hidden, dtype=np.int32) - 1)[self._var[axes]]
@@ -92,7 +94,7 @@ class Contraction:
         tree, self._views, self._roots = bucket_tree(hidden, order.variables, component)
         self._tree = annealed(tree, *post_order(tree, self._roots), Effort(_TREE_SHARE * examples, reach))
         self._order = post_order(self._tree, self._roots)[0]
-        self.width, self.steps = int(order.width.max()), self.steps + len(self._order) + len(self._roots)
+        self.width, self.steps = 1 + int(order.width.max()), self.steps + len(self._order) + len(self._roots)
         self.products += self._tree.work.sum() + len(self._roots)
         self.entries += self._tree.size[self._order].sum() + len(self._roots)
 
@@ -109,7 +111,7 @@ class Contraction:
         steps, operands, roots = np.zeros((0, 2), np.int64), np.zeros((0, 2), np.int64), np.zeros(0, np.int64)
         if len(hidden):
             steps, operands, roots = self._written_out(made)
-        scalars, end = np.append(self._slot[:-1][self._arity == 0], roots), made + int(steps[:, 0].sum())
+        scalars, end = np.r_[0, self._slot[:-1][self._arity == 0], roots], made + int(steps[:, 0].sum())
         so_far = np.append(0, end + np.arange(len(scalars) - 1))
         gathered, selects = self._kind == _GATHERED, self._observed[self._var]
         ends = offsets(selects)[self._start[1:]]
@@ -157,7 +159,7 @@ class Contraction:
 def _addresses(start: Array, card: Array, base: Array, stride: Array) -> Array:
     """[entries, columns]: `base + sum of stride * state`, for each joint state of each run of axes, in C order."""
     run, found = np.arange(len(base)), base
-    for behind in range(int(np.diff(start).max()), 0, -1):
+    for behind in range(int(np.diff(start).max(initial=0)), 0, -1):
         axis = start[run + 1] - behind
         count = np.where(axis >= start[run], card[axis.clip(0)], 1)
         run, state = run.repeat(count), runs(np.zeros(len(count), np.int64), count)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple, TypeVar
@@ -31,7 +32,8 @@ _MOMENT_ENTRIES, _MOMENT_PIECES = 2**19, 4
 class Evidence(NamedTuple):
     """What some examples know of the variables of one graph."""
 
-    codes: Array  # int32 [examples, variables]: a state, MISSING, or -2 - k
+    variables: Array  # those that any may know of
+    codes: Array  # int32 [those variables, examples]: a state, MISSING, or -2 - k
     soft: Array  # from k on, the log likelihood of each state of that variable; the greatest is 0
     level: Array | float  # [examples]: what was taken from those logarithms
 
@@ -39,22 +41,21 @@ class Evidence(NamedTuple):
 class _Scores:
     """The leaves' tables for one theta, each less its peak. `level` is the sum of the peaks."""
 
-    def __init__(self, logs: Array, bounds: Array, evidence: Evidence, least_soft: float) -> None:
+    def __init__(self, logs: Array, bounds: Array, evidence: Evidence, row: Array, least_soft: float) -> None:
         peaks = np.maximum.reduceat(logs, bounds[:-1])
         peaks[peaks == -np.inf] = 0.0
         logs -= peaks.repeat(np.diff(bounds))
-        self._evidence, self._logs, self.level = evidence, (logs, evidence.soft), peaks.sum() + evidence.level
+        self._codes, self._logs, self.level = (evidence.codes, row), (logs, evidence.soft), peaks.sum() + evidence.level
         safe = _least(logs) + least_soft > math.log(FLOOR)
         self._linear = (np.exp(logs), np.exp(evidence.soft)) if safe else None
 
     def run(self, kernel: Callable[[Inputs, Array, int | None], int], examples: slice, logs: int | None = None) -> None:
         """Calls a kernel on the blocks of those examples, and again in logarithms on any that it refuses."""
-        codes = self._evidence.codes[examples]
-        blocks, evidence = np.arange(-(-len(codes) // LANES)), (codes.ravel(), codes.shape[1])
+        blocks = np.arange(examples.start, examples.stop, LANES) // LANES
         if logs is None and self._linear:
-            blocks = blocks[: kernel(Inputs(*evidence, *self._linear), blocks, None)]
+            blocks = blocks[: kernel(Inputs(*self._codes, *self._linear), blocks, None)]
         if len(blocks):
-            kernel(Inputs(*evidence, *self._logs), blocks, LOG_SUM if logs is None else logs)
+            kernel(Inputs(*self._codes, *self._logs), blocks, LOG_SUM if logs is None else logs)
 
 
 def _least(logs: Array) -> float:
@@ -64,13 +65,15 @@ def _least(logs: Array) -> float:
 class Lanes:
     """`graph` is one example's, without evidence. Building this only plans: `seconds` and `bytes` tell its cost.
 
-    Every query returns each example's log Z, which is -inf if it is impossible. It then adds to no sum.
+    `blank` marks variables whose own scores are always 0, and whose own entries of mu nobody reads. Every query returns each example's log Z, which is -inf if it is impossible. It then adds to no sum.
     """
 
-    def __init__(self, graph: Graph, evidence: Evidence) -> None:
-        self.graph, self.evidence, self.count = graph, evidence, len(evidence.codes)
-        self._observed, self._least_soft = evidence.codes.min(axis=0) >= 0, _least(evidence.soft)
-        self._plan = plan = Contraction(graph, self._observed, self.count)
+    def __init__(self, graph: Graph, evidence: Evidence, blank: Array | bool = False) -> None:
+        self.graph, self.evidence, self.count = graph, evidence, evidence.codes.shape[1]
+        self._row, self._observed = np.full(graph.variables, -1), np.zeros(graph.variables, bool)
+        self._row[evidence.variables] = np.arange(len(evidence.codes))
+        self._observed[evidence.variables], self._least_soft = evidence.codes.min(axis=1) >= 0, _least(evidence.soft)
+        self._plan = plan = Contraction(graph, self._observed, self._observed & blank, self.count)
         workspace = 2 * 8 * LANES * plan.entries
         block = _SECONDS_PER_PRODUCT * plan.products + _SECONDS_PER_ENTRY * plan.entries
         block *= _OUT_OF_CACHE if workspace > _CACHED_BYTES else 1.0
@@ -105,7 +108,8 @@ class Lanes:
 
         def take(examples: slice, beliefs: Array) -> None:
             found[examples, hidden] = beliefs
-            np.put_along_axis(found[examples], graph.first[seen] + self.evidence.codes[examples, seen], 1.0, axis=1)
+            states = self.evidence.codes[self._row[seen], examples].T
+            np.put_along_axis(found[examples], graph.first[seen] + states, 1.0, axis=1)
 
         log_z = self._solve(theta, np.ones(self.count), team, take)[0]
         found[log_z == -np.inf] = 0.0
@@ -113,11 +117,12 @@ class Lanes:
 
     def map(self, theta: Array, team: Team) -> tuple[Array, Array]:
         """([examples, variables]: the best states; their scores)."""
-        states, (hidden, card) = self.evidence.codes.copy(), self._tape.masks.T
+        states, (hidden, card) = np.empty((self.count, self.graph.variables), np.int32), self._tape.masks.T
         first = np.cumsum(card) - card
         state = np.arange(card.sum()) - first.repeat(card)
 
         def take(examples: slice, chosen: Array) -> None:
+            states[examples, self.evidence.variables] = self.evidence.codes[:, examples].T
             states[examples, hidden] = np.add.reduceat(chosen * state, first, axis=1)
 
         return states, self._solve(theta, np.ones(self.count), team, take, MAX)[0]
@@ -132,7 +137,7 @@ class Lanes:
 
         def solve(along: Array, examples: slice) -> Array:
             space, work = tape_passes.room(tape), moments(tape, along)
-            scores.run(lambda i, b, logs: covary(tape, i, space, b, logs, shares[examples], work, team.stop), examples)
+            scores.run(lambda i, b, logs: covary(tape, i, space, b, logs, shares, work, team.stop), examples)
             found: Array = work.covariance.reshape(-1, work.width)[:rows, : along.shape[1]].T
             return found
 
@@ -154,15 +159,17 @@ class Lanes:
     ) -> tuple[Array, Array]:
         """(log Z, the scores' beliefs). `take` is given the beliefs of the masked slots, a piece at a time."""
         tape, scores, log_z = self._tape, self._scores(theta), np.empty(self.count)
+        own = threading.local()
 
         def solve(examples: slice) -> Array:
-            space, sums, count = tape_passes.room(tape), np.zeros(self._plan.bounds[-1]), len(log_z[examples])
+            space = own.space = getattr(own, "space", None) or tape_passes.room(tape)
+            sums, count = np.zeros(self._plan.bounds[-1]), len(log_z[examples])
             blocks, masked = -(-count // LANES), tape.gathered - tape.masked
-            beliefs = np.empty(blocks * masked * LANES) if take else None
-            results = log_z[examples], None if shares is None else shares[examples], sums, beliefs
+            beliefs = np.empty((blocks, masked, LANES)) if take else None
+            results = log_z, shares, sums, beliefs, examples.start // LANES
             scores.run(lambda i, b, logs: tape_passes.solve(tape, i, space, b, logs, *results, team.stop), examples, logs)
             if take and beliefs is not None:
-                take(examples, beliefs.reshape(blocks, masked, LANES).mT.reshape(blocks * LANES, masked)[:count])
+                take(examples, beliefs.mT.reshape(blocks * LANES, masked)[:count])
             return sums
 
         sums = self._each(solve, team)
@@ -172,11 +179,12 @@ class Lanes:
         """Of each piece of the examples. The pieces do not depend on the threads."""
         blocks, seconds = -(-self.count // LANES), passes * self._block_seconds
         size = LANES * max(_PIECE_BLOCKS, int(_PIECE_SECONDS / seconds), -(-blocks // most))
-        return team.map(solve, (slice(k, k + size) for k in range(0, self.count, size)), blocks * seconds)
+        return team.map(solve, (slice(k, min(k + size, self.count)) for k in range(0, self.count, size)), blocks * seconds)
 
     def _scores(self, theta: Array) -> _Scores:
         address, scale = self._reads
-        return _Scores(np.append(0.0, scale * theta[address]), self._plan.bounds, self.evidence, self._least_soft)
+        logs = np.append(0.0, scale * theta[address])
+        return _Scores(logs, self._plan.bounds, self.evidence, self._row, self._least_soft)
 
     def _to_theta(self, sums: Array, size: int) -> Array:
         address, scale = self._reads

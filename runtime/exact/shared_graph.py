@@ -21,6 +21,7 @@ from fgc.compiler.grounding.layout import Layout
 from fgc.compiler.schema import Schema
 from fgc.runtime.exact.lanes import Evidence, Lanes
 
+_TILE = 2**14  # labels that are transposed at once, in the cache
 _SAMPLE = 8  # examples that are conditioned one by one, to learn what that costs
 _LEAST_SECONDS = 2e-8  # that conditioning takes for a variable of an example, in any pass
 
@@ -32,7 +33,10 @@ class SharedGraph:
     """
 
     def __init__(self, ground: Ground, batch: Batch) -> None:
-        self.ground, self.lanes = ground, Lanes(ground.graph, _evidence(ground.layout, batch))
+        blank = np.zeros(ground.graph.variables, bool)
+        for name in ground._unscored:
+            blank[ground.layout.span(name)] = True
+        self.ground, self.lanes = ground, Lanes(ground.graph, _evidence(ground.layout, batch), blank)
 
     def log_z(self, weights: Weights, team: Team) -> Array:
         return self.lanes.log_z(self._theta(weights, team), team)
@@ -107,12 +111,14 @@ def _repeats(values: Array, count: int) -> bool:
 
 def _evidence(layout: Layout, batch: Batch) -> Evidence:
     """`layout` is that of one example."""
-    codes = np.full((batch.count, len(layout.card)), MISSING, np.int32)
-    soft, level = np.zeros(0), np.zeros(())
-    for name in (name for name in layout.fields if name in batch.columns):
-        column, span = batch.columns[name], layout.span(name)
-        own = codes[:, span]
-        own[...] = column.values.reshape(own.shape)
+    spans = {name: layout.span(name) for name in layout.fields if name in batch.columns}
+    variables = np.array([v for span in spans.values() for v in range(span.start, span.stop)], np.int64)
+    codes, soft, level = np.empty((len(variables), batch.count), np.int32), np.zeros(0), np.zeros(())
+    for name, span in spans.items():
+        column, own = batch.columns[name], codes[slice(*np.searchsorted(variables, [span.start, span.stop]))].T
+        values, rows = column.values.reshape(own.shape), max(_TILE // max(own.shape[1], 1), LANES)
+        for first in range(0, batch.count, rows):
+            own[first : first + rows] = values[first : first + rows]
         if name in batch.unseen:
             own[own == UNSEEN] = MISSING
         if column.item_start is not None and len(among := np.flatnonzero(column.values == AMONG)):
@@ -120,7 +126,7 @@ def _evidence(layout: Layout, batch: Batch) -> Evidence:
             peaks, (example, cell) = logs.max(axis=1), np.divmod(among, own.shape[1])
             own[example, cell] = -2 - len(soft) - logs.shape[1] * np.arange(len(among))
             soft, level = np.append(soft, logs - peaks[:, None]), level + np.bincount(example, peaks, batch.count)
-    return Evidence(codes, soft, level)
+    return Evidence(variables, codes, soft, level)
 
 
 def _likelihoods(column: Column, among: Array, labels: int) -> Array:

@@ -21,7 +21,7 @@ import numpy as np
 from fgc.base import simd
 from fgc.base.arrays import Array
 from fgc.base.jit import inline, kernel
-from fgc.base.simd import LANES, load, splat, store
+from fgc.base.simd import LANES, load, load_first, splat, store
 from fgc.compiler.analysis.tape import Tape
 from fgc.compiler.batch import MISSING
 from fgc.runtime.exact.contraction import MAX
@@ -34,8 +34,8 @@ _LEAST = -1e308  # stands for -inf where it is subtracted
 class Inputs(NamedTuple):
     """`scores` and `soft` are in the semiring's form: in SUM, exponentiated and at most 1."""
 
-    codes: Array  # int32 [examples * variables]
-    variables: int
+    codes: Array  # int32 [rows, examples]
+    row: Array  # int64 [variables]: that of its codes; -1 if it has none
     scores: Array
     soft: Array
 
@@ -46,42 +46,50 @@ class Room(NamedTuple):
     value: Array  # float64 [slots * LANES]; shared slots are read from the scores instead
     belief: Array  # float64 [slots * LANES]
     scale: Array  # float64 [steps * LANES]: what a step's table was multiplied by; in logarithms, what was added
-    rows: Array  # int64 [LANES]: where the codes of each lane's example begin
     selected: Array  # int64 [gathered tables * LANES]: the first score of each
 
 
 def room(tape: Tape) -> Room:
     vectors = (simd.aligned(count * LANES) for count in (tape.slots, tape.slots, len(tape.steps)))
-    return Room(*vectors, np.empty(LANES, np.int64), np.empty(len(tape.gathers) * LANES, np.int64))
+    return Room(*vectors, np.empty(len(tape.gathers) * LANES, np.int64))
+
+
+@inline
+def _codes(inputs: Inputs, variable: int, block: int) -> Any:
+    """Lanes past the last example have the first state."""
+    codes, row, first = inputs.codes, inputs.row[variable], block * LANES
+    if row < 0:
+        return splat(np.int32(MISSING))
+    simd.prefetch(codes, row * codes.shape[1] + first + 2 * LANES)
+    return load_first(codes, row * codes.shape[1] + first, codes.shape[1] - first, 0)
 
 
 @inline
 def _enter(tape: Tape, inputs: Inputs, space: Room, block: int, linear: bool) -> None:
-    """Fills the masked and the gathered slots. Lanes past the last example repeat it."""
-    codes, variables, scores, soft = inputs
-    value, slot, zero = space.value, tape.masked, 0.0 if linear else -np.inf
-    for lane in range(LANES):
-        space.rows[lane] = min((block * LANES + lane) * variables, len(codes) - variables)
-    rows = load(space.rows, 0)
+    """Fills the masked and the gathered slots."""
+    codes, row, scores, soft = inputs
+    value, selected, slot, zero = space.value, space.selected, tape.masked, 0.0 if linear else -np.inf
     for n in range(len(tape.masks)):
-        code, card = simd.gather(codes, tape.masks[n, 0], rows), tape.masks[n, 1]
+        variable, card = tape.masks[n, 0], tape.masks[n, 1]
+        code = _codes(inputs, variable, block)
         for k in range(card):
             store(value, (slot + k) * LANES, simd.select((code == k) | (code < 0), splat(scores[slot + k]), zero))
-        for lane in range(LANES if simd.any_lane(code < MISSING) else 0):
-            first = -2 - codes[space.rows[lane] + tape.masks[n, 0]]
+        for lane in range(min(LANES, codes.shape[1] - block * LANES) if simd.any_lane(code < MISSING) else 0):
+            first = -2 - codes[row[variable], block * LANES + lane]
             for k in range(card if first >= 0 else 0):
                 own, likelihood = scores[slot + k], soft[first + k]
                 value[(slot + k) * LANES + lane] = own * likelihood if linear else own + likelihood
         slot += card
     selector = 0
     for n in range(len(tape.gathers)):
-        first = splat(tape.gathers[n, 0])
+        firsts = splat(tape.gathers[n, 0])
         while selector < tape.gathers[n, 2]:
-            state = simd.convert(simd.gather(codes, tape.selectors[selector, 0], rows), np.int64)
-            first, selector = first + state * tape.selectors[selector, 1], selector + 1
-        store(space.selected, n * LANES, first)
+            state = simd.convert(_codes(inputs, tape.selectors[selector, 0], block), np.int64)
+            firsts, selector = firsts + state * tape.selectors[selector, 1], selector + 1
+        store(selected, n * LANES, firsts)
         for k in range(tape.gathers[n, 1]):
-            store(value, (slot + k) * LANES, simd.gather(scores, k, first))
+            for lane in range(LANES):
+                value[np.uint64((slot + k) * LANES + lane)] = scores[np.uint64(selected[np.uint64(n * LANES + lane)] + k)]
         slot += tape.gathers[n, 1]
 
 
@@ -96,10 +104,10 @@ def _up_scaled(tape: Tape, scores: Array, space: Room) -> tuple[Any, bool]:
     operands, shared, value = tape.operands, tape.masked, space.value
     slot, p, level = tape.made, np.uint64(0), splat(0.0)
     for step in range(len(tape.steps)):
-        end, peak, floor = slot + tape.steps[step, 0], splat(0.0), splat(np.inf)
+        end, terms, peak, floor = slot + tape.steps[step, 0], tape.steps[step, 1], splat(0.0), splat(np.inf)
         for t in range(slot, end):
             total = splat(0.0)
-            for _ in range(tape.steps[step, 1]):
+            for _ in range(terms):
                 total += _slot(value, scores, shared, operands[p, 0]) * _slot(value, scores, shared, operands[p, 1])
                 p += np.uint64(1)
             store(value, t * LANES, total)
@@ -209,12 +217,12 @@ def _scatter(tape: Tape, space: Room, sums: Array) -> None:
 @kernel
 def solve(
     tape: Tape, inputs: Inputs, space: Room, blocks: Array, logs: int | None, log_z: Array, shares: Array | None,
-    sums: Array, marginals: Array | None, stop: Array,
+    sums: Array, marginals: Array | None, origin: int, stop: Array,
 ) -> int:  # fmt: skip
     """Writes log Z of those blocks. Returns how many it refused, which it moves to the front of `blocks`.
 
     With `shares`, it adds each example's beliefs times its share to `sums`, which is like the scores; or else it writes
-    those of the masked slots to `marginals`, which is [blocks, masked slots, LANES].
+    those of the masked slots to `marginals`, which is [blocks from `origin` on, masked slots, LANES].
     """
     refused, masked = 0, tape.gathered - tape.masked
     for block in blocks:
@@ -227,13 +235,13 @@ def solve(
         first = block * LANES
         simd.store_first(log_z, first, len(log_z) - first, found)
         if shares is not None:
-            share = simd.load_first(shares, first, len(log_z) - first, 0.0)
+            share = load_first(shares, first, len(log_z) - first, 0.0)
             store(space.belief, (tape.slots - 1) * LANES, simd.select(found > -np.inf, share, 0.0))
             _down(tape, inputs.scores, space, logs)
             _scatter(tape, space, sums)
         if marginals is not None:
             for k in range(masked):
-                store(marginals, (block * masked + k) * LANES, load(space.belief, (tape.masked + k) * LANES))
+                store(marginals, ((block - origin) * masked + k) * LANES, load(space.belief, (tape.masked + k) * LANES))
                 store(space.belief, (tape.masked + k) * LANES, splat(0.0))
     if shares is not None:
         for slot in range(tape.gathered):

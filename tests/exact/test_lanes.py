@@ -22,7 +22,7 @@ def random_evidence(rng, graph, count):
         row[codes[example, v]] = 0.0
         codes[example, v], logs[example, v, : len(row)] = -2 - len(soft), row
         soft += row.tolist()
-    return Evidence(codes, np.array(soft), 0.0), logs
+    return Evidence(np.arange(graph.variables), codes.T.copy(), np.array(soft), 0.0), logs
 
 
 @pytest.mark.parametrize("spread", [1.0, 60.0, 1000.0])
@@ -62,7 +62,7 @@ def chain(table, length):
 
 def test_tied_best_states_are_decoded_together():
     graph, theta = chain([[-np.inf, 0.0], [0.0, -np.inf]], 7)
-    states, _ = Lanes(graph, Evidence(np.full((3, 7), -1, np.int32), np.zeros(0), 0.0)).map(theta, Team(1))
+    states, _ = Lanes(graph, Evidence(np.arange(0), np.zeros((0, 3), np.int32), np.zeros(0), 0.0)).map(theta, Team(1))
     assert (np.diff(states) != 0).all()
 
 
@@ -72,7 +72,7 @@ def test_a_state_that_underflows_early_may_win_late():
     codes = np.full((80, 301), -1, np.int32)
     strained = np.arange(80) // 16 % 2 == 1
     codes[strained] = np.where(np.arange(301) < 150, -2, -4)
-    engine = Lanes(graph, Evidence(codes, np.array([0.0, -10.0, -10.0, 0.0]), 0.0))
+    engine = Lanes(graph, Evidence(np.arange(301), codes.T.copy(), np.array([0.0, -10.0, -10.0, 0.0]), 0.0))
     marginals, log_z = engine.marginals(theta, Team(1))
     np.testing.assert_allclose(log_z, np.where(strained, np.logaddexp(-1500, -1510), np.log(2)))
     np.testing.assert_allclose(marginals[:, 0], np.where(strained, 1 / (1 + np.exp(10)), 0.5))
@@ -84,7 +84,7 @@ def test_results_are_the_same_on_any_number_of_threads():
     graph, theta = random_graph(3, variables=30, factors=40)
     rng = np.random.default_rng(0)
     codes = rng.integers(-1, graph.card, (60_000, 30)).astype(np.int32)
-    engine, shares, found = Lanes(graph, Evidence(codes, np.zeros(0), 0.0)), rng.random(60_000), []
+    engine, shares, found = Lanes(graph, Evidence(np.arange(30), codes.T.copy(), np.zeros(0), 0.0)), rng.random(60_000), []
     for threads in (1, 3):
         mu = np.zeros(len(theta))
         found.append(np.append(engine.gradient(theta, mu, shares, Team(threads)), mu))
