@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TypeVar
 
 import numpy as np
@@ -55,6 +55,22 @@ class Column:
         return Column(self.values[cells], offsets(lengths), offsets(counts), self.items[items], amounts)
 
 
+class Repeated(Column):
+    """Data that all examples share, without items. Its `values` are written out only if they are read."""
+
+    one: Array  # an example's values
+
+    def __init__(self, one: Array, examples: int) -> None:
+        vars(self).update(one=one, start=np.arange(examples + 1) * len(one))
+
+    @cached_property
+    def values(self) -> Array:  # type: ignore[override]
+        return np.tile(self.one, len(self.start) - 1)
+
+    def take(self, examples: Array) -> Column:
+        return Repeated(self.one, len(examples))
+
+
 def intervention(name: str) -> str:
     """The key of the bool column that marks the entries of a variable whose own `~` does not count."""
     return f"do {name}"
@@ -83,6 +99,8 @@ class Batch:
     place: Callable[[int], str] = _numbered  # names an example in a message, as in "train.txt, row 120"
 
     def take(self, examples: Array) -> Batch:
+        if len(examples) == self.count and np.array_equal(examples, np.arange(self.count)):
+            return self
         return replace(
             self,
             count=len(examples),

@@ -9,7 +9,7 @@ has a slot, and a step fills the next few: `slot[k] = sum over its terms of slot
     gathered   tables over variables that every example observes: the part that an example's labels select
     made       the results of steps. The last is Z
 
-The leaves' whole tables lie end to end in `scores`, in the same order, with the observed variables slowest. So up to
+The leaves' whole tables lie end to end in `scores`, in the same order, with the observed variables fastest. So up to
 the gathered ones, a slot and its score have one number.
 """
 
@@ -38,7 +38,7 @@ class Tape(NamedTuple):
     steps: Array  # int64 [steps, 2]: the number of entries that each makes, and of terms in an entry
     operands: Array  # uint32 [products, 2]: slots
     masks: Array  # int64 [hidden variables, 2]: the variable, its number of states
-    gathers: Array  # int64 [gathered tables, 3]: its first score, its number of slots, where its `selectors` end
+    gathers: Array  # int64 [gathered tables, 4]: its first score, its slots, the scores for each, its `selectors`' end
     selectors: Array  # int64 [..., 2]: an observed variable, its stride among the scores
     masked: int  # the first slot of that kind
     gathered: int
@@ -49,24 +49,25 @@ class Tape(NamedTuple):
 class Contraction:
     """The plan for a graph in which every example knows the state of each variable that `observed` marks.
 
-    `blank` marks those of them whose own scores are left out.
+    `blank` marks variables whose own scores are left out.
     `products`, `entries` and `steps` count the work of one pass; `products` is inf if no order comes near the limit.
     """
 
     def __init__(self, graph: Graph, observed: Array, blank: Array, examples: int) -> None:
-        self._graph, self._observed, count = graph, observed, graph.variables
+        self._graph, self._observed, self._blank, count = graph, observed, blank, graph.variables
         start = np.concatenate([np.arange(count), graph.start + count])  # the leaves: own scores, then factors
         var, owner = np.concatenate([np.arange(count), graph.var]), owners(start)
         selected = np.bincount(owner, observed[var]) > 0
         kind = np.where(selected, _GATHERED, np.where(np.arange(len(selected)) < count, _MASKED, _SHARED))
         kept = np.append(~blank, np.ones(graph.factors, bool))
-        leaves, axes = np.argsort(kind, kind="stable"), np.lexsort((~observed[var], owner, kind[owner]))
+        leaves, axes = np.argsort(kind, kind="stable"), np.lexsort((observed[var], owner, kind[owner]))
         self._leaves, self._axes = leaves[kept[leaves]], axes[kept[owner[axes]]]
         self._kind, self._var = kind[self._leaves], var[self._axes]
         self._start = offsets(np.diff(start)[self._leaves])
         self._stride, size = layout(graph.card, self._start, self._var)
         self.bounds = offsets(np.append(1, size))  # of the unit's and each leaf's scores
-        self._slot = offsets(np.append(1, layout(np.where(observed, 1, graph.card), self._start, self._var)[1]))[1:]
+        self._slot_stride, slots = layout(np.where(observed, 1, graph.card), self._start, self._var)
+        self._slot = offsets(np.append(1, slots))[1:]
 
         hidden, self._arity = self._over_hidden_variables()
         self.gathered_entries = int(np.diff(self._slot)[self._kind == _GATHERED].sum())
@@ -82,8 +83,10 @@ class Contraction:
         factors = (arity > 0) & ~own
         axes, slot = factors[owner] & hidden[self._var], self._slot[:-1]
         var = (np.cumsum(hidden, dtype=np.int32) - 1)[self._var[axes]]
-        views = offsets(arity[factors]), var, self._stride[axes], slot[factors], np.ones(np.count_nonzero(factors))
-        return Graph(self._graph.card[hidden], slot[own], *views, np.zeros(np.count_nonzero(hidden), np.int32)), arity
+        views = offsets(arity[factors]), var, self._slot_stride[axes], slot[factors], np.ones(np.count_nonzero(factors))
+        card, first = self._graph.card[hidden], np.zeros(np.count_nonzero(hidden), np.int64)
+        first[~self._blank[hidden]] = slot[own]
+        return Graph(card, first, *views, np.zeros(len(card), np.int32)), arity
 
     def _plan(self, hidden: Graph, examples: int) -> None:
         component, reach = components(hidden), MOST_PRODUCTS * SECONDS_PER_ORDERED_ENTRY
@@ -93,10 +96,24 @@ class Contraction:
             return
         tree, self._views, self._roots = bucket_tree(hidden, order.variables, component)
         self._tree = annealed(tree, *post_order(tree, self._roots), Effort(_TREE_SHARE * examples, reach))
-        self._order = post_order(self._tree, self._roots)[0]
+        self._skip_blanks(post_order(self._tree, self._roots)[0])
         self.width, self.steps = 1 + int(order.width.max()), self.steps + len(self._order) + len(self._roots)
-        self.products += self._tree.work.sum() + len(self._roots)
+        self.products += self._tree.work[self._order].sum() + len(self._roots)
         self.entries += self._tree.size[self._order].sum() + len(self._roots)
+
+    def _skip_blanks(self, order: Array) -> None:
+        """Own scores that are left out read the unit. A step that only multiplies by them is its other operand."""
+        tree, blank = self._tree, np.flatnonzero(self._blank[~self._observed])
+        self._views.stride[blank] = 0
+        stands_for, lengths = np.arange(len(tree.size)), np.diff(tree.start)
+        for one, other in (tree.operands[order].T, tree.operands[order].T[::-1]):
+            idle = np.isin(one, blank) & (tree.work[order] == tree.size[order]) & (tree.size[other] == tree.size[order])
+            idle &= (lengths[other] == lengths[order]) & (lengths[order] > 0)
+            stands_for[order[idle]] = other[idle]
+        while (stands_for != stands_for[stands_for]).any():
+            stands_for = stands_for[stands_for]
+        self._order = order[stands_for[order] == order]
+        tree.operands[self._order] = stands_for[tree.operands[self._order]]
 
     def reads(self) -> tuple[Array, Array]:
         """(address, scale): score k + 1 is `scale[k] * theta[address[k]]`. Score 0 is the unit's."""
@@ -107,20 +124,21 @@ class Contraction:
 
     def tape(self) -> Tape:
         """Z is the product of the components' sums and of the tables that the labels leave one entry."""
-        made, hidden = int(self._slot[-1]), np.flatnonzero(~self._observed)
+        made, hidden = int(self._slot[-1]), np.flatnonzero(~(self._observed | self._blank))
         steps, operands, roots = np.zeros((0, 2), np.int64), np.zeros((0, 2), np.int64), np.zeros(0, np.int64)
-        if len(hidden):
+        if not self._observed.all():
             steps, operands, roots = self._written_out(made)
         scalars, end = np.r_[0, self._slot[:-1][self._arity == 0], roots], made + int(steps[:, 0].sum())
         so_far = np.append(0, end + np.arange(len(scalars) - 1))
         gathered, selects = self._kind == _GATHERED, self._observed[self._var]
-        ends = offsets(selects)[self._start[1:]]
+        slots = np.diff(self._slot)
+        gathers = self.bounds[1:-1], slots, np.diff(self.bounds[1:]) // slots, offsets(selects)[self._start[1:]]
         masked, first = self._slot[np.searchsorted(self._kind, [_MASKED, _GATHERED])].tolist()
         return Tape(
             np.concatenate([steps, np.ones((len(scalars), 2), np.int64)]),
             np.concatenate([operands, np.stack([so_far, scalars], axis=1)]).astype(np.uint32),
             np.stack([hidden, self._graph.card[hidden]], axis=1),
-            np.stack([column[gathered] for column in (self.bounds[1:-1], np.diff(self._slot), ends)], axis=1),
+            np.stack(gathers, axis=1)[gathered],
             np.stack([self._var[selects], self._stride[selects]], axis=1),
             masked,
             first,

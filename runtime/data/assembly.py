@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,12 +12,12 @@ import numpy as np
 from fgc.base import limits
 from fgc.base.arrays import Array, distinct, offsets, runs
 from fgc.base.errors import LimitError, ModelWarning, caller_level, listing, nearest
-from fgc.compiler.batch import Batch, Column
+from fgc.compiler.batch import Batch, Column, Repeated
 from fgc.compiler.schema import Axis, Domains, Field, Schema, composed, spelling
 from fgc.runtime.core.reading import ReadOptions
 from fgc.runtime.data import cleaning, labels, scalars
 from fgc.runtime.data.bags import bags
-from fgc.runtime.data.cells import CellFault, Cells, Given, Place, chained, shown
+from fgc.runtime.data.cells import CellFault, Cells, Given, Place, Tiled, chained, shown
 from fgc.runtime.data.labels import Context
 from fgc.runtime.data.parts import SourcePart, names_key
 from fgc.runtime.data.sizes import check_shape, solve
@@ -142,6 +143,10 @@ def _described(place: Callable[[int], Place], example: int) -> str:
 
 def _column(field: Field, given: Given, context: Context) -> Column:
     cells, start = given.cells, given.start
+    if isinstance(cells, Tiled) and field.role == "data" and field.type != "bag" and not context.names:
+        if all(size.min() == size.max() for size in context.sizes.values()):
+            first = replace(context, sizes={name: size[:1] for name, size in context.sizes.items()})
+            return Repeated(_column(field, Given(cells.one, given.shapes[:1], given.where), first).values, cells.copies)
     try:
         if isinstance(field.type, Axis):
             return labels.positions(field, field.type, cells, start, context)

@@ -12,6 +12,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, count
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ NUMERIC = "biuf"  # the dtype kinds that hold numbers
 UNKNOWN = -1  # a length that the source does not tell: the value is absent, or an earlier axis is empty
 _FULL_STOP = re.compile(r"\.(?<=\w\.)(?=\0)")
 _FEW = 32  # cells; up to here, looking for repeats costs more than it saves
+_MANY = 2**16  # cells; from here on, it pays to compile the search
 
 
 class Numbering(defaultdict[Any, int]):
@@ -128,6 +130,9 @@ class Cells:
         if isinstance(values, np.ndarray):
             if len(values) <= _FEW:
                 return Cells(values.tolist(), self.codes)
+            if len(values) >= _MANY:
+                found = _interned(values)
+                return Cells(found.values, self.spread(np.asarray(found.codes)))
             first, codes = distinct([values.astype(np.int64) if values.dtype.kind == "u" else values])
             return Cells(values[first].tolist(), self.spread(codes))
         if self.codes is not None or len(values) <= _FEW:
@@ -146,6 +151,34 @@ class Cells:
         """An integer for each cell, equal where the cells are."""
         cells = self.shared()
         return cells.spread(Numbering().codes(map(printed, cells.values)))
+
+
+class Tiled(Cells):
+    """Several copies of some cells. Their `codes` are written out only if they are read."""
+
+    def __init__(self, one: Cells, copies: int) -> None:
+        self.one, self.copies, self.values = one, copies, one.values
+
+    def __len__(self) -> int:
+        return len(self.one) * self.copies
+
+    @cached_property
+    def codes(self) -> Array:  # type: ignore[override]
+        return np.tile(self.one.spread(np.arange(len(self.values))), self.copies)
+
+
+def cells_of(flat: Array) -> Cells:
+    """Those of a flat array that nobody else holds."""
+    if flat.dtype.kind in NUMERIC:
+        return Cells(flat)
+    return _interned(flat) if flat.dtype.kind == "U" and flat.itemsize and len(flat) >= _MANY else Cells(flat.tolist())
+
+
+def _interned(flat: Array) -> Cells:
+    from fgc.runtime.data.interning import interned  # late, since it imports numba
+
+    values, codes = interned(flat)
+    return Cells(values.tolist(), codes)
 
 
 def chained(pieces: Sequence[Cells]) -> Cells:
@@ -179,7 +212,10 @@ class Given:
 
     def take(self, examples: Array) -> Given:
         start, where = self.start, self.where
-        cells = self.cells.take(runs(start[examples], np.diff(start)[examples]))
+        if len(self.shapes) == 1 < len(examples):
+            cells: Cells = Tiled(self.cells, len(examples))
+        else:
+            cells = self.cells.take(runs(start[examples], np.diff(start)[examples]))
         return Given(cells, self.shapes[examples], lambda example, cell: where(int(examples[example]), cell))
 
     def error(self, fault: CellFault) -> DataError:

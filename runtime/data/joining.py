@@ -67,14 +67,15 @@ def _recoded(field: Field, batch: Batch, codes: Array, domains: Domains) -> Colu
         if axis.open is not None and batch.domains.get(axis.open) != domains.get(axis.open):
             raise DataError(f"`{field.name}` lies along `{axis.name}`, whose labels differ between the sources")
     if field.type == "text":
-        return replace(column, values=codes[column.values])
+        return Column(codes[column.values], column.start)
     if field.type == "bag":
         return replace(column, items=codes[column.items])
     if isinstance(field.type, Axis) and field.type.open is not None:
         positions = Numbering(map(spelling, domains.get(field.type.open, ())))
         moved = np.append(positions.codes(map(spelling, batch.domains.get(field.type.open, ()))), [-3, -2, -1])
         # The three at the end send each negative code to itself.
-        return replace(column, values=moved[column.values], items=None if column.items is None else moved[column.items])
+        items = None if column.items is None else moved[column.items]
+        return Column(moved[column.values], column.start, column.item_start, items, column.amounts)
     return column
 
 

@@ -130,7 +130,7 @@ def positions(declared: Field, axis: Axis, cells: Cells, start: Array, context: 
     names = context.names_on(axis)
     counts = member = None  # each cell's number of labels, unless all have one; each label's index in `labels`
     labels: Any = cells
-    soft = False
+    soft = known = False
     keys = integers_in_bulk(cells) if axis.is_range and names is None else None
     if keys is None:
         cells = cells.shared()
@@ -143,10 +143,11 @@ def positions(declared: Field, axis: Axis, cells: Cells, start: Array, context: 
             lengths = np.fromiter(map(len, groups), np.int64, len(groups))
             counts = cells.spread(lengths)
             member = runs(cells.spread(offsets(lengths)[:-1]), counts)
+        known = not axis.is_range and keys.min(initial=0) >= 0
         keys = keys if member is None else keys[member]
     cell = None if counts is None else owners(offsets(counts))
     found = _on_range(axis, keys, start, cell, context) if axis.is_range else keys
-    if len(found) and found.min() < 0:
+    if not known and len(found) and found.min() < 0:
         if not (axis.open and declared.role == "var" and context.allow_unseen) or soft:
             wrong = int(np.argmax(found < 0))
             at = wrong if cell is None else int(cell[wrong])

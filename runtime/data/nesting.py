@@ -11,7 +11,7 @@ import numpy as np
 from fgc.base import limits
 from fgc.base.arrays import Array, offsets, owners
 from fgc.compiler.schema import Field
-from fgc.runtime.data.cells import NUMERIC, UNKNOWN, CellFault, Cells, shown
+from fgc.runtime.data.cells import NUMERIC, UNKNOWN, CellFault, Cells, cells_of, shown
 
 _LISTS = {list, tuple, range}
 _SCALARS = {str, int, float, bool, dict}
@@ -107,5 +107,7 @@ def stacked(shapes: Array, lengths: Array) -> Array:
 
 def _flat(arrays: Sequence[Array]) -> Cells:
     """This is the one copy of an array that is made, so the caller may go on changing the original."""
-    flat = arrays[0].flatten() if len(arrays) == 1 else np.concatenate(arrays, axis=None)
-    return Cells(flat if flat.dtype.kind in NUMERIC else flat.tolist())
+    if len(arrays) > 1:
+        return cells_of(np.concatenate(arrays, axis=None))
+    letters = arrays[0].dtype == "U1"  # numpy transposes them far sooner as numbers
+    return cells_of(arrays[0].view(np.uint32).flatten().view("U1") if letters else arrays[0].flatten())

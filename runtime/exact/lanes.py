@@ -65,7 +65,8 @@ def _least(logs: Array) -> float:
 class Lanes:
     """`graph` is one example's, without evidence. Building this only plans: `seconds` and `bytes` tell its cost.
 
-    `blank` marks variables whose own scores are always 0, and whose own entries of mu nobody reads. Every query returns each example's log Z, which is -inf if it is impossible. It then adds to no sum.
+    `blank` marks variables whose own scores are always 0 and need no beliefs; `marginals` and `map` allow none. Every
+    query returns each example's log Z, which is -inf if it is impossible. It then adds to no sum.
     """
 
     def __init__(self, graph: Graph, evidence: Evidence, blank: Array | bool = False) -> None:
@@ -73,7 +74,7 @@ class Lanes:
         self._row, self._observed = np.full(graph.variables, -1), np.zeros(graph.variables, bool)
         self._row[evidence.variables] = np.arange(len(evidence.codes))
         self._observed[evidence.variables], self._least_soft = evidence.codes.min(axis=1) >= 0, _least(evidence.soft)
-        self._plan = plan = Contraction(graph, self._observed, self._observed & blank, self.count)
+        self._plan = plan = Contraction(graph, self._observed, (self._observed | (self._row < 0)) & blank, self.count)
         workspace = 2 * 8 * LANES * plan.entries
         block = _SECONDS_PER_PRODUCT * plan.products + _SECONDS_PER_ENTRY * plan.entries
         block *= _OUT_OF_CACHE if workspace > _CACHED_BYTES else 1.0
@@ -167,7 +168,9 @@ class Lanes:
             blocks, masked = -(-count // LANES), tape.gathered - tape.masked
             beliefs = np.empty((blocks, masked, LANES)) if take else None
             results = log_z, shares, sums, beliefs, examples.start // LANES
-            scores.run(lambda i, b, logs: tape_passes.solve(tape, i, space, b, logs, *results, team.stop), examples, logs)
+            scores.run(
+                lambda i, b, logs: tape_passes.solve(tape, i, space, b, logs, *results, team.stop), examples, logs
+            )
             if take and beliefs is not None:
                 take(examples, beliefs.mT.reshape(blocks * LANES, masked)[:count])
             return sums
@@ -179,7 +182,9 @@ class Lanes:
         """Of each piece of the examples. The pieces do not depend on the threads."""
         blocks, seconds = -(-self.count // LANES), passes * self._block_seconds
         size = LANES * max(_PIECE_BLOCKS, int(_PIECE_SECONDS / seconds), -(-blocks // most))
-        return team.map(solve, (slice(k, min(k + size, self.count)) for k in range(0, self.count, size)), blocks * seconds)
+        return team.map(
+            solve, (slice(k, min(k + size, self.count)) for k in range(0, self.count, size)), blocks * seconds
+        )
 
     def _scores(self, theta: Array) -> _Scores:
         address, scale = self._reads

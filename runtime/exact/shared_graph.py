@@ -5,6 +5,8 @@ One of them is grounded without evidence, and stands for all. `Lanes` plans its 
 
 from __future__ import annotations
 
+from functools import cached_property
+
 import numpy as np
 
 from fgc.base.arrays import Array, owners
@@ -12,7 +14,7 @@ from fgc.base.simd import LANES
 from fgc.base.team import Team
 from fgc.compiler.analysis.elimination import analyse
 from fgc.compiler.analysis.tape import MOST_PRODUCTS
-from fgc.compiler.batch import AMONG, MISSING, UNSEEN, Batch, Column
+from fgc.compiler.batch import AMONG, MISSING, UNSEEN, Batch, Column, Repeated
 from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.grounding.calls import Weights
 from fgc.compiler.grounding.ground import Ground
@@ -38,6 +40,10 @@ class SharedGraph:
             blank[ground.layout.span(name)] = True
         self.ground, self.lanes = ground, Lanes(ground.graph, _evidence(ground.layout, batch), blank)
 
+    @cached_property
+    def _decoder(self) -> Lanes:
+        return Lanes(self.lanes.graph, self.lanes.evidence)
+
     def log_z(self, weights: Weights, team: Team) -> Array:
         return self.lanes.log_z(self._theta(weights, team), team)
 
@@ -57,12 +63,12 @@ class SharedGraph:
 
     def marginals(self, weights: Weights, team: Team) -> tuple[dict[str, Array], Array]:
         """(for each variable's name, flat [cells of all examples, labels]; log Z)."""
-        layout, (found, log_z) = self.ground.layout, self.lanes.marginals(self._theta(weights, team), team)
+        layout, (found, log_z) = self.ground.layout, self._decoder.marginals(self._theta(weights, team), team)
         return {name: found[:, layout.own_scores(name)].ravel() for name in layout.fields}, log_z
 
     def map(self, weights: Weights, team: Team) -> tuple[dict[str, Array], Array]:
         """(for each variable's name, the best position in each cell of all examples; the examples' scores)."""
-        layout, (states, scores) = self.ground.layout, self.lanes.map(self._theta(weights, team), team)
+        layout, (states, scores) = self.ground.layout, self._decoder.map(self._theta(weights, team), team)
         return {name: states[:, layout.span(name)].ravel() for name in layout.fields}, scores
 
     def _theta(self, weights: Weights, team: Team) -> Array:
@@ -94,7 +100,7 @@ def alike(schema: Schema, batch: Batch) -> bool:
     data = [c for name, c in batch.columns.items() if name not in schema.fields or schema.fields[name].role != "var"]
     if not all(_repeats(size, batch.count) for size in batch.sizes.values()):
         return False
-    for column in (*data, *batch.names.values()):
+    for column in (each for each in (*data, *batch.names.values()) if not isinstance(each, Repeated)):
         counts = None if column.item_start is None else np.diff(column.item_start)
         parts = (column.values, counts, column.items, column.amounts)
         if not all(part is None or _repeats(part, batch.count) for part in parts):
@@ -106,7 +112,11 @@ def _repeats(values: Array, count: int) -> bool:
     """Whether they are `count` copies of one run. NaN equals itself."""
     run, rest = divmod(len(values), count)
     bits = values.view(np.int64) if values.dtype == np.float64 else values
-    return not rest and np.array_equal(bits[:run], bits[run : 2 * run]) and np.array_equal(bits[run:], bits[: len(bits) - run])
+    return (
+        not rest
+        and np.array_equal(bits[:run], bits[run : 2 * run])
+        and np.array_equal(bits[run:], bits[: len(bits) - run])
+    )
 
 
 def _evidence(layout: Layout, batch: Batch) -> Evidence:
@@ -134,6 +144,8 @@ def _likelihoods(column: Column, among: Array, labels: int) -> Array:
     assert column.item_start is not None and column.items is not None
     cell, found = owners(column.item_start), np.zeros((len(among), labels))
     kept = column.values[cell] == AMONG
-    found[np.searchsorted(among, cell[kept]), column.items[kept]] = 1 if column.amounts is None else column.amounts[kept]
+    found[np.searchsorted(among, cell[kept]), column.items[kept]] = (
+        1 if column.amounts is None else column.amounts[kept]
+    )
     with np.errstate(divide="ignore"):
         return np.log(found)

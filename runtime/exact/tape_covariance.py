@@ -53,7 +53,7 @@ def _list_terms(tape: Tape, scores: Array, space: Room, lane: int, linear: bool,
     row, belief, slot = work.row, work.belief, tape.gathered
     for n in range(len(tape.gathers)):
         for k in range(tape.gathers[n, 1]):
-            row[slot], slot = space.selected[n * LANES + lane] + k, slot + 1
+            row[slot], slot = tape.gathers[n, 0] + k * tape.gathers[n, 2] + space.selected[n * LANES + lane], slot + 1
     t, p, count = tape.slots, len(tape.operands), 0
     belief[t - 1] = 1.0
     for step in range(len(tape.steps) - 1, -1, -1):

@@ -24,6 +24,7 @@ from fgc.base.jit import inline, kernel
 from fgc.base.simd import LANES, load, load_first, splat, store
 from fgc.compiler.analysis.tape import Tape
 from fgc.compiler.batch import MISSING
+from fgc.runtime.exact import shuffle
 from fgc.runtime.exact.contraction import MAX
 
 FLOOR = 1e-145
@@ -46,7 +47,7 @@ class Room(NamedTuple):
     value: Array  # float64 [slots * LANES]; shared slots are read from the scores instead
     belief: Array  # float64 [slots * LANES]
     scale: Array  # float64 [steps * LANES]: what a step's table was multiplied by; in logarithms, what was added
-    selected: Array  # int64 [gathered tables * LANES]: the first score of each
+    selected: Array  # int64 [gathered tables * LANES]: each example's choice among the scores for a slot
 
 
 def room(tape: Tape) -> Room:
@@ -82,15 +83,20 @@ def _enter(tape: Tape, inputs: Inputs, space: Room, block: int, linear: bool) ->
         slot += card
     selector = 0
     for n in range(len(tape.gathers)):
-        firsts = splat(tape.gathers[n, 0])
-        while selector < tape.gathers[n, 2]:
+        first, slots, choices, choice = tape.gathers[n, 0], tape.gathers[n, 1], tape.gathers[n, 2], splat(0)
+        while selector < tape.gathers[n, 3]:
             state = simd.convert(_codes(inputs, tape.selectors[selector, 0], block), np.int64)
-            firsts, selector = firsts + state * tape.selectors[selector, 1], selector + 1
-        store(selected, n * LANES, firsts)
-        for k in range(tape.gathers[n, 1]):
-            for lane in range(LANES):
-                value[np.uint64((slot + k) * LANES + lane)] = scores[np.uint64(selected[np.uint64(n * LANES + lane)] + k)]
-        slot += tape.gathers[n, 1]
+            choice, selector = choice + state * tape.selectors[selector, 1], selector + 1
+        store(selected, n * LANES, choice)
+        for k in range(slots):
+            at, to = first + k * choices, (slot + k) * LANES
+            if choices <= shuffle.WIDTH:
+                options = shuffle.load_first(scores, at, choices, 0.0)
+                for lane in range(0, LANES, shuffle.WIDTH):
+                    store(value, to + lane, shuffle.shuffle(options, shuffle.load(selected, n * LANES + lane)))
+            else:
+                store(value, to, simd.gather(scores, at, choice))
+        slot += slots
 
 
 @inline
@@ -208,8 +214,10 @@ def _scatter(tape: Tape, space: Room, sums: Array) -> None:
     slot = tape.gathered
     for n in range(len(tape.gathers)):
         for k in range(tape.gathers[n, 1]):
+            at = tape.gathers[n, 0] + k * tape.gathers[n, 2]
             for lane in range(LANES):
-                sums[np.uint64(space.selected[n * LANES + lane] + k)] += space.belief[np.uint64(slot * LANES + lane)]
+                choice = space.selected[np.uint64(n * LANES + lane)]
+                sums[np.uint64(at + choice)] += space.belief[np.uint64(slot * LANES + lane)]
             store(space.belief, slot * LANES, splat(0.0))
             slot += 1
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from fgc.base.arrays import Array, distinct, offsets, runs
-from fgc.compiler.batch import UNSEEN, Batch, Column
+from fgc.compiler.batch import UNSEEN, Batch, Column, Repeated
 from fgc.compiler.schema import Axis, Schema
 
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
@@ -20,7 +20,7 @@ def equal(batch: Batch) -> tuple[Array, Array]:
 
     Hashes propose the groups, and a comparison with the group's first example confirms each member.
     """
-    ragged = [array for column in batch.columns.values() for array in _ragged(column)]
+    ragged = [array for c in batch.columns.values() if not isinstance(c, Repeated) for array in _ragged(c)]
     proposal = [np.zeros(batch.count, np.int64), *batch.sizes.values()]
     for values, start in ragged if batch.count > 1 else ():
         proposal += [np.diff(start), _hashes(values, start)]

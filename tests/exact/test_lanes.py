@@ -55,6 +55,18 @@ def test_every_query_agrees_with_enumeration(seed, spread):
     close(scores[np.arange(count), np.ravel_multi_index(states.T, graph.card)], best)
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_blank_variables_change_no_factor(seed):
+    graph, theta = random_graph(seed, factors=seed % 9)
+    rng, team, own = np.random.default_rng(seed), Team(1), (graph.first + graph.card).max()
+    theta[:own], evidence, named = 0.0, random_evidence(rng, graph, 20)[0], np.flatnonzero(rng.random(6) < 0.4)
+    evidence, found = Evidence(named, evidence.codes[named], evidence.soft, 0.0), []
+    for blank in (False, rng.random(6) < 0.8):
+        mu = np.zeros(len(theta))
+        found.append(np.append(Lanes(graph, evidence, blank).gradient(theta, mu, np.ones(20), team), mu[own:]))
+    np.testing.assert_allclose(*found, atol=1e-12)
+
+
 def chain(table, length):
     scope = np.stack([np.arange(length - 1), np.arange(1, length)], axis=1).ravel()
     return tabular(np.full(length, len(table)), 2 * np.arange(length), scope, np.tile(np.ravel(table), length - 1))
@@ -84,7 +96,11 @@ def test_results_are_the_same_on_any_number_of_threads():
     graph, theta = random_graph(3, variables=30, factors=40)
     rng = np.random.default_rng(0)
     codes = rng.integers(-1, graph.card, (60_000, 30)).astype(np.int32)
-    engine, shares, found = Lanes(graph, Evidence(np.arange(30), codes.T.copy(), np.zeros(0), 0.0)), rng.random(60_000), []
+    engine, shares, found = (
+        Lanes(graph, Evidence(np.arange(30), codes.T.copy(), np.zeros(0), 0.0)),
+        rng.random(60_000),
+        [],
+    )
     for threads in (1, 3):
         mu = np.zeros(len(theta))
         found.append(np.append(engine.gradient(theta, mu, shares, Team(threads)), mu))

@@ -1,0 +1,55 @@
+"""Numbers the distinct items of a large array in one pass, by their bytes."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fgc.base.arrays import Array
+from fgc.base.jit import inline, kernel
+
+_MIXER = 0x1E3779B97F4A7C15
+
+
+@inline
+def _same(words: Array, a: int, b: int, width: int) -> bool:
+    for k in range(1, width):
+        if words[np.uint64(a + k)] != words[np.uint64(b + k)]:
+            return False
+    return bool(words[np.uint64(a)] == words[np.uint64(b)])
+
+
+@kernel
+def _intern(words: Array, width: int, table: Array, firsts: Array, codes: Array) -> int:
+    """Returns the number of distinct runs of `width` words, or -1 if `firsts` cannot hold them.
+
+    `table` is an open-addressed set of codes, and `firsts` tells where the first run of each begins.
+    """
+    count, mask = 0, len(table) - 1
+    for item in range(len(codes)):
+        begin = item * width
+        mixed = words[np.uint64(begin)] * _MIXER
+        for k in range(1, width):
+            mixed = (mixed ^ (mixed >> 29) ^ words[np.uint64(begin + k)]) * _MIXER
+        at = mixed >> 32 & mask
+        code = table[np.uint64(at)]
+        while code >= 0 and not _same(words, firsts[np.uint64(code)], begin, width):
+            at = (at + 1) & mask
+            code = table[np.uint64(at)]
+        if code < 0:
+            if count == len(firsts):
+                return -1
+            table[at], firsts[count], code = count, begin, count
+            count += 1
+        codes[item] = code
+    return count
+
+
+def interned(values: Array) -> tuple[Array, Array]:
+    """(the distinct items of a flat array of numbers or strings, in the order of first use; each item's number)."""
+    whole = values if values.itemsize % 4 == 0 else values.view(f"u{values.itemsize}").astype(np.uint32)
+    words, codes, room = np.ascontiguousarray(whole).view(np.uint32), np.empty(len(values), np.int32), 2**10
+    while True:
+        firsts, width = np.empty(room, np.int64), whole.itemsize // 4
+        if (count := _intern(words, width, np.full(2 * room, -1, np.int32), firsts, codes)) >= 0:
+            return values[firsts[:count] // width], codes
+        room = min(32 * room, 1 << len(values).bit_length())
