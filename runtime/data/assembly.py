@@ -143,10 +143,9 @@ def _described(place: Callable[[int], Place], example: int) -> str:
 
 def _column(field: Field, given: Given, context: Context) -> Column:
     cells, start = given.cells, given.start
-    if isinstance(cells, Tiled) and field.role == "data" and field.type != "bag" and not context.names:
-        if all(size.min() == size.max() for size in context.sizes.values()):
-            first = replace(context, sizes={name: size[:1] for name, size in context.sizes.items()})
-            return Repeated(_column(field, Given(cells.one, given.shapes[:1], given.where), first).values, cells.copies)
+    if isinstance(cells, Tiled) and field.role == "data" and field.type != "bag" and context.is_uniform:
+        first = replace(context, sizes={name: size[:1] for name, size in context.sizes.items()})
+        return Repeated(_column(field, Given(cells.one, given.shapes[:1], given.where), first).values, cells.copies)
     try:
         if isinstance(field.type, Axis):
             return labels.positions(field, field.type, cells, start, context)

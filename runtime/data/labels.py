@@ -63,6 +63,11 @@ class Context:
     names: dict[str, Column] = field(default_factory=dict)
     unseen: dict[str, dict[str, int]] = field(default_factory=dict)
 
+    @property
+    def is_uniform(self) -> bool:
+        """Whether a label means the same in every example."""
+        return not self.names and all(size.min() == size.max() for size in self.sizes.values())
+
     def names_on(self, axis: Axis) -> Column | None:
         return self.names.get(axis.count) if isinstance(axis.count, str) and axis.low == 0 else None
 

@@ -25,7 +25,7 @@ from fgc.runtime.exact.lanes import Evidence, Lanes
 
 _TILE = 2**14  # labels that are transposed at once, in the cache
 _SAMPLE = 8  # examples that are conditioned one by one, to learn what that costs
-_LEAST_SECONDS = 2e-8  # that conditioning takes for a variable of an example, in any pass
+_SECONDS_PER_BATCH, _SECONDS_PER_NODE = 1e-3, 2e-8  # to ground it; for each variable and factor of each example
 
 
 class SharedGraph:
@@ -85,14 +85,14 @@ def shared_graph(compiled: Compiled, batch: Batch, keys: dict[str, Keys], memory
     if ground.size > MOST_PRODUCTS:
         return None
     engine = SharedGraph(ground, batch)
-    each = engine.lanes.seconds / batch.count
-    if each == np.inf or engine.lanes.bytes > memory:
+    if engine.lanes.seconds == np.inf or engine.lanes.bytes > memory:
         return None
-    if each < _LEAST_SECONDS * ground.graph.variables:
+    grounding = _SECONDS_PER_BATCH + _SECONDS_PER_NODE * batch.count * (ground.graph.variables + ground.graph.factors)
+    if (rest := (engine.lanes.seconds - grounding) * _SAMPLE / batch.count) <= 0:
         return engine
     some = Ground(compiled, batch.take(np.linspace(0, batch.count - 1, _SAMPLE).astype(np.int64)), keys)
     conditioned = some.graph.condition(some.layout.observed()[0])
-    return engine if each * _SAMPLE < analyse(conditioned, seconds=each * _SAMPLE, memory=memory).seconds else None
+    return engine if rest < analyse(conditioned, seconds=rest, memory=memory).seconds else None
 
 
 def alike(schema: Schema, batch: Batch) -> bool:
