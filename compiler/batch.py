@@ -45,14 +45,20 @@ class Column:
     amounts: Array | None = None
 
     def take(self, examples: Array) -> Column:
-        lengths = np.diff(self.start)[examples]
-        cells = runs(self.start[examples], lengths)
+        return self.of_cells(*self.cells_of(examples))
+
+    def cells_of(self, examples: Array) -> tuple[Array, Array]:
+        """(the cells of those examples, where each example's begin among them)."""
+        lengths = self.start[1:][examples] - self.start[:-1][examples]
+        return runs(self.start[:-1][examples], lengths), offsets(lengths)
+
+    def of_cells(self, cells: Array, start: Array) -> Column:
         if self.item_start is None or self.items is None:
-            return Column(self.values[cells], offsets(lengths))
+            return Column(self.values[cells], start)
         counts = np.diff(self.item_start)[cells]
         items = runs(self.item_start[cells], counts)
         amounts = None if self.amounts is None else self.amounts[items]
-        return Column(self.values[cells], offsets(lengths), offsets(counts), self.items[items], amounts)
+        return Column(self.values[cells], start, offsets(counts), self.items[items], amounts)
 
 
 class Repeated(Column):
@@ -101,11 +107,20 @@ class Batch:
     def take(self, examples: Array) -> Batch:
         if len(examples) == self.count and np.array_equal(examples, np.arange(self.count)):
             return self
+        found: dict[int, tuple[Array, Array]] = {}  # columns that share their `start` go on sharing it
+
+        def taken(column: Column) -> Column:
+            if isinstance(column, Repeated):
+                return column.take(examples)
+            if id(column.start) not in found:
+                found[id(column.start)] = column.cells_of(examples)
+            return column.of_cells(*found[id(column.start)])
+
         return replace(
             self,
             count=len(examples),
             sizes={name: size[examples] for name, size in self.sizes.items()},
-            columns={name: column.take(examples) for name, column in self.columns.items()},
+            columns={name: taken(column) for name, column in self.columns.items()},
             names={name: column.take(examples) for name, column in self.names.items()},
             place=partial(among, self.place, examples),
         )

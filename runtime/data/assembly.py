@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -132,7 +131,12 @@ def filled(field: Field, given: Given, context: Context) -> Given:
 
 def convert(schema: Schema, part: SourcePart, context: Context) -> Batch:
     fields = schema.fields
-    columns = {name: _column(fields[name], given, context) for name, given in part.values.items() if name in fields}
+    starts: dict[tuple[Axis, ...], Array] = {}  # columns of one shape share theirs
+    columns = {}
+    for name, given in ((name, given) for name, given in part.values.items() if name in fields):
+        if (axes := fields[name].axes) not in starts:
+            starts[axes] = given.start
+        columns[name] = _column(fields[name], given, context, starts[axes])
     words, place = list(context.vocabulary), partial(_described, part.place)
     return Batch(part.count, context.sizes, columns, words, dict(context.domains), context.names, context.unseen, place)
 
@@ -141,11 +145,11 @@ def _described(place: Callable[[int], Place], example: int) -> str:
     return str(place(example))
 
 
-def _column(field: Field, given: Given, context: Context) -> Column:
-    cells, start = given.cells, given.start
+def _column(field: Field, given: Given, context: Context, start: Array | None = None) -> Column:
+    cells, start = given.cells, given.start if start is None else start
     if isinstance(cells, Tiled) and field.role == "data" and field.type != "bag" and context.is_uniform:
-        first = replace(context, sizes={name: size[:1] for name, size in context.sizes.items()})
-        return Repeated(_column(field, Given(cells.one, given.shapes[:1], given.where), first).values, cells.copies)
+        one = _column(field, Given(cells.one, given.shapes[:1], given.where), context.of_first_example())
+        return Repeated(one.values, cells.copies)
     try:
         if isinstance(field.type, Axis):
             return labels.positions(field, field.type, cells, start, context)

@@ -11,7 +11,7 @@ import decimal
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import chain
 from numbers import Real
@@ -28,6 +28,7 @@ from fgc.runtime.data.cells import CellFault, Cells, Numbering, shown
 from fgc.runtime.data.scalars import integer, integers_in_bulk, is_missing, item, refusal, text
 
 _NO_KEY = -limits.INTEGER - 2**32  # is on no axis
+_REPEATS = 64  # cells for each distinct value, from which it pays to read those by themselves
 _TRUTH = {"false": 0, "true": 1, "no": 0, "yes": 1, "f": 0, "t": 1, "n": 0, "y": 1, "0": 0, "1": 1}
 _VOID = {"-1", "-9", "-99", "-100", "-999", "99", "255", "999", "65535", "N", "n", "X", "-", ".", "_", "nan", "N/A"}
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
@@ -67,6 +68,9 @@ class Context:
     def is_uniform(self) -> bool:
         """Whether a label means the same in every example."""
         return not self.names and all(size.min() == size.max() for size in self.sizes.values())
+
+    def of_first_example(self) -> Context:
+        return replace(self, sizes={name: size[:1] for name, size in self.sizes.items()})
 
     def names_on(self, axis: Axis) -> Column | None:
         return self.names.get(axis.count) if isinstance(axis.count, str) and axis.low == 0 else None
@@ -135,10 +139,12 @@ def positions(declared: Field, axis: Axis, cells: Cells, start: Array, context: 
     names = context.names_on(axis)
     counts = member = None  # each cell's number of labels, unless all have one; each label's index in `labels`
     labels: Any = cells
-    soft = known = False
+    soft = False
     keys = integers_in_bulk(cells) if axis.is_range and names is None else None
     if keys is None:
         cells = cells.shared()
+        if (column := _by_distinct_values(declared, axis, cells, start, context)) is not None:
+            return column
         find = context.vocabulary.get if names else finder(axis, context.domains)
         groups = _members(declared, axis, cells, find)
         labels, soft = list(chain.from_iterable(groups)), any(map(_is_soft, cells.values))
@@ -148,11 +154,10 @@ def positions(declared: Field, axis: Axis, cells: Cells, start: Array, context: 
             lengths = np.fromiter(map(len, groups), np.int64, len(groups))
             counts = cells.spread(lengths)
             member = runs(cells.spread(offsets(lengths)[:-1]), counts)
-        known = not axis.is_range and keys.min(initial=0) >= 0
         keys = keys if member is None else keys[member]
     cell = None if counts is None else owners(offsets(counts))
     found = _on_range(axis, keys, start, cell, context) if axis.is_range else keys
-    if not known and len(found) and found.min() < 0:
+    if len(found) and found.min() < 0:
         if not (axis.open and declared.role == "var" and context.allow_unseen) or soft:
             wrong = int(np.argmax(found < 0))
             at = wrong if cell is None else int(cell[wrong])
@@ -173,6 +178,19 @@ def positions(declared: Field, axis: Axis, cells: Cells, start: Array, context: 
     if soft:
         return _softened(declared, cells, groups, found, member, start)
     return Column(found, start) if cell is None else _gathered(found, cell, start)
+
+
+def _by_distinct_values(declared: Field, axis: Axis, cells: Cells, start: Array, context: Context) -> Column | None:
+    """`positions`, where few values repeat and each means the same in every example. None if one is not a label."""
+    count = len(cells.values)
+    if cells.codes is None or not 0 < _REPEATS * count <= len(cells) or (axis.is_range and not context.is_uniform):
+        return None
+    try:
+        strict = replace(context.of_first_example(), allow_unseen=False)
+        found = positions(declared, axis, Cells(cells.values, np.arange(count)), np.array([0, count]), strict)
+    except CellFault:
+        return None
+    return found.of_cells(cells.codes, start)
 
 
 def _is_soft(value: Any) -> bool:

@@ -35,6 +35,16 @@ def test_a_large_array_is_read_as_its_list(labels):
     assert np.array_equal(found.columns["y"].values, listed.columns["y"].values)
 
 
+def test_repeated_cells_are_read_as_they_are_alone():
+    model, kinds = (
+        schema(var("y", "n", SKY), var("z", "n", 3)),
+        {"y": ["fog", None, {"sun", "rain"}, {"fog": 0.3}], "z": [2, None, {0, 1}, 0]},
+    )
+    many, alone = read(model, {name: [cells] * 100 for name, cells in kinds.items()}), read(model, kinds)
+    assert contents(model, many) == {name: rows * 100 for name, rows in contents(model, alone).items()}
+    assert many.columns["y"].amounts.tolist() == alone.columns["y"].amounts.tolist() * 100
+
+
 def test_a_wrong_label_in_a_large_array_is_placed():
     array = np.full((300, 250), "sun")
     array[123, 45] = "snw"
