@@ -70,7 +70,7 @@ class Repeated(Column):
         vars(self).update(one=one, start=np.arange(examples + 1) * len(one))
 
     @cached_property
-    def values(self) -> Array:  # type: ignore[override]
+    def values(self) -> Array:
         return np.tile(self.one, len(self.start) - 1)
 
     def take(self, examples: Array) -> Column:

@@ -6,6 +6,7 @@ example's shape. Repeated cells are kept once, so that whatever must be done in 
 
 from __future__ import annotations
 
+import math
 import re
 import unicodedata
 import warnings
@@ -130,8 +131,7 @@ class Cells:
         if isinstance(values, np.ndarray):
             if len(values) <= _FEW:
                 return Cells(values.tolist(), self.codes)
-            if len(values) >= _MANY:
-                found = _interned(values)
+            if (found := _interned(values)) is not None:
                 return Cells(found.values, self.spread(np.asarray(found.codes)))
             first, codes = distinct([values.astype(np.int64) if values.dtype.kind == "u" else values])
             return Cells(values[first].tolist(), self.spread(codes))
@@ -171,14 +171,21 @@ def cells_of(flat: Array) -> Cells:
     """Those of a flat array that nobody else holds."""
     if flat.dtype.kind in NUMERIC:
         return Cells(flat)
-    return _interned(flat) if flat.dtype.kind == "U" and flat.itemsize and len(flat) >= _MANY else Cells(flat.tolist())
+    found = _interned(flat, len(flat) / 64) if flat.dtype.kind in "OU" and flat.itemsize else None
+    return Cells(flat.tolist()) if found is None else found
 
 
-def _interned(flat: Array) -> Cells:
+def _interned(flat: Array, most: float = math.inf) -> Cells | None:
+    """The cells of a large array, as `Cells.shared` gives them."""
+    if len(flat) < _MANY:
+        return None
     from fgc.runtime.data.interning import interned  # late, since it imports numba
 
-    values, codes = interned(flat)
-    return Cells(values.tolist(), codes)
+    if (found := interned(flat, most)) is None:
+        return None
+    cells = Cells(found[0].tolist())
+    cells = cells.shared() if flat.dtype == object else cells  # equal objects may be several
+    return Cells(cells.values, found[1] if cells.codes is None else cells.codes.astype(np.int32)[found[1]])
 
 
 def chained(pieces: Sequence[Cells]) -> Cells:

@@ -146,7 +146,7 @@ def _changed(field: Field, given: Given | None, changes: Sequence[tuple[str, Any
         elif found is not None and (len(cells) != math.prod(rest) or (len(cells) and found[0].tolist() != rest)):
             raise DataError(f"{shown(key)} is given the shape {found[0].tolist()}, where {rest} is expected")
         source[first : first + len(cells)] = range(held + len(values), held + len(values) + len(cells))
-        values.extend(cells.values)
+        values.extend(cells[k] for k in range(len(cells)))
     numbers = isinstance(given.cells.values, np.ndarray) and set(map(type, values)) <= {float, int}
     if numbers and field.type == "real" and all(abs(value) < 1e308 for value in values):  # stays in one array
         pieces = [Cells(np.asarray(given.cells.values, np.float64)), Cells(np.array(values, np.float64))]

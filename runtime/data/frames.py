@@ -17,6 +17,7 @@ from fgc.runtime.data.nesting import SEQUENCES
 from fgc.runtime.data.tables import Table
 
 FRAME = "the data frame"
+_FEW = 2**12  # texts, which are sooner made than looked up
 
 
 def is_frame(source: object) -> bool:
@@ -28,12 +29,28 @@ def frame_table(frame: Any, file: str = FRAME) -> Table:
     if hasattr(frame, "column_names"):
         return _table(file, frame.column_names, frame.num_rows, lambda k: _arrow(frame.column(k)))
     if hasattr(frame, "iloc"):
-        return _table(file, frame.columns, len(frame), lambda k: plain(frame.iloc[:, k]))
+        return _table(file, frame.columns, len(frame), lambda k: _pandas(frame.iloc[:, k]))
     return _table(file, frame.columns, len(frame), lambda k: _polars(frame.to_series(k)))
+
+
+def _pandas(series: Any) -> Array:
+    """Each distinct text is made once, here and in the other kinds of frame."""
+    found: Array
+    if series.dtype.type is str and getattr(series.dtype, "storage", "").startswith("pyarrow"):
+        codes, texts = series.factorize()
+        found = _objects([*texts, None])[codes]
+    else:
+        found = plain(series)
+    return found
 
 
 def _polars(series: Any) -> Array:
     kind = series.dtype
+    if str(kind).startswith(("String", "Categorical", "Enum")) and len(series) - series.null_count() > _FEW:
+        texts = series.drop_nulls().unique().cast(str).to_list()
+        codes = series.cast(str).replace_strict(texts, range(len(texts)), default=-1, return_dtype=int)
+        found: Array = _objects([*texts, None])[codes.fill_null(-1).to_numpy()]
+        return found
     while hasattr(kind, "inner"):
         kind = kind.inner
     exact = kind.is_numeric() and not kind.is_decimal() and not series.null_count()
@@ -42,7 +59,8 @@ def _polars(series: Any) -> Array:
 
 
 def _arrow(column: Any) -> Array:
-    if hasattr(column.type, "index_type"):  # a dictionary: each distinct value is made once
+    column = column.dictionary_encode() if str(column.type) in ("string", "large_string") else column
+    if hasattr(column.type, "index_type"):  # a dictionary
         pieces = [
             _objects([*chunk.dictionary.to_pylist(), None])[chunk.indices.cast("int64").fill_null(-1).to_numpy()]
             for chunk in column.chunks

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from fgc.base.arrays import Array
@@ -44,12 +46,18 @@ def _intern(words: Array, width: int, table: Array, firsts: Array, codes: Array)
     return count
 
 
-def interned(values: Array) -> tuple[Array, Array]:
-    """(the distinct items of a flat array of numbers or strings, in the order of first use; each item's number)."""
-    whole = values if values.itemsize % 4 == 0 else values.view(f"u{values.itemsize}").astype(np.uint32)
+def interned(values: Array, most: float = math.inf) -> tuple[Array, Array] | None:
+    """(the distinct items of a flat array, in the order of first use; each item's number). None if far over `most`.
+
+    Objects count as the same only if they are one object.
+    """
+    whole = np.frombuffer(values.tobytes(), np.uintp) if values.dtype == object else values
+    whole = whole if whole.itemsize % 4 == 0 else whole.view(f"u{whole.itemsize}").astype(np.uint32)
     words, codes, room = np.ascontiguousarray(whole).view(np.uint32), np.empty(len(values), np.int32), 2**10
     while True:
         firsts, width = np.empty(room, np.int64), whole.itemsize // 4
         if (count := _intern(words, width, np.full(2 * room, -1, np.int32), firsts, codes)) >= 0:
             return values[firsts[:count] // width], codes
+        if room > most:
+            return None
         room = min(32 * room, 1 << len(values).bit_length())

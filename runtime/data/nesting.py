@@ -11,7 +11,7 @@ import numpy as np
 from fgc.base import limits
 from fgc.base.arrays import Array, offsets, owners, plain
 from fgc.compiler.schema import Field
-from fgc.runtime.data.cells import NUMERIC, UNKNOWN, CellFault, Cells, cells_of, shown
+from fgc.runtime.data.cells import UNKNOWN, CellFault, Cells, cells_of, shown
 
 _LISTS = {list, tuple, range}
 _SCALARS = {str, int, float, bool, dict}

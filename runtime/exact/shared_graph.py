@@ -39,10 +39,14 @@ class SharedGraph:
         for name in ground._unscored:
             blank[ground.layout.span(name)] = True
         self.ground, self.lanes = ground, Lanes(ground.graph, _evidence(ground.layout, batch), blank)
+        self.width, self.shapes, self.seconds = self.lanes.width, ground.shapes, self.lanes.seconds
 
     @cached_property
     def _decoder(self) -> Lanes:
         return Lanes(self.lanes.graph, self.lanes.evidence)
+
+    def directed_log_z(self) -> Array:
+        return self.ground.directed_log_z().repeat(self.lanes.count)
 
     def log_z(self, weights: Weights, team: Team) -> Array:
         return self.lanes.log_z(self._theta(weights, team), team)

@@ -51,8 +51,8 @@ class Room(NamedTuple):
 
 
 def room(tape: Tape) -> Room:
-    vectors = (simd.aligned(count * LANES) for count in (tape.slots, tape.slots, len(tape.steps)))
-    return Room(*vectors, np.empty(len(tape.gathers) * LANES, np.int64))
+    value, belief, scale = (simd.aligned(count * LANES) for count in (tape.slots, tape.slots, len(tape.steps)))
+    return Room(value, belief, scale, np.empty(len(tape.gathers) * LANES, np.int64))
 
 
 @inline

@@ -35,6 +35,20 @@ def test_a_large_array_is_read_as_its_list(labels):
     assert np.array_equal(found.columns["y"].values, listed.columns["y"].values)
 
 
+@pytest.mark.parametrize("kind", ["object", "string", "category", "polars", "polars categories", "pyarrow"])
+def test_a_large_frame_is_read_as_its_list(kind):
+    model, library = schema(var("y", [], TAG)), pytest.importorskip(kind.split()[0] if kind[0] == "p" else "pandas")
+    labels = np.array(["a", "é", "1", None])[np.random.default_rng(0).integers(4, size=70_000)].tolist()
+    if kind == "pyarrow":
+        frame = library.table({"y": labels})
+    else:
+        frame = library.DataFrame({"y": labels}, **({} if kind[0] == "p" else {"dtype": kind}))
+    frame = frame.cast(library.Categorical) if " " in kind else frame
+    found, listed = (read(model, source, grow=True) for source in (frame, {"y": labels}))
+    assert found.domains == listed.domains
+    assert np.array_equal(found.columns["y"].values, listed.columns["y"].values)
+
+
 def test_repeated_cells_are_read_as_they_are_alone():
     model, kinds = (
         schema(var("y", "n", SKY), var("z", "n", 3)),
