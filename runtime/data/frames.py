@@ -36,7 +36,8 @@ def frame_table(frame: Any, file: str = FRAME) -> Table:
 def _pandas(series: Any) -> Array:
     """Each distinct text is made once, here and in the other kinds of frame."""
     found: Array
-    if series.dtype.type is str and getattr(series.dtype, "storage", "").startswith("pyarrow"):
+    in_arrow = series.dtype.type is str and getattr(series.dtype, "storage", "").startswith("pyarrow")
+    if in_arrow or (hasattr(series.dtype, "categories") and series.dtype.categories.dtype.kind == "O"):
         codes, texts = series.factorize()
         found = _objects([*texts, None])[codes]
     else:
