@@ -23,7 +23,7 @@ R = TypeVar("R")
 
 # For both passes over a block, on one core.
 _SECONDS_PER_PRODUCT, _SECONDS_PER_ENTRY, _SECONDS_PER_GATHER, _SECONDS_PER_STEP = 3e-9, 3e-9, 1.5e-8, 8e-9
-_CACHED_BYTES, _OUT_OF_CACHE = 2**20, 3.0  # how much slower a larger workspace is
+_CACHED_BYTES, _OUT_OF_CACHE = 2**22, 2.5  # how much slower a larger workspace is
 _SECONDS_TO_WRITE = 6e-8  # a product, once
 _PIECE_SECONDS, _PIECE_BLOCKS, _MOST_PIECES = 1e-3, 8, 64  # a piece pays for its own workspace
 _MOMENT_ENTRIES, _MOMENT_PIECES = 2**19, 4
