@@ -36,6 +36,7 @@ class Cost(NamedTuple):
     seconds: float  # of one core; inf where the method does not apply or is out of reach
     width: int | None = None  # of an elimination order; where that was given up, the width that it had reached
     favoured: str = ""  # if the method is to go before all others, whatever it costs, the reason
+    least: float = math.inf  # the seconds in which a search that can be cut short still gives a state
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,7 +47,7 @@ class Plan:
     methods: tuple[str, ...]  # the choice, and then any others that are tried or that add a bound
     reason: str
     variables: int  # those with a choice of states
-    factors: int
+    factors: int | None  # of the ground graph, if one is built
     time: float
     costs: Mapping[str, float]  # for each method that was considered, in seconds
     width: int | None
@@ -58,7 +59,7 @@ class Plan:
         return self.methods[0]
 
     def __repr__(self) -> str:
-        lines = [f"{self.variables:,} free variables, {self.factors:,} factors"]
+        lines = [f"{self.variables:,} free variables" + ("" if self.factors is None else f", {self.factors:,} factors")]
         if self.width is not None:
             lines[0] += f", width {self.width}{' or more' * (self.costs['exact'] == math.inf)}"
         lines += [self.schedule] * bool(self.schedule)
@@ -91,8 +92,9 @@ def _fitting(costs: Mapping[Method, Cost], seconds: float, *, bounds: bool) -> t
 
     `costs` is in order of preference, with exact inference first. The choice is the first method that fits `seconds`,
     or else the cheapest. Others of its kind that fit are its rivals and, with `bounds`, those with a bound join it.
+    Where only a crude method fits, or none, it is the first search that can be cut short to fit.
     """
-    (exact, (needed, _, _)), *others = costs.items()
+    (exact, (needed, *_)), *others = costs.items()
     applying = [method for method, cost in others if cost.seconds < math.inf and method.kind != "counter"]
     if needed <= seconds:
         return [exact], f"it needs about {duration(needed)}"
@@ -105,6 +107,9 @@ def _fitting(costs: Mapping[Method, Cost], seconds: float, *, bounds: bool) -> t
     first = fitting[0] if fitting else min(applying, key=lambda method: costs[method].seconds)
     rivals = [m for m in fitting[1:] if (m.kind == first.kind and not m.crude) or (bounds and m.bound)]
     why = (costs[first].favoured or first.reason) if fitting else "nothing fits the time, and this costs least"
+    allowed = max(seconds, costs[first].seconds)
+    if (first.crude or not fitting) and (anytime := [m for m in applying if costs[m].least <= allowed]):
+        first, why = anytime[0], "no search fits whole, but this one can be cut short"
     how_far = "is out of reach" if needed == math.inf else f"would take {duration(needed)}"
     return [first, *rivals], f"exact inference {how_far}, and {why}"
 
