@@ -82,7 +82,7 @@ class Examples:
     def labelled(self) -> bool:
         columns = self.batch.columns
         return any(
-            (columns[name].values[cells] != MISSING).any() for name, cells in self.hidden.items() if name in columns
+            ((columns[name].values != MISSING) & cells).any() for name, cells in self.hidden.items() if name in columns
         )
 
     def has_labels(self, *, discrete: bool = False) -> bool:

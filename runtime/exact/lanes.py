@@ -118,7 +118,7 @@ class Lanes:
 
     def map(self, theta: Array, team: Team) -> tuple[Array, Array]:
         """([examples, variables]: the best states; their scores)."""
-        states, (hidden, card) = np.empty((self.count, self.graph.variables), np.int32), self._tape.masks.T
+        states, (hidden, card) = np.empty((self.count, self.graph.variables), np.int64), self._tape.masks.T
         first = np.cumsum(card) - card
         state = np.arange(card.sum()) - first.repeat(card)
 

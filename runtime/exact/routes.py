@@ -37,6 +37,7 @@ _FEW_LABELS = 8  # that a size gives, up to which their count is written into th
 _JOINT, _JOINT_OF_A_SCAN = 16, 256  # entries, up to which a step's variables are taken together however they are linked
 _CONSTRAINED = 32  # states of several variables, above which the transitions that constraints allow are listed
 _FEW_SINGLES = 2  # variables without axes; with more, each choice of those observed would compile a function
+_MANY_EXAMPLES = 16  # that fill the vector lanes
 _TABLE = 2**12  # entries that are filled even for one row
 _SECONDS_PER_PRODUCT, _SECONDS_PER_TERM = 5e-10, 3e-9
 _KEPT = 1024  # sets of sizes
@@ -69,7 +70,21 @@ class Router:
         try:
             return self.scheduled(batch, options, wanted, hidden=hidden, **how)
         except Unscheduled:
+            return self.shared(batch, options, wanted, **how) if batch.count >= _MANY_EXAMPLES else None
+
+    def shared(
+        self, batch: Batch, options: Options, wanted: Collection[str] = (), *, decoding: bool = False
+    ) -> BatchEngine | None:
+        """The engine for examples that differ only in their labels, if it is the cheapest."""
+        from fgc.runtime.exact.shared_graph import shared_graph
+
+        if options.method not in ("auto", "exact") or options.device != "cpu":
             return None
+        summed = (batch.columns.get(name) for name in self.variables if name not in wanted)
+        if decoding and not all(column and column.values.min(initial=0) >= 0 for column in summed):
+            return None
+        found = shared_graph(self._compiled, batch, self._keys, wanted, options.memory)
+        return None if found and options.method == "auto" and found.seconds > options.time * batch.count else found
 
     def scheduled(
         self,

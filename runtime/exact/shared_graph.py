@@ -5,11 +5,13 @@ One of them is grounded without evidence, and stands for all. `Lanes` plans its 
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping
 from functools import cached_property
 
 import numpy as np
 
 from fgc.base.arrays import Array, owners
+from fgc.base.errors import ModelError
 from fgc.base.simd import LANES
 from fgc.base.team import Team
 from fgc.compiler.analysis.elimination import analyse
@@ -21,25 +23,28 @@ from fgc.compiler.grounding.ground import Ground
 from fgc.compiler.grounding.keys import Keys
 from fgc.compiler.grounding.layout import Layout
 from fgc.compiler.schema import Schema
+from fgc.runtime.exact.batches import Declined
 from fgc.runtime.exact.lanes import Evidence, Lanes
 
 _TILE = 2**14  # labels that are transposed at once, in the cache
-_SAMPLE = 8  # examples that are conditioned one by one, to learn what that costs
-_SECONDS_PER_BATCH, _SECONDS_PER_NODE = 1e-3, 2e-8  # to ground it; for each variable and factor of each example
+_SAMPLE = 4000  # variables of the examples that are conditioned one by one, to learn what that costs
+_SECONDS_PER_BATCH, _SECONDS_PER_NODE = 1e-3, 5e-8  # to ground it; for each variable and factor of each example
 
 
 class SharedGraph:
-    """Each query returns every example's log Z given its evidence: -inf if it is impossible, and it then adds nothing.
+    """A `BatchEngine`, which answers for the `wanted` variables. `ground` is the first example's, without labels."""
 
-    `ground` is the first example's, without its labels.
-    """
-
-    def __init__(self, ground: Ground, batch: Batch) -> None:
+    def __init__(self, ground: Ground, batch: Batch, wanted: Collection[str]) -> None:
         blank = np.zeros(ground.graph.variables, bool)
         for name in ground._unscored:
             blank[ground.layout.span(name)] = True
-        self.ground, self.lanes = ground, Lanes(ground.graph, _evidence(ground.layout, batch), blank)
-        self.width, self.shapes, self.seconds = self.lanes.width, ground.shapes, self.lanes.seconds
+        self.ground, self._wanted, self.lanes = (
+            ground,
+            wanted,
+            Lanes(ground.graph, _evidence(ground.layout, batch), blank),
+        )
+        self.shapes: Mapping[str, tuple[int, ...]] = ground.shapes
+        self.width, self.seconds = self.lanes.width, self.lanes.seconds
 
     @cached_property
     def _decoder(self) -> Lanes:
@@ -52,49 +57,54 @@ class SharedGraph:
         return self.lanes.log_z(self._theta(weights, team), team)
 
     def gradient(self, weights: Weights, gradient: Weights, shares: Array, team: Team) -> Array:
-        """Adds the gradient of `sum(shares * log Z)`."""
         mu = np.zeros(self.ground.size)
         log_z = self.lanes.gradient(self._theta(weights, team), mu, shares, team)
         self.ground.pull(mu, gradient, team, weights)
         return log_z
 
     def counts(self, weights: Weights, above: Weights, below: Weights, shares: Array, team: Team) -> Array:
-        """Adds EM's expected statistics, each example's times its share."""
         mu = np.zeros(self.ground.size)
         log_z = self.lanes.gradient(self._theta(weights, team), mu, shares, team)
         self.ground.tally(mu, weights, above, below)
         return log_z
 
+    def curvature(self, weights: Weights, directions: Weights, products: Weights, shares: Array, team: Team) -> Array:
+        raise Declined
+
     def marginals(self, weights: Weights, team: Team) -> tuple[dict[str, Array], Array]:
-        """(for each variable's name, flat [cells of all examples, labels]; log Z)."""
         layout, (found, log_z) = self.ground.layout, self._decoder.marginals(self._theta(weights, team), team)
-        return {name: found[:, layout.own_scores(name)].ravel() for name in layout.fields}, log_z
+        return {name: found[:, layout.own_scores(name)].ravel() for name in self._wanted}, log_z
 
     def map(self, weights: Weights, team: Team) -> tuple[dict[str, Array], Array]:
-        """(for each variable's name, the best position in each cell of all examples; the examples' scores)."""
         layout, (states, scores) = self.ground.layout, self._decoder.map(self._theta(weights, team), team)
-        return {name: states[:, layout.span(name)].ravel() for name in layout.fields}, scores
+        return {name: states[:, layout.span(name)].ravel() for name in self._wanted}, scores
 
     def _theta(self, weights: Weights, team: Team) -> Array:
-        return self.ground.problem(weights, team).theta
+        try:
+            return self.ground.problem(weights, team).theta
+        except ModelError:
+            raise Declined from None
 
 
-def shared_graph(compiled: Compiled, batch: Batch, keys: dict[str, Keys], memory: float) -> SharedGraph | None:
+def shared_graph(
+    compiled: Compiled, batch: Batch, keys: Mapping[str, Keys], wanted: Collection[str], memory: float
+) -> SharedGraph | None:
     """The engine for that batch, if its examples share a graph and conditioning each of them would cost more."""
     schema = compiled.program.schema
-    if batch.count < LANES or compiled.global_terms or not alike(schema, batch):
+    if compiled.global_terms or not alike(schema, batch):
         return None
     labelled = [name for name, field in schema.fields.items() if field.role == "var"]
     ground = Ground(compiled, batch.without(labelled).take(np.zeros(1, np.int64)), keys)
     if ground.size > MOST_PRODUCTS:
         return None
-    engine = SharedGraph(ground, batch)
+    engine = SharedGraph(ground, batch, wanted)
     if engine.lanes.seconds == np.inf or engine.lanes.bytes > memory:
         return None
     grounding = _SECONDS_PER_BATCH + _SECONDS_PER_NODE * batch.count * (ground.graph.variables + ground.graph.factors)
-    if (rest := (engine.lanes.seconds - grounding) * _SAMPLE / batch.count) <= 0:
+    sample = min(max(_SAMPLE // ground.graph.variables, 4), batch.count)
+    if (rest := (engine.lanes.seconds - grounding) * sample / batch.count) <= 0:
         return engine
-    some = Ground(compiled, batch.take(np.linspace(0, batch.count - 1, _SAMPLE).astype(np.int64)), keys)
+    some = Ground(compiled, batch.take(np.linspace(0, batch.count - 1, sample).astype(np.int64)), keys)
     conditioned = some.graph.condition(some.layout.observed()[0])
     return engine if rest < analyse(conditioned, seconds=rest, memory=memory).seconds else None
 

@@ -32,7 +32,7 @@ def engine_for(model, examples):
     """(the engine or None, the stored weights)."""
     program, parameters = model._program, model._parameters
     batch = data.read(program.schema, examples, domains=parameters.domains, sizes=parameters.sizes)
-    engine = shared_graph(model._compiled, batch, parameters.all_keys(program), 2**30)
+    engine = shared_graph(model._compiled, batch, parameters.all_keys(program), model._predictor.variables, 2**30)
     return engine, engine and parameters.arrays(program, engine.ground.shapes)
 
 

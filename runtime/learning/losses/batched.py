@@ -44,9 +44,13 @@ class BatchLikelihood:
             if (engine := router.engine(part.inputs, options)) is None:
                 return None
             return BatchLikelihood([_Sum(engine, -part.totals)], dot(part.totals, engine.directed_log_z()), {})
-        if (free := router.engine(integrated(program, part.inputs), options, hidden=router.variables)) is None:
+        inputs, complete = integrated(program, part.inputs), examples.complete(program.schema, part.batch).all()
+        free = router.engine(inputs, options, hidden=router.variables)
+        if free is None and inputs.count == 1 < part.batch.count and not complete:
+            free = router.shared(inputs, options)  # alone in its lanes, it costs little beside the labelled examples
+        if free is None:
             return None
-        if all(term.is_linear for term in part.compiled.terms) and examples.complete(program.schema, part.batch).all():
+        if complete and all(term.is_linear for term in part.compiled.terms):
             # The labels as a mask, so that the function for log Z(data) serves.
             if (masked := router.engine(part.batch, options, hidden=router.variables)) is None:
                 return None
