@@ -26,7 +26,7 @@ NUMERIC = "biuf"  # the dtype kinds that hold numbers
 UNKNOWN = -1  # a length that the source does not tell: the value is absent, or an earlier axis is empty
 _FULL_STOP = re.compile(r"\.(?<=\w\.)(?=\0)")
 _FEW = 32  # cells; up to here, looking for repeats costs more than it saves
-_MANY = 2**16  # cells; from here on, it pays to compile the search
+_MANY = 2**16  # cells; from here on, it pays to compile the loops over them
 
 
 class Numbering(defaultdict[Any, int]):
@@ -107,7 +107,13 @@ class Cells:
 
     def spread(self, by_value: Array) -> Array:
         """From one result for each value to one for each cell."""
-        return by_value if self.codes is None else by_value[self.codes]
+        codes = self.codes
+        if codes is None or len(codes) < _MANY or by_value.dtype != np.int64 or by_value.ndim > 1:
+            return by_value if codes is None else by_value[codes]
+        from fgc.runtime.data.interning import look_up
+
+        look_up(by_value, codes, found := np.empty(len(codes), np.int64))
+        return found
 
     def first_with(self, value: int) -> int:
         return value if self.codes is None else int(np.argmax(self.codes == value))

@@ -20,8 +20,8 @@ def _same(words: Array, a: int, b: int, width: int) -> bool:
     return bool(words[np.uint64(a)] == words[np.uint64(b)])
 
 
-@kernel
-def _intern(words: Array, width: int, table: Array, firsts: Array, codes: Array) -> int:
+@inline
+def _scan(words: Array, width: int, table: Array, firsts: Array, codes: Array) -> int:
     """Returns the number of distinct runs of `width` words, or -1 if `firsts` cannot hold them.
 
     `table` is an open-addressed set of codes, and `firsts` tells where the first run of each begins.
@@ -44,6 +44,19 @@ def _intern(words: Array, width: int, table: Array, firsts: Array, codes: Array)
             count += 1
         codes[item] = code
     return count
+
+
+@kernel
+def _intern(words: Array, width: int, table: Array, firsts: Array, codes: Array) -> int:
+    """`_scan`, with a copy for single words from which LLVM drops the inner loops."""
+    return _scan(words, 1, table, firsts, codes) if width == 1 else _scan(words, width, table, firsts, codes)
+
+
+@kernel
+def look_up(by_code: Array, codes: Array, found: Array) -> None:
+    """`found = by_code[codes]`, which numpy would do by widening the codes and checking each."""
+    for item in range(len(codes)):
+        found[item] = by_code[np.uint64(codes[item])]
 
 
 def interned(values: Array, most: float = math.inf) -> tuple[Array, Array] | None:

@@ -190,7 +190,7 @@ def _by_distinct_values(declared: Field, axis: Axis, cells: Cells, start: Array,
         found = positions(declared, axis, Cells(cells.values, np.arange(count)), np.array([0, count]), strict)
     except CellFault:
         return None
-    return found.of_cells(cells.codes, start)
+    return Column(cells.spread(found.values), start) if found.items is None else found.of_cells(cells.codes, start)
 
 
 def _is_soft(value: Any) -> bool:

@@ -12,21 +12,22 @@ import numpy as np
 
 from fgc.base.arrays import Array, owners
 from fgc.base.errors import ModelError
+from fgc.base.jit import kernel
 from fgc.base.simd import LANES
 from fgc.base.team import Team
 from fgc.compiler.analysis.elimination import analyse
 from fgc.compiler.analysis.tape import MOST_PRODUCTS
-from fgc.compiler.batch import AMONG, MISSING, UNSEEN, Batch, Column, Repeated
+from fgc.compiler.batch import AMONG, MISSING, Batch, Column, Repeated
 from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.grounding.calls import Weights
 from fgc.compiler.grounding.ground import Ground
+from fgc.compiler.grounding.inputs import read_only
 from fgc.compiler.grounding.keys import Keys
 from fgc.compiler.grounding.layout import Layout
 from fgc.compiler.schema import Schema
 from fgc.runtime.exact.batches import Declined
 from fgc.runtime.exact.lanes import Evidence, Lanes
 
-_TILE = 2**14  # labels that are transposed at once, in the cache
 _SAMPLE = 4000  # variables of the examples that are conditioned one by one, to learn what that costs
 _SECONDS_PER_BATCH, _SECONDS_PER_NODE = 1e-3, 5e-8  # to ground it; for each variable and factor of each example
 
@@ -133,22 +134,28 @@ def _repeats(values: Array, count: int) -> bool:
     )
 
 
+@kernel
+def _transpose(values: Array, codes: Array) -> None:
+    """From a column's values to [cells, examples], a cache line at a time. Whatever is not a state becomes MISSING."""
+    cells, count = codes.shape
+    for first in range(0, count, LANES):
+        for cell in range(cells):
+            for example in range(first, min(first + LANES, count)):
+                codes[cell, np.uint64(example)] = max(values[np.uint64(example * cells + cell)], MISSING)
+
+
 def _evidence(layout: Layout, batch: Batch) -> Evidence:
     """`layout` is that of one example."""
     spans = {name: layout.span(name) for name in layout.fields if name in batch.columns}
     variables = np.array([v for span in spans.values() for v in range(span.start, span.stop)], np.int64)
     codes, soft, level = np.empty((len(variables), batch.count), np.int32), np.zeros(0), np.zeros(())
     for name, span in spans.items():
-        column, own = batch.columns[name], codes[slice(*np.searchsorted(variables, [span.start, span.stop]))].T
-        values, rows = column.values.reshape(own.shape), max(_TILE // max(own.shape[1], 1), LANES)
-        for first in range(0, batch.count, rows):
-            own[first : first + rows] = values[first : first + rows]
-        if name in batch.unseen:
-            own[own == UNSEEN] = MISSING
+        column, own = batch.columns[name], codes[slice(*np.searchsorted(variables, [span.start, span.stop]))]
+        _transpose(read_only(column.values, np.int64), own)
         if column.item_start is not None and len(among := np.flatnonzero(column.values == AMONG)):
             logs = _likelihoods(column, among, int(layout.card[span.start]))
-            peaks, (example, cell) = logs.max(axis=1), np.divmod(among, own.shape[1])
-            own[example, cell] = -2 - len(soft) - logs.shape[1] * np.arange(len(among))
+            peaks, (example, cell) = logs.max(axis=1), np.divmod(among, len(own))
+            own[cell, example] = -2 - len(soft) - logs.shape[1] * np.arange(len(among))
             soft, level = np.append(soft, logs - peaks[:, None]), level + np.bincount(example, peaks, batch.count)
     return Evidence(variables, codes, soft, level)
 
