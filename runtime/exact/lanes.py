@@ -26,7 +26,7 @@ _SECONDS_PER_PRODUCT, _SECONDS_PER_ENTRY, _SECONDS_PER_GATHER, _SECONDS_PER_STEP
 _CACHED_BYTES, _OUT_OF_CACHE = 2**22, 2.5  # how much slower a larger workspace is
 _SECONDS_TO_WRITE = 6e-8  # a product, once
 _PIECE_SECONDS, _PIECE_BLOCKS, _MOST_PIECES = 1e-3, 8, 64  # a piece pays for its own workspace
-_MOMENT_ENTRIES, _MOMENT_PIECES = 2**19, 4
+_MOMENT_ENTRIES, _MOMENT_PIECES = 2**21, 4
 
 
 class Evidence(NamedTuple):
@@ -74,6 +74,7 @@ class Lanes:
         self._row, self._observed = np.full(graph.variables, -1), np.zeros(graph.variables, bool)
         self._row[evidence.variables] = np.arange(len(evidence.codes))
         self._observed[evidence.variables], self._least_soft = evidence.codes.min(axis=1) >= 0, _least(evidence.soft)
+        self._blank = np.zeros(graph.variables, bool) | blank
         self._plan = plan = Contraction(graph, self._observed, (self._observed | (self._row < 0)) & blank, self.count)
         workspace = 2 * 8 * LANES * plan.entries
         block = _SECONDS_PER_PRODUCT * plan.products + _SECONDS_PER_ENTRY * plan.entries
@@ -137,7 +138,7 @@ class Lanes:
         width = max(_MOMENT_ENTRIES // (rows + tape.slots - tape.made) // LANES, 1) * LANES
 
         def solve(along: Array, examples: slice) -> Array:
-            space, work = tape_passes.room(tape), moments(tape, along)
+            space, work = tape_passes.room(tape), moments(tape, along, self._blank)
             scores.run(lambda i, b, logs: covary(tape, i, space, b, logs, shares, work, team.stop), examples)
             found: Array = work.covariance.reshape(-1, work.width)[:rows, : along.shape[1]].T
             return found

@@ -1,8 +1,8 @@
 """The Hessian of log Z times many directions, on a `Tape`. The recurrences are those of `covariance.py`.
 
-Here the directions lie in the lanes, and examples take turns. Evidence leaves most terms no share, and a step with one
-term left is certain and covaries with nothing. So only the rest are listed for an example, and a row of a network
-costs what its gaps cost.
+Here the directions lie in the lanes, and examples take turns. Evidence leaves most terms no share, and a table with one
+entry left is certain: it covaries with nothing, and a product with it has the other operand's moments. Only the other
+terms are listed for an example, so a row of a network costs what its gaps cost.
 """
 
 from __future__ import annotations
@@ -20,25 +20,27 @@ from fgc.runtime.exact.tape_passes import Inputs, Room, up
 
 
 class Moments(NamedTuple):
-    """One thread's workspace. `mean` and `covariance` have a row for each score, and then for each made slot."""
+    """One thread's workspace. `mean` and `covariance` have a row for each score, and then for made slots."""
 
     mean: Array  # float64 [rows * width]; for the scores, the directions
     covariance: Array  # float64 [rows * width]
     width: int  # a multiple of LANES
-    row: Array  # int64 [slots]; a certain entry has the unit's, whose mean is 0
+    row: Array  # int64 [slots]; a certain or blank entry has the unit's, whose mean is 0
     belief: Array  # float64 [slots]
-    terms: Array  # int64 [products, 3]: the slots t, a and b
+    terms: Array  # int64 [products, 3]: the slots t, a and b, and then their rows
     shares: Array  # float64 [products, 2]: r, and the belief of t
 
 
-def moments(tape: Tape, directions: Array) -> Moments:
-    """For directions that are [scores, count]."""
+def moments(tape: Tape, directions: Array, blank: Array) -> Moments:
+    """For directions that are [scores, count]. `blank` marks the variables whose own scores take no part."""
     scores, count = directions.shape
     rows, width, products = scores + tape.slots - tape.made, count + -count % LANES, len(tape.operands)
     mean, covariance = simd.aligned(rows * width), simd.aligned(rows * width)
     mean.reshape(rows, width)[:scores, :count] = directions
     lists = np.empty((products, 3), np.int64), np.empty((products, 2))
-    return Moments(mean, covariance, width, np.arange(tape.slots), np.zeros(tape.slots), *lists)
+    row = np.arange(tape.slots)
+    row[tape.masked : tape.gathered] *= ~blank[tape.masks[:, 0]].repeat(tape.masks[:, 1])
+    return Moments(mean, covariance, width, row, np.zeros(tape.slots), *lists)
 
 
 @inline
@@ -49,7 +51,7 @@ def _value(tape: Tape, scores: Array, space: Room, slot: int, lane: int) -> floa
 
 @kernel
 def _list_terms(tape: Tape, scores: Array, space: Room, lane: int, linear: bool, work: Moments) -> int:
-    """Lists one example's uncertain terms from the root down, and gives its slots their rows. Returns how many."""
+    """Lists one example's terms from the root down, with the unit for a certain operand. Returns how many."""
     row, belief, slot = work.row, work.belief, tape.gathered
     for n in range(len(tape.gathers)):
         for k in range(tape.gathers[n, 1]):
@@ -63,7 +65,7 @@ def _list_terms(tape: Tape, scores: Array, space: Room, lane: int, linear: bool,
             mass = belief[np.uint64(t)]
             if mass == 0:
                 continue
-            belief[t], row[t], total = 0.0, len(scores) + t - tape.made, space.value[t * LANES + lane]
+            belief[t], total = 0.0, space.value[t * LANES + lane]
             for q in range(p, p + terms):
                 a, b = tape.operands[q, 0], tape.operands[q, 1]
                 x, y = _value(tape, scores, space, a, lane), _value(tape, scores, space, b, lane)
@@ -74,23 +76,47 @@ def _list_terms(tape: Tape, scores: Array, space: Room, lane: int, linear: bool,
                     work.terms[count, 0], work.terms[count, 1], work.terms[count, 2] = t, a, b
                     work.shares[count, 0], work.shares[count, 1], count = share, mass, count + 1
         if count == before + 1:
-            row[work.terms[before, 0]], count = 0, before
+            count = before
+        for side in range(1, 3):
+            certain = True
+            for i in range(before + 1, count):
+                certain &= work.terms[i, side] == work.terms[before, side]
+            for i in range(before, count if certain else before):
+                work.terms[i, side] = 0
     return count
 
 
 @kernel
-def _covary(work: Moments, count: int, weight: float) -> None:
-    mean, covariance, width, row, _, terms, shares = work
+def _give_rows(work: Moments, count: int, scores: int) -> int:
+    """Turns the terms' slots into rows, from the leaves up. Those that are left end at `count`; returns their first."""
+    row, terms, shares, first, free, last = work.row, work.terms, work.shares, count, scores, -1
     for i in range(count - 1, -1, -1):
-        t, a, b = row[terms[i, 0]] * width, row[terms[i, 1]] * width, row[terms[i, 2]] * width
+        t, a, b = terms[i, 0], row[terms[i, 1]], row[terms[i, 2]]
+        if t != last:
+            last = t
+            if (a == 0 or b == 0) and (i == 0 or terms[i - 1, 0] != t):
+                row[t] = a + b
+                continue
+            row[t], free = free, free + 1
+        first -= 1
+        terms[first, 0], terms[first, 1], terms[first, 2] = row[t], a, b
+        shares[first, 0], shares[first, 1] = shares[i, 0], shares[i, 1]
+    return first
+
+
+@kernel
+def _covary(work: Moments, first: int, count: int, weight: float) -> None:
+    mean, covariance, width, _, _, terms, shares = work
+    for i in range(count - 1, first - 1, -1):
+        t, a, b = terms[i, 0] * width, terms[i, 1] * width, terms[i, 2] * width
         share, fresh = shares[i, 0], i == count - 1 or terms[i, 0] != terms[i + 1, 0]
         for k in range(0, width, LANES):
             so_far = splat(0.0) if fresh else load(mean, t + k)
             store(mean, t + k, so_far + share * (load(mean, a + k) + load(mean, b + k)))
             if fresh:
                 store(covariance, t + k, splat(0.0))
-    for i in range(count):
-        t, a, b = row[terms[i, 0]] * width, row[terms[i, 1]] * width, row[terms[i, 2]] * width
+    for i in range(first, count):
+        t, a, b = terms[i, 0] * width, terms[i, 1] * width, terms[i, 2] * width
         share, mass = shares[i, 0], shares[i, 1] * weight
         for k in range(0, width, LANES):
             excess = load(mean, a + k) + load(mean, b + k) - load(mean, t + k)
@@ -116,5 +142,5 @@ def covary(
                 return 0
             if space.belief[lane] > -np.inf:
                 count = _list_terms(tape, inputs.scores, space, lane, logs is None, work)
-                _covary(work, count, shares[block * LANES + lane])
+                _covary(work, _give_rows(work, count, len(inputs.scores)), count, shares[block * LANES + lane])
     return refused

@@ -62,8 +62,9 @@ def test_blank_variables_change_no_factor(seed):
     theta[:own], evidence, named = 0.0, random_evidence(rng, graph, 20)[0], np.flatnonzero(rng.random(6) < 0.4)
     evidence, found = Evidence(named, evidence.codes[named], evidence.soft, 0.0), []
     for blank in (False, rng.random(6) < 0.8):
-        mu = np.zeros(len(theta))
-        found.append(np.append(Lanes(graph, evidence, blank).gradient(theta, mu, np.ones(20), team), mu[own:]))
+        engine, mu = Lanes(graph, evidence, blank), np.zeros(len(theta))
+        products = engine.covariance(theta, np.eye(len(theta))[own:], np.ones(20), team)[:, own:]
+        found.append(np.r_[engine.gradient(theta, mu, np.ones(20), team), mu[own:], products.ravel()])
     np.testing.assert_allclose(*found, atol=1e-12)
 
 
