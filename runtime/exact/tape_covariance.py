@@ -65,12 +65,12 @@ def _list_terms(tape: Tape, scores: Array, space: Room, lane: int, linear: bool,
             mass = belief[np.uint64(t)]
             if mass == 0:
                 continue
-            belief[t], total = 0.0, space.value[t * LANES + lane]
+            belief[t], row[t], total = 0.0, 0, space.value[t * LANES + lane]
             for q in range(p, p + terms):
                 a, b = tape.operands[q, 0], tape.operands[q, 1]
                 x, y = _value(tape, scores, space, a, lane), _value(tape, scores, space, b, lane)
-                if (x * y > 0) if linear else (x + y > -np.inf):
-                    share = 1.0 if terms == 1 else x * y * scale / total if linear else np.exp(x + y + scale - total)
+                share = 1.0 if terms == 1 else x * y * (scale / total) if linear else np.exp(x + y + scale - total)
+                if share * mass > 0:
                     belief[a] += share * mass
                     belief[b] += share * mass
                     work.terms[count, 0], work.terms[count, 1], work.terms[count, 2] = t, a, b

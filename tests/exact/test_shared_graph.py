@@ -7,6 +7,7 @@ import random
 import numpy as np
 import pytest
 from agreement import close, model_of, on_programs
+from network_samples import SAMPLES
 
 import fgc
 from fgc.base.team import Team
@@ -133,3 +134,72 @@ def test_a_wide_graph_with_few_gaps_is_conditioned_instead():
     labels = rng.integers(2, size=(200, 18)).astype(float)
     assert not engine_for(model, {"y": np.where(rng.random(labels.shape) < 0.1, np.nan, labels)})[0]
     assert engine_for(model, {"y": np.where(np.arange(18) < 3, np.nan, labels)})[0]
+
+
+@pytest.fixture
+def engines(monkeypatch):
+    """Those that were chosen."""
+    chosen = []
+
+    def spy(*arguments):
+        chosen.append(shared_graph(*arguments))
+        return chosen[-1]
+
+    monkeypatch.setattr("fgc.runtime.exact.shared_graph.shared_graph", spy)
+    return chosen
+
+
+def test_a_phylogeny_is_scored_and_decoded(engines):
+    model, examples, truth, lengths = phylogeny(6, 40, 5)
+    close(model.nll(examples), -truth(lengths).mean())
+    marginals, best = model.predict_marginals(examples, keep=True), model.predict(examples, keep=True)
+    assert len(engines) == 3 and all(engines)
+    for site in (0, 39):
+        alone = model.given(examples | {"leaf": examples["leaf"][site]})
+        close(marginals[site]["ancestor"], alone.marginals()["ancestor"])
+        close(best[site].score, alone.map().score)
+
+
+def test_a_target_is_decoded_with_the_gaps_summed_out():
+    """The likeliest pair has x = 0, and the likeliest x is 1."""
+    model = fgc.compile("var x, y, z, w: 2\nconst p[2, 2] = [[0.4, 0.01], [0.3, 0.29]]\nfactor: log(p[x, y])")
+    assert {each["x"] for each in model.predict({"y": [None] * 19 + [1], "z": [0] * 20, "w": [0] * 20}, "x")} == {1}
+
+
+LOOP = """
+var y[5]: 2
+data u[6], v[6]: 5
+weight own[5], pair[6]
+factor for i: own[i] * y[i]
+factor for e: pair[e] * (y[u[e]] == y[v[e]])
+"""
+
+
+def test_an_undirected_fit_with_gaps_is_a_stationary_point_of_the_enumerated_likelihood(engines):
+    rng, edges = np.random.default_rng(0), {"u": [0, 1, 2, 3, 4, 0], "v": [1, 2, 3, 4, 0, 2]}
+    y = np.where(rng.random((300, 5)) < 0.2, np.nan, rng.integers(2, size=(300, 5)))
+    fitted = fgc.compile(LOOP).fit(edges | {"y": y}, tol=1e-12)
+    assert engines and all(engines)
+    states = np.array(list(itertools.product((0, 1), repeat=5)))
+    features = np.c_[states, states[:, edges["u"]] == states[:, edges["v"]]]
+    p = np.exp(features @ np.r_[fitted.weights["own"], fitted.weights["pair"]])
+    given = p * (np.isnan(y[:, None]) | (y[:, None] == states)).all(axis=2)
+    close(fitted.training.objective, np.log(p.sum() / given.sum(axis=1)).mean())
+    close((given / given.sum(axis=1, keepdims=True)).mean(axis=0) @ features, p @ features / p.sum(), 1e-6)
+
+
+def test_em_on_a_network_with_gaps_ends_at_the_enumerated_counts(engines, tmp_path):
+    (tmp_path / "lawn.net").write_text(
+        SAMPLES["net"].replace("((0 1 0) (1. 0. 0.))", "((.2 .5 .3) (.4 .3 .3))"), "utf8"
+    )
+    model, rng = fgc.load(tmp_path / "lawn.net"), np.random.default_rng(0)
+    drawn = model.given().sample(400, seed=0)
+    rows = {name: np.where(rng.random(400) < 0.25, "", drawn[name]) for name in ("rain", "hose", "wet")}
+    fitted = model.fit(rows, tol=1e-15)
+    assert engines and all(engines)
+    joint = np.asarray(fitted.given().joint("rain", "hose", "wet"))
+    labels = (["no", "yes"], ["0", "<5%", "größer"], ["no", "yes"])
+    masks = [(each[:, None] == own) | (each[:, None] == "") for each, own in zip(rows.values(), labels, strict=True)]
+    given = np.einsum("na,nb,nc,abc->nabc", *masks, joint).reshape(400, -1)
+    close(fitted.training.objective, -np.log(given.sum(axis=1)).mean())
+    close((given / given.sum(axis=1, keepdims=True)).mean(axis=0), joint.ravel(), 1e-5)  # the network is saturated
