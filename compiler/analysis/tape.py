@@ -28,7 +28,8 @@ from fgc.compiler.graph import Graph, layout
 
 MOST_PRODUCTS = 2**21
 _HOPELESS = 16  # times as many, which annealing is unlikely to save
-_ORDER_SHARE, _TREE_SHARE, _MOST_EXAMPLES = 0.002, 0.05, 400  # of the examples' time, spent on finding a better plan
+# A better plan is sought for a tenth of the time that planning each example would take, since that may yet be chosen.
+_SEARCH_SECONDS_PER_NODE, _MOST_SEARCH_SECONDS, _ORDER_SHARE = 1e-7, 0.12, 0.04
 _SHARED, _MASKED, _GATHERED = range(3)
 
 
@@ -74,7 +75,7 @@ class Contraction:
         self.steps = 1 + int(np.count_nonzero(self._arity == 0))
         self.products, self.entries, self.width = float(self.steps), float(self._slot[-1] + self.steps), 0
         if hidden.variables:
-            self._plan(hidden, min(examples, _MOST_EXAMPLES))
+            self._plan(hidden, min(_SEARCH_SECONDS_PER_NODE * examples * (count + graph.factors), _MOST_SEARCH_SECONDS))
 
     def _over_hidden_variables(self) -> tuple[Graph, Array]:
         """(the graph of those variables, whose tables are views of the slots; how many of them each leaf is over)."""
@@ -88,14 +89,14 @@ class Contraction:
         first[~self._blank[hidden]] = slot[own]
         return Graph(card, first, *views, np.zeros(len(card), np.int32)), arity
 
-    def _plan(self, hidden: Graph, examples: int) -> None:
+    def _plan(self, hidden: Graph, seconds: float) -> None:
         component, reach = components(hidden), MOST_PRODUCTS * SECONDS_PER_ORDERED_ENTRY
-        order = best_order(hidden, component, None, Effort(_ORDER_SHARE * examples, reach))
+        order = best_order(hidden, component, None, Effort(_ORDER_SHARE * seconds / reach, reach))
         if order.entries.sum() > _HOPELESS * MOST_PRODUCTS:
             self.products = self.entries = np.inf
             return
         tree, self._views, self._roots = bucket_tree(hidden, order.variables, component)
-        self._tree = annealed(tree, *post_order(tree, self._roots), Effort(_TREE_SHARE * examples, reach))
+        self._tree = annealed(tree, *post_order(tree, self._roots), Effort(seconds / reach, reach))
         self._skip_blanks(post_order(self._tree, self._roots)[0])
         self.width, self.steps = 1 + int(order.width.max()), self.steps + len(self._order) + len(self._roots)
         self.products += self._tree.work[self._order].sum() + len(self._roots)
