@@ -11,12 +11,12 @@ import numpy as np
 from fgc.base import limits
 from fgc.base.arrays import Array, distinct, offsets, runs
 from fgc.base.errors import LimitError, ModelWarning, caller_level, listing, nearest
-from fgc.compiler.batch import Batch, Column
+from fgc.compiler.batch import Batch, Column, Repeated
 from fgc.compiler.schema import Axis, Domains, Field, Schema, composed, spelling
 from fgc.runtime.core.reading import ReadOptions
 from fgc.runtime.data import cleaning, labels, scalars
 from fgc.runtime.data.bags import bags
-from fgc.runtime.data.cells import CellFault, Cells, Given, Place, chained, shown
+from fgc.runtime.data.cells import CellFault, Cells, Given, Place, Tiled, chained, shown
 from fgc.runtime.data.labels import Context
 from fgc.runtime.data.parts import SourcePart, names_key
 from fgc.runtime.data.sizes import check_shape, solve
@@ -131,7 +131,12 @@ def filled(field: Field, given: Given, context: Context) -> Given:
 
 def convert(schema: Schema, part: SourcePart, context: Context) -> Batch:
     fields = schema.fields
-    columns = {name: _column(fields[name], given, context) for name, given in part.values.items() if name in fields}
+    starts: dict[tuple[Axis, ...], Array] = {}  # columns of one shape share theirs
+    columns = {}
+    for name, given in ((name, given) for name, given in part.values.items() if name in fields):
+        if (axes := fields[name].axes) not in starts:
+            starts[axes] = given.start
+        columns[name] = _column(fields[name], given, context, starts[axes])
     words, place = list(context.vocabulary), partial(_described, part.place)
     return Batch(part.count, context.sizes, columns, words, dict(context.domains), context.names, context.unseen, place)
 
@@ -140,8 +145,11 @@ def _described(place: Callable[[int], Place], example: int) -> str:
     return str(place(example))
 
 
-def _column(field: Field, given: Given, context: Context) -> Column:
-    cells, start = given.cells, given.start
+def _column(field: Field, given: Given, context: Context, start: Array | None = None) -> Column:
+    cells, start = given.cells, given.start if start is None else start
+    if isinstance(cells, Tiled) and field.role == "data" and field.type != "bag" and context.is_uniform:
+        one = _column(field, Given(cells.one, given.shapes[:1], given.where), context.of_first_example())
+        return Repeated(one.values, cells.copies)
     try:
         if isinstance(field.type, Axis):
             return labels.positions(field, field.type, cells, start, context)
