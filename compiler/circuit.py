@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import cached_property
 
 import numpy as np
 
@@ -43,6 +44,9 @@ class Gate(IntEnum):
     SQRT = 19
     IF = 20  # b if a else c; a NaN in the other branch is harmless
     LOOKUP = 21  # values[a], or NaN if a is NaN
+    SPANNING_TREE = 22  # these three take one child or more, in order, and are 1 if `tree_rules` finds a tree
+    PROJECTIVE_TREE = 23
+    BRACKETING = 24
     LOG1P = 22
     EXPM1 = 23
     COS = 24
@@ -71,6 +75,15 @@ class Circuit:
     required: Array  # int32: nodes
     term_origin: Array  # int32 [terms]
     origins: tuple[Span, ...] = ()
+
+    @cached_property
+    def has_trees(self) -> bool:
+        return bool(self.gate.max(initial=0) >= Gate.SPANNING_TREE)
+
+    @property
+    def is_only_trees(self) -> bool:
+        """Whether it has no terms, and requires nothing but trees."""
+        return not len(self.factor) and bool((self.gate[self.required] >= Gate.SPANNING_TREE).all())
 
     def condition(self, states: Array) -> Circuit:
         """The counterpart of `Graph.condition`."""

@@ -75,6 +75,9 @@ REDUCTIONS = {
     "min": min,
     "max": max,
     "alldiff": lambda terms: len(set(map(label, terms))) == len(terms),
+    "spanning_tree": lambda terms: is_spanning_tree(list(map(label, terms))),
+    "projective_tree": lambda terms: is_projective_tree(list(map(label, terms))),
+    "bracketing": lambda terms: is_bracketing(terms),
 }
 DISTRIBUTIONS = {  # the log probability of a value
     "bernoulli": lambda x, p: FUNCTIONS["log"](p if x else 1 - p),
@@ -232,6 +235,28 @@ def flatten(factors):
 
 class Unassigned(Exception):
     """The expression reads this cell, and the environment has no label for it."""
+
+
+def descendants(parents, word):
+    """With the word itself."""
+    return {word}.union(*(descendants(parents, child) for child, parent in enumerate(parents, 1) if parent == word))
+
+
+def is_spanning_tree(parents):
+    return not parents or (parents.count(0) == 1 and len(descendants(parents, 0)) == len(parents) + 1)
+
+
+def is_projective_tree(parents):
+    """Each word's descendants are adjacent."""
+    yields = (descendants(parents, word) for word in range(1, len(parents) + 1))
+    return is_spanning_tree(parents) and all(max(words) - min(words) + 1 == len(words) for words in yields)
+
+
+def is_bracketing(terms):
+    """As many spans as can be had without two that cross."""
+    n = math.isqrt(2 * len(terms))
+    spans = list(itertools.compress(itertools.combinations_with_replacement(range(n), 2), terms))
+    return len(spans) == max(2 * n - 1, 0) and not any(a < c <= b < d for a, b in spans for c, d in spans)
 
 
 def evaluate(node, env):

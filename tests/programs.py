@@ -8,6 +8,7 @@ entry of its frame outside the branches of an `if`, so that all terms keep the s
 import itertools
 import math
 import random
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -63,10 +64,23 @@ def directed_program(seed, *, mixed=False, assignments=1000):
             return made
 
 
+def tree_program(seed, *, beside=False, assignments=1100):
+    """A tree is required, with factors on its single arcs or spans; if `beside`, also one that joins two."""
+    rng = random.Random(seed)
+    while True:
+        made = _Writer(rng, False, True, True, False, False).tree(assignments, beside)
+        if made and made.oracle().log_z() > -math.inf:
+            return made
+
+
 @dataclass(frozen=True)
 class _Axis:
     text: str
     labels: tuple
+
+    @property
+    def sizes(self):
+        return re.findall(r"\w+", self.text)
 
     @property
     def numeric(self):
@@ -196,7 +210,7 @@ class _Writer:
         return self.given(axes, kind.text, lambda: self.rng.choice(kind.labels))
 
     def fixed(self, axes):
-        return all(axis.labels and axis.text not in self.data for axis in axes)
+        return all(axis.labels and self.data.keys().isdisjoint(axis.sizes) for axis in axes)
 
     def table(self, keys, kind, draw):
         """An entry of a new const or data."""
@@ -708,6 +722,60 @@ class _Writer:
         expression = self.number([_Value(*entry) for entry in chosen], [], 1)
         text, targets = "\n".join(self.lines) + "\n", [target for target, _ in chosen]
         return Program(text, self.data, self.weights, evidence, self.consts, targets, expression, self.redraw)
+
+    def arcs(self, n):
+        """(the requirement, the frame of one arc)."""
+        count, first = len(n.labels), self.rng.randint(0, 1)
+        words = _Axis("1..n", tuple(range(1, count + 1))) if first else n
+        low, extra = self.rng.choice([0, 0, -1]), self.rng.choice([0, 0, 1, -1] if count > 2 else [0])
+        kind = _Axis(f"{low}..n + {extra}", tuple(range(low, count + extra + 1)))
+        self.variable("y", [words], kind)
+        cells = [_Value("y[i]", kind)]
+        if self.chance(0.3):
+            self.variable("z", [words], _BOOL)
+            cells.append(_Value("z[i]", _BOOL))
+        term = self.pick(
+            *["y[i]"] * 3,
+            f"y[i] - {low}",
+            "n - y[i]",
+            "max(y[i], 0)",
+            "y[i] if i != 1 else 0",
+            cells[1:] and "y[i] if z[i] else i",
+        )
+        rule = f"{self.pick('spanning_tree', 'projective_tree')}({term} for i)"
+        return rule, _Frame("for i", cells, [_Value("i", words)])
+
+    def spans(self, n):
+        """(the requirement, the frame of one span)."""
+        kind, count = self.kind(), len(n.labels)
+        spans = _Axis("n * (n + 1) // 2", tuple(range(count * (count + 1) // 2)))
+        square = self.chance(0.4)
+        self.variable("y", [n, n] if square else [spans], kind)
+        loops, last = self.pick(("for i in n, j in n if i <= j", "j"), ("for i in n, j in i + 1..n", "j - 1"))
+        cell = f"y[i, {last}]" if square else f"y[i + ({last}) * ({last} + 1) // 2]"
+        frame = _Frame(loops, [_Value(cell, kind)], [_Value("i", n), _Value(last, n)])
+        return f"bracketing({cell} in {self.label_set(kind)} {loops})", frame
+
+    def tree(self, assignments, beside):
+        """None if it came out too large."""
+        rule, frame = self.rng.choice([self.arcs, self.arcs, self.spans])(
+            self.size("n", self.rng.choice([1, 2, 3, 3, 4, 4]))
+        )
+        if self.chance(0.3):
+            self.variable("a", [], self.kind())
+            self.lines.append(f"factor: {self.term([_Value('a', self.variables['a'][1])], [])}")
+        if math.prod(len(kind.labels) for _, kind in self.entries()) > assignments:
+            return None
+        self.lines.append(f"require: {rule}")
+        for _ in range(self.rng.randint(1, 3)):
+            score = self.forbidding if self.chance(0.2) else self.term
+            self.lines.append(f"factor {frame.loops}: {score(frame.cells, frame.known)}")
+        chosen = self.rng.sample(self.entries(), min(len(self.entries()), 1 + beside))
+        if beside:
+            self.lines.append(f"factor: {self.term([_Value(*entry) for entry in chosen], [])}")
+        expression = f"sum({self.number(frame.cells, frame.known, 1)} {frame.loops})"
+        text, targets = "\n".join(self.lines) + "\n", [target for target, _ in chosen]
+        return Program(text, self.data, self.weights, self.evidence(), self.consts, targets, expression, self.redraw)
 
     def program(self, assignments):
         """None if it came out too large."""

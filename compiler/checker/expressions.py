@@ -180,8 +180,8 @@ class Expressions:
             raise ModelError(f"`{name}` is not a reduction", node.name.span, hint)
         with self.binding(node.loops, node.guard, node.body) as binder:
             body = self.value(node.body)
-        if name == "alldiff":
-            self._refuse_weights("`alldiff`", [body])
+        if name in ("alldiff", *ir.TREES):
+            self._refuse_weights(f"`{name}`", [body])
         self._keep_for_all(steps := binder.steps(binder.keeps))
         return Value(operators.reduction(name, steps, body, node.span), node.span)
 

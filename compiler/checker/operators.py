@@ -18,7 +18,7 @@ ARITIES = dict.fromkeys(
 )
 ARITIES |= {name: 1 if ir.TEXT_FUNCTIONS[op].second is None else 2 for name, op in _ON_TEXT.items()}
 FUNCTIONS = (*ARITIES, "min", "max")
-REDUCTIONS = ("sum", "count", "all", "any", "min", "max", "alldiff")
+REDUCTIONS = ("sum", "count", "all", "any", "min", "max", "alldiff", *ir.TREES)
 
 
 def operation(operator: str, operands: list[Value], span: Span) -> Node:
@@ -137,7 +137,20 @@ def on_each_text(node: Node, span: Span) -> Node:
     return node
 
 
+def _tree(name: str, steps: tuple[Node, ...], body: Value, span: Span) -> Node:
+    spans = name == "bracketing"
+    hint = f"as in `{name}({'span[i, j] != none for i, j if i <= j' if spans else 'head[i] for i'})`"
+    if spans and sum(step.op == "loop" for step in steps) != 2:
+        raise ModelError("`bracketing` takes two indices, a span's first position and its last", span, hint)
+    tree = ir.reduce(name, steps, body.truth() if spans else body.integer())
+    if not any(state.indices - tree.indices for state in tree.states):
+        raise ModelError(f"the terms of `{name}` must read different variables", span, hint)
+    return tree
+
+
 def reduction(name: str, steps: tuple[Node, ...], body: Value, span: Span) -> Node:
+    if name in ir.TREES:
+        return _tree(name, steps, body, span)
     terms = ir.reduce("sum", steps, ir.ONE)
     match name:
         case "sum":

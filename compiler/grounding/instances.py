@@ -11,6 +11,7 @@ import numpy as np
 from fgc.base.arrays import Array, distinct
 from fgc.base.errors import LimitError, OptionError
 from fgc.compiler import ir
+from fgc.compiler.circuit import Gate
 from fgc.compiler.emit.recipe import Recipe
 from fgc.compiler.grounding.calls import Weights
 from fgc.compiler.grounding.evaluate import Evaluator, Frame
@@ -22,6 +23,7 @@ from fgc.compiler.ir import Node
 from fgc.compiler.ir.program import Factor
 from fgc.compiler.ir.terms import Term, split
 from fgc.compiler.schema import Label
+from fgc.compiler.tree_rules import is_tree
 
 
 class Assigned(Evaluator):
@@ -46,6 +48,11 @@ class Assigned(Evaluator):
                 origin = terms.columns["origin"]
                 firsts, _ = distinct([origin, terms.full(self.value(body, terms))])
                 return np.bincount(np.delete(origin, firsts), minlength=frame.count)
+            case Node(op, (*steps, body)) if op in ir.TREES:
+                terms, gate = self.through(frame.marked(), steps), int(Gate[op.upper()])
+                values = terms.full(self.value(body, terms)).astype(np.float64)
+                each = np.split(values, np.searchsorted(terms.columns["origin"], np.arange(1, frame.count)))
+                return np.array([not len(own) or is_tree(gate, own) for own in each])
         return super()._special(node, frame)
 
 

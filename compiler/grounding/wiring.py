@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import Array, distinct, offsets, runs
+from fgc.base.errors import ModelError
 from fgc.compiler import ir
 from fgc.compiler.circuit import Circuit, Gate
 from fgc.compiler.emit.recipe import Recipe
@@ -46,6 +47,7 @@ _GATES = {
     "least": Gate.MIN,
     "greatest": Gate.MAX,
     "clashes": Gate.CLASHES,
+    **{op: Gate[op.upper()] for op in ir.TREES},
 }
 _NAN = ir.const(float("nan"))
 
@@ -208,10 +210,22 @@ class _Wiring:
     def _reduction(self, node: Node, frame: Frame) -> Array:
         terms = self.evaluator.through(frame.marked(), node.args[:-1])
         children, arity = self.nodes(node.args[-1], terms), np.bincount(terms.columns["origin"], minlength=frame.count)
+        if node.op == "bracketing" and terms.count:
+            self._check_triangle(node, terms)
         result, some, none = np.empty(frame.count, np.int64), np.flatnonzero(arity), np.flatnonzero(arity == 0)
         result[some] = self.layer(_GATES[node.op], frame.take(some), children, arity=arity[some])
-        result[none] = self.constant(0.0, frame.take(none))
+        result[none] = self.constant(float(node.op in ir.TREES), frame.take(none))
         return result
+
+    def _check_triangle(self, node: Node, terms: Frame) -> None:
+        """The terms of a `bracketing` over n positions are n spans from the first, n - 1 from the next, and so on."""
+        origin, first = terms.columns["origin"], terms.columns[node.args[0].detail]
+        rows, row = distinct([origin, first])
+        positions = np.bincount(origin[rows])
+        if not np.array_equal(np.bincount(row), -runs(-positions, positions)):
+            message = "`bracketing` needs a term for every span, by its first position and then its last"
+            hint = "write `for i, j if i <= j`; to rule spans out, add a `require`"
+            raise ModelError(message, self.evaluator.span, hint)
 
     def _leaf(self, node: Node, frame: Frame) -> Array:
         term = replace(self.term, steps=(), coefficient=ir.real(node), weight=None, condition=ir.TRUE)

@@ -15,6 +15,7 @@
 | if | condition, a, b | | also `and`, `or` and `implies`: only the chosen branch is evaluated |
 | loop | low, stop | an index | a step: the index runs over low..stop-1. Any other step is a guard |
 | sum, logsumexp, least, greatest, all, clashes | steps, body | | a reduction; `clashes` counts repeated terms |
+| spanning_tree, projective_tree, bracketing | steps, body | | a global reduction: whether the terms make such a tree |
 
 The rest are the operators in `FUNCTIONS` and `TEXT_FUNCTIONS`, and the arrays: `data`, a bag's `bounds`, `items` and
 `amounts`, a constant `table`, the `weights` of a name, a weight's `rows` for arrays of keys, an axis's `labels` or
@@ -49,7 +50,8 @@ class Type(Enum):
 
 BOOL, INT, REAL, TEXT = Type
 DTYPES = {BOOL: np.bool_, INT: np.int64, REAL: np.float64, TEXT: np.int64}
-REDUCTIONS = ("sum", "logsumexp", "least", "greatest", "all", "clashes")
+TREES = ("spanning_tree", "projective_tree", "bracketing")
+REDUCTIONS = ("sum", "logsumexp", "least", "greatest", "all", "clashes", *TREES)
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 
 
@@ -292,7 +294,7 @@ def load(array: Node, address: Node) -> Node:
 
 
 def reduce(op: str, steps: tuple[Node, ...], body: Node) -> Node:
-    return Node(op, INT if op == "clashes" else body.type, (*steps, body))
+    return Node(op, INT if op == "clashes" else BOOL if op in TREES else body.type, (*steps, body))
 
 
 def number(node: Node) -> Node:

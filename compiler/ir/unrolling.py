@@ -57,7 +57,7 @@ def _written_out(node: Node) -> Node:
     bound = {step.detail for step in node.args if step.op == "loop"}
     if not any(state.indices & bound for state in node.states):
         return node.having(*map(_written_out, node.args))
-    if node.op == "clashes":
+    if node.op in ("clashes", *ir.TREES):
         raise _TooLong
     far = math.inf if node.type == ir.REAL else limits.INTEGER
     zero = 0.0 if node.type == ir.REAL else 0

@@ -14,6 +14,7 @@ from fgc.base.arrays import Array
 from fgc.base.jit import inline, kernel
 from fgc.base.special import Phi
 from fgc.compiler.circuit import Gate
+from fgc.compiler.tree_rules import is_tree
 
 
 def add_exactly(high: Array, low: Array, term: Array) -> tuple[Array, Array]:
@@ -63,6 +64,8 @@ def compute(gate: int, operands: Array, begin: int, end: int, values: Array) -> 
     """The value of a gate, other than a leaf or a constant, whose children are operands[begin:end]."""
     if gate <= Gate.CLASHES:
         return _reduced(gate, operands, begin, end)
+    if gate >= Gate.SPANNING_TREE:
+        return 1.0 if is_tree(gate, operands[begin:end]) else 0.0
     a: float = operands[begin]
     b: float = operands[end - 1]
     if gate == Gate.EQUAL:

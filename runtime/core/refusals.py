@@ -34,5 +34,13 @@ def possible(values: Array) -> Array:
     return values
 
 
+def beside_a_tree() -> LimitError:
+    return LimitError(
+        "a tree has only exact inference, which needs it as a requirement, with factors on its single arcs or spans",
+        hint="no factor or query may join two of its terms, as one on siblings does, and there may be no other global "
+        "factor but a tree or an `alldiff` over other variables",
+    )
+
+
 def no_gpu_form(what: str, remedy: str = "") -> OptionError:
     return OptionError(f"{what} has no GPU form", hint=f'{remedy}set `device` to "cpu"')

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from fgc.base.arrays import Array
 from fgc.base.errors import LimitError, amount
 from fgc.compiler.analysis.components import components
 from fgc.compiler.analysis.elimination import Analysis, analyse, eliminate
+from fgc.compiler.circuit import Circuit
 from fgc.compiler.plan import Cost, Goal
 from fgc.compiler.problem import PlainForm, Problem
 from fgc.runtime.core.budget import Budget
@@ -22,6 +24,10 @@ from fgc.runtime.core.report import Report
 from fgc.runtime.exact import queries
 from fgc.runtime.exact.covariance import covariance
 from fgc.runtime.exact.dynamic_program import DynamicProgram, Exact
+
+if TYPE_CHECKING:
+    from fgc.runtime.exact.structures.program import Structured
+    from fgc.runtime.exact.structures.structure import Work
 
 _FORWARD = 1 / 3  # the cost of one pass, as a share of that of all marginals
 _PASSES: dict[Goal, float] = {"log_z": _FORWARD, "map": _FORWARD, "marginal_map": _FORWARD, "draws": 2 * _FORWARD}
@@ -47,7 +53,7 @@ class Selection:
 
 
 class ExactInference(Algorithm):
-    """Variable elimination, forward-backward, a permanent or a trellis: whichever costs least."""
+    """Variable elimination, forward-backward, a chart, a permanent or a trellis: whichever costs least."""
 
     _selection: Selection | None = None
 
@@ -70,24 +76,43 @@ class ExactInference(Algorithm):
 
     def select(self, budget: Budget) -> Selection:
         problem, goal, memory = self.problem, self.want.goal, budget.options.memory
-        if problem.circuit is None or goal in ("mean", "marginal_map", "covariance"):
+        if problem.circuit is None:
             return self._elimination(budget)
-        from fgc.runtime.exact.matching import matching
         from fgc.runtime.exact.trellis import trellises
 
-        as_it_is, passes = PlainForm(problem.graph), _PASSES.get(goal, 1.0)
-        if assignment := matching(problem):
-            if goal in ("map", "top", "max_marginals"):
-                return Selection(as_it_is, 0.0, lambda: assignment)
-            if assignment.bytes <= memory:
-                return Selection(as_it_is, passes * assignment.seconds, lambda: assignment)
-        dense = self._elimination(budget)
+        special, at_once = self._structured(problem.circuit, memory)
+        if special and at_once:
+            return special
+        dense, as_it_is, passes = self._elimination(budget), PlainForm(problem.graph), _PASSES.get(goal, 1.0)
+        if special and special.seconds <= dense.seconds:
+            return special
+        if goal in ("mean", "marginal_map", "covariance"):
+            return dense
         # A trellis has no beliefs about the circuit's own terms, which the entropy needs.
         if dense.analysis and dense.seconds > _SOON and goal != "entropy":
             sparse = trellises(problem, memory)
             if sparse and passes * sparse.seconds < dense.seconds:
                 return Selection(as_it_is, passes * sparse.seconds, lambda: sparse)
         return dense
+
+    def _structured(self, circuit: Circuit, memory: int) -> tuple[Selection | None, bool]:
+        """(the program of trees and assignments, if it applies; whether elimination is not worth a look)."""
+        from fgc.runtime.exact.structures.recognition import structured
+
+        problem, goal, statistic = self.problem, self.want.goal, self.want.statistic
+        if goal == "marginal_map" or (statistic and statistic.has_counters):
+            return None, False
+        form = _Posed(Problem(problem.graph, problem.theta), statistic) if statistic else PlainForm(problem.graph)
+        program = structured(form.graph, circuit, memory)
+        if program is None or (goal == "covariance" and not program.is_charted):
+            return None, False
+        work: Work = "best" if goal == "map" else "max_marginals" if goal in ("top", "max_marginals") else "sums"
+        seconds, size = program.cost(work)
+        if size > memory:
+            refusal = LimitError(f"the chart of a tree needs {amount(size)}", hint="raise the `memory` option")
+            return (refused(form, refusal), True) if program.is_charted else (None, False)
+        seconds *= _PASSES.get(goal, 1.0) if work == "sums" else 1.0
+        return Selection(form, seconds, lambda: program), program.listing.seconds <= _SOON
 
     def _elimination(self, budget: Budget) -> Selection:
         problem, want, passes = self.problem, self.want, _PASSES.get(self.want.goal, 1.0)
@@ -147,9 +172,12 @@ class ExactInference(Algorithm):
                     possible(log_z)
                 return Result(report, want.statistic.read(mu) if want.statistic else log_z, mu[: len(theta)])
             case "covariance":
-                assert chosen.analysis is not None
                 along = lifted if want.direction is None else form.tangent(want.direction)
-                means, product = covariance(chosen.analysis, lifted, along, want.weights)
+                means, product = (
+                    covariance(chosen.analysis, lifted, along, want.weights)
+                    if chosen.analysis
+                    else cast("Structured", program).covariance(lifted, along, want.weights, team)
+                )
                 return Result(report, means, form.mu(product))
             case "entropy":
                 return Result(report, queries.entropy(program, lifted, team))

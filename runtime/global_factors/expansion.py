@@ -20,6 +20,7 @@ from fgc.compiler.circuit import Circuit, Gate
 from fgc.compiler.graph import Graph
 from fgc.compiler.problem import PlainForm, Problem
 from fgc.runtime.core.circuits import fault, node_values
+from fgc.runtime.core.refusals import beside_a_tree
 from fgc.runtime.global_factors.automata import CounterChain, row_classes, too_large
 from fgc.runtime.global_factors.constraints import REQUIRE, pairwise
 from fgc.runtime.global_factors.tabulation import CounterTable, Tabulation, alphabet
@@ -45,6 +46,8 @@ class _Draft:
 
     def with_counters(self) -> _Draft:
         circuit = self.circuit
+        if circuit.has_trees:
+            raise beside_a_tree()
         tables, number = leaf_tables(circuit.leaves, circuit.values)
         self._alphabet = functools.cache(lambda k: alphabet(tables[k]))
         for template in templates(circuit, number):

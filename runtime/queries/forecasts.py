@@ -188,6 +188,6 @@ class _Drawn(Assigned):
     def _special(self, node: Node, frame: Frame) -> Any:
         if node.op == "load" and node.args[0].op == "data" and node.args[0].detail in self.numbers:
             return self.numbers[node.args[0].detail][frame.columns["draw"], self.value(node.args[1], frame)]
-        if node.op in ir.REDUCTIONS and node.op != "clashes":  # rows that differ only in their draw are not alike
-            return self._reduced(node, frame)
+        if node.op in ir.REDUCTIONS and node.op not in ("clashes", *ir.TREES):
+            return self._reduced(node, frame)  # rows that differ only in their draw are not alike
         return super()._special(node, frame)

@@ -76,7 +76,7 @@ class Shape:
         rule_out(theta, free.graph.first, free.graph.card, states, -np.inf)
         if len(ruled_out):
             theta[ruled_out] = -np.inf
-        found = inference.answer(Problem(free.graph, theta), query, options, planned)
+        found = inference.answer(Problem(free.graph, theta, free.circuit), query, options, planned)
         if query == "marginals":  # exactly 1, as a conditioned graph gives it
             found.mu[(free.graph.first + states)[states >= 0]] = 1.0
         return changed(found, states=found.states * (states < 0)) if query == "map" else found
@@ -88,10 +88,10 @@ class Shape:
         return plans[key]
 
     def _plan(self, name: str, method: str, time: float, memory: int) -> planner.Planned | None:
-        if not self.small or self.ground.circuit is not None:
+        if not self.small or (self.ground.circuit is not None and not self.ground.circuit.is_only_trees):
             return None
         query, options = inference.QUERIES[name], Options(method, time, memory)
-        blank, want = Problem(self.ground.graph, np.zeros(self.ground.size)), Want(query.goal)
+        blank, want = Problem(self.ground.graph, np.zeros(self.ground.size), self.ground.circuit), Want(query.goal)
         exact = planner.engine(blank, want, options, "exact")
         if exact.cost(Budget(Options("auto", _CHEAP, memory))).seconds > min(time, _CHEAP):
             return None

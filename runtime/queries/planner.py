@@ -132,6 +132,10 @@ def _rows(query: Query, options: Options, problem: Problem) -> list[Method]:
     if options.method != "auto" and options.method not in (names := dict.fromkeys(row.name for row in rows)):
         hint = f"the methods that can are {listing(names, 12)}"
         raise OptionError(f"the method `{options.method}` cannot give {query.noun}", hint=hint)
+    if problem.circuit and problem.circuit.has_trees:  # no sampler's moves reach every tree
+        if options.method not in ("auto", "exact"):
+            raise OptionError(f"the method `{options.method}` cannot take a tree", hint='set `method` to "exact"')
+        rows = rows[:1]
     if options.device == "cpu":
         return rows
     from fgc.runtime import cuda

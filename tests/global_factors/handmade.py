@@ -14,6 +14,7 @@ from fgc.compiler.problem import Problem
 from fgc.runtime.core.budget import Budget
 from fgc.runtime.core.options import Options
 from fgc.runtime.exact.plain_forms import plain_form
+from fgc.runtime.exact.structures.recognition import structured
 
 MEMORY = 2**32
 
@@ -183,6 +184,10 @@ def assignment(gain):
     b.own = list(gain)
     b.require(b.alldiff(range(len(gain))))
     return b
+
+
+def matching(problem):
+    return structured(problem.graph, problem.circuit, MEMORY)
 
 
 def latin(n):

@@ -3,14 +3,13 @@ import math
 
 import numpy as np
 import pytest
-from handmade import MEMORY, Builder, Truth, assignment, expanded, random_problem, sudoku
+from handmade import MEMORY, Builder, Truth, assignment, expanded, matching, random_problem, sudoku
 
 from fgc.base.team import Team
 from fgc.compiler.analysis.elimination import analyse
 from fgc.compiler.circuit import Gate
 from fgc.runtime.core.scoring import scores
 from fgc.runtime.exact.dynamic_program import Exact
-from fgc.runtime.exact.matching import matching
 from fgc.runtime.exact.trellis import trellises
 from fgc.runtime.search.exact_cover import ExactCover
 
@@ -73,11 +72,12 @@ def test_more_variables_than_values_is_impossible():
     assert engine.log_z(problem.theta, Team()) == engine.map(problem.theta, Team())[1] == -np.inf
 
 
-def test_other_shapes_are_left_to_the_expansion():
+def test_terms_may_repeat_values_but_not_share_a_factor():
     coupled, folded = assignment(np.zeros((3, 3))), Builder([4, 4])
     coupled.factor([0, 1], np.eye(3))
     folded.require(folded.gate(Gate.EQUAL, folded.gate(Gate.CLASHES, *folded.each([0, 1], lambda y: y % 2)), 0.0))
-    assert matching(coupled.problem()) is matching(folded.problem()) is None
+    assert matching(coupled.problem()) is None
+    assert_exact(folded.problem(), matching(folded.problem()))
 
 
 @pytest.mark.parametrize(

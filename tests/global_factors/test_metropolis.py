@@ -3,7 +3,19 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from handmade import MEMORY, Builder, Truth, assignment, chain, expanded, latin, queens, random_problem, sudoku
+from handmade import (
+    MEMORY,
+    Builder,
+    Truth,
+    assignment,
+    chain,
+    expanded,
+    latin,
+    matching,
+    queens,
+    random_problem,
+    sudoku,
+)
 from samplers import metropolis, solve
 
 import fgc
@@ -15,7 +27,6 @@ from fgc.compiler.circuit import Gate
 from fgc.runtime.core import budget
 from fgc.runtime.core.scoring import scores
 from fgc.runtime.exact.dynamic_program import Exact
-from fgc.runtime.exact.matching import matching
 from fgc.runtime.mcmc import metropolis_wiring
 from fgc.runtime.mcmc.incremental import BROKEN, SCORE
 from fgc.runtime.mcmc.metropolis_moves import Temperatures

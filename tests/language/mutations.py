@@ -8,6 +8,7 @@ KINDS = [
     ["+", "-", "*", "/", "//", "%", "**", "==", "!=", "<", "<=", ">", ">=", "and", "or", "implies", "in", ",", ".."],
     ["0", "1", "2", "-1", "0.5", "inf", "-inf", "true", "false", '"1"', '""', "1e308", "4611686018427387904", "n", "i"],
     ["sum", "count", "all", "any", "min", "max", "alldiff", "abs", "exp", "log", "sqrt", "lower", "prefix", "shape"],
+    ["alldiff", "count", "spanning_tree", "projective_tree", "bracketing"],
     ["bool", "int", "real", "text", "bag", "2", "1..2", "{1, a}", "n", "0"],
     ["domain", "size", "const", "data", "var", "weight", "sparse weight", "factor", "require", "query", "observe"],
 ]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from agreement import assert_marginals, both, close, on_programs
-from programs import program
+from programs import program, tree_program
 
 import fgc
 
@@ -64,6 +64,10 @@ class TestRandomPrograms:
     @on_programs(30, global_factors=True, assignments=300)
     def test_global_factors(self, made):
         check_every_query(made)
+
+    @pytest.mark.parametrize("seed", range(40))
+    def test_trees(self, seed):
+        check_every_query(tree_program(seed, beside=seed % 8 == 7))
 
     @on_programs(20, hard=True, assignments=300)
     def test_evidence_of_probability_zero(self, made):

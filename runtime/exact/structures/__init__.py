@@ -1,0 +1,1 @@
+"""Exact inference under constraints that have an algorithm of their own: trees and assignments."""

@@ -1,0 +1,80 @@
+"""Assignment problems: the rows take different columns. SciPy finds the best, and `permanent` sums."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fgc.base.arrays import Array
+from fgc.runtime.exact.structures import permanent
+from fgc.runtime.exact.structures.structure import Work
+
+_SECONDS = 1.5e-8  # for one row of one entry of f, forward and back
+_SECONDS_PER_CELL = 1e-7  # for the best assignment
+
+
+class Assignments:
+    """A `Structure`. A row whose entry of `fixed` is not -1 leaves the matrix, and takes that column along."""
+
+    def __init__(self, fixed: Array, columns: int) -> None:
+        self.rows, self.columns, self._fixed = len(fixed), columns, fixed
+        self._taken = np.flatnonzero(fixed >= 0), fixed[fixed >= 0]
+        takers = np.bincount(self._taken[1], minlength=columns)
+        self._rows, self._columns = np.flatnonzero(fixed < 0), np.flatnonzero(takers == 0)
+        self._free = self._rows[:, None], self._columns
+        self._possible = len(self._rows) <= len(self._columns) and takers.max(initial=0) <= 1
+
+    def cost(self, work: Work) -> tuple[float, float]:
+        n, m = len(self._rows), len(self._columns)
+        entries = self._possible * (m - n + 1) * 2.0 ** min(n, 512)
+        return (_SECONDS * entries * n, 16 * entries) if work == "sums" else (_SECONDS_PER_CELL * n * m, 0.0)
+
+    def _forward(self, w: Array, stop: Array) -> tuple[float, Array, Array] | None:
+        """(log Z, the matrix of the free rows and columns, its table f)."""
+        if not self._possible:
+            return None
+        free = w[self._free]
+        f = np.zeros((len(self._columns) - len(free) + 1) << len(free))
+        permanent.forward(free, f, stop)
+        log_z = f[-1] + w[self._taken].sum()
+        return (log_z, free, f) if log_z > -np.inf and not stop[0] else None
+
+    def log_z(self, w: Array, stop: Array) -> float:
+        found = self._forward(w, stop)
+        return found[0] if found else -np.inf
+
+    def marginals(self, w: Array, stop: Array) -> tuple[float, Array] | None:
+        if not (found := self._forward(w, stop)):
+            return None
+        (log_z, free, f), p = found, np.zeros(w.shape)
+        permanent.backward(free, f, np.zeros(len(f)), beliefs := np.zeros(free.shape), stop)
+        p[self._free], p[self._taken] = beliefs, 1.0
+        return log_z, p
+
+    def draws(self, w: Array, count: int, random: Array, stop: Array) -> tuple[float, Array] | None:
+        if not (found := self._forward(w, stop)):
+            return None
+        (log_z, free, f), chosen = found, np.tile(self._fixed, (count, 1))
+        permanent.walk(free, f, random, columns := np.empty((count, len(free)), np.int64))
+        chosen[:, self._rows] = self._columns[columns]
+        return log_z, chosen
+
+    def best(self, w: Array, stop: Array) -> Array | None:
+        from scipy.optimize import linear_sum_assignment
+
+        if not self._possible or w[self._taken].sum() == -np.inf:
+            return None
+        chosen = self._fixed.copy()
+        try:
+            chosen[self._rows] = self._columns[linear_sum_assignment(-w[self._free])[1]]
+        except ValueError:  # how SciPy says that there is no assignment
+            return None
+        return chosen
+
+    def max_marginals(self, w: Array, stop: Array) -> Array | None:
+        if (chosen := self.best(w, stop)) is None:
+            return None
+        lost = np.full(w.shape, np.inf)
+        lost[self._free] = permanent.regrets(w[self._free], np.searchsorted(self._columns, chosen[self._rows]))
+        lost[self._taken] = 0.0
+        found: Array = w[np.arange(self.rows), chosen].sum() - lost
+        return found

@@ -1,0 +1,257 @@
+"""A chart as a list of steps over one vector of log weights, and the passes over any chart.
+
+The vector begins with the inputs and ends with the goal. A step writes items that no other step writes:
+
+    DOT      v[target]              = (+) over k of v[a + k] + v[b + k],  (+) v[extra] if there is one
+    TIMES    v[target + k * stride] = v[a + k] + v[b]
+    OVER     v[target + k * stride] = v[a + k] - v[b]
+
+for k below its count. (+) is the semiring's sum: log-sum-exp, or with `best` the maximum. `inside` runs the steps.
+`outside` is its reverse, which gives marginals, or max-marginals. `covariances` is both in the expectation semiring
+(Li and Eisner), and `derive` walks down from the goal, to a draw or to the best derivation.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fgc.base.arrays import Array, runs
+from fgc.base.jit import inline, kernel
+from fgc.base.rng import uniform
+from fgc.base.simd import exp, lane_max, lane_sum, maximum, stopped, store, width
+
+DOT, TIMES, OVER = 0, 1, -1  # the last two are the sign of v[b]
+_COUNT = 4  # of a step's columns: kind, target, a, b, count, and extra or stride
+KEPT = 256  # charts of one kind, each for one length
+_LANES = 8
+_splat, _, _load_first = width(_LANES)
+
+
+class Chart:
+    """Items are addresses in the vector. Each method adds a step for each entry of its arguments, which broadcast."""
+
+    def __init__(self, inputs: int, ones: int = 1) -> None:
+        self.inputs, self.one, self.size = inputs, inputs, inputs + ones  # `one` begins a run of the semiring's unit
+        self._ones, self._steps = ones, list[Array]()
+
+    def items(self, *shape: int) -> Array:
+        self.size += math.prod(shape)
+        return np.arange(self.size - math.prod(shape), self.size).reshape(shape)
+
+    def dot(self, target: Any, a: Any, b: Any, count: Any, extra: Any = -1) -> None:
+        self._add(DOT, target, a, b, count, extra)
+
+    def times(self, target: Any, a: Any, b: Any, count: Any = 1) -> None:
+        self._add(TIMES, target, a, b, count, 1)
+
+    def over(self, target: Any, a: Any, b: Any, count: Any, stride: int) -> None:
+        self._add(OVER, target, a, b, count, stride)
+
+    def _add(self, *columns: Any) -> None:
+        self._steps.append(steps := np.empty((np.broadcast(*columns).size, len(columns)), np.int32))
+        for place, column in enumerate(columns):
+            steps[:, place] = column
+
+    def finished(self) -> Chart:
+        self.steps, self._steps = np.concatenate(self._steps), []
+        self._longest = int(self.steps[:, _COUNT].max())
+        return self
+
+    def vector(self) -> Array:
+        """Room for the values, with the units in place."""
+        value = np.empty(self.size)
+        value[self.one : self.one + self._ones] = 0.0
+        return value
+
+    def room(self) -> Array:
+        """For the terms of one step."""
+        return np.empty(self._longest + _LANES)
+
+    @cached_property
+    def writer(self) -> Array:
+        """[size]: the step that writes each item, or -1."""
+        kind, target, _, _, count, stride = self.steps.T
+        count, writer = np.where(kind == DOT, 1, count), np.full(self.size, -1, np.int32)
+        items = target.repeat(count) + stride.repeat(count) * runs(np.zeros(len(count), np.int64), count)
+        writer[items] = np.arange(len(count)).repeat(count)
+        return writer
+
+
+@inline
+def _terms(value: Array, a: int, b: int, k: int, count: int) -> Any:
+    return _load_first(value, a + k, count - k, -math.inf) + _load_first(value, b + k, count - k, 0.0)
+
+
+@inline
+def _dot(value: Array, a: int, b: int, count: int, extra: int, best: bool) -> float:
+    other: float = value[extra] if extra >= 0 else -math.inf
+    peaks = _splat(other)
+    for k in range(0, count, _LANES):
+        peaks = maximum(peaks, _terms(value, a, b, k, count))
+    peak: float = lane_max(peaks)
+    if best or peak == -math.inf:
+        return peak
+    totals = _splat(0.0)
+    for k in range(0, count, _LANES):
+        totals += exp(_terms(value, a, b, k, count) - peak)
+    return peak + math.log(lane_sum(totals) + (math.exp(other - peak) if extra >= 0 else 0.0))
+
+
+@kernel
+def inside(steps: Array, inputs: Array, value: Array, best: bool, stop: Array) -> float:
+    """Fills `value`, and returns the goal's. A quotient by the semiring's zero is its zero."""
+    for k in range(len(inputs)):
+        value[k] = inputs[k]
+    for s in range(len(steps)):
+        kind, target, a, b, count, extra = _step(steps, s)
+        if s % 4096 == 0 and stopped(stop):
+            return -math.inf
+        if kind == DOT:
+            value[target] = _dot(value, a, b, count, extra, best)
+        else:
+            by = kind * value[b] if value[b] > -math.inf else -math.inf
+            for k in range(count):
+                value[np.uint64(target + k * extra)] = value[np.uint64(a + k)] + by
+    return float(value[len(value) - 1])
+
+
+@inline
+def _step(steps: Array, s: int) -> tuple[Any, ...]:
+    row = steps[s]
+    return np.int64(row[0]), np.int64(row[1]), np.int64(row[2]), np.int64(row[3]), np.int64(row[4]), np.int64(row[5])
+
+
+@inline
+def _share(value: Array, target: int, a: int, b: int, count: int, extra: int, best: bool, room: Array) -> None:
+    """room[k] is the share of term k in a DOT that is not zero, and room[count] the extra's; with `best`, its log."""
+    for k in range(0, count, _LANES):
+        gaps = _terms(value, a, b, k, count) - value[target]
+        store(room, k, gaps if best else exp(gaps))
+    gap = value[extra] - value[target] if extra >= 0 else -math.inf
+    room[count] = gap if best else math.exp(gap) if extra >= 0 else 0.0
+
+
+@inline
+def _receive(belief: Array, item: int, amount: float, best: bool) -> None:
+    at = np.uint64(item)
+    belief[at] = max(belief[at], amount) if best else belief[at] + amount
+
+
+@kernel
+def outside(steps: Array, value: Array, best: bool, room: Array, belief: Array) -> None:
+    """After `inside`, with a goal that is not zero: its derivative in each item's log weight, which is a marginal.
+
+    With `best`, the best score of a derivation through each item, unless the item feeds a quotient.
+    """
+    nothing = -math.inf if best else 0.0
+    belief[:] = nothing
+    belief[len(belief) - 1] = value[len(value) - 1] if best else 1.0
+    for s in range(len(steps) - 1, -1, -1):
+        kind, target, a, b, count, extra = _step(steps, s)
+        if kind != DOT:
+            for k in range(count):
+                flow = belief[np.uint64(target + k * extra)]
+                _receive(belief, a + k, flow, best)
+                _receive(belief, b, flow if best else kind * flow, best)
+        elif belief[target] != nothing and value[target] > -math.inf:
+            _share(value, target, a, b, count, extra, best, room)
+            flow = belief[target]
+            for k in range(count):
+                part = flow + room[k] if best else flow * room[k]
+                _receive(belief, a + k, part, best)
+                _receive(belief, b + k, part, best)
+            if extra >= 0:
+                _receive(belief, extra, flow + room[count] if best else flow * room[count], best)
+
+
+@kernel
+def covariances(steps: Array, value: Array, belief: Array, room: Array, mean: Array, covariance: Array) -> None:
+    """After `outside`: the derivatives of `value` and of `belief`, as the inputs move along those in `mean`.
+
+    Both arrays are otherwise zeros.
+    """
+    for s in range(len(steps)):
+        kind, target, a, b, count, extra = _step(steps, s)
+        if kind != DOT:
+            for k in range(count):
+                mean[target + k * extra] = mean[a + k] + kind * mean[b]
+        elif value[target] > -math.inf:
+            _share(value, target, a, b, count, extra, False, room)
+            mean[target] = room[count] * mean[extra] if extra >= 0 else 0.0
+            for k in range(count):
+                mean[target] += room[k] * (mean[a + k] + mean[b + k])
+    for s in range(len(steps) - 1, -1, -1):
+        kind, target, a, b, count, extra = _step(steps, s)
+        if kind != DOT:
+            for k in range(count):
+                covariance[a + k] += covariance[target + k * extra]
+                covariance[b] += kind * covariance[target + k * extra]
+        elif value[target] > -math.inf:
+            _share(value, target, a, b, count, extra, False, room)
+            for k in range(count):
+                part = room[k] * (covariance[target] + belief[target] * (mean[a + k] + mean[b + k] - mean[target]))
+                covariance[a + k] += part
+                covariance[b + k] += part
+            if extra >= 0:
+                covariance[extra] += room[count] * (covariance[target] + belief[target] * (mean[extra] - mean[target]))
+
+
+@inline
+def pick(room: Array, count: int, best: bool, random: Array) -> int:
+    """One of room[:count]: the greatest, or one drawn in proportion to them."""
+    chosen = 0
+    if best:
+        for k in range(count):
+            chosen = k if room[k] > room[chosen] else chosen
+        return chosen
+    left = 0.0
+    for k in range(count):
+        left += room[k]
+    left *= uniform(random, 0)
+    for k in range(count):
+        if room[k] > 0 and left >= 0:
+            chosen, left = k, left - room[k]
+    return chosen
+
+
+@kernel
+def term_of(steps: Array, s: int, value: Array, best: bool, room: Array, random: Array) -> int:
+    """The best term of a DOT, or a drawn one; -1 for its extra."""
+    _, target, a, b, count, extra = _step(steps, s)
+    _share(value, target, a, b, count, extra, best, room)
+    k = pick(room, count + 1, best, random)
+    return k if k < count else -1
+
+
+@kernel
+def derive(
+    steps: Array,
+    writer: Array,
+    columns: int,
+    value: Array,
+    best: bool,
+    room: Array,
+    random: Array,
+    stack: Array,
+    chosen: Array,
+) -> None:
+    """After `inside`, on a chart without quotients or extras, whose inputs are a matrix [terms, columns].
+
+    Each row of chosen[derivations, terms] gets the column of each term that one derivation uses.
+    """
+    for row in range(len(chosen)):
+        stack[0], waiting = len(value) - 1, 1
+        while waiting:
+            waiting -= 1
+            item = stack[waiting]
+            if item < columns * chosen.shape[1]:
+                chosen[row, item // columns] = item % columns
+            elif writer[item] >= 0:
+                kind, target, a, b, _, _ = _step(steps, writer[item])
+                k = term_of(steps, np.int64(writer[item]), value, best, room, random) if kind == DOT else item - target  # type: ignore[arg-type]
+                stack[waiting], stack[waiting + 1] = a + k, b + k * (kind == DOT)
+                waiting += 2
