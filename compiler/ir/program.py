@@ -12,7 +12,7 @@ import numpy as np
 
 from fgc.base.arrays import Array
 from fgc.base.errors import ModelError, Source, Span
-from fgc.compiler.ir import ZERO, Node, rewrite, weights_in
+from fgc.compiler.ir import TREES, ZERO, Node, rewrite, weights_in
 from fgc.compiler.network import Network
 from fgc.compiler.schema import Axis, Domains, Field, Schema
 
@@ -243,6 +243,11 @@ class Program:
         """Whether each argument of a `~` is affine in the weights, or a link function of that."""
         parts = [part for factor in self.factors if factor.conditional for part in factor.conditional.arguments]
         return all(_is_affine(part.args[0] if part.op in _LINKS else part) for part in parts)
+
+    @property
+    def has_trees(self) -> bool:
+        """Whether a factor reads a tree, which only exact inference takes."""
+        return any(part.op in TREES for factor in self.factors for part in factor.body.walk())
 
     @property
     def is_linear(self) -> bool:

@@ -15,9 +15,19 @@ import numpy as np
 from fgc.base import limits
 from fgc.base.arrays import Array
 from fgc.compiler.batch import MISSING, Batch, Column
-from fgc.compiler.schema import Axis, Domains, Field, Label, Schema
+from fgc.compiler.schema import Arithmetic, Axis, Domains, Extent, Field, Label, Schema
 
 _MOST_LABELS = 4096  # of an axis that gets a table
+
+_Length = tuple[str | None, int]  # a size, if any, plus a number
+
+
+def _length(extent: Extent) -> _Length | None:
+    if not isinstance(extent, Arithmetic):
+        return (extent, 0) if isinstance(extent, str) else (None, extent)
+    if extent.operator in ("+", "-") and isinstance(extent.right, int) and (left := _length(extent.left)):
+        return left[0], left[1] + (extent.right if extent.operator == "+" else -extent.right)
+    return None
 
 
 class Binder:
@@ -44,8 +54,8 @@ class Binder:
                 shape, values = (), self._items(field, [value], words) if name in self._positions else None
             if values is None or len(shape) != len(wanted) or not 0 < len(values) <= limits.CELLS:
                 return None
-            for length, size in zip(shape, wanted, strict=True):
-                if length != (sizes.setdefault(size, length) if type(size) is str else size):
+            for length, (size, more) in zip(shape, wanted, strict=True):
+                if length < more or length - more != (sizes.setdefault(size, length - more) if size else 0):
                     return None
             columns[name] = Column(values, np.array([0, len(values)]))
         if len(sizes) != len(self._schema.sizes):
@@ -79,12 +89,11 @@ class Binder:
             return None
 
     @cached_property
-    def _shapes(self) -> dict[str, tuple[str | int, ...]]:
-        """For each name whose axes are all just a size or of a fixed length, those."""
+    def _shapes(self) -> dict[str, tuple[_Length, ...]]:
+        """For each name whose axes all have such a length, those."""
 
-        def length(axis: Axis) -> str | int | None:
-            plain = isinstance(axis.count, str) and axis.low == 0
-            return str(axis.count) if plain else None if axis.sizes or axis.open else int(axis.extent({}, {}))
+        def length(axis: Axis) -> _Length | None:
+            return _length(axis.count) if axis.sizes else None if axis.open else (None, int(axis.extent({}, {})))
 
         found = {name: tuple(map(length, field.axes)) for name, field in self._schema.fields.items()}
         return {name: tuple(n for n in shape if n is not None) for name, shape in found.items() if None not in shape}

@@ -57,6 +57,7 @@ def exact(
 ) -> Inference:
     """Raises a LimitError if it is out of reach, or costs more than both those seconds and those MCMC sweeps."""
     found = Inference(problem, "exact", options, goal)
+    seconds = math.inf if problem.circuit and problem.circuit.has_trees else seconds  # which have no other method
     method = "exact" if seconds == math.inf else "auto"
     needed = found.engine.affordable(Budget(replace(options, method=method, time=seconds), team))
     if needed > seconds and not (sweeps and needed <= sweeps * seconds_per_sweep(problem, options.memory)):

@@ -274,7 +274,8 @@ def test_a_labelled_parser_is_fitted_to_an_optimum_and_predicts_trees(kind):
     words = [{"word": sentence["word"]} for sentence in data]
     for sentence, found in zip(words, fitted.predict(words), strict=True):
         close(fitted.given(sentence).score(found), fitted.given(sentence).map().score)
-    assert 0 < fitted.evaluate(data)["accuracy"] <= 1
+    measured = fitted.evaluate(data)
+    close(measured.nll, nll(fitted))
     with pytest.raises(fgc.DataError, match="break a constraint"):
         fitted.fit([*data, {"word": ["a", "b"], "head": [2, 1], "relation": ["other"] * 2}])
 

@@ -1,14 +1,16 @@
-"""A chart as a list of steps over one vector of log weights, and the passes over any chart.
+"""A chart as a list of steps over one vector of weights, and the passes over any chart in any semiring.
 
-The vector begins with the inputs and ends with the goal. A step writes items that no other step writes:
+The vector begins with the inputs, a matrix of which every derivation uses one entry in each row. It ends with the goal.
+A step writes items that no other step writes, for k below its count:
 
-    DOT      v[target]              = (+) over k of v[a + k] + v[b + k],  (+) v[extra] if there is one
-    TIMES    v[target + k * stride] = v[a + k] + v[b]
-    OVER     v[target + k * stride] = v[a + k] - v[b]
+    DOT      v[target]              = the sum over k of v[a + k] v[b + k], plus v[extra] if there is one
+    TIMES    v[target + k * stride] = v[a + k] v[b]
+    OVER     v[target + k * stride] = v[a + k] / v[b]
 
-for k below its count. (+) is the semiring's sum: log-sum-exp, or with `best` the maximum. `inside` runs the steps.
-`outside` is its reverse, which gives marginals, or max-marginals. `covariances` is both in the expectation semiring
-(Li and Eisner), and `derive` walks down from the goal, to a draw or to the best derivation.
+SCALED holds the weights themselves, and gives up unless every item stays far from the ends of the floats' range. LOGS
+holds their logarithms, and so does BEST, whose sum is the maximum. `inside` runs the steps. `outside` is its reverse,
+which gives marginals, or max-marginals. `covariances` is both in the expectation semiring (Li and Eisner), and `derive`
+walks down from the goal, to a draw or to the best derivation.
 """
 
 from __future__ import annotations
@@ -22,9 +24,11 @@ import numpy as np
 from fgc.base.arrays import Array, runs
 from fgc.base.jit import inline, kernel
 from fgc.base.rng import uniform
-from fgc.base.simd import exp, lane_max, lane_sum, maximum, stopped, store, width
+from fgc.base.simd import any_lane, exp, lane_max, lane_sum, maximum, stopped, store, store_first, width
 
-DOT, TIMES, OVER = 0, 1, -1  # the last two are the sign of v[b]
+DOT, TIMES, OVER = 0, 1, -1  # the last two are the power of v[b]
+SCALED, LOGS, BEST = range(3)
+_LEAST, _HUGE = 1e-150, 1e308
 _COUNT = 4  # of a step's columns: kind, target, a, b, count, and extra or stride
 KEPT = 256  # charts of one kind, each for one length
 _LANES = 8
@@ -36,7 +40,7 @@ class Chart:
 
     def __init__(self, inputs: int, ones: int = 1) -> None:
         self.inputs, self.one, self.size = inputs, inputs, inputs + ones  # `one` begins a run of the semiring's unit
-        self._ones, self._steps = ones, list[Array]()
+        self.ones, self._steps = ones, list[Array]()
 
     def items(self, *shape: int) -> Array:
         self.size += math.prod(shape)
@@ -61,12 +65,6 @@ class Chart:
         self._longest = int(self.steps[:, _COUNT].max())
         return self
 
-    def vector(self) -> Array:
-        """Room for the values, with the units in place."""
-        value = np.empty(self.size)
-        value[self.one : self.one + self._ones] = 0.0
-        return value
-
     def room(self) -> Array:
         """For the terms of one step."""
         return np.empty(self._longest + _LANES)
@@ -82,57 +80,112 @@ class Chart:
 
 
 @inline
-def _terms(value: Array, a: int, b: int, k: int, count: int) -> Any:
-    return _load_first(value, a + k, count - k, -math.inf) + _load_first(value, b + k, count - k, 0.0)
-
-
-@inline
-def _dot(value: Array, a: int, b: int, count: int, extra: int, best: bool) -> float:
-    other: float = value[extra] if extra >= 0 else -math.inf
-    peaks = _splat(other)
-    for k in range(0, count, _LANES):
-        peaks = maximum(peaks, _terms(value, a, b, k, count))
-    peak: float = lane_max(peaks)
-    if best or peak == -math.inf:
-        return peak
-    totals = _splat(0.0)
-    for k in range(0, count, _LANES):
-        totals += exp(_terms(value, a, b, k, count) - peak)
-    return peak + math.log(lane_sum(totals) + (math.exp(other - peak) if extra >= 0 else 0.0))
-
-
-@kernel
-def inside(steps: Array, inputs: Array, value: Array, best: bool, stop: Array) -> float:
-    """Fills `value`, and returns the goal's. A quotient by the semiring's zero is its zero."""
-    for k in range(len(inputs)):
-        value[k] = inputs[k]
-    for s in range(len(steps)):
-        kind, target, a, b, count, extra = _step(steps, s)
-        if s % 4096 == 0 and stopped(stop):
-            return -math.inf
-        if kind == DOT:
-            value[target] = _dot(value, a, b, count, extra, best)
-        else:
-            by = kind * value[b] if value[b] > -math.inf else -math.inf
-            for k in range(count):
-                value[np.uint64(target + k * extra)] = value[np.uint64(a + k)] + by
-    return float(value[len(value) - 1])
-
-
-@inline
 def _step(steps: Array, s: int) -> tuple[Any, ...]:
     row = steps[s]
     return np.int64(row[0]), np.int64(row[1]), np.int64(row[2]), np.int64(row[3]), np.int64(row[4]), np.int64(row[5])
 
 
 @inline
-def _share(value: Array, target: int, a: int, b: int, count: int, extra: int, best: bool, room: Array) -> None:
-    """room[k] is the share of term k in a DOT that is not zero, and room[count] the extra's; with `best`, its log."""
+def _zero(semiring: int) -> float:
+    return 0.0 if semiring == SCALED else -math.inf
+
+
+@inline
+def _terms(value: Array, a: int, b: int, k: int, count: int, semiring: int) -> Any:
+    """Those of a DOT from k on, and zeros past its last."""
+    x, y = _load_first(value, a + k, count - k, _zero(semiring)), _load_first(value, b + k, count - k, 0.0)
+    return x * y if semiring == SCALED else x + y
+
+
+@inline
+def _dot(value: Array, a: int, b: int, count: int, extra: int, semiring: int) -> float:
+    other: float = value[extra] if extra >= 0 else _zero(semiring)
+    peaks, totals = _splat(other), _splat(0.0)
+    if semiring == SCALED:
+        for k in range(0, count, _LANES):
+            totals += _terms(value, a, b, k, count, semiring)
+        return float(lane_sum(totals) + other)
     for k in range(0, count, _LANES):
-        gaps = _terms(value, a, b, k, count) - value[target]
-        store(room, k, gaps if best else exp(gaps))
-    gap = value[extra] - value[target] if extra >= 0 else -math.inf
-    room[count] = gap if best else math.exp(gap) if extra >= 0 else 0.0
+        peaks = maximum(peaks, _terms(value, a, b, k, count, semiring))
+    peak: float = lane_max(peaks)
+    if semiring == BEST or peak == -math.inf:
+        return peak
+    for k in range(0, count, _LANES):
+        totals += exp(_terms(value, a, b, k, count, semiring) - peak)
+    return peak + math.log(lane_sum(totals) + (math.exp(other - peak) if extra >= 0 else 0.0))
+
+
+@inline
+def _is_safe(x: float) -> bool:
+    """Whether it is 0, or its product with another such number can neither underflow nor overflow."""
+    return x == 0 or _LEAST < x < 1 / _LEAST
+
+
+@inline
+def _scale(w: Array, value: Array) -> float:
+    """Writes exp(w) with each row's greatest entry as 1. Returns the log of the factor left out, or NaN if unsafe."""
+    (rows, columns), shift = w.shape, 0.0
+    for i in range(rows):
+        peak = -_HUGE
+        for k in range(columns):
+            peak = max(peak, w[i, k])
+        for k in range(0, columns, _LANES):
+            gaps = _load_first(w, i * columns + k, columns - k, -math.inf) - peak
+            if any_lane((gaps <= math.log(_LEAST)) & (gaps > -math.inf)):
+                return math.nan
+            store_first(value, i * columns + k, columns - k, exp(gaps))
+        shift += peak
+    return shift
+
+
+@kernel
+def inside(steps: Array, w: Array, ones: int, value: Array, semiring: int, stop: Array) -> float:
+    """Fills `value` from the log weights w, and returns the log of the goal; NaN if SCALED cannot hold an item.
+
+    A quotient by the semiring's zero is its zero.
+    """
+    scaled = semiring == SCALED
+    shift = _scale(w, value) if scaled else 0.0
+    if math.isnan(shift):
+        return math.nan
+    for i in range(0 if scaled else len(w)):
+        for k in range(w.shape[1]):
+            value[i * w.shape[1] + k] = w[i, k]
+    value[w.size : w.size + ones] = 1.0 if scaled else 0.0
+    for s in range(len(steps)):
+        kind, target, a, b, count, extra = _step(steps, s)
+        if s % 4096 == 0 and stopped(stop):
+            return -math.inf
+        if kind == DOT:
+            value[target] = total = _dot(value, a, b, count, extra, semiring)
+            if scaled and not _is_safe(total):
+                return math.nan
+            continue
+        by = value[b]
+        if kind == OVER and by != _zero(semiring):
+            by = 1 / by if scaled else -by
+        for k in range(count):
+            x = value[np.uint64(a + k)]
+            value[np.uint64(target + k * extra)] = x = x * by if scaled else x + by
+            if scaled and not _is_safe(x):
+                return math.nan
+    goal: float = value[len(value) - 1]
+    return shift + math.log(goal) if scaled else goal
+
+
+@inline
+def _share(value: Array, target: int, a: int, b: int, count: int, extra: int, semiring: int, room: Array) -> None:
+    """room[k] is the share of term k in a DOT that is not zero, and room[count] the extra's; for BEST, their logs."""
+    other, whole = value[extra] if extra >= 0 else _zero(semiring), value[target]
+    if semiring == SCALED:
+        for k in range(0, count, _LANES):
+            store(room, k, _terms(value, a, b, k, count, semiring) * (1 / whole))
+        room[count] = other / whole
+        return
+    for k in range(0, count, _LANES):
+        gaps = _terms(value, a, b, k, count, semiring) - whole
+        store(room, k, gaps if semiring == BEST else exp(gaps))
+    room[count] = other - whole if semiring == BEST else math.exp(other - whole) if extra >= 0 else 0.0
 
 
 @inline
@@ -142,11 +195,12 @@ def _receive(belief: Array, item: int, amount: float, best: bool) -> None:
 
 
 @kernel
-def outside(steps: Array, value: Array, best: bool, room: Array, belief: Array) -> None:
+def outside(steps: Array, value: Array, semiring: int, room: Array, belief: Array) -> None:
     """After `inside`, with a goal that is not zero: its derivative in each item's log weight, which is a marginal.
 
-    With `best`, the best score of a derivation through each item, unless the item feeds a quotient.
+    For BEST, the best score of a derivation through each item, unless the item feeds a quotient.
     """
+    best = semiring == BEST
     nothing = -math.inf if best else 0.0
     belief[:] = nothing
     belief[len(belief) - 1] = value[len(value) - 1] if best else 1.0
@@ -157,8 +211,8 @@ def outside(steps: Array, value: Array, best: bool, room: Array, belief: Array) 
                 flow = belief[np.uint64(target + k * extra)]
                 _receive(belief, a + k, flow, best)
                 _receive(belief, b, flow if best else kind * flow, best)
-        elif belief[target] != nothing and value[target] > -math.inf:
-            _share(value, target, a, b, count, extra, best, room)
+        elif belief[target] != nothing and value[target] > _zero(semiring):
+            _share(value, target, a, b, count, extra, semiring, room)
             flow = belief[target]
             for k in range(count):
                 part = flow + room[k] if best else flow * room[k]
@@ -170,7 +224,7 @@ def outside(steps: Array, value: Array, best: bool, room: Array, belief: Array) 
 
 @kernel
 def covariances(steps: Array, value: Array, belief: Array, room: Array, mean: Array, covariance: Array) -> None:
-    """After `outside`: the derivatives of `value` and of `belief`, as the inputs move along those in `mean`.
+    """After `outside` in LOGS: the derivatives of `value` and of `belief`, as the inputs move along those in `mean`.
 
     Both arrays are otherwise zeros.
     """
@@ -180,7 +234,7 @@ def covariances(steps: Array, value: Array, belief: Array, room: Array, mean: Ar
             for k in range(count):
                 mean[target + k * extra] = mean[a + k] + kind * mean[b]
         elif value[target] > -math.inf:
-            _share(value, target, a, b, count, extra, False, room)
+            _share(value, target, a, b, count, extra, LOGS, room)
             mean[target] = room[count] * mean[extra] if extra >= 0 else 0.0
             for k in range(count):
                 mean[target] += room[k] * (mean[a + k] + mean[b + k])
@@ -191,7 +245,7 @@ def covariances(steps: Array, value: Array, belief: Array, room: Array, mean: Ar
                 covariance[a + k] += covariance[target + k * extra]
                 covariance[b] += kind * covariance[target + k * extra]
         elif value[target] > -math.inf:
-            _share(value, target, a, b, count, extra, False, room)
+            _share(value, target, a, b, count, extra, LOGS, room)
             for k in range(count):
                 part = room[k] * (covariance[target] + belief[target] * (mean[a + k] + mean[b + k] - mean[target]))
                 covariance[a + k] += part
@@ -222,7 +276,7 @@ def pick(room: Array, count: int, best: bool, random: Array) -> int:
 def term_of(steps: Array, s: int, value: Array, best: bool, room: Array, random: Array) -> int:
     """The best term of a DOT, or a drawn one; -1 for its extra."""
     _, target, a, b, count, extra = _step(steps, s)
-    _share(value, target, a, b, count, extra, best, room)
+    _share(value, target, a, b, count, extra, BEST if best else LOGS, room)
     k = pick(room, count + 1, best, random)
     return k if k < count else -1
 

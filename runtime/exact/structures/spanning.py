@@ -22,7 +22,7 @@ import numpy as np
 from fgc.base.arrays import Array
 from fgc.base.jit import kernel
 from fgc.runtime.exact.structures.arborescence import best_tree
-from fgc.runtime.exact.structures.charts import KEPT, Chart, pick, term_of
+from fgc.runtime.exact.structures.charts import KEPT, LOGS, Chart, pick, term_of
 from fgc.runtime.exact.structures.structure import Charted, Work
 
 _SECONDS_PER_ARC = 1e-8  # for the best tree
@@ -71,16 +71,16 @@ class SpanningTrees(Charted):
         return _swapped(result, root)
 
     def draws(self, w: Array, count: int, random: Array, stop: Array) -> tuple[float, Array] | None:
-        if (root := _root(w)) is None or (value := self._inside(_swapped(w, root), stop)) is None:
+        if (root := _root(w)) is None or (found := self._inside(_swapped(w, root), LOGS, stop)) is None:
             return None
         n, chart, parents = self.rows, self.chart, np.zeros((count, self.rows), np.int32)
         if n > 1:
             paths = _paths(Chart(chart.inputs, n), n)
             room = np.empty((3, n + 1), np.int64)
-            _restore(chart.steps, chart.writer, paths, value, chart.room(), random, room, parents)
+            _restore(chart.steps, chart.writer, paths, found.value, chart.room(), random, room, parents)
         order = np.arange(-1, n)
         order[[root + 1, n]] = n - 1, root
-        return value[-1], (order + 1).astype(np.int32)[parents[:, order[1:]]]
+        return found.total, (order + 1).astype(np.int32)[parents[:, order[1:]]]
 
 
 def _root(w: Array) -> int | None:

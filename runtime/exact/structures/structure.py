@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from fgc.base.arrays import Array
 from fgc.runtime.exact.structures import charts
-from fgc.runtime.exact.structures.charts import Chart
+from fgc.runtime.exact.structures.charts import BEST, LOGS, SCALED, Chart
 
 Work = Literal["sums", "best", "max_marginals"]
 
@@ -43,6 +44,12 @@ class Structure(Protocol):
         """(log Z, the columns [count, rows])."""
 
 
+class _Inside(NamedTuple):
+    total: float  # the log of the goal
+    value: Array
+    semiring: int
+
+
 class Charted(ABC):
     """A `Structure` whose Z is the goal of a chart, with the cells as its inputs."""
 
@@ -57,46 +64,50 @@ class Charted(ABC):
     @abstractmethod
     def chart(self) -> Chart: ...
 
-    def _inside(self, w: Array, stop: Array, *, best: bool = False) -> Array | None:
+    def _inside(self, w: Array, semiring: int, stop: Array) -> _Inside | None:
+        """None if the goal is zero. What SCALED cannot hold is done in LOGS."""
         chart = self.chart
-        value = chart.vector()
-        return value if charts.inside(chart.steps, w.ravel(), value, best, stop) > -np.inf else None
+        total = charts.inside(chart.steps, w, chart.ones, value := np.empty(chart.size), semiring, stop)
+        if semiring == SCALED and math.isnan(total):
+            return self._inside(w, LOGS, stop)
+        return _Inside(total, value, semiring) if total > -math.inf else None
 
-    def _outside(self, value: Array, *, best: bool = False) -> Array:
-        charts.outside(self.chart.steps, value, best, self.chart.room(), belief := np.empty(len(value)))
+    def _outside(self, found: _Inside) -> Array:
+        belief = np.empty(self.chart.size)
+        charts.outside(self.chart.steps, found.value, found.semiring, self.chart.room(), belief)
         return belief
 
     def _cells(self, items: Array) -> Array:
         return items[: self.rows * self.columns].reshape(self.rows, self.columns)
 
     def log_z(self, w: Array, stop: Array) -> float:
-        value = self._inside(w, stop)
-        return -np.inf if value is None else value[-1]
+        found = self._inside(w, SCALED, stop)
+        return found.total if found else -math.inf
 
     def marginals(self, w: Array, stop: Array) -> tuple[float, Array] | None:
-        value = self._inside(w, stop)
-        return None if value is None else (value[-1], self._cells(self._outside(value)))
+        found = self._inside(w, SCALED, stop)
+        return (found.total, self._cells(self._outside(found))) if found else None
 
     def max_marginals(self, w: Array, stop: Array) -> Array | None:
-        value = self._inside(w, stop, best=True)
-        return None if value is None else self._cells(self._outside(value, best=True))
+        found = self._inside(w, BEST, stop)
+        return self._cells(self._outside(found)) if found else None
 
     def covariances(self, w: Array, direction: Array, stop: Array) -> tuple[float, Array, Array] | None:
         """(the mean of the direction, the marginals, their derivative along it)."""
-        if (value := self._inside(w, stop)) is None:
+        if not (found := self._inside(w, LOGS, stop)):
             return None
-        belief, (mean, covariance) = self._outside(value), np.zeros((2, len(value)))
+        belief, (mean, covariance) = self._outside(found), np.zeros((2, self.chart.size))
         mean[: w.size] = direction.ravel()
-        charts.covariances(self.chart.steps, value, belief, self.chart.room(), mean, covariance)
+        charts.covariances(self.chart.steps, found.value, belief, self.chart.room(), mean, covariance)
         return mean[-1], self._cells(belief), self._cells(covariance)
 
     def best(self, w: Array, stop: Array) -> Array | None:
-        value = self._inside(w, stop, best=True)
-        return None if value is None else self._derived(value, 1, np.zeros(1, np.uint64), best=True)[0]
+        found = self._inside(w, BEST, stop)
+        return self._derived(found.value, 1, np.zeros(1, np.uint64), best=True)[0] if found else None
 
     def draws(self, w: Array, count: int, random: Array, stop: Array) -> tuple[float, Array] | None:
-        value = self._inside(w, stop)
-        return None if value is None else (value[-1], self._derived(value, count, random, best=False))
+        found = self._inside(w, LOGS, stop)
+        return (found.total, self._derived(found.value, count, random, best=False)) if found else None
 
     def _derived(self, value: Array, count: int, random: Array, *, best: bool) -> Array:
         chart, chosen = self.chart, np.empty((count, self.rows), np.int32)

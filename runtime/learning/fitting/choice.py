@@ -89,7 +89,7 @@ def _likelihood(task: Task, options: Options) -> Learner:
             return Learner(steps, em.ITERATIONS, loss, "likelihood", "exact", True, f"{reason}; steps by EM")
         return _smooth(task, loss, "likelihood", reason)
     except LimitError as refusal:
-        if options.method == "exact":
+        if options.method == "exact" or task.program.has_trees:
             raise
         obstacle = refusal.message
     if options.device == "cpu" and isinstance(task.corpus, Parts) and _prunes(task.corpus.parts[0], task.team, options):
@@ -180,7 +180,7 @@ def _structured_svm(task: Task, options: Options) -> Learner:
                 partial(Hinge, decoder=partial(inference.exact, options=options, goal="map")), "exact", True, reason
             )
         except LimitError as refusal:
-            if method == "exact":
+            if method == "exact" or task.program.has_trees:
                 raise
             reason = f"{refusal.message}; graph cuts decode while the weights suit them, and else TRW-S or annealing"
     exact = method == "graphcut" and all(corpus.map(is_binary))
