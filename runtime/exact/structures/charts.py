@@ -1,7 +1,7 @@
 """A chart as a list of steps over one vector of weights, and the passes over any chart in any semiring.
 
-The vector begins with the inputs, a matrix of which every derivation uses one entry in each row. It ends with the goal.
-A step writes items that no other step writes, for k below its count:
+The vector begins with the inputs, a matrix of which every derivation uses one entry in each row. It ends with the
+goals, whose product is Z. A step writes items that no other step writes, for k below its count:
 
     DOT      v[target]              = the sum over k of v[a + k] v[b + k], plus v[extra] if there is one
     TIMES    v[target + k * stride] = v[a + k] v[b]
@@ -10,7 +10,7 @@ A step writes items that no other step writes, for k below its count:
 SCALED holds the weights themselves, and gives up unless every item stays far from the ends of the floats' range. LOGS
 holds their logarithms, and so does BEST, whose sum is the maximum. `inside` runs the steps. `outside` is its reverse,
 which gives marginals, or max-marginals. `covariances` is both in the expectation semiring (Li and Eisner), and `derive`
-walks down from the goal, to a draw or to the best derivation.
+walks down from one goal, to a draw or to the best derivation.
 """
 
 from __future__ import annotations
@@ -60,8 +60,8 @@ class Chart:
         for place, column in enumerate(columns):
             steps[:, place] = column
 
-    def finished(self) -> Chart:
-        self.steps, self._steps = np.concatenate(self._steps), []
+    def finished(self, goals: int = 1) -> Chart:
+        self.goals, self.steps, self._steps = goals, np.concatenate(self._steps), []
         self._longest = int(self.steps[:, _COUNT].max())
         return self
 
@@ -139,8 +139,8 @@ def _scale(w: Array, value: Array) -> float:
 
 
 @kernel
-def inside(steps: Array, w: Array, ones: int, value: Array, semiring: int, stop: Array) -> float:
-    """Fills `value` from the log weights w, and returns the log of the goal; NaN if SCALED cannot hold an item.
+def inside(steps: Array, w: Array, ones: int, goals: int, value: Array, semiring: int, stop: Array) -> float:
+    """Fills `value` from the log weights w, and returns log Z; NaN if SCALED cannot hold an item.
 
     A quotient by the semiring's zero is its zero.
     """
@@ -169,8 +169,9 @@ def inside(steps: Array, w: Array, ones: int, value: Array, semiring: int, stop:
             value[np.uint64(target + k * extra)] = x = x * by if scaled else x + by
             if scaled and not _is_safe(x):
                 return math.nan
-    goal: float = value[len(value) - 1]
-    return shift + math.log(goal) if scaled else goal
+    for goal in value[len(value) - goals :]:
+        shift += math.log(goal) if scaled else goal
+    return shift
 
 
 @inline
@@ -195,15 +196,15 @@ def _receive(belief: Array, item: int, amount: float, best: bool) -> None:
 
 
 @kernel
-def outside(steps: Array, value: Array, semiring: int, room: Array, belief: Array) -> None:
-    """After `inside`, with a goal that is not zero: its derivative in each item's log weight, which is a marginal.
+def outside(steps: Array, goals: int, value: Array, semiring: int, room: Array, belief: Array) -> None:
+    """After `inside`, if Z is not zero: the derivative of log Z in each item's log weight, which is a marginal.
 
     For BEST, the best score of a derivation through each item, unless the item feeds a quotient.
     """
     best = semiring == BEST
     nothing = -math.inf if best else 0.0
     belief[:] = nothing
-    belief[len(belief) - 1] = value[len(value) - 1] if best else 1.0
+    belief[len(belief) - goals :] = value[len(value) - goals :].sum() if best else 1.0
     for s in range(len(steps) - 1, -1, -1):
         kind, target, a, b, count, extra = _step(steps, s)
         if kind != DOT:

@@ -111,8 +111,8 @@ def _paths(chart: Chart, n: int) -> Array:
 @lru_cache(KEPT)
 def _elimination(n: int) -> Chart:
     chart, arc = Chart(n * (n + 1), n), np.roll(np.arange(n * (n + 1)).reshape(n, n + 1), -1, axis=1)
-    paths, shares, (pivot, product) = _paths(chart, n), chart.items(n + 1, n), chart.items(2, n)  # U is kept at [c, k]
-    product[0], a, b = chart.one, n - 2, n - 1
+    paths, shares, a, b = _paths(chart, n), chart.items(n + 1, n), n - 2, n - 1  # U is kept at [c, k]
+    under_a, *pivot, pair = chart.items(max(n, 2))
     for k in range(n):
         earlier = max(min(k, a), 0)
         chart.dot(paths[k, k + 1 :], paths[k, 0], shares[k + 1 :, 0], earlier, arc[k, k + 1 :])
@@ -120,15 +120,12 @@ def _elimination(n: int) -> Chart:
         if k < a:
             chart.dot(pivot[k], paths[k, k + 1], chart.one, n - k - 1)
             chart.over(shares[k + 1, k], paths[k, k + 1], pivot[k], n - k, n)
-            chart.times(product[k + 1], product[k], pivot[k])
-    under_a, pair, goal = chart.items(3)
     if n == 1:
-        chart.times(goal, paths[0, 1], chart.one)
+        chart.times(pair, paths[0, 1], chart.one)
     else:
         chart.times(under_a, paths[a, n], paths[b, a])
         chart.dot(pair, paths[b, n], paths[a, b], 1, under_a)
-        chart.times(goal, product[a], pair)
-    return chart.finished()
+    return chart.finished(goals=len(pivot) + 1)
 
 
 @kernel
@@ -144,7 +141,7 @@ def _restore(
     n = len(paths)
     parent, via, under = nodes[0], nodes[1], nodes[2]
     for row in range(len(parents)):
-        rooted = n - 2 if term_of(steps, np.int64(writer[len(value) - 2]), value, False, room, random) < 0 else n - 1  # type: ignore[arg-type]
+        rooted = n - 2 if term_of(steps, np.int64(writer[len(value) - 1]), value, False, room, random) < 0 else n - 1  # type: ignore[arg-type]
         for k in range(n - 1, -1, -1):
             if k >= n - 2:
                 parent[k] = n if k == rooted else rooted

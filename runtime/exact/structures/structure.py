@@ -14,7 +14,7 @@ from fgc.runtime.exact.structures.charts import BEST, LOGS, SCALED, Chart
 
 Work = Literal["sums", "best", "max_marginals"]
 
-_SECONDS_PER_PRODUCT, _SECONDS_PER_STEP = 2e-9, 5e-8  # inside and outside
+_SECONDS_PER_PRODUCT, _SECONDS_PER_STEP = 1e-9, 2e-8  # inside and outside
 
 
 class Structure(Protocol):
@@ -45,13 +45,13 @@ class Structure(Protocol):
 
 
 class _Inside(NamedTuple):
-    total: float  # the log of the goal
+    total: float  # log Z
     value: Array
     semiring: int
 
 
 class Charted(ABC):
-    """A `Structure` whose Z is the goal of a chart, with the cells as its inputs."""
+    """A `Structure` whose Z is that of a chart, with the cells as its inputs."""
 
     def __init__(self, rows: int, columns: int, *, products: float, steps: float, items: float) -> None:
         self.rows, self.columns = rows, columns
@@ -65,16 +65,16 @@ class Charted(ABC):
     def chart(self) -> Chart: ...
 
     def _inside(self, w: Array, semiring: int, stop: Array) -> _Inside | None:
-        """None if the goal is zero. What SCALED cannot hold is done in LOGS."""
+        """None if Z is zero. What SCALED cannot hold is done in LOGS."""
         chart = self.chart
-        total = charts.inside(chart.steps, w, chart.ones, value := np.empty(chart.size), semiring, stop)
+        total = charts.inside(chart.steps, w, chart.ones, chart.goals, value := np.empty(chart.size), semiring, stop)
         if semiring == SCALED and math.isnan(total):
             return self._inside(w, LOGS, stop)
         return _Inside(total, value, semiring) if total > -math.inf else None
 
     def _outside(self, found: _Inside) -> Array:
         belief = np.empty(self.chart.size)
-        charts.outside(self.chart.steps, found.value, found.semiring, self.chart.room(), belief)
+        charts.outside(self.chart.steps, self.chart.goals, found.value, found.semiring, self.chart.room(), belief)
         return belief
 
     def _cells(self, items: Array) -> Array:
@@ -99,7 +99,7 @@ class Charted(ABC):
         belief, (mean, covariance) = self._outside(found), np.zeros((2, self.chart.size))
         mean[: w.size] = direction.ravel()
         charts.covariances(self.chart.steps, found.value, belief, self.chart.room(), mean, covariance)
-        return mean[-1], self._cells(belief), self._cells(covariance)
+        return mean[-self.chart.goals :].sum(), self._cells(belief), self._cells(covariance)
 
     def best(self, w: Array, stop: Array) -> Array | None:
         found = self._inside(w, BEST, stop)
