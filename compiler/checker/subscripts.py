@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial, reduce
 from typing import Protocol
 
@@ -118,6 +118,16 @@ def _looked_up(checker: SubscriptChecker, lookup: Lookup, indices: Sequence[s.No
     return ir.load(Node("table", kind, (), table), at)
 
 
+def _checks_on_states(node: Node) -> Iterator[Node]:
+    """Those that are made whenever the node is evaluated, in that order."""
+    if node.states and node.fallible and node.op not in ir.REDUCTIONS:
+        for argument in node.args[:1] if node.op in ("if", "check") else node.args:
+            yield from _checks_on_states(argument)
+        if node.op == "check":
+            yield from [node] * bool(node.args[0].states)
+            yield from _checks_on_states(node.args[1])
+
+
 def _weight(checker: SubscriptChecker, weight: Weight, indices: Sequence[s.Node]) -> Node:
     positions, keys, loops, amounts = [], [], [], []
     for index, axis in zip(indices, weight.axes, strict=True):
@@ -136,9 +146,15 @@ def _weight(checker: SubscriptChecker, weight: Weight, indices: Sequence[s.Node]
             keys.append(checker.key(index, weight.name))
     # Keys are looked up before any kernel runs, so w[f(y)] is the sum over labels c of w[f(c)] * (y == c).
     labels = {state: ir.index("label") for state in ir.slots(*keys, *loops)}
-    keys, loops, amounts = ([ir.substitute(node, labels) for node in part] for part in (keys, loops, amounts))
+    checks = list(dict.fromkeys(check for node in (*loops, *keys) for check in _checks_on_states(node)))
+    checks = [check for check in checks if not check.indices & {loop.detail for loop in loops}]
+    # A label that has no key is left out of the sum, and is a fault only in a state that reads the weight.
+    guards = [check.args[0] for check in checks]
+    keys, loops, amounts = ([ir.substitute(n, labels) for n in part] for part in (keys, guards + loops, amounts))
     loops[:0] = [ir.loop(counter, ir.ZERO, ir.count(state.detail.type)) for state, counter in labels.items()]
     amounts += [ir.real(ir.apply("==", state, counter)) for state, counter in labels.items()]
+    for check in reversed(checks):
+        amounts[-1] = ir.check(check.args[0], amounts[-1], check.detail)
     row = Node("row", INT, tuple(keys), weight.name) if keys else None
     entry = Node("weight", REAL, (_address(positions, weight.label_axes, row=row),), weight.name)
     term = reduce(partial(ir.apply, "*"), [*amounts, entry])

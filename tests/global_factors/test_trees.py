@@ -314,3 +314,17 @@ def test_pytorch_has_the_loss_and_two_derivatives(kind):
     assert torch.autograd.gradcheck(lambda x: module.entropy(lengths, **{data: x}), scores, fast_mode=True)
     best = module.decode(lengths, **{data: scores})[name]
     assert 0 < module(lengths, **{data: scores, name: best}) < math.inf
+
+
+@pytest.mark.parametrize(("kind", "key"), [("text", "lower(word[head[i]])"), ("bag", "word[head[i]]")])
+def test_a_key_may_be_read_at_the_parent_where_a_test_keeps_the_root_out(kind, key):
+    text = f"size n\ndata word[1..n]: {kind}\nvar head[1..n]: 0..n\nweight w[text]\n"
+    text += f"require: spanning_tree(head[i] for i)\nfactor for i: w[{key}]"
+    example = {"word": ["a", "b", "a"] if kind == "text" else [["a"], ["b"], ["a"]], "head": [2, 0, 2]}
+    fitted = fgc.compile(text + " if head[i] > 0 else 0").fit([example, example | {"head": [0, 1, 2]}], l2=1)
+    b_over_a = fitted.given(example).score(example) / 2
+    assert b_over_a > 0
+    score = np.array([0, -b_over_a, b_over_a, -b_over_a])[trees("spanning_tree", 3)].sum(axis=1)
+    close(fitted.given(word=example["word"]).log_z().value, np.logaddexp.reduce(score), 1e-5)
+    with pytest.raises(fgc.ModelError, match="subscript of `word` leaves"):
+        fgc.compile(text).fit([example])

@@ -37,8 +37,8 @@ def _inside(n: int) -> Chart:
     off[np.triu_indices(n)] = np.arange(0, n * (n + 1), 2)
     on, (tail, closed, split) = off + 1, chart.items(3, n, n)  # `closed` is kept at [j, i]
     tail[:, n - 1] = split[positions, positions] = chart.one
-    for j in range(n - 2, -1, -1):
-        chart.times(tail[: j + 1, j], tail[: j + 1, j + 1], off[: j + 1, j + 1])
+    for end in range(n - 2, -1, -1):
+        chart.times(tail[: end + 1, end], tail[: end + 1, end + 1], off[: end + 1, end + 1])
     opened = chart.items(n, 0)
     for width in range(n):
         i, j = positions[: n - width], positions[width:]
