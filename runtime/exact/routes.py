@@ -86,9 +86,11 @@ class Router:
         observed, gappy = self._observed(batch, wanted, hidden)
         if decoding and any(name not in observed and name not in wanted for name in self.variables):
             raise Unscheduled("some variables are to be summed out, and others maximised")
+        if isinstance(found := schedule_of(self._compiled, observed), str):
+            raise Unscheduled(found)
         batch = batch.with_gaps(self._program.schema, gappy)
         inputs = Inputs(batch, self._keys)
-        route = self._route(observed, inputs)
+        route = self._route(found, observed, inputs)
         cost, orphans = self._measured(route, inputs)
         if cost.bytes > options.memory or (options.method == "auto" and cost.seconds > options.time * batch.count):
             raise Unscheduled("its steps would not fit `time` or `memory`")
@@ -124,10 +126,7 @@ class Router:
                 gappy.append(name)
         return frozenset(observed + gappy), gappy
 
-    def _route(self, observed: frozenset[str], inputs: Inputs) -> _Route:
-        found = schedule_of(self._compiled, observed)
-        if isinstance(found, str):
-            raise Unscheduled(found)
+    def _route(self, found: Schedule, observed: frozenset[str], inputs: Inputs) -> _Route:
         sizes = tuple(inputs.sizes[name] for name in _shared(found))
         if not all(type(size) is int for size in sizes):
             raise Unscheduled("the examples give a variable different labels")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 
@@ -53,9 +54,12 @@ def structured(graph: Graph, circuit: Circuit, memory: float) -> Structured | No
 
     sizes = states.sizes[states.of_term]
     fixed = np.where(sizes == 1, column[offsets(sizes)[:-1]], -1)
-    shapes = np.stack([gate, first_row[:-1], first_row[1:], columns], axis=1).tolist()
-    structures = [
-        Assignments(fixed[begin:end], width) if kind == Gate.CLASHES else _TREES[kind](end - begin)
-        for kind, begin, end, width in shapes
-    ]
+    shapes, made = np.stack([gate, first_row[:-1], first_row[1:], columns], axis=1).tolist(), cache(_structure)
+    structures = [made(kind, fixed[begin:end].tobytes(), width) for kind, begin, end, width in shapes]
     return Structured(Cells(states, cell, int(first_cell[-1])), structures, circuit.example[nodes])
+
+
+def _structure(gate: int, fixed: bytes, columns: int) -> Structure:
+    """`fixed` has, for each row, the column that evidence leaves it, or -1."""
+    rows = np.frombuffer(fixed, np.int64)
+    return Assignments(rows, columns) if gate == Gate.CLASHES else _TREES[gate](len(rows))
