@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from fgc.base.arrays import Array
@@ -10,6 +12,20 @@ from fgc.base.jit import kernel
 from fgc.compiler.circuit import Circuit, Gate
 from fgc.runtime.core.factors import Factors, factors_of, plain
 from fgc.runtime.core.gates import compute
+
+
+class Wiring(NamedTuple):
+    """The arrays of `Circuit` that have these names."""
+
+    gate: Array
+    constant: Array
+    start: Array
+    child: Array
+    values: Array
+
+
+def wiring_of(circuit: Circuit) -> Wiring:
+    return Wiring(*(getattr(circuit, name) for name in Wiring._fields))
 
 
 def fault(circuit: Circuit, origin: int, *, subscript: bool) -> ModelError:
@@ -22,7 +38,7 @@ def fault(circuit: Circuit, origin: int, *, subscript: bool) -> ModelError:
 
 
 @kernel
-def _forward(wiring: tuple[Array, ...], leaves: Factors, states: Array, operands: Array, nodes: Array) -> None:
+def _forward(wiring: Wiring, leaves: Factors, states: Array, operands: Array, nodes: Array) -> None:
     """Fills nodes[assignment, node]."""
     gate, constant, start, child, values = wiring
     for row in range(len(nodes)):
@@ -45,8 +61,8 @@ def _forward(wiring: tuple[Array, ...], leaves: Factors, states: Array, operands
 def node_values(circuit: Circuit, states: Array) -> Array:
     """[assignments, nodes], for states [assignments, variables]."""
     nodes = np.empty((len(states), len(circuit.gate)))
-    wiring = (circuit.gate, circuit.constant, circuit.start, circuit.child, circuit.values)
-    _forward(wiring, factors_of(circuit.leaves), plain(states, np.int32), np.empty(len(circuit.child)), nodes)
+    leaves, operands = factors_of(circuit.leaves), np.empty(len(circuit.child))
+    _forward(wiring_of(circuit), leaves, plain(states, np.int32), operands, nodes)
     return nodes
 
 

@@ -58,6 +58,7 @@ _BP = Method(
     _ITERATIVE,
     "too few sweeps of a sampler fit",
 )
+BP_SEARCH = replace(_BP, kind="search", goals=_MAP, unasked=_MAP, reason="enough iterations of max-product fit")
 _MEAN_FIELD = replace(
     _BP,
     name="meanfield",
@@ -124,7 +125,7 @@ _ON_THE_CPU = (
         _ITERATIVE,
         "mini-buckets fit to guide and bound a search",
     ),
-    replace(_BP, kind="search", goals=_MAP, unasked=_MAP, reason="enough iterations of max-product fit"),
+    BP_SEARCH,
     _ANNEAL,
     Method(
         "icm",

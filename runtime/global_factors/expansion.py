@@ -2,8 +2,9 @@
 
 Each reduction becomes a chain of counter variables, numbered after the model's own, and joined by factors that are 0
 where `counter[k + 1] = move(counter[k], term k)` and -inf elsewhere. Each term of the circuit becomes a table over the
-last counters and the variables that it reads. The counters are functions of the model's variables, so log Z, marginals,
-the best states and samples of the model are those of the expanded graph, cut to its first variables.
+last counters and the variables that it reads; a short one may be a table over its variables alone. The counters are
+functions of the model's variables, so log Z, marginals, the best states and samples of the model are those of the
+expanded graph, cut to its first variables.
 """
 
 from __future__ import annotations
@@ -19,14 +20,15 @@ from fgc.base.errors import LimitError, amount
 from fgc.compiler.circuit import Circuit, Gate
 from fgc.compiler.graph import Graph
 from fgc.compiler.problem import PlainForm, Problem
-from fgc.runtime.core.circuits import fault, node_values
+from fgc.runtime.core.circuits import fault
 from fgc.runtime.global_factors.automata import CounterChain, row_classes, too_large
 from fgc.runtime.global_factors.constraints import REQUIRE, pairwise
+from fgc.runtime.global_factors.short import ShortRoots
 from fgc.runtime.global_factors.tabulation import CounterTable, Tabulation, alphabet
 from fgc.runtime.global_factors.templates import groups, leaf_tables, templates
 
 _BYTES = 32  # for each new entry of theta: it is held here, in a theta, in an engine and in its beliefs
-_MOST_SLOTS, _SMALL_BYTES = 32, 2**29  # of a circuit that may be evaluated in every state
+_SMALL_BYTES = 2**29  # of tables that may stand in for all the counters
 
 View = tuple[Array, Array]  # variables [..., slots], and a table with an axis for each slot
 
@@ -37,7 +39,7 @@ class _Draft:
     def __init__(self, graph: Graph, circuit: Circuit, size: int, memory: int) -> None:
         self.circuit, self.size, self._memory, self._begin = circuit, size, memory, size
         self.card, self.first, self.example = [graph.card], [graph.first], [graph.example]
-        self.factors: list[tuple[Array, Array, int]] = []  # variables [factors, slots], strides, base
+        self.factors: list[tuple[Array, Array, Array | int]] = []  # variables [factors, slots], strides, bases
         self.outputs = [np.full(graph.factors, -1)]
         self.moves: dict[tuple[tuple[int, ...], bytes], tuple[int, Array]] = {}  # base, and each row's allowed entry
         self.tables: list[tuple[int, Array, int]] = []  # base, (coefficient, address) for each entry, origin
@@ -45,6 +47,8 @@ class _Draft:
 
     def with_counters(self) -> _Draft:
         circuit = self.circuit
+        if not len(circuit.factor) + len(circuit.required):
+            return self
         tables, number = leaf_tables(circuit.leaves, circuit.values)
         self._alphabet = functools.cache(lambda k: alphabet(tables[k]))
         for template in templates(circuit, number):
@@ -56,16 +60,15 @@ class _Draft:
                 self._add_root(root)
         return self
 
-    def with_tables(self, var: Array) -> _Draft:
-        """Each root as one table over the variables `var`, which are all that the circuit reads."""
-        circuit, shape = self.circuit, tuple(self.circuit.leaves.card[var])
-        states = np.zeros((math.prod(shape), circuit.leaves.variables), np.int64)
-        states[:, var] = np.indices(shape).reshape(len(var), -1).T
-        nodes = np.vstack([node_values(circuit, states).T, np.full(len(states), -1.0)])  # the last is "no address"
-        for factor, address, origin in zip(circuit.factor, circuit.address, circuit.term_origin, strict=True):
-            self._add_table(var, nodes[[factor, address]].T.reshape(*shape, 2), origin)
-        holds = np.where(nodes[circuit.required].all(axis=0), 0, -np.inf)
-        self._add_table(var, np.stack([holds, nodes[-1]], axis=-1).reshape(*shape, 2), 0)
+    def with_tables(self, short: ShortRoots, chosen: Array) -> _Draft:
+        """With those roots as tables over their variables. They leave the circuit."""
+        self._check(int(short.entries[chosen].sum()))
+        for var, stride, values, origin in short.tables(chosen):
+            base, sizes = self._reserve(len(values)), stride[:, -1] * self.circuit.leaves.card[var[:, -1]]
+            self.tables.append((base, values, origin))
+            self.factors.append((var, stride, base + offsets(sizes)[:-1]))
+            self.outputs.append(np.full(len(var), -1))
+        self.circuit = short.without(chosen)
         return self
 
     def _check(self, entries: int) -> None:
@@ -154,7 +157,7 @@ class _Draft:
             return graph
         arity = np.concatenate([np.full(len(var), var.shape[1]) for var, _, _ in self.factors])
         var = np.concatenate([var.ravel() for var, _, _ in self.factors])
-        stride = np.concatenate([np.tile(stride, len(var)) for var, stride, _ in self.factors])
+        stride = np.concatenate([np.broadcast_to(stride, var.shape).ravel() for var, stride, _ in self.factors])
         base = np.concatenate([np.full(len(var), base) for var, _, base in self.factors])
         owner = owners(offsets(arity))
         kept, slot = distinct([owner, var])
@@ -168,18 +171,17 @@ class _Draft:
 
 
 def _drafted(graph: Graph, circuit: Circuit, size: int, memory: int) -> _Draft:
-    """Counters, unless they outgrow a table over a few variables, or an inequality for each pair of an `alldiff`."""
-    var = np.unique(circuit.leaves.var)
-    card = graph.card[var].tolist()
-    table = _BYTES * math.prod(card[:_MOST_SLOTS]) * (len(circuit.gate) + graph.variables)
-    small = 0 < len(var) <= _MOST_SLOTS and table <= min(memory, _SMALL_BYTES) and not np.ptp(graph.example[var])
+    """Counters, but for the roots that tables serve better; else all tables, or inequalities for an `alldiff`."""
+    short = ShortRoots(circuit)
+    table, chosen = _BYTES * short.entries.sum(), short.preferred()
+    small = table <= min(memory, _SMALL_BYTES)
+    chosen &= _BYTES * short.entries[chosen].sum() <= memory
     try:
-        return _Draft(
-            graph, circuit, size, min(memory, max(table, _SMALL_BYTES // 32)) if small else memory
-        ).with_counters()
+        room = min(memory, int(max(table, _SMALL_BYTES // 32))) if small else memory
+        return _Draft(graph, circuit, size, room).with_tables(short, chosen).with_counters()
     except LimitError:
         if small:
-            return _Draft(graph, circuit, size, memory).with_tables(var)
+            return _Draft(graph, circuit, size, memory).with_tables(short, np.ones_like(chosen))
         if (relaxed := pairwise(circuit, memory)) is None:
             raise
         return _Draft(graph, relaxed, size, memory).with_counters()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,7 +15,7 @@ from fgc.compiler.plan import Goal, Method, Plan, choose, duration
 from fgc.compiler.problem import Problem
 from fgc.runtime.core.budget import INSTANCE_SECONDS, Budget
 from fgc.runtime.core.engine import Algorithm, Engine, Result, Want
-from fgc.runtime.core.methods import METHODS
+from fgc.runtime.core.methods import BP_SEARCH, METHODS
 from fgc.runtime.core.options import Options
 from fgc.runtime.core.refusals import no_gpu_form
 from fgc.runtime.exact.select import ExactInference
@@ -48,6 +49,38 @@ def plan(
 
     `exact` is the exact engine, if the caller has costed it already.
     """
+    options = budget.options
+    decodes = want.goal == "map" and options.method == "auto" and options.device == "cpu" and not (full or exact)
+    if decodes and problem.circuit is not None and (planned := _decoding_first(problem, query, want, budget)):
+        return planned
+    return _costed(problem, query, want, budget, full, exact)
+
+
+def _decoding_first(problem: Problem, query: Query, want: Want, budget: Budget) -> Planned | None:
+    """For the MAP state of a wide code. It is decoded in less time than the other methods take to be costed.
+
+    So they are costed only if belief propagation does not settle.
+    """
+    from fgc.runtime.queries.portfolios.map import judged
+    from fgc.runtime.variational import decoding
+    from fgc.runtime.variational.engines import LoopyBP
+
+    decoder, graph = LoopyBP(BP_SEARCH, problem, want), problem.graph
+    if not (code := decoder.code) or not decoding.is_too_wide(code, budget.left):
+        return None
+    cost, free = decoder.cost(budget), int(np.count_nonzero(graph.card > 1))
+    reason, seconds = f"exact inference is out of reach, and {cost.favoured}", {"exact": math.inf, "bp": cost.seconds}
+
+    def solve(theta: Array, want: Want, budget: Budget) -> Result:
+        if theta is problem.theta and (found := decoding.decoded(problem, code, budget, reprocess=False)).settled:
+            return judged(decoder, theta, found, found.upper, [], budget)
+        return _costed(problem, query, want, budget, False, None).solve(theta, want, budget)
+
+    found = Plan(query.name, ("bp",), reason, free, graph.factors, budget.options.time, seconds, None)
+    return Planned(found, [BP_SEARCH], solve)
+
+
+def _costed(problem: Problem, query: Query, want: Want, budget: Budget, full: bool, exact: Algorithm | None) -> Planned:
     whole, options = problem.graph, budget.options
     presolves = not exact and options.method in ("auto", "exact", "ganak") and options.device == "cpu"
     steps = reductions(problem, want) if presolves else []

@@ -25,10 +25,11 @@ from fgc.runtime.core.refusals import none_found, possible
 from fgc.runtime.core.report import Report
 from fgc.runtime.core.scoring import scores
 from fgc.runtime.exact.plain_forms import plain_form
+from fgc.runtime.global_factors.parity import Code, code_of
 from fgc.runtime.mcmc.annealing import climb
 from fgc.runtime.mcmc.kernels import seconds_per_sweep
 from fgc.runtime.mcmc.starts import allowed_states
-from fgc.runtime.variational import belief_propagation, mean_field, minibuckets, structured
+from fgc.runtime.variational import belief_propagation, decoding, mean_field, minibuckets, structured
 from fgc.runtime.variational.fixed_points import FixedPoint, Mixture, Relax, from_decoded_states
 from fgc.runtime.variational.global_mean_field import GlobalMeanField, least_seconds
 from fgc.runtime.variational.schedule import TOLERANCE, USEFUL_ITERATIONS, Progress, within_budget
@@ -273,11 +274,25 @@ class MeanFieldInference(Restarted[Product]):
 
 
 class LoopyBP(Restarted[Messages]):
-    """Sum-product, whose log Z is Bethe's estimate; for a MAP state, max-product."""
+    """Sum-product, whose log Z is Bethe's estimate; for a MAP state, max-product. A code has the tanh rule."""
 
     step_iterations, adds = 10, True
 
+    @functools.cached_property
+    def code(self) -> Code | None:
+        return self._code_at(self.problem.theta)
+
+    def _code_at(self, theta: Array) -> Code | None:
+        """The problem as a code with loops, if it is one and the goal needs no beliefs of factors."""
+        if self.want.goal not in ("map", "marginals") or self.method.place == "cuda":
+            return None
+        code = code_of(self.at(theta))
+        return code if code and decoding.has_loops(code) else None
+
     def cost(self, budget: Budget) -> Cost:
+        if self.code:
+            reason = "the factors are parity checks, which belief propagation decodes" * (self.want.goal == "map")
+            return Cost(USEFUL_ITERATIONS * decoding.seconds_per_iteration(self.code), favoured=reason)
         try:
             lifted = self.lifted(self.problem.theta, budget)
         except LimitError:
@@ -307,8 +322,13 @@ class LoopyBP(Restarted[Messages]):
         return messages, report
 
     def solve(self, theta: Array, want: Want, budget: Budget) -> Result:
+        code = self.code if theta is self.problem.theta else self._code_at(theta)
+        if code and want.goal == "marginals" and (beliefs := decoding.marginals(self.at(theta), code, budget)):
+            return Result(beliefs[1], mu=like_theta(self.problem, beliefs[0]))
         if want.goal != "map":
             return super().solve(theta, want, budget)
+        if code and len((found := decoding.decoded(self.at(theta), code, budget)).states):
+            return found
         lifted = self.lifted(theta, budget)
         messages = self.build(lifted, budget, maximum=True)
         report = self.run(messages, lifted, None, budget)

@@ -1,7 +1,8 @@
 """Approximate MAP. Methods take turns until one's state meets a bound, and the best state is kept.
 
 However well a search has settled, its state may be far from the best. So the state is in doubt unless it is proved,
-or near a bound, or two searches that owe nothing to each other have found it.
+or near a bound, or two searches that owe nothing to each other have found it, or it is the codeword at which belief
+propagation settled.
 """
 
 from __future__ import annotations
@@ -54,19 +55,26 @@ class Relay(Engine):
                     best = found
             if upper == -math.inf:
                 raise impossible()
-            if best and (reaches(best.value, upper) or budget.team.late()):
+            if best and (best.settled or reaches(best.value, upper) or budget.team.late()):
                 break
         if best is None:
             raise none_found(last.method.name)
-        proved, method = reaches(best.value, upper), best.report.method
-        gap = 0.0 if proved else upper - best.value if upper < math.inf else None
-        reason = best.report.reason if method == first.method.name else f"; but {method} found a better state"
-        report = replace(best.report, exact=proved, proved=proved, gap=gap, reason=reason)
-        # A method that was asked for by name, and has no means to check its state, says only whether it has settled.
-        # Pruning has compared searches over fewer and more labels itself.
-        if (budget.options.method == "auto" and first.method.kind != "pruning") or gap is not None or len(finds) > 1:
-            report = report.doubting(None if proved else _doubt(first.at(theta), best, gap, finds))
-        return replace(best, report=report, upper=upper)
+        return judged(first, theta, best, upper, finds, budget)
+
+
+def judged(
+    first: Algorithm, theta: Array, best: Result, upper: float, finds: Sequence[Array], budget: Budget
+) -> Result:
+    """The best state of a plan that began with `first`, with a report of what is proved and what is in doubt."""
+    proved, method = reaches(best.value, upper), best.report.method
+    gap = 0.0 if proved else upper - best.value if upper < math.inf else None
+    reason = best.report.reason if method == first.method.name else f"; but {method} found a better state"
+    report = replace(best.report, exact=proved, proved=proved, gap=gap, reason=reason)
+    # A method that was asked for by name, and has no means to check its state, says only whether it has settled.
+    # Pruning has compared searches over fewer and more labels itself.
+    if (budget.options.method == "auto" and first.method.kind != "pruning") or gap is not None or len(finds) > 1:
+        report = report.doubting(None if proved or best.settled else _doubt(first.at(theta), best, gap, finds))
+    return replace(best, report=report, upper=upper)
 
 
 def _doubt(problem: Problem, best: Result, gap: float | None, finds: Sequence[Array]) -> str | None:
