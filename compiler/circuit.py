@@ -49,6 +49,7 @@ class Gate(IntEnum):
     SIN = 25
     TANH = 26
     PHI = 27
+    LGAMMA = 28
 
 
 @dataclass(frozen=True, eq=False)

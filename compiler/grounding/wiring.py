@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -40,7 +39,7 @@ _GATES = {
     "exp": Gate.EXP,
     "log": Gate.LOG,
     "sqrt": Gate.SQRT,
-    **{name: Gate[name.upper()] for name in ("log1p", "expm1", "cos", "sin", "tanh", "Phi")},
+    **{name: Gate[name.upper()] for name in ("log1p", "expm1", "cos", "sin", "tanh", "Phi", "lgamma")},
     "if": Gate.IF,
     "sum": Gate.SUM,
     "least": Gate.MIN,
@@ -105,20 +104,12 @@ def _renamed(nodes: Sequence[Node], names: dict[Node, Node]) -> list[Node]:
 
 
 def _elementary(function: str, x: Node) -> Node:
-    """In operations that have gates. lgamma(x > 0) is Stirling's series at x + 8, less log(x (x + 1) ... (x + 7))."""
-    add, times, over = (partial(ir.apply, op) for op in "+*/")
-    one = ir.const(1.0)
+    """`sigmoid` or `softplus`, in operations that have gates."""
+    add, one = partial(ir.apply, "+"), ir.const(1.0)
     if function == "sigmoid":
-        return over(one, add(one, ir.apply("exp", ir.apply("neg", x))))
-    if function == "softplus":
-        tail = ir.apply("exp", ir.apply("neg", ir.apply("abs", x)))
-        return add(ir.apply("max", x, ir.const(0.0)), ir.apply("log", add(one, tail)))
-    y, series = add(x, ir.const(8.0)), ir.const(0.0)
-    for coefficient in (1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12):
-        series = add(ir.const(coefficient), over(series, times(y, y)))
-    stirling = add(ir.apply("-", times(add(y, ir.const(-0.5)), ir.apply("log", y)), y), over(series, y))
-    shift = reduce(add, [ir.apply("log", add(x, ir.const(float(k)))) for k in range(8)])
-    return ir.apply("-", add(stirling, ir.const(math.log(2 * math.pi) / 2)), shift)
+        return ir.apply("/", one, add(one, ir.apply("exp", ir.apply("neg", x))))
+    tail = ir.apply("exp", ir.apply("neg", ir.apply("abs", x)))
+    return add(ir.apply("max", x, ir.const(0.0)), ir.apply("log", add(one, tail)))
 
 
 class _Wiring:
@@ -169,7 +160,7 @@ class _Wiring:
                 return self.nodes(ir.apply(node.op.replace(">", "<"), b, a), frame)
             case Node("!=", (a, b)):
                 return self.nodes(ir.apply("not", ir.apply("==", a, b)), frame)
-            case Node("sigmoid" | "softplus" | "lgamma", (a,)):
+            case Node("sigmoid" | "softplus", (a,)):
                 return self.nodes(_elementary(node.op, a), frame)
             case Node("logsumexp", (*steps, body)):
                 peak = ir.reduce("greatest", tuple(steps), body)

@@ -12,7 +12,7 @@ import numpy as np
 
 from fgc.base.arrays import Array
 from fgc.base.jit import inline, kernel
-from fgc.base.special import Phi
+from fgc.base.special import Phi, lgamma
 from fgc.compiler.circuit import Gate
 
 
@@ -105,6 +105,8 @@ def compute(gate: int, operands: Array, begin: int, end: int, values: Array) -> 
         return math.tanh(a)
     if gate == Gate.PHI:
         return Phi(a)
+    if gate == Gate.LGAMMA:
+        return lgamma(a)
     if gate == Gate.IF:
         return b if a == 0 else float(operands[begin + 1])
     return float(values[int(a)]) if 0 <= a < len(values) else math.nan

@@ -10,7 +10,6 @@ from fgc.base import rng
 from fgc.base.arrays import Array, offsets
 from fgc.base.jit import allocating_kernel
 from fgc.compiler.analysis.edges import POTTS
-from fgc.compiler.graph import Graph
 from fgc.runtime.core.factors import signed
 from fgc.runtime.core.refusals import reserve
 from fgc.runtime.mcmc.block_growth import Partitioner
@@ -26,6 +25,7 @@ EDGE, AT, STEP, INDEX, REACH = range(5)
 _HARD = 8.0  # the strength that a zero adds to a table
 _PARTITIONS = 64
 _SETUP_SECONDS = 0.25
+_PLACE_SECONDS = 2e-8  # to list and copy one entry of `places`
 _MOST_ENTRIES = 2**23  # bounds the variables times 2**width
 
 
@@ -57,14 +57,11 @@ def _strengths(layout: LaneLayout) -> Array:
     return np.where(split.kind == POTTS, abs(split.weight), layout.spreads(_HARD))
 
 
-def _partitions(graph: Graph) -> int:
-    """As many as the cost model says can be found in `_SETUP_SECONDS`."""
-    each = 3e-4 + 2.5e-6 * np.count_nonzero(graph.card > 1) + 1e-7 * len(graph.var)
-    return int(np.clip(_SETUP_SECONDS / each, 2, _PARTITIONS))
+def plan_blocks(layout: LaneLayout, width: int, seed: int, memory: float, seconds: float = np.inf) -> Blocks:
+    """As many partitions as are quick to find and fit in `memory` and `seconds`, which two may exceed.
 
-
-def plan_blocks(layout: LaneLayout, width: int, seed: int, memory: float) -> Blocks:
-    """As many partitions as are quick to find and fit in `memory`. A large graph gets less than `width`."""
+    A large graph gets less than `width`.
+    """
     graph, scores = layout.graph, layout.scores
     width = min(width, max(2, (_MOST_ENTRIES // (1 + int(np.count_nonzero(graph.card > 1)))).bit_length() - 1))
     needed = 1000 * graph.variables + 200 * len(graph.var)
@@ -72,8 +69,8 @@ def plan_blocks(layout: LaneLayout, width: int, seed: int, memory: float) -> Blo
     partitioner = Partitioner(graph, _strengths(layout), width)
     random = np.random.default_rng(rng.streams(seed, 2))
     parts: list[Blocks] = []
-    held = 0
-    for _ in range(_partitions(graph)):
+    held, each = 0, 3e-4 + 2.5e-6 * np.count_nonzero(graph.card > 1) + 1e-7 * len(graph.var)
+    for _ in range(int(np.clip(_SETUP_SECONDS / each, 2, _PARTITIONS))):
         order, bounds = partitioner.draw(random)
         buckets, separators, inputs, index = _schedule(scores.card, scores.tables, order, bounds)
         shaped = (buckets.reshape(-1, 6), separators.reshape(-1, 2), inputs.reshape(-1, 5))
@@ -81,7 +78,8 @@ def plan_blocks(layout: LaneLayout, width: int, seed: int, memory: float) -> Blo
         if len(bounds) <= 2:  # one block holds everything, and draws are independent
             return _joined(parts[-1:])
         held += sum(array.nbytes for array in parts[-1])
-        if 4 * held > memory:
+        seconds -= each + _PLACE_SECONDS * len(index)
+        if 4 * held > memory or (seconds < 0 and len(parts) > 1):
             break
     return _joined(parts)
 

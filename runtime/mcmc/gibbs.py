@@ -58,14 +58,19 @@ def _count_edges(card: Array, start: Array, var: Array, base: Array, potts: Arra
 
 
 class Gibbs(AnnealingKernel):
-    """`width` is 0 for single-variable updates, or else log2 of the entries that a block's tables may have."""
+    """`width` is 0 for single-variable updates, or else log2 of the entries that a block's tables may have.
+
+    The blocks are planned in about `planning` seconds at most.
+    """
 
     lanes, chains, rungs = LANES, 32, 12
 
-    def __init__(self, problem: Problem, seed: int, memory: float = np.inf, *, width: int = 0) -> None:
+    def __init__(
+        self, problem: Problem, seed: int, memory: float = np.inf, *, width: int = 0, planning: float = np.inf
+    ) -> None:
         super().__init__(problem, seed, memory)
         self.layout = LaneLayout(self.graph, problem.theta, potts=not width, memory=memory)
-        self._blocks = plan_blocks(self.layout, width, seed, memory) if width else None
+        self._blocks = plan_blocks(self.layout, width, seed, memory, planning) if width else None
         self._dtype = np.uint8 if self.graph.card.max(initial=1) <= 256 else np.int32
         self._renew()
 

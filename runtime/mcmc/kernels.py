@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from fgc.base.errors import OptionError
 from fgc.compiler.problem import Problem
 from fgc.runtime.core.factors import constrained
@@ -14,6 +16,7 @@ from fgc.runtime.mcmc.metropolis_wiring import Neighbourhood
 from fgc.runtime.mcmc.swendsen_wang import SwendsenWang, cluster_seconds
 
 _BLOCK_WIDTH = 10  # log2 of the entries of a block's tables
+_PLANNING_SHARE = 0.15  # of the time, for finding the blocks
 
 
 def kernel_for(problem: Problem, options: Options, *, clusters: bool = False) -> AnnealingKernel:
@@ -25,7 +28,8 @@ def kernel_for(problem: Problem, options: Options, *, clusters: bool = False) ->
     if problem.circuit is not None:
         return Metropolis(problem, options.seed, options.memory)
     blocked = options.blocks == "trees" or (options.blocks == "auto" and constrained(problem.graph, problem.theta))
-    return Gibbs(problem, options.seed, options.memory, width=_BLOCK_WIDTH if blocked else 0)
+    planning = math.inf if options.sweeps else _PLANNING_SHARE * options.time
+    return Gibbs(problem, options.seed, options.memory, width=_BLOCK_WIDTH if blocked else 0, planning=planning)
 
 
 def seconds_per_sweep(problem: Problem, memory: int, chains: int | None = None, *, clusters: bool = False) -> float:

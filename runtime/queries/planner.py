@@ -74,7 +74,8 @@ def _decoding_first(problem: Problem, query: Query, want: Want, budget: Budget) 
     def solve(theta: Array, want: Want, budget: Budget) -> Result:
         if theta is problem.theta and (found := decoding.decoded(problem, code, budget, reprocess=False)).settled:
             return judged(decoder, theta, found, found.upper, [], budget)
-        return _costed(problem, query, want, budget, False, None).solve(theta, want, budget)
+        found = _costed(problem, query, want, budget, False, None).solve(theta, want, budget)
+        return replace(found, report=replace(found.report, reason=f"; it did not settle{found.report.reason}"))
 
     found = Plan(query.name, ("bp",), reason, free, graph.factors, budget.options.time, seconds, None)
     return Planned(found, [BP_SEARCH], solve)

@@ -10,21 +10,26 @@ from fgc.base.arrays import Array
 from fgc.base.team import Team
 from fgc.compiler.graph import Graph
 from fgc.runtime.core.factors import add_own, constrained, plain
+from fgc.runtime.variational.bands import share_read
 from fgc.runtime.variational.factor_messages import FactorMessages, factor_seconds
 from fgc.runtime.variational.pair_beliefs import PairBeliefs
-from fgc.runtime.variational.pair_messages import PairMessages, variable_seconds
+from fgc.runtime.variational.pair_messages import PairMessages, seems_moderate, variable_seconds
 from fgc.runtime.variational.schedule import Progress, iterate
 
 DAMPING = 0.3
 _HEAVY_DAMPING = 0.7
 _SWING = 2.0  # a change this large is a confident message collapsing, which left alone swings ever wider
+_MANY_LABELS = 32  # from which the form of the tables decides the cost
 _SETTLING = 10  # iterations in which new scores may cause that
 
 
 def seconds_per_iteration(graph: Graph, theta: Array | None = None) -> float:
     """Without theta, pair factors are taken to be free of zeros and of moderate strength."""
     in_lanes = _pairwise(graph) and (theta is None or not constrained(graph, theta))
-    return 2e-5 + float((variable_seconds(graph) if in_lanes else factor_seconds(graph)).sum())
+    share = 1.0
+    if in_lanes and theta is not None and graph.card.max() >= _MANY_LABELS:
+        in_lanes, share = seems_moderate(graph, theta), share_read(graph, theta, maximise=False)
+    return 2e-5 + float((variable_seconds(graph, share) if in_lanes else factor_seconds(graph)).sum())
 
 
 def _pairwise(graph: Graph) -> bool:

@@ -111,7 +111,7 @@ def decoded(problem: Problem, code: Code, budget: Budget, *, reprocess: bool = T
     if (broken and not reprocess) or (states := _reprocessed(problem, messages, budget)) is None:
         return Result(report)
     found = Result(report, scores(problem, states), states=states, finds=states[None], settled=not broken)
-    return replace(found, upper=found.value + np.abs(code.llr[states != (code.llr < 0)]).sum())
+    return replace(found, upper=found.value + float(np.abs(code.llr[states != (code.llr < 0)]).sum()))
 
 
 def _reprocessed(problem: Problem, messages: CheckMessages, budget: Budget) -> Array | None:

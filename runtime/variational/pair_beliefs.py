@@ -21,6 +21,7 @@ from fgc.compiler.analysis.incidence import Incidence
 from fgc.compiler.graph import Graph
 from fgc.runtime.core.factors import Factors, add_unary, breadth_first, by_example, factors_of
 from fgc.runtime.core.links import LANES, Links, load_first, splat
+from fgc.runtime.variational.bands import Bands, multiply
 
 
 class Numbers(NamedTuple):
@@ -28,6 +29,8 @@ class Numbers(NamedTuple):
     floor: Array  # [links]: of a Potts term
     table: Array  # int64 [links]: a place in `entries`, with a row for each of the sender's states; or -1
     entries: Array  # with 1 as each table's largest
+    number: Array  # int64 [links]: that table's in `bands`, or -1 if it is read row by row
+    bands: Bands
 
 
 class PairBeliefs:
@@ -61,7 +64,7 @@ class PairBeliefs:
         return states
 
     def _visit(self, mu: Array, each: Array) -> None:
-        graph, cavities = self._graph, np.empty((2, self._room))
+        graph, cavities = self._graph, np.zeros(4 * (self._room + LANES))
         for part in self._parts(np.arange(graph.variables)):
             _visit_factors(factors_of(graph), *self._state, graph.example, self._marginals, cavities, mu, each, part)
 
@@ -117,7 +120,8 @@ def _visit_factors(
     variables: Array,
 ) -> None:
     """Adds the factors' beliefs to mu, weighted by `each` example's number; with no mu, their log Z to that number."""
-    near, far = cavities[0], cavities[1]
+    room = len(cavities) // 4
+    near, far, sent = cavities[room:], cavities[2 * room :], cavities[3 * room :]
     for v in variables:
         for e in range(around.start[v], around.start[v + 1]):
             f, slot, u = around.factor[e], around.slot[e], around.other[e]
@@ -129,7 +133,11 @@ def _visit_factors(
             log_scale += _cavity(marginals[links.place[u] :], message[links.target[e] :], columns, far)
             if log_scale == -math.inf:
                 continue
-            for a in range(rows):
+            if numbers.number[e] >= 0:
+                multiply(numbers.bands, numbers.number[e], cavities, room, rows, columns, 1.0, False, sent)
+                for b in range(columns):
+                    mass += sent[b] * far[b]
+            for a in range(rows if numbers.number[e] < 0 else 0):
                 if numbers.table[e] < 0:
                     mass += near[a] * (numbers.floor[e] + rows * (1 - numbers.floor[e]) * far[a])
                 for b in range(0 if numbers.table[e] < 0 else columns):

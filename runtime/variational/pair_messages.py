@@ -3,9 +3,10 @@
     belief[v]    = local[v] * product over u of m[u, v]
     m[v, u](j)   = sum (or max) over k of table(k, j) * belief[v](k) / m[u, v](k),  scaled to have mean 1
 
-For a Potts term that is `floor + K * (1 - floor) * p(j)`, with p the normalised cavity. A variable sends all its
-messages at once, in place. A message stays within exp(span) of 1, where the span is the range of its factor's scores;
-so nothing that matters can underflow while the spans around each variable have a small enough sum.
+For a Potts term that is `floor + K * (1 - floor) * p(j)`, with p the normalised cavity; other tables may have
+`bands`. A variable sends all its messages at once, in place. A message stays within exp(span) of 1, where the span is
+the range of its factor's scores; so nothing that matters can underflow while the spans around each variable have a
+small enough sum.
 Large graphs are bound by memory, so their messages are float32 where the spans and the tolerance allow it.
 """
 
@@ -36,6 +37,7 @@ from fgc.runtime.core.links import (
     table_places,
 )
 from fgc.runtime.core.refusals import reserve
+from fgc.runtime.variational.bands import bands_of, multiply, sampled_pairs
 from fgc.runtime.variational.pair_beliefs import Numbers, PairBeliefs, belief_lanes
 from fgc.runtime.variational.schedule import UpdateOrder
 
@@ -46,11 +48,20 @@ _CACHED = 2**17  # entries of messages that stay in a core's cache, where float3
 _AHEAD = 24  # variables between asking for messages and using them
 
 
-def variable_seconds(graph: Graph) -> Array:
-    """[variables]: the estimated cost of an update, were no pair a Potts term."""
+def variable_seconds(graph: Graph, share: float = 1.0) -> Array:
+    """[variables]: the estimated cost of an update that reads that share of the tables' entries."""
     chunks = (graph.card + (LANES - 1)) // LANES
-    seconds: Array = 1e-9 * chunks * (8 + graph.degree * (12 + graph.card))
+    seconds: Array = 1e-9 * chunks * (8 + graph.degree * (12 + share * graph.card))
     return seconds
+
+
+def seems_moderate(graph: Graph, theta: Array) -> bool:
+    """Whether some of the pair factors, if typical, leave no need for log space."""
+    pairs = sampled_pairs(graph)
+    pairs = pairs[distinct([graph.base[pairs]])[0]]
+    places, entries = pair_tables(factors_of(graph), plain(theta), pairs)
+    spans = np.maximum.reduceat(entries, places[:-1:2]) - np.minimum.reduceat(entries, places[:-1:2])
+    return bool((spans * abs(graph.scale[pairs]) * graph.degree[graph.var[graph.start[pairs]]]).max() < _DOUBLE[0])
 
 
 class PairMessages:
@@ -83,11 +94,14 @@ class PairMessages:
         span[tabled], table[tabled] = -np.minimum.reduceat(entries, places[:-1:2])[number], 2 * number
         self._constant = split.constant
         np.add.at(self._constant, graph.example[graph.var[graph.start[tabled]]], peaks[number])
+        bands = bands_of(graph, tabled[shown], places, entries, np.ones(len(shown)), self._maximum)
         self._numbers = numbers = Numbers(
             split.own,
             np.empty(links),
             np.empty(links, np.int64),
             np.append(np.exp(entries), np.zeros(LANES)),
+            np.empty(links, np.int64),
+            bands.exponentiated(self._maximum),
         )
         _exponentiate(self._links.place, graph.example, split)
         widest = _lay_out(self._factors, self._around, split.weight, span, table, places, numbers)
@@ -98,12 +112,14 @@ class PairMessages:
 
     def _choose_precision(self, single: bool) -> None:
         """Messages that have been float64 stay so, since they may be out of float32's range."""
-        size, old, (local, floor, table, entries) = self._links.inbox[-1], self._message, self._numbers
+        size, old, (local, floor, table, entries, number, bands) = self._links.inbox[-1], self._message, self._numbers
         dtype = np.float32 if single and old.dtype == np.float32 else np.float64
         if len(old) < size or old.dtype != dtype:
             self._message = aligned(size, dtype)
             self._message[:] = old
-        self._rounded = Numbers(plain(local, dtype), plain(floor, dtype), table, plain(entries, dtype))
+        self._rounded = Numbers(
+            plain(local, dtype), plain(floor, dtype), table, plain(entries, dtype), number, bands.rounded(dtype)
+        )
 
     def step(self, damping: float, team: Team) -> float:
         arguments = (self._links, self._rounded, self._message, self._message.dtype.type(damping))
@@ -113,13 +129,16 @@ class PairMessages:
             order = self._order[low:high].view(np.uint32)
             if simple:
                 return _send_potts(*arguments, self._around.start.view(np.uint64), order)
-            scratch = np.empty((3, self._room), self._message.dtype)
+            scratch = np.zeros(3 * self._room, self._message.dtype)
             return _send(*arguments, self._factors.card, self._around, self._maximum, scratch, order)
 
         return self._schedule.sweep(team, update)
 
     def beliefs(self) -> PairBeliefs:
-        return PairBeliefs(self._graph, self._around, self._links, self._numbers, self._message, self._constant)
+        numbers = self._numbers
+        if self._maximum:  # its bands may overlap, and so give no sums
+            numbers = numbers._replace(number=np.full_like(numbers.number, -1))
+        return PairBeliefs(self._graph, self._around, self._links, numbers, self._message, self._constant)
 
 
 @kernel
@@ -148,9 +167,10 @@ def _lay_out(
             f = around.factor[e]
             if weight[f] != last:
                 last, gain = weight[f], math.exp(weight[f])
-            numbers.floor[e], numbers.table[e] = card / (gain + (card - 1)), -1
+            numbers.floor[e], numbers.table[e], numbers.number[e] = card / (gain + (card - 1)), -1, -1
             if table[f] >= 0:
-                numbers.table[e] = places[table[f] + factors.start[f] + 1 - around.slot[e]]
+                t = table[f] + factors.start[f] + 1 - around.slot[e]
+                numbers.table[e], numbers.number[e] = places[t], -1 if math.isnan(numbers.bands.floor[t]) else t
             spans += span[f]
         widest = max(widest, spans)
     return widest
@@ -207,7 +227,8 @@ def _send(
     order: Array,
 ) -> float:
     """Returns the largest relative change of a message. A variable that has no allowed state sends nothing."""
-    beliefs, cavities, sums = scratch[0], scratch[1], scratch[2]
+    room = len(scratch) // 3
+    beliefs, cavities, sums = scratch, scratch[room:], scratch[2 * room :]
     zero = change = splat(damping) * 0
     for i, v in enumerate(order):
         _fetch(links, numbers.local, message, around.start, order, i)
@@ -215,13 +236,19 @@ def _send(
         for chunk in range(0, card, LANES):
             store(beliefs, chunk, belief_lanes(links, numbers.local, message, v, chunk))
         for e in range(np.uint64(around.start[v]), np.uint64(around.start[v + 1])):
-            masses, theirs = zero, cards[around.other[e]]
+            masses, peaks, theirs = zero, zero, cards[around.other[e]]
             for chunk in range(0, card, LANES):
                 cavity = load(beliefs, chunk) / load_first(message, at + chunk, card - chunk, 1)
                 store(cavities, chunk, cavity)
-                masses += cavity
+                masses, peaks = masses + cavity, maximum(peaks, cavity)
             source, floor, at = cavities, float(numbers.floor[e]), at + card
-            if numbers.table[e] >= 0:
+            if numbers.number[e] >= 0:
+                whole = lane_max(peaks) if maximise else lane_sum(masses)
+                multiply(numbers.bands, numbers.number[e], scratch, room, card, theirs, whole, maximise, sums)
+                source, floor, masses = sums, 0.0, zero
+                for chunk in range(0, theirs, LANES):
+                    masses += load(sums, chunk)
+            elif numbers.table[e] >= 0:
                 source, floor, masses = sums, 0.0, zero
                 for chunk in range(0, theirs, LANES):
                     total, row = zero, numbers.table[e] + chunk

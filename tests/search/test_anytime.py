@@ -66,7 +66,7 @@ def test_banded_messages_solve_a_chain_as_viterbi_does(term):
 
 def test_a_truncated_term_costs_its_diagonals():
     assert share_read(*grid(0, 3, 3, table("truncated linear", 64))) == 5 / 64
-    assert share_read(*grid(0, 3, 3, table("linear", 64))) == 1
+    assert share_read(*grid(0, 3, 3, table("linear", 64))) == 20 / 64  # two ramps
 
 
 @pytest.mark.parametrize("term", TERMS)
