@@ -84,7 +84,7 @@ class Result:
     lower: float = -math.inf  # bounds on `value` that always hold; they are not a confidence interval
     upper: float = math.inf
     finds: Array = field(default_factory=_none)  # [runs, variables]: where searches ended that owe nothing to `start`
-    settled: bool = False  # whether a MAP state, though not proved best, calls for no further search
+    settled: bool = False  # whether no search or sampler is likely to do better, though nothing is proved
     collapsed: bool = False  # whether a sampler's runs are so far apart that more time is unlikely to help
     seconds: float = 0.0  # that a sampler's estimate has cost, by the count of its work
 

@@ -291,7 +291,8 @@ class LoopyBP(Restarted[Messages]):
 
     def cost(self, budget: Budget) -> Cost:
         if self.code:
-            reason = "the factors are parity checks, which belief propagation decodes" * (self.want.goal == "map")
+            favoured = self.want.goal == "map" or decoding.is_too_wide(self.code, budget.left)  # for any sampler too
+            reason = "the factors are parity checks, which belief propagation decodes" * favoured
             return Cost(USEFUL_ITERATIONS * decoding.seconds_per_iteration(self.code), favoured=reason)
         try:
             lifted = self.lifted(self.problem.theta, budget)
@@ -324,7 +325,7 @@ class LoopyBP(Restarted[Messages]):
     def solve(self, theta: Array, want: Want, budget: Budget) -> Result:
         code = self.code if theta is self.problem.theta else self._code_at(theta)
         if code and want.goal == "marginals" and (beliefs := decoding.marginals(self.at(theta), code, budget)):
-            return Result(beliefs[1], mu=like_theta(self.problem, beliefs[0]))
+            return Result(beliefs[1], mu=like_theta(self.problem, beliefs[0]), settled=True)
         if want.goal != "map":
             return super().solve(theta, want, budget)
         if code and len((found := decoding.decoded(self.at(theta), code, budget)).states):

@@ -126,6 +126,14 @@ def test_the_default_map_is_the_codeword_at_which_bp_settles(spelling):
     assert (posterior.marginals(method="bp")["x"].argmax(axis=1) == sent).all()
 
 
+@pytest.mark.filterwarnings("ignore::fgc.ConvergenceWarning")
+def test_the_default_marginals_of_a_wide_code_are_those_of_bp():
+    data, sent = gallager(600, 0.7)
+    found = fgc.compile(MODEL).given(data).marginals(time=0.05, seed=0)
+    assert found.report.method == "bp"
+    np.testing.assert_allclose(found["x"][:, 1], sent, atol=1e-6)
+
+
 def test_a_word_without_errors_is_proved_best():
     data, sent = gallager(600, 0.2)
     found = fgc.compile(MODEL).given(data).map()

@@ -57,8 +57,9 @@ class Checked(Engine):
             return found
         doubt = report.doubt or "nothing independent confirms it, and on a graph with loops it may be far off"
         found = replace(found, report=report.doubting(doubt))
-        with suppress(LimitError):
-            return _sampled(problem, found, budget) if samples and not budget.team.late() else found
+        if samples and not found.settled and not budget.team.late():
+            with suppress(LimitError):
+                return _sampled(problem, found, budget)
         return found
 
 
