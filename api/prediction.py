@@ -120,7 +120,9 @@ class Examples:
             for name, w in program.weights.items()
             if w.simplex and name in values and not values[name].all()
         ]
-        hint = f"{listing(zeros)} has a probability of 0, as for a count of 0 in training: a prior such as `dirichlet(2)` mends that"
+        hint = (
+            f"{listing(zeros)} holds a 0, as after a count of 0 in training: a prior such as `dirichlet(2)` mends that"
+        )
         if self.batch.count == 1 and not self.has_others:
             raise ImpossibleError(f"{self.batch.place(0)}: {_IMPOSSIBLE}", hint=hint if zeros else None)
         places = listing(

@@ -1,6 +1,6 @@
 """A front end for numba that lowers an emitted function in one pass over its syntax tree.
 
-numba's own goes through bytecode, SSA and type inference to a fixed point, which takes seconds for a query of 300 lines.
+numba's own goes through bytecode, SSA and type inference to a fixed point, which takes seconds for 300 lines.
 Emitted code needs none of that: a variable keeps the type of its first assignment, and every loop is over a `range`.
 Operators and calls are still typed and lowered by numba, so the function means what it would under `njit`. Under
 NUMBA_BOUNDSCHECK, `jit.emitted_kernel` uses that instead, and so the tests compare the two.
@@ -22,10 +22,23 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 _OPERATORS: dict[type, Any] = {
-    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},
-    **{ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow, ast.USub: operator.neg},
-    **{ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.Not: operator.not_, ast.Eq: operator.eq},
-    **{ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge},
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.USub: operator.neg,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.Not: operator.not_,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
 }
 _SHORT = 4  # passes of a loop that is unrolled
 _ARITHMETIC = {operator.add: "add", operator.sub: "sub", operator.mul: "mul"}
@@ -68,7 +81,7 @@ def _resolved(typing: Any, function: Any, kinds: tuple[Any, ...]) -> tuple[Any, 
 
 
 def _loop_hints(module: Any, *, short: bool) -> Any:
-    """One vector at a time, since more would double the time to compile. Unrolling would keep a loop from vectorising."""
+    """One vector at a time, since more would double the time to compile. An unrolled loop would not vectorise."""
     hints = [
         ["llvm.loop.interleave.count", ir.IntType(32)(1)],
         ["llvm.loop.unroll.full" if short else "llvm.loop.unroll.disable"],

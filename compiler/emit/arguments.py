@@ -1,6 +1,6 @@
 """What an emitted query takes from outside, and scores rewritten to read just that.
 
-An `argument` node stands for an array or a number that the runtime supplies, and its detail is the node that says which:
+An `argument` node stands for an array or a number that the runtime supplies. Its detail is a node that says which:
 
 | node | is |
 | --- | --- |

@@ -73,7 +73,7 @@ class Variant:
 
 @dataclass(frozen=True)
 class EmittedQuery:
-    """The function is named as the query. It takes `first, last, longest, stop, work, totals, finished`, then the arguments."""
+    """A function named as the query, of `first, last, longest, stop, work, totals, finished` and the `arguments`."""
 
     source: str
     arguments: tuple[Node, ...]

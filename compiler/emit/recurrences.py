@@ -285,7 +285,8 @@ class Scan:
         printer, frontier = self.printer, self.frontier
         with printer.loop("group", frontier.groups) as group:
             if self.vectors:
-                ends = f"pointer(ahead, {printer.text(frontier.target(group, ir.ZERO))}), pointer({before}, {printer.text(frontier.source(group))})"
+                target, source = map(printer.text, (frontier.target(group, ir.ZERO), frontier.source(group)))
+                ends = f"pointer(ahead, {target}), pointer({before}, {source})"
                 sizes = printer.text(frontier.middle), self._square(group, "move"), printer.text(frontier.labels)
                 printer.line(f"{'sum_product' if self.semiring is SUM else 'max_sum'}({ends}, {', '.join(sizes)})")
                 return
@@ -357,9 +358,8 @@ class Scan:
         self._states(f"gamma[s] = {share} * {self.semiring.share('alpha[s]', 'size')}")
         if self.tangent:
             self.printer.line("moment = 0.0")
-            self._states(
-                f"moment += {self.semiring.share('alpha[s]', 'size')} * mean[s] if alpha[s] > {self.semiring.zero} else 0.0"
-            )
+            belief = self.semiring.share("alpha[s]", "size")
+            self._states(f"moment += {belief} * mean[s] if alpha[s] > {self.semiring.zero} else 0.0")
             self._states("d_gamma[s] = gamma[s] * (mean[s] - moment) if gamma[s] != 0 else 0.0")
 
     def _step_back(self) -> None:

@@ -139,7 +139,7 @@ def conditional_tables(
 def term_tables(
     ground: Ground, term: Term, weights: Weights, offset: int, *, share: bool = True
 ) -> tuple[Views, Array, Frame]:
-    """A local term with a factor for each instance, and tables from `offset` on: (their views, their scores, the instances)."""
+    """(views, scores, instances) of a local term that has a factor for each instance, with tables from `offset` on."""
     conditional, evaluator = (
         term.factor.conditional,
         Evaluator(Inputs(ground.batch, ground.keys, weights), term.factor.span),

@@ -92,7 +92,7 @@ class KeyColumns:
         self._first = offsets(np.array([len(parts) for _, parts in wanted]))
 
     def rows(self, words: Sequence[str], arrays: Sequence[Array]) -> Array:
-        """int64 [columns, cells + spare], for arrays of one length whose texts are `words[array]`; 0 for an unknown key."""
+        """int64 [columns, cells + spare], for equally long arrays of the texts `words[array]`. Unknown is 0."""
         known = np.fromiter(map(self._code.get, words, repeat(-1)), np.int32, len(words))
         found = np.zeros((len(self._first) - 1, len(arrays[0]) + self._spare), np.int64)
         _probe_all(self._slots, self._codes, self._starts, self._parts, self._first, known, np.array(arrays), found)

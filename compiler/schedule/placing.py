@@ -88,13 +88,13 @@ def unconditional(score: Score) -> Iterator[Score]:
     for part in score.value.walk():
         test = part.args[0] if part.op == "if" else None
         bound = frozenset(step.detail for step in score.steps if step.op == "loop")
-        if test and test.is_static and not test.fallible and test.indices <= bound:
-            if any(state.fallible for state in part.states):
-                for holds in (True, False):
-                    case = score.having([ir.folded(each, {test: ir.const(holds)}) for each in score.parts])
-                    guard = test if holds else ir.apply("not", test)
-                    yield from unconditional(replace(case, steps=(*score.steps, guard)))
-                return
+        decided = test and test.is_static and not test.fallible and test.indices <= bound
+        if test and decided and any(state.fallible for state in part.states):
+            for holds in (True, False):
+                case = score.having([ir.folded(each, {test: ir.const(holds)}) for each in score.parts])
+                guard = test if holds else ir.apply("not", test)
+                yield from unconditional(replace(case, steps=(*score.steps, guard)))
+            return
     yield score
 
 

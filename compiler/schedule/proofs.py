@@ -17,7 +17,7 @@ from fgc.compiler.schema import Axis, Field
 
 
 def has_sound_families(program: Program) -> bool:
-    """Whether no entry has two `~` or is its own ancestor, and each discrete variable has one at all entries or none."""
+    """Whether no entry has two `~` or is its own ancestor, and each discrete variable has one everywhere or nowhere."""
     families, names = defaultdict[Field, list[Conditional]](list), graphlib.TopologicalSorter[str]()
     for conditional in program.conditionals:
         child, reads = conditional.child, [node for part in conditional.arguments for node in part.walk()]

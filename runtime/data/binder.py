@@ -103,8 +103,9 @@ class Binder:
         """By name, and by a label's type and value: True is not 1. For a variable, `None` is a gap."""
         found: dict[str, dict[tuple[type, Label | None], int]] = {}
         for name, field in self._schema.fields.items():
-            if isinstance(field.type, Axis) and not field.type.sizes:
-                if len(labels := field.type.labels_for({}, self._domains)) <= _MOST_LABELS:
-                    found[name] = {(type(label), label): at for at, label in enumerate(labels)}
-                    found[name] |= {(type(None), None): MISSING} if field.role == "var" and field.axes else {}
+            if not isinstance(field.type, Axis) or field.type.sizes:
+                continue
+            if len(labels := field.type.labels_for({}, self._domains)) <= _MOST_LABELS:
+                found[name] = {(type(label), label): at for at, label in enumerate(labels)}
+                found[name] |= {(type(None), None): MISSING} if field.role == "var" and field.axes else {}
         return found

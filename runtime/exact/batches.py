@@ -40,7 +40,7 @@ class BatchEngine(Protocol):
         """Adds the expected sums of each `SufficientStatistic`, by those shares."""
 
     def curvature(self, weights: Weights, directions: Weights, products: Weights, shares: Array, team: Team) -> Array:
-        """Adds the Hessian of `shares @ log Z` times each direction. Those have a first axis before a weight's shape."""
+        """Adds the Hessian of `shares @ log Z` times each direction. Those are stacked along a first axis."""
 
     def marginals(self, weights: Weights, team: Team) -> tuple[ByName, Array]:
         """With the probability of each label of each cell, of the variables that were wanted."""

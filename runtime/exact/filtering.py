@@ -1,8 +1,8 @@
-"""Filtering on a ground graph, for a model that is no scan or that reads data ahead; and the choice of the axis of time.
+"""Filtering on a ground graph, for a model that is no scan or reads data ahead; and the choice of the axis of time.
 
-A term counts from the last position that it reads, of a variable or of data, and a label from its own. The marginal at t
-is that under all that counts by t. Terms are taken in that order, and one table is carried along: that of the *frontier*,
-the variables that have terms on both sides of the cut.
+A term counts from the last position that it reads, of a variable or of data, and a label from its own. The marginal at
+t is that under all that counts by t. Terms are taken in that order, and one table is carried along: that of the
+*frontier*, the variables that have terms on both sides of the cut.
 """
 
 from __future__ import annotations

@@ -196,7 +196,7 @@ class Router:
         return any(node.reads_data for node in nodes)
 
     def _orphans(self, inputs: Inputs) -> Array:
-        """[variables, examples or 1]. It checks the `~` factors, on one example of each size if the data cannot matter."""
+        """Counts entries without a `~` [variables, examples or 1], and checks the others: once a size if it can."""
         batch, number = inputs.batch, None
         if self._sound and not any(factor.alike for factor in self._program.factors):
             children = self._program.children

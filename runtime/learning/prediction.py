@@ -92,7 +92,7 @@ class Predictor:
         ask: Callable[..., tuple[ByName, Array]],
         **how: bool,
     ) -> Answers | None:
-        """What `ask(engine, weights, team)` gives, if the batch has an engine and needs no ground to explain a fault."""
+        """What `ask(engine, weights, team)` gives, unless the batch has no engine, or a fault to explain."""
         began = time.perf_counter()
         if inference.has_counts(options) or (engine := self.router.engine(batch, options, wanted, **how)) is None:
             return None
@@ -130,7 +130,7 @@ class Predictor:
         return [self._where_possible(chunk, Chunk.marginals) for chunk in self.chunks(batch, options)]
 
     def log_z(self, batch: Batch, options: Options, seconds: float, *, directed: bool = False) -> Array:
-        """Of each example, given its evidence; if `directed`, less that without. Exact inference has `seconds` for each."""
+        """Each example's, given its evidence; if `directed`, less that without. An exact one may take `seconds`."""
 
         def ask(engine: BatchEngine, weights: Weights, team: Team) -> tuple[ByName, Array]:
             return {}, engine.log_z(weights, team) - (engine.directed_log_z() if directed else 0.0)

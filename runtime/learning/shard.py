@@ -170,7 +170,7 @@ class Part:
         )
 
     def _touches(self, team: Team) -> tuple[Weights, Weights]:
-        """(how often the labels touch each entry; its sum under random positive beliefs, where no two values cancel)."""
+        """(how often the labels touch each entry; its sum under random positive beliefs, where no values cancel)."""
         counts, touched, random = self.zeros(), self.zeros(), np.random.default_rng(0)
         curved = [weight for weight in self.compiled.program.weights.values() if weight.nonlinear]
         generic = self._generic(random) if any(weight.sparse or weight.text_axes for weight in curved) else None

@@ -89,7 +89,7 @@ class TestFilter:
         text += "factor for t, j: 2.0 * (y[t, j] == y[t+1, j])\n"
         U, grid = np.arange(6.0).reshape(3, 2) - 2, fgc.compile(text + "factor for t, j: 1.0 * (y[t, j] == y[t, j+1])")
         close(fgc.compile(text).given(U=U).filter()["y"][0, :, 1], scipy.stats.logistic.cdf(U[0]))
-        with pytest.raises(fgc.OptionError, match="`along` to one of n and m|`along` to one of n, m"):
+        with pytest.raises(fgc.OptionError, match="`along` to one of n"):
             grid.given(U=U).filter()
         close(grid.given(U=U).filter(along="n")["y"][1], grid.given(U=U[:2]).marginals()["y"][1])
         close(grid.given(U=U).filter(along="m")["y"][:, 0], grid.given(U=U[:, :1]).marginals()["y"][:, 0])

@@ -116,9 +116,9 @@ def test_special_functions_are_scipy_s(name):
 @pytest.mark.parametrize("name", [*ir.SPECIAL, "log1p", "expm1", "cos", "sin", "tanh"])
 def test_a_derivative_is_an_expression_of_functions_that_have_derivatives(name):
     x, order = ir.Node("weight", ir.REAL, (ir.ZERO,), "x"), [ir.const(2.0)] * (len(special_arguments(name)[0]) - 1)
-    slope = slope(node := ir.apply(name, *order, x), len(order))
+    derivative = slope(node := ir.apply(name, *order, x), len(order))
     below, above, found = (
-        ir.folded(f, {x: ir.const(at)}).detail for f, at in ((node, 0.7 - 1e-6), (node, 0.7 + 1e-6), (slope, 0.7))
+        ir.folded(f, {x: ir.const(at)}).detail for f, at in ((node, 0.7 - 1e-6), (node, 0.7 + 1e-6), (derivative, 0.7))
     )
     close(found, (above - below) / 2e-6, 1e-7)
     for part in (part for part in slope.walk() if part.op in ir.FUNCTIONS and part.op not in ir.COMPARISONS):
