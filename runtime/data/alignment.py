@@ -15,6 +15,7 @@ from fgc.compiler import indexes
 from fgc.compiler.indexes import BY_POSITION, Index, Order
 from fgc.compiler.schema import Axis, Domains, Field, Schema, spelling
 from fgc.runtime.data.labels import sorted_labels
+from fgc.runtime.data.nesting import SCALARS
 from fgc.runtime.data.records import has_many
 
 _EXAMPLES = Axis("the examples", count=-1)
@@ -33,6 +34,8 @@ class Aligner:
 
     def mapping(self, source: Mapping[Any, Any]) -> Mapping[Any, Any]:
         """With arrays for its labelled values, and with the names of positions that their indexes give."""
+        if SCALARS.issuperset(map(type, source.values())):
+            return source
         rows = None
         for key, value in source.items():
             declared = self.schema.fields.get(key) or self._from(key)
@@ -73,6 +76,17 @@ class Aligner:
         labels = sorted_labels(index.spellings)
         self._along_open[name, axis, tuple(map(spelling, labels))] = None
         return indexes.on_labels(name, axis, labels, index)
+
+
+def in_order_of_rows(schema: Schema, name: str, series: Any, rows: Any) -> Array:
+    """The values of a series in the order of the rows of a labelled value. Two indexes that differ are refused."""
+    first, own = indexes.indexes(rows)[0], indexes.indexes(series)[0]
+    pairing = _Rows(schema, {}, {_EXAMPLES: ("examples", first)})
+    order, values = pairing.order(name, _EXAMPLES, own), np.asarray(plain(series))
+    if order is None and not (first.is_default or own.is_default or list(first.labels) == list(own.labels)):
+        hint = f"`.loc[examples.index]` pairs them by label; {BY_POSITION}"
+        raise DataError(f"the index of `{name}` is not that of the examples", hint=hint)
+    return values if order is None else values[order]
 
 
 @dataclass

@@ -15,9 +15,19 @@ import numpy as np
 from fgc.base import limits
 from fgc.base.arrays import Array
 from fgc.compiler.batch import MISSING, Batch, Column
-from fgc.compiler.schema import Axis, Domains, Field, Label, Schema
+from fgc.compiler.schema import Arithmetic, Axis, Domains, Extent, Field, Label, Schema
 
 _MOST_LABELS = 4096  # of an axis that gets a table
+
+_Length = tuple[str | None, int]  # a size, if any, plus a number
+
+
+def _length(extent: Extent) -> _Length | None:
+    if not isinstance(extent, Arithmetic):
+        return (extent, 0) if isinstance(extent, str) else (None, extent)
+    if extent.operator in ("+", "-") and isinstance(extent.right, int) and (left := _length(extent.left)):
+        return left[0], left[1] + (extent.right if extent.operator == "+" else -extent.right)
+    return None
 
 
 class Binder:
@@ -44,8 +54,8 @@ class Binder:
                 shape, values = (), self._items(field, [value], words) if name in self._positions else None
             if values is None or len(shape) != len(wanted) or not 0 < len(values) <= limits.CELLS:
                 return None
-            for length, size in zip(shape, wanted, strict=True):
-                if length != (sizes.setdefault(size, length) if type(size) is str else size):
+            for length, (size, more) in zip(shape, wanted, strict=True):
+                if length < more or length - more != (sizes.setdefault(size, length - more) if size else 0):
                     return None
             columns[name] = Column(values, np.array([0, len(values)]))
         if len(sizes) != len(self._schema.sizes):
@@ -79,12 +89,11 @@ class Binder:
             return None
 
     @cached_property
-    def _shapes(self) -> dict[str, tuple[str | int, ...]]:
-        """For each name whose axes are all just a size or of a fixed length, those."""
+    def _shapes(self) -> dict[str, tuple[_Length, ...]]:
+        """For each name whose axes all have such a length, those."""
 
-        def length(axis: Axis) -> str | int | None:
-            plain = isinstance(axis.count, str) and axis.low == 0
-            return str(axis.count) if plain else None if axis.sizes or axis.open else int(axis.extent({}, {}))
+        def length(axis: Axis) -> _Length | None:
+            return _length(axis.count) if axis.sizes else None if axis.open else (None, int(axis.extent({}, {})))
 
         found = {name: tuple(map(length, field.axes)) for name, field in self._schema.fields.items()}
         return {name: tuple(n for n in shape if n is not None) for name, shape in found.items() if None not in shape}
@@ -94,8 +103,9 @@ class Binder:
         """By name, and by a label's type and value: True is not 1. For a variable, `None` is a gap."""
         found: dict[str, dict[tuple[type, Label | None], int]] = {}
         for name, field in self._schema.fields.items():
-            if isinstance(field.type, Axis) and not field.type.sizes:
-                if len(labels := field.type.labels_for({}, self._domains)) <= _MOST_LABELS:
-                    found[name] = {(type(label), label): at for at, label in enumerate(labels)}
-                    found[name] |= {(type(None), None): MISSING} if field.role == "var" and field.axes else {}
+            if not isinstance(field.type, Axis) or field.type.sizes:
+                continue
+            if len(labels := field.type.labels_for({}, self._domains)) <= _MOST_LABELS:
+                found[name] = {(type(label), label): at for at, label in enumerate(labels)}
+                found[name] |= {(type(None), None): MISSING} if field.role == "var" and field.axes else {}
         return found

@@ -11,10 +11,10 @@ import numpy as np
 from fgc.base import limits
 from fgc.base.arrays import Array, offsets, owners, plain
 from fgc.compiler.schema import Field
-from fgc.runtime.data.cells import NUMERIC, UNKNOWN, CellFault, Cells, shown
+from fgc.runtime.data.cells import UNKNOWN, CellFault, Cells, cells_of, shown
 
 _LISTS = {list, tuple, range}
-_SCALARS = {str, int, float, bool, dict}
+SCALARS = {str, int, float, bool, dict}  # the types of the usual cells
 SEQUENCES = (list, tuple, range, np.ndarray)
 
 
@@ -25,7 +25,9 @@ def is_sparse(value: Any) -> bool:
 
 def depth(value: Any, field: Field) -> int:
     """How many axes a value has, going by its first cell. A list of names is one cell of a bag."""
-    if type(value) is list and value and type(value[0]) in _SCALARS and field.axes:  # the usual case, told quickly
+    if type(value) in SCALARS:  # the usual cases, told quickly
+        return 0
+    if type(value) is list and value and type(value[0]) in SCALARS and field.axes:
         return 1
     siblings: Any = ()
     level, first = 0, plain(value)
@@ -91,5 +93,7 @@ def stacked(shapes: Array, lengths: Array) -> Array:
 
 def _flat(arrays: Sequence[Array]) -> Cells:
     """This is the one copy of an array that is made, so the caller may go on changing the original."""
-    flat = arrays[0].flatten() if len(arrays) == 1 else np.concatenate(arrays, axis=None)
-    return Cells(flat if flat.dtype.kind in NUMERIC else flat.tolist())
+    if len(arrays) > 1:
+        return cells_of(np.concatenate(arrays, axis=None))
+    letters = arrays[0].dtype == "U1"  # numpy transposes them far sooner as numbers
+    return cells_of(arrays[0].view(np.uint32).flatten().view("U1") if letters else arrays[0].flatten())

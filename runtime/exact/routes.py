@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 _FEW_LABELS = 8  # that a size gives, up to which their count is written into the code
 _FEW_SINGLES = 2  # variables without axes; with more, each choice of those observed would compile a function
+_MANY_EXAMPLES = 16  # that fill the vector lanes
 _TABLE = 2**12  # entries that are filled even for one row
 _KEPT = 1024  # sets of sizes
 
@@ -64,7 +65,21 @@ class Router:
         try:
             return self.scheduled(batch, options, wanted, hidden=hidden, **how)
         except Unscheduled:
+            return self.shared(batch, options, wanted, **how) if batch.count >= _MANY_EXAMPLES else None
+
+    def shared(
+        self, batch: Batch, options: Options, wanted: Collection[str] = (), *, decoding: bool = False
+    ) -> BatchEngine | None:
+        """The engine for examples that differ only in their labels, if it is the cheapest."""
+        from fgc.runtime.exact.shared_graph import shared_graph
+
+        if options.method not in ("auto", "exact") or options.device != "cpu":
             return None
+        summed = (batch.columns.get(name) for name in self.variables if name not in wanted)
+        if decoding and not all(column and column.values.min(initial=0) >= 0 for column in summed):
+            return None
+        found = shared_graph(self._compiled, batch, self._keys, wanted, options.memory)
+        return None if found and options.method == "auto" and found.seconds > options.time * batch.count else found
 
     def scheduled(
         self,
@@ -86,9 +101,11 @@ class Router:
         observed, gappy = self._observed(batch, wanted, hidden)
         if decoding and any(name not in observed and name not in wanted for name in self.variables):
             raise Unscheduled("some variables are to be summed out, and others maximised")
+        if isinstance(found := schedule_of(self._compiled, observed), str):
+            raise Unscheduled(found)
         batch = batch.with_gaps(self._program.schema, gappy)
         inputs = Inputs(batch, self._keys)
-        route = self._route(observed, inputs)
+        route = self._route(found, observed, inputs)
         cost, orphans = self._measured(route, inputs)
         if cost.bytes > options.memory or (options.method == "auto" and cost.seconds > options.time * batch.count):
             raise Unscheduled("its steps would not fit `time` or `memory`")
@@ -124,10 +141,7 @@ class Router:
                 gappy.append(name)
         return frozenset(observed + gappy), gappy
 
-    def _route(self, observed: frozenset[str], inputs: Inputs) -> _Route:
-        found = schedule_of(self._compiled, observed)
-        if isinstance(found, str):
-            raise Unscheduled(found)
+    def _route(self, found: Schedule, observed: frozenset[str], inputs: Inputs) -> _Route:
         sizes = tuple(inputs.sizes[name] for name in _shared(found))
         if not all(type(size) is int for size in sizes):
             raise Unscheduled("the examples give a variable different labels")
@@ -182,7 +196,7 @@ class Router:
         return any(node.reads_data for node in nodes)
 
     def _orphans(self, inputs: Inputs) -> Array:
-        """[variables, examples or 1]. It checks the `~` factors, on one example of each size if the data cannot matter."""
+        """Counts entries without a `~` [variables, examples or 1], and checks the others: once a size if it can."""
         batch, number = inputs.batch, None
         if self._sound and not any(factor.alike for factor in self._program.factors):
             children = self._program.children

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from fgc.base.arrays import Array, distinct, offsets, runs
-from fgc.compiler.batch import UNSEEN, Batch, Column
+from fgc.compiler.batch import UNSEEN, Batch, Column, Repeated
 from fgc.compiler.schema import Axis, Schema
 
 _SAMPLE = 2048
@@ -26,7 +26,7 @@ def equal(batch: Batch) -> tuple[Array, Array]:
         sample = np.union1d(np.arange(_SAMPLE // 2), np.random.default_rng(0).integers(batch.count, size=_SAMPLE // 2))
         if len(equal(batch.take(sample))[0]) == len(sample):
             return (each := np.arange(batch.count)), each
-    ragged = [array for column in batch.columns.values() for array in _ragged(column)]
+    ragged = [array for c in batch.columns.values() if not isinstance(c, Repeated) for array in _ragged(c)]
     proposal = [np.zeros(batch.count, np.int64), *batch.sizes.values()]
     for values, start in ragged if batch.count > 1 else ():
         proposal += [np.diff(start), _hashes(values, start)]
