@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -34,6 +34,8 @@ _FIRST = np.zeros(1, np.int64)
 class Examples:
     """Examples as a model reads them. `given` lacks the labels of the targets, unless they are to be kept."""
 
+    has_others = False  # whether they are one block of several
+
     def __init__(
         self,
         model: ModelState,
@@ -49,7 +51,7 @@ class Examples:
         self._predictor, self._decoded = model._predictor, list[Answers]()
         known: dict[str, Any] = {"domains": parameters.domains, "sizes": parameters.sizes, **reading}
         weights = None if weights is None else example_weights.read("example_weights", weights)
-        sources = list(sources) if isinstance(sources, Iterator) else sources
+        sources = data.rereadable(sources)
         self._read = partial(data.read, example_weights.schema(self.schema, weights), sources, **known)
         batch = (None if reading or weights is not None else model._binder.read(sources)) or self._read()
         self.batch, self._weights = example_weights.split(self.schema, batch, weights)
@@ -82,7 +84,7 @@ class Examples:
     def labelled(self) -> bool:
         columns = self.batch.columns
         return any(
-            (columns[name].values[cells] != MISSING).any() for name, cells in self.hidden.items() if name in columns
+            ((columns[name].values != MISSING) & cells).any() for name, cells in self.hidden.items() if name in columns
         )
 
     def has_labels(self, *, discrete: bool = False) -> bool:
@@ -118,8 +120,10 @@ class Examples:
             for name, w in program.weights.items()
             if w.simplex and name in values and not values[name].all()
         ]
-        hint = f"{listing(zeros)} has a probability of 0, as for a count of 0 in training: a prior such as `dirichlet(2)` mends that"
-        if self.batch.count == 1:
+        hint = (
+            f"{listing(zeros)} holds a 0, as after a count of 0 in training: a prior such as `dirichlet(2)` mends that"
+        )
+        if self.batch.count == 1 and not self.has_others:
             raise ImpossibleError(f"{self.batch.place(0)}: {_IMPOSSIBLE}", hint=hint if zeros else None)
         places = listing(
             [*map(self.batch.place, impossible[:_NAMED].tolist()), *["others"] * (len(impossible) > _NAMED)], _NAMED + 1

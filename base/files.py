@@ -116,7 +116,8 @@ def note_output(path: PathLike) -> None:
 
 
 @contextmanager
-def _opened(path: PathLike) -> Iterator[io.BufferedIOBase]:
+def opened(path: PathLike) -> Iterator[io.BufferedIOBase]:
+    """A file to read bytes from, which are unpacked if its name ends in .gz, .xz or .bz2."""
     note_input(path)
     try:
         with PACKINGS[_packing(path)][0](path) if is_packed(path) else open(path, "rb") as file:
@@ -127,7 +128,7 @@ def _opened(path: PathLike) -> Iterator[io.BufferedIOBase]:
 
 def read_bytes(path: PathLike) -> bytes:
     """A file's content, unpacked if its name ends in .gz, .xz or .bz2."""
-    with _opened(path) as file:
+    with opened(path) as file:
         if is_packed(path):
             if len(content := file.read(_SMALL)) < _SMALL:
                 return content
@@ -152,7 +153,7 @@ def read_pieces(path: PathLike, encoding: str | None, size: int) -> Iterator[str
     """The same text as `read_text`, from `size` bytes at a time. A piece may end anywhere in a line."""
 
     def contents() -> Iterator[bytes]:
-        with _opened(path) as file:
+        with opened(path) as file:
             yield from iter(lambda: file.read(size), b"")
 
     return _decoded(contents(), path, encoding)
@@ -242,12 +243,16 @@ def _clear_drafts(target: Path) -> None:
                         draft.unlink()
 
 
-def write_bytes(path: PathLike, content: bytes) -> None:
-    """Saves atomically, packed if the name ends in .gz, .xz or .bz2."""
+def write_pieces(path: PathLike, pieces: Iterable[bytes]) -> None:
+    """Saves atomically, packed if the name ends in .gz, .xz or .bz2. Each piece is let go before the next is made."""
     with replacing(path) as file:
-        file.write(PACKINGS[_packing(path)][1](content) if is_packed(path) else content)
+        file.writelines(map(PACKINGS[_packing(path)][1], pieces) if is_packed(path) else pieces)
+
+
+def write_bytes(path: PathLike, content: bytes) -> None:
+    write_pieces(path, [content])
 
 
 def write_text(path: PathLike, text: str) -> None:
-    """Saves UTF-8 text, as `write_bytes` does."""
+    """Saves UTF-8 text, as `write_pieces` does."""
     write_bytes(path, text.encode(errors="backslashreplace"))

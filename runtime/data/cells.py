@@ -6,12 +6,14 @@ example's shape. Repeated cells are kept once, so that whatever must be done in 
 
 from __future__ import annotations
 
+import math
 import re
 import unicodedata
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, count
 from typing import Any, NamedTuple
 
@@ -19,11 +21,13 @@ import numpy as np
 
 from fgc.base.arrays import Array, distinct, offsets, runs
 from fgc.base.errors import DataError, ModelWarning, caller_level
+from fgc.compiler.schema import composed
 
 NUMERIC = "biuf"  # the dtype kinds that hold numbers
 UNKNOWN = -1  # a length that the source does not tell: the value is absent, or an earlier axis is empty
 _FULL_STOP = re.compile(r"\.(?<=\w\.)(?=\0)")
 _FEW = 32  # cells; up to here, looking for repeats costs more than it saves
+_MANY = 2**16  # cells; from here on, it pays to compile the loops over them
 
 
 class Numbering(defaultdict[Any, int]):
@@ -104,7 +108,13 @@ class Cells:
 
     def spread(self, by_value: Array) -> Array:
         """From one result for each value to one for each cell."""
-        return by_value if self.codes is None else by_value[self.codes]
+        codes = self.codes
+        if codes is None or len(codes) < _MANY or by_value.dtype != np.int64 or by_value.ndim > 1:
+            return by_value if codes is None else by_value[codes]
+        from fgc.runtime.data.interning import look_up
+
+        look_up(by_value, codes, found := np.empty(len(codes), np.int64))
+        return found
 
     def first_with(self, value: int) -> int:
         return value if self.codes is None else int(np.argmax(self.codes == value))
@@ -128,6 +138,8 @@ class Cells:
         if isinstance(values, np.ndarray):
             if len(values) <= _FEW:
                 return Cells(values.tolist(), self.codes)
+            if (found := _interned(values)) is not None:
+                return Cells(found.values, self.spread(np.asarray(found.codes)))
             first, codes = distinct([values.astype(np.int64) if values.dtype.kind == "u" else values])
             return Cells(values[first].tolist(), self.spread(codes))
         if self.codes is not None or len(values) <= _FEW:
@@ -143,9 +155,46 @@ class Cells:
         return Cells(list(map(values.__getitem__, first.tolist())), codes)
 
     def identities(self) -> Array:
-        """An integer for each cell, equal where the cells are."""
+        """An integer for each cell, equal where the cells are, with text compared in NFC."""
+        if isinstance(self.values, np.ndarray):
+            return self.spread(np.unique(self.values, return_inverse=True)[1])
         cells = self.shared()
-        return cells.spread(Numbering().codes(map(printed, cells.values)))
+        return cells.spread(Numbering().codes(map(composed, map(printed, cells.values))))
+
+
+class Tiled(Cells):
+    """Several copies of some cells. Their `codes` are written out only if they are read."""
+
+    def __init__(self, one: Cells, copies: int) -> None:
+        self.one, self.copies, self.values = one, copies, one.values
+
+    def __len__(self) -> int:
+        return len(self.one) * self.copies
+
+    @cached_property
+    def codes(self) -> Array:  # type: ignore[override]
+        return np.tile(self.one.spread(np.arange(len(self.values))), self.copies)
+
+
+def cells_of(flat: Array) -> Cells:
+    """Those of a flat array that nobody else holds."""
+    if flat.dtype.kind in NUMERIC:
+        return Cells(flat)
+    found = _interned(flat, len(flat) / 64) if flat.dtype.kind in "OU" and flat.itemsize else None
+    return Cells(flat.tolist()) if found is None else found
+
+
+def _interned(flat: Array, most: float = math.inf) -> Cells | None:
+    """The cells of a large array, as `Cells.shared` gives them."""
+    if len(flat) < _MANY:
+        return None
+    from fgc.runtime.data.interning import interned  # late, since it imports numba
+
+    if (found := interned(flat, most)) is None:
+        return None
+    cells = Cells(found[0].tolist())
+    cells = cells.shared() if flat.dtype == object else cells  # equal objects may be several
+    return Cells(cells.values, found[1] if cells.codes is None else cells.codes.astype(np.int32)[found[1]])
 
 
 def chained(pieces: Sequence[Cells]) -> Cells:
@@ -179,7 +228,10 @@ class Given:
 
     def take(self, examples: Array) -> Given:
         start, where = self.start, self.where
-        cells = self.cells.take(runs(start[examples], np.diff(start)[examples]))
+        if len(self.shapes) == 1 < len(examples):
+            cells: Cells = Tiled(self.cells, len(examples))
+        else:
+            cells = self.cells.take(runs(start[examples], np.diff(start)[examples]))
         return Given(cells, self.shapes[examples], lambda example, cell: where(int(examples[example]), cell))
 
     def error(self, fault: CellFault) -> DataError:

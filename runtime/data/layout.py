@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,7 +21,7 @@ from fgc.runtime.data.lists import as_lists
 from fgc.runtime.data.nesting import depth, flatten, stacked
 from fgc.runtime.data.notation import NUMBER, interpreted
 from fgc.runtime.data.parts import SourcePart, Unused, names_key, numbered, on_rows
-from fgc.runtime.data.scalars import reals
+from fgc.runtime.data.scalars import GAPS, reals
 from fgc.runtime.data.sizes import declaration
 from fgc.runtime.data.tables import Table, find_columns, is_pattern
 
@@ -39,12 +41,13 @@ class RowLayout:
     ids: Given | None  # each example's cell in the column to group by
 
 
-def layout_of(schema: Schema, fields: Mapping[str, Field], table: Table, *, excerpt: bool = False) -> RowLayout:
-    """An `excerpt` is some rows of a table, and may begin inside an example."""
+def layout_of(
+    schema: Schema, fields: Mapping[str, Field], table: Table, *, excerpt: bool = False, regroup: bool = False
+) -> RowLayout:
+    """An `excerpt` is some rows of a table, and may begin inside an example. `regroup` gathers each id's rows."""
     columns, group = find_columns(schema, fields, table)
     by_row = {name: _by_row(fields[name], table, found) for name, found in columns.items()}
-    if table.delimiter:
-        _check_footer(fields, table, by_row)
+    check_footer(fields, table, by_row)
     along = {name: fields[name].axes[0] for name in by_row if by_row[name].shapes.shape[1] < len(fields[name].axes)}
     row_axes = [axis for name, axis in along.items() if name in schema.fields]
     for key in map(names_key, schema.sizes):  # a table of edges may have an `id` column of its own
@@ -52,7 +55,10 @@ def layout_of(schema: Schema, fields: Mapping[str, Field], table: Table, *, exce
             del along[key], by_row[key], columns[key]
     if not (along or isinstance(schema.group_by, str)):
         group = None
-    if table.gaps is not None:
+    if regroup and along and group is not None:  # a row without an id is then no row
+        table = grouping.regrouped(table, group)
+        by_row = {name: _by_row(fields[name], table, found) for name, found in columns.items()}
+    elif table.gaps is not None:
         held = [fields[name] for name in columns]
         named = any(key in along for key in map(names_key, schema.sizes))
         table, count = grouping.settled(table, held, [fields[name] for name in along], group, named), len(table.rows)
@@ -84,17 +90,31 @@ def check_header(fields: Mapping[str, Field], layout: RowLayout) -> None:
                 )
 
 
-def _check_footer(fields: Mapping[str, Field], table: Table, by_row: Mapping[str, Given]) -> None:
-    """A spreadsheet's row of totals would pass for data."""
-    if len(table.rows) < 3 or str(table.load([0])[len(table.rows) - 1]).casefold().rstrip(":") not in _TOTALS:
-        return
+def sums(fields: Mapping[str, Field], by_row: Mapping[str, Given], rows: slice) -> Counter[tuple[str, int]]:
+    """Of those rows, for each name that takes numbers and each of its columns."""
+    found = Counter[tuple[str, int]]()
     for name, given in by_row.items():
-        if fields[name].type in ("real", "int"):
-            with suppress(CellFault):
-                numbers = reals(given.cells, name).reshape(len(table.rows), -1)
-                with np.errstate(all="ignore"):
-                    if numbers[-1].any() and np.allclose(numbers[:-1].sum(axis=0), numbers[-1], rtol=1e-3, atol=0):
-                        raise Place(table.file, int(table.rows[-1])).error("is a row of totals", "remove it")
+        if fields[name].type in ("real", "int") and len(given.cells) and (given.shapes == given.shapes[0]).all():
+            with suppress(CellFault), np.errstate(all="ignore"):
+                totals = reals(given.cells, name).reshape(len(given.shapes), -1)[rows].sum(axis=0)
+                found.update({(name, column): total for column, total in enumerate(totals.tolist())})
+    return found
+
+
+def check_footer(
+    fields: Mapping[str, Field], table: Table, by_row: Mapping[str, Given], before: Mapping[tuple[str, int], float] = {}
+) -> None:
+    """A spreadsheet's row of totals would pass for data. `before` has the `sums` of a file's earlier rows."""
+    if not table.delimiter or len(table.rows) < (1 if before else 3):
+        return
+    if str(table.take(slice(-1, None)).load([0])[0]).casefold().rstrip(":") not in _TOTALS:
+        return
+    above, last = sums(fields, by_row, slice(-1)), sums(fields, by_row, slice(-1, None))
+    above.update(before)
+    for name in by_row:
+        own = [key for key in last if key[0] == name]
+        if any(last[key] for key in own) and all(math.isclose(above[key], last[key], rel_tol=1e-3) for key in own):
+            raise Place(table.file, int(table.rows[-1])).error("is a row of totals", "remove it")
 
 
 def table_part(fields: Mapping[str, Field], layout: RowLayout) -> SourcePart:
@@ -111,7 +131,7 @@ def table_part(fields: Mapping[str, Field], layout: RowLayout) -> SourcePart:
     others = {name: column for column, name in enumerate(table.header) if name and column not in used}
     spare = Unused(partial(_other, table, others), next(iter(layout.along.values()), None))
     place = on_rows(table.file, np.append(table.rows, 0)[start[:-1]])
-    return SourcePart(len(start) - 1, values, place, list(others), ids=layout.ids, spare=spare)
+    return SourcePart(len(start) - 1, values, place, list(others), ids=layout.ids, spare=spare, layout=layout)
 
 
 def _other(table: Table, columns: Mapping[str, int], name: str) -> Cells:
@@ -127,7 +147,8 @@ def grid_part(name: str, field: Field, table: Table) -> SourcePart:
     rows = len(table.rows)
     if axes > 2 or (axes == 0 and width != 1) or not rows:
         raise Place(table.file).error(f"is a grid of {rows} by {width}, which does not fit {declaration(field)}")
-    cells = table.load(range(width))
+    gaps = GAPS * (field.role != "data")
+    cells = table.load_reals(range(width), gaps) if field.type == "real" else table.load(range(width))
     assert isinstance(cells, Cells)
     if axes == width == 1 and as_lists(field, cells) is not None:
         given = _by_row(field, table, [0])
@@ -142,7 +163,8 @@ def grid_part(name: str, field: Field, table: Table) -> SourcePart:
 
 
 def _by_row(field: Field, table: Table, columns: list[int]) -> Given:
-    loaded, count, pattern = table.load(columns), len(table.rows), is_pattern(field, table, columns)
+    count, pattern = len(table.rows), is_pattern(field, table, columns)
+    loaded = table.load_reals(columns, GAPS * (field.role != "data")) if field.type == "real" else table.load(columns)
 
     def where(row: int, cell: int) -> Place:
         return table.place(row, columns[cell % len(columns)])
