@@ -14,7 +14,7 @@ from fgc.compiler.checker.expressions import Expressions
 from fgc.compiler.checker.names import ARGUMENTS, PRIORS, Distribution, meaning
 from fgc.compiler.checker.values import Value, label
 from fgc.compiler.ir import REAL, Node, densities
-from fgc.compiler.ir.program import Prior, Table, Weight
+from fgc.compiler.ir.program import Prior, Weight
 from fgc.grammar import syntax as s
 
 _ZERO, _ONE = ir.const(0.0), ir.const(1.0)
@@ -63,17 +63,13 @@ def checked(checker: Expressions, node: Distribution, weight: Weight) -> Prior:
 
 
 def _dirichlet(checker: Expressions, node: Distribution, weight: Weight) -> Prior:
-    """Entries that were declared to start at 0 are always 0, and are no part of the row."""
     assert node.loop is not None
     axis, index, (written,) = weight.label_axes[-1], meaning(node.loop.index), node.arguments
     counter = ir.index("", axis)
     loop = ir.loop(counter, ir.ZERO, ir.count(axis))
     p, given = (checker.bound(index, label(axis, counter, node.span), part, loop) for part in (node.child, written))
-    alpha, row = argument(given, written, "a concentration", 0.0, strict=True), [loop]
-    if weight.start is not None and not weight.start.all():
-        start = Node("table", REAL, (), Table(weight.name, weight.label_axes, weight.start))
-        row.append(ir.apply(">", ir.load(start, p.node.args[0]), ir.const(0.0)))
-    total = partial(ir.reduce, "sum", tuple(row))
+    alpha = argument(given, written, "a concentration", 0.0, strict=True)
+    total = partial(ir.reduce, "sum", (loop,))
     each = _subtract(densities.times_log(_subtract(alpha, _ONE), p.node), _lgamma(alpha))
     score = ir.apply("+", _lgamma(total(alpha)), total(each))
     return Prior(node.span, node.family, (), score, p.node, (loop,), (alpha,))

@@ -107,9 +107,7 @@ def of_network(network: Network, name: str) -> Program:
         table = np.exp(network.log_values[network.table_start[number] : network.table_start[number + 1]])
         start, shape = table.reshape([len(network.labels[v]) for v in family]), tuple(types[v] for v in family)
         title = f"p_{network.names[child]}"
-        weights[title] = Weight(
-            title, shape, nowhere, start=start, lower=0.0, upper=1.0, simplex=True, is_table=True, nonlinear=True
-        )
+        weights[title] = Weight(title, shape, nowhere, start=start, lower=0.0, upper=1.0, simplex=True, nonlinear=True)
 
     def over_network(expression: str) -> Factor:
         return quantity({name: Declared(found, nowhere) for name, found in fields.items()}, set(), expression)

@@ -53,3 +53,11 @@ class Compiled:
         from fgc.base import jit
 
         return jit.load(self.source)
+
+    @cached_property
+    def second_derivatives(self) -> tuple[Any, list[Kernels]]:
+        """(the module, each recipe's kernels) of "push" and "curve"."""
+        from fgc.base import jit
+
+        source, kernels = emit(self.recipes, second=True)
+        return jit.load(source) if any(kernels) else None, kernels

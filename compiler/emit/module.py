@@ -7,6 +7,10 @@ which adds up the expected statistics for EM.
 
     fill:  theta[entry] += score(w)                          pull:  g[address] += mu[entry] * d score / d w[address]
 
+Its second derivatives along a direction v of the weights are in a module of their own, which few callers need.
+
+    push:  theta[entry] += d score(w; v)                     curve: g[address] += mu[entry] * d push / d w[address]
+
 In a regression, a term with a weight also has `design`, which writes its coefficients into the design matrix.
 
 Terms of one shape share their kernels.
@@ -24,13 +28,14 @@ from fgc.compiler.emit.derivatives import backward
 from fgc.compiler.emit.printer import Printer
 from fgc.compiler.emit.recipe import Recipe
 from fgc.compiler.ir import Node
+from fgc.compiler.ir.derivatives import tangent
 
 _HEADER = f'''"""Kernels that fgc emitted for one model.
 
 Instance k has its table at `at[k]`. `fill` adds its scores to `theta`; `pull` carries beliefs `mu` back to the gradient
 of its weight. `x0, x1, ...` are arrays, or values worked out for each instance beforehand; `s0, s1, ...` are the states
-of its variables. Where a score is not linear, `w0, w1, ...` are weights and `g0, g1, ...` their gradients. A kernel
-returns (the number of a check that failed, the instance), or (-1, -1).
+of its variables. Where a score is not linear, `w0, w1, ...` are weights, `g0, g1, ...` their gradients and
+`v0, v1, ...` a direction. A kernel returns (the number of a check that failed, the instance), or (-1, -1).
 """
 
 import numpy as np
@@ -49,17 +54,22 @@ class Emitted:
 
     name: str
     checks: tuple[Node, ...]  # that it may report
-    arrays: tuple[tuple[str, str], ...]  # those after the table, as ("w", "log_w", "g", "above" or "below"; a weight)
+    arrays: tuple[
+        tuple[str, str], ...
+    ]  # those after the table, as ("w", "log_w", "g", "v", "above" or "below"; a weight)
 
 
-Kernels = Mapping[str, Emitted]  # of one term: "fill", and perhaps "pull", "tally" and "design"
+Kernels = Mapping[str, Emitted]  # of one term: "fill", and perhaps "pull", "tally" and "design"; or "push" and "curve"
+_STEMS = {"fill": [], "pull": ["g"], "tally": ["above", "below"], "push": ["v"], "curve": ["v", "g"]}
 
 
-def emit(recipes: Sequence[Recipe], *, regression: bool = False) -> tuple[str, list[Kernels]]:
+def emit(recipes: Sequence[Recipe], *, regression: bool = False, second: bool = False) -> tuple[str, list[Kernels]]:
+    """(the module's text, each recipe's kernels). With `second`, they are those of the second derivatives."""
     shapes: dict[tuple[tuple[str, str], ...], tuple[int, dict[str, None]]] = {}  # by the functions' texts
     kernels: list[Kernels] = []
     for recipe in recipes:
         kinds = ["fill", *["pull"] * bool(recipe.address or recipe.weights), *["tally"] * bool(recipe.statistics)]
+        kinds = ["push", "curve"] * bool(recipe.weights) if second else kinds
         printed = {kind: (_nonlinear if recipe.weights else _linear)(recipe, kind) for kind in kinds}
         if regression and recipe.own and recipe.address:
             printed["design"] = _design(recipe, recipe.address)
@@ -80,7 +90,7 @@ def emit(recipes: Sequence[Recipe], *, regression: bool = False) -> tuple[str, l
 def _arrays(recipe: Recipe, kind: str, printer: Printer) -> tuple[tuple[str, str], ...]:
     if weight := recipe.term.weight:
         return (("g" if kind == "pull" else "w", weight.detail),)
-    stems = ["w", *{"fill": [], "pull": ["g"], "tally": ["above", "below"]}[kind]]
+    stems = ["w", *_STEMS[kind]]
     return (*product(stems, recipe.weights), *product(["log_w"], printer.logged))
 
 
@@ -150,21 +160,23 @@ def _nonlinear(recipe: Recipe, kind: str) -> tuple[str, Printer]:
     common, own = (
         reduce(partial(ir.apply, "+"), some, _NOTHING) for some in (alike, [p for p in parts if p not in alike])
     )
+    common, own = (tangent(common), tangent(own)) if kind in ("push", "curve") else (common, own)
     entry, depth = _states(printer, recipe.extents, skip_last=True), len(printer.blocks)
-    if kind == "fill":
+    fills, pulls = kind in ("fill", "push"), kind in ("pull", "curve")
+    if fills:
         own = ir.apply("+", own, printer.held(common))
-    elif kind == "pull" and common.weighted:
+    elif pulls and common.weighted:
         printer.line("total = 0.0")
     if recipe.slots:
         printer.open(f"for {printer.text(last)} in range({printer.text(recipe.extents[-1])})")
         entry += f" + {printer.text(last)}"
     printer.enter([recipe.condition])
-    if kind == "fill":
+    if fills:
         printer.line(f"theta[{entry}] += {printer.text(own)}")
     else:
         printer.line(f"belief = mu[{entry}]")
         printer.open("if belief != 0")  # a state that is ruled out may have an infinite derivative
-    if kind == "pull":
+    if pulls:
         backward(printer, own, Node("local", ir.REAL, (), "belief"))
         if common.weighted:
             printer.line("total += belief")
@@ -178,7 +190,7 @@ def _nonlinear(recipe: Recipe, kind: str) -> tuple[str, Printer]:
             if value != _NOTHING:
                 printer.line(f"{printer.array(stem, statistic.weight)}[{address}] += belief * {printer.text(value, 5)}")
     arrays = [f"{stem}{recipe.weights.index(name)}" for stem, name in _arrays(recipe, kind, printer)]
-    return _function(printer, recipe, ["theta" if kind == "fill" else "mu", *arrays])
+    return _function(printer, recipe, ["theta" if fills else "mu", *arrays])
 
 
 def _addends(node: Node) -> Iterator[Node]:

@@ -82,7 +82,12 @@ class EmittedQuery:
 
 def table_sizes(schedule: Schedule, literals: Literals) -> list[Node]:
     """The counts of entries of the tables that a `Variant` which may `tabulate` has."""
-    lower = Lowering(schedule, literals)
+    return _table_sizes(schedule, tuple(literals.items()))
+
+
+@lru_cache(256)
+def _table_sizes(schedule: Schedule, literals: tuple[tuple[Node, int], ...]) -> list[Node]:
+    lower = Lowering(schedule, dict(literals))
     return [found[0].size for score in schedule.scores if (found := tabulated(schedule, score, lower, ""))]
 
 

@@ -15,6 +15,7 @@ from fgc.compiler.emit.module import Emitted
 from fgc.compiler.grounding.inputs import read_only
 
 Weights = Mapping[str, Array]  # float64, each C-contiguous and in its stored shape
+_SECOND = ("push", "curve")
 
 
 class Call(NamedTuple):
@@ -57,11 +58,21 @@ class Calls:
         terms = [term for term, recipe in enumerate(self._compiled.recipes) if recipe.weights]
         return {kind: [call for term in terms for call in self.of(term, kind)] for kind in ("pull", "tally")}
 
+    @cached_property
+    def second(self) -> dict[str, list[Call]]:
+        """For "push" and for "curve"; and for "fill", those of the terms that are a coefficient times a weight."""
+        recipes = list(enumerate(self._compiled.recipes))
+        linear = [call for term, recipe in recipes if recipe.term.weight for call in self.of(term, "fill")]
+        found = {kind: [call for term, _ in recipes for call in self.of(term, kind)] for kind in _SECOND}
+        return {"fill": linear, **found}
+
     def of(self, term: int, kind: str) -> list[Call]:
         """One for each tile, if the term has such a kernel."""
-        if (emitted := self._compiled.kernels[term].get(kind)) is None:
+        compiled = self._compiled
+        module, kernels = compiled.second_derivatives if kind in _SECOND else (compiled.module, compiled.kernels)
+        if (emitted := kernels[term].get(kind)) is None:
             return []
-        function = getattr(self._compiled.module, emitted.name)
+        function = getattr(module, emitted.name)
         return [Call(term, first, last, emitted, function) for first, last in pairwise(self._cuts[term])]
 
     def _by_tile(self, terms: Sequence[int]) -> list[list[Call]]:
@@ -87,6 +98,12 @@ class Prepared(dict[str, Array]):
 
 def prepared(weights: Weights) -> Prepared:
     return weights if isinstance(weights, Prepared) else Prepared(weights)
+
+
+def unstacked(stacked: Weights) -> list[Weights]:
+    """Views of each of several sets of arrays, which lie along a first axis."""
+    count = len(next(iter(stacked.values()), ()))
+    return [{name: each[number, ...] for name, each in stacked.items()} for number in range(count)]
 
 
 def writable(sums: Weights) -> Weights:

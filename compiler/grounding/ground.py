@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -172,6 +172,31 @@ class Ground:
             team.map(partial(self._run, mu, {"g": writable(gradient)}), calls, self.size * _SECONDS_PER_ENTRY)
         for name, place in self.copies.items():
             gradient[name].reshape(-1)[:] += mu[place]
+
+    @cached_property
+    def varying(self) -> Array:
+        """The entries of theta that weights may bear on: all but the own scores to which no term adds."""
+        held = np.ones(self.size, bool)
+        for name in self._unscored:
+            held[self.layout.own_scores(name)] = False
+        return np.flatnonzero(held)
+
+    def push(self, weights: Weights, direction: Weights, change: Array) -> None:
+        """Adds the derivative of theta along that direction of the weights. It is the transpose of `pull`."""
+        along, calls = prepared(direction).forms["w"], self._calls.second
+        self._run(change, {"w": along}, calls["fill"])
+        self._run(change, {**prepared(weights).forms, "v": along}, calls["push"])
+        for name, place in self.copies.items():
+            change[place] += direction[name].ravel()
+        if self._network:
+            self._network.push(weights, direction, change)
+
+    def curve(self, mu: Array, weights: Weights, direction: Weights, product: Weights) -> None:
+        """Adds the derivative of `pull` along that direction: the Hessian of `mu @ theta` times it."""
+        arrays = {**prepared(weights).forms, "v": prepared(direction).forms["w"], "g": writable(product)}
+        self._run(mu, arrays, self._calls.second["curve"])
+        if self._network:
+            self._network.curve(mu, weights, direction, product)
 
     def tally(self, mu: Array, weights: Weights, above: Weights, below: Weights) -> None:
         """Adds the expected sums of each `Statistic`, under those beliefs, at the entries of its weight."""

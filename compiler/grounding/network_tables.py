@@ -47,6 +47,17 @@ class NetworkTables:
             slopes = np.divide(beliefs, weights[name].ravel(), out=np.zeros(len(beliefs)), where=beliefs != 0)
             gradient[name].reshape(-1)[:] += slopes
 
+    def push(self, weights: Mapping[str, Array], direction: Mapping[str, Array], change: Array) -> None:
+        for name, own in self._by_table(change):
+            own += np.divide(direction[name], weights[name], out=0 * direction[name], where=weights[name] > 0).ravel()
+
+    def curve(
+        self, mu: Array, weights: Mapping[str, Array], direction: Mapping[str, Array], product: Mapping[str, Array]
+    ) -> None:
+        for name, beliefs in self._by_table(mu):
+            w = np.where(beliefs != 0, weights[name].ravel(), 1.0)
+            product[name].reshape(-1)[:] -= beliefs / w * direction[name].ravel() / w
+
     def tally(self, mu: Array, counts: Mapping[str, Array]) -> None:
         for name, beliefs in self._by_table(mu):
             counts[name].reshape(-1)[:] += beliefs

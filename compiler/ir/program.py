@@ -63,7 +63,6 @@ class Weight:
     upper: float = float("inf")
     strict: tuple[bool, bool] = (False, False)  # whether the lower and the upper bound are themselves ruled out
     simplex: bool = False  # along the last axis, its entries sum to 1
-    is_table: bool = False  # of a network: a 0 in its start rules nothing out
     nonlinear: bool = False  # a prior names it, some score is not linear in it, or it is a simplex or strictly bounded
 
     def allows(self, values: Array) -> Array:
