@@ -16,7 +16,6 @@ from fgc.base.team import Team
 from fgc.runtime import data
 from fgc.runtime.core.parameters import Parameters
 from fgc.runtime.learning import example_weights, shard
-from fgc.runtime.learning.coordinates import is_mapped
 from fgc.runtime.learning.examples import with_unseen_labels
 from fgc.runtime.learning.feature_counts import Census
 from fgc.runtime.learning.fitting.training import task_of, train
@@ -24,6 +23,7 @@ from fgc.runtime.learning.objective import Corpus, Parts, Task, strengths
 from fgc.runtime.learning.optimisers.minibatch import BLOCK, Stream
 from fgc.runtime.learning.options import FitOptions, Strength
 from fgc.runtime.learning.record import Training
+from fgc.runtime.learning.transforms import is_mapped
 from fgc.state import M, ModelState
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,10 +15,13 @@ import numpy as np
 from fgc.base.arrays import Array
 from fgc.base.errors import ConvergenceWarning, DataError, LimitError, ModelError, OptionError, caller_level, listing
 from fgc.base.team import Team
+from fgc.compiler import ir
 from fgc.compiler.batch import Batch
-from fgc.compiler.grounding.calls import Weights
-from fgc.compiler.grounding.evaluate import Evaluator
+from fgc.compiler.grounding.evaluate import Evaluator, Frame
 from fgc.compiler.grounding.inputs import Inputs
+from fgc.compiler.grounding.values import Values
+from fgc.compiler.ir import Node
+from fgc.compiler.ir.derivatives import tangent
 from fgc.fitting import task_in_memory
 from fgc.results import markup
 from fgc.results.labelled import Displayed
@@ -104,18 +107,14 @@ class Summary(Displayed):
 
     def of(self, expression: str) -> Interval:
         """Of an expression of weights in the model's language, such as `"exp(slope[age])"`, by the delta method."""
-        function, found = self._function(expression), self._found
-        slopes = np.zeros(len(found.x))
-        for place, length in enumerate((1e-3 * found.information.scale).tolist()):
-            step = (np.arange(len(slopes)) == place) * length
-            slopes[place] = (function(found.x + step) - function(found.x - step)) / (2 * length)
-        value, stderr = function(found.x), float(found.stderr(slopes))
+        value, slopes = self._differentiated(expression)
+        stderr = float(self._stderr(slopes))
         return Interval(value, stderr, value - _Z * stderr, value + _Z * stderr)
 
     def rows(self) -> tuple[list[str], list[tuple[Any, ...]]]:
         """One row for each free entry: a symmetric pair has one, and a symmetric weight's unused diagonal has none."""
         program, found, rows = self._model._program, self._found, list[tuple[Any, ...]]()
-        entries, values = self._space.entries(program, np.arange(len(found.x))), self._space.declared(found.x)
+        entries, values = self._space.entries(program, np.arange(len(found.x))), self._space.coordinates.fitted(found.x)
         each = zip(entries, values.tolist(), self._errors.tolist(), found.bounded.tolist(), strict=True)
         for entry, value, error, bounded in each:
             weight, note = program.weights[entry.name], _BOUND if bounded else _UNDETERMINED * math.isnan(error)
@@ -145,8 +144,12 @@ class Summary(Displayed):
     @cached_property
     def _errors(self) -> Array:
         """Like x, on the scale on which each weight was declared."""
-        found = self._found
-        return np.where(found.bounded, np.nan, found.stderr(self._space.jacobian(found.x)))
+        return np.where(self._found.bounded, np.nan, self._stderr(np.eye(len(self._space))))
+
+    def _stderr(self, slopes: Array) -> Array:
+        """Of functions that have those gradients in the weights as they were declared."""
+        coordinates, x = self._space.coordinates, self._found.x
+        return self._found.stderr(coordinates.pull(x, coordinates.declared(x), slopes))
 
     def _range(self, name: str) -> tuple[float, float]:
         weight = self._model._program.weights[name]
@@ -156,7 +159,8 @@ class Summary(Displayed):
         ends = {name: values + errors * self.stderr[name] for name, values in self.estimate.items()}
         return {name: np.asarray(np.clip(end, *self._range(name))) for name, end in ends.items()}
 
-    def _function(self, expression: str) -> Callable[[Array], float]:
+    def _differentiated(self, expression: str) -> tuple[float, Array]:
+        """(its value, its gradient in the weights)."""
         if not isinstance(expression, str):
             raise OptionError(f"an expression is a string in the model's language, not {type(expression).__name__}")
         program, known = self._model._program, self._model._parameters
@@ -168,11 +172,13 @@ class Summary(Displayed):
                 )
         batch = Batch(1, {name: np.array([size]) for name, size in known.sizes.items()}, {}, domains=known.domains)
 
-        def evaluated(weights: Weights, _: Weights) -> float:
-            evaluator = Evaluator(Inputs(batch, keys, weights), factor.span)
-            return float(np.ravel(evaluator.value(factor.body, evaluator.examples()))[0])
-
-        return lambda x: self._binding.differentiate(evaluated, x)[0]
+        w = self._space.coordinates.fitted(self._found.x)
+        weights = {name: each.reshape(1, -1) for name, each in self._binding.stacked(w[None]).items()}
+        directions = {name: each.reshape(len(w), -1) for name, each in self._binding.stacked(np.eye(len(w))).items()}
+        body, values = ir.rewrite(factor.body, _as_weight), Values(Inputs(batch, keys), weights, directions)
+        values.span, frame = factor.span, Frame(len(w), {"example": 0, "candidate": np.arange(len(w))})
+        value = np.ravel(Evaluator(Inputs(batch, keys, weights), factor.span).value(factor.body, values.examples()))[0]
+        return float(value), frame.full(values.value(tangent(body), frame)) * 1.0
 
     @property
     def _figures(self) -> dict[str, Any]:
@@ -231,6 +237,13 @@ class Summary(Displayed):
         return [intervals(title, shown, "weight")] if rows else []
 
 
+def _as_weight(node: Node) -> Node | None:
+    """The inverse of `ir.with_constant_weights`, for one node."""
+    if node.op != "load" or node.args[0].op != "weights":
+        return None
+    return Node("weight", ir.REAL, (ir.rewrite(node.args[1], _as_weight),), node.args[0].detail)
+
+
 def summarise(model: ModelState, examples: Any, given: Mapping[str, Any]) -> Summary:
     began, (read, given) = time.perf_counter(), reading.split(given)
     own, training = checked(given, SUMMARY_READERS), model.training
@@ -246,8 +259,8 @@ def summarise(model: ModelState, examples: Any, given: Mapping[str, Any]) -> Sum
     settings = FitOptions(objective, example_weights=weights, seed=options.seed, reading=read)
     task = task_in_memory(model, examples, settings, Team(options.threads), grow=False)
     _refuse_many(len(task.space))
-    found = uncertainty(task, model._parameters, options)
-    report, distance = replace(found.report, seconds=time.perf_counter() - began), found.information.distance
+    found = uncertainty(task, options)
+    report, distance = replace(found.report, seconds=time.perf_counter() - began), found.distance
     shrunk = training is not None and training.penalty != NO_PENALTY
     if report.converged and not shrunk and distance > (_NEAR if report.exact else _NEAR_BY_DRAWS):
         report = report.doubting(f"the weights are {distance:.2g} standard errors from the best for these examples")

@@ -18,7 +18,7 @@ from fgc.base.errors import DataError, ImpossibleError, ModelWarning, OptionErro
 from fgc.compiler.ir.program import Weight
 from fgc.model import Model
 from fgc.runtime.core.options import Options, whole
-from fgc.runtime.learning import coordinates
+from fgc.runtime.learning import transforms
 from fgc.torch import devices
 from fgc.torch.batches import Padded
 from fgc.torch.call import Call, Grounds
@@ -63,7 +63,8 @@ class Module(torch.nn.Module):
         self._calls, self._grounds = 0, Grounds(model._program)
         for name, weight in model._program.weights.items():
             value = model.weights[name]
-            value = coordinates.free(weight, value) if coordinates.is_mapped(weight) else value
+            if kind := transforms.kind_of(weight):
+                value = transforms.unconstrained(kind, value, weight.lower, weight.upper)
             parameter = torch.nn.Parameter(torch.tensor(value, dtype=torch.get_default_dtype()))
             self.register_parameter(_PREFIX + name, parameter)
 
@@ -212,7 +213,7 @@ class Module(torch.nn.Module):
         """Symmetric, and first put back within their bounds, which an optimiser's step may have left."""
         tied = {}
         for (name, value), weight in zip(self.weights.items(), self.model._program.weights.values(), strict=True):
-            if (weight.lower > -np.inf or weight.upper < np.inf) and not coordinates.is_mapped(weight):
+            if (weight.lower > -np.inf or weight.upper < np.inf) and not transforms.is_mapped(weight):
                 value.data.clamp_(weight.lower, weight.upper)
             tied[name] = (value + value.mT) / 2 if weight.symmetric else value
         return tied
@@ -236,12 +237,11 @@ def _varies(tensor: Tensor) -> bool:
 
 
 def _declared(weight: Weight, x: Tensor) -> Tensor:
-    """`coordinates.declared`, in tensors."""
-    if not coordinates.is_mapped(weight):
+    """The weight that a parameter stands for."""
+    if not (kind := transforms.kind_of(weight)):
         return x
-    x, width = x.to(devices.home(x.device)).double(), weight.upper - weight.lower
+    x = x.to(devices.home(x.device)).double()
     if weight.simplex:
         return x * x / (x * x).sum(-1, keepdim=True)
-    if width < np.inf:
-        return weight.lower + width * x.sigmoid()
-    return weight.lower + x.exp() if weight.strict[0] else weight.upper - x.exp()
+    found: Tensor = transforms.constrained(kind, x, weight.lower, weight.upper, torch.exp)
+    return found

@@ -22,7 +22,7 @@ from fgc.runtime.learning import example_weights
 from fgc.runtime.learning.example_weights import Given
 from fgc.runtime.learning.examples import with_unseen_labels
 from fgc.runtime.learning.feature_counts import Census
-from fgc.runtime.learning.objective import Function, LossOf, Parts
+from fgc.runtime.learning.objective import LossOf, Parts, Total
 from fgc.runtime.learning.parameter_vector import Space
 from fgc.runtime.learning.shard import Part, cut
 
@@ -58,7 +58,7 @@ class Shards:
     def sum(self, function: Callable[[Part, Team], Array]) -> Array:
         return sum(self.workers.ask(partial(Parts.sum, function=function), self.held), np.zeros(()))
 
-    def total(self, space: Space, loss: LossOf) -> Function:
+    def total(self, space: Space, loss: LossOf) -> Total:
         workers = self.workers
         totals = workers.keep(partial(Parts.total, loss=loss), self.held, workers.send(space))
         workers.ask(callable, totals)  # makes them, so that a loss that cannot be made says so now
@@ -67,7 +67,10 @@ class Shards:
             value, gradient = workers.reduce(call, totals, x, _added)
             return value, np.array(gradient)  # what arrives may be read-only, or not aligned
 
-        return summed
+        def hessian(w: Array, directions: Array) -> Array:
+            return np.array(workers.reduce(_times_hessian, totals, (w, directions), _added)[1])
+
+        return Total(summed, hessian)
 
 
 def _grounded(
@@ -83,6 +86,10 @@ def _grounded(
 
 def _census(parts: Parts) -> list[Census]:
     return [Census.merged(parts.map(Part.census))] if parts.parts else []
+
+
+def _times_hessian(total: Total, given: tuple[Array, Array]) -> tuple[float, Array]:
+    return 0.0, total.hessian(*given)
 
 
 def _added(*terms: tuple[float, Array]) -> tuple[float, Array]:

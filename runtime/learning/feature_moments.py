@@ -1,9 +1,8 @@
-"""The size of each feature, and the features' covariance, under states that are drawn uniformly at random.
+"""What scales a first-order method: the size of each feature, and the features' covariance, under random states.
 
 A probe is the difference of two random states' statistics, summed over the corpus. It needs no inference, and its
 covariance is the Hessian of the likelihood at weights of 0. Probes are kept as rows, and never squared into that
-matrix, so a column whose spread is a billionth of its mean is still told from the intercept. A regression that has
-no such column needs no probes: the root of its Hessian serves.
+matrix, so a column whose spread is a billionth of its mean is still told from the intercept.
 
 A score that is not linear has its slopes at the start for features. It may read no variable, as in a regression, so
 there a probe also adds all entries of theta with random signs, whose covariance is the outer product of the gradients.
@@ -12,33 +11,26 @@ there a probe also adds all entries of theta with random signs, whose covariance
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from fgc.base.arrays import Array
-from fgc.base.records import changed
 from fgc.base.team import Team
 from fgc.compiler import ir
-from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.grounding.calls import Weights
-from fgc.compiler.grounding.tables import UndefinedScore
-from fgc.compiler.ir.program import Program
 from fgc.runtime.core import scoring
-from fgc.runtime.learning import regression, sufficient
-from fgc.runtime.learning.coordinates import is_mapped
 from fgc.runtime.learning.examples import variable_names
+from fgc.runtime.learning.objective import Task
 from fgc.runtime.learning.parameter_vector import Space, add_slopes
 from fgc.runtime.learning.shard import Part
+from fgc.runtime.learning.transforms import is_mapped
 
-FEW = 200  # free weights, up to which their whole covariance is measured, and Newton's method is used
+_FEW = 200  # free weights, up to which their whole covariance is measured
 _BLOCK = 2048  # of more weights, those whose correlations are measured
 _PROBES = 16
-_TINY = 1e-9  # a share of the noise
 _DRAWS, _LEAST_STATES = 16, 256  # a probe of a tiny graph sums up to that many draws, so as to reach every entry
 _DENSE, _RARE = 0.05, 0.01  # the least variance of an indicator: for each variable, and in a whole corpus
 
@@ -51,73 +43,47 @@ class Probes(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class FeatureMoments:
-    """The corpus is probed at the first use. `summed` adds up a function of its parts."""
+    """At the point `start`. The corpus is probed at the first use."""
 
-    compiled: Compiled
-    space: Space
-    summed: Callable[[Callable[[Part, Team], Array]], Array]
-    total: float  # of the examples' weights
-    few: int = FEW
+    task: Task
+    start: Array
 
     @property
-    def program(self) -> Program:
-        return self.compiled.program
+    def space(self) -> Space:
+        return self.task.space
+
+    @property
+    def total(self) -> float:
+        return self.task.counts.total
 
     @property
     def whole(self) -> bool:
         """Whether `block` is every weight, with enough probes to span them."""
-        return len(self.space) <= self.few and (self.program.is_linear or bool(self.curved.any()))
-
-    @cached_property
-    def hessian_cost(self) -> float | None:
-        """In gradients, if the Hessian has a closed form that is much cheaper than differences."""
-        if not self.compiled.is_regression:
-            return None
-        hessian, gradient = self.summed(regression.seconds).tolist()
-        return hessian / gradient if hessian < gradient * (len(self.space) / 3 + 4) else None
+        return len(self.space) <= _FEW and (self.task.program.is_linear or bool(self.curved.any()))
 
     @cached_property
     def curved(self) -> Array:
         """bool, like x: whether a score is not linear in the weight, and its coordinate has the weight's own units."""
-        weights = self.program.weights
-        return self.space.by_name({name: w.nonlinear and not is_mapped(w) for name, w in weights.items()}) > 0
-
-    def calmed(self) -> Space:
-        """The space, with the noise in the start of each `curved` weight scaled down to a small change of the scores.
-
-        Otherwise the weight of a column of years would begin where a sigmoid is flat, and stay there.
-        """
-        space, weights = self.space, self.program.weights
-        unset = {
-            name: weights[name] for name in space.unset if weights[name].nonlinear and not is_mapped(weights[name])
-        }
-        if not unset.keys() - sufficient.kinds(self.program)[0].keys():  # those start from the data
-            return space
-        noisy = space.by_name({name: name in unset for name in weights})
-        level = space.by_name({name: float(unset[name].first_value(())) if name in unset else 0 for name in weights})
-        noise, share = (space.start - level) * noisy, np.full(len(space), _TINY)
-        with suppress(UndefinedScore):  # the learner says where
-            for _ in range(2):  # a product of two weights shows its size only in the second round
-                tried = replace(space, start=space.start - (1 - share) * noise)
-                variance, variables, _ = replace(self, space=tried, few=0).probes
-                share = np.sqrt(variables / np.maximum(variance, variables))
-            return replace(space, start=space.start - (1 - share) * noise)
-        return space
+        return self.space.among(
+            [w.name for w in self.task.program.weights.values() if w.nonlinear and not is_mapped(w)]
+        )
 
     @cached_property
     def indicators(self) -> Array:
         """bool, like x: whether the feature only counts, and so has no units."""
         measured = set[str]()
-        for term in self.compiled.terms:
+        for term in self.task.compiled.terms:
             curved = (node.detail for node in term.coefficient.walk() if node.op == "weight")
-            measured |= {name for name in curved if not self.program.weights[name].nonlinear}
+            measured |= {name for name in curved if not self.task.program.weights[name].nonlinear}
             if term.weight and not _is_indicator(term.coefficient):
                 measured.add(term.weight.detail)
         return (self.space.by_name({name: name not in measured for name in self.space.spans}) > 0) & ~self.curved
 
     @cached_property
     def _keyed(self) -> Array:
-        return self.space.by_name({name: bool(weight.text_axes) for name, weight in self.program.weights.items()}) > 0
+        return (
+            self.space.by_name({name: bool(weight.text_axes) for name, weight in self.task.program.weights.items()}) > 0
+        )
 
     @cached_property
     def block(self) -> Array:
@@ -131,16 +97,10 @@ class FeatureMoments:
 
     @cached_property
     def probes(self) -> Probes:
-        if self.whole and self.hessian_cost is not None:
-            covariance = self.summed(partial(regression.hessian, space=self.space, x=None)) / self.total
-            if found := regression.spectrum(covariance, self.sampled):
-                rows = (found.vectors * np.sqrt(found.values)).T * found.size
-                return Probes(covariance.diagonal(), float(self.summed(_variables)) / self.total, rows)
-        size, spare = len(self.space), _PROBES // 2 if self.curved.any() else 2 * _PROBES  # slopes are probed often
-        count = 2 * size + spare if self.whole else _PROBES
-        sums = self.summed(
-            partial(_probe, space=self.space, block=self.block, count=count, curved=bool(self.curved.any()))
-        )
+        size, curved = len(self.space), bool(self.curved.any())
+        count = 2 * size + 2 * _PROBES if self.whole else _PROBES
+        probe = partial(_probe, space=self.space, x=self.start, block=self.block, count=count, curved=curved)
+        sums = self.task.corpus.sum(probe)
         rows = sums[size + 1 :].reshape(count, len(self.block)) / np.sqrt(count * self.total)
         with np.errstate(over="ignore"):
             variance = sums[:size] / (count * self.total)
@@ -148,17 +108,6 @@ class FeatureMoments:
         if not np.isfinite(variance).all():  # the optimiser reports the overflow
             variance, rows = np.ones(size), np.zeros_like(rows)
         return Probes(variance, max(float(sums[size]) / self.total, 1e-9), rows)
-
-    def sampled(self) -> Array:
-        """[probes, x]: a few, of all weights."""
-        size = len(self.space)
-        sums = self.summed(partial(_probe, space=self.space, block=np.arange(size), count=_PROBES, curved=False))
-        return sums[size + 1 :].reshape(_PROBES, size)
-
-    def damped(self, more: Array) -> FeatureMoments:
-        """With that much more variance in each feature, of a `whole` space."""
-        variance, variables, rows = self.probes
-        return changed(self, probes=Probes(variance + more, variables, np.vstack([rows, np.diag(more**0.5)[more > 0]])))
 
     def units(self, l2: Array) -> Array:
         """A moderate change in each weight: about 1 over the size of its feature where that is not 0.
@@ -181,11 +130,7 @@ def _is_indicator(node: ir.Node) -> bool:
     return node.type == ir.BOOL or (passes_on and all(map(_is_indicator, node.args)))
 
 
-def _variables(part: Part, _: Team) -> Array:
-    return np.asarray(part.totals[part.ground.graph.example].sum())
-
-
-def _probe(part: Part, team: Team, *, space: Space, block: Array, count: int, curved: bool) -> Array:
+def _probe(part: Part, team: Team, *, space: Space, x: Array, block: Array, count: int, curved: bool) -> Array:
     """End to end: each weight's sum of squared probes, the weighted count of variables, and the block's probes."""
     problem, binding, graph = part.problem(team), space.bind(part.ground.keys), part.ground.graph
     columns = map(part.batch.columns.get, variable_names(part.compiled.program.schema))
@@ -195,6 +140,7 @@ def _probe(part: Part, team: Team, *, space: Space, block: Array, count: int, cu
     shares = np.repeat([[1], [-1]], draws, axis=0) * np.sqrt(part.totals / (2 * draws))
     mu, size = np.empty(part.ground.size), np.sqrt(part.totals.mean())
     allowed: Array | None = None
+    w = space.coordinates.declared(x)
 
     def difference(weights: Weights, gradient: Weights) -> float:
         nonlocal allowed
@@ -210,8 +156,9 @@ def _probe(part: Part, team: Team, *, space: Space, block: Array, count: int, cu
     squares, rows, probe = np.zeros(len(space)), np.zeros((count, len(block))), np.empty(len(space))
     for row in rows:
         probe.fill(0.0)
-        add_slopes(probe, binding.places, binding.differentiate(difference, space.start)[1])
+        add_slopes(probe, binding.places, binding.differentiate(difference, w)[1])
+        space.coordinates.pull(x, w, probe)
         row[:] = probe[block]
         with np.errstate(over="ignore"):
             squares += probe**2
-    return np.concatenate([squares, [_variables(part, team)], rows.ravel()])
+    return np.concatenate([squares, [part.totals[graph.example].sum()], rows.ravel()])

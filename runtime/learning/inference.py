@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from fgc.base.arrays import Array
 from fgc.base.errors import LimitError
@@ -20,6 +21,11 @@ _SOON = 0.01  # seconds of exact inference that a step can afford on any problem
 _EASY_SWEEPS = 10
 # Exact inference needs a tenth as many gradients, and has no noise. It is kept if a part's gradient is within either.
 _EXACT_SECONDS, EXACT_SWEEPS = 2.0, 100
+
+
+class Gradient(Protocol):
+    def gradient(self, theta: Array, mu: Array, weights: Array, team: Team) -> Array:
+        """Adds `weights[example]` times the beliefs to mu, and returns each example's log Z."""
 
 
 class Inference:

@@ -3,34 +3,36 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Protocol, TypeVar
+from functools import cached_property
+from typing import Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
 from fgc.base.arrays import Array
 from fgc.base.errors import OptionError, nearest
 from fgc.base.team import Team
-from fgc.compiler.grounding.calls import Weights
+from fgc.compiler import ir
+from fgc.compiler.emit.compiled import Compiled
+from fgc.compiler.grounding.calls import Weights, prepared, unstacked
 from fgc.compiler.grounding.priors import Priors
 from fgc.compiler.grounding.tables import UndefinedScore
 from fgc.compiler.ir.program import Program
-from fgc.runtime.learning import regression
-from fgc.runtime.learning.coordinates import is_mapped
 from fgc.runtime.learning.examples import variable_names
 from fgc.runtime.learning.feature_counts import Census
-from fgc.runtime.learning.feature_moments import FeatureMoments
 from fgc.runtime.learning.options import FitOptions, Strength
 from fgc.runtime.learning.parameter_vector import Binding, Space, add_slopes
 from fgc.runtime.learning.record import NO_PENALTY
 from fgc.runtime.learning.shard import Part
+from fgc.runtime.learning.transforms import Coordinates, is_mapped
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 DETERMINED = 1000  # free weights, up to which the default is maximum likelihood
+SMALL = 200  # free weights, up to which Newton's method is used
+_KINKS = ("abs", "min", "max", "least", "greatest", "<", "<=", ">", ">=")
 _WAVE = 8  # parts for each thread whose gradients wait to be added
 
 # Of one part: (its weights, zeros that it adds the gradient to, team) -> the sum over its examples, each by its weight.
@@ -38,6 +40,25 @@ _WAVE = 8  # parts for each thread whose gradients wait to be added
 Loss = Callable[[Weights, Weights, Team], float]
 LossOf = Callable[[Part, Team], Loss]  # it should pickle: a class, or a `partial` of one
 Function = Callable[[Array], tuple[float, Array]]  # x -> (value, gradient)
+
+
+@runtime_checkable
+class TwiceDifferentiable(Protocol):
+    """A `Loss` that has a Hessian."""
+
+    def hessian(self, weights: Weights, directions: Weights, team: Team) -> Weights:
+        """The Hessian times each direction. Directions and products have a first axis before each weight's shape."""
+
+
+@dataclass(frozen=True, eq=False)
+class Total:
+    """A sum of losses, as a function of the weights w on their declared scale."""
+
+    function: Function
+    hessian: Callable[[Array, Array], Array]  # (w, [directions, w]) -> the Hessian times each
+
+    def __call__(self, w: Array) -> tuple[float, Array]:
+        return self.function(w)
 
 
 class Corpus(Protocol):
@@ -49,13 +70,13 @@ class Corpus(Protocol):
     def sum(self, function: Callable[[Part, Team], Array]) -> Array:
         """Over the parts, of which there is at least one."""
 
-    def total(self, space: Space, loss: LossOf) -> Function:
+    def total(self, space: Space, loss: LossOf) -> Total:
         """The sum of the parts' losses, taken in their order."""
 
 
 @dataclass(frozen=True, eq=False)
 class PartLoss:
-    """One part's loss as a function of x."""
+    """One part's loss as a function of w."""
 
     binding: Binding
     loss: Loss
@@ -64,9 +85,17 @@ class PartLoss:
     def of(part: Part, team: Team, space: Space, loss: LossOf) -> PartLoss:
         return PartLoss(space.bind(part.keys), loss(part, team))
 
-    def __call__(self, x: Array, team: Team) -> tuple[float, Array]:
+    def __call__(self, w: Array, team: Team) -> tuple[float, Array]:
         """(the value, what it adds to the gradient at `binding.places`)."""
-        return self.binding.differentiate(lambda weights, gradient: self.loss(weights, gradient, team), x)
+        return self.binding.differentiate(lambda weights, gradient: self.loss(weights, gradient, team), w)
+
+    def hessian(self, w: Array, directions: Array, team: Team) -> Array:
+        """The Hessian times each direction."""
+        assert isinstance(self.loss, TwiceDifferentiable)
+        weights = {name: each[0, ...] for name, each in self.binding.stacked(w[None]).items()}
+        products = np.zeros(directions.shape)
+        self.binding.add_stacked(products, self.loss.hessian(weights, self.binding.stacked(directions), team))
+        return products
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,18 +114,26 @@ class Parts:
             found = sum(self._each(function, self.parts[first : first + wave]), found)
         return found
 
-    def total(self, space: Space, loss: LossOf) -> Function:
-        terms = self.map(lambda part, team: PartLoss.of(part, team, space, loss))
+    def total(self, space: Space, loss: LossOf) -> Total:
+        return self.summed(self.map(lambda part, team: PartLoss.of(part, team, space, loss)))
 
-        def summed(x: Array) -> tuple[float, Array]:
-            value, gradient, wave = 0.0, np.zeros(len(x)), _WAVE * self.team.threads
-            for some in (terms[first : first + wave] for first in range(0, len(terms), wave)):
-                for term, (more, slopes) in zip(some, self._each(lambda term, team: term(x, team), some), strict=True):
+    def summed(self, terms: Sequence[PartLoss]) -> Total:
+        wave = _WAVE * self.team.threads
+        waves = [terms[first : first + wave] for first in range(0, len(terms), wave)]
+
+        def function(w: Array) -> tuple[float, Array]:
+            value, gradient = 0.0, np.zeros(len(w))
+            for some in waves:
+                for term, (more, slopes) in zip(some, self._each(lambda term, team: term(w, team), some), strict=True):
                     value += more
                     add_slopes(gradient, term.binding.places, slopes)
             return value, gradient
 
-        return summed
+        def hessian(w: Array, directions: Array) -> Array:
+            each = (self._each(lambda term, team: term.hessian(w, directions, team), some) for some in waves)
+            return sum((product for some in each for product in some), np.zeros(directions.shape))
+
+        return Total(function, hessian)
 
     def _each(self, function: Callable[[T, Team], R], items: Sequence[T]) -> list[R]:
         """Threads take whole parts, and any that are left over work inside them."""
@@ -125,9 +162,6 @@ class Penalty:
         shrunk = open_ended or plain > DETERMINED or options.objective == "ssvm"
         lower = space.by_name({name: -np.inf if name in mapped else weight.lower for name, weight in weights})
         upper = space.by_name({name: np.inf if name in mapped else weight.upper for name, weight in weights})
-        if mapped:  # a probability that was declared to be 0 stays so
-            zeros = space.on_simplex & (space.start == 0)
-            lower[zeros] = upper[zeros] = 0.0
         return Penalty(
             space.by_name(strengths(program, "l2", options.l2, shrunk / total)),
             space.by_name(strengths(program, "l1", options.l1, 0.0)),
@@ -196,81 +230,118 @@ def strengths(program: Program, option: str, given: Strength | None, default: fl
 
 
 @dataclass(frozen=True, eq=False)
+class Smooth:
+    """The sum of some totals over a divisor, as a function of the coordinates x."""
+
+    totals: Sequence[Total]
+    coordinates: Coordinates
+    divisor: float = 1.0
+
+    def __call__(self, x: Array) -> tuple[float, Array]:
+        w = self.coordinates.declared(x)
+        value, gradient = self.totals[0](w)
+        for more, slopes in (total(w) for total in self.totals[1:]):
+            value, gradient = value + more, gradient + slopes
+        return value / self.divisor, np.divide(self.coordinates.pull(x, w, gradient), self.divisor, out=gradient)
+
+    def hessian(self, x: Array, gradient: Array, directions: Array) -> Array:
+        """The Hessian times each of [directions, x], given the gradient at x."""
+        coordinates, w = self.coordinates, self.coordinates.declared(x)
+        changes = coordinates.push(x, w, directions)
+        products = sum((total.hessian(w, changes) for total in self.totals), np.zeros(directions.shape))
+        return np.asarray(
+            coordinates.pull(x, w, products) / self.divisor + coordinates.curve(x, w, gradient, directions)
+        )
+
+
+class _PriorLoss:
+    """A `Loss`: minus the log density of the priors."""
+
+    def __init__(self, priors: Priors) -> None:
+        self._priors = priors
+
+    def __call__(self, weights: Weights, gradient: Weights, team: Team) -> float:
+        try:
+            return -self._priors.log_density(weights, gradient, -1.0)
+        except UndefinedScore:
+            return math.inf
+
+    def hessian(self, weights: Weights, directions: Weights, team: Team) -> Weights:
+        ground, products = self._priors.ground, {name: np.zeros(each.shape) for name, each in directions.items()}
+        weights, mu = prepared(weights), np.full(ground.size, -1.0)
+        for direction, product in zip(unstacked(directions), unstacked(products), strict=True):
+            ground.curve(mu, weights, direction, product)
+        return products
+
+
+@dataclass(frozen=True, eq=False)
 class Task:
     """All that a learner is given."""
 
-    program: Program
+    compiled: Compiled
     corpus: Corpus
-    census: Census
+    counts: Census
     space: Space
     penalty: Penalty
-    moments: FeatureMoments
     options: FitOptions
     team: Team
 
     @property
+    def program(self) -> Program:
+        return self.compiled.program
+
+    @cached_property
     def hidden(self) -> bool:
         """Whether some variable has no label in any example."""
-        return any(name not in self.census.observed for name in variable_names(self.program.schema))
-
-    @property
-    def of_a_curve(self) -> Array:
-        """bool, like x: the weights without a start value, in a small regression that is not generalised linear."""
-        program, space = self.program, self.space
-        curve = program.is_directed and not (program.is_generalised_linear or self.hidden or self.options.batch_size)
-        unset = space.by_name({name: name in space.unset for name in space.spans}) > 0
-        return unset & self.moments.curved & (curve and self.moments.whole)
+        return any(name not in self.counts.observed for name in variable_names(self.program.schema))
 
     @property
     def convex(self) -> bool:
         """Whether every stationary point of the loss is a minimum."""
-        return self.census.complete and self.program.is_linear
+        return self.counts.complete and self.program.is_linear
 
-    def hessian(self, x: Array) -> Array | None:
-        """Of the total negative log likelihood, if it has a closed form that pays."""
-        if not self.census.complete or self.moments.hessian_cost is None:
-            return None
-        return self.corpus.sum(partial(regression.hessian, space=self.space, x=x))
-
-    def mean(self, loss: LossOf) -> Function:
-        """Without the penalty, but with minus the log density of any priors, which counts once."""
-        total = self.corpus.total(self.space, loss)
-        if not self.program.priors:
-            return divided(total, self.census.total)
-
-        def with_prior(x: Array) -> tuple[float, Array]:
-            (value, gradient), (more, slopes) = total(x), self.prior(x)
-            return value + more, gradient + slopes
-
-        return divided(with_prior, self.census.total)
+    @property
+    def is_small(self) -> bool:
+        return len(self.space) <= SMALL
 
     @cached_property
-    def prior(self) -> Function:
+    def is_curve(self) -> bool:
+        """Whether it is no generalised linear model, so that even with all labels known it may have several optima."""
+        program, terms = self.program, self.compiled.terms
+        scores = any(not term.is_linear for term in terms if not term.factor.conditional)
+        hierarchical = any(prior.hyperparameters for prior in program.priors)
+        return scores or hierarchical or not program.is_generalised_linear
+
+    @cached_property
+    def has_kinks(self) -> bool:
+        """Whether the slope of some score, or the score itself, jumps as the weights change."""
+        scores = [factor.body for factor in self.program.factors] + [prior.score for prior in self.program.priors]
+        return any(part.op in _KINKS for score in scores for part in _unchecked(score))
+
+    @property
+    def thresholds(self) -> Array:
+        """bool, like x: the weights that are compared with something, and so may matter without having a slope."""
+        parts = (part for factor in self.program.factors for part in _unchecked(factor.body))
+        return self.space.among(ir.weights_in(*(part for part in parts if part.op in ir.COMPARISONS)))
+
+    def mean(self, loss: LossOf) -> Smooth:
+        """Without the penalty, but with minus the log density of any priors, which counts once."""
+        totals = [self.corpus.total(self.space, loss), *([self.prior] if self.program.priors else [])]
+        return Smooth(totals, self.space.coordinates, self.counts.total)
+
+    @cached_property
+    def prior(self) -> Total:
         """Minus the log density of the priors, on the scale on which the weights were declared."""
-        priors = Priors(self.program, self.space.sizes, self.space.domains)
-        binding = self.space.bind(
-            {name: free.keys for name, free in self.space.places.items() if free.keys is not None}
-        )
-
-        def loss(weights: Weights, gradient: Weights) -> float:
-            try:
-                return -priors.log_density(weights, gradient, -1.0)
-            except UndefinedScore:
-                return math.inf
-
-        def at(x: Array) -> tuple[float, Array]:
-            value, slopes = binding.differentiate(loss, x)
-            return value, np.bincount(binding.places, slopes, len(x))
-
-        return at
+        loss = _PriorLoss(Priors(self.program, self.space.sizes, self.space.domains))
+        return Parts((), Team(1)).summed([PartLoss(self.space.bind(self.space.keys), loss)])
 
 
-def divided(function: Function, total: float) -> Function:
-    def mean(x: Array) -> tuple[float, Array]:
-        value, gradient = function(x)
-        return value / total, np.divide(gradient, total, out=gradient)
-
-    return mean
+def _unchecked(node: ir.Node) -> Iterator[ir.Node]:
+    """The parts that read weights, but for the conditions of checks."""
+    if node.weighted:
+        yield node
+        for argument in node.args[node.op == "check" :]:
+            yield from _unchecked(argument)
 
 
 @dataclass(frozen=True, eq=False)
@@ -284,9 +355,18 @@ class Step:
     converged: bool = False
     doubt: str | None = None  # why it stops without having converged
     gain: float = math.nan  # roughly, how much lower the objective could go
-    runaway: Array | None = (
-        None  # it stops, since the objective falls for ever this way; in moderate changes of weights
-    )
+    # Other reasons to stop, which `convergence` describes.
+    runaway: Array | None = None  # the direction, in moderate changes of the weights
+    drifting: Array | None = None  # bool, like x
+    collapsed: bool = False
+    # Where it has converged: bool, like x.
+    idle: Array | None = None  # the weights that have no effect here
+    bounded: Array | None = None  # those that have all but reached a strict bound
+
+    @property
+    def is_last(self) -> bool:
+        flawed = self.runaway is not None or self.drifting is not None or self.collapsed
+        return self.converged or flawed or self.doubt is not None
 
 
 def dot(a: Array, b: Array) -> float:

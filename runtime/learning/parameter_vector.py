@@ -1,13 +1,14 @@
-"""The free weights as one vector x, and the linear map from it to the stored arrays.
+"""The free weights as one vector w, and the linear map from it to the stored arrays. Optimisers move in coordinates x,
+which `transforms` maps to w place by place, or a row of a simplex at a time.
 
-A sparse weight's untouched entries, and the rows of keys under the cut-off, have no place in x and are 0. The two
-halves of a symmetric weight share their places. So the gradient in x is the transpose: a sum over each place's entries.
+A sparse weight's untouched entries, and the rows of keys under the cut-off, have no place and are 0. The two
+halves of a symmetric weight share their places. So the gradient in w is the transpose: a sum over each place's entries.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -23,27 +24,26 @@ from fgc.compiler.grounding.keys import Keys
 from fgc.compiler.ir.program import Program, Weight
 from fgc.compiler.schema import Domains, spelling
 from fgc.runtime.core.parameters import Entry, Parameters, labelled
-from fgc.runtime.learning import coordinates
 from fgc.runtime.learning.feature_counts import Census, Entries, aligned, summed
+from fgc.runtime.learning.transforms import SIMPLEX, Coordinates, is_mapped
 
 _BLOCK = 2**12  # stored entries that stay in cache between being cleared and being written or read
 
 
 @dataclass(frozen=True, eq=False)
 class Binding:
-    """The map from x to the arrays of one ground, which lie end to end: `stored[at] = x[places]`."""
+    """The map from w to the arrays of one part, which lie end to end: `stored[at] = w[places]`."""
 
     shapes: Mapping[str, tuple[int, ...]]
     at: Array  # uint32, in order
     places: Array  # uint32
     spare: list[Array]  # unused [weights, zeros], which all bindings of a space share
-    mapped: tuple[Weight, ...] = ()  # those whose places hold free coordinates
 
     @cached_property
     def size(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
 
-    def differentiate(self, function: Callable[[Weights, Weights], float], x: Array) -> tuple[float, Array]:
+    def differentiate(self, function: Callable[[Weights, Weights], float], w: Array) -> tuple[float, Array]:
         """(`function(weights, zeros)`, the free entries of what it adds to the zeros, which belong at `places`)."""
         try:
             buffers = self.spare.pop()  # new ones would fault in each page
@@ -52,8 +52,8 @@ class Binding:
         if buffers.shape[1] < self.size:
             buffers = np.zeros((2, self.size + self.size // 8))
         (stored, gradient), slopes = buffers[:, : self.size], np.empty(len(self.at))
-        _spread(stored, self.at, x, self.places)
-        value = coordinates.through(self.mapped, function, self.arrays(stored), self.arrays(gradient))
+        _spread(stored, self.at, w, self.places)
+        value = function(self.arrays(stored), self.arrays(gradient))
         _drain(gradient, self.at, slopes)
         self.spare.append(buffers)
         return value, slopes
@@ -61,6 +61,20 @@ class Binding:
     def arrays(self, stored: Array) -> dict[str, Array]:
         """Views of each weight."""
         return {name: stored[span].reshape(shape) for name, span, shape in self._spans}
+
+    def stacked(self, vectors: Array) -> dict[str, Array]:
+        """For each weight, [vectors, its stored shape]."""
+        stored = np.zeros((len(vectors), self.size))
+        stored[:, self.at] = vectors[:, self.places]
+        return {name: stored[:, span].reshape(len(vectors), *shape) for name, span, shape in self._spans}
+
+    def add_stacked(self, vectors: Array, stacked: Weights) -> None:
+        """Adds the transpose of `stacked` to the vectors."""
+        stored = np.empty((len(vectors), self.size))
+        for name, span, _ in self._spans:
+            stored[:, span] = stacked[name].reshape(len(vectors), span.stop - span.start)
+        for vector, slopes in zip(vectors, np.take(stored, self.at, axis=1), strict=True):
+            add_slopes(vector, self.places, slopes)
 
     @cached_property
     def _spans(self) -> list[tuple[str, slice, tuple[int, ...]]]:
@@ -103,7 +117,7 @@ class Space:
     places: Mapping[str, Entries]  # each weight's free entries, in order, with their places in x
     spans: Mapping[str, slice]  # of x
     counts: Array  # how often the labels touch each free weight
-    start: Array
+    initial: Array  # w: the present values, or else the declared ones, or else one on no bound
     domains: Domains
     sizes: Mapping[str, int]
     mapped: tuple[Weight, ...] = ()  # those whose places hold free coordinates, with no bounds and no penalty
@@ -115,10 +129,10 @@ class Space:
         return {**vars(self), "_spare": []}
 
     @staticmethod
-    def of(program: Program, census: Census, present: Parameters, min_count: float = 0.0, seed: int = 0) -> Space:
+    def of(program: Program, census: Census, present: Parameters, min_count: float = 0.0) -> Space:
         """Present entries that are not 0 stay free, and start there, whatever labels and keys are new."""
         places, spans, counts, starts, size = {}, {}, [np.zeros(0)], [np.zeros(0)], 0
-        for number, (name, weight) in enumerate(program.weights.items()):
+        for name, weight in program.weights.items():
             seen, old = census.counts[name], _present(weight, present, census)
             seen, old = aligned([seen, old]) if old else (seen, None)
             at, count = _free(weight, seen, old, min_count)
@@ -129,20 +143,33 @@ class Space:
             else:
                 start = np.zeros(len(at))
             if weight.nonlinear:
-                given = start if old or weight.start is not None else None
-                shape = seen.row if weight.simplex else start.shape
-                start = coordinates.start(weight, given, shape, np.random.default_rng([seed, number]))
+                start = _in_range(weight, start, seen.row, given=bool(old) or weight.start is not None)
             places[name] = _stored(weight, replace(seen, at=at, values=size + np.arange(len(at))))
             spans[name], size = slice(size, size + len(at)), size + len(at)
             counts.append(count)
-            starts.append(start if coordinates.is_mapped(weight) else start.clip(weight.lower, weight.upper))
+            starts.append(start.clip(weight.lower, weight.upper))
         sizes = {**present.sizes, **census.sizes}
-        mapped = tuple(filter(coordinates.is_mapped, program.weights.values()))
+        mapped = tuple(filter(is_mapped, program.weights.values()))
         known = (census.domains, sizes, mapped, frozenset(present.unset(program)), bool(present.values))
         return Space(places, spans, np.concatenate(counts), np.concatenate(starts), *known)
 
     def __len__(self) -> int:
-        return len(self.start)
+        return len(self.initial)
+
+    @cached_property
+    def coordinates(self) -> Coordinates:
+        def rows(weight: Weight) -> Array:
+            shape = self.places[weight.name].row or (1,)
+            return np.full(math.prod(shape[:-1]), shape[-1])
+
+        spans = (self.spans[weight.name] for weight in self.mapped)
+        places = (np.arange(span.start, span.stop) for span in spans)
+        return Coordinates(len(self), zip(self.mapped, places, map(rows, self.mapped), strict=True))
+
+    @cached_property
+    def start(self) -> Array:
+        """x at the initial weights."""
+        return self.coordinates.start(self.initial)
 
     def by_name(self, values: Mapping[str, float]) -> Array:
         """Like x, with one number for all places of each weight."""
@@ -152,8 +179,11 @@ class Space:
     @property
     def on_simplex(self) -> Array:
         """bool, like x."""
-        simplexes = {weight.name for weight in self.mapped if weight.simplex}
-        return self.by_name({name: name in simplexes for name in self.spans}) > 0
+        return np.asarray(self.coordinates.kind == SIMPLEX)
+
+    def among(self, names: Collection[str]) -> Array:
+        """bool, like x: the places of those weights."""
+        return self.by_name({name: name in names for name in self.spans}) > 0
 
     def name_at(self, place: int) -> str:
         return next(name for name, span in self.spans.items() if place < span.stop)
@@ -166,6 +196,10 @@ class Space:
             each = labelled(program.weights[name], free.keys, free.at[held], self.sizes, self.domains)
             found |= zip(free.values[held].tolist(), each, strict=True)
         return [found[place] for place in places.tolist()]
+
+    @property
+    def keys(self) -> dict[str, Keys]:
+        return {name: free.keys for name, free in self.places.items() if free.keys is not None}
 
     def bind(self, keys: Mapping[str, Keys]) -> Binding:
         """For a ground with those keys. The row of a key that is not in this space is 0."""
@@ -189,34 +223,22 @@ class Space:
             np.concatenate(at).astype(np.uint32),
             np.concatenate(places).astype(np.uint32),
             self._spare,
-            self.mapped,
         )
 
-    def declared(self, x: Array) -> Array:
-        """Like x, with each weight on the scale on which it was declared."""
-        found, values = x.copy(), self.parameters(x).values
-        for name, free in self.places.items():
-            found[free.values] = values[name].ravel()[free.at]
-        return found
-
-    def jacobian(self, x: Array) -> Array:
-        """[places, places]: of `declared`."""
-        found = np.eye(len(x))
-        for weight in self.mapped:
-            rows = np.arange(len(x))[self.spans[weight.name]]
-            rows = rows.reshape(-1, self.places[weight.name].row[-1] if weight.simplex else 1)
-            values = coordinates.declared(weight, x[rows])
-            for column, unit in zip(rows.T, np.eye(rows.shape[1]), strict=True):
-                found[column[:, None], rows] = coordinates.chained(weight, x[rows], values, unit)
-        return found
-
     def parameters(self, x: Array) -> Parameters:
-        values = {name: np.zeros(free.shape) for name, free in self.places.items()}
+        w, values = self.coordinates.fitted(x), {name: np.zeros(free.shape) for name, free in self.places.items()}
         for name, free in self.places.items():
-            values[name].reshape(-1)[free.at] = x[free.values]
-        values |= {weight.name: coordinates.fitted(weight, values[weight.name]) for weight in self.mapped}
-        keys = {name: free.keys for name, free in self.places.items() if free.keys is not None}
-        return Parameters(values, keys, self.domains, self.sizes)
+            values[name].reshape(-1)[free.at] = w[free.values]
+        return Parameters(values, self.keys, self.domains, self.sizes)
+
+
+def _in_range(weight: Weight, values: Array, row: tuple[int, ...], *, given: bool) -> Array:
+    """The first values of a weight that is not linear. Those of labels that are new are 0, which may be no value."""
+    if weight.simplex:
+        empty = (values.reshape(row).sum(axis=-1, keepdims=True) == 0) | (not given)
+        return np.where(empty, weight.interior(row), values.reshape(row)).ravel()
+    fresh = weight.interior(row) if given else weight.first_value(row)
+    return np.where(weight.allows(values) & given, values, fresh)
 
 
 def _present(weight: Weight, present: Parameters, census: Census) -> Entries | None:

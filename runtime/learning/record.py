@@ -33,6 +33,7 @@ class Training:
     restarts: int = 1  # the starts that were tried
     reached: int = 1  # those that ended at this objective
     weighted_by: str | None = None  # the column of the examples' weights; "" if they were given as numbers
+    on_bounds: str | None = None  # the weights whose best value is a bound of theirs, such as "sd[0], zero[1]"
     hidden: tuple[str, ...] = ()  # the variables to which no example gave a value
 
     def __str__(self) -> str:
@@ -42,6 +43,7 @@ class Training:
         parts += [f"objective {self.objective:.6f}"] * math.isfinite(self.objective)
         parts += [f"held-out loss {min(self.held_out):.6f}"] if self.held_out else []
         parts += [f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in counts.items()]
+        parts += [f"{self.on_bounds} on a bound"] if self.on_bounds else []
         parts += [f"hidden: {listing(self.hidden)}"] if self.hidden else []
         parts += [f"reached from {self.reached} of {self.restarts} starts"] * (self.restarts > 1)
         parts.append(f"{self.seconds:.2f} s")

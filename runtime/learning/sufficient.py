@@ -1,35 +1,36 @@
-"""The M-step: the weights that maximise an expected log probability, from the sums of their `Statistic`s."""
+"""The M-step: the weights that maximise an expected log probability, from the sums of their sufficient statistics."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import Array
 from fgc.compiler import ir
 from fgc.compiler.grounding.calls import Weights
 from fgc.compiler.grounding.ground import Ground
 from fgc.compiler.ir.program import Program
-from fgc.runtime.learning import coordinates
+from fgc.runtime.learning.objective import Task
 from fgc.runtime.learning.parameter_vector import Space
 
-_LEAST = 1e-30  # of a probability that is not 0, which can then still grow
+_LEAST = 1e-30  # of a probability, which can then still grow; and of the way to a strict bound that a step leaves
+_UNVISITED = 1e-12  # the count of a row of a table
 
 
-class Sums(NamedTuple):
-    """Each is like x."""
+class Maximum(NamedTuple):
+    """An M-step. Each is like x."""
 
-    above: Array
-    below: Array
+    w: Array
+    information: Array  # about the curvature of the expected log probability in each entry
+    unclipped: Array  # w, if there were no bounds
 
 
 def kinds(program: Program) -> tuple[dict[str, str], bool]:
-    """(the kind of each weight that has statistics, whether those give the whole M-step)."""
+    """(the kind of each weight that has statistics, whether those give the whole M-step of the likelihood)."""
     if program.network:
         return dict.fromkeys(program.weights, "share"), True
     found, closed = defaultdict[str, set[str]](set), True
@@ -66,83 +67,63 @@ class Statistics:
     The sums travel as a gradient does, over a `space` that has each weight twice: for `above` and for `below`.
     """
 
-    def __init__(self, program: Program, space: Space) -> None:
-        self.program, self._given = program, space
-        self.kinds, self.closed = kinds(program)
+    def __init__(self, task: Task) -> None:
+        program, space = task.program, task.space
+        self._given, self._coordinates = space, space.coordinates
+        self.kinds, closed = kinds(program)
         self.mean, self.scale, self.share = (
-            space.by_name({name: self.kinds.get(name) == kind for name in space.spans}) > 0
+            space.among([name for name in self.kinds if self.kinds[name] == kind])
             for kind in ("mean", "scale", "share")
         )
-        self.lower = space.by_name({name: weight.lower for name, weight in program.weights.items()})
-        self.upper = space.by_name({name: weight.upper for name, weight in program.weights.items()})
-        self._strict = [weight for weight in space.mapped if not weight.simplex]
-        self._simplex = np.flatnonzero(space.on_simplex)
-        shapes = [space.places[weight.name].row for weight in space.mapped if weight.simplex]
-        lengths = np.array([shape[-1] for shape in shapes], np.int64)
-        self._lengths = lengths.repeat(np.array([np.prod(shape[:-1]) * bool(shape[-1]) for shape in shapes], np.int64))
-        self._rows = offsets(self._lengths)[:-1]
+        self._least = np.where(self.share, _UNVISITED, np.where(self.mean | self.scale, 0.0, np.inf))
+        self._scales, self._strict = np.flatnonzero(self.scale), self._coordinates.logarithmic
+        self._lower, self._upper = (
+            space.by_name({name: getattr(weight, end) for name, weight in program.weights.items()})
+            for end in ("lower", "upper")
+        )
+        self._floor = np.where(space.on_simplex, _LEAST, self._lower)
+        # A Dirichlet prior adds `concentration - 1` to a count, which is w times the slope of its log density.
+        self._prior_counts = np.zeros(len(space))
+        conjugate = all(
+            p.child.detail in self.kinds and p.family == "dirichlet" and not p.hyperparameters for p in program.priors
+        )
+        if program.priors and conjugate:
+            even = self._coordinates.normalised(np.where(space.on_simplex, 1.0, space.initial))
+            self._prior_counts = np.round(-task.prior(even)[1] * even, 12)
+        self.applies = program.is_directed and bool(self.kinds) and conjugate and self._prior_counts.min() >= 0
+        self.closed = self.applies and closed and bool(task.penalty.absent.all())
 
     @cached_property
     def space(self) -> Space:
         given, size = self._given, len(self._given)
         twice = {name: given.places[name] for name, kind in self.kinds.items() if kind != "share"}
         places = {_below(name): replace(free, values=free.values + size) for name, free in twice.items()}
-        return replace(given, places={**given.places, **places}, start=np.zeros(2 * size), mapped=(), _spare=[])
+        return replace(given, places={**given.places, **places}, initial=np.zeros(2 * size), _spare=[])
 
-    def summed(self, function: Callable[[Array], tuple[float, Array]], w: Array) -> tuple[float, Sums]:
-        """What a function over `space` gives at w."""
-        value, both = function(np.concatenate([w, w]))
-        return value, Sums(both[: len(w)], both[len(w) :])
-
-    def declared(self, x: Array) -> Array:
-        w = x.copy()
-        w[self._simplex] **= 2
-        for weight in self._strict:
-            w[self._given.spans[weight.name]] = coordinates.declared(weight, x[self._given.spans[weight.name]])
-        return self.normalised(w)
-
-    def free(self, w: Array) -> Array:
-        """The inverse of `declared`."""
-        x = w.copy()
-        x[self._simplex] = np.sqrt(w[self._simplex])
-        for weight in self._strict:
-            x[self._given.spans[weight.name]] = coordinates.free(weight, w[self._given.spans[weight.name]])
-        return x
-
-    def row_sums(self, values: Array) -> Array:
-        """At each entry of a simplex, the sum of its row; elsewhere 1."""
-        sums = np.ones(len(values))
-        if len(self._rows):
-            sums[self._simplex] = np.add.reduceat(values[self._simplex], self._rows).repeat(self._lengths)
-        return sums
-
-    def normalised(self, w: Array) -> Array:
-        return np.asarray(w / self.row_sums(w))
-
-    def maximum(self, w: Array, sums: Sums) -> Array:
-        """An entry that has no statistic, or that nothing was summed for, keeps its value."""
-        below = np.where(self.share, self.row_sums(sums.above), sums.below)
-        counted = (below > 0) & (self.mean | self.scale | self.share)
-        best = np.divide(sums.above, below, out=w.copy(), where=counted)
-        np.sqrt(best, out=best, where=counted & self.scale)
-        return self.inside(best, w, _LEAST)
+    @np.errstate(all="ignore")
+    def maximum(self, w: Array, sums: Array) -> Maximum:
+        """From [above, below]. An entry that nothing was summed for keeps the value that the fit was given."""
+        above, below, simplex = sums[: len(w)] + self._prior_counts, sums[len(w) :], self._coordinates.simplex
+        below[simplex] = self._coordinates.row_sums(above[simplex])
+        counted, ratio = below > self._least, above / below
+        ratio[self._scales] = np.sqrt(ratio[self._scales])
+        best = np.where(counted, ratio, self._given.initial if self.closed else w)
+        inside = self.inside(best, w, _LEAST)
+        information, larger = below * counted, np.maximum(w, inside)
+        information[simplex] /= larger[simplex]
+        information[self._scales] *= 2 / larger[self._scales] ** 2
+        return Maximum(inside, information, best)
 
     def inside(self, wanted: Array, w: Array, margin: float) -> Array:
         """Within the bounds; short of a strict one, and of a probability of 0, by that share of the way from w."""
-        inside: Array = wanted.clip(self.lower, self.upper)
-        for weight in self._strict:
-            span = self._given.spans[weight.name]
-            low, high = (
-                np.nextafter(bound + margin * (w[span] - bound), w[span]) if np.isfinite(bound) else bound
-                for bound in (weight.lower, weight.upper)
-            )
-            inside[span] = inside[span].clip(low, high)
-        positive = self._simplex[w[self._simplex] > 0]
-        inside[positive] = np.maximum(inside[positive], np.maximum(margin * w[positive], _LEAST))
+        inside: Array = np.minimum(np.maximum(wanted, self._floor), self._upper)
+        places = self._strict if margin <= _LEAST else np.concatenate([self._strict, self._coordinates.simplex])
+        if len(places):
+            lower, upper, now = self._lower[places], self._upper[places], w[places]
+            low, high = (np.nextafter((1 - margin) * bound + margin * now, now) for bound in (lower, upper))
+            inside[places] = np.minimum(np.maximum(inside[places], low), high)
         return inside
 
-    def information(self, w: Array, sums: Sums) -> Array:
-        """About the curvature of the expected log probability in each entry, near its maximum w."""
-        with np.errstate(all="ignore"):
-            found = np.where(self.share, self.row_sums(sums.above) / w, np.where(self.scale, 2 / w**2, 1) * sums.below)
-        return np.where(np.isfinite(found) & (self.mean | self.scale | self.share), found, 0.0)
+    def on_bounds(self, found: Maximum) -> Array:
+        """bool, like x: the means that the M-step would put on a bound or beyond it."""
+        return np.asarray(self.mean & ((found.unclipped <= self._lower) | (found.unclipped >= self._upper)))

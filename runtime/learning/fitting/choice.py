@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
+from fgc.base.arrays import Array
 from fgc.base.errors import LimitError, ModelWarning, OptionError, listing
 from fgc.base.team import Team
 from fgc.compiler.grounding.ground import clamped
@@ -18,28 +19,31 @@ from fgc.runtime.core.options import Options
 from fgc.runtime.core.refusals import no_gpu_form
 from fgc.runtime.learning import inference
 from fgc.runtime.learning.losses.likelihood import Likelihood
-from fgc.runtime.learning.objective import LossOf, Parts, Step, Task
+from fgc.runtime.learning.objective import Function, LossOf, Parts, Smooth, Step, Task
 from fgc.runtime.learning.optimisers import em
 from fgc.runtime.learning.optimisers.lbfgs import lbfgs
 from fgc.runtime.learning.optimisers.minibatch import PASSES, Stream, svrg
 from fgc.runtime.learning.optimisers.newton import newton
-from fgc.runtime.learning.optimisers.rescaling import rescaling_lbfgs
 from fgc.runtime.learning.options import METHODS, SAMPLERS
 from fgc.runtime.learning.shard import Part
+from fgc.runtime.learning.sufficient import Statistics
 
-_ITERATIONS, _CURVE_ITERATIONS = 1000, 400
+_ITERATIONS = 1000
 _DECODING_SECONDS = 0.05  # that exact inference may take on a block of the structured SVM, which has hundreds
 
 
 @dataclass(frozen=True, eq=False)
 class Learner:
-    steps: Iterator[Step]
+    """It keeps its workspace between starts, so it serves one thread at a time."""
+
+    steps: em.Descent
     iterations: int  # the most, unless the option says otherwise
     held_out: LossOf  # what validation examples are measured by
     loss: str  # one of the values of the option `objective`
     method: str  # the inference inside
     exact: bool  # whether a step's objective is that loss's true value
     reason: str
+    function: Callable[[], Function] | None = None  # makes the mean loss, where that is exact and quick
 
 
 def choose(task: Task) -> Learner:
@@ -53,8 +57,6 @@ def choose(task: Task) -> Learner:
     options = Options(**{name: getattr(given, name) for name in inside})
     learners = {"likelihood": _likelihood, "pseudolikelihood": _pseudolikelihood, "ssvm": _structured_svm}
     learner = learners[given.objective](task, options)
-    if learner.exact and task.of_a_curve.any():  # a start with the wrong signs creeps along a ridge for ever
-        learner = replace(learner, iterations=min(learner.iterations, _CURVE_ITERATIONS + 10 * len(task.space)))
     sampling = learner.method in ("gibbs", "anneal", "auto")
     used = {"chains": sampling, "sweeps": sampling, "blocks": sampling or learner.method == "meanfield"}
     unused = [f"`{name}`" for name in used if not used[name] and getattr(given, name) not in (None, "auto")]
@@ -67,14 +69,15 @@ def _smooth(task: Task, loss: LossOf, name: str, reason: str) -> Learner:
     """For a loss whose value and gradient are exact."""
     options = task.options
     if isinstance(task.corpus, Stream) and options.batch_size:
-        steps = svrg(task, task.corpus, options.batch_size, loss)
+        steps = partial(svrg, task, task.corpus, options.batch_size, loss)
         return Learner(steps, PASSES, loss, name, "exact", True, "`batch_size` asks for minibatches")
-    return Learner(_descent(task, loss), _ITERATIONS, loss, name, "exact", True, reason)
+    function = task.mean(loss)
+    steps = partial(_optimiser(task), task, function)
+    return Learner(steps, _ITERATIONS, loss, name, "exact", True, reason, lambda: function)
 
 
-def _descent(task: Task, loss: LossOf) -> Iterator[Step]:
-    optimiser = newton if task.moments.whole and task.program.is_linear else lbfgs
-    return (rescaling_lbfgs if task.moments.curved.any() else optimiser)(task, task.mean(loss))
+def _optimiser(task: Task) -> Callable[[Task, Smooth, Array], Iterator[Step]]:
+    return newton if task.is_small else lbfgs
 
 
 def _likelihood(task: Task, options: Options) -> Learner:
@@ -84,9 +87,11 @@ def _likelihood(task: Task, options: Options) -> Learner:
     try:
         reason = "exact inference fits" if options.method == "auto" else "it was asked for"
         loss = partial(Likelihood, inference=exact)
-        if em.applies(task):
-            steps = em.em(task, exact, partial(_descent, loss=loss))
-            return Learner(steps, em.ITERATIONS, loss, "likelihood", "exact", True, f"{reason}; steps by EM")
+        statistics = Statistics(task) if task.program.is_directed and not task.options.batch_size else None
+        if statistics and statistics.applies and (statistics.closed or not task.counts.complete):
+            function = cache(partial(task.mean, loss))
+            steps = em.em(task, statistics, exact, lambda: partial(_optimiser(task), task, function()))
+            return Learner(steps, em.ITERATIONS, loss, "likelihood", "exact", True, f"{reason}; steps by EM", function)
         return _smooth(task, loss, "likelihood", reason)
     except LimitError as refusal:
         if options.method == "exact" or task.program.has_trees:
@@ -94,7 +99,7 @@ def _likelihood(task: Task, options: Options) -> Learner:
         obstacle = refusal.message
     if options.device == "cpu" and isinstance(task.corpus, Parts) and _prunes(task.corpus.parts[0], task.team, options):
         return _approximately(task, options, "pruning", f"{obstacle}; a pass over the pair factors prunes the labels")
-    if not task.census.complete and any(task.corpus.map(partial(_tangled, options=replace(options, device="cpu")))):
+    if not task.counts.complete and any(task.corpus.map(partial(_tangled, options=replace(options, device="cpu")))):
         why = "summing out the hidden labels is hard too, and chains that stick there would make the seed matter"
         return _approximately(task, options, "bp", f"{obstacle}; {why}")
     return _approximately(task, options, "gibbs", f"{obstacle}; sampled gradients aim at the same weights")
@@ -126,15 +131,15 @@ def _approximately(task: Task, options: Options, method: str, reason: str) -> Le
         raise OptionError(message, hint='leave it out, or set `objective` to "pseudolikelihood"')
     held_out = loss = likelihood(method)
     if method in SAMPLERS:  # which give no value
-        held_out = partial(PseudoLikelihood, memory=options.memory) if task.census.complete else likelihood("bp")
-    return Learner(adam(task, loss, method), STEPS, held_out, "likelihood", method, False, reason)
+        held_out = partial(PseudoLikelihood, memory=options.memory) if task.counts.complete else likelihood("bp")
+    return Learner(partial(adam, task, loss, method), STEPS, held_out, "likelihood", method, False, reason)
 
 
 def _pseudolikelihood(task: Task, options: Options) -> Learner:
     from fgc.runtime.learning.losses.pseudolikelihood import PseudoLikelihood
 
     learner = _smooth(task, partial(PseudoLikelihood, memory=options.memory), "pseudolikelihood", "it was asked for")
-    return replace(learner, steps=_informative(learner.steps, task))
+    return replace(learner, steps=lambda start: _informative(learner.steps(start), task))
 
 
 def _informative(steps: Iterator[Step], task: Task) -> Iterator[Step]:
@@ -167,8 +172,8 @@ def _structured_svm(task: Task, options: Options) -> Learner:
         )
 
     def learner(loss: LossOf, method: str, exact: bool, reason: str) -> Learner:
-        steps = frank_wolfe.frank_wolfe(task, corpus.parts, loss, task.mean(loss))
-        return Learner(steps, frank_wolfe.PASSES, loss, "ssvm", method, exact, reason)
+        steps = partial(frank_wolfe.frank_wolfe, task, corpus.parts, loss, task.mean(loss))
+        return Learner(lambda _: steps(), frank_wolfe.PASSES, loss, "ssvm", method, exact, reason)
 
     reason = "it was asked for"
     if method in ("auto", "exact"):

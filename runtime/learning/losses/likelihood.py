@@ -12,8 +12,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
-from typing import Protocol
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -27,16 +26,11 @@ from fgc.compiler.problem import Problem
 from fgc.runtime.core import scoring
 from fgc.runtime.exact.batches import Declined
 from fgc.runtime.learning.feature_counts import Entries
-from fgc.runtime.learning.inference import Exactly
+from fgc.runtime.learning.inference import Exactly, Gradient
 from fgc.runtime.learning.losses.batched import BatchLikelihood
+from fgc.runtime.learning.losses.hessian import GroundHessian, LogPartition
 from fgc.runtime.learning.objective import dot
 from fgc.runtime.learning.shard import ForbiddenExample, Labelled, Part
-
-
-class Gradient(Protocol):
-    def gradient(self, theta: Array, mu: Array, weights: Array, team: Team) -> Array:
-        """Adds `weights[example]` times the beliefs to mu, and returns each example's log Z."""
-
 
 InferenceOf = Callable[[Problem, Team], Gradient]  # given the problem at weights of 0, with its evidence
 
@@ -90,8 +84,12 @@ class Likelihood:
                 array.fill(0.0)
             if self._started and not self._linear:
                 return math.inf
-            self.loss = self._on_the_ground()
-            value = work()
+            batched, self.loss = self.loss, self._on_the_ground()
+            try:
+                value = work()
+            except (UndefinedScore, ForbiddenExample):  # another start may have a value
+                self.loss = batched
+                raise
         self._started = True
         return value
 
@@ -136,6 +134,17 @@ class GroundLikelihood:
             value -= dot(weights[name].ravel()[statistics.at], statistics.values)
             gradient[name].reshape(-1)[statistics.at] -= statistics.values
         return value
+
+    def hessian(self, weights: Weights, directions: Weights, team: Team) -> Weights:
+        """The Hessian times each direction. Directions and products have a first axis before each weight's shape."""
+        return self._hessian(weights, directions, team)
+
+    @cached_property
+    def _hessian(self) -> GroundHessian:
+        sums = [LogPartition(self.ground, self.free, self.part.totals)] if self.free else []
+        for chunk, hidden in ((labels.chunk, labels.hidden) for labels in self._labels if labels.hidden):
+            sums.append(LogPartition(chunk.ground, hidden, -chunk.weights * ~chunk.complete, chunk.ruled_out))
+        return GroundHessian(self.part, sums, None if self._linear else self.beliefs)
 
     def counts(self, weights: Weights, above: Weights, below: Weights, team: Team) -> float:
         own = prepared({name: weights[name] for name in self.ground.shapes})

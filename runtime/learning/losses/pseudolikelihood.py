@@ -5,6 +5,7 @@ It needs no log Z. Examples with equal inputs share one ground, and differ only 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,14 @@ from fgc.base.arrays import Array, offsets, runs
 from fgc.base.errors import OptionError
 from fgc.base.team import Team
 from fgc.compiler.grounding.calls import Weights
+from fgc.compiler.grounding.ground import Ground
 from fgc.compiler.grounding.layout import Layout
 from fgc.compiler.grounding.tables import UndefinedScore
 from fgc.compiler.problem import Problem
 from fgc.runtime.core import scoring
 from fgc.runtime.learning.losses.conditionals import Assignments, Conditionals
 from fgc.runtime.learning.losses.flips import Flips
+from fgc.runtime.learning.losses.hessian import GroundHessian, LogPartition
 from fgc.runtime.learning.shard import Part
 
 _STATES = 2**20  # that are scored together
@@ -31,7 +34,7 @@ class PseudoLikelihood:
         for name in part.compiled.program.densities[:1]:
             message = f"pseudo-likelihood takes discrete variables, and `{name}` is none"
             raise OptionError(message, hint='set `objective` to "likelihood"')
-        self._ground, problem = part.ground, part.problem(team)
+        self._part, self._ground, problem = part, part.ground, part.problem(team)
         order = np.argsort(part.group, kind="stable")
         assignments = _assignments(part, order)
         if problem.circuit is not None or problem.theta.min(initial=0) == -np.inf:
@@ -47,11 +50,29 @@ class PseudoLikelihood:
         except UndefinedScore:
             return np.inf
         mu.fill(0.0)
+        value = self._of_scores(theta, mu, team, each)
+        self._ground.pull(mu, gradient, team, weights)
+        return value
+
+    def gradient(self, theta: Array, mu: Array, weights: Array, team: Team) -> Array:
+        """Adds the loss's gradient in theta to mu, and returns the loss. The examples have their own weights."""
+        return np.array(self._of_scores(theta, mu, team, None))
+
+    def hessian(self, weights: Weights, directions: Weights, team: Team) -> Weights:
+        """The Hessian times each direction."""
+
+        def slopes(weights: Weights, team: Team, take: Callable[[Ground, Array], None]) -> None:
+            self.gradient(self._ground.fill(weights, team), mu := np.zeros(self._ground.size), self._part.totals, team)
+            take(self._ground, mu)
+
+        terms = [LogPartition(self._ground, self, self._part.totals)]
+        return GroundHessian(self._part, terms, slopes)(weights, directions, team)
+
+    def _of_scores(self, theta: Array, mu: Array, team: Team, each: Array | None) -> float:
         extra = self._flips.scores(theta) if self._flips else None
         value = self._conditionals.loss(theta, mu, team, extra, each)
         if self._flips and extra is not None:
             self._flips.add_mu(mu, extra)
-        self._ground.pull(mu, gradient, team, weights)
         return value
 
     def dependence(self, *, local: bool) -> tuple[Any, Any]:

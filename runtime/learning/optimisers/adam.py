@@ -42,9 +42,9 @@ _FAR = 8.0  # moderate changes of a weight
 _STALLED = 25  # stretches in which the gap does not shrink
 
 
-def adam(task: Task, loss: LossOf, method: str) -> Iterator[Step]:
+def adam(task: Task, loss: LossOf, method: str, start: Array) -> Iterator[Step]:
     """A step's objective is an average of the loss's values, which are NaN from a sampler."""
-    coordinates = Preconditioned(task, probed=True)
+    coordinates = Preconditioned(task, start, probed=True)
     return coordinates.steps(_steps(task, coordinates, loss, method))
 
 
@@ -110,7 +110,7 @@ def _safe(records: list[Step]) -> Step:
 
 def _tolerance(task: Task, method: str) -> float:
     """A part of the standard error of the data's own statistics, within what a sampler can reach."""
-    tol = min(max(0.25 / math.sqrt(task.census.total), 0.005), 0.025)
+    tol = min(max(0.25 / math.sqrt(task.counts.total), 0.005), 0.025)
     return tol if method in SAMPLERS else tol / 5
 
 

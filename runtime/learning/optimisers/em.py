@@ -1,8 +1,9 @@
 """Expectation maximisation for a model of `~` factors, accelerated by SQUAREM (Varadhan and Roland, 2008).
 
 Two EM steps, r and then r + v, are extended to `2 a r + a**2 v` with a = |r| / |v|, and one more step steadies that.
-Lengths are measured by the information of the complete data, so that the units of a weight do not matter. Where the
-statistics give only part of the M-step, or EM crawls, the optimiser of other models takes over.
+Lengths are measured by the information of the complete data, so that the units of a weight do not matter. The
+optimiser of other models takes over where the statistics give only part of the M-step, or EM crawls. Where a variable
+is hidden, it also judges the end, which may be a saddle.
 """
 
 from __future__ import annotations
@@ -16,20 +17,23 @@ from typing import NamedTuple
 import numpy as np
 
 from fgc.base.arrays import Array
+from fgc.base.records import changed
 from fgc.base.team import Team
 from fgc.compiler.grounding.calls import Weights
 from fgc.runtime.learning import sufficient
-from fgc.runtime.learning.feature_moments import FEW
 from fgc.runtime.learning.losses.likelihood import InferenceOf, Likelihood
-from fgc.runtime.learning.objective import Step, Task, dot
+from fgc.runtime.learning.objective import Step, Task
+from fgc.runtime.learning.optimisers.convergence import SHRUNK, granularity
 from fgc.runtime.learning.optimisers.line_search import ROUNDING
-from fgc.runtime.learning.shard import Part
-from fgc.runtime.learning.sufficient import Statistics, Sums
+from fgc.runtime.learning.sufficient import Maximum, Statistics
+
+Descent = Callable[[Array], Iterator[Step]]  # from a start
 
 ITERATIONS = 5000
 _TOL = 1e-13  # of the objective
 _SLACK = 1e-11  # of the total log likelihood, times the square of the number of weights
-_WARM_UP, _CRAWL = 10, 500  # iterations before the other optimiser takes over: from part of an M-step, and from all
+_WARM_UP = 6  # iterations before the other optimiser takes over from part of an M-step
+_CRAWL, _CRAWL_PER_WEIGHT = 40, 3  # and from all of one: about what Newton's method would cost
 _DORMANT, _GROWING, _WOKEN, _WAKINGS = 1e-6, 1.001, 1e-4, 3  # a probability that is too small for its growth to show
 
 
@@ -43,57 +47,54 @@ class EStep(Likelihood):
 class _Point(NamedTuple):
     w: Array
     value: float
-    sums: Sums
-    following: Array  # the M-step
-    information: Array
+    following: Maximum
 
     def square(self, change: Array) -> float:
-        return dot(self.information * change, change)
+        """Its squared length, in the total information."""
+        return float(np.einsum("i,i,i", self.following.information, change, change))
 
 
-def applies(task: Task) -> bool:
-    program = task.program
-    return program.is_directed and not (program.priors or task.options.batch_size) and any(sufficient.kinds(program)[0])
-
-
-def em(task: Task, inference: InferenceOf, finish: Callable[[Task], Iterator[Step]]) -> Iterator[Step]:
-    """Each step is one E-step. `finish` is the other optimiser."""
-    statistics = Statistics(task.program, task.space)
-    loss: Callable[[Part, Team], EStep] = partial(EStep, inference=inference)
-    return _Run(task, statistics, replace(task, space=statistics.space).mean(loss)).steps(finish)
+def em(task: Task, statistics: Statistics, inference: InferenceOf, finish: Callable[[], Descent]) -> Descent:
+    """Each step is one E-step. `finish` makes the other optimiser."""
+    expectations = task.corpus.total(statistics.space, partial(EStep, inference=inference))
+    return lambda start: _Run(task, statistics, expectations, start).steps(finish)
 
 
 class _Run:
-    def __init__(self, task: Task, statistics: Statistics, function: Callable[[Array], tuple[float, Array]]) -> None:
-        self._task, self._statistics, self._function = task, statistics, function
-        self._closed = statistics.closed and bool(task.penalty.absent.all())
-        self._count = 0
+    def __init__(
+        self, task: Task, statistics: Statistics, expectations: Callable[[Array], tuple[float, Array]], start: Array
+    ) -> None:
+        self._task, self._statistics, self._expectations, self._start = task, statistics, expectations, start
+        self._coordinates, self._count = task.space.coordinates, 0
         self._best: _Point
         self._step: Step
 
-    def steps(self, finish: Callable[[Task], Iterator[Step]]) -> Iterator[Step]:
+    def steps(self, finish: Callable[[], Descent]) -> Iterator[Step]:
         task = self._task
         converged = yield from self._cycles()
-        if converged:
-            yield replace(self._step, x=self._statistics.free(self._unvisited_reset(self._best)), converged=True)
-            return
-        for step in finish(replace(task, space=replace(task.space, start=self._step.x))):
-            yield replace(step, iteration=step.iteration + self._step.iteration)
+        if self._collapsed():
+            yield replace(self._step, collapsed=True)
+        elif converged and not (task.hidden and task.is_small):
+            yield replace(self._step, converged=True, bounded=self._statistics.on_bounds(self._best.following))
+        else:
+            for step in finish()(self._step.x):
+                yield changed(step, iteration=step.iteration + self._step.iteration)
 
     def _at(self, w: Array) -> Generator[Step, None, _Point]:
-        statistics = self._statistics
-        value, negative = statistics.summed(self._function, w)
-        sums = Sums(-negative.above, -negative.below)
-        if not (math.isfinite(value) and np.isfinite(sums).all()):
-            value, sums = math.inf, Sums(*np.zeros((2, len(w))))
-        following = statistics.maximum(w, sums)
-        x = statistics.free(w)
-        value += 0.0 if self._closed else self._task.penalty(x)
-        point = _Point(w, value, sums, following, statistics.information(np.maximum(w, following), sums))
-        if not self._count or value <= self._best.value + self._rounding:
-            gain = point.square(following - w) / 2
-            self._best, self._step = point, Step(0, x, value, math.sqrt(2 * gain), gain=gain)
-        self._step, self._count = replace(self._step, iteration=self._count), self._count + 1
+        task, statistics, total = self._task, self._statistics, self._task.counts.total
+        value, negative = self._expectations(np.concatenate([w, w]))
+        if not math.isfinite(value + negative.sum()):
+            value, negative = math.inf, np.zeros(len(negative))
+        value = (value + task.prior(w)[0] if task.program.priors else value) / total
+        x = self._coordinates.free(w)
+        point = _Point(w, value if statistics.closed else value + task.penalty(x), statistics.maximum(w, -negative))
+        if not self._count or point.value <= self._best.value + self._rounding:
+            gain = point.square(point.following.w - w) / (2 * total)
+            known = gain if statistics.closed else math.nan  # part of an M-step says nothing of the other weights
+            self._best, self._step = point, Step(self._count, x, point.value, math.sqrt(2 * gain), gain=known)
+        else:
+            self._step = changed(self._step, iteration=self._count)
+        self._count += 1
         yield self._step
         return point
 
@@ -104,46 +105,53 @@ class _Run:
     def _cycles(self) -> Generator[Step, None, bool]:
         """Returns whether it has converged."""
         task, statistics, longest, wakings = self._task, self._statistics, 4.0, 0
-        most = _WARM_UP if not self._closed else _CRAWL if len(task.space) <= FEW else math.inf
-        first = yield from self._at(statistics.declared(task.space.start))
-        while self._count < most and math.isfinite(first.value):
-            second = yield from self._at(first.following)
-            if not second.value <= first.value + self._rounding:
+        most = _CRAWL + _CRAWL_PER_WEIGHT * len(task.space) if task.is_small else math.inf
+        first = yield from self._at(self._coordinates.declared(self._start))
+        while self._count < (most if statistics.closed else _WARM_UP) and math.isfinite(first.value):
+            second = yield from self._at(first.following.w)
+            if not second.value <= first.value + self._rounding or self._collapsed():
                 return False
-            r, rest = second.w - first.w, second.following - second.w
+            following = second.following.w
+            r, rest = second.w - first.w, following - second.w
             length = math.sqrt(second.square(r) / max(second.square(rest - r), 1e-300))
-            if self._closed and second.square(rest) * max(length, 1.0) < self._tolerance:
-                dormant = statistics.share & (second.w < _DORMANT) & (second.following > _GROWING * second.w)
+            if statistics.closed and second.square(rest) * max(length, 1.0) < self._tolerance:
+                dormant = statistics.share & (second.w < _DORMANT) & (following > _GROWING * second.w)
                 if (wakings := wakings + 1) > _WAKINGS or not dormant.any():
                     return True
-                first = yield from self._at(statistics.normalised(np.where(dormant, _WOKEN, second.following)))
+                first = yield from self._at(self._coordinates.normalised(np.where(dormant, _WOKEN, following)))
                 continue
-            length, third = min(length, longest), None
+            length, third = min(length, longest) * (not task.counts.complete), None
             if length > 1:
-                leap = first.w + 2 * length * r + length**2 * (rest - r)
-                third = yield from self._at(statistics.normalised(statistics.inside(leap, second.following, 0.1)))
-                third = (yield from self._at(third.following)) if math.isfinite(third.value) else third
+                leap = statistics.inside(first.w + 2 * length * r + length**2 * (rest - r), following, 0.1)
+                third = yield from self._at(self._coordinates.normalised(leap))
+                third = (yield from self._at(third.following.w)) if math.isfinite(third.value) else third
             if third and third.value <= second.value + self._rounding:
                 first, longest = third, longest * (4 if length == longest else 1)
+            elif task.counts.complete:
+                first = second
             else:
-                first, longest = (yield from self._at(second.following)), max(length / 2, 2.0) if third else longest
+                first, longest = (yield from self._at(following)), max(length / 2, 2.0) if third else longest
         return False
 
     @property
     def _tolerance(self) -> float:
-        """Of what is left to gain."""
-        task, size = self._task, max(abs(self._best.value), 1e-3)
+        """Of what is left to gain, in the total log likelihood."""
+        task, best = self._task, self._best
+        size = max(abs(best.value), 1e-3) * task.counts.total
         if task.options.tol is not None:
             return task.options.tol * size
-        return max(_TOL * size, _SLACK * len(task.space) ** 2 / task.census.total)
+        return max(_TOL * size, _SLACK * len(task.space) ** 2, self._granularity)
 
-    def _unvisited_reset(self, point: _Point) -> Array:
-        """Its weights, but a row of a table that the examples never reach is as it was declared."""
-        task, w = self._task, point.w.copy()
-        unvisited = self._statistics.share & (self._statistics.row_sums(point.sums.above) < 1e-12 / task.census.total)
-        for name, span in task.space.spans.items() if unvisited.any() and not task.space.warm else ():
-            shape = task.space.places[name].row
-            if unvisited[span].any():
-                declared = np.broadcast_to(task.program.weights[name].first_value(shape), shape).ravel()
-                w[span] = np.where(unvisited[span], declared + 1e-300, w[span])
-        return self._statistics.normalised(w)
+    @property
+    def _granularity(self) -> float:
+        return granularity(self._best.w, np.sqrt(self._best.following.information))
+
+    def _collapsed(self) -> bool:
+        """Whether a scale has shrunk to nothing, or to the rounding of its mean."""
+        scales, best = self._statistics.scale, self._best
+        if not scales.any():
+            return False
+        if (best.following.unclipped[scales & (self._coordinates.kind != 0)] == 0).any():
+            return True
+        shrunk = (self._start - self._step.x)[scales & (self._coordinates.kind != 0)].max(initial=0)
+        return bool(shrunk > 10 * SHRUNK or (shrunk > SHRUNK and self._granularity > 0.1))

@@ -106,11 +106,11 @@ def frank_wolfe(task: Task, parts: Sequence[Part], loss: LossOf, mean: Function)
 def _blocks(task: Task, parts: Sequence[Part], loss: LossOf) -> list[_Block]:
     """Each has an index of its weights, and some planes, which together must leave most of the memory."""
     room = task.options.memory // (200 * max(len(task.space), 1))
-    size, blocks = -(-task.census.examples // min(max(room, 1), _BLOCKS)), []
+    size, blocks = -(-task.counts.examples // min(max(room, 1), _BLOCKS)), []
     for part in parts:
         for numbers in np.array_split(np.arange(part.batch.count), -(-part.batch.count // size)):
             block = Part(part.compiled, part.batch.take(numbers), part.weights[numbers])
-            blocks.append(_Block(PartLoss.of(block, task.team, task.space, loss), task.census.total))
+            blocks.append(_Block(PartLoss.of(block, task.team, task.space, loss), task.counts.total))
     return blocks
 
 

@@ -11,10 +11,10 @@ from dataclasses import replace
 import numpy as np
 
 from fgc.base.arrays import Array
-from fgc.runtime.learning.objective import Function, Step, Task, dot
+from fgc.runtime.learning.objective import Smooth, Step, Task, dot
 from fgc.runtime.learning.optimisers import line_search
 from fgc.runtime.learning.optimisers.curvature import Curvature
-from fgc.runtime.learning.optimisers.line_search import OVERFLOW, Objective, Point
+from fgc.runtime.learning.optimisers.line_search import OVERFLOW, Box, Objective, Point
 from fgc.runtime.learning.optimisers.preconditioner import Preconditioned
 
 _WINDOW = 10  # iterations over which the decrease is measured
@@ -23,16 +23,16 @@ _NEAR = 1e-9  # of the objective: all that may be left where rounding stops the 
 _KRYLOV = 20  # products with the Hessian, in the search for negative curvature
 
 
-def lbfgs(task: Task, loss: Function) -> Iterator[Step]:
+def lbfgs(task: Task, loss: Smooth, start: Array) -> Iterator[Step]:
     """It has converged when ten iterations gain less than `tol` of the objective, and the gradient promises no more."""
-    coordinates = Preconditioned(task)
-    return coordinates.steps(_steps(task, coordinates, coordinates.function(loss)))
+    coordinates = Preconditioned(task, start)
+    return coordinates.steps(_steps(task, coordinates, loss))
 
 
-def _steps(task: Task, coordinates: Preconditioned, loss: Function) -> Iterator[Step]:
+def _steps(task: Task, coordinates: Preconditioned, loss: Smooth) -> Iterator[Step]:
     penalty, counts, tol = coordinates.penalty, coordinates.counts(task), task.options.tol
     tol = (1e-10 if len(counts) <= _SMALL else 3e-5) if tol is None else tol
-    at, gain_of = line_search.penalised(loss, penalty), coordinates.gain(task)
+    at, gain_of = line_search.penalised(coordinates.function(loss), penalty), coordinates.gain(task)
     # A frequent feature has more curvature than a rare one, whose curvature is mostly the penalty's.
     history = Curvature((2 + 0.05 * counts) ** -0.15, task.team)
     point, values = at(coordinates.start), deque[float](maxlen=_WINDOW + 1)
@@ -58,9 +58,7 @@ def _steps(task: Task, coordinates: Preconditioned, loss: Function) -> Iterator[
             if dot(s, y) > 0:
                 history.add(s, y if box is None else y * (s != 0))
             del s, y
-        elif (
-            task.convex or (following := _below_saddle(at, point, coordinates, box is None or box[0] < box[1])) is None
-        ):
+        elif task.convex or (following := _below_saddle(at, loss, point, coordinates, box)) is None:
             break
         else:
             values.clear()
@@ -71,16 +69,19 @@ def _steps(task: Task, coordinates: Preconditioned, loss: Function) -> Iterator[
     elif step.gain > max(tol, _NEAR) * point.size:
         yield replace(step, doubt=line_search.stalled(step.gain))
     else:
-        yield replace(step, converged=True)
+        yield replace(step, converged=True, idle=None if task.convex else point.gradient == 0)
 
 
-def _below_saddle(at: Objective, point: Point, coordinates: Preconditioned, moving: Array | bool) -> Point | None:
+def _below_saddle(
+    at: Objective, loss: Smooth, point: Point, coordinates: Preconditioned, box: Box | None
+) -> Point | None:
     """A lower point, if Lanczos' method finds negative curvature among the weights that are free to move."""
-    vectors, products = list[Array](), list[Array]()
+    vectors, products, moving = list[Array](), list[Array](), box is None or box[0] < box[1]
+    times_hessian = coordinates.hessian(loss, point.x)
     vector = np.random.default_rng(0).normal(size=len(point.x)) * moving
     while len(vectors) < _KRYLOV and (norm := math.sqrt(dot(vector, vector))) > 1e-9:
         vectors.append(vector / norm)
-        vector = (at(point.x + 1e-5 * vectors[-1]).gradient - point.gradient) * moving / 1e-5
+        vector = times_hessian(vectors[-1]) * moving
         products.append(np.array([dot(vector, earlier) for earlier in vectors]))
         for earlier in vectors:
             vector -= dot(vector, earlier) * earlier
@@ -93,4 +94,5 @@ def _below_saddle(at: Objective, point: Point, coordinates: Preconditioned, movi
     if not curvatures[0] < -1e-5 * abs(curvatures).max():
         return None
     direction = sum((mix * vector for mix, vector in zip(mixes[:, 0], vectors, strict=True)), np.zeros(len(point.x)))
-    return line_search.leave_saddle(at, point, direction / abs(direction).max(), coordinates.penalty)
+    reach = abs(direction).max()
+    return line_search.leave_saddle(at, point, direction / reach, curvatures[0] / reach**2, coordinates.penalty)

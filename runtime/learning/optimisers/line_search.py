@@ -87,15 +87,17 @@ def search(at: Objective, point: Point, slope: Array, direction: Array, box: Box
     return found
 
 
-def leave_saddle(at: Objective, point: Point, direction: Array, penalty: Penalty) -> Point | None:
-    """A lower point, on either side along a direction of negative curvature."""
-    for length in (1, -1, 0.25, -0.25, 0.05, -0.05, 0.01, -0.01):
+@np.errstate(all="ignore")
+def leave_saddle(at: Objective, point: Point, direction: Array, curvature: float, penalty: Penalty) -> Point | None:
+    """A lower point, on either side along a direction of that negative curvature."""
+    for length in np.outer(3.0 ** -np.arange(9), (1, -1)).ravel():
         trial = at((point.x + length * direction).clip(penalty.lower, penalty.upper))
-        if trial.value < point.value - 1e4 * ROUNDING * point.size:
+        if trial.value < point.value - max(1e4 * ROUNDING * point.size, -curvature * length**2 / 100):
             return trial
     return None
 
 
+@np.errstate(all="ignore")
 def runs_away(at: Objective, point: Point, travel: Array, onward: float, penalty: Penalty) -> bool:
     """Whether the objective rises where the travel is undone, and does not where it goes on: there is no minimum."""
     ahead = point.x + onward * travel

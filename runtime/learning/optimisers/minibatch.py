@@ -25,7 +25,7 @@ from fgc.compiler.emit.compiled import Compiled
 from fgc.runtime.learning import example_weights
 from fgc.runtime.learning.example_weights import Given
 from fgc.runtime.learning.feature_counts import Census
-from fgc.runtime.learning.objective import Function, LossOf, PartLoss, Parts, Step, Task, dot
+from fgc.runtime.learning.objective import LossOf, PartLoss, Parts, Step, Task, Total, dot
 from fgc.runtime.learning.optimisers import line_search
 from fgc.runtime.learning.optimisers.line_search import Point
 from fgc.runtime.learning.optimisers.preconditioner import Preconditioned
@@ -74,14 +74,18 @@ class Stream:
     def sum(self, function: Callable[[Part, Team], Array]) -> Array:
         return sum((corpus.sum(function) for corpus in self._corpora()), np.zeros(()))
 
-    def total(self, space: Space, loss: LossOf) -> Function:
+    def total(self, space: Space, loss: LossOf) -> Total:
         def summed(x: Array) -> tuple[float, Array]:
             value, gradient = 0.0, np.zeros(len(x))
             for more, slopes in (corpus.total(space, loss)(x) for corpus in self._corpora()):
                 value, gradient = value + more, np.add(gradient, slopes, out=gradient)
             return value, gradient
 
-        return summed
+        def hessian(w: Array, directions: Array) -> Array:
+            each = (corpus.total(space, loss).hessian(w, directions) for corpus in self._corpora())
+            return sum(each, np.zeros(directions.shape))
+
+        return Total(summed, hessian)
 
     def census(self) -> Census:
         """Those that wait are merged once they outweigh the first, so the work and the room are linear."""
@@ -100,13 +104,13 @@ class Stream:
                 yield Part(self.compiled, batch.take(numbers), weights[numbers])
 
 
-def svrg(task: Task, stream: Stream, size: int, loss: LossOf) -> Iterator[Step]:
+def svrg(task: Task, stream: Stream, size: int, loss: LossOf, start: Array) -> Iterator[Step]:
     """An iteration is a pass of steps, and one that sums the true objective.
 
     A pass that raises it is undone, and the rate halved; any other raises the rate. It has converged when three
     that are kept lower the objective by less than `tol` of it, and the gradient promises no more.
     """
-    coordinates = Preconditioned(task)
+    coordinates = Preconditioned(task, start)
     return coordinates.steps(_passes(task, coordinates, stream, size, loss))
 
 
@@ -116,17 +120,25 @@ def _passes(task: Task, coordinates: Preconditioned, stream: Stream, size: int, 
     space, penalty, team, block = task.space, coordinates.penalty, task.team, coordinates.block
     at, gain_of = line_search.penalised(coordinates.function(task.mean(loss)), penalty), coordinates.gain(task)
     random, tol = np.random.default_rng(task.options.seed), task.options.tol
-    tol = (_TOL_OF_FEW if task.moments.whole else _TOL) if tol is None else tol
-    unit = task.census.total / task.census.examples  # the weight of a typical example
+    tol = (_TOL_OF_FEW if coordinates.moments.whole else _TOL) if tol is None else tol
+    unit = task.counts.total / task.counts.examples  # the weight of a typical example
     squares, scratch = np.ones(len(space)), np.zeros(len(space))
+
+    def slopes_at(term: PartLoss, x: Array) -> Array:
+        """In x, to be added at the term's places."""
+        w, places = space.coordinates.declared(x), term.binding.places
+        if space.coordinates.is_identity:
+            return term(w, team)[1]
+        gradient = space.coordinates.pull(x, w, np.bincount(places, term(w, team)[1], len(x)))
+        return np.asarray(gradient[places] / np.bincount(places)[places])
 
     def stepped(point: Point, rate: float, *, anchored: bool) -> Array:
         z, anchor, moved, clock = point.x.copy(), coordinates.weights(point.x), np.zeros(len(space)), 0.0
         x, drift = anchor.copy(), (point.gradient - penalty.l2 * point.x) * anchored
         for part in stream.minibatches(size, random):
             term, share = PartLoss.of(part, team, space, loss), part.weights.sum() / unit
-            slopes, clock = term(x, team)[1], clock + share
-            add_slopes(scratch, term.binding.places, (slopes - term(anchor, team)[1] if anchored else slopes) / unit)
+            slopes, clock = slopes_at(term, x) - (slopes_at(term, anchor) if anchored else 0.0), clock + share
+            add_slopes(scratch, term.binding.places, slopes / unit)
             scratch[block] += share * (coordinates.shrinkage(x) - coordinates.shrinkage(anchor) * anchored)
             places = np.concatenate([term.binding.places, block])
             slope, elapsed = coordinates.slopes(scratch, places)[places], clock - moved[places]

@@ -1,14 +1,13 @@
-"""Newton's method for few weights, in a basis that whitens the features, so that no linear change of them matters.
+"""Newton's method in a trust region, for few weights. No linear change of the weights alters its steps.
 
-The Hessian comes from differences of the exact gradient, which costs a gradient for each weight. So BFGS keeps it up
-to date until as many steps have passed; or only a few, for a regression, which has a closed form. Negative curvature
-counts as positive, and no curvature as less than a tenth of the gradient, which bounds a step (Dauphin and others;
-Polyak).
+The region is a ball in a basis that whitens the Hessian. Where the Hessian flattens, the basis follows it only by a
+bounded factor at a time, which keeps steps short near an inflection. Negative curvature counts as positive (Dauphin and
+others, 2014). A Hessian costs several gradients, so BFGS keeps it up to date for as many steps. BFGS also learns the
+kinks of `abs`, `min` and `max`, which a Hessian does not show (Lewis and Overton, 2013).
 """
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,158 +16,288 @@ from typing import NamedTuple
 import numpy as np
 
 from fgc.base.arrays import Array
-from fgc.runtime.learning.objective import Function, Step, Task, dot
-from fgc.runtime.learning.optimisers import line_search
-from fgc.runtime.learning.optimisers.line_search import OVERFLOW, ROUNDING, Box, Objective, Point
-from fgc.runtime.learning.optimisers.preconditioner import Whitening, whitening
+from fgc.runtime.learning.information import Information, resolved
+from fgc.runtime.learning.objective import Smooth, Step, Task, dot
+from fgc.runtime.learning.optimisers import convergence, line_search
+from fgc.runtime.learning.optimisers.line_search import OVERFLOW, ROUNDING, Box, Point
 
-_TOL, _POLISH = 1e-13, 12
-_LIFETIME = 2  # the fewest steps by BFGS between two Hessians in closed form
-_CENTRING = 1e3  # beyond it, the closed form has too few digits
-_NEAR = 1e-5  # of the total log likelihood: all that may be left where rounding stops the line search
-# Curvatures, as shares of that at weights of 0: the least that is resolved; one that may be a runaway's or a saddle's;
-# and one that is plainly neither.
-_FLOOR, _FLAT, _FIRM = 1e-9, 1e-5, 1e-3
-
-
-def hessian(loss: Function, x: Array, gradient: Array, white: Whitening) -> Array:
-    """In the whitened basis, by forward differences. They are longer where centring has cost the gradient digits."""
-    basis = white.basis
-    length = 1e-6 * math.sqrt(white.centring)
-    changes = np.array([loss(x + length * column)[1] - gradient for column in basis.T]).reshape(basis.shape)
-    found = changes @ basis
-    return np.asarray((found + found.T) / (2 * length))
+_TOL = 1e-13
+_NEAR = 1e-5  # of the total log likelihood: all that may be left where rounding stops the steps
+_FLOOR = 1e-9  # of a curvature in the basis
+_RELAXATION = 16.0  # by which the curvature that the basis stands for may fall from one Hessian to the next
+_NOISE = 1e-9  # of a slope along a flat direction, over the root of the Hessian's diagonal
+_STRIDE = 4.0  # the longest step in a logarithm
+_FIRM = 1e-3  # of the curvature at weights of 0: a runaway leaves far less
+_TRIALS, _POLISH = 60, 12
+_WATCH = 50  # iterations between looks for weights that drift
 
 
 class _Axes(NamedTuple):
-    """Of the curvature among the weights that may move."""
+    """Of the quadratic model, among the weights that may move."""
 
-    curvature: Array  # ascending
-    vectors: Array  # in the whitened basis
+    curvature: Array  # never below the floor
+    slope: Array
+    vectors: Array  # in the basis
     directions: Array  # the same, as changes in x
 
 
-def _axes(curvature: Array, basis: Array, resting: Array) -> _Axes:
-    if not resting.any():
-        values, vectors = np.linalg.eigh(curvature)
-        return _Axes(values, vectors, basis @ vectors)
-    allowed = np.linalg.qr(basis[resting].T, "complete")[0][:, np.count_nonzero(resting) :]
-    values, vectors = np.linalg.eigh(allowed.T @ curvature @ allowed)
-    return _Axes(values, allowed @ vectors, basis @ allowed @ vectors * ~resting[:, None])
+def newton(task: Task, loss: Smooth, start: Array) -> Iterator[Step]:
+    """It ends when the Newton decrement promises less than `tol` of the objective, at no saddle."""
+    return _Newton(task, loss, start).steps()
 
 
-def _step(axes: _Axes, x: Array, slope: Array, box: Box | None, floor: float) -> tuple[Array, float]:
-    """(the step to the least of the quadratic model, what that would gain). A weight that meets the box stays there."""
-    along = slope @ axes.directions
-    roots = np.sqrt(np.maximum(abs(axes.curvature), max(math.sqrt(along @ along) / 10, floor)))
-    directions, along = axes.directions / roots, along / roots
+class _Newton:
+    def __init__(self, task: Task, loss: Smooth, start: Array) -> None:
+        self._task, self._loss, self._at = task, loss, line_search.penalised(loss, task.penalty)
+        self._trail = [self._at(start)]  # of the points that were accepted
+        self._measured = self._trail[0]  # where the Hessian was last taken
+        self._lifetime = max(len(start) // 2, 1)  # of a Hessian, in steps
+        self._flattening = 1.0  # the least curvature that the basis stands for, over that at the start
+        self._life, self._radius, self._nulls = 0, math.inf, 0
+        self._basis: Array | None = None
+        self._inverse: Array  # of the basis
+        self._curvature: Array  # the model's, in the basis
+        self._hessian: Array
+        self._apart: Array  # bool, like x: whether the Hessian links the weight to no other
+        self._model: _Axes
+        self._information: Information
+
+    @property
+    def _point(self) -> Point:
+        return self._trail[-1]
+
+    def steps(self) -> Iterator[Step]:
+        task, stuck = self._task, False
+        yield (step := replace(self._step(math.nan), converged=not len(task.space)))
+        while True:
+            before = self._measured.value
+            if not (step.gradient_norm + self._point.size < math.inf and (self._life > 0 or self._measure())):
+                yield convergence.broken_off(task, step, self._trail, OVERFLOW)
+                return
+            yield (step := self._step(self._gain()))
+            # At a kink, each Hessian promises anew what BFGS has found out of reach.
+            idle = stuck and task.has_kinks and before - self._point.value < _NEAR / 100 / task.counts.total
+            stuck = idle or step.gain <= self._tolerance or not self._advance()
+            if stuck and self._measured is not self._point and not self._is_firm(step):
+                self._life, self._radius = 0, math.inf
+            elif stuck and not self._leave_saddle():
+                break
+            elif len(self._trail) % _WATCH == 0 and (ending := convergence.hopeless(task, step, self._trail)):
+                yield ending
+                return
+            step = self._step(step.gain)
+        if not task.has_kinks and step.gain > max(
+            _NEAR / task.counts.total, 1e3 * ROUNDING * self._point.size, self._tolerance
+        ):
+            yield convergence.broken_off(task, step, self._trail, line_search.stalled(step.gain))
+            return
+        point, resting = self._point, self._resting(self._box())
+        firm = self._is_firm(step)
+        self._polish()
+        found = convergence.Curvature(point, self._hessian, self._product, self._information, resting, firm)
+        yield convergence.verdict(task, self._at, self._step(step.gain), found, self._trail)
+
+    def _step(self, gain: float) -> Step:
+        point = self._point
+        slope = self._task.penalty.slope(point.x, point.gradient)
+        return Step(len(self._trail) - 1, point.x, point.value, math.sqrt(dot(slope, slope)), gain=gain)
+
+    @property
+    def _tolerance(self) -> float:
+        """Of the gain. It allows for what rounding the weights themselves loses."""
+        tol = _TOL if self._task.options.tol is None else self._task.options.tol
+        return tol * self._point.size + convergence.granularity(self._point.x, self._information.size)
+
+    def _is_firm(self, step: Step) -> bool:
+        """Whether a convex descent from 0 has ended with curvature to spare, and so needs no further Hessian."""
+        task, weak = self._task, np.count_nonzero(self._model.curvature * self._flattening < _FIRM)
+        cold = task.convex and task.penalty.smooth and not self._trail[0].x.any()
+        return cold and step.gain <= self._tolerance and bool(weak <= self._nulls)
+
+    # The quadratic model
+
+    def _product(self, directions: Array) -> Array:
+        """With a curvature of 1 along the radius of each row of a simplex, which has no slope."""
+        task, (x, gradient) = self._task, (self._measured.x, self._measured.gradient)
+        found = self._loss.hessian(x, gradient, directions) + task.penalty.l2 * directions
+        return found + task.space.coordinates.radial(x, directions) if len(task.space.coordinates.simplex) else found
+
+    @np.errstate(all="ignore")
+    def _measure(self) -> bool:
+        """Takes the Hessian here, and moves the basis towards its axes. Returns whether it is finite."""
+        self._measured, self._life, count = self._point, self._lifetime, len(self._point.x)
+        self._hessian = (matrix := self._product(np.eye(count))) / 2 + matrix.T / 2
+        if not np.isfinite(matrix).all():
+            return False
+        self._apart = np.count_nonzero(matrix, axis=1) <= (matrix.diagonal() != 0)
+        self._information = found = resolved(self._hessian, self._product, np.ones(count, bool), self._nulls)
+        if self._task.convex and self._basis is None and not self._point.x.any():
+            self._nulls = found.flat.shape[1]
+        slopes = abs(self._point.gradient @ found.flat)
+        flat = found.flat / np.where(slopes > self._noise(found.flat), slopes, 1.0)
+        axes, curvature = np.hstack([found.axes, flat]), np.arange(count) < len(found.signs)
+        if self._basis is not None:
+            roots = np.linalg.solve(axes / found.scale[:, None], self._basis / found.scale[:, None])[curvature]
+            if not np.isfinite(roots).all():
+                return False
+            _, values, vectors = np.linalg.svd(roots)
+            values, axes = np.append(values**2, np.zeros(flat.shape[1])), self._basis @ vectors.T
+            felt = (values > _FLOOR) | (abs(self._point.gradient @ axes) > self._noise(axes))
+            metric = np.where(felt, np.maximum(values, 1 / _RELAXATION), 1.0)
+            axes, curvature = axes / np.sqrt(metric), values / metric
+            self._flattening *= metric.min()
+        self._basis, self._curvature = axes, np.diag(curvature * 1.0)
+        self._inverse = np.linalg.pinv(axes / found.scale[:, None], 0) / found.scale
+        return bool(np.isfinite(self._inverse).all())
+
+    def _noise(self, directions: Array) -> Array:
+        """The slope along each that rounding explains. Only a score with kinks has slopes without any curvature."""
+        size = self._information.size
+        return np.asarray(_NOISE * (np.where(size > 0, size, not self._task.has_kinks) @ abs(directions)))
+
+    def _update(self, trial: Point) -> None:
+        """By BFGS."""
+        point = self._point
+        s, y = self._inverse @ (trial.x - point.x), (trial.gradient - point.gradient) @ self._basis
+        expected = self._curvature @ s + _FLOOR * s
+        if math.inf > s @ y > 1e-6 * (s @ expected) > 0 and math.isfinite(y @ y):
+            self._curvature += np.outer(y, y / (s @ y)) - np.outer(expected, expected / (s @ expected))
+
+    def _box(self) -> Box | None:
+        point, penalty = self._point, self._task.penalty
+        return line_search.box_around(point.x, penalty.slope(point.x, point.gradient), penalty)
+
+    def _resting(self, box: Box | None) -> Array:
+        return np.zeros(len(self._point.x), bool) if box is None else np.asarray(box[0] == box[1])
+
+    def _axes(self, box: Box | None) -> _Axes:
+        basis, point, resting = self._basis, self._point, self._resting(box)
+        assert basis is not None
+        if resting.any():
+            allowed = np.linalg.qr(basis[resting].T, "complete")[0][:, np.count_nonzero(resting) :]
+            values, vectors = np.linalg.eigh(allowed.T @ self._curvature @ allowed)
+            vectors = allowed @ vectors
+        else:
+            values, vectors = np.linalg.eigh(self._curvature)
+        still = resting | (self._apart & (point.gradient == 0))
+        directions = basis @ vectors * ~still[:, None]
+        slope = self._task.penalty.slope(point.x, point.gradient) @ directions
+        slope *= (values > _FLOOR) | (abs(slope) > self._noise(directions))
+        return _Axes(np.maximum(values, _FLOOR), slope, vectors, directions)
+
+    def _gain(self) -> float:
+        """What the model promises, without a region."""
+        self._model = axes = self._axes(box := self._box())
+        return _within(axes, 0.0, self._point.x, box)[1]
+
+    # Steps
+
+    def _advance(self) -> bool:
+        """Shrinks the region until a step lowers the objective. Returns whether one did."""
+        point, box, axes, kinked = self._point, self._box(), self._model, self._task.has_kinks
+        slope, fence = self._task.penalty.slope(point.x, point.gradient), self._fence(box)
+        if self._radius == math.inf:
+            self._radius = math.sqrt(axes.slope @ (axes.slope / np.maximum(axes.curvature, 1 / _RELAXATION) ** 2))
+        for _ in range(_TRIALS):
+            damping = _damping(axes, self._radius)
+            x = point.x + _within(axes, damping, point.x, fence)[0]
+            change = (x if fence is None else x.clip(*fence, out=x)) - point.x
+            along = self._inverse @ change @ axes.vectors
+            fall, length = -dot(slope, change), math.sqrt(along @ along)
+            expected = max(fall - axes.curvature @ along**2 / 2, fall / 2)
+            if not expected > ROUNDING * point.size:
+                return False
+            trial = self._at(x)
+            ratio = (point.value - trial.value) / expected if math.isfinite(trial.value) else -math.inf
+            if ratio < 0.25:  # to the least of the parabola through what is known
+                self._radius = min(length, self._radius) * min(max(fall / (2 * (fall - ratio * expected)), 0.1), 0.5)
+            elif ratio > 0.75:
+                self._radius = max(self._radius, 3 * length)
+            if ratio > 1e-3:
+                self._update(trial)
+                self._trail.append(trial)
+                self._life -= 1
+                return True
+            if kinked and ratio > -1e3:
+                self._update(trial)
+                axes, self._life = self._axes(box), self._life + 2
+        return False
+
+    def _fence(self, box: Box | None) -> Box | None:
+        """The box, with a logarithm kept within one stride."""
+        x, places = self._point.x, self._task.space.coordinates.logarithmic
+        if not len(places):
+            return box
+        lower, upper = box or (np.full(len(x), -np.inf), np.full(len(x), np.inf))
+        lower, upper = lower.copy(), upper.copy()
+        lower[places], upper[places] = x[places] - _STRIDE, x[places] + _STRIDE
+        return lower, upper
+
+    def _leave_saddle(self) -> bool:
+        """Looks for a lower point along the axes of negative curvature. Returns whether there is one."""
+        task, found, resting = self._task, self._information, self._resting(self._box())
+        found = resolved(self._hessian, self._product, ~resting, len(resting)) if resting.any() else found
+        if task.convex or not (down := list(found.axes[:, found.signs < 0].T[:3])):
+            return False
+        # An axis may go far along a weight that has next to no curvature, which the unscaled matrix does not.
+        values, vectors = np.linalg.eigh(self._hessian * ~resting * ~resting[:, None])
+        down += [vectors[:, 0] / math.sqrt(-values[0])] if values[0] < 0 else []
+        for direction in np.array(down) * math.sqrt(self._point.size):
+            excess = max(abs(direction[task.space.coordinates.kind != 0]).max(initial=0) / 64, 1)
+            lower = line_search.leave_saddle(
+                self._at, self._point, direction / excess, -self._point.size / excess**2, task.penalty
+            )
+            if lower is not None:
+                self._trail.append(lower)
+                self._life, self._radius = 0, math.inf
+                return True
+        return False
+
+    def _polish(self) -> None:
+        """Further steps gain less than the objective can show, but the gradient shows that they add digits."""
+        task, ceiling = self._task, self._point.value
+        for _ in range(_POLISH):
+            point, fence = self._point, self._fence(self._box())
+            change = _within(self._model, 0.0, point.x, fence)[0]
+            last = self._at(point.x + change if fence is None else (point.x + change).clip(*fence))
+            before, after = (dot(task.penalty.slope(each.x, each.gradient), change) for each in (point, last))
+            if not (abs(after) < abs(before) and last.value <= ceiling + _NEAR / task.counts.total):
+                return
+            self._update(last)
+            self._trail[-1] = replace(last, value=min(last.value, point.value))
+            if not 1e-6 * self._tolerance < self._gain() < abs(before) / 8:
+                return
+
+
+def _damping(axes: _Axes, radius: float) -> float:
+    """What must be added to the curvatures for the step to be about that long, or shorter (Moré and Sorensen, 1983)."""
+    damping = 0.0
+    for _ in range(20):
+        step = axes.slope / (axes.curvature + damping)
+        if not (length := math.sqrt(step @ step)) > 1.1 * radius > 0:
+            break
+        damping += (length / radius - 1) * length**2 / (step @ (step / (axes.curvature + damping)))
+    return damping
+
+
+def _within(axes: _Axes, damping: float, x: Array, box: Box | None) -> tuple[Array, float]:
+    """(the step to the least of the damped model, what that would gain). A weight that meets the box stays there."""
+    roots = np.sqrt(axes.curvature + damping)
+    directions, along = axes.directions / roots, axes.slope / roots
+    step, gain = -directions @ along, float(along @ along) / 2
+    if box is None or ((box[0] <= x + step) & (x + step <= box[1])).all():
+        return step, gain
     step, gain = np.zeros(len(x)), 0.0
     while True:
         rest, room = -directions @ along, np.full(len(x), np.inf)
-        if box is not None:
-            np.divide(np.where(rest > 0, box[1], box[0]) - x - step, rest, out=room, where=rest != 0)
+        np.divide(np.where(rest > 0, box[1], box[0]) - x - step, rest, out=room, where=rest != 0)
         share = min(max(room.min(initial=1), 0), 1)
         step, gain = step + share * rest, gain + (share - share**2 / 2) * float(along @ along)
         if not share < 1:
             return step, gain
         along = along * (1 - share)
         for place in np.flatnonzero(room <= share):
-            step[place] *= 1 + 1e-12  # the line search clips it to the box exactly
+            step[place] *= 1 + 1e-12  # the caller clips it to the box exactly
             normal = directions[place] / max(np.linalg.norm(directions[place]), 1e-300)
             directions, along = directions - np.outer(directions @ normal, normal), along - (along @ normal) * normal
             directions[place] = 0.0
-
-
-def newton(task: Task, loss: Function) -> Iterator[Step]:
-    """It has converged when the Newton decrement promises less than `tol` of the objective, and it is at no saddle."""
-    penalty, white, (_, scale, rows) = task.penalty, whitening(task), task.moments.probes
-    tol, basis = _TOL if task.options.tol is None else task.options.tol, white.basis
-    at, inverse = line_search.penalised(loss, penalty), np.linalg.inv(basis * white.size[:, None]) * white.size
-    curvature = (rows @ basis).T @ (rows @ basis) + basis.T * penalty.l2 @ basis
-    point, age, cold = at(task.space.start), 1, task.convex and not task.space.start.any()
-    untouched = task.moments.indicators & (task.space.counts == 0) & task.convex
-
-    closed = task.convex and white.centring < _CENTRING and task.moments.hessian_cost
-    lifetime = max(_LIFETIME, int(closed)) if closed else len(point.x)
-
-    def measured(point: Point) -> Array:
-        if closed and (total := task.hessian(point.x)) is not None:
-            return np.asarray(basis.T @ (total / task.census.total + np.diag(penalty.l2)) @ basis)
-        return hessian(lambda x: (0.0, at(x).gradient), point.x, point.gradient, white)
-
-    for iteration in itertools.count():
-        slope = penalty.slope(point.x, point.gradient)
-        step = Step(iteration, point.x, point.value, math.sqrt(dot(slope, slope)))
-        if not step.gradient_norm + point.size < math.inf:
-            yield replace(step, doubt=OVERFLOW)
-            return
-        box = line_search.box_around(point.x, slope, penalty)
-        idle = untouched & (point.x == 0) & (slope == 0)  # such as an entry that only forbidden states have
-        resting = idle if box is None else idle | (box[0] == box[1])
-        while True:  # once more, with a true Hessian, if an estimate leads nowhere
-            if age > lifetime:
-                curvature, age = measured(point), 0
-            if not np.isfinite(curvature).all():
-                yield replace(step, doubt=OVERFLOW)
-                return
-            axes = _axes(curvature, basis, resting)
-            direction, gain = _step(axes, point.x, slope, box, _FLOOR * scale)
-            yield (step := replace(step, gain=gain))
-            near = gain <= tol * point.size
-            following = None if near else line_search.search(at, point, slope, direction, box)
-            firm = near and cold and np.count_nonzero(axes.curvature < _FIRM * scale) <= _spare(white, resting)
-            if following or not age or firm:
-                break
-            age = lifetime + 1
-        if following is None and not task.convex and axes.curvature.min(initial=0) < -_FLAT * scale:
-            following = line_search.leave_saddle(at, point, axes.directions[:, 0], penalty)
-        if following is None:
-            break
-        change = (inverse @ (following.x - point.x), (following.gradient - point.gradient) @ basis)
-        curvature, point, age = _updated(curvature, *change, indefinite=not age), following, age + 1
-
-    runaway = None if firm else _runaway(task, at, point, _axes(curvature, basis, resting | ~penalty.absent), white)
-    if runaway is not None:
-        yield replace(step, runaway=runaway / task.moments.units(penalty.l2))
-    elif not near and gain > max(_NEAR / task.census.total, 1e3 * ROUNDING * point.size):
-        yield replace(step, doubt=line_search.stalled(gain))
-    else:
-        value = point.value
-        for _ in range(_POLISH):  # these steps gain less than the line search can see, and still add digits
-            last = at(point.x + direction if box is None else (point.x + direction).clip(*box))
-            if not last.value <= value + ROUNDING * point.size:
-                break
-            change = (inverse @ (last.x - point.x), (last.gradient - point.gradient) @ basis)
-            curvature, slope = _updated(curvature, *change, indefinite=False), penalty.slope(last.x, last.gradient)
-            direction, left = _step(_axes(curvature, basis, resting), last.x, slope, box, _FLOOR * scale)
-            if left < gain:
-                step = Step(iteration, last.x, min(last.value, value), math.sqrt(dot(slope, slope)))
-            if not 1e-5 * tol * point.size < left < gain:
-                break
-            point, gain = last, left
-        yield replace(step, converged=True)
-
-
-def _spare(white: Whitening, resting: Array) -> int:
-    """The number of null directions that leave the resting weights still."""
-    moved = np.linalg.matrix_rank(white.null[resting], 1e-7) if white.null[resting].size else 0
-    return int(white.null.shape[1] - moved)
-
-
-def _updated(curvature: Array, s: Array, y: Array, *, indefinite: bool) -> Array:
-    """By BFGS, which needs a curvature that is nowhere negative."""
-    if indefinite:
-        values, vectors = np.linalg.eigh(curvature)
-        curvature = vectors * abs(values) @ vectors.T
-    expected = curvature @ s
-    if s @ y > 1e-6 * (s @ expected) > 0:
-        curvature = curvature + np.outer(y, y / (s @ y)) - np.outer(expected, expected / (s @ expected))
-    return curvature
-
-
-def _runaway(task: Task, at: Objective, point: Point, axes: _Axes, white: Whitening) -> Array | None:
-    """The part of x that lies where the curvature has vanished, if the objective has no minimum that way."""
-    flat = abs(axes.curvature) < _FLAT * task.moments.probes.variables
-    z = np.linalg.solve(white.basis * white.size[:, None], point.x * white.size)
-    travel = axes.directions[:, flat] @ ((z - white.null @ (z @ white.null)) @ axes.vectors[:, flat])
-    return travel if line_search.runs_away(at, point, travel, 0.5, task.penalty) else None

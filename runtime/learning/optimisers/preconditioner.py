@@ -8,58 +8,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from fgc.base.arrays import Array
-from fgc.runtime.learning.objective import Function, Penalty, Step, Task, dot
+from fgc.runtime.learning.feature_moments import FeatureMoments
+from fgc.runtime.learning.objective import Function, Penalty, Smooth, Step, Task, dot
 
 _NULL = 1e-11  # a singular value that rounding explains
 _COLLINEAR = 0.15  # the share of a feature's spread that the others leave unexplained
 _WEAK = 0.5  # the like for a direction among few weights, whose covariance is known better
-_ALIKE = 1e3  # a ratio of sizes
-
-
-class Whitening(NamedTuple):
-    """In the columns of `basis`, the covariance of the features is about the identity, for each variable."""
-
-    basis: Array  # [weights, weights]
-    null: Array  # [weights, k], orthonormal in those coordinates: directions in which no probe moved
-    size: Array  # of each feature
-
-    @property
-    def centring(self) -> float:
-        """The factor by which the basis magnifies rounding, where it takes nearly collinear features apart."""
-        return float(abs(self.basis * self.size[:, None]).max(initial=1))
-
-
-def whitening(task: Task, held: Array | None = None) -> Whitening:
-    """For few weights. A weight that is `held` moves only along its own column of the basis."""
-    variance, variables, rows = task.moments.probes
-    size = _sizes(variance + task.penalty.l2, variables)
-    held = np.zeros(len(size), bool) if held is None else held
-    matrix, null = _decorrelating(rows / size, task.penalty.l2 / size**2, held, np.inf)
-    if null.size:
-        # Steps keep clear of the null space, so that of all the weights that fit alike, the fit finds the least.
-        weighted = null / _relative_sizes(size, null)[:, None] ** 2
-        matrix -= null @ np.linalg.solve(weighted.T @ null, weighted.T @ matrix) - null @ null.T
-    return Whitening(matrix * np.sqrt(variables) / size[:, None], null, size / np.sqrt(variables))
 
 
 def _sizes(variance: Array, otherwise: float) -> Array:
     return np.sqrt(np.where(variance > 0, variance, otherwise))
 
 
-def _relative_sizes(size: Array, null: Array) -> Array:
-    """Each size over the mean of those that share its null directions; 1 where they are not in like units."""
-    linked = (abs(null @ null.T) > 1e-7) | np.eye(len(size), dtype=bool)
-    relative = size / np.exp(linked @ np.log(size) / linked.sum(axis=1))
-    return np.where(linked @ (abs(np.log(relative)) > np.log(_ALIKE) / 2), 1.0, relative)
-
-
-def _decorrelating(rows: Array, l2: Array, held: Array, below: float) -> tuple[Array, Array]:
-    """(a matrix that lifts to 1 the singular values of `rows` that are under `below`, a basis of the null space)."""
+def _decorrelating(rows: Array, l2: Array, held: Array, below: float) -> Array:
+    """A matrix that lifts to 1 the singular values of `rows` that are under `below`."""
     free, matrix = np.flatnonzero(~held), np.eye(len(held))
     left, values, right = np.linalg.svd(rows[:, free], full_matrices=False)
     seen, spread = values > _NULL, np.sqrt(values**2 + right**2 @ l2[free])
@@ -73,9 +40,7 @@ def _decorrelating(rows: Array, l2: Array, held: Array, below: float) -> tuple[A
         if _NULL < own < below:
             matrix[place, place] = 2.0 ** -np.round(np.log2(own))
             matrix[free, place] = -slope * matrix[place, place]
-    null = np.zeros((len(held), np.count_nonzero(~seen)))
-    null[free] = right[~seen].T
-    return matrix, null
+    return matrix
 
 
 def _centring(rows: Array, l2: Array, held: Array, measured: Array) -> Any:
@@ -108,8 +73,9 @@ class Preconditioned:
     are all of indicators are left as they are, which spares the probes, unless they are to be `probed`.
     """
 
-    def __init__(self, task: Task, *, probed: bool = False) -> None:
-        given, moments, start = task.penalty, task.moments, task.space.start
+    def __init__(self, task: Task, start: Array, *, probed: bool = False) -> None:
+        self.moments = moments = FeatureMoments(task, start)
+        given = task.penalty
         self._plain = not (probed or moments.whole) and bool(moments.indicators.all())
         self.unit = self._scale = np.broadcast_to(1.0, len(start)) if self._plain else moments.units(given.l2)
         self.block, self._matrix = np.arange(0), np.zeros((0, 0))  # x[block] = origin + matrix @ z[block]
@@ -121,7 +87,7 @@ class Preconditioned:
         size, held = _sizes(variance + given.l2, variables)[block], given.constrained[block]
         scaled = (rows / size, given.l2[block] / size**2, held)
         if moments.whole:
-            matrix = _decorrelating(*scaled, _COLLINEAR if moments.indicators.all() else _WEAK)[0]
+            matrix = _decorrelating(*scaled, _COLLINEAR if moments.indicators.all() else _WEAK)
         else:
             matrix = _centring(*scaled, ~moments.indicators[block]) if len(block) else self._matrix
         self._scale = self.unit.copy()
@@ -174,6 +140,18 @@ class Preconditioned:
 
         return of_z
 
+    def hessian(self, loss: Smooth, z: Array) -> Callable[[Array], Array]:
+        """What multiplies a direction by the Hessian at z, with the whole L2 penalty."""
+        gradient = loss(x := self.weights(z))[1]
+
+        def times(direction: Array) -> Array:
+            change = self.weights(z + direction) - x
+            product = loss.hessian(x, gradient, change[None])[0]
+            product[self.block] += self.shrinkage(change)
+            return np.asarray(self.slopes(product) + self.penalty.l2 * direction)
+
+        return times
+
     def steps(self, steps: Iterator[Step]) -> Iterator[Step]:
         """With their points, and the direction of a runaway, as weights."""
         for step in steps:
@@ -186,9 +164,9 @@ class Preconditioned:
         """How often the labels touch each weight; for a feature with units, as often as an indicator of its spread."""
         if self._plain:
             return task.space.counts
-        return np.where(task.moments.indicators, task.space.counts, self.variance * task.census.total)
+        return np.where(self.moments.indicators, task.space.counts, self.variance * task.counts.total)
 
     def gain(self, task: Task) -> Callable[[Array], float]:
         """The squared gradient, scaled: roughly, what steps in one weight at a time could still gain."""
-        inverse = (0.5 / ((self.counts(task) + 1) / task.census.total + self.penalty.l2)).astype(np.float32)
+        inverse = (0.5 / ((self.counts(task) + 1) / task.counts.total + self.penalty.l2)).astype(np.float32)
         return lambda slope: float(np.einsum("i,i,i", slope, slope, inverse))

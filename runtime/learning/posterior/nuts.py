@@ -15,6 +15,7 @@ from fgc.base.extras import optional
 from fgc.base.team import Team, progress
 from fgc.runtime.core.refusals import reserve
 from fgc.runtime.core.report import Report
+from fgc.runtime.learning.fitting.training import starts_of
 from fgc.runtime.learning.objective import Task
 from fgc.runtime.learning.posterior import relabelling
 from fgc.runtime.learning.posterior.density import Density
@@ -22,7 +23,6 @@ from fgc.runtime.learning.posterior.options import DrawOptions
 from fgc.runtime.learning.posterior.propriety import refuse_improper
 from fgc.runtime.learning.posterior.starts import scattered, starts
 from fgc.runtime.learning.posterior.transforms import Transform, WeightLayout
-from fgc.runtime.learning.starts.from_data import DataStarts
 from fgc.runtime.mcmc.diagnostics import ESS, RHAT, Diagnosis
 
 nutpie, arviz = optional("nutpie", "nuts"), optional("arviz", "nuts")
@@ -44,7 +44,7 @@ class Draws:
 
 def sample(task: Task, options: DrawOptions, began: float) -> Draws:
     density = Density(task, task.team)
-    data = DataStarts(task) if task.program.children else None
+    data = starts_of(task)
     layout, first = density.layout, scattered(task, data, density, 0)
     if not len(Transform(layout, first).entries):
         raise ModelError("no weight of this model can vary, so there is nothing to draw")
@@ -55,7 +55,7 @@ def sample(task: Task, options: DrawOptions, began: float) -> Draws:
     density.terms(first)
     side_by_side = time.perf_counter() - timed > _COMPILED_SECONDS
     refuse_improper(task, density, generic := _generic(density, first))
-    hidden = relabelling.symmetries(task.program, task.census.observed, density, generic)
+    hidden = relabelling.symmetries(task.program, task.counts.observed, density, generic)
     points, seeds = starts(task, data, density, hidden, options.chains), np.random.SeedSequence(task.options.seed)
     with progress("sampling", options.chains * (options.draws + options.warmup)) as advance:
 

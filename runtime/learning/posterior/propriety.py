@@ -9,17 +9,21 @@ in which the top of the climb is flat.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from functools import partial
 
 import numpy as np
 
 from fgc.base.arrays import Array
 from fgc.base.errors import ModelError, listing
+from fgc.runtime.core.options import Options
+from fgc.runtime.learning import inference
+from fgc.runtime.learning.information import confirmed, resolved
+from fgc.runtime.learning.losses.likelihood import Likelihood
 from fgc.runtime.learning.objective import Task
 from fgc.runtime.learning.posterior.density import Density
 from fgc.runtime.learning.posterior.starts import climbed, hyperparameters
 from fgc.runtime.learning.posterior.transforms import Transform
-from fgc.runtime.learning.uncertainty.information import information
 
 _DOUBLINGS, _DOUBLINGS_OF_MEASURED = 60, 12  # a direction that was measured has too few digits to be followed far
 _FALLEN = 10.0  # nats below the most mass so far
@@ -38,19 +42,15 @@ def refuse_improper(task: Task, density: Density, w: Array) -> None:
         names, [name for name, each in weights.items() if each.lower > -math.inf or each.upper < math.inf]
     )
 
-    def loss(u: Array) -> tuple[float, Array]:
-        value, slopes = density(transform, u)
-        return -value, -slopes
-
     def rays() -> Iterator[tuple[Array, Array, int]]:
         start, held = transform.free(w), hyperparameters(task, density)
         for place in np.flatnonzero(suspect):
             yield start, 1.0 * (np.arange(len(start)) == place), _DOUBLINGS
-        top = transform.free(climbed(density, w, held))
+        top = transform.free(peak := climbed(density, w, held))
         yield top, top * suspect, _DOUBLINGS
-        found = information(loss, top, suspect & ~held[transform.entries])
-        for flat in (flat for flat in found.flat.T if np.count_nonzero(flat) > 1):
-            yield top, flat / abs(flat / found.scale).max(), _DOUBLINGS_OF_MEASURED
+        moving = set(names[suspect & ~held[transform.entries]].tolist())
+        for flat in _flat_directions(task, density, transform, peak, moving):
+            yield top, flat, _DOUBLINGS_OF_MEASURED
 
     for base, direction, doublings in rays():
         if pace := abs(direction[bounded]).max(initial=0):
@@ -64,6 +64,32 @@ def refuse_improper(task: Task, density: Density, w: Array) -> None:
                 "free to run off, so there is nothing to draw from"
             )
             raise ModelError(message, priors[moved[0]].span, "give a proper prior, such as `normal(0, 10)`")
+
+
+def _flat_directions(
+    task: Task, density: Density, transform: Transform, w: Array, names: Collection[str]
+) -> Iterator[Array]:
+    """In the sampler's coordinates: those that move several of the named entries, by a standard error at most."""
+    space, layout, exact = (
+        task.space,
+        density.layout,
+        inference.Exactly(Options(memory=task.options.memory)),
+    )
+    loss, binding, own = task.mean(partial(Likelihood, inference=exact)), space.bind({}), np.empty(len(space))
+    own[binding.places] = w[binding.at]
+    value, gradient = loss(x := space.coordinates.free(own))
+    product, nat = partial(loss.hessian, x, gradient), 1 / task.counts.total
+    if not np.isfinite(matrix := product(np.eye(len(x)))).all():
+        return
+    found = confirmed(resolved((matrix + matrix.T) / 2, product, space.among(names)), loss, x, value, gradient, nat)
+    ones = 1.0 * np.isin(np.arange(layout.size), transform.entries)
+    slopes = transform.chained(w, ones) - transform.chained(w, np.zeros(layout.size))  # of each entry in its coordinate
+    for flat in (flat for flat in found.flat.T if np.count_nonzero(flat) > 1):
+        change = space.coordinates.push(x, own, flat * math.sqrt(nat) / abs(flat / found.scale).max())
+        yield (
+            layout.vector({name: each[0] for name, each in binding.stacked(change[None]).items()})[transform.entries]
+            / slopes
+        )
 
 
 def _diverges(density: Density, transform: Transform, base: Array, direction: Array, doublings: int) -> bool:

@@ -16,25 +16,22 @@ from fgc.runtime.learning.objective import Task
 from fgc.runtime.learning.posterior.density import Density
 from fgc.runtime.learning.posterior.relabelling import Symmetry
 from fgc.runtime.learning.posterior.transforms import Transform
-from fgc.runtime.learning.starts import restarts
-from fgc.runtime.learning.starts.from_data import DataStarts
+from fgc.runtime.learning.starts.restarts import Starts
 
 _CLIMBS, _STEPS = 10, 200
 _NEGLIGIBLE = 7.0  # nats below the highest mode
 
 
-def scattered(task: Task, data: DataStarts | None, density: Density, number: int) -> Array:
+def scattered(task: Task, data: Starts, density: Density, number: int) -> Array:
     """The weights at which a fit would make that start, inside their bounds."""
-    w = density.layout.vector(task.space.parameters(restarts.start(task, number, data, dispersed=True)).values)
+    w = density.layout.vector(task.space.parameters(data.start(number, None, dispersed=True)).values)
     transform = Transform(density.layout, w)
     transform.declared(transform.free(w), w)
     return w
 
 
-def starts(
-    task: Task, data: DataStarts | None, density: Density, symmetries: list[Symmetry], chains: int
-) -> list[Array]:
-    if task.census.complete:
+def starts(task: Task, data: Starts, density: Density, symmetries: list[Symmetry], chains: int) -> list[Array]:
+    if task.counts.complete:
         points = [scattered(task, data, density, number) for number in range(chains)]
         return [w if math.isfinite(_height(density, w)) else points[0] for w in points]
     hyper = hyperparameters(task, density)

@@ -9,7 +9,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -20,22 +19,23 @@ from fgc.base.errors import LimitError
 from fgc.base.team import Team
 from fgc.compiler.problem import Problem
 from fgc.runtime.core.options import Options
-from fgc.runtime.core.parameters import Parameters
 from fgc.runtime.core.report import Report
-from fgc.runtime.learning import coordinates, inference
-from fgc.runtime.learning.losses.likelihood import Gradient, Likelihood
+from fgc.runtime.learning import inference
+from fgc.runtime.learning.inference import Gradient
+from fgc.runtime.learning.information import Information, confirmed, resolved
+from fgc.runtime.learning.losses.likelihood import Likelihood
 from fgc.runtime.learning.losses.pseudolikelihood import PseudoLikelihood
-from fgc.runtime.learning.objective import Function, Task
+from fgc.runtime.learning.objective import LossOf, Smooth, Task
+from fgc.runtime.learning.optimisers.convergence import on_strict_bounds
 from fgc.runtime.learning.parameter_vector import Space
-from fgc.runtime.learning.regression import spectrum
 from fgc.runtime.learning.shard import Part
 from fgc.runtime.learning.uncertainty.dimension import dimension
-from fgc.runtime.learning.uncertainty.information import Information, confirmed, information
 from fgc.runtime.learning.uncertainty.reweighting import Reweighted
 
 _NEGLIGIBLE = 1e-6  # a probability below it lies on the bound, unless the examples' count makes up for that
 _CLUSTERS, _CLUSTERS_PER_WEIGHT = 30, 5  # examples that are enough for a sandwich over examples
 _STEP = 3e-3  # standard errors
+_AT_THE_OPTIMUM = 1e-3  # likewise
 _ALONG, _ALONG_A_CURVE = 1e-5, 1e-3  # the cosine with a flat direction that error in that direction explains
 
 
@@ -48,6 +48,7 @@ class Uncertainty:
     spread: Array  # `spread @ spread.T` is the covariance
     bounded: Array  # bool, like x: whether the entry lies on a bound, and is taken as known
     tolerance: float
+    distance: float  # to the stationary point, in standard errors: the Newton decrement
     log_likelihood: float  # NaN where it is out of reach
     report: Report
     source: str  # of the standard errors, in words
@@ -64,27 +65,14 @@ class Uncertainty:
         return np.where(loose | ((found == 0) & slopes[..., self.bounded].any(axis=-1)), np.nan, found)
 
 
-def uncertainty(task: Task, present: Parameters, options: Options) -> Uncertainty:
-    """At the present weights. Of the task's options it reads only the objective."""
-    x, bounded, free = _located(task, present)
-
-    def measured(loss: Function, hessian: Array | None = None) -> Uncertainty:
-        closed = hessian is not None and spectrum(hessian[np.ix_(free, free)], lambda: task.moments.sampled()[:, free])
-        known = confirmed(loss, x, free, closed) if closed else None
-        found, report = known or information(loss, x, free), Report("exact", True)
-        if (down := found.signs < 0).any():
-            flat = np.hstack([found.flat, found.axes[:, down]])
-            found = replace(found, axes=found.axes[:, ~down], signs=found.signs[~down], flat=flat)
-            report = report.doubting("the weights are at a saddle of the likelihood of these examples")
-        tolerance, source = _ALONG if task.convex else _ALONG_A_CURVE, "the exact observed information"
-        return Uncertainty(x, found, found.axes, bounded, tolerance, -found.value, report, source)
-
+def uncertainty(task: Task, options: Options) -> Uncertainty:
+    """At the task's initial weights. Of its options it reads only the objective."""
     exact = _exact(task, options)
     if task.options.objective == "likelihood":
-        found = measured(exact, task.hessian(x)) if exact else _sampled(task, options, measured)
+        found = _measured(task, exact) if exact else _sampled(task, options)
     else:
-        found = measured(task.corpus.total(task.space, partial(PseudoLikelihood, memory=options.memory)))
-        true = -exact(x)[0] if exact else math.nan
+        found = _measured(task, _total(task, partial(PseudoLikelihood, memory=options.memory)))
+        true = -exact(found.x)[0] if exact else math.nan
         found = replace(_sandwich(task, found, options), log_likelihood=true, log_pseudolikelihood=found.log_likelihood)
     return replace(found, parameters=_parameters(task, found, options, exact=exact is not None))
 
@@ -92,10 +80,9 @@ def uncertainty(task: Task, present: Parameters, options: Options) -> Uncertaint
 def _parameters(task: Task, found: Uncertainty, options: Options, *, exact: bool) -> int:
     """The model's `dimension`. Where that needs inference which is out of reach, the Hessian tells what is flat."""
     space, firm = task.space, len(found.information.signs)
-    simplexes = (space.places[weight.name] for weight in space.mapped if weight.simplex)
-    rows = sum(math.prod(entries.row[:-1]) for entries in simplexes)  # each sums to 1
-    free = int((task.penalty.lower < task.penalty.upper).sum()) - rows
-    least = firm if task.convex else 0  # a Hessian off the optimum shows curvature along a ridge that bends
+    free = int((task.penalty.lower < task.penalty.upper).sum()) - len(space.coordinates.rows)  # each sums to 1
+    # A Hessian off the optimum shows curvature along a ridge that bends.
+    least = firm if task.convex or found.distance < _AT_THE_OPTIMUM else 0
     if least < free and (exact or task.program.is_directed):
         engine = inference.for_likelihood(options)
         if (rank := dimension(task, found.x, found.information.scale, engine)) is not None:
@@ -103,51 +90,64 @@ def _parameters(task: Task, found: Uncertainty, options: Options, *, exact: bool
     return free - len(found.information.flat.T)
 
 
-def _located(task: Task, present: Parameters) -> tuple[Array, Array, Array]:
-    """(x at the present weights; whether each entry lies on a bound; whether it is free to move).
-
-    The largest entry of each row of a simplex is held too, since only the ratios of its coordinates matter.
-    """
-    space, penalty = task.space, task.penalty
-    x, held = space.start.copy(), np.zeros(len(space), bool)
-    bounded = (x <= penalty.lower) | (x >= penalty.upper)
-    for weight in space.mapped:
-        places, values = space.places[weight.name], present.values.get(weight.name)
-        if values is not None and values.shape == places.shape and places.keys is None:  # a start revives zeros
-            x[places.values] = coordinates.free(weight, values).ravel()[places.at]
-        if weight.simplex:
-            rows = places.values.reshape(-1, places.row[-1])
-            shares = coordinates.declared(weight, x[rows])
-            bounded[rows] = shares * max(task.census.total / 100, 1) < _NEGLIGIBLE
-            bounded[rows[(~bounded[rows]).sum(axis=1) == 1]] = True
-            held[rows[np.arange(len(rows)), shares.argmax(axis=1)]] = True
-    return x, bounded, ~(bounded | held)
+def _total(task: Task, loss: LossOf) -> Smooth:
+    return Smooth([task.corpus.total(task.space, loss)], task.space.coordinates)
 
 
-def _exact(task: Task, options: Options) -> Function | None:
+def _measured(task: Task, loss: Smooth) -> Uncertainty:
+    """From the Hessian of that total loss."""
+    coordinates, report = task.space.coordinates, Report("exact", True)
+    value, gradient = loss(x := coordinates.free(task.space.initial))
+    product = partial(loss.hessian, x, gradient)
+    with np.errstate(all="ignore"):
+        matrix = np.nan_to_num(product(np.eye(len(x))), posinf=0.0, neginf=0.0)
+    bounded, held = _held(task, x)
+    bounded |= on_strict_bounds(coordinates, x, gradient, matrix.diagonal())
+    found = confirmed(resolved((matrix + matrix.T) / 2, product, ~(bounded | held)), loss, x, value, gradient, 1.0)
+    if (down := found.signs < 0).any():
+        found = found.without(down)
+        report = report.doubting("the weights are at a saddle of the likelihood of these examples")
+    tolerance, distance = _ALONG if task.convex else _ALONG_A_CURVE, float(np.linalg.norm(gradient @ found.axes))
+    return Uncertainty(
+        x, found, found.axes, bounded, tolerance, distance, -value, report, "the exact observed information"
+    )
+
+
+def _held(task: Task, x: Array) -> tuple[Array, Array]:
+    """bool, like x: (the entries on a bound; the largest of each row of a simplex, where only ratios matter)."""
+    w, held = task.space.initial, np.zeros(len(x), bool)
+    bounded = (x <= task.penalty.lower) | (x >= task.penalty.upper)
+    for row in task.space.coordinates.rows:
+        bounded[row] = w[row] * max(task.counts.total / 100, 1) < _NEGLIGIBLE
+        bounded[row] |= (~bounded[row]).sum() == 1
+        held[row[w[row].argmax()]] = True
+    return bounded, held
+
+
+def _exact(task: Task, options: Options) -> Smooth | None:
     """The total negative log likelihood, unless a fit would take it by an approximate method."""
     if options.method not in ("auto", "exact"):
         return None
     try:
         exact = inference.for_likelihood(options)
-        return task.corpus.total(task.space, partial(Likelihood, inference=exact))
+        return _total(task, partial(Likelihood, inference=exact))
     except LimitError:
         if options.method == "exact" and task.options.objective == "likelihood":
             raise
         return None
 
 
-def _sampled(task: Task, options: Options, measured: Callable[[Function], Uncertainty]) -> Uncertainty:
+def _sampled(task: Task, options: Options) -> Uncertainty:
     """Whatever is easy, such as summing out hidden labels given the rest, is still exact."""
     share, samplers = replace(options, time=options.time / len(task.corpus.map(lambda *_: 0))), list[Reweighted]()
 
     def of(problem: Problem, team: Team) -> Gradient:
         if easy := options.method == "auto" and inference.easily(problem, team, options):
             return easy
-        samplers.append(sampler := Reweighted(problem, share, calls=3 * len(task.space) + 3))
+        samplers.append(sampler := Reweighted(problem, share, calls=2 * len(task.space) + 6))
         return sampler
 
-    found = measured(task.corpus.total(task.space, partial(Likelihood, inference=of)))
+    found = _measured(task, _total(task, partial(Likelihood, inference=of)))
     if not samplers:
         return found
     report = min((sampler.report for sampler in samplers), key=lambda report: report.converged)
@@ -167,7 +167,7 @@ def _sandwich(task: Task, found: Uncertainty, options: Options) -> Uncertainty:
     """
     axes = found.information.axes
     rank = axes.shape[1]
-    local = task.census.total < max(_CLUSTERS, _CLUSTERS_PER_WEIGHT * rank)
+    local = task.counts.total < max(_CLUSTERS, _CLUSTERS_PER_WEIGHT * rank)
     sums = task.corpus.sum(
         partial(_scatter, space=task.space, x=found.x, axes=axes, local=local, memory=options.memory)
     )
@@ -185,7 +185,9 @@ def _scatter(part: Part, team: Team, *, space: Space, x: Array, axes: Array, loc
     gather, pairs = loss.dependence(local=local)
 
     def terms(at: Array) -> Array:
-        binding.differentiate(lambda weights, gradient: loss(weights, gradient, team, each), at)
+        binding.differentiate(
+            lambda weights, gradient: loss(weights, gradient, team, each), space.coordinates.declared(at)
+        )
         return np.asarray(gather @ each)
 
     each = np.zeros(gather.shape[1])

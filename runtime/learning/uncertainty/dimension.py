@@ -74,12 +74,16 @@ def _probes(part: Part, team: Team, *, space: Space, x: Array, count: int, infer
     """[count + repeats, x]: one part's share of the probes, and of the first few again."""
     rows, binding = np.zeros((count + _REPEATS, len(x))), space.bind(part.ground.keys)
     seed = [zlib.crc32(column.values.tobytes()) for column in part.batch.columns.values()]  # parts must not draw alike
-    for kind, (ground, combination) in enumerate(_sources(part, team, inference, binding, x)):
+    for kind, (ground, combination) in enumerate(
+        _sources(part, team, inference, binding, space.coordinates.declared(x))
+    ):
         for number, row in enumerate(rows):
             random, jitter = np.random.default_rng([kind, number % count, *seed]), _JITTER * (number >= count)
             at = x * (1 + jitter * np.random.default_rng(number).normal(size=len(x)))
             pull = partial(_pull, ground, combination(random, jitter), team)
-            add_slopes(row, binding.places, binding.differentiate(pull, at)[1])
+            slopes, w = np.zeros(len(x)), space.coordinates.declared(at)
+            add_slopes(slopes, binding.places, binding.differentiate(pull, w)[1])
+            row += space.coordinates.pull(at, w, slopes)
     return rows
 
 
@@ -89,7 +93,7 @@ def _pull(ground: Ground, mu: Array, team: Team, weights: Weights, gradient: Wei
 
 
 def _sources(
-    part: Part, team: Team, inference: InferenceOf, binding: Binding, x: Array
+    part: Part, team: Team, inference: InferenceOf, binding: Binding, w: Array
 ) -> Iterator[tuple[Ground, Combination]]:
     """The grounds whose gradients make up a probe. Z leaves out the densities of numbers, so they get their own."""
     program, ground = part.compiled.program, part.ground
@@ -102,16 +106,16 @@ def _sources(
             found.append(ground.problem(weights, team).theta > -np.inf)
             return 0.0
 
-        binding.differentiate(note, x)
+        binding.differentiate(note, w)
         return found[0]
 
     if program.is_directed:
-        yield ground, partial(_of_entries, allowed(ground))
+        yield ground, partial(_of_entries, ground, allowed(ground))
         return
     if program.densities:
         factors = tuple(f for f in program.factors if f.conditional and f.conditional.child.role == "observed")
         densities = Ground(Compiled(replace(program, factors=factors)), ground.batch, ground.keys)
-        yield densities, partial(_of_entries, allowed(densities))
+        yield densities, partial(_of_entries, densities, allowed(densities))
     if program.densities or part.batch.has_soft_evidence(program.schema):
         ground = Ground(part.compiled, integrated(program, ground.batch), ground.keys)
     engine, possible, spread = inference(part.problem(team, ground), team), allowed(ground), _spread(ground)
@@ -125,8 +129,10 @@ def _sources(
     yield ground, lambda random, jitter: beliefs(random, jitter) - first
 
 
-def _of_entries(allowed: Array, random: np.random.Generator, jitter: float) -> Array:
-    return np.asarray(random.normal(size=len(allowed)) * allowed * (1 + jitter))
+def _of_entries(ground: Ground, allowed: Array, random: np.random.Generator, jitter: float) -> Array:
+    mu, varying = np.zeros(ground.size), ground.varying
+    mu[varying] = random.normal(size=len(varying)) * allowed[varying] * (1 + jitter)
+    return mu
 
 
 def _spread(ground: Ground) -> Array:

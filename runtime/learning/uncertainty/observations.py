@@ -20,7 +20,7 @@ from fgc.runtime.learning.shard import Part
 
 
 def observations(task: Task) -> float:
-    return float(task.corpus.sum(partial(_of_part, alone=task.census.examples == 1)))
+    return float(task.corpus.sum(partial(_of_part, alone=task.counts.examples == 1)))
 
 
 def _of_part(part: Part, _: Team, *, alone: bool) -> Array:

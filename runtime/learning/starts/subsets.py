@@ -1,0 +1,194 @@
+"""Labels for a hidden variable that chooses the weights of a density: each state gets a subset of the observations.
+
+The subsets come from k-means++ (Arthur and Vassilvitskii, 2007) on the observations or on their ranks, or at random.
+Those of a fitted model may have two states merged and a third split (Ueda and others, 2000).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+
+import numpy as np
+
+from fgc.base.arrays import Array, offsets
+from fgc.compiler import ir
+from fgc.compiler.batch import Column
+from fgc.compiler.grounding.evaluate import Frame
+from fgc.compiler.grounding.inputs import Inputs
+from fgc.compiler.grounding.values import Values
+from fgc.compiler.ir import Node
+from fgc.compiler.ir.program import Factor, Program
+from fgc.compiler.schema import Axis, Field
+
+_LLOYD, _ROUNDS = 3, 10  # of k-means; of EM on the shares of the states
+_FEATURES = 2**24  # cells times features
+_THIN = 2.5  # observations
+_RUN = 8  # the mean length of a run of one random label
+
+
+def chooses_weights(node: Node, name: str) -> bool:
+    """Whether that variable's label decides which weights the expression reads."""
+    choices = (part for part in node.walk() if part.op in ("weight", "if") and part.weighted)
+    return any(state.detail.name == name for part in choices for state in part.args[0].states)
+
+
+def densities(program: Program, name: str) -> list[Factor]:
+    """The factors in which the variable chooses the weights of a `real` or `int` variable, or those of real data."""
+    chosen = [f for f in program.factors if not f.hard and chooses_weights(f.body, name) and _observations(program, f)]
+    return [factor for factor in chosen if factor.conditional and factor.conditional.child.role == "observed"] or chosen
+
+
+def _observations(program: Program, factor: Factor) -> list[Node]:
+    """What a factor reads of the data, outside its reductions. The child of a `~` stands alone."""
+    if (conditional := factor.conditional) and conditional.child.role == "observed":
+        address = ir.apply("+", Node("start", ir.INT, (), conditional.child.name), conditional.cell)
+        return [ir.load(Node("data", ir.REAL, (), conditional.child.name), address)]
+    if conditional and conditional.child.role == "var":
+        return []
+    loads = (part for part in factor.body.walk() if part.op == "load" and part.args[0].op == "data")
+    return list(dict.fromkeys(x for x in loads if x.type == ir.REAL and x.is_static and x.indices <= _loops(factor)))
+
+
+def _loops(factor: Factor) -> frozenset[Node]:
+    return frozenset(step.detail for step in factor.steps if step.op == "loop")
+
+
+class Subsets:
+    """Of one hidden variable in a sample of the examples, whose weights are `amounts`."""
+
+    def __init__(self, program: Program, field: Field, inputs: Inputs, amounts: Array) -> None:
+        assert isinstance(field.type, Axis)
+        self._program, self.field, self._inputs = program, field, inputs
+        self.states = int(field.type.extent(inputs.sizes, inputs.batch.domains))
+        lengths = inputs.batch.cells(field.axes).astype(np.int64)
+        self._start, self._amounts = offsets(lengths), amounts.repeat(lengths)
+        values, cells, features, numbers, width = Values(inputs, {}), [], [], [], 0
+        for factor in densities(program, field.name):
+            if (slot := self._slot(factor)) is None:
+                continue
+            frame = values.instances(factor)
+            # Observations that read other entries of a weight, in the same state, are other features.
+            reads = (p.args[0] for p in factor.body.walk() if p.op == "weight" and slot in p.states)
+            kind = next((a for a in reads if a.indices <= _loops(factor) and a.states == {slot}), ir.ZERO)
+            kinds = np.unique(
+                frame.full(values.value(ir.substitute(kind, {slot: ir.ZERO}), frame)), return_inverse=True
+            )
+            for observation in _observations(program, factor):
+                cells.append(self._cells(slot, values, frame))
+                features.append(width + kinds[1])
+                numbers.append(frame.full(values.value(observation, frame)))
+                width += len(kinds[0])
+        self.is_usable = 1 < self.states <= len(self._amounts) and 0 < width * len(self._amounts) <= _FEATURES
+        if self.is_usable:
+            at, shape = np.concatenate(cells) * width + np.concatenate(features), (len(self._amounts), width)
+            sums, counts = (
+                np.bincount(at, each, np.prod(shape)).reshape(shape) for each in (np.concatenate(numbers), None)
+            )
+            self._counts = counts.max(axis=1) * np.maximum(self._amounts, 1)  # of each cell's observations
+            means = sums.sum(axis=0) / np.maximum(counts.sum(axis=0), 1)
+            self._features = _standard(np.where(counts > 0, sums / np.maximum(counts, 1), means))
+
+    def _slot(self, factor: Factor) -> Node | None:
+        """The entry of the variable that an instance belongs to."""
+        own = [s for s in ir.slots(factor.body) if s.detail.name == self.field.name and s.indices <= _loops(factor)]
+        cell = factor.conditional.cell if factor.conditional else None
+        return next((slot for slot in own if slot.args[0] == cell), own[0] if own else None)
+
+    def _cells(self, slot: Node, values: Values, frame: Frame) -> Array:
+        return frame.full(self._start[frame.columns["example"]] + values.value(slot.args[0], frame))
+
+    def column(self, labels: Array) -> Column:
+        return Column(labels.astype(np.int64), self._start)
+
+    @cached_property
+    def _ranks(self) -> Array:
+        """Tied values share a rank."""
+        return _standard(np.stack([np.searchsorted(np.sort(each), each) for each in self._features.T], axis=1) * 1.0)
+
+    def labels(self, number: int, random: np.random.Generator) -> Array:
+        """For the start of that number. The kinds take turns."""
+        match number % 5:
+            case 0 | 3:
+                return _k_means(self._features, self._amounts, self.states, random, greedy=number % 5 == 0)
+            case 1:
+                return _k_means(self._ranks, self._amounts, self.states, random, greedy=True)
+            case 2:  # shells about a point, for states that differ in their spread
+                distances = ((self._ranks - self._ranks[random.integers(len(self._ranks))] / 3) ** 2).sum(axis=1)
+                cuts = np.quantile(distances, np.cumsum(random.dirichlet(np.full(self.states, 4.0)))[:-1])
+                return np.asarray(np.searchsorted(cuts, distances))
+        length = max(min(_RUN, len(self._ranks) / (4 * self.states)), 1)
+        runs = np.cumsum(random.random(len(self._ranks)) < 1 / length)
+        return np.asarray(random.permutation(runs[-1] + 1)[runs] % self.states)
+
+    def scores(self, weights: Mapping[str, Array]) -> Array | None:
+        """[cells, states]: the sum of the factors that read just that cell. None if a density reads another too."""
+        values, found = Values(self._inputs, weights), np.zeros((len(self._amounts), self.states))
+        alone = [f for f in self._program.factors if not f.hard and f.body.states == {self._slot(f)}]
+        if any(factor not in alone for factor in densities(self._program, self.field.name)):
+            return None
+        for factor in alone:
+            (slot,), label = factor.body.states, ir.index("")
+            frame = values.through(values.instances(factor), [ir.loop(label, ir.ZERO, ir.const(self.states))])
+            with np.errstate(all="ignore"):
+                each = frame.full(values.value(ir.substitute(factor.body, {slot: label}), frame))
+            at = self._cells(slot, values, frame) * self.states + frame.columns[label]
+            found += np.bincount(at, each, found.size).reshape(found.shape)
+        return np.nan_to_num(found, nan=-1e300, neginf=-1e300)
+
+    def thin(self, scores: Array) -> int | None:
+        """A state that accounts for only an observation or two."""
+        odds = np.exp(scores - scores.max(axis=1, keepdims=True))
+        shares = np.ones(self.states)
+        for _ in range(_ROUNDS):
+            counts = self._counts @ (odds * shares / (odds @ shares)[:, None])
+            shares = counts + 1e-300
+            if counts.min() > 10 * _THIN:
+                break
+        peaked = np.isin(np.arange(self.states), scores.argmax(axis=1))  # and not merely empty
+        return next(iter(np.flatnonzero((counts < _THIN) & peaked).tolist()), None)
+
+    def moves(self, scores: Array, random: np.random.Generator) -> Iterator[Array]:
+        """Labels in which a state that the others can best stand in for is merged into them, and another is split."""
+        order, rows = np.argsort(-scores, axis=1), np.arange(len(scores))
+        best, second = order[:, 0], order[:, 1]
+        losses = np.bincount(
+            best, self._amounts * np.minimum(scores[rows, best] - scores[rows, second], 50), self.states
+        )
+        misfits = np.bincount(best, self._amounts * (scores[rows, best].max() - scores[rows, best]), self.states)
+        merged, split = np.argsort(losses, kind="stable"), np.argsort(-misfits, kind="stable")
+        pairs = sorted(np.ndindex(self.states, self.states), key=lambda ranks: (ranks[0] + 1) * (ranks[1] + 1))
+        for freed, divided in ((merged[i], split[j]) for i, j in pairs if merged[i] != split[j]):
+            labels = np.where(best == freed, second, best)
+            if len(members := np.flatnonzero(labels == divided)) > 2 * _THIN:
+                halves = _k_means(_standard(self._features[members]), self._amounts[members], 2, random, greedy=True)
+                labels[members[halves == 1]] = freed
+                yield labels
+
+
+def _standard(features: Array) -> Array:
+    centred = features - features.mean(axis=0)
+    return np.asarray(centred / np.where((spread := np.sqrt((centred**2).mean(axis=0))) > 0, spread, 1.0))
+
+
+def _k_means(points: Array, amounts: Array, count: int, random: np.random.Generator, *, greedy: bool) -> Array:
+    """Each point's cluster. A `greedy` seed is the best of several; otherwise seeds are any points, and stay there."""
+    squares = (points**2).sum(axis=1)
+
+    def distances(centres: Array) -> Array:
+        return np.asarray(np.maximum(squares[:, None] - 2 * points @ centres.T + (centres**2).sum(axis=1), 0))
+
+    seeds, nearest, odds = [], np.full(len(points), np.inf), amounts
+    for number in range(count):
+        ends = np.cumsum(odds)
+        tried = np.searchsorted(ends, random.random(2 + count // 2 if greedy and number else 1) * ends[-1])
+        each = np.minimum(distances(points[tried]), nearest[:, None])
+        seeds.append(tried[winner := (amounts @ each).argmin()])
+        nearest = each[:, winner]
+        odds = amounts * (nearest if greedy else nearest > 1e-24) + 1e-300
+    centres = points[seeds]
+    for _ in range(_LLOYD * greedy):
+        members = (distances(centres).argmin(axis=1) == np.arange(count)[:, None]) * amounts
+        mass = members.sum(axis=1, keepdims=True)
+        centres = np.where(mass > 0, members @ points / np.maximum(mass, 1e-300), centres)
+    return np.asarray(distances(centres).argmin(axis=1))
