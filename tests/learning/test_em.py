@@ -91,6 +91,21 @@ class TestClosedForms:
         close([*found["share"], *found["mean"][:2]], [0.5, 0.5, 0, 2, 10], 1e-14)
         close([found[name] for name in ("sd", "rate", "p", "q")], [(2 / 3) ** 0.5, 0.7, 0.35, 1], 1e-14)
 
+    @pytest.mark.parametrize("added", [0, 1.5])
+    def test_counts_take_one_pass(self, added):
+        text = """
+            var c: 3
+            var x[4]: 2
+            simplex weight share[3], p[4, 3, 2]
+            factor: c ~ categorical(share)
+            factor for i: x[i] ~ categorical(p[i, c])
+        """
+        text += f"factor for i, k: p[i, k] ~ dirichlet({1 + added})" * bool(added)
+        c, x = np.arange(30) % 3, np.random.default_rng(0).integers(2, size=(30, 4))
+        fitted = fgc.compile(text).fit({"c": c, "x": x})
+        close(fitted.weights["p"][:, :, 1], (x.T @ np.eye(3)[c] + added) / (10 + 2 * added), 1e-12)
+        assert fitted.training.iterations == 1
+
     def test_a_regression_is_finished_by_the_other_optimiser(self):
         u = np.linspace(0, 3, 20)
         y = 500 + 40 * u + np.random.default_rng(0).normal(0, 5, 20)
@@ -99,13 +114,13 @@ class TestClosedForms:
         found, (slope, intercept) = fgc.compile(text).fit({"u": u, "y": y}).weights, np.polyfit(u, y, 1)
         close([found["a"], found["b"], found["sd"]], [intercept, slope, np.std(y - intercept - slope * u)], 1e-5)
 
-    def test_a_declared_zero_stays(self):
+    def test_a_declared_zero_is_only_a_start(self):
         text = """
             var y[6]: 2
             simplex weight move[2, 2] = [[0.5, 0.5], [0, 1]]
             factor for t: y[t+1] ~ categorical(move[y[t]])
         """
-        close(fgc.compile(text).fit({"y": [0, None, 0, 1, None, 1]}).weights["move"], [[2 / 3, 1 / 3], [0, 1]], 1e-6)
+        close(fgc.compile(text).fit({"y": [0, 0, 0, 1, 1, 0]}).weights["move"], [[2 / 3, 1 / 3], [0.5, 0.5]], 1e-14)
 
     def test_a_probability_too_small_to_show_still_grows(self):
         text = (

@@ -1,13 +1,11 @@
 """Fits reach the optimum whatever the units and origins of the columns, and say when there is none."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 from agreement import close
 
 import fgc
-from fgc.runtime.learning.feature_moments import FeatureMoments
+from fgc.runtime.learning import feature_moments, objective
 from fgc.runtime.learning.fitting import training
 from fgc.runtime.learning.optimisers import newton
 
@@ -32,7 +30,8 @@ MIXTURE = "var c: 2\nvar x[6]: bool\nweight W[2, 6] = 0, p[2] = 0\nfactor for i:
 @pytest.fixture(params=["newton", "lbfgs"])
 def optimiser(request, monkeypatch):
     if request.param == "lbfgs":
-        monkeypatch.setattr(training, "FeatureMoments", partial(FeatureMoments, few=0))
+        monkeypatch.setattr(objective, "SMALL", 0)
+        monkeypatch.setattr(feature_moments, "_FEW", 0)
     return request.param
 
 
@@ -68,10 +67,10 @@ def test_units_and_origins_do_not_move_the_likelihood(seed, optimiser):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("objective", ["likelihood", "pseudolikelihood"])
-def test_nor_where_the_intercept_is_a_sum_of_weights(seed, objective):
+@pytest.mark.parametrize("loss", ["likelihood", "pseudolikelihood"])
+def test_nor_where_the_intercept_is_a_sum_of_weights(seed, loss):
     model, x, y, moved = simulated(seed, CHAIN)
-    plain, other = (model.fit({"x": each, "y": y}, objective=objective).training for each in (x, moved))
+    plain, other = (model.fit({"x": each, "y": y}, objective=loss).training for each in (x, moved))
     close(other.objective, plain.objective, 1e-8)
 
 
@@ -123,6 +122,7 @@ def test_a_case_that_never_occurs_is_named_and_the_rest_are_still_estimated(opti
 def test_a_failed_line_search_is_not_convergence(optimiser, monkeypatch):
     model, x, y, _ = simulated(0)
     monkeypatch.setattr(newton.line_search, "search", lambda *_: None)
+    monkeypatch.setattr(newton._Newton, "_advance", lambda _: False)
     with pytest.warns(fgc.ConvergenceWarning, match="no step lowers the objective"):
         assert not model.fit({"x": x, "y": y}).training.converged
 
@@ -153,7 +153,7 @@ def test_the_lowest_restart_is_kept(monkeypatch):
     """The likelihood has a maximum on each side of w = 0, and the one above is lower."""
     model = fgc.compile("var h: 3\nvar y: bool\nweight w\nconst a[3] = [-2, 0, 1]\nfactor: w * a[h] * y")
     rows = {"y": [1, 1, 1, 0]}
-    monkeypatch.setattr(training.restarts, "start", lambda _, number, __: np.array([[3.0, -3.0, 3.0][number]]))
+    monkeypatch.setattr(training.restarts.Starts, "start", lambda _, number, __: np.array([[3.0, -1.5, 3.0][number]]))
     first, kept = (model.fit(rows, l2=0.001, restarts=count) for count in (1, 3))
     assert first.weights["w"] > 0 > kept.weights["w"] and kept.training.objective < first.training.objective
     assert (kept.training.reached, kept.training.restarts) == (1, 3)

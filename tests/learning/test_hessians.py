@@ -1,0 +1,120 @@
+"""Exact Hessians against differences of the gradient."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from agreement import model_of, on_programs
+
+import fgc
+from fgc.base.team import Team
+from fgc.compiler.grounding import design
+from fgc.fitting import task_in_memory
+from fgc.runtime.core.options import Options
+from fgc.runtime.exact import covariance
+from fgc.runtime.learning import inference
+from fgc.runtime.learning.losses import hessian
+from fgc.runtime.learning.losses.likelihood import Likelihood
+from fgc.runtime.learning.losses.pseudolikelihood import PseudoLikelihood
+from fgc.runtime.learning.options import FitOptions
+
+pytestmark = pytest.mark.usefixtures("interpreted")
+
+LIKELIHOOD = partial(Likelihood, inference=partial(inference.exact, options=Options()))
+
+# Two declarations of different sizes, a forbidden state, an offset, a symmetric weight and instances out of order.
+MIXED = """
+size n, m
+data x[n, 2]: real
+data to[m]: n
+data z[m]: real
+var y[n]: 4
+var flag: bool
+weight slope[2, 4], shared, lean[4]
+symmetric weight pair[2, 2]
+factor for i, c: slope[c, y[i]] * x[i, c] + 0.3 * x[i, 0] * y[i]
+factor for i, c, d: pair[c, d] * x[i, c] * x[i, d] * (y[i] == 1)
+factor for e: lean[y[to[e]]] * z[e]
+factor for i: shared * x[i, 1] * (y[i] > 1)
+factor: shared * flag + lean[0]
+require: y[0] != 0
+"""
+
+
+def example(random, n):
+    given = {"x": random.normal(size=(n, 2)), "to": random.integers(n, size=2 * n), "z": random.normal(size=2 * n)}
+    return given | {"y": random.integers(1, 4, n), "flag": bool(random.integers(2))}
+
+
+def assert_exact(model, examples, loss=LIKELIHOOD, spread=0.3, **options):
+    task = task_in_memory(model, examples, FitOptions.of(**options), Team(1), grow=True)
+    function, coordinates, random = task.mean(loss), task.space.coordinates, np.random.default_rng(0)
+    x = task.space.start + random.uniform(-spread, spread, len(task.space))
+    directions = random.normal(size=(3, len(x)))
+    directions -= coordinates.radial(x, directions)
+    differences = np.array([(function(x + step)[1] - function(x - step)[1]) / 2e-5 for step in 1e-5 * directions])
+    differences -= coordinates.radial(x, differences)
+    np.testing.assert_allclose(function.hessian(x, function(x)[1], directions), differences, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("rows", [3, 128])
+@pytest.mark.parametrize("more", ["", "factor for i: shared * (y[i] == y[i+1])", "var hidden: 2"])
+def test_a_regression_and_its_neighbours(rows, more, monkeypatch):
+    for module, name, value in ((design, "_BLOCK", 1), (design, "_LEAST_ROWS", rows), (covariance, "_CACHED", rows)):
+        monkeypatch.setattr(module, name, value)
+    monkeypatch.setattr(hessian, "_ENTRIES", rows**3)
+    random = np.random.default_rng(0)
+    examples = [example(random, n) for n in (1, 5, 40, 3)]
+    assert_exact(fgc.compile(MIXED + more), [*examples, examples[1]], example_weights=[1, 2.5, 1, 0.5, 3])
+
+
+@on_programs(20, weights=True)
+def test_random_programs(made):
+    model = model_of(made.text, made.data, made.weights, made.consts)
+    if model.weights:
+        assert_exact(model, both(model, made))
+
+
+def both(model, made):
+    """One example with all its labels, and one with the program's evidence."""
+    best = made.oracle().map()[0]
+    labels = ({name: best[name] for name in made.oracle().marginals()}, made.evidence)
+    return fgc.runtime.data.join(model._program.schema, [model.given(made.data, each)._batch for each in labels])
+
+
+@pytest.mark.parametrize(
+    "score",
+    [
+        "exp(a * x) / b + log(b) * sqrt(p + b) - lgamma(b + p * x * x)",
+        "b ** (a * x) + log1p(b * b) * sigmoid(p * x) + tanh(a) * cos(b * x) + Phi(a * p)",
+        "abs(a - x) * max(b, x) + min(w[k] * x for k) * a + (a * b if x > p else p * p)",
+        "log(sum(exp(w[k] * x) for k)) * a * b * p",
+    ],
+)
+def test_functions_and_bounds(score):
+    text = f"data x: real\nvar y: bool\nweight a, b > 0, p > 0 < 1, w[3]\nfactor: y * ({score})\nfactor for k: w[k] * y"
+    rows = {"x": np.linspace(-1, 2, 7), "y": [0, 1, 1, 0, 1, 0, 0]}
+    assert_exact(fgc.compile(text), rows)
+    assert_exact(fgc.compile(text), rows, partial(PseudoLikelihood, memory=2**20))
+
+
+def test_a_hidden_chain_with_gaps_and_priors():
+    text = """
+        size n
+        var z[n]: 3
+        var x[n]: real
+        simplex weight start[3]
+        weight mean[3], sd[3] > 0, lean[3, 3], top < 5
+        factor: z[0] ~ categorical(start)
+        factor for t: z[t+1] ~ categorical_logit(lean[z[t], c] * top for c in 3)
+        factor for t: x[t] ~ normal(mean[z[t]], sd[z[t]])
+        factor for k: mean[k] ~ student_t(3, top, sd[k])
+        factor: start ~ dirichlet(2)
+    """
+    rows = [{"x": [0.1, None, 2, -1], "z": [None, {0, 2}, None, 1]}, {"x": [1.5, 0.3]}]
+    assert_exact(fgc.compile(text), rows)
+
+
+def test_a_permanent():
+    model = fgc.compile("var y[4]: 4\nweight w[4, 4]\nrequire: alldiff(y[i] for i)\nfactor for i: w[i, y[i]]")
+    assert_exact(model, [{"y": [0, 1, 2, 3]}, {"y": [1, None, 0, None]}])
