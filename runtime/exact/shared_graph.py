@@ -19,7 +19,7 @@ from fgc.compiler.analysis.elimination import analyse
 from fgc.compiler.analysis.tape import MOST_PRODUCTS
 from fgc.compiler.batch import AMONG, MISSING, Batch, Column, Repeated
 from fgc.compiler.emit.compiled import Compiled
-from fgc.compiler.grounding.calls import Weights
+from fgc.compiler.grounding.calls import Weights, prepared
 from fgc.compiler.grounding.ground import Ground
 from fgc.compiler.grounding.inputs import read_only
 from fgc.compiler.grounding.keys import Keys
@@ -28,6 +28,7 @@ from fgc.compiler.schema import Schema
 from fgc.runtime.exact.batches import Declined
 from fgc.runtime.exact.lanes import Evidence, Lanes
 
+_CHANGES = 2**22  # entries of theta, for all the directions that are taken together
 _SAMPLE = 4000  # variables of the examples that are conditioned one by one, to learn what that costs
 _SECONDS_PER_BATCH, _SECONDS_PER_NODE = 1e-3, 5e-8  # to ground it; for each variable and factor of each example
 
@@ -70,7 +71,22 @@ class SharedGraph:
         return log_z
 
     def curvature(self, weights: Weights, directions: Weights, products: Weights, shares: Array, team: Team) -> Array:
-        raise Declined
+        """H v = pull(covariance(push v)) + curve(mu, v)."""
+        ground, weights, mu = self.ground, prepared(weights), np.zeros(self.ground.size)
+        theta, count = self._theta(weights, team), len(next(iter(directions.values()), ()))
+        log_z, together = self.lanes.gradient(theta, mu, shares, team), max(_CHANGES // ground.size, LANES)
+        for first in range(0, count, together):
+            some = range(first, min(first + together, count))
+            along = [prepared({name: each[k, ...] for name, each in directions.items()}) for k in some]
+            changes = np.zeros((len(some), ground.size))
+            for direction, change in zip(along, changes, strict=True):
+                ground.push(weights, direction, change)
+            changes[:, theta == -np.inf] = 0.0
+            for k, direction, found in zip(some, along, self.lanes.covariance(theta, changes, shares, team), strict=True):
+                product = {name: each[k, ...] for name, each in products.items()}
+                ground.pull(found, product, team, weights)
+                ground.curve(mu, weights, direction, product)
+        return log_z
 
     def marginals(self, weights: Weights, team: Team) -> tuple[dict[str, Array], Array]:
         layout, (found, log_z) = self.ground.layout, self._decoder.marginals(self._theta(weights, team), team)
