@@ -82,7 +82,9 @@ class SharedGraph:
             for direction, change in zip(along, changes, strict=True):
                 ground.push(weights, direction, change)
             changes[:, theta == -np.inf] = 0.0
-            for k, direction, found in zip(some, along, self.lanes.covariance(theta, changes, shares, team), strict=True):
+            for k, direction, found in zip(
+                some, along, self.lanes.covariance(theta, changes, shares, team), strict=True
+            ):
                 product = {name: each[k, ...] for name, each in products.items()}
                 ground.pull(found, product, team, weights)
                 ground.curve(mu, weights, direction, product)

@@ -203,3 +203,18 @@ def test_em_on_a_network_with_gaps_ends_at_the_enumerated_counts(engines, tmp_pa
     given = np.einsum("na,nb,nc,abc->nabc", *masks, joint).reshape(400, -1)
     close(fitted.training.objective, -np.log(given.sum(axis=1)).mean())
     close((given / given.sum(axis=1, keepdims=True)).mean(axis=0), joint.ravel(), 1e-5)  # the network is saturated
+
+
+def test_curvature_is_the_second_difference_of_pruning():
+    model, examples, truth, lengths = phylogeny(5, 30, 5)
+    (engine, weights), rng = engine_for(model, examples), np.random.default_rng(0)
+    shares, along = rng.normal(size=30), rng.normal(size=(3, len(lengths)))
+    directions = {"twig": along[:, :5].copy(), "branch": along[:, 5:].copy()}
+    products = {name: np.zeros_like(each) for name, each in directions.items()}
+    close(engine.curvature(weights, directions, products, shares, Team(1)), truth(lengths))
+    corners = list(itertools.product((1, -1), repeat=2))
+    differences = [
+        [sum(i * j * shares @ truth(lengths + 1e-5 * (i * u + j * v)) for i, j in corners) / 4e-10 for u in along]
+        for v in along
+    ]
+    np.testing.assert_allclose(np.c_[products["twig"], products["branch"]] @ along.T, differences, 1e-4)
