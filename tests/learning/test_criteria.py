@@ -17,7 +17,7 @@ CHAIN = "size n\nvar y[n]: bool\nweight on, same\nfactor for i: on * y[i]\nfacto
 LOGIT = "data x: real\nvar y: bool\nweight a, b, c\nfactor: y ~ bernoulli_logit({})"
 COUNTS = {
     "empty cells": ("var y: 5\nsimplex weight p[5]\nfactor: y ~ categorical(p)", {"y": [0, 0, 0]}, 4),
-    "a declared zero": ("var y: 3\nsimplex weight p[3] = [0.5, 0.5, 0]\nfactor: y ~ categorical(p)", {"y": [0, 0]}, 1),
+    "a declared zero": ("var y: 3\nsimplex weight p[3] = [0.5, 0.5, 0]\nfactor: y ~ categorical(p)", {"y": [0, 0]}, 2),
     "a row that no example reads": (
         "data g: 3\nvar y: 3\nsimplex weight p[3, 3]\nfactor: y ~ categorical(p[g])",
         {"g": [0, 0, 1], "y": [0, 1, 2]},
