@@ -15,7 +15,6 @@ from torch import Tensor
 from fgc.base.arrays import Array, offsets
 from fgc.base.errors import DataError, nearest
 from fgc.compiler.batch import MISSING, Batch, Column
-from fgc.compiler.grounding.layout import Layout
 from fgc.compiler.schema import Arithmetic, Axis, Field, Schema
 from fgc.runtime.core.parameters import Parameters
 from fgc.runtime.data.alignment import Aligner
@@ -110,27 +109,58 @@ class Padded:
             columns[name] = Column(_checked(self._fields[name], values, start, self.sizes, self._known), start)
         return Batch(self.count, self.sizes, columns, domains=self._known.domains)
 
-    def labels(self, layout: Layout, states: Array) -> dict[str, Tensor]:
-        """Each variable's [..., examples, its axes], from states [..., variables] that are negative for none."""
+    def examples(self, unchecked: Container[str]) -> Batch:
+        """Of all the tensors, with each example's own copy of any data that they share."""
+        columns, known = {}, self._known
+        for name, tensor in self.tensors.items():
+            field, (held, shape) = self._fields[name], self._unpadded(name)
+            whole = np.broadcast_to(tensor.detach().cpu().double().numpy(), shape)
+            values = (whole if held.all() else whole[held]).ravel()
+            start = offsets(held.reshape(self.count, -1).sum(axis=1) * math.prod(shape[held.ndim :]))
+            values = values if name in unchecked else _checked(field, values, start, self.sizes, known)
+            columns[name] = Column(values, start)
+        return Batch(self.count, self.sizes, columns, domains=known.domains)
+
+    def padded(self, name: str, gradient: Array) -> Array:
+        """The gradient of a tensor, from that of its column in `examples`."""
+        held, shape = self._unpadded(name)
+        if gradient.size < math.prod(shape):
+            cells, gradient = gradient, np.zeros(shape)
+            gradient[held] = cells.reshape(-1, *shape[held.ndim :])
+        gradient = gradient.reshape(shape)
+        return gradient if self.tensors[name].ndim == len(shape) else gradient.sum(axis=0)
+
+    def _unpadded(self, name: str) -> tuple[Array, tuple[int, ...]]:
+        """(which entries are no padding, on the axes up to the last that may have some; the shape [examples, ...])."""
+        field, tensor = self._fields[name], self.tensors[name]
+        shape = (self.count, *tensor.shape[tensor.ndim - len(field.axes) :])
+        short = {
+            size for size, lengths in self.sizes.items() if lengths.min(initial=self.widest[size]) < self.widest[size]
+        }
+        depth = max((number for number, axis in enumerate(field.axes, 1) if axis.sizes & short), default=0)
+        return inside(replace(field, axes=field.axes[:depth]), shape[: depth + 1], self.sizes, self._known), shape
+
+    def labels(self, states: Mapping[str, Array]) -> dict[str, Tensor]:
+        """Each variable's [..., examples, its axes], from its states [..., cells], which are negative for none."""
         found = {}
-        for name, field in layout.fields.items():
+        for name, own in states.items():
+            field = self._fields[name]
             assert isinstance(field.type, Axis)
-            listed, own = field.type.labels_for(self.widest, self._known.domains), states[..., layout.span(name)]
+            listed = field.type.labels_for(self.widest, self._known.domains)
             numbers = np.array(listed if all(type(label) is int for label in listed) else range(len(listed)), np.int64)
             held = self._held(field)
-            labels = np.full((*states.shape[:-1], *held.shape), IGNORED)
+            labels = np.full((*own.shape[:-1], *held.shape), IGNORED)
             labels[..., held] = np.where(own >= 0, numbers[own], IGNORED)
-            found[name] = self._reopened(torch.from_numpy(labels), field, states.ndim - 1)
+            found[name] = self._reopened(torch.from_numpy(labels), field, own.ndim - 1)
         return found
 
-    def probabilities(self, layout: Layout, name: str, mu: Tensor) -> Tensor:
-        """[examples, the variable's axes, its labels], from beliefs that are laid out as theta."""
-        field, span = layout.fields[name], layout.span(name)
+    def probabilities(self, name: str, mu: Tensor) -> Tensor:
+        """[examples, the variable's axes, its labels], from the beliefs of its cells."""
+        field = self._fields[name]
         assert isinstance(field.type, Axis)
         held = self._held(replace(field, axes=(*field.axes, field.type)))
         places = torch.as_tensor(np.flatnonzero(held), device=mu.device)
-        begin = int(layout.card[: span.start].sum())
-        padded = mu.new_zeros(held.size).index_copy(0, places, mu[begin : begin + len(places)])
+        padded = mu.new_zeros(held.size).index_copy(0, places, mu)
         return self._reopened(padded.reshape(held.shape), field, 0)
 
     def _held(self, field: Field) -> Array:

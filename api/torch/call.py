@@ -1,176 +1,85 @@
-"""One call of the module: a batch on its ground, theta as a tensor, and the queries on them."""
+"""One call of the module. As for any other caller, a plate or a scan is answered by its emitted function."""
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from fgc.base.arrays import Array
-from fgc.base.errors import ConvergenceWarning, ImpossibleError, LimitError
-from fgc.compiler.emit.compiled import Compiled
-from fgc.compiler.grounding.families import integrated
-from fgc.compiler.grounding.ground import Ground
-from fgc.compiler.ir.program import Program
-from fgc.compiler.problem import Problem
+from fgc.compiler.schedule.placing import Unscheduled
 from fgc.runtime.core.options import Options
+from fgc.runtime.exact.batches import ByName, Declined
 from fgc.runtime.queries import inference
-from fgc.torch import derivatives
 from fgc.torch.batches import Padded
-from fgc.torch.devices import on_host, selected, shared
-from fgc.torch.partition import MeanScore, Partition, values
-from fgc.torch.scores import Filler, differentiable
+from fgc.torch.devices import HOST
+from fgc.torch.emitted import EmittedCall
+from fgc.torch.grounded import GroundCall, Grounds
 
 R = TypeVar("R")
 
 
-class Grounds:
-    """Where only shapes decide the graph, the last one serves for as long as they stay the same."""
-
-    def __init__(self, program: Program) -> None:
-        self._program = program
-        self._compiled: dict[frozenset[str], tuple[Compiled, set[str]]] = {}
-        self._last: tuple[object, Filler, Partition] | None = None
-
-    def of(self, given: Padded, names: frozenset[str], device: torch.device) -> tuple[Filler, Partition]:
-        """`names` are the data that stay tensors."""
-        if names not in self._compiled:
-            self._compiled[names] = differentiable(self._program, names)
-        compiled, read_on_host = self._compiled[names]
-        shapes = [(name, given.tensors[name].shape) for name in given.named("data")]
-        key = (names, device, given.count, shapes, [size.tolist() for size in given.sizes.values()])
-        if read_on_host or self._last is None or self._last[0] != key:
-            ground = Ground(compiled, given.batch("data", names - read_on_host), {})
-            with torch.inference_mode(False):  # a later call may need to save the filler's tensors for backward
-                filler = Filler(ground, {name: given.cells(name)[0] for name in names}, device)
-            self._last = key, filler, Partition(ground)
-        return self._last[1:]
-
-
 @dataclass
 class Call:
-    """Results are float64, on theta's device. States are in the ground's numbering."""
+    """The ground graph serves other models, a GPU, the entropy, the best few, and all that takes a covariance."""
 
+    grounds: Grounds
     given: Padded
-    filler: Filler
-    partition: Partition
     tensors: Mapping[str, Tensor]  # the weights, and the data that stay tensors
+    device: torch.device
     options: Options
     draws: int
     seed: Callable[[], int]
-    exact: bool = True  # whether all results so far are
 
-    def __post_init__(self) -> None:
-        self.ground, self.theta = self.filler.ground, self.filler.theta(self.tensors)
-        self.states = self.ground.layout.observed(self.given.batch("var"))[0]
+    @property
+    def exact(self) -> bool:
+        """Whether all results so far are."""
+        return "_ground" not in vars(self) or self._ground.exact
 
     def nll(self) -> Tensor:
-        program = self.ground.compiled.program
-        if not (program.densities or program.is_directed):
-            both = self._log_z(self.theta, [None, self.states])
-            return both[0] - both[1]
-        given = self._log_z(self.theta, [self.states])[0]
-        if program.is_directed:
-            return given.new_tensor(self.ground.directed_log_z()) - given
-        integrated(program, self.ground.batch)  # refuses a Z that is an integral
-        return self._log_z(self.filler.theta(self.tensors, densities=False), [None])[0] - given
+        return self._either(lambda call: call.nll(lambda tensors: self._on_ground(tensors).nll()), GroundCall.nll)
 
     def log_z(self) -> Tensor:
-        value = self._log_z(self.theta, [self.states])[0]
-        if self.exact:
-            return value
-        return value - value.detach() + value.new_tensor(inference.log_z_each(self._problem, self._seeded).values)
+        return self._either(lambda call: call.log_z(lambda tensors: self._on_ground(tensors).log_z()), GroundCall.log_z)
 
-    def marginals(self) -> Tensor:
-        """The beliefs, laid out as theta."""
-        if engine := self.partition.exact(self.theta, self.states, self.options):
-            mu, log_z = derivatives.beliefs(self.theta.to(engine.device), engine)
-            _possible(log_z)
-            return mu.to(self.theta.device)
-        found = self._approximately(inference.marginals)
-        self.exact = found.report.exact
-        return self._constant(found.mu, "marginals have a derivative only where inference is exact")
+    def marginals(self) -> dict[str, Tensor]:
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.tensors.values()):
+            return self._ground.marginals()
+        return self._either(
+            lambda call: {name: torch.from_numpy(mu) for name, mu in call.marginals().items()}, GroundCall.marginals
+        )
+
+    def map(self) -> ByName:
+        return self._either(EmittedCall.map, GroundCall.map)
+
+    def sample(self, count: int) -> ByName:
+        return self._either(lambda call: call.sample(count, self.seed()), lambda call: call.sample(count))
 
     def entropy(self) -> Tensor:
-        if engine := self.partition.exact(self.theta, self.states, self.options):
-            log_z = _possible(engine.log_z(self.theta.detach().to(engine.device)))
-            with suppress(LimitError):
-                return derivatives.entropy(self.theta, engine, log_z)
-        found = [inference.entropy(self._problem.of_example(e), self._seeded) for e in range(self.given.count)]
-        self.exact = all(each.report.exact for each in found)
-        message = "the entropy has a derivative only where variable elimination fits"
-        return self._constant(np.array([each.value for each in found]), message)
+        return self._ground.entropy()
 
-    def map(self) -> Array:
-        found = None
-        if self.theta.is_cuda and self.options.method in ("auto", "exact") and self.ground.circuit is None:
-            with suppress(LimitError), selected(self.theta.device):
-                problem = Problem(self.ground.graph.condition(self.states), shared(self.theta))
-                found = inference.map(problem, replace(self.options, method="exact", device="cuda"))
-        found = found or inference.map(self._problem, self._seeded)
-        self.exact = bool(found.report.exact or found.report.proved)
-        return self._absolute(found.states)
+    def top(self, count: int) -> tuple[ByName, Tensor]:
+        return self._ground.top(count)
 
-    def sample(self, count: int) -> Array:
-        found = inference.sample(self._problem, count, self._seeded)
-        self.exact = found.report.exact
-        return self._absolute(found.states)
-
-    def top(self, count: int) -> tuple[Array, Tensor]:
-        """(states [count, variables], scores [count, examples]). Past an example's last they are -1 and -inf."""
-        found, graph = inference.top_each(self._problem, count, self.options), self.ground.graph
-        _possible(found.values[0])
-        exists = np.zeros((count, graph.examples), bool)
-        exists[: len(found.values)] = found.values > -np.inf
-        states = self._absolute(np.resize(found.states, (count, graph.variables)))
-        states = np.where(exists[:, graph.example], states, states[0])
-        free = Problem(graph, np.zeros(0), self.ground.circuit)
-        scores = values(self.theta, [MeanScore(free, row[None]) for row in states])
-        scores = scores.masked_fill(torch.as_tensor(~exists, device=scores.device), -np.inf)
-        return np.where(exists[:, graph.example], states, -1), scores
-
-    def _log_z(self, theta: Tensor, evidence: list[Array | None]) -> Tensor:
-        found, exact = self.partition.log_z(theta, evidence, self.options, self._draw)
-        self.exact &= exact
-        _possible(on_host(found)[-1])
-        return found
-
-    def _draw(self, problem: Problem) -> Array:
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # a rough gradient will do
-            return self._approximately(lambda p, options: inference.sample(p, self.draws, options), problem).states
-
-    def _approximately(self, query: Callable[[Problem, Options], R], problem: Problem | None = None) -> R:
-        """On theta's GPU, unless the model has a global factor."""
-        if not self.theta.is_cuda or self.ground.circuit is not None:
-            return query(problem or self._problem, self._seeded)
-        with selected(self.theta.device):
-            return query(problem or self._problem, replace(self._seeded, device="cuda"))
-
-    def _constant(self, value: Array, message: str) -> Tensor:
-        return derivatives.final(torch.as_tensor(value, device=self.theta.device), message, self.theta)
-
-    def _absolute(self, states: Array) -> Array:
-        """From positions among the states that the labels leave."""
-        absolute: Array = states + self.ground.graph.condition(self.states).first - self.ground.layout.first
-        return absolute
+    def _either(self, emitted: Callable[[EmittedCall], R], grounded: Callable[[GroundCall], R]) -> R:
+        router = self.grounds.router(self._data)
+        if self.device == HOST and not inference.has_counts(self.options):
+            with suppress(Unscheduled, Declined):
+                return emitted(EmittedCall(self.grounds.program, router, self.given, self.tensors, self.options))
+        return grounded(self._ground)
 
     @cached_property
-    def _problem(self) -> Problem:
-        return self.partition.problem(self.theta, self.states)
+    def _data(self) -> frozenset[str]:
+        return frozenset(self.tensors.keys() & self.given.tensors.keys())
 
     @cached_property
-    def _seeded(self) -> Options:
-        return replace(self.options, seed=self.seed())
+    def _ground(self) -> GroundCall:
+        return self._on_ground(self.tensors)
 
-
-def _possible(log_z: Array) -> Array:
-    if log_z.min(initial=0) == -np.inf:
-        raise ImpossibleError("the model and the labels of an example allow no state")
-    return log_z
+    def _on_ground(self, tensors: Mapping[str, Tensor]) -> GroundCall:
+        filler, partition = self.grounds.of(self.given, self._data, self.device)
+        return GroundCall(self.given, filler, partition, tensors, self.options, self.draws, self.seed)

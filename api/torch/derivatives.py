@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fgc.base.arrays import Array
-from fgc.base.errors import LimitError
+from fgc.base.errors import ImpossibleError, LimitError
 from fgc.torch.devices import on_host
 
 F = TypeVar("F")
@@ -55,6 +55,13 @@ def beliefs(theta: Tensor, engine: TensorEngine) -> tuple[Tensor, Array]:
 def entropy(theta: Tensor, engine: TensorEngine, log_z: Array) -> Tensor:
     """[examples], given their log Z."""
     return _apply(_Entropy, theta, engine, log_z)
+
+
+def possible(log_z: Array) -> Array:
+    """The examples' log Z, if none is -inf."""
+    if log_z.min(initial=0) == -np.inf:
+        raise ImpossibleError("the model and the labels of an example allow no state")
+    return log_z
 
 
 def final(value: Tensor, message: str, *inputs: Tensor) -> Tensor:

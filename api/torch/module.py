@@ -21,8 +21,9 @@ from fgc.runtime.core.options import Options, whole
 from fgc.runtime.learning import coordinates
 from fgc.torch import devices
 from fgc.torch.batches import Padded
-from fgc.torch.call import Call, Grounds
+from fgc.torch.call import Call
 from fgc.torch.derivatives import uncompiled
+from fgc.torch.grounded import Grounds
 
 _PREFIX = "weight_"  # of parameters' names, since a weight's own may be one that torch keeps for itself
 _STRIDE = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio: keeps the seeds of consecutive workers far apart
@@ -102,8 +103,7 @@ class Module(torch.nn.Module):
         """Each variable's probabilities [examples, ..., labels], given any labels, and padded with 0."""
 
         def query(call: Call) -> Results:
-            mu, layout = call.marginals(), call.ground.layout
-            return {name: call.given.probabilities(layout, name, mu) for name in layout.fields}
+            return {name: call.given.probabilities(name, mu) for name, mu in call.marginals().items()}
 
         return self._ask(lengths, tensors, query, lambda given: given.padding(probabilities=True), warn=True)
 
@@ -112,7 +112,7 @@ class Module(torch.nn.Module):
         """The best labels of each variable, keeping any that are given, padded with -100."""
 
         def query(call: Call) -> Results:
-            return call.given.labels(call.ground.layout, call.map())
+            return call.given.labels(call.map())
 
         return self._ask(lengths, tensors, query, Padded.padding, warn=True)
 
@@ -121,7 +121,7 @@ class Module(torch.nn.Module):
         """Draws of each variable [count, examples, ...], as `decode` gives its labels."""
 
         def query(call: Call) -> Results:
-            return call.given.labels(call.ground.layout, call.sample(count))
+            return call.given.labels(call.sample(count))
 
         count = whole(1)("count", count)
         return self._ask(lengths, tensors, query, lambda given: given.padding(count), axis=1, warn=True)
@@ -131,7 +131,7 @@ class Module(torch.nn.Module):
 
         def query(call: Call) -> Results:
             states, scores = call.top(count)
-            return {**call.given.labels(call.ground.layout, states), _VALUE: scores}
+            return {**call.given.labels(states), _VALUE: scores}
 
         def blank(given: Padded) -> Results:
             return {**given.padding(count), _VALUE: torch.full((count, 1), -np.inf)}
@@ -197,9 +197,8 @@ class Module(torch.nn.Module):
         home = devices.HOST if "device" in self._given and self._options.device == "cpu" else devices.home(device)
         stays = home.type == "cuda" and not self.model._compiled.global_terms
         kept = {name: given.tensors[name] for name in real if stays or _varies(given.tensors[name])}
-        filler, partition = self._grounds.of(given, frozenset(kept), home)
         inputs = {name: tensor.to(home) for name, tensor in (kept | self._tied()).items()}
-        return Call(given, filler, partition, inputs, replace(self._options, device="cpu"), self.draws, self._seed)
+        return Call(self._grounds, given, inputs, home, replace(self._options, device="cpu"), self.draws, self._seed)
 
     def _seed(self) -> int:
         if "seed" not in self._given:

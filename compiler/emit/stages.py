@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from fgc.compiler import ir
 from fgc.compiler.emit.derivatives import backward
@@ -40,7 +40,8 @@ def flattened(axes: Sequence[tuple[Node, Node]]) -> Node:
     return found
 
 
-class Rows(NamedTuple):
+@dataclass(frozen=True)
+class Rows:
     index: Node
     stop: Node | None  # of the positions; None if the rows are examples, of which a term covers all
     block: Node  # the most that are taken at once
@@ -247,7 +248,7 @@ def _row_loop(stage: Stage, score: Score) -> list[Node]:
     """Over the rows of the block that the score covers."""
     if stage.rows is None:
         return []
-    index, stop, _ = stage.rows
+    index, stop = stage.rows.index, stage.rows.stop
     whole_from, whole_to = difference(score.low, ir.ZERO), stop and difference(score.stop, stop)
     low = BEGIN if stop is None or (whole_from is not None and whole_from <= 0) else ir.apply("max", BEGIN, score.low)
     high = END if stop is None or (isinstance(whole_to, int) and whole_to >= 0) else ir.apply("min", END, score.stop)

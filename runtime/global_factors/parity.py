@@ -39,7 +39,8 @@ def code_of(problem: Problem) -> Code | None:
         return None
     checks = graph.factors + (len(circuit.required) + len(circuit.factor) if circuit else 0)
     edges = len(graph.var) + (2 * len(circuit.child) if circuit else 0)
-    code = Code(*(np.zeros(size, np.int64) for size in (checks + 1, edges, checks)), np.empty(graph.variables))
+    start, var, odd = (np.zeros(size, np.int64) for size in (checks + 1, edges, checks))
+    code = Code(start, var, odd, np.empty(graph.variables))
     count = _read_tables(factors_of(graph), plain(problem.theta), code)
     if count >= 0 and circuit is not None:
         roots = np.concatenate([circuit.required, circuit.factor])
