@@ -128,7 +128,7 @@ class Examples:
         places = listing(
             [*map(self.batch.place, impossible[:_NAMED].tolist()), *["others"] * (len(impossible) > _NAMED)], _NAMED + 1
         )
-        message = f"{len(impossible):,} of the examples get no answer, since {_IMPOSSIBLE}: {places}"
+        message = f"there is no answer for {len(impossible):,} of the examples, since {_IMPOSSIBLE}: {places}"
         warnings.warn(f"{message}; {hint}" if zeros else message, ModelWarning, caller_level())
         return answers
 

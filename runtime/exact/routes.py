@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -33,6 +33,8 @@ from fgc.runtime.exact.scheduled import Scheduled
 if TYPE_CHECKING:
     from fgc.compiler.grounding.keys import Keys
 
+T = TypeVar("T")
+
 _FEW_LABELS = 8  # that a size gives, up to which their count is written into the code
 _FEW_SINGLES = 2  # variables without axes; with more, each choice of those observed would compile a function
 _MANY_EXAMPLES = 16  # that fill the vector lanes
@@ -56,6 +58,7 @@ class Router:
         self.variables = {name: field for name, field in self._program.schema.fields.items() if field.role == "var"}
         self._leaves, self._sound = leaves(self._program), has_sound_families(self._program)
         self._routes: dict[tuple[Any, ...], _Route | str] = {}
+        self._costs: dict[tuple[Any, ...], costs.Cost] = {}
         self._measures: dict[tuple[Any, ...], tuple[costs.Cost, Array]] = {}
 
     def engine(
@@ -145,22 +148,20 @@ class Router:
         sizes = tuple(inputs.sizes[name] for name in _shared(found))
         if not all(type(size) is int for size in sizes):
             raise Unscheduled("the examples give a variable different labels")
-        if (route := self._routes.get((observed, sizes))) is None:
-            check_labels(self._compiled, inputs.batch.domains)
-            try:
-                route = self._new_route(found, inputs)
-            except Unscheduled as obstacle:
-                route = str(obstacle)
-            self._routes = {**(self._routes if len(self._routes) < _KEPT else {}), (observed, sizes): route}
+        route = _kept(self._routes, (observed, sizes), partial(self._new_route, found, inputs))
         if isinstance(route, str):
             raise Unscheduled(route)
         return route
 
-    def _new_route(self, found: Schedule, inputs: Inputs) -> _Route:
+    def _new_route(self, found: Schedule, inputs: Inputs) -> _Route | str:
+        check_labels(self._compiled, inputs.batch.domains)
         types = {name: field.type for name, field in self.variables.items() if isinstance(field.type, Axis)}
         fixed = {name: axis for name, axis in types.items() if axis.sizes <= set(_shared(found))}
         labels = {name: int(axis.extent(inputs.sizes, inputs.batch.domains)) for name, axis in fixed.items()}
-        costs.require_tight(found, labels)
+        try:
+            costs.require_tight(found, labels)
+        except Unscheduled as obstacle:
+            return str(obstacle)
         counts = {ir.count(types[field.name]): labels[field.name] for field in found.hidden}
         literals = {node: count for node, count in counts.items() if not node.by_example or count <= _FEW_LABELS}
         shapes = {name: weight_shape(self._program, name, inputs) for name in self._program.weights}
@@ -170,18 +171,19 @@ class Router:
     def _measured(self, route: _Route, inputs: Inputs) -> tuple[costs.Cost, Array]:
         """After the checks that need data: (the cost, the entries that have no `~`)."""
         if inputs.batch.count > 1 or self._checks_read_data:
-            return self._measure(route, inputs)
+            return self._cost(route, inputs), self._orphans(inputs)
         key = (route, *inputs.sizes.values())
-        if (found := self._measures.get(key)) is None:
-            found = self._measure(route, inputs)
-            self._measures = {**(self._measures if len(self._measures) < _KEPT else {}), key: found}
-        return found
+        return _kept(self._measures, key, lambda: (self._cost(route, inputs), self._orphans(inputs)))
 
-    def _measure(self, route: _Route, inputs: Inputs) -> tuple[costs.Cost, Array]:
+    def _cost(self, route: _Route, inputs: Inputs) -> costs.Cost:
+        """Batches of as many examples and the same largest sizes share one, if their steps agree to an eighth."""
         found, batch = route.functions.schedule, inputs.batch
-        steps = float(batch.cells(found.axes).sum()) if found.axes else batch.count
-        cost = costs.cost(found, route.functions.labels, batch.count, steps, partial(_largest, inputs=inputs))
-        return cost, self._orphans(inputs)
+        steps = int(batch.cells(found.axes).sum()) if found.axes else batch.count
+        steps += -steps % 2 ** max(steps.bit_length() - 4, 0)
+        longest = 1 if found.rows is None else int(batch.cells([found.axes[found.rows]]).max())
+        key = (route, batch.count, steps, longest, *(int(size.max()) for size in batch.sizes.values()))
+        largest = partial(_largest, inputs=inputs)
+        return _kept(self._costs, key, lambda: costs.cost(found, route.functions.labels, batch.count, steps, largest))
 
     @cached_property
     def _checks_read_data(self) -> bool:
@@ -225,6 +227,14 @@ def schedule_of(compiled: Compiled, observed: frozenset[str]) -> Schedule | str:
         except Unscheduled as obstacle:
             compiled.schedules[observed] = str(obstacle)
     return compiled.schedules[observed]
+
+
+def _kept(cache: dict[tuple[Any, ...], T], key: tuple[Any, ...], make: Callable[[], T]) -> T:
+    if (found := cache.get(key)) is None:
+        if len(cache) >= _KEPT:
+            cache.clear()
+        found = cache[key] = make()
+    return found
 
 
 @lru_cache(256)

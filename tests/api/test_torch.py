@@ -345,3 +345,14 @@ def test_a_derivative_that_is_not_given_raises():
             last.sum().backward()
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
         crf.log_z(U=forward_ad.make_dual(scores.detach(), torch.ones_like(scores)))
+
+
+def test_a_chain_builds_no_ground_graph_and_its_examples_may_weigh_differently():
+    text = CHAIN.replace("weight T[3, 3], ", "data T[3, 3]: real\nweight ")
+    crf, (data, labels), shares = module(text), case(CHAIN), torch.tensor([1.0, -2.0, 0.5]).double()
+    data = {"U": data["U"].requires_grad_(), "T": torch.randn(3, 3).double().requires_grad_()}
+    assert torch.autograd.gradcheck(lambda U, T: crf.nll(LENGTHS, U=U, T=T, **labels) @ shares, [*data.values()])
+    with torch.no_grad():
+        draws, marginals = crf.sample(4000, LENGTHS, **data)["y"], crf.marginals(LENGTHS, **data)["y"]
+    assert ((draws == 0).double().mean(0) - marginals[..., 0]).abs().max() < 0.04
+    assert crf._grounds._last is None

@@ -38,7 +38,7 @@ def test_a_corpus_gets_each_examples_own_answers(tagger, monkeypatch, keep):
 def test_other_variables_and_entries_stay_as_evidence():
     model = fgc.compile("domain D = {2, 1}\nvar a: D\nvar y[2]: D\nfactor: 2 * (a == y[0]) + (y[0] == y[1])")
     rows = [{"a": 1, "y": [2, 2]}, {"a": 2, "y": [1, 1]}]
-    assert [(p["a"], p["y"].tolist()) for p in model.predict(rows, "y")] == [(1, [1, 1]), (2, [2, 2])]
+    assert [p["y"].tolist() for p in model.predict(rows, "y")] == [[1, 1], [2, 2]]
     assert [p["y"].tolist() for p in model.predict(rows, "y[0]")] == [[1, 2], [2, 1]]
     scored = model.evaluate(rows, "a")
     assert (scored.accuracy, scored.entries) == (0, 2)
@@ -59,12 +59,40 @@ def test_labels_that_depend_on_a_size():
     assert [p["y"].tolist() for p in named] == [["q", "p"], ["t", "t", "r"]]
 
 
-def test_an_impossible_example_is_named():
-    model = fgc.compile("data x: 3\nvar y: 2\nrequire: y == x")
-    for query in (model.predict, model.predict_marginals, lambda rows: model.predict_top(rows, 2)):
-        with pytest.raises(fgc.ImpossibleError, match="example 2"):
-            query([{"x": 0}, {"x": 2}])
+@pytest.mark.parametrize("options", [{}, {"method": "exact"}])
+@pytest.mark.parametrize("gap", ["factor: x[0] ~ categorical(p[c])", "factor: log(p[c, x[0]])"])
+def test_a_target_is_the_likeliest_with_the_gaps_summed_out(gap, options):
+    """Class 0 has 0.6 spread over three labels, and class 1 has 0.4 on one, which is the best joint state."""
+    model = fgc.compile(f"var c: 2\nvar x[1]: 3\nsimplex weight w[2], p[2, 3]\nfactor: c ~ categorical(w)\n{gap}")
+    model = model.with_weights({"w": [0.6, 0.4], "p": [[1 / 3] * 3, [0.98, 0.01, 0.01]]})
+    rows = [{"x": [None]}, {"x": [0]}, {"x": [2]}]
+    assert [each["c"] for each in model.predict(rows, "c", **options)] == [0, 1, 0]
+    assert [model.given(row).map("c")["c"] for row in rows] == [0, 1, 0]
+    assert model.given(rows[0]).map()["c"] == 1
+
+
+def test_an_impossible_example_is_named_and_the_others_are_answered(tmp_path):
+    model, rows = fgc.compile(text := "data x: 3\nvar y: 2\nrequire: y == x"), [{"x": 0}, {"x": 2}, {"x": 1}]
+    with pytest.warns(fgc.ModelWarning, match="1 of the examples.*example 2"):
+        assert [each["y"] for each in model.predict(rows)] == [0, None, 1]
+    with pytest.warns(fgc.ModelWarning, match="example 2"):
+        np.testing.assert_equal([each["y"] for each in model.predict_marginals(rows)], [[1, 0], [np.nan] * 2, [0, 1]])
+    with pytest.warns(fgc.ModelWarning, match="example 2"):
+        assert list(map(len, model.predict_top(rows, 2))) == [1, 0, 1]
+    with pytest.raises(fgc.ImpossibleError, match="no state"):
+        model.predict(rows[1:2])
     assert model.nll([{"x": 0, "y": 1}]) == math.inf
+    (tmp_path / "m.fg").write_text(text)
+    (tmp_path / "in.csv").write_text("x\n0\n2\n1\n")
+    assert not main(["predict", *(str(tmp_path / name) for name in ("m.fg", "in.csv")), "-o", str(tmp_path / "o.csv")])
+    assert (tmp_path / "o.csv").read_text().split() == ["x,y_predicted", "0,0", "2,", "1,1"]
+
+
+def test_a_zero_count_is_named_as_the_cause():
+    model = fgc.compile("var c: 2\nvar x: 3\nsimplex weight p[2, 3]\nfactor: x ~ categorical(p[c])")
+    fitted = model.fit([{"c": 0, "x": 0}, {"c": 1, "x": 1}])
+    with pytest.warns(fgc.ModelWarning, match="`p` holds a 0.*dirichlet"):
+        assert [each["c"] for each in fitted.predict([{"x": 1}, {"x": 2}], "c")] == [1, None]
 
 
 COPY = "size n\ndomain Tag\ndata word[n]: text\nvar tag[n]: Tag\nweight E[text, Tag]\nfactor for i: E[word[i], tag[i]]"

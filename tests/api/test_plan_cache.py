@@ -10,10 +10,9 @@ import pytest
 from agreement import assert_marginals, close, model_of, on_programs
 
 import fgc
-from fgc.compiler.analysis import elimination
 from fgc.compiler.grounding.ground import Ground
 from fgc.runtime import data
-from fgc.runtime.queries import kept
+from fgc.runtime.queries import plan_cache
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 
@@ -26,6 +25,7 @@ factor for i, o: seen[o, word[i+o], tag[i]]
 factor for i: ending[suffix(word[i], 1), tag[i]] + 0.5 * (word[i] == "run") * (tag[i] == verb)
 factor for i: next[tag[i], tag[i+1]]
 """
+RING = "size n\nvar y[n]: bool\nfactor for i in n: 1.0 * (y[i] == y[(i + 1) % n])"
 WORDS = ["dogs", "run", "a", "cats", "sleep", "é", "e\u0301", "", " ", "a|b"]
 
 
@@ -73,14 +73,16 @@ def test_labels_that_are_kept_are_evidence(tagger):
     assert tagger.predict(example, keep=True)[0]["tag"].tolist() == example["tag"]
 
 
-def test_a_structure_is_grounded_and_planned_once(tagger, monkeypatch):
-    examples, model, calls = sentences(60, WORDS[:5]), tagger.with_weights(), []
-    for owner, name in [(Ground, "__init__"), (elimination, "chains")]:
-        original = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *a, f=original, n=name, **k: calls.append(n) or f(*a, **k))
-    for example in examples:
-        model.predict(example)
-    assert sorted(calls) == ["__init__"] * 4 + ["chains"] * 4
+def test_a_tagger_is_never_grounded_and_a_ring_once_for_each_size(tagger, monkeypatch):
+    grounds, original = [], Ground.__init__
+    monkeypatch.setattr(Ground, "__init__", lambda *a, **k: grounds.append(1) or original(*a, **k))
+    for example in sentences(60, WORDS[:5]):
+        tagger.predict(example), tagger.predict([example], "tag"), tagger.given(example).marginals()
+    assert not grounds
+    ring = fgc.compile(RING)
+    for n in (3, 4, 3, 4, 4):
+        close(ring.given(n=n).log_z().value, np.log((np.e + 1) ** n + (np.e - 1) ** n))
+    assert len(grounds) == 2
 
 
 def test_data_that_choose_the_graph_are_grounded_anew():
@@ -107,16 +109,16 @@ def test_threads_share_a_model(tagger):
 
 
 def test_what_is_kept_is_bounded(monkeypatch):
-    monkeypatch.setattr(kept, "_SHAPES", 3)
-    model = fgc.compile("size n\nvar y[n]: bool\nfactor for i: 1.0 * y[i]")
-    for n in (*range(1, 9), 2**17):
-        close(model.given(n=n).log_z().value, n * np.log1p(np.e))
+    monkeypatch.setattr(plan_cache, "_SHAPES", 3)
+    model = fgc.compile(RING)
+    for n in (*range(2, 9), 2**15):
+        close(model.given(n=n).log_z().value, n * np.log1p(np.e) + np.log1p(np.tanh(0.5) ** n))
     gc.collect()
-    held = [each.ground for each in gc.get_objects() if type(each) is kept.Shape]
+    held = [each.ground for each in gc.get_objects() if type(each) is plan_cache.Shape]
     assert sorted(g.graph.variables for g in held if g.compiled is model._compiled) == [7, 8]
 
 
-def test_the_short_cut_reads_as_the_general_readers_do():
+def test_the_binder_reads_as_the_general_readers_do():
     model = fgc.compile(
         "size n\ndata w[n]: text\nvar y[n]: {a, b}\nvar flag: bool\nvar k: 1..3\nvar c: {x, z}\nfactor: 1.0 * flag"
     )
@@ -127,7 +129,7 @@ def test_the_short_cut_reads_as_the_general_readers_do():
         given = {name: draw.choice(pool) for name, pool in pools.items() if draw.random() < 0.4}
         given["w"] = draw.choices([*WORDS, 1], k=n)
         given |= {"y": draw.choices(["a", "b"] * 4 + [None, "a|b"], k=n + (draw.random() < 0.1))} if n % 2 else {}
-        if (quick := model._plain.read(given)) is None:
+        if (quick := model._binder.read(given)) is None:
             continue
         taken += 1
         with warnings.catch_warnings(action="error"):
