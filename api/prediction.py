@@ -120,13 +120,15 @@ class Examples:
             for name, w in program.weights.items()
             if w.simplex and name in values and not values[name].all()
         ]
-        hint = f"{listing(zeros)} has a probability of 0, as for a count of 0 in training: a prior such as `dirichlet(2)` mends that"
+        hint = (
+            f"{listing(zeros)} holds a 0, as after a count of 0 in training: a prior such as `dirichlet(2)` mends that"
+        )
         if self.batch.count == 1 and not self.has_others:
             raise ImpossibleError(f"{self.batch.place(0)}: {_IMPOSSIBLE}", hint=hint if zeros else None)
         places = listing(
             [*map(self.batch.place, impossible[:_NAMED].tolist()), *["others"] * (len(impossible) > _NAMED)], _NAMED + 1
         )
-        message = f"{len(impossible):,} of the examples get no answer, since {_IMPOSSIBLE}: {places}"
+        message = f"there is no answer for {len(impossible):,} of the examples, since {_IMPOSSIBLE}: {places}"
         warnings.warn(f"{message}; {hint}" if zeros else message, ModelWarning, caller_level())
         return answers
 
