@@ -20,7 +20,7 @@ from fgc.base.arrays import Array, distinct
 from fgc.base.errors import DataError, LimitError, ModelError, OptionError, Source
 from fgc.compiler.checker.lookups import Declaration, LookupEntries, entries_of
 from fgc.compiler.checker.statements import check, of_network
-from fgc.compiler.ir.program import Program, Weight, sums_to_one
+from fgc.compiler.ir.program import Program, Weight, is_positive_definite, sums_to_one
 from fgc.compiler.network import Network
 from fgc.compiler.schema import spelling
 from fgc.runtime.core.parameters import Parameters
@@ -262,6 +262,8 @@ def _stored(weight: Weight, shape: tuple[int, ...], gaps: Array, values: Array) 
         raise _Damaged(f"a row of `{weight.name}` does not sum to 1")
     if weight.symmetric and (stored.swapaxes(-1, -2)[np.unravel_index(at, shape)] != values).any():
         raise _Damaged(f"`{weight.name}` is not symmetric")
+    if weight.covariance and not is_positive_definite(stored):
+        raise _Damaged(f"`{weight.name}` is not positive definite")
     return stored
 
 

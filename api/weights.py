@@ -11,7 +11,7 @@ import numpy as np
 from fgc.base.arrays import Array, floats
 from fgc.base.errors import DataError, nearest
 from fgc.compiler import indexes
-from fgc.compiler.ir.program import Program, Weight, sums_to_one
+from fgc.compiler.ir.program import Program, Weight, is_positive_definite, sums_to_one
 from fgc.compiler.schema import Label, composed, spelling
 from fgc.runtime.core.parameters import Parameters, labelled, start
 
@@ -85,6 +85,8 @@ def changed(program: Program, parameters: Parameters, name: str, given: Any) -> 
     parameters = _changed(program, parameters, weight, _by_label(weight, parameters, given))
     if weight.simplex and not sums_to_one(parameters.values[name]):
         raise DataError(f"`{name}` is a simplex, so each row along its last axis must sum to 1")
+    if weight.covariance and not is_positive_definite(parameters.values[name]):
+        raise DataError(f"`{name}` is a covariance, so it must be positive definite in its last two axes")
     return parameters
 
 

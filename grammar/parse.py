@@ -21,6 +21,7 @@ STATEMENTS = (
     *("domain", "size", "const", "data", "var", "weight", "sparse", "symmetric", "simplex", "import", "group"),
     *("factor", "require", "def", "load", "observe", "intervene", "learn", "evaluate", "summary", "query"),
     "sample_weights",
+    "covariance",
 )
 RESERVED = ("for", "in", "if", "else", "and", "or", "not", "implies", "from", "with", "true", "false", "inf")
 
@@ -219,7 +220,7 @@ class _Builder(lark.visitors.Transformer_NonRecursive[Token, Any]):
             given = {str(mark): value for mark, value in clauses}
             if len({mark[0] for mark in given}) < len(clauses):
                 raise ModelError("a weight has one start value and one bound on each side", clauses[-1][1].span)
-            flags = ("sparse" in modifiers, "symmetric" in modifiers)
+            flags = ("sparse" in modifiers, "symmetric" in modifiers, "covariance" in modifiers)
             values = given.get("="), given.get(">=") or given.get(">"), given.get("<=") or given.get("<")
             strict = ">" in given, "<" in given
             weights.append(s.Weight(self._at(meta), name, axes, *flags, *values, strict, "simplex" in modifiers))

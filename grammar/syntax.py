@@ -135,6 +135,7 @@ class Weight(Node):
     axes: tuple[Node, ...]
     sparse: bool
     symmetric: bool
+    covariance: bool
     start: Node | None
     lower: Node | None
     upper: Node | None

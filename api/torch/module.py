@@ -18,7 +18,7 @@ from fgc.base.errors import DataError, ImpossibleError, ModelWarning, OptionErro
 from fgc.compiler.ir.program import Weight
 from fgc.model import Model
 from fgc.runtime.core.options import Options, whole
-from fgc.runtime.learning import transforms
+from fgc.runtime.learning import covariances, transforms
 from fgc.torch import devices
 from fgc.torch.batches import Padded
 from fgc.torch.call import Call
@@ -64,7 +64,10 @@ class Module(torch.nn.Module):
         self._calls, self._grounds = 0, Grounds(model._program)
         for name, weight in model._program.weights.items():
             value = model.weights[name]
-            if kind := transforms.kind_of(weight):
+            if weight.covariance:
+                u, d = covariances.factors(value)
+                value = np.tril(u, -1) + np.eye(u.shape[-1]) * np.log(d)[..., None]
+            elif kind := transforms.kind_of(weight):
                 value = transforms.unconstrained(kind, value, weight.lower, weight.upper)
             parameter = torch.nn.Parameter(torch.tensor(value, dtype=torch.get_default_dtype()))
             self.register_parameter(_PREFIX + name, parameter)
@@ -240,6 +243,9 @@ def _declared(weight: Weight, x: Tensor) -> Tensor:
     if not (kind := transforms.kind_of(weight)):
         return x
     x = x.to(devices.home(x.device)).double()
+    if weight.covariance:
+        u = x.tril(-1) + torch.eye(x.shape[-1], device=x.device)
+        return u * x.diagonal(0, -2, -1).exp().unsqueeze(-2) @ u.mT
     if weight.simplex:
         return x * x / (x * x).sum(-1, keepdim=True)
     found: Tensor = transforms.constrained(kind, x, weight.lower, weight.upper, torch.exp)

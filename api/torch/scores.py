@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from fgc.base.arrays import Array
 from fgc.base.errors import ModelError, OptionError
+from fgc.base.matrix_functions import MatrixFunction
 from fgc.compiler import ir
 from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.grounding.evaluate import Evaluator, Frame, failure
@@ -79,6 +81,27 @@ def _refuse(check: Node) -> Tensor:
     raise failure(check, None, ModelError)
 
 
+class _Derived(torch.autograd.Function):
+    """A function of matrices, on the host. It has one derivative, in reverse mode."""
+
+    @staticmethod
+    def forward(context: Any, call: MatrixFunction, matrices: Tensor, keys: Array) -> Tensor:
+        with np.errstate(all="ignore"):
+            values, context.reverse = call(matrices.detach().cpu().numpy(), np.arange(len(matrices)), keys)
+        return torch.as_tensor(values, device=matrices.device)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, slopes: Tensor) -> tuple[None, Tensor, None]:
+        return None, torch.as_tensor(context.reverse(slopes.cpu().numpy()), device=slopes.device), None
+
+
+def _derived(call: MatrixFunction, matrices: Tensor, keys: Array) -> Tensor:
+    """[matrices, places]"""
+    found: Tensor = _Derived.apply(call, matrices, keys)  # type: ignore[no-untyped-call]
+    return found.flatten(1)
+
+
 Formula = Callable[[Mapping[str, Tensor]], Tensor]  # of the flattened tensors, by name
 
 
@@ -118,6 +141,13 @@ class Filler:
                 addresses = frame.full(evaluator.value(address, frame))
                 at = self._places(self._cells[node.detail][addresses] if node.detail in self._cells else addresses)
                 return lambda flat: flat[node.detail][at] if isinstance(at, slice) else flat[node.detail].gather(0, at)
+            case Node("derived", (place, matrix, key, _)):
+                some, number = frame.alike(matrix, key)
+                side, inner = int(np.max(evaluator.value(matrix.args[0].args[1], some), initial=1)), matrix.args[:2]
+                entries, keys = self._formula(evaluator, matrix.args[2], evaluator.through(some, inner)), evaluator.terms(key, some)
+                read = self._index(number), self._index(frame.full(evaluator.value(place, frame)))
+                shape = some.count * side * side
+                return lambda flat: _derived(node.detail.call, entries(flat).expand(shape).reshape(-1, side, side), keys)[read]
             case Node("check", (condition, value)) if condition.weighted:
                 valid, inner = (self._formula(evaluator, part, frame) for part in (condition, value))
                 return lambda flat: inner(flat) if valid(flat).all() else _refuse(node)

@@ -21,7 +21,7 @@ def of_family(checker: Expressions, node: Distribution) -> tuple[tuple[Node, ...
     found = [ranged(checker, *pair) for pair in zip(given, wanted, strict=True)]
     for number in (number for number, argument in enumerate(wanted) if argument.follows):
         message = f"`{wanted[number].name}` must be above `{wanted[number - 1].name}`"
-        found[number] = _checked(ir.apply(">", found[number], found[number - 1]), found[number], given[number], message)
+        found[number] = checked(ir.apply(">", found[number], found[number - 1]), found[number], given[number], message)
     return tuple(ir.real(value.number()) for value in given), tuple(found)
 
 
@@ -31,10 +31,10 @@ def ranged(checker: Expressions, given: Value, wanted: Argument) -> Node:
     if _range(value, checker.weights).within(wanted.range):
         return value
     hint = f"declare it with the bounds `{wanted.range.bounds}`" if value.op == "weight" else None
-    return _checked(wanted.range.holds(value), value, given, f"{wanted.what} must be {wanted.range}", hint)
+    return checked(wanted.range.holds(value), value, given, f"{wanted.what} must be {wanted.range}", hint)
 
 
-def _checked(condition: Node, value: Node, given: Value, message: str, hint: str | None = None) -> Node:
+def checked(condition: Node, value: Node, given: Value, message: str, hint: str | None = None) -> Node:
     if condition == ir.FALSE:
         raise ModelError(message, given.span)
     return ir.check(condition, value, Fault(message, given.span, hint))

@@ -12,7 +12,7 @@ from functools import reduce
 
 from fgc.base.errors import ModelError
 from fgc.compiler import ir
-from fgc.compiler.checker import arguments, axes, operators, subscripts, values
+from fgc.compiler.checker import arguments, axes, matrices, operators, subscripts, values
 from fgc.compiler.checker.expressions import Expressions
 from fgc.compiler.checker.loops import axis_of_bare
 from fgc.compiler.checker.names import CENSORED, Distribution, Ref, meaning
@@ -24,6 +24,7 @@ from fgc.compiler.ir.program import (
     Branch,
     Conditional,
     Factor,
+    Law,
     SufficientStatistic,
     Table,
     Weight,
@@ -47,15 +48,22 @@ class CheckedDistribution:
         child, name = self.conditional.child, line.name.id if line.name else None
         if child.role == "data":  # the model is conditional on data, so this is a factor like any other
             return Factor(name, line.span, steps, self.score)
-        guards = (_scored(child, self.conditional.cell),) if child.role == "observed" else ()
-        return Factor(
-            name, line.span, (*steps, *guards), self.score, conditional=replace(self.conditional, steps=steps)
-        )
+        conditional = replace(self.conditional, steps=(*steps, *self.conditional.row))
+        for loop in conditional.row:
+            scored = ir.apply(">", _present(child, conditional.cell, loop), ir.ZERO)
+            return Factor(name, line.span, (*steps, scored), self.score, conditional=conditional)
+        guards = (_scored(child, conditional.cell),) if child.role == "observed" else ()
+        return Factor(name, line.span, (*steps, *guards), self.score, conditional=conditional)
 
 
 def _scored(child: Field, cell: Node) -> Node:
     """The condition that a `real` or `int` child is not missing, and was not set by an intervention."""
     return ir.load(Node("scored", BOOL, (), child.name), _address(child, cell))
+
+
+def _present(child: Field, cell: Node, loop: Node) -> Node:
+    """How many entries of its row are `_scored`."""
+    return ir.load(Node("present", INT, (), child), _address(child, ir.folded(cell, {loop.detail: ir.ZERO})))
 
 
 def _address(child: Field, cell: Node) -> Node:
@@ -75,14 +83,15 @@ def as_it_is(checker: Expressions, node: Distribution) -> Node | None:
 
 
 def checked(checker: Expressions, node: Distribution) -> CheckedDistribution:
-    child = _Child(*_child(checker, node))
+    child = _row(checker, node) or _Child(*_child(checker, node))
     law = _law(checker, node, child)
     if child.field.type == "real" and (atoms := _atoms(law.branches)):
         law = _law(checker, node, replace(child, atoms=atoms))
     reads = [part.detail for parent in law.parents for part in parent.walk() if part.op == "weight"]
     statistics = (replace(s, closed=s.closed and reads.count(s.weight.detail) == 1) for s in law.statistics)
     conditional = Conditional(child.field, child.cell, (), node.family, law.parents, tuple(statistics), law.branches)
-    return CheckedDistribution(law.score, conditional)
+    row = (child.row.loop,) if child.row else ()
+    return CheckedDistribution(law.score, replace(conditional, row=row, sketch=law.sketch))
 
 
 @dataclass(frozen=True)
@@ -92,6 +101,7 @@ class _Child:
     value: Value
     atoms: tuple[tuple[Node, Node], ...] = ()  # of a `real`: (a condition, a value that a `point` then gives)
     shared: bool = False  # a variable or a weight chooses its family, so another one may give a value that this cannot
+    row: matrices.Row | None = None
 
     def off_atoms(self, density: Node) -> Node:
         """A log density, less the values that have a probability of their own."""
@@ -99,22 +109,21 @@ class _Child:
         return ir.choose(reduce(ir.either, hits, ir.FALSE), NEVER, density)
 
 
-@dataclass(frozen=True)
-class _Law:
-    """What stands on the right of `~`, or in one branch of it."""
-
-    score: Node
-    parents: tuple[Node, ...]
-    branches: tuple[Branch, ...]
-    statistics: Sequence[SufficientStatistic] = ()
-
-
-def _law(checker: Expressions, node: s.Node, child: _Child) -> _Law:
+def _law(checker: Expressions, node: s.Node, child: _Child) -> Law:
     assert isinstance(node, Distribution)
     if node.family == "dirichlet":
         raise ModelError("`dirichlet` is a prior, so the left of `~` is a row of a simplex weight", node.child.span)
+    if node.family == "inv_wishart":
+        raise ModelError("`inv_wishart` is a prior, so the left of `~` is a covariance weight", node.child.span)
     if node.family == "if":
         return _chosen(checker, node, child)
+    if child.row and node.family != "multi_normal":
+        raise ModelError("this gives one entry, where `multi_normal` in another branch gives a row", node.span)
+    if child.row:
+        return matrices.multi_normal(checker, node, child.row)
+    if node.family in ("ctmc", "stationary"):
+        of_table = matrices.ctmc if node.family == "ctmc" else matrices.stationary
+        return of_table(checker, node, child.field, child.cell, child.value)
     if node.family in CENSORED:
         return _censored(checker, node, child)
     if node.family in ORDINAL:
@@ -124,7 +133,7 @@ def _law(checker: Expressions, node: s.Node, child: _Child) -> _Law:
     if node.loop is None:
         return _of_family(checker, node, child)
     score, parents, statistics = _by_label(checker, node, node.loop, child.field, child.cell, child.value)
-    return _Law(child.off_atoms(score), (parents,), (Branch(node.family, ()),), statistics)
+    return Law(child.off_atoms(score), (parents,), (Branch(node.family, ()),), statistics)
 
 
 def _child(checker: Expressions, node: Distribution) -> tuple[Field, Node, Value]:
@@ -145,6 +154,23 @@ def _child(checker: Expressions, node: Distribution) -> tuple[Field, Node, Value
         return field, cell, checker.value(node.child)
     value = ir.load(Node("data", REAL, (), field.name), _address(field, cell))
     return field, cell, Value(ir.apply("int", value) if field.type == "int" else value, span)
+
+
+def _row(checker: Expressions, node: s.Node) -> _Child | None:
+    """The child of a `multi_normal` in any branch: the entry of its row at a new index."""
+    assert isinstance(node, Distribution)
+    if node.family != "multi_normal":
+        return (_row(checker, node.arguments[1]) or _row(checker, node.arguments[2])) if node.family == "if" else None
+    assert node.loop is not None and isinstance(node.child, s.Subscript)
+    field = meaning(node.child.name)
+    if not isinstance(field, Field) or field.type != "real":
+        raise ModelError("`multi_normal` gives a row of a `var` of type `real`", node.child.span)
+    loop = ir.loop(counter := ir.index("", field.axes[-1]), ir.ZERO, ir.count(field.axes[-1]))
+    checker.bound(meaning(node.loop.index), label(field.axes[-1], counter, node.span), node.loop.index)
+    _, cell, value = _child(checker, replace(node, in_def=False))
+    complete = ir.apply("==", _present(field, cell, loop), loop.args[1])
+    row = matrices.Row(loop, value.node, Node("origin", INT, (), field) + cell, _scored(field, cell), complete)
+    return _Child(field, cell, value, row=row)
 
 
 def _mismatch(node: Distribution, field: Field, wanted: str, hint: str | None = None) -> ModelError:
@@ -224,7 +250,7 @@ def _normalised(each: Node, step: Node, position: Node) -> Node:
     return _at(each, step, position) - ir.reduce("logsumexp", (step,), each)
 
 
-def _ordinal(checker: Expressions, node: Distribution, child: _Child) -> _Law:
+def _ordinal(checker: Expressions, node: Distribution, child: _Child) -> Law:
     axis, position, (written, row) = child.value.axis, child.value.position, node.arguments
     assert node.loop is not None and isinstance(row, s.Subscript)
     if axis is None or position is None:
@@ -250,13 +276,13 @@ def _ordinal(checker: Expressions, node: Distribution, child: _Child) -> _Law:
     below, above = (subscripts.at_position(cut, counter, place) for place in places)
     score = ORDINAL[node.family](z, below, above, ir.apply(">", position, ir.ZERO), ir.apply("<", position, count))
     score = ir.choose(ir.both(fits, ir.apply(">", count, ir.ZERO)), score, _ZERO)
-    return _Law(sound + score, (z, ir.reduce("sum", (step,), cut)), (Branch(node.family, ()),))
+    return Law(sound + score, (z, ir.reduce("sum", (step,), cut)), (Branch(node.family, ()),))
 
 
 # Distributions with numbers for arguments
 
 
-def _of_family(checker: Expressions, node: Distribution, child: _Child) -> _Law:
+def _of_family(checker: Expressions, node: Distribution, child: _Child) -> Law:
     family, field, (axis, position) = FAMILIES[node.family], child.field, (child.value.axis, child.value.position)
     plain, given = arguments.of_family(checker, node)
     branches = (Branch(node.family, plain),)
@@ -264,19 +290,19 @@ def _of_family(checker: Expressions, node: Distribution, child: _Child) -> _Law:
         if axis is None or position is None or not _is_binary(axis):
             raise _mismatch(node, field, "`bool`, or the labels 0 and 1", "`categorical` takes any labels")
         x = ir.apply("==", position, ir.ONE)
-        return _Law(family.log_density(x, *given), plain, branches, family.statistics(ir.real(x), *plain))
+        return Law(family.log_density(x, *given), plain, branches, family.statistics(ir.real(x), *plain))
     if family.gives == "int" and axis is not None and position is not None and axis.is_range:
         counter = ir.index("", axis)
         count = ir.real(label(axis, counter, child.value.span).node)
         each = ir.choose(family.support.holds(count), family.log_density(count, *given), NEVER)
-        return _Law(_normalised(each, ir.loop(counter, ir.ZERO, ir.count(axis)), position), plain, branches)
+        return Law(_normalised(each, ir.loop(counter, ir.ZERO, ir.count(axis)), position), plain, branches)
     x = _number(node, family, child)
     inside, statistics = family.support.holds(x), family.statistics(x, *plain)
     if child.shared:
         score, statistics = ir.choose(inside, family.log_density(x, *given), NEVER), _only_if(inside, statistics)
     else:
         score = family.log_density(_supported(node, family, child, x), *given)
-    return _Law(child.off_atoms(score), plain, branches, statistics)
+    return Law(child.off_atoms(score), plain, branches, statistics)
 
 
 def _number(node: Distribution, family: Family, child: _Child) -> Node:
@@ -300,25 +326,25 @@ def _supported(node: Distribution, family: Family, child: _Child, x: Node) -> No
     return ir.check(family.support.holds(x), x, fault)
 
 
-def _point(checker: Expressions, node: Distribution, child: _Child) -> _Law:
+def _point(checker: Expressions, node: Distribution, child: _Child) -> Law:
     given, axis = checker.value(node.arguments[0], child.value.axis), child.value.axis
     if given.node.weighted:
         raise ModelError("a score needs a derivative, so a weight cannot stand in `point`", given.span)
     if axis is None or child.value.position is None:
         value = ir.real(given.integer() if child.field.type == "int" else given.number())
         score = FAMILIES["point"].log_density(ir.real(child.value.node), value)
-        return _Law(score, (value,), (Branch("point", (value,)),))
+        return Law(score, (value,), (Branch("point", (value,)),))
     at, held = values.position(given, axis)
     if held == ir.FALSE and given.node.op == "const":
         raise values.outside(axis, given.node.detail, given.span)
     at = ir.check(held, at, Fault(f"this value is not in {describe(axis)}", given.span))
-    return _Law(FAMILIES["point"].log_density(child.value.position, at), (ir.real(at),), (Branch("point", ()),))
+    return Law(FAMILIES["point"].log_density(child.value.position, at), (ir.real(at),), (Branch("point", ()),))
 
 
 # Compositions
 
 
-def _chosen(checker: Expressions, node: Distribution, child: _Child) -> _Law:
+def _chosen(checker: Expressions, node: Distribution, child: _Child) -> Law:
     """`A if condition else B`."""
     condition = checker.condition(node.arguments[0])
     test = condition.truth()
@@ -335,7 +361,8 @@ def _chosen(checker: Expressions, node: Distribution, child: _Child) -> _Law:
         if holds != ir.FALSE:
             branches += [replace(each, condition=ir.both(holds, each.condition)) for each in law.branches]
             statistics += _only_if(holds, law.statistics)
-    return _Law(chosen(then.score, otherwise.score), (ir.real(test), *parents), tuple(branches), statistics)
+    sketch = (then.sketch or otherwise.sketch) and chosen(then.sketch or then.score, otherwise.sketch or otherwise.score)
+    return Law(chosen(then.score, otherwise.score), (ir.real(test), *parents), tuple(branches), statistics, sketch)
 
 
 def _only_if(condition: Node, statistics: Sequence[SufficientStatistic]) -> list[SufficientStatistic]:
@@ -356,7 +383,7 @@ def _atoms(branches: Sequence[Branch]) -> tuple[tuple[Node, Node], ...]:
     return tuple(found)
 
 
-def _censored(checker: Expressions, node: Distribution, child: _Child) -> _Law:
+def _censored(checker: Expressions, node: Distribution, child: _Child) -> Law:
     (inner,) = node.arguments
     assert isinstance(inner, Distribution)
     if child.value.axis is not None:
@@ -372,4 +399,4 @@ def _censored(checker: Expressions, node: Distribution, child: _Child) -> _Law:
     x = _number(inner, family, child)
     starts = [replace(each, closed=False) for each in _only_if(family.support.holds(x), family.statistics(x, *plain))]
     score = family.tails(x, *given)[CENSORED.index(node.family)]
-    return _Law(score, plain, (Branch(inner.family, plain, censored=node.family),), starts)
+    return Law(score, plain, (Branch(inner.family, plain, censored=node.family),), starts)

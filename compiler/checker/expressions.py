@@ -178,6 +178,8 @@ class Expressions:
         if name.id not in operators.FUNCTIONS:
             if name.id in operators.REDUCTIONS:
                 raise ModelError(f"`{name.id}` needs a `for`", node.span, f"as in `{name.id}(y[i] for i)`")
+            if name.id == "stationary":
+                raise ModelError("`stationary` gives a row", name.span, "it stands as `categorical(stationary(move))`")
             if name.id in ARGUMENTS:
                 hint = f"as in `factor: x ~ {name.id}({', '.join(ARGUMENTS[name.id])})`"
                 raise ModelError(f"`{name.id}` is a distribution, and stands on the right of `~`", name.span, hint)

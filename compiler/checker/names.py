@@ -22,7 +22,10 @@ ARGUMENTS = {  # of the built-in distributions
     **{name: tuple(argument.name for argument in family.arguments) for name, family in FAMILIES.items()},
     **dict.fromkeys(ORDINAL, ("z", "cuts")),
     **dict.fromkeys(CENSORED, ("distribution",)),
+    "multi_normal": ("mean", "covariance"),
+    "ctmc": ("rates", "from", "elapsed"),  # and perhaps `exact`
     "dirichlet": ("alpha",),
+    "inv_wishart": ("nu", "scale"),
 }
 
 
@@ -79,12 +82,12 @@ class Ref(s.Name):
 class Distribution(s.Node):
     """A resolved `~`. A categorical or a def has one argument, in which the index of `loop` stands for the child.
 
-    In a row of cuts, that index runs along the row. An "if" has a condition and two distributions for its arguments,
+    In a row of cuts or of a `multi_normal`, that index runs along the row. An "if" has a condition and two distributions for its arguments,
     and a censoring has one distribution.
     """
 
     child: s.Node
-    family: str  # a key of ARGUMENTS, "def" or "if"
+    family: str  # a key of ARGUMENTS, "stationary", "def" or "if"
     arguments: tuple[s.Node, ...]
     loop: s.Loop | None = None
     in_def: bool = False
@@ -227,7 +230,7 @@ class Resolver:
                 raise ModelError(f"`{name.id}` cannot take this `for`", call.span, usage)
             loops, inner = self._loops(call.loops, scope, depth, calls)
             return Distribution(node.span, child, name.id, (self.resolve(call.body, inner, depth, calls),), loops[0])
-        if len(call.arguments) != len(ARGUMENTS[name.id]):
+        if len(call.arguments) - len(ARGUMENTS[name.id]) not in (0, name.id == "ctmc"):
             raise ModelError(f"`{name.id}` has the wrong number of arguments", call.span, usage)
         if name.id in CENSORED:
             return Distribution(node.span, child, name.id, (part(call.arguments[0]),))
@@ -236,6 +239,15 @@ class Resolver:
             if (entry := _entry_of_row(child, loop)) is None:
                 raise ModelError("the left of `~ dirichlet` is a row: a simplex with one subscript short", child.span)
             return Distribution(node.span, entry, name.id, (_entry_of_row(arguments[0], loop) or arguments[0],), loop)
+        if name.id == "multi_normal":
+            if (entry := _entry_of_row(child, loop)) is None:
+                raise ModelError("the left of `~ multi_normal` is a row: an array with one subscript short", child.span)
+            mean = _entry_of_row(arguments[0], loop) or arguments[0]
+            return Distribution(node.span, entry, name.id, (mean, arguments[1]), loop)
+        if name.id == "categorical" and isinstance(row := arguments[0], s.Call) and row.name.id == "stationary":
+            if len(row.arguments) != 1:
+                raise ModelError("`stationary` takes one table", row.span)
+            return Distribution(node.span, child, "stationary", row.arguments)
         if not by_label and name.id not in ORDINAL:
             return Distribution(node.span, child, name.id, arguments)
         if (entry := _entry_of_row(arguments[-1], loop)) is None:

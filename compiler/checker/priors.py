@@ -8,7 +8,7 @@ from functools import partial
 
 from fgc.base.errors import ModelError
 from fgc.compiler import ir
-from fgc.compiler.checker import arguments
+from fgc.compiler.checker import arguments, matrices
 from fgc.compiler.checker.expressions import Expressions
 from fgc.compiler.checker.names import Distribution, meaning
 from fgc.compiler.checker.values import Value, label
@@ -33,10 +33,18 @@ def checked(checker: Expressions, node: s.Node, weight: Weight, *, normalise: bo
     if weight.sparse or weight.text_axes:
         message = f"`{weight.name}` has entries only for what the data hold, so it takes no prior"
         raise ModelError(message, node.child.span, "`l2` is a normal prior about 0")
+    if node.family == "inv_wishart":
+        return matrices.inv_wishart(checker, node, weight)
+    if weight.covariance:
+        raise ModelError("the prior of a covariance is `inv_wishart`", node.span, "as in `S ~ inv_wishart(nu, scale)`")
+    if node.family == "multi_normal" and not weight.simplex:
+        return matrices.normal_prior(checker, node, weight)
     if node.family == "if" and not weight.simplex:
         test = checker.condition(node.arguments[0]).truth()
         with checker.branch():
             a, b = (checked(checker, each, weight, normalise=normalise or test.weighted) for each in node.arguments[1:])
+        if a.row or b.row:
+            raise ModelError("`if` cannot choose the prior of a row", node.span, "give each its own line, with a guard")
         parents = [ir.choose(c, x, _ZERO) for c, p in ((test, a), (ir.apply("not", test), b)) for x in p.arguments]
         family = "def" if "def" in (a.family, b.family) else "if"
         return Prior(node.span, family, (), ir.choose(test, a.score, b.score), a.child, (), (ir.real(test), *parents))

@@ -15,13 +15,13 @@ import numpy as np
 from fgc.base import limits
 from fgc.base.errors import LimitError, ModelError, OptionError, Source, Span, listing, nearest, render
 from fgc.compiler import ir
-from fgc.compiler.checker import axes, constants, factors, lookups
+from fgc.compiler.checker import axes, constants, factors, lookups, matrices
 from fgc.compiler.checker.commands import command, options_of
 from fgc.compiler.checker.expressions import Expressions
 from fgc.compiler.checker.names import Declared, Macro, Resolver, Scope
 from fgc.compiler.checker.values import is_fixed
 from fgc.compiler.grounding import families
-from fgc.compiler.ir.program import Command, Factor, Lookup, Prior, Program, Table, Weight, sums_to_one
+from fgc.compiler.ir.program import Command, Factor, Lookup, Prior, Program, Table, Weight, is_positive_definite, sums_to_one
 from fgc.compiler.ir.terms import split
 from fgc.compiler.network import Network
 from fgc.compiler.schema import Axis, Field, Schema, spelling
@@ -52,10 +52,10 @@ def check(source: Source, overrides: Mapping[str, Any], find: Finder, read: look
         Schema(checker.fields, checker.sizes, checker.group_by),
         partial(quantity, scope, checker.expressions.labels),
         {
-            name: replace(weight, nonlinear=name in nonlinear or weight.simplex or any(weight.strict))
+            name: replace(weight, nonlinear=name in nonlinear or weight.simplex or weight.covariance or any(weight.strict))
             for name, weight in checker.weights.items()
         },
-        tuple(checker.factors),
+        matrices.with_witnesses(checker.factors),
         tuple(checker.commands),
         checker.domains,
         checker.constants,
@@ -310,8 +310,12 @@ class _Checker:
 
     def _weight(self, line: s.Weight, resolve: Callable[[s.Node], s.Node]) -> Weight:
         name, shape = line.name.id, self._axes_or_text(line, resolve)
+        line, kind = replace(line, symmetric=line.symmetric or line.covariance), ("symmetric", "covariance")[line.covariance]
         if line.symmetric and (len(shape) < 2 or shape[-1] is None or shape[-1] != shape[-2]):
-            raise ModelError("the last two axes of a symmetric weight are equal, and not `text`", line.name.span)
+            raise ModelError(f"the last two axes of a {kind} weight are equal, and not `text`", line.name.span)
+        if line.covariance and (line.lower or line.upper or line.sparse or None in shape):
+            hint = "it has no `text` axis, and no bound or other modifier; a `let` can work out one that has a structure"
+            raise ModelError(f"`{name}` cannot be a covariance", line.name.span, hint)
 
         def numbers(node: s.Node, on: tuple[Axis, ...]) -> Any:
             given = constants.literal(self.expressions, resolve(node))
@@ -321,6 +325,7 @@ class _Checker:
             return values.astype(np.float64)
 
         weight = Weight(name, shape, line.span, line.sparse, line.symmetric, strict=line.strict, simplex=line.simplex)
+        weight = replace(weight, covariance=line.covariance)
         if line.simplex:
             if line.lower or line.upper or line.sparse or line.symmetric or weight.text_axes or not shape:
                 hint = "it has one axis or more, none of them `text`, and no bound or other modifier"
@@ -346,6 +351,9 @@ class _Checker:
             raise ModelError(f"the start value of `{name}` must be finite and within its bounds", line.start.span)
         if line.symmetric and start.ndim and not np.array_equal(start, start.swapaxes(-1, -2)):
             raise ModelError(f"the start value of `{name}` is not symmetric", line.start.span)
+        if line.covariance and not (start.ndim and is_positive_definite(start)):
+            hint = "without a start value, it starts as the identity"
+            raise ModelError(f"the start value of `{name}` is not positive definite", line.start.span, hint)
         if line.simplex and not (start.ndim and sums_to_one(start)):
             hint = "without a start value, the entries start equal"
             raise ModelError(f"each row of the start value of `{name}` must sum to 1", line.start.span, hint)

@@ -100,6 +100,8 @@ class Lowering:
                 return ir.load(argument(Node("sizes", ir.INT, (), node.detail)), EXAMPLE)
             case Node("size" | "count" | "length" | "given"):
                 return argument(node)
+            case Node("origin"):
+                return self(Node("start", ir.INT, (), node.detail.name))
             case Node("start"):
                 axes = self._fields[node.detail].axes
                 if all(axis.sizes <= self._shared for axis in axes):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from fgc.compiler.emit.module import Kernels, emit
 from fgc.compiler.emit.recipe import Recipe
+from fgc.compiler.ir.derived import lowered
 from fgc.compiler.ir.program import Factor, Program
 from fgc.compiler.ir.terms import split
 
@@ -21,7 +22,8 @@ class Compiled:
     def __init__(self, program: Program, factors: Iterable[Factor] | None = None) -> None:
         self.program, self.is_model = program, factors is None
         self.factors = program.factors if factors is None else tuple(factors)
-        self.terms = terms = [term for factor in self.factors for term in split(factor)]
+        scored, self.derivations = lowered(self.factors) if self.is_model else (self.factors, ())
+        self.terms = terms = [term for factor in scored for term in split(factor)]
         self.recipes = [Recipe(term) for term in terms if not term.is_global]
         self.schedules: dict[frozenset[str], Schedule | str] = {}  # by the observed variables; or why there is none
         self.global_terms = [term for term in terms if term.is_global]

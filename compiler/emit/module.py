@@ -91,7 +91,9 @@ def _arrays(recipe: Recipe, kind: str, printer: Printer) -> tuple[tuple[str, str
     if weight := recipe.term.weight:
         return (("g" if kind == "pull" else "w", weight.detail),)
     stems = ["w", *_STEMS[kind]]
-    return (*product(stems, recipe.weights), *product(["log_w"], printer.logged))
+    counted = {statistic.weight.detail for statistic in recipe.statistics}
+    taken = (pair for pair in product(stems, recipe.weights) if kind != "tally" or pair[0] == "w" or pair[1] in counted)
+    return (*taken, *product(["log_w"], printer.logged))
 
 
 def _instances(printer: Printer, recipe: Recipe) -> None:
@@ -185,10 +187,13 @@ def _nonlinear(recipe: Recipe, kind: str) -> tuple[str, Printer]:
             backward(printer, common, Node("local", ir.REAL, (), "total"))
         printer.close(0)
     for statistic in recipe.statistics if kind == "tally" else ():
+        depth = len(printer.blocks)
+        printer.enter(statistic.steps)
         address = printer.text(printer.held(statistic.weight.args[0]))
         for stem, value in (("above", statistic.above), ("below", statistic.below)):
             if value != _NOTHING:
                 printer.line(f"{printer.array(stem, statistic.weight)}[{address}] += belief * {printer.text(value, 5)}")
+        printer.close(depth)
     arrays = [f"{stem}{recipe.weights.index(name)}" for stem, name in _arrays(recipe, kind, printer)]
     return _function(printer, recipe, ["theta" if fills else "mu", *arrays])
 

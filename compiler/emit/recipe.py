@@ -7,7 +7,6 @@ kernel's inputs, and instances whose inputs are equal share one table. The kerne
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import cached_property, partial, reduce
 
 from fgc.base.errors import ModelError
@@ -27,10 +26,10 @@ class Recipe:
     `input` number k is `inputs[k]`, an array or a value for each instance; `slot` number k is the state of `slots[k]`.
     """
 
-    def __init__(self, term: Term, bound: Iterable[Node] = (), *, as_is: bool = False) -> None:
+    def __init__(self, term: Term, bound: Iterable[Node] = (), *, as_is: bool = False, slots: tuple[Node, ...] = ()) -> None:
         """`bound` are indices that the instances have already. `as_is`: every instance is a factor, of scale 1."""
         self.term = term
-        self.slots = _ordered_slots(term)
+        self.slots = slots or _ordered_slots(term)
         self.outer, self.inner_steps = _divided(term, self.slots)
         self._bound = frozenset([*bound, *(step.detail for step in self.outer if step.op == "loop")])
         self.cells = tuple(self._cell(slot) for slot in self.slots)  # -1 where a branch that is not taken reads it
@@ -44,11 +43,12 @@ class Recipe:
         self.condition = self._hoisted(term.condition, bool(self.inner))
         self.coefficient = self._hoisted(self.unscaled, guarded)
         self.address = term.weight and self._hoisted(term.weight.args[0], guarded)
-        self.weights = ir.weights_in(term.coefficient)  # those that it is not linear in
-        conditional = term.factor.conditional if self.weights else None
+        conditional = term.factor.conditional if term.coefficient.weighted else None
         self.statistics = tuple(
             self._statistic(each, guarded) for each in (conditional.statistics if conditional else ())
         )
+        counted = (part for each in self.statistics for part in each.parts)
+        self.weights = ir.weights_in(term.coefficient, *counted)  # those that it is not linear in
         self.inputs = tuple(self._numbers)
 
     @cached_property
@@ -63,9 +63,8 @@ class Recipe:
         return loops, entry, ir.substitute(self.term.condition, states), ir.substitute(value, states)
 
     def _statistic(self, statistic: SufficientStatistic, guarded: bool) -> SufficientStatistic:
-        parts = (statistic.weight, statistic.above, statistic.below)
-        weight, above, below = (self._hoisted(unrolled(part) or part, guarded) for part in parts)
-        return replace(statistic, weight=weight, above=above, below=below)
+        guarded = guarded or bool(statistic.steps)
+        return statistic.rewritten(lambda part: self._hoisted(unrolled(part) or part, guarded))
 
     def _is_outer(self, node: Node) -> bool:
         return node.is_static and node.indices <= self._bound

@@ -112,13 +112,15 @@ def counted(score: Score) -> Score:
     """The score whose gradient is its sufficient statistics, or that hands beliefs on to an earlier stage."""
     if isinstance(score.value.detail, Derived):
         return score
-    terms = [
-        _times(Node("frozen", ir.REAL, (value,)) if value.weighted else value, output)
-        for each in score.statistics
-        for kind, value in (("above", each.above), ("below", each.below))
-        if value != ir.const(0.0)
-        for output in [Node("weight", ir.REAL, each.weight.args, Output(kind, each.weight.detail))]
-    ]
+    terms = []
+    for each in score.statistics:
+        own = [
+            _times(Node("frozen", ir.REAL, (value,)) if value.weighted else value, output)
+            for kind, value in (("above", each.above), ("below", each.below))
+            if value != ir.const(0.0)
+            for output in [Node("weight", ir.REAL, each.weight.args, Output(kind, each.weight.detail))]
+        ]
+        terms += [ir.reduce("sum", each.steps, reduce(_plus, own))] if each.steps else own
     return replace(score, value=reduce(_plus, terms, ir.const(0.0)))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.arrays import Array, distinct, runs
+from fgc.base.arrays import Array, distinct, offsets, runs
 from fgc.base.errors import DataError, Error, LimitError, ModelError, Span
 from fgc.compiler import ir
 from fgc.compiler.batch import Batch
@@ -50,6 +50,13 @@ class Frame:
             return None
         rows, number = distinct([self.full(self.columns[key]) for key in read])
         return Frame(len(rows), {key: of(self.columns[key], rows) for key in read}), number
+
+    def alike(self, *nodes: Node) -> tuple[Frame, Array]:
+        """(the rows that differ in more than indices which the nodes do not read, each row's place among them)."""
+        read = frozenset().union(*(node.indices for node in nodes))
+        kept = [key for key in self.columns if key in read or not (isinstance(key, Node) or key == "origin")]
+        rows, number = distinct([self.full(self.columns[key]) for key in kept])
+        return self.take(rows), number
 
 
 def of(values: Any, rows: Any) -> Any:
@@ -157,6 +164,10 @@ class Evaluator:
                 return len(inputs.batch.domains.get(node.detail, ()))
             case Node("start"):
                 return inputs.batch.columns[node.detail].start[example]
+            case Node("origin"):
+                return offsets(inputs.batch.cells(node.detail.axes).astype(np.int64))[example]
+            case Node("derived"):
+                return self._derived(node, frame)
             case Node("load", (array, address)):
                 return inputs.array(array)[self.value(address, frame)]
             case Node("length", (array,)):
@@ -178,6 +189,25 @@ class Evaluator:
         if narrowed := frame.narrowed(node):
             return of(self._reduced(node, narrowed[0]), narrowed[1])
         return self._reduced(node, frame)
+
+    def _derived(self, node: Node, frame: Frame) -> Array:
+        place, matrix, key, _ = node.args
+        some, number = frame.alike(matrix, key)
+        entries, side = self.terms(matrix, some), int(np.max(self.value(matrix.args[0].args[1], some)))
+        entries, which = np.unique(entries, axis=0, return_inverse=True)
+        with np.errstate(all="ignore"):
+            values, _ = node.detail.call(entries.reshape(-1, side, side), which.ravel(), self.terms(key, some))
+        found: Array = values.reshape(some.count, -1)[number, self.value(place, frame)]
+        return found
+
+    def terms(self, node: Node, frame: Frame) -> Array:
+        """[rows, terms] of a reduction over loops, which must be as long for every row."""
+        *loops, term = node.args
+        lengths = [self.value(loop.args[1], frame) for loop in loops]
+        if any(np.size(length) and np.ptp(length) for length in lengths):
+            raise ModelError("this table must have the same size in all examples", self.span)
+        inner = self.through(frame, loops)
+        return inner.full(self.value(term, inner)).reshape(frame.count, -1 if frame.count else 1)
 
     def branched(
         self, test: Node, frame: Frame, then: Callable[[Frame], Any], otherwise: Callable[[Frame], Any], node: Node

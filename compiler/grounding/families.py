@@ -33,6 +33,12 @@ def kept(conditional: Conditional, batch: Batch) -> list[Node]:
     return [ir.apply("not", ir.load(Node("data", ir.BOOL, (), key), address))]
 
 
+def unless_set(factor: Factor, batch: Batch) -> list[Node]:
+    """The guard that a factor's own steps lack, if its child has labels and was set by an intervention."""
+    conditional = factor.conditional
+    return kept(conditional, batch) if conditional and conditional.child.role == "var" else []
+
+
 def entries_read(evaluator: Evaluator, node: Node, frame: Frame) -> Iterator[tuple[str, Frame, Array]]:
     """For each reading of a variable or of data: (its name, the rows that read it, the cell within their example)."""
     match node:
@@ -177,7 +183,7 @@ class Families:
             if not gaps & names_read(self._schema, *parts):
                 continue
             evaluator = Evaluator(self._inputs, factor.span)
-            guard = kept(factor.conditional, batch) if factor.conditional else []
+            guard = unless_set(factor, batch)
             frame = evaluator.through(evaluator.examples(), [*factor.steps, *guard])
             for name, rows, cell in (read for part in parts for read in entries_read(evaluator, part, frame)):
                 if name not in gaps:

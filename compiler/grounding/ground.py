@@ -19,10 +19,11 @@ from fgc.base.team import Team
 from fgc.compiler.batch import Batch
 from fgc.compiler.circuit import Circuit
 from fgc.compiler.emit.compiled import Compiled
-from fgc.compiler.grounding.calls import Call, Calls, Weights, prepared, writable
+from fgc.compiler.grounding.calls import Call, Calls, Prepared, Weights, prepared, writable
 from fgc.compiler.grounding.checks import check_labels, check_terms, weight_shape
+from fgc.compiler.grounding.derived import Stage
 from fgc.compiler.grounding.evaluate import Evaluator, Frame, failure
-from fgc.compiler.grounding.families import Families, kept
+from fgc.compiler.grounding.families import Families, unless_set
 from fgc.compiler.grounding.inputs import Inputs
 from fgc.compiler.grounding.layout import Layout
 from fgc.compiler.grounding.network_tables import NetworkTables
@@ -81,6 +82,7 @@ class Ground:
             self.size += tables.size
             views += [factors] if factors else []
         self._calls = Calls(compiled, [rows.tolist() for rows in tiles])
+        self.stage = Stage(compiled.derivations, self.inputs)
         self.graph = graph_of(self.layout, views)
         self.copies: dict[str, slice] = {}  # the places in theta of the weights that the circuit reads
         self.circuit: Circuit | None = None
@@ -103,8 +105,7 @@ class Ground:
         """Those of one term."""
         recipe = self.compiled.recipes[number]
         evaluator = Evaluator(self.inputs, recipe.term.factor.span)
-        conditional = recipe.term.factor.conditional
-        guard = kept(conditional, self.batch) if conditional and conditional.child.role == "var" else []
+        guard = unless_set(recipe.term.factor, self.batch)
         return evaluator, evaluator.through(evaluator.examples(), [*recipe.outer, *guard])
 
     def families(self) -> Families:
@@ -150,7 +151,8 @@ class Ground:
             return theta
         for at, logs in self.layout.soft_evidence():
             theta[at] = logs
-        tiles, arrays = self._calls.fill_linear if linear_only else self._calls.fill, prepared(weights).forms
+        tiles = self._calls.fill_linear if linear_only else self._calls.fill
+        arrays = (prepared(weights) if linear_only else self.stage.weights(weights)).forms
         team.map(partial(self._run, theta, arrays), tiles, self.size * _SECONDS_PER_ENTRY)
         return theta
 
@@ -164,7 +166,8 @@ class Ground:
             self._network.pull(mu, gradient, weights)
         if calls := self._calls.nonlinear["pull"]:
             assert weights is not None
-            self._run(mu, {**prepared(weights).forms, "g": writable(gradient)}, calls)
+            with self.stage.pulling(weights, gradient) as (every, slopes):
+                self._run(mu, {**every.forms, "g": writable(slopes)}, calls)
 
     def pull_linear(self, mu: Array, gradient: Weights, team: Team) -> None:
         """`pull` for just the terms that are linear in the weights."""
@@ -183,9 +186,9 @@ class Ground:
 
     def push(self, weights: Weights, direction: Weights, change: Array) -> None:
         """Adds the derivative of theta along that direction of the weights. It is the transpose of `pull`."""
-        along, calls = prepared(direction).forms["w"], self._calls.second
+        along, calls = self.stage.direction(weights, direction).forms["w"], self._calls.second
         self._run(change, {"w": along}, calls["fill"])
-        self._run(change, {**prepared(weights).forms, "v": along}, calls["push"])
+        self._run(change, {**self.stage.weights(weights).forms, "v": along}, calls["push"])
         for name, place in self.copies.items():
             change[place] += direction[name].ravel()
         if self._network:
@@ -193,14 +196,18 @@ class Ground:
 
     def curve(self, mu: Array, weights: Weights, direction: Weights, product: Weights) -> None:
         """Adds the derivative of `pull` along that direction: the Hessian of `mu @ theta` times it."""
-        arrays = {**prepared(weights).forms, "v": prepared(direction).forms["w"], "g": writable(product)}
-        self._run(mu, arrays, self._calls.second["curve"])
+
+        def pull(every: Prepared, zeros: Weights) -> None:
+            self._run(mu, {**every.forms, "g": writable(zeros)}, self._calls.nonlinear["pull"])
+
+        with self.stage.curving(weights, direction, product, self.stage.slopes(weights, pull)) as (every, along, sums):
+            self._run(mu, {**every.forms, "v": along.forms["w"], "g": writable(sums)}, self._calls.second["curve"])
         if self._network:
             self._network.curve(mu, weights, direction, product)
 
     def tally(self, mu: Array, weights: Weights, above: Weights, below: Weights) -> None:
         """Adds the expected sums of each `Statistic`, under those beliefs, at the entries of its weight."""
-        arrays = {**prepared(weights).forms, "above": writable(above), "below": writable(below)}
+        arrays = {**self.stage.weights(weights).forms, "above": writable(above), "below": writable(below)}
         self._run(mu, arrays, self._calls.nonlinear["tally"])
         if self._network:
             self._network.tally(mu, above)
@@ -248,7 +255,7 @@ class Ground:
                 continue
             theta = np.zeros(self.size)
             if self.compiled.is_model:
-                self._run(theta, prepared(weights).forms, self._calls.of(number, "fill"))
+                self._run(theta, self.stage.weights(weights).forms, self._calls.of(number, "fill"))
             else:
                 tables.evaluate(theta)
             if len(bad := np.flatnonzero(~(theta < np.inf))):

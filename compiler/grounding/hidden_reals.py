@@ -60,7 +60,13 @@ class HiddenReals:
             return None
         each = sum(np.diff(np.r_[0, m.cumsum()][batch.columns[name].start]) for name, m in marks.items())
         counted, own = hidden[reader] | ~missing[reader], np.flatnonzero(hidden)
-        linked = 1 if np.max(each) == 1 else _linked(np.r_[parent[counted], own], np.r_[reader[counted], own])
+        entries, readers, longest = [parent[counted], own], [reader[counted], own], 1
+        for name in {each.child.name for each in program.conditionals if each.row} & marks.keys():
+            side = int(np.max(program.schema.fields[name].axes[-1].extent(batch.sizes, batch.domains)))
+            cells, longest = np.flatnonzero(marks[name]), max(longest, side)  # its `~` reads all nodes of a row
+            entries.append(spans[name][cells])
+            readers.append(len(hidden) + spans[name][cells - cells % side])
+        linked = max(1 if np.max(each) == 1 else _linked(np.concatenate(entries), np.concatenate(readers)), longest)
         if linked > MOST_LINKED:
             raise _too_many(program, list(marks))
         return HiddenReals(program, batch, marks, linked)

@@ -13,7 +13,7 @@ from fgc.base import limits
 from fgc.base.arrays import Array, distinct
 from fgc.base.errors import LimitError
 from fgc.compiler import ir
-from fgc.compiler.batch import Batch, intervention
+from fgc.compiler.batch import AMONG, Batch, intervention
 from fgc.compiler.ir import Node
 from fgc.compiler.schema import composed, spelling
 
@@ -81,6 +81,7 @@ class Inputs:
                 hint = "a larger number is `data` of type `int`"
                 raise LimitError(f"the size `{name}` is past {limits.SIZE:,}", hint=hint)
         self._arrays: dict[Node, Array] = {}
+        self.derived: dict[object, Any] = {}  # what `Derived.of` keeps
 
     def rows(self, weight: str, texts: Iterable[Array]) -> Array:
         if self.grow:
@@ -109,6 +110,19 @@ class Inputs:
             case "scored":
                 given, fixed = self.batch.columns[node.detail], self.batch.columns.get(intervention(node.detail))
                 return ~np.isnan(given.values) & (fixed is None or ~fixed.values)
+            case "present":
+                side = max(int(np.max(node.detail.axes[-1].extent(self.sizes, self.batch.domains))), 1)
+                scored = self.array(Node("scored", ir.BOOL, (), node.detail.name))
+                return np.add.reduceat(scored, np.arange(0, len(scored), side), dtype=int).repeat(side)
+            case "recorded":
+                found = np.zeros(int(self.batch.cells(node.detail[0].axes).sum()), bool)
+                for values in (self.batch.columns[name].values for name in node.detail[1] if name in self.batch.columns):
+                    found |= ~np.isnan(values) if values.dtype.kind == "f" else (values >= 0) | (values == AMONG)
+                return found
+            case "keyed" | "derivation":
+                from fgc.compiler.grounding.derived import Derived
+
+                return getattr(Derived.of(node.detail, self), "keyed" if node.op == "keyed" else "constant")
             case "rows":
                 keys = [self._whole(each) for each in node.args]
                 return self.rows(node.detail, keys if all(map(np.ndim, keys)) else np.broadcast_arrays(*keys))

@@ -15,7 +15,7 @@ from fgc.compiler.circuit import Gate
 from fgc.compiler.emit.recipe import Recipe
 from fgc.compiler.grounding.calls import Weights
 from fgc.compiler.grounding.evaluate import Evaluator, Frame
-from fgc.compiler.grounding.families import entries_read, kept
+from fgc.compiler.grounding.families import entries_read, unless_set
 from fgc.compiler.grounding.ground import Ground
 from fgc.compiler.grounding.inputs import Inputs
 from fgc.compiler.grounding.tables import Views, bad_score, lay
@@ -58,7 +58,7 @@ class Assigned(Evaluator):
 
 def _values(ground: Ground, factor: Factor, weights: Weights, states: Array) -> tuple[Evaluator, Frame, Array]:
     evaluator = Assigned(ground, weights, states)
-    guard = kept(factor.conditional, ground.batch) if factor.conditional else []
+    guard = unless_set(factor, ground.batch)
     frame = evaluator.through(evaluator.examples(), [*factor.steps, *guard])
     return evaluator, frame, frame.full(evaluator.value(factor.body, frame))
 
@@ -140,13 +140,8 @@ def term_tables(
     ground: Ground, term: Term, weights: Weights, offset: int, *, share: bool = True
 ) -> tuple[Views, Array, Frame]:
     """(views, scores, instances) of a local term that has a factor for each instance, with tables from `offset` on."""
-    conditional, evaluator = (
-        term.factor.conditional,
-        Evaluator(Inputs(ground.batch, ground.keys, weights), term.factor.span),
-    )
-    frame = evaluator.through(
-        evaluator.examples(), [*term.steps, *(kept(conditional, ground.batch) if conditional else [])]
-    )
+    evaluator = Evaluator(Inputs(ground.batch, ground.keys, ground.stage.weights(weights)), term.factor.span)
+    frame = evaluator.through(evaluator.examples(), [*term.steps, *unless_set(term.factor, ground.batch)])
     value = ir.with_constant_weights(ir.apply("*", term.coefficient, term.weight) if term.weight else term.coefficient)
     indices = [step.detail for step in term.steps if step.op == "loop"]
     recipe = Recipe(Term(term.factor, (), value, None, term.condition), indices, as_is=True)

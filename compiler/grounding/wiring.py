@@ -15,7 +15,7 @@ from fgc.compiler import ir
 from fgc.compiler.circuit import Circuit, Gate
 from fgc.compiler.emit.recipe import Recipe
 from fgc.compiler.grounding.evaluate import Evaluator, Frame
-from fgc.compiler.grounding.families import kept
+from fgc.compiler.grounding.families import unless_set
 from fgc.compiler.grounding.inputs import Inputs
 from fgc.compiler.grounding.layout import Layout
 from fgc.compiler.grounding.tables import Views, graph_of, lay
@@ -64,7 +64,7 @@ def wire(terms: Sequence[Term], inputs: Inputs, layout: Layout, weight_at: Calla
         required = term.coefficient.type == ir.BOOL
         value = ir.choose(term.condition, term.coefficient, ir.TRUE if required else ir.const(0.0))
         address = ir.choose(term.condition, term.weight.args[0], ir.ZERO) if term.weight else ir.ZERO
-        guard = kept(term.factor.conditional, inputs.batch) if term.factor.conditional else []
+        guard = unless_set(term.factor, inputs.batch)
         *steps, value, address = _renamed([*term.steps, *guard, value, address], {})
         if tuple(steps) not in frames:
             frames[tuple(steps)] = wiring.evaluator.through(wiring.evaluator.examples(), steps)

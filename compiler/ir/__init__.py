@@ -21,7 +21,7 @@ The rest are the operators in `FUNCTIONS` and `TEXT_FUNCTIONS`, and the arrays: 
 `amounts`, a constant `table`, the `weights` of a name, a weight's `rows` for arrays of keys, an axis's `labels` or
 `spellings`, `positions`, which leads from a text to its place on an axis, and `scored`, which marks the entries of a
 name whose `~` counts. A `child` is `data` as the def of its own density reads it. A text is an integer code into the
-lexicon of one grounding.
+lexicon of one grounding. `derived.py` adds the functions of matrices.
 """
 
 from __future__ import annotations
@@ -52,6 +52,7 @@ BOOL, INT, REAL, TEXT = Type
 DTYPES = {BOOL: np.bool_, INT: np.int64, REAL: np.float64, TEXT: np.int64}
 TREES = ("spanning_tree", "projective_tree", "bracketing")
 REDUCTIONS = ("sum", "logsumexp", "least", "greatest", "all", "clashes", *TREES)
+_OF_DATA = ("data", "child", "bounds", "scored", "recorded", "present", "keyed", "derivation")
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 
 
@@ -186,8 +187,9 @@ class Node:
         self.size: int = 1 + sum(a.size for a in args)  # as a tree: an argument that is shared counts each time
         self.weighted: bool = op in ("weight", "direction") or any(a.weighted for a in args)
         self.fallible: bool = op == "check" or any(a.fallible for a in args)
-        self.by_example: bool = op in ("size", "start", "state") or any(a.by_example for a in args)
-        self.reads_data: bool = op in ("data", "child", "bounds", "scored") or any(a.reads_data for a in args)
+        self.by_example: bool = op in ("size", "start", "origin", "state") or any(a.by_example for a in args)
+        self.reads_data: bool = op in _OF_DATA or any(a.reads_data for a in args)
+        self.derives: bool = op == "derived" or any(a.derives for a in args)
         self.is_global: bool = any(a.is_global for a in args)  # it holds a reduction over different variables
         if op in REDUCTIONS:
             bound = {step.detail for step in args if step.op == "loop"}

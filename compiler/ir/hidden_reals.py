@@ -25,7 +25,7 @@ NODES = "quadrature nodes"  # the size that counts them
 _NODES = Axis(NODES, count=NODES)
 _LINE, _POSITIVE = (-math.inf, math.inf), (0.0, math.inf)
 _SUPPORTS = {
-    **dict.fromkeys(("normal", "student_t", "cauchy", "def"), _LINE),
+    **dict.fromkeys(("normal", "student_t", "cauchy", "multi_normal", "def"), _LINE),
     **dict.fromkeys(("gamma", "exponential", "lognormal", "weibull"), _POSITIVE),
     "beta": (0.0, 1.0),
     "von_mises": (-math.pi, math.pi),
@@ -108,16 +108,14 @@ class _Rewrite:
     def factor(self, factor: Factor) -> Factor:
         for name in (name for part in _discrete_parts(factor) for name in self._read_by(part)):
             hint = "a hidden real may be read by the arguments of a `~`, or by a score"
-            raise ModelError(f"`{name}` is hidden, and this reads it in a guard or a subscript", factor.span, hint)
+            raise ModelError(f"`{name}` is hidden, and this reads it in a guard, a subscript or an elapsed time", factor.span, hint)
         body, conditional = self._values(factor.body), factor.conditional
         if conditional is None:
             return replace(factor, body=body)
         if (name := conditional.child.name) in self._partly:
-            body = ir.apply("+", body, self._entry(mass(name), name, conditional.cell, ir.const(0.0)))
-        statistics = tuple(
-            replace(each, above=self._values(each.above), below=self._values(each.below))
-            for each in conditional.statistics
-        )
+            share = self._entry(mass(name), name, conditional.cell, ir.const(0.0))
+            body = ir.apply("+", body, ir.reduce("sum", conditional.row, share) if conditional.row else share)
+        statistics = tuple(each.rewritten(self._values) for each in conditional.statistics)
         arguments = tuple(map(self._values, conditional.arguments))
         return replace(factor, body=body, conditional=replace(conditional, arguments=arguments, statistics=statistics))
 
@@ -170,5 +168,7 @@ def _discrete_parts(factor: Factor) -> Iterator[Node]:
     for part in factor.body.walk():
         if part.op in ("weight", "load", "state") or factor.hard:
             yield from part.args[part.op == "load" :]
+        elif part.op == "derived":
+            yield part.args[2]
         elif part.op in ir.REDUCTIONS:
             yield from part.args[:-1]

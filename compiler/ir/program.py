@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -64,6 +64,7 @@ class Weight:
     strict: tuple[bool, bool] = (False, False)  # whether the lower and the upper bound are themselves ruled out
     simplex: bool = False  # along the last axis, its entries sum to 1
     ordered: bool = False  # along the last axis, its entries increase
+    covariance: bool = False  # it is symmetric, and positive definite in its last two axes
     nonlinear: bool = False  # a prior names it, some score is not linear in it, or it is a simplex or strictly bounded
 
     def allows(self, values: Array) -> Array:
@@ -87,6 +88,8 @@ class Weight:
         """The declared start. Else 0 or the nearest bound; but a weight that is not linear starts on no bound."""
         if self.start is not None:
             return self.start
+        if self.covariance:
+            return np.eye(shape[-1])
         inside = self.nonlinear and not (self.sparse or self.text_axes)
         return self.interior(shape) if inside else min(max(0.0, self.lower), self.upper)
 
@@ -109,20 +112,40 @@ def sums_to_one(values: Array) -> bool:
     return not values.size or bool((values >= 0).all() and (abs(values.sum(axis=-1) - 1) <= ROUNDING).all())
 
 
+def is_positive_definite(matrices: Array) -> bool:
+    """Whether each is, along the last two axes. They must be symmetric."""
+    try:
+        np.linalg.cholesky(matrices)
+    except np.linalg.LinAlgError:
+        return False
+    return True
+
+
 @dataclass(frozen=True)
 class SufficientStatistic:
     """Sufficient statistics for one reading of a weight. With A and B the expected sums of `above` and `below`, the
-    entry that maximises the expected log probability is A / B for a "mean", sqrt(A / B) for a "scale", and for a
-    "share" A over its row's sum.
+    entry that maximises the expected log probability is A / B for a "mean" or a "covariance", sqrt(A / B) for a
+    "scale", and for a "share" A over its row's sum.
 
     That is exact if `closed`. Otherwise the distribution reads the weight elsewhere too, and it is only a good start.
     """
 
-    kind: Literal["mean", "scale", "share"]
+    kind: Literal["mean", "scale", "share", "covariance"]
     weight: Node
     above: Node
     below: Node
     closed: bool = True
+    steps: tuple[Node, ...] = ()  # it is gathered for each pass through these
+
+    @property
+    def parts(self) -> tuple[Node, ...]:
+        return (self.weight, self.above, self.below, *self.steps)
+
+    def having(self, weight: Node, above: Node, below: Node, *steps: Node) -> SufficientStatistic:
+        return replace(self, weight=weight, above=above, below=below, steps=steps)
+
+    def rewritten(self, change: Callable[[Node], Node]) -> SufficientStatistic:
+        return self.having(*map(change, self.parts))
 
 
 @dataclass(frozen=True)
@@ -133,6 +156,17 @@ class Branch:
     arguments: tuple[Node, ...]
     condition: Node = TRUE
     censored: str | None = None  # "right_censored" or "left_censored"; draws and means are of the true value
+
+
+@dataclass(frozen=True)
+class Law:
+    """What stands on the right of `~`, or in one branch of it."""
+
+    score: Node
+    parents: tuple[Node, ...]
+    branches: tuple[Branch, ...]
+    statistics: Sequence[SufficientStatistic] = ()
+    sketch: Node | None = None  # see `Conditional`
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,6 +180,8 @@ class Conditional:
     arguments: tuple[Node, ...]  # the variables that they read are the parents
     statistics: tuple[SufficientStatistic, ...] = ()
     branches: tuple[Branch, ...] = ()  # exactly one holds
+    row: tuple[Node, ...] = ()  # the last step, if one instance of the factor scores all entries along that loop
+    sketch: Node | None = None  # a score without derived arrays, in which weights have like sizes: starts follow it
 
 
 @dataclass(frozen=True, eq=False)

@@ -63,15 +63,15 @@ class Score:
 
     @property
     def parts(self) -> tuple[Node, ...]:
-        statistics = (part for each in self.statistics for part in (each.weight, each.above, each.below))
+        statistics = (part for each in self.statistics for part in each.parts)
         return (*self.steps, self.value, self.low, self.stop, *statistics)
 
     def having(self, parts: list[Node]) -> Score:
         """With those in place of its `parts`."""
         count = len(self.steps)
         value, low, stop, *rest = parts[count:]
-        triples = zip(self.statistics, rest[::3], rest[1::3], rest[2::3], strict=True)
-        statistics = tuple(replace(each, weight=w, above=above, below=below) for each, w, above, below in triples)
+        left = iter(rest)
+        statistics = tuple(each.rewritten(lambda _: next(left)) for each in self.statistics)
         return replace(self, steps=tuple(parts[:count]), value=value, low=low, stop=stop, statistics=statistics)
 
 

@@ -17,8 +17,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fgc.base.arrays import Array
+from fgc.compiler.batch import Batch
 from fgc.compiler.grounding.hidden_reals import HiddenReals
 from fgc.compiler.ir import hidden_reals as names
+from fgc.compiler.ir.program import Program
 
 COUNTS = (9, 15, 25, 41, 67, 109, 177, 287)
 _TOLERANCE = 5e-7  # of a log likelihood, times the root of the number of examples
@@ -187,7 +189,9 @@ def _difference(a: Measurement, b: Measurement) -> float:
     return float(np.sqrt(np.square(gaps[gaps > 1e-12 * np.minimum(abs(a.log_z), abs(b.log_z))[differ]]).sum()))
 
 
-def typical(reals: HiddenReals, random: np.random.Generator | None = None) -> dict[str, Array]:
-    """A value within its range for each hidden entry, for work that needs any: the middle one, or one at random."""
-    draw: Callable[[int], Array] = np.zeros if random is None else random.standard_normal
-    return {name: onto(draw(int(marks.sum())), *reals.supports[name])[0] for name, marks in reals.marks.items()}
+def completed(program: Program, batch: Batch) -> Batch:
+    """With an arbitrary value within its range for each hidden real, for work that needs any."""
+    if (reals := HiddenReals.of(program, batch)) is None:
+        return batch
+    draw = np.random.default_rng(0).standard_normal
+    return reals.filled({name: onto(draw(int(m.sum())), *reals.supports[name])[0] for name, m in reals.marks.items()})

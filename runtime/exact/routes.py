@@ -16,6 +16,7 @@ from fgc.compiler.emit.arguments import Lowering, shared_sizes
 from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.emit.query import table_sizes
 from fgc.compiler.grounding.checks import check_labels, check_terms, weight_shape
+from fgc.compiler.grounding.derived import Stage
 from fgc.compiler.grounding.evaluate import Evaluator
 from fgc.compiler.grounding.families import Families
 from fgc.compiler.grounding.inputs import Inputs
@@ -121,7 +122,8 @@ class Router:
         if any(name not in route.functions.labels for name in wanted):
             raise Unscheduled("the examples give a variable different labels")
         tabulate = route.tabulated <= max(_TABLE, cost.terms / 8)
-        return Scheduled(route.functions, inputs, wanted, tabulate, cost.seconds, cost.longest, free)
+        stage = Stage(self._compiled.derivations, inputs)
+        return Scheduled(route.functions, inputs, wanted, tabulate, cost.seconds, cost.longest, free, stage)
 
     @cached_property
     def _singles(self) -> int:

@@ -17,7 +17,8 @@ from fgc.base.simd import aligned
 from fgc.base.team import Team
 from fgc.compiler.emit.loops import Status
 from fgc.compiler.emit.query import Query
-from fgc.compiler.grounding.calls import Weights, prepared
+from fgc.compiler.grounding.calls import Prepared, Weights, unstacked
+from fgc.compiler.grounding.derived import Stage
 from fgc.compiler.grounding.inputs import Inputs, read_only
 from fgc.compiler.plan import Plan
 from fgc.compiler.schema import Field
@@ -42,6 +43,7 @@ class Scheduled:
     seconds: float
     longest: int  # of the scans
     free_log_z: Reals | float  # see `directed_log_z`
+    stage: Stage
     _bound: dict[tuple[Query, bool], tuple[Function, list[Any]]] = field(default_factory=dict)
     _spare: list[Reals] = field(default_factory=list)  # large workspaces, for the next gradient
 
@@ -60,33 +62,34 @@ class Scheduled:
         return np.zeros(self.batch.count) + self.free_log_z
 
     def log_z(self, weights: Weights, team: Team) -> Reals:
-        return self._run("log_z", {"weights": _flat(weights)}, team)
+        return self._run("log_z", {"weights": self._flat(weights)}, team)
 
     def gradient(self, weights: Weights, gradient: Weights, shares: Reals, team: Team) -> Reals:
-        return self._run("gradient", {"weights": _flat(weights), "gradient": gradient, "shares": _shares(shares)}, team)
+        with self.stage.pulling(weights, gradient) as (every, slopes):
+            return self._gradient(every, slopes, shares, team)
+
+    def _gradient(self, weights: Prepared, gradient: Weights, shares: Reals, team: Team) -> Reals:
+        arrays: Any = {"weights": weights.forms["w"], "gradient": gradient, "shares": _shares(shares)}
+        return self._run("gradient", arrays, team)
 
     def counts(self, weights: Weights, above: Weights, below: Weights, shares: Reals, team: Team) -> Reals:
         return self._run(
-            "counts", {"weights": _flat(weights), "above": above, "below": below, "shares": _shares(shares)}, team
+            "counts", {"weights": self._flat(weights), "above": above, "below": below, "shares": _shares(shares)}, team
         )
 
     def curvature(self, weights: Weights, directions: Weights, products: Weights, shares: Reals, team: Team) -> Reals:
         totals = np.zeros(self.batch.count)
-        for number in range(min(map(len, directions.values()), default=0)):
-            direction, product = ({n: each[number, ...] for n, each in some.items()} for some in (directions, products))
-            arrays: Any = {
-                "weights": _flat(weights),
-                "direction": _flat(direction),
-                "gradient": product,
-                "shares": _shares(shares),
-            }
-            totals = self._run("curvature", arrays, team)
+        slopes = self.stage.slopes(weights, partial(self._gradient, shares=shares, team=team))
+        for direction, product in zip(unstacked(directions), unstacked(products), strict=True):
+            with self.stage.curving(weights, direction, product, slopes) as (every, along, sums):
+                arrays: Any = {"weights": every.forms["w"], "direction": along.forms["w"], "gradient": sums}
+                totals = self._run("curvature", {**arrays, "shares": _shares(shares)}, team)
         return totals
 
     def marginals(self, weights: Weights, team: Team, query: Query = "marginals") -> tuple[ByName, Reals]:
         labels, columns = self.functions.labels, self.batch.columns
         found = {each.name: np.zeros(self._cells(each) * labels[each.name]) for each in self.schedule.hidden}
-        totals = self._run(query, {"weights": _flat(weights), "marginals": found}, team)
+        totals = self._run(query, {"weights": self._flat(weights), "marginals": found}, team)
         for name in (name for name in self.wanted if name in columns):
             if name not in found:
                 found[name] = np.zeros(len(columns[name].values) * labels[name])
@@ -96,16 +99,19 @@ class Scheduled:
 
     def map(self, weights: Weights, team: Team) -> tuple[ByName, Reals]:
         found = {each.name: np.zeros(self._cells(each), np.int64) for each in self.schedule.hidden}
-        totals = self._run("map", {"weights": _flat(weights), "states": found}, team)
+        totals = self._run("map", {"weights": self._flat(weights), "states": found}, team)
         return {name: found[name] if name in found else self.batch.columns[name].values for name in self.wanted}, totals
 
     def draws(self, weights: Weights, count: int, seed: int, team: Team) -> tuple[ByName, Reals]:
         """With that many independent states [draws, cells]."""
         found: dict[str, Array] = {f.name: np.zeros((count, self._cells(f)), np.int64) for f in self.schedule.hidden}
         arrays: Any = {"states": found, "draws": {None: count}, "streams": {None: rng.streams(seed, self.batch.count)}}
-        totals = self._run("draws", {"weights": _flat(weights), **arrays}, team, count)
+        totals = self._run("draws", {"weights": self._flat(weights), **arrays}, team, count)
         known = (name for name in self.wanted if name not in found)
         return found | {name: np.tile(self.batch.columns[name].values, (count, 1)) for name in known}, totals
+
+    def _flat(self, weights: Weights) -> Weights:
+        return self.stage.weights(weights).forms["w"]
 
     def _cells(self, variable: Field) -> int:
         return cells(variable, self.inputs)
@@ -142,10 +148,6 @@ class Scheduled:
         elif keep:
             self._spare.append(work)
         return status
-
-
-def _flat(weights: Weights) -> Weights:
-    return prepared(weights).forms["w"]
 
 
 def _shares(shares: Reals) -> dict[None, Reals]:

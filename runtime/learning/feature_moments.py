@@ -26,7 +26,7 @@ from fgc.runtime.learning.examples import variable_names
 from fgc.runtime.learning.objective import Task
 from fgc.runtime.learning.parameter_vector import Space, add_slopes
 from fgc.runtime.learning.shard import Part
-from fgc.runtime.learning.transforms import is_mapped
+from fgc.runtime.learning.transforms import IDENTITY
 
 _FEW = 200  # free weights, up to which their whole covariance is measured
 _BLOCK = 2048  # of more weights, those whose correlations are measured
@@ -64,17 +64,16 @@ class FeatureMoments:
     @cached_property
     def curved(self) -> Array:
         """bool, like x: whether a score is not linear in the weight, and its coordinate has the weight's own units."""
-        return self.space.among(
-            [w.name for w in self.task.program.weights.values() if w.nonlinear and not is_mapped(w)]
-        )
+        nonlinear = self.space.among([w.name for w in self.task.program.weights.values() if w.nonlinear])
+        return np.asarray(nonlinear & (self.space.coordinates.kind == IDENTITY))
 
     @cached_property
     def indicators(self) -> Array:
         """bool, like x: whether the feature only counts, and so has no units."""
-        measured = set[str]()
+        measured, weights = set[str](), self.task.program.weights
         for term in self.task.compiled.terms:
             curved = (node.detail for node in term.coefficient.walk() if node.op == "weight")
-            measured |= {name for name in curved if not self.task.program.weights[name].nonlinear}
+            measured |= {name for name in curved if name in weights and not weights[name].nonlinear}
             if term.weight and not _is_indicator(term.coefficient):
                 measured.add(term.weight.detail)
         return (self.space.by_name({name: name not in measured for name in self.space.spans}) > 0) & ~self.curved

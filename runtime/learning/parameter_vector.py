@@ -142,7 +142,9 @@ class Space:
                 start = np.broadcast_to(weight.start, seen.row).ravel()[at % max(seen.width, 1)].astype(np.float64)
             else:
                 start = np.zeros(len(at))
-            if weight.nonlinear:
+            if weight.covariance:  # a matrix without a value, as of a new label, is the identity
+                start[(start == 0) & (at == _mirrored(at, seen.row[-1]))] = 1.0
+            elif weight.nonlinear:
                 start = _in_range(weight, start, seen.row, given=bool(old) or weight.start is not None)
             places[name] = _stored(weight, replace(seen, at=at, values=size + np.arange(len(at))))
             spans[name], size = slice(size, size + len(at)), size + len(at)
@@ -162,8 +164,11 @@ class Space:
             shape = self.places[weight.name].row or (1,)
             return np.full(math.prod(shape[:-1]), shape[-1])
 
-        spans = (self.spans[weight.name] for weight in self.mapped)
-        places = (np.arange(span.start, span.stop) for span in spans)
+        def own(weight: Weight) -> Array:
+            free, span = self.places[weight.name], self.spans[weight.name]
+            return free.values.reshape(free.row) if weight.covariance else np.arange(span.start, span.stop)
+
+        places = map(own, self.mapped)
         return Coordinates(len(self), zip(self.mapped, places, map(rows, self.mapped), strict=True))
 
     @cached_property

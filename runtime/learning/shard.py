@@ -24,7 +24,7 @@ from fgc.compiler.ir.program import Program
 from fgc.compiler.problem import Problem
 from fgc.runtime.core import scoring
 from fgc.runtime.core.parameters import Parameters
-from fgc.runtime.exact.quadrature import typical
+from fgc.runtime.exact.quadrature import completed
 from fgc.runtime.exact.routes import Router
 from fgc.runtime.learning import examples
 from fgc.runtime.learning.feature_counts import Census, Entries, reach
@@ -79,9 +79,7 @@ class Part:
     @cached_property
     def completed(self) -> Part:
         """With arbitrary numbers for any hidden reals, so that it has a ground. It tells only what reads what."""
-        if (reals := HiddenReals.of(self.compiled.program, self.batch) if self.reals else None) is None:
-            return self
-        return Part(self.compiled, reals.filled(typical(reals, np.random.default_rng(0))), self.weights)
+        return Part(self.compiled, completed(self.compiled.program, self.batch), self.weights) if self.reals else self
 
     def forget_ground(self) -> None:
         vars(self).pop("ground", None)

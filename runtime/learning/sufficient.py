@@ -42,7 +42,7 @@ def kinds(program: Program) -> tuple[dict[str, str], bool]:
     usable = {}
     for name, (kind, *others) in found.items():
         weight = program.weights[name]
-        if not (others or weight.text_axes or weight.sparse or weight.simplex != (kind == "share")):
+        if not (others or weight.text_axes or weight.sparse or weight.simplex != (kind == "share")) and weight.covariance == (kind == "covariance"):
             usable[name] = kind
     return usable, closed and len(usable) == len(found)
 
@@ -75,12 +75,15 @@ class Statistics:
             space.among([name for name in self.kinds if self.kinds[name] == kind])
             for kind in ("mean", "scale", "share")
         )
-        self._least = np.where(self.share, _UNVISITED, np.where(self.mean | self.scale, 0.0, np.inf))
-        self._scales, self._strict = np.flatnonzero(self.scale), self._coordinates.logarithmic
+        self._least = np.where(self.share, _UNVISITED, np.where(space.among(self.kinds), 0.0, np.inf))
+        self.scale[self._coordinates.variances] = "covariance" in self.kinds.values()
+        self._strict = self._coordinates.logarithmic
+        self._scales = np.setdiff1d(np.flatnonzero(self.scale), self._coordinates.variances)  # those that are roots
         self._lower, self._upper = (
             space.by_name({name: getattr(weight, end) for name, weight in program.weights.items()})
             for end in ("lower", "upper")
         )
+        self._lower[self._coordinates.variances] = 0.0
         self._floor = np.where(space.on_simplex, _LEAST, self._lower)
         # A Dirichlet prior adds `concentration - 1` to a count, which is w times the slope of its log density.
         self._prior_counts = np.zeros(len(space))
@@ -112,6 +115,9 @@ class Statistics:
         information, larger = below * counted, np.maximum(w, inside)
         information[simplex] /= larger[simplex]
         information[self._scales] *= 2 / larger[self._scales] ** 2
+        for each in self._coordinates.covariances:
+            variances = larger[each.diagonal]
+            information[each.places] /= variances[:, :, None] * variances[:, None] * (1 + np.eye(variances.shape[1]))
         return Maximum(inside, information, best)
 
     def inside(self, wanted: Array, w: Array, margin: float) -> Array:

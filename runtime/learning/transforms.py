@@ -6,6 +6,7 @@
 | `BELOW` one | upper - exp(x) | w - upper |
 | `BETWEEN` two | lower + (upper - lower) * sigmoid(x) | (w - lower) (upper - w) / (upper - lower) |
 | `SIMPLEX` | x**2 / sum(x**2), over a row | |
+| `COVARIANCE` | U D U', as in `covariances.py`; a diagonal place counts as `ABOVE`, any other as `IDENTITY` | |
 
 An optimiser reaches a bound that is not strict by clipping, so it transforms only the strict ones. Squares make the
 Fisher information of a simplex the same in every direction, and a probability of 0 an ordinary minimum at x = 0. A
@@ -24,16 +25,17 @@ import numpy as np
 
 from fgc.base.arrays import Array, offsets
 from fgc.compiler.ir.program import Weight
+from fgc.runtime.learning.covariances import Covariances
 
-IDENTITY, ABOVE, BELOW, BETWEEN, SIMPLEX = range(5)
+IDENTITY, ABOVE, BELOW, BETWEEN, SIMPLEX, COVARIANCE = range(6)
 _NEGLIGIBLE = 1e-12  # a fitted probability below it is 0
 _REVIVED = 1e-4  # the start of a probability that is 0
 
 
 def kind_of(weight: Weight, *, sampled: bool = False) -> int:
     """The row of the table that an optimiser takes for that weight, or that a sampler does."""
-    if weight.simplex:
-        return SIMPLEX
+    if weight.simplex or weight.covariance:
+        return SIMPLEX if weight.simplex else COVARIANCE
     return (
         ABOVE * math.isfinite(weight.lower) + BELOW * math.isfinite(weight.upper)
         if sampled or any(weight.strict)
@@ -87,7 +89,8 @@ class _Bounded(NamedTuple):
 class Coordinates:
     """An optimiser's map from x to w, which are vectors of one length. Gradients and directions may be stacked.
 
-    Each weight comes with its places and, if it is a simplex, the lengths of the rows that those fill in turn.
+    Each weight comes with its places and, if it is a simplex, the lengths of the rows that those fill in turn. The
+    places of a covariance are in its own shape.
     """
 
     def __init__(self, size: int, mapped: Iterable[tuple[Weight, Array, Array]]) -> None:
@@ -105,7 +108,11 @@ class Coordinates:
                 lower, upper = np.repeat([[w.lower, w.upper] for w, _ in alike], [len(p) for _, p in alike], axis=0).T
                 inner = np.nextafter(lower, upper), np.nextafter(upper, lower)
                 self._bounded.append(_Bounded(kind, places, lower, upper, *inner))
-        self.logarithmic = np.concatenate(none + [each.places for each in self._bounded])  # places without units
+        self.covariances = [Covariances.of(places) for weight, places, _ in given if weight.covariance and places.size]
+        for each in self.covariances:
+            self.kind[each.places], self.kind[each.diagonal] = IDENTITY, ABOVE
+        self.variances = np.concatenate(none + [each.diagonal.ravel() for each in self.covariances])
+        self.logarithmic = np.concatenate([self.variances, *(each.places for each in self._bounded)])  # without units
 
     @property
     def rows(self) -> list[Array]:
@@ -133,6 +140,8 @@ class Coordinates:
                 w[places] = np.minimum(np.maximum(constrained(kind, x[places], lower, upper, np.exp), least), most)
             if len(self.simplex):
                 w[self.simplex] = (squares := x[self.simplex] ** 2) / self.row_sums(squares)
+            for each in self.covariances:
+                each.declared(x, w)
         return w
 
     def fitted(self, x: Array) -> Array:
@@ -151,6 +160,8 @@ class Coordinates:
         x[self.simplex] = unconstrained(SIMPLEX, w[self.simplex], 0.0, 1.0)
         for kind, places, lower, upper, _, _ in self._bounded:
             x[places] = unconstrained(kind, w[places], lower, upper)
+        for each in self.covariances:
+            each.free(w, x)
         return x
 
     def start(self, w: Array) -> Array:
@@ -165,6 +176,8 @@ class Coordinates:
         if len(self.simplex):
             own = x[self.simplex]
             found[..., self.simplex] = self._tangential(own, found[..., self.simplex]) * own * 2 / self.row_sums(own**2)
+        for each in self.covariances:
+            each.push(x, directions, found)
         return found
 
     def pull(self, x: Array, w: Array, gradients: Array) -> Array:
@@ -178,6 +191,8 @@ class Coordinates:
                 own, each = x[self.simplex], gradients[..., self.simplex]
                 centred = each - self.row_sums(each * w[self.simplex])
                 gradients[..., self.simplex] = centred * (2 * own / self.row_sums(own * own))
+            for matrices in self.covariances:
+                matrices.pull(x, gradients, gradients)
         return gradients
 
     def curve(self, x: Array, w: Array, gradient: Array, directions: Array) -> Array:
@@ -194,6 +209,8 @@ class Coordinates:
             ratio = np.divide(gradient[self.simplex], own, out=np.zeros(len(own)), where=own != 0)
             along = self._tangential(own, directions[..., self.simplex])
             found[..., self.simplex] = self._tangential(own, ratio * along)
+        for each in self.covariances:
+            each.curve(x, gradient, directions, found)
         return found
 
     def radial(self, x: Array, directions: Array) -> Array:

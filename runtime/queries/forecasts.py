@@ -49,7 +49,8 @@ class Gaps:
         for name in (field.name for field in families.fields if field.role == "observed"):
             self._missing[families.start[name][0] + np.flatnonzero(np.isnan(ground.batch.columns[name].values))] = True
         self._pairs = [pair for pair in families.factors if pair[1].child.role == "observed"]
-        arcs = families.arcs(self._pairs) if self._missing.any() else np.zeros((2, 0), np.int64)
+        reading = [(f, _in_turn(conditional) if conditional.row else conditional) for f, conditional in self._pairs]
+        arcs = families.arcs(reading) if self._missing.any() else np.zeros((2, 0), np.int64)
         self._parent, self._child = arcs[:, self._missing[arcs].all(axis=0)]  # from one gap to another
 
     def averaged(self, quantity: Factor) -> Factor | None:
@@ -170,6 +171,12 @@ class Gaps:
             steps = (*conditional.steps, ir.apply("==", conditional.cell, cell))
             terms.append(ir.reduce("sum", steps, ir.with_constant_weights(mean)))
         return reduce(partial(ir.apply, "+"), terms)
+
+
+def _in_turn(conditional: Conditional) -> Conditional:
+    """With the earlier entries of its row among each entry's parents."""
+    given = (ir.choose(b.condition, each, ir.const(0.0)) for b in conditional.branches for each in b.arguments)
+    return replace(conditional, arguments=tuple(given))
 
 
 def _is_built_in(conditional: Conditional) -> bool:

@@ -98,13 +98,15 @@ class Shapes:
         self._compiled, self._parameters = compiled, parameters
         self._fields = compiled.program.schema.fields
         self.variables = frozenset(name for name, field in self._fields.items() if field.role == "var")
+        # With a time of entry in `ctmc`, the tables depend on which states were observed.
+        self._timed = any(p.op == "recorded" for f in compiled.factors if f.body.derives for p in f.body.walk())
         self._slot: Callable[[Hashable], list[Shape]] = lru_cache(_SHAPES)(lambda _: [])
 
     def of(self, batch: Batch, options: Options | None = None) -> tuple[Shape, Ground]:
         """The shape and the ground of one example, which was read over the model's own domains."""
         # An intervention adds a column and changes the graph; soft evidence has amounts, and changes theta.
         soft = any(column.amounts is not None for name, column in batch.columns.items() if name in self.variables)
-        cached = not soft and batch.columns.keys() <= self.variables == self._fields.keys()
+        cached = not (soft or self._timed) and batch.columns.keys() <= self.variables == self._fields.keys()
         slot = self._slot(frozenset(batch.sizes_of(0).items())) if cached else []
         if slot:
             kept = slot[0].ground

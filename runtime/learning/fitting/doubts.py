@@ -53,6 +53,9 @@ def _collapse(task: Task, travel: Array) -> str:
     coordinates = task.space.coordinates
     place = coordinates.logarithmic[abs(travel[coordinates.logarithmic]).argmax()]
     weight = task.program.weights[task.space.name_at(place)]
+    if weight.covariance:
+        remedy = "drop a column that the others determine, use fewer states, or give it an `inv_wishart` prior"
+        return f"`{weight.name}` becomes singular, where the likelihood has no maximum; {remedy}"
     bound = weight.lower if coordinates.kind[place] == ABOVE or travel[place] < 0 else weight.upper
     shrinks = travel[place] < 0 or coordinates.kind[place] != ABOVE
     change = f"`{titles(task, place[None])[0]}` {f'shrinks to {bound:g}' if shrinks else 'grows without bound'}"
@@ -76,6 +79,6 @@ def plateau(task: Task, idle: Array) -> str:
 
 def thin(state: str) -> str:
     return (
-        f"the state {state} accounts for only an observation or two, which is no solution; use fewer states, or give "
-        "its scale a lower bound with `>=`"
+        f"the state {state} accounts for only an observation or two for each dimension, which is no solution; use "
+        "fewer states, or give its scale a lower bound with `>=`, or its covariance a prior"
     )

@@ -151,6 +151,8 @@ class _Run:
         scales, best = self._statistics.scale, self._best
         if not scales.any():
             return False
+        if any(each.are_singular(best.following.unclipped).any() for each in self._coordinates.covariances):
+            return True
         if (best.following.unclipped[scales & (self._coordinates.kind != 0)] == 0).any():
             return True
         shrunk = (self._start - self._step.x)[scales & (self._coordinates.kind != 0)].max(initial=0)

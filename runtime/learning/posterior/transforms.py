@@ -1,7 +1,7 @@
 """The sampler's coordinates u for the weights, with the log Jacobian that a density needs (as in Stan).
 
 A bound is the row of the table in `learning/transforms.py`. A simplex is softmax(u), with one u of each row held at 0,
-and its log Jacobian is the sum of log w.
+and its log Jacobian is the sum of log w. A covariance has the coordinates of `learning/covariances.py`.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from fgc.base.arrays import Array, offsets
 from fgc.base.jit import inline, kernel
 from fgc.compiler.ir.program import Weight
 from fgc.runtime.learning import transforms
+from fgc.runtime.learning.covariances import Covariances
 from fgc.runtime.learning.transforms import ABOVE, BELOW, BETWEEN, IDENTITY, SIMPLEX
 
 _INSIDE = 1e-4  # how far from a bound a value that lies on it is put
@@ -68,7 +69,7 @@ class Transform:
             for row in entries.reshape(-1, entries.shape[-1] if weight.simplex else 1) if entries.size else ():
                 if len(row := row[~layout.fixed[row] & (self._twin[row] == row)]):
                     groups.append(row[np.argsort(-near[row], kind="stable")])
-                    kinds.append(transforms.kind_of(weight, sampled=True))
+                    kinds.append(IDENTITY if weight.covariance else transforms.kind_of(weight, sampled=True))
         start = offsets(np.array(list(map(len, groups)), np.int64))
         entry, moves = np.concatenate([np.zeros(0, np.int64), *groups]), np.ones(start[-1], bool)
         kind = np.array(kinds, np.int64)
@@ -79,15 +80,30 @@ class Transform:
         )
         self._map = _Map(start, entry, np.where(moves, np.cumsum(moves) - 1, -1), kind, lower, upper)
         self.entries = entry[moves]  # the entry of w that each coordinate stands for
+        self._covariances = []  # over u
+        for name in (name for name, weight in layout.weights.items() if weight.covariance and layout.entries[name].size):
+            coordinate = np.zeros(layout.size, np.int64)
+            coordinate[self.entries] = np.arange(len(self.entries))
+            self._covariances.append(Covariances.of(coordinate[self._twin[layout.entries[name]]]))
 
     def declared(self, u: Array, w: Array) -> float:
         """Writes the weights to w, and returns the log Jacobian."""
-        return _declared(self._map, self._twin, u, w)
+        mapped, log_jacobian = u.copy() if self._covariances else u, 0.0
+        for each in self._covariances:
+            with np.errstate(all="ignore"):
+                each.declared(u, mapped)
+            log_jacobian += float((u[each.diagonal] * each.jacobian).sum())
+        return log_jacobian + _declared(self._map, self._twin, mapped, w)
 
     def chained(self, w: Array, gradient: Array) -> Array:
         """The gradient in u of a function of w plus the log Jacobian. It uses up `gradient`, the function's own."""
         slopes = np.empty(len(self.entries))
         _chained(self._map, self._twin, w, gradient, slopes)
+        for each in self._covariances:
+            with np.errstate(all="ignore"):
+                each.free(w[self.entries], u := np.empty(len(slopes)))
+                each.pull(u, slopes, slopes)
+            slopes[each.diagonal] += each.jacobian
         return slopes
 
     def free(self, w: Array) -> Array:
@@ -101,7 +117,10 @@ class Transform:
             u[each == row] = transforms.unconstrained(row, inside[own], lower[own], upper[own])
         rows = each == SIMPLEX
         u[rows] = np.log(u[rows] / u[start[:-1]].repeat(np.diff(start))[rows])
-        return np.asarray(u[place >= 0])
+        found: Array = u[place >= 0]
+        for matrices in self._covariances:
+            matrices.free(found, found)
+        return found
 
 
 @kernel

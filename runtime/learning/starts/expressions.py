@@ -75,7 +75,8 @@ class Drawer:
             frame = Values(inputs, {}).instances(factor)
             if frame.count > _INSTANCES:
                 frame = frame.take(np.random.default_rng(0).choice(frame.count, _INSTANCES, replace=False))
-            self.frames.append((factor, frame))
+            sketch = factor.conditional and factor.conditional.sketch
+            self.frames.append((replace(factor, body=sketch) if sketch else factor, frame))
         self.frames.sort(key=lambda pair: not _reads_columns(pair[0].body))
 
     def draw(self, names: Collection[str], count: int, random: np.random.Generator | None, *, sharp: bool) -> Draw:
@@ -99,6 +100,9 @@ class Draw:
         self.weights = {
             name: np.tile(each.ravel(), (count if name in names else 1, 1)) for name, each in drawer.first.items()
         }
+        for name in (name for name in names if drawer.program.weights[name].covariance):  # variances alone are drawn
+            side = drawer.program.weights[name].label_axes[-1].extent(drawer.inputs.sizes, drawer.inputs.batch.domains)
+            self.weights[name] *= np.resize(np.eye(int(np.max(side))), self.weights[name].shape)
         self.kinks: dict[str, tuple[Array, Array]] = {}
         self._done = {name: np.zeros(self.weights[name].size, bool) for name in names}
         self._values, self._visited = Values(drawer.inputs, self.weights), set[Node]()

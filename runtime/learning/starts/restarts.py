@@ -24,6 +24,7 @@ from fgc.compiler.grounding.inputs import Inputs
 from fgc.compiler.grounding.tables import UndefinedScore
 from fgc.compiler.schema import Axis, spelling
 from fgc.runtime.data.joining import join
+from fgc.runtime.exact.quadrature import completed
 from fgc.runtime.learning import examples, sufficient
 from fgc.runtime.learning.objective import Function, Parts, Step, Task
 from fgc.runtime.learning.shard import Part
@@ -46,7 +47,7 @@ def count(task: Task, *, exact: bool, comparable: bool) -> int:
     """The number of starts. Unless it is asked for, only a cold start of an exact fit in memory is repeated."""
     options, space = task.options, task.space
     if options.restarts is None:
-        unset = [name for name in space.unset if sufficient.kinds(task.program)[0].get(name) != "scale"]
+        unset = [name for name in space.unset if sufficient.kinds(task.program)[0].get(name) not in ("scale", "covariance")]
         several = task.hidden or (task.is_curve and task.is_small and bool(unset))
         several = several and exact and not options.batch_size and not space.warm
         return (_STARTS if len(space) <= _MANY else _STARTS_OF_MANY) if several else 1
@@ -158,6 +159,12 @@ class Starts:
         batch = batches[0] if len(batches) == 1 else join(task.program.schema, batches)
         return Inputs(batch.with_gaps(task.program.schema), task.space.keys), np.concatenate(amounts)
 
+    @cached_property
+    def _completed(self) -> Inputs:
+        """The sample, with arbitrary numbers for any hidden reals."""
+        inputs = self._sample[0]
+        return Inputs(completed(self._task.program, inputs.batch), inputs.keys)
+
     def _stored(self, x: Array) -> dict[str, Array]:
         """Each weight as [1, its stored entries]."""
         stacked = self._binding.stacked(self._task.space.coordinates.declared(x)[None])
@@ -165,7 +172,7 @@ class Starts:
 
     @cached_property
     def _drawer(self) -> Drawer:
-        return Drawer(self._task.program, self._sample[0], self._stored(self._task.space.start), self._hidden)
+        return Drawer(self._task.program, self._completed, self._stored(self._task.space.start), self._hidden)
 
     def _candidates(self, names: list[str], count: int, random: np.random.Generator | None) -> Iterator[Array]:
         task, space = self._task, self._task.space
@@ -228,7 +235,7 @@ class Starts:
             field = task.program.schema.fields[name]
             assert isinstance(field.type, Axis)
             if field.type.sizes <= task.space.sizes.keys() and densities(task.program, name):
-                found.append(Subsets(task.program, field, *self._sample))
+                found.append(Subsets(task.program, field, self._completed, self._sample[1]))
         return [each for each in found if each.is_usable]
 
     def _has_own_spread(self, subsets: Subsets) -> bool:
@@ -236,7 +243,7 @@ class Starts:
         program, name = self._task.program, subsets.field.name
         real = [f for f in densities(program, name) if f.conditional and f.conditional.child.type == "real"]
         own = {p.detail for f in real for p in f.body.walk() if p.op == "weight" and chooses_weights(p, name)}
-        return len(own) > 1 or any(any(program.weights[weight].strict) for weight in own)
+        return len(own) > 1 or any(any(program.weights[w].strict) or program.weights[w].covariance for w in own)
 
     def _fitted(self, x: Array, labels: dict[Subsets, Array], chosen: Array) -> Array:
         """x, with the chosen places fitted briefly to the sample under those labels, and kept off their bounds."""
@@ -244,7 +251,7 @@ class Starts:
         task, coordinates, (inputs, amounts) = self._task, self._task.space.coordinates, self._sample
         columns = {each.field.name: each.column(own) for each, own in labels.items()}
         batch = replace(inputs.batch, columns={**inputs.batch.columns, **columns})
-        complete = bool(examples.complete(task.program.schema, batch).all())
+        complete = bool(examples.complete(task.program.schema, batch).all()) and self._completed.batch is inputs.batch
         counts = replace(
             task.counts, total=float(amounts.sum()), observed=task.counts.observed | set(columns), complete=complete
         )

@@ -50,6 +50,14 @@ def _observations(program: Program, factor: Factor) -> list[Node]:
     return list(dict.fromkeys(x for x in loads if x.type == ir.REAL and x.is_static and x.indices <= _loops(factor)))
 
 
+def _present(factor: Factor) -> list[Node]:
+    """The guard for the entries of a row that are not missing."""
+    if not (factor.conditional and factor.conditional.row):
+        return []
+    address = ir.apply("+", Node("start", ir.INT, (), factor.conditional.child.name), factor.conditional.cell)
+    return [ir.load(Node("scored", ir.BOOL, (), factor.conditional.child.name), address)]
+
+
 def _loops(factor: Factor) -> frozenset[Node]:
     return frozenset(step.detail for step in factor.steps if step.op == "loop")
 
@@ -63,14 +71,18 @@ class Subsets:
         self.states = int(field.type.extent(inputs.sizes, inputs.batch.domains))
         lengths = inputs.batch.cells(field.axes).astype(np.int64)
         self._start, self._amounts = offsets(lengths), amounts.repeat(lengths)
+        self._dimensions = 1  # of the longest row that a density takes whole
         values, cells, features, numbers, width = Values(inputs, {}), [], [], [], 0
         for factor in densities(program, field.name):
             if (slot := self._slot(factor)) is None:
                 continue
-            frame = values.instances(factor)
+            row = factor.conditional.row if factor.conditional else ()
+            frame = values.through(values.instances(factor), [*row, *_present(factor)])
+            self._dimensions = max([self._dimensions, *(int(np.max(values.value(k.args[1], frame), initial=1)) for k in row)])
             # Observations that read other entries of a weight, in the same state, are other features.
             reads = (p.args[0] for p in factor.body.walk() if p.op == "weight" and slot in p.states)
             kind = next((a for a in reads if a.indices <= _loops(factor) and a.states == {slot}), ir.ZERO)
+            kind = row[0].detail if row else kind
             kinds = np.unique(
                 frame.full(values.value(ir.substitute(kind, {slot: ir.ZERO}), frame)), return_inverse=True
             )
@@ -137,16 +149,17 @@ class Subsets:
         return np.nan_to_num(found, nan=-1e300, neginf=-1e300)
 
     def thin(self, scores: Array) -> int | None:
-        """A state that accounts for only an observation or two."""
+        """A state that accounts for only an observation or two, for each dimension."""
+        least = _THIN + 2 * (self._dimensions - 1)
         odds = np.exp(scores - scores.max(axis=1, keepdims=True))
         shares = np.ones(self.states)
         for _ in range(_ROUNDS):
             counts = self._counts @ (odds * shares / (odds @ shares)[:, None])
             shares = counts + 1e-300
-            if counts.min() > 10 * _THIN:
+            if counts.min() > 10 * least:
                 break
         peaked = np.isin(np.arange(self.states), scores.argmax(axis=1))  # and not merely empty
-        return next(iter(np.flatnonzero((counts < _THIN) & peaked).tolist()), None)
+        return next(iter(np.flatnonzero((counts < least) & peaked).tolist()), None)
 
     def moves(self, scores: Array, random: np.random.Generator) -> Iterator[Array]:
         """Labels in which a state that the others can best stand in for is merged into them, and another is split."""
