@@ -17,6 +17,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+import scipy.linalg
 import scipy.special
 import scipy.stats
 from places import ROOT
@@ -117,6 +118,35 @@ def between_cuts(cdf, labels, x, z, *cuts):
     return math.log(cdf(ends[k + 1] - z) - cdf(ends[k] - z))
 
 
+def square(entries):
+    return np.reshape(entries, (math.isqrt(len(entries)), -1)).astype(float)
+
+
+def after_time(labels, x, origin, elapsed, *rates):
+    off = square(rates) * (1 - np.eye(len(labels)))
+    table = scipy.linalg.expm(elapsed * (off - np.diag(off.sum(axis=1))))
+    return FUNCTIONS["log"](max(table[labels.index(label(origin)), labels.index(label(x))], 0))
+
+
+def in_the_long_run(labels, x, *table):
+    (row,) = scipy.linalg.null_space(square(table).T - np.eye(len(labels)), 1e-10).T
+    return math.log(row[labels.index(label(x))] / row.sum())
+
+
+def of_normal_row(side, *entries):
+    """Of (the row, its mean, its covariance), end to end."""
+    x, mean = np.array(entries[: 2 * side], float).reshape(2, side)
+    seen, covariance = ~np.isnan(x), square(entries[2 * side :])
+    return scipy.stats.multivariate_normal.logpdf(x[seen], mean[seen], covariance[seen][:, seen]) if seen.any() else 0.0
+
+
+def entries_of(node, short):
+    """Those of an array that is so many subscripts short."""
+    array, indices = (node, ()) if isinstance(node, Array) else (node.name, node.indices)
+    keys = itertools.product(*array.axes[-short:])
+    return [s.Subscript(None, array, (*indices, *(s.Literal(None, at) for at in key))) for key in keys]
+
+
 DISTRIBUTIONS = {  # the log probability of a value
     "bernoulli": lambda x, p: FUNCTIONS["log"](p if x else 1 - p),
     "bernoulli_logit": lambda x, z: z * x - np.logaddexp(0, z),
@@ -188,9 +218,21 @@ def leaves(call):
 
 def density(node, scope):
     child, index = expand(node.child, scope), Index(False, None)
+    if leaves(node.distribution)[0].name.id == "multi_normal":
+        row = entries_of(child, 1)
+        return Density(None, row[0], None, normal_row(node.distribution, scope, row), None)
     kind = getattr(child, "name", child).kind
     points = [call.arguments[0] for call in leaves(node.distribution) if call.name.id == "point" and kind == "real"]
     return Density(None, child, index, *law(node.distribution, scope, index, kind, expand(tuple(points), scope)))
+
+
+def normal_row(call, scope, row):
+    if isinstance(call, s.Conditional):
+        then, otherwise = (normal_row(each, scope, row) for each in (call.then, call.otherwise))
+        return s.Conditional(None, then, expand(call.condition, scope), otherwise)
+    mean, covariance = expand(call.arguments, scope)
+    means = [mean] * len(row) if isinstance(mean, s.Literal) else entries_of(mean, 1)
+    return s.Call(None, functools.partial(of_normal_row, len(row)), (*row, *means, *entries_of(covariance, 2)))
 
 
 def law(call, scope, index, kind, atoms):
@@ -216,6 +258,12 @@ def law(call, scope, index, kind, atoms):
         arguments = expand(call.arguments, scope)
         score = s.Call(None, DISTRIBUTIONS[name], (index, *arguments))
         mean = s.Call(None, float if name == "point" else functools.partial(from_scipy, name, "mean", ()), arguments)
+    elif name == "ctmc":
+        rates, *rest = expand(call.arguments, scope)
+        score = s.Call(None, functools.partial(after_time, kind), (index, *rest, *entries_of(rates, 2)))
+    elif isinstance(call.arguments[0], s.Call) and call.arguments[0].name.id == "stationary":
+        (table,) = expand(call.arguments[0].arguments, scope)
+        return s.Call(None, functools.partial(in_the_long_run, kind), (index, *entries_of(table, 2))), None
     else:
         *first, row = expand(call.arguments, scope)
         array, indices = (row, ()) if isinstance(row, Array) else (row.name, row.indices)
@@ -349,6 +397,8 @@ def evaluate(node, env):
             return label(evaluate(node.item, env)) in labels(node.among, env)
         case s.Call():
             return FUNCTIONS.get(node.name, node.name)(*[evaluate(argument, env) for argument in node.arguments])
+        case Density(index=None):  # of a row
+            return evaluate(node.score, env)
         case Density():
             value, kind = evaluate(node.child, env), getattr(node.child, "name", node.child).kind
             if value is None:
@@ -537,6 +587,7 @@ class Oracle:
             entries = {tuple(map(label, key)): value for key, value in self._given.get(node.name.id, {}).items()}
         else:
             values = self._given.get(node.name.id, evaluate(expand(node.start, scope), {}) if node.start else 0.0)
+            values = np.eye(len(axes[-1])) if node.covariance and not np.any(values) else values
             values = 1 / len(axes[-1]) if node.simplex and not np.any(values) else values
             entries = tabulate(axes, np.broadcast_to(values, [len(axis) for axis in axes]), float)
         if node.symmetric:

@@ -511,12 +511,32 @@ class _Writer:
             self.weights[name] = np.cumsum([self.rng.uniform(0.3, 0.8) for _ in range(shape)]) - 1
             return f"ordered_{self.pick('logistic', 'probit')}(tanh({self.curved(parents, known, 1)}), {name})"
 
+        def table(entry):
+            return entry.replace(f"[{label.text}, {label.text}]", "").replace(f", {label.text}, {label.text}]", "]")
+
+        def continuous():
+            rates = self.constrained([*parents, label, label], "weight {} > 0", lambda: self.rng.uniform(0.1, 2))
+            origins = [each.text for each in parents if each.axis == kind] or [self.given_labels([], kind)]
+            axes = [each.axis for each in known]
+            elapsed = _subscripted(self.given(axes, "real", lambda: self.rng.choice([0.2, 1.0, 3.5])), known)
+            return f"ctmc({table(rates)}, {origins[0]}, {self.pick(elapsed, elapsed, '0.7')})"
+
+        def rows():
+            pair = _Value("j", _Axis("2", (0, 1)))
+            mean = self.constrained([*parents, pair], "weight {}", self.real).replace("[j]", "").replace(", j]", "]")
+            entry = self.constrained([*self.split(parents)[0], pair, pair], "covariance weight {}", self.real)
+            roots = self.weights[name := entry.partition("[")[0]]
+            self.weights[name] = (square := roots @ roots.mT) / 2 + square.mT / 2 + np.eye(2) / 2
+            return f"multi_normal({self.pick(mean, mean, '0')}, {entry.replace('[j, j]', '').replace(', j, j]', ']')})"
+
         def either(first, second, cells):
             return f"{first()} if {self.truth(cells, known, 0)} else {second()}"
 
         def censored(inner):
             return lambda: f"{self.pick('left', 'right')}_censored({inner()})"
 
+        if kind == "row":
+            return self.pick(rows, rows, lambda: either(rows, rows, parents))
         if kind == "real":
             return self.pick(
                 *[bell] * 3,
@@ -538,6 +558,9 @@ class _Writer:
             kind == _BOOL and (lambda: f"bernoulli({self.chance_of(parents, known)})"),
             kind == _BOOL and (lambda: f"bernoulli_logit({self.curved(parents, known, 1)})"),
             ranged and counts,
+            continuous,
+            lambda: either(continuous, lambda: f"categorical({row()})", parents),
+            lambda: f"categorical(stationary({table(self.simplex([*parents, label, label]))}))",
             len(kind.labels) > 1 and ordinal,
             len(kind.labels) > 1 and (lambda: either(ordinal, lambda: f"categorical({row()})", parents)),
             by_def,
@@ -720,11 +743,11 @@ class _Writer:
         if math.prod(len(kind.labels) for _, kind in self.entries()) > assignments:
             return None
         kinds, i = {name: kind for name, (_, kind) in self.variables.items()}, _Value("i", n)
-        self.lines += ["var level[n]: real", "var tally[n]: int"]
+        self.lines += ["var level[n]: real", "var tally[n]: int", "var pair[n, 2]: real"]
 
         def draw(head, child, *parents, past=""):
             chosen = [_Value(p, kinds[p[0]]) for at, p in enumerate(parents) if not at or self.chance(0.3)]
-            kind = kinds.get(child.partition("[")[0]) or {"l": "real", "t": "int"}[child[0]]
+            kind = kinds.get(child.partition("[")[0]) or {"l": "real", "t": "int", "p": "row"}[child[0]]
             self.lines.append(f"factor{head}: {child} ~ {self.distribution(kind, chosen, [i] * bool(head), past)}")
 
         if self.chance(0.8):
@@ -736,12 +759,13 @@ class _Writer:
             past = self.pick(" + level[i] / 2", " + (level[i] if level[i] > 0 else 1)", " + level[0] - sin(level[i])")
             draw("", "level[0]", "a")
             draw(" for i", "level[i+1]", "y[i]", "a", past=past)
-        for child in ["z[i]"] * ("z" in kinds) + ["level[i]"] * (not lagged) + ["tally[i]"]:
+        for child in ["z[i]"] * ("z" in kinds) + ["level[i]"] * (not lagged) + ["tally[i]", "pair[i]"]:
             if self.chance(0.8):
                 draw(" for i", child, "y[i]", "a")
         self.lines += [self.local_factor() for _ in range(self.rng.randint(1, 2) * mixed)]
         evidence = self.evidence() | {
             "level": self.filled([n], lambda: self.real() if self.chance(0.8) else None),
+            "pair": self.filled([n, _Axis("2", (0, 1))], lambda: self.real() if self.chance(0.7) else None),
             "tally": self.filled([n], lambda: self.rng.randint(0, 3) if self.chance(0.8) else None),
         }
         if lagged:

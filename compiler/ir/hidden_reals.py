@@ -19,6 +19,7 @@ from fgc.base.errors import ModelError
 from fgc.compiler import ir
 from fgc.compiler.ir import Node
 from fgc.compiler.ir.program import Conditional, Factor, Program, Weight
+from fgc.compiler.ir.unrolling import gathered_singly
 from fgc.compiler.schema import Axis, Field
 
 NODES = "quadrature nodes"  # the size that counts them
@@ -115,9 +116,14 @@ class _Rewrite:
         if (name := conditional.child.name) in self._partly:
             share = self._entry(mass(name), name, conditional.cell, ir.const(0.0))
             body = ir.apply("+", body, ir.reduce("sum", conditional.row, share) if conditional.row else share)
-        statistics = tuple(each.rewritten(self._values) for each in conditional.statistics)
+        statistics = tuple(one for each in conditional.statistics for one in gathered_singly(each.rewritten(self._values)))
         arguments = tuple(map(self._values, conditional.arguments))
-        return replace(factor, body=body, conditional=replace(conditional, arguments=arguments, statistics=statistics))
+        branches = tuple(
+            replace(each, arguments=tuple(map(self._values, each.arguments)), condition=self._values(each.condition))
+            for each in conditional.branches
+        )
+        conditional = replace(conditional, arguments=arguments, statistics=statistics, branches=branches, sketch=None)
+        return replace(factor, body=body, conditional=conditional)
 
     def uniform(self, name: str) -> tuple[tuple[Node, ...], Node, bool, tuple[()], Conditional]:
         """The fields of the `~` of the nodes. An entry that is not hidden takes the first label."""

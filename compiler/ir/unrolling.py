@@ -9,6 +9,7 @@ from functools import partial, reduce
 from fgc.base import limits
 from fgc.compiler import ir
 from fgc.compiler.ir import Fault, Node
+from fgc.compiler.ir.program import SufficientStatistic
 
 _TERMS = 256  # passes through the loops of one reduction
 _ENTRIES = 2**16  # of the table
@@ -28,6 +29,17 @@ def unrolled(node: Node) -> Node | None:
         return None
     counts = [ir.count(slot.detail.type) for slot in ir.slots(local)]
     return local if math.prod(c.detail if c.op == "const" else 2 for c in counts) <= _ENTRIES else None
+
+
+def gathered_singly(statistic: SufficientStatistic) -> list[SufficientStatistic]:
+    """With its loops written out, if they choose which variables it reads. They must be short and constant."""
+    if not ir.reduce("sum", statistic.steps, statistic.above).is_global:
+        return [statistic]
+    try:
+        passes = list(_passes(statistic.steps, {}, ir.TRUE))
+    except _TooLong:  # as the score then is, which is refused
+        return []
+    return [statistic.having(*(ir.folded(part, at) for part in statistic.parts[:3]), guard) for at, guard in passes]
 
 
 def short_sums_unrolled(node: Node) -> Node:

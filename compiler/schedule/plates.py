@@ -85,6 +85,8 @@ def schedule(program: Program, terms: Sequence[Term], observed: frozenset[str]) 
         raise Unscheduled("it holds a network's tables")
     for term in (term for term in terms if term.is_global):
         raise Unscheduled(f"{term.factor.title} has a global factor")
+    if any(term.coefficient.derives for term in terms):
+        raise Unscheduled("it derives arrays in numpy")
     gappy = observed & leaves(program)
     scores = [case for term in terms for case in unconditional(_conditioned(term, observed, gappy))]
     if sum(part.size for score in scores for part in score.parts) > _MOST_NODES:

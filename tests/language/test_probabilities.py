@@ -37,6 +37,8 @@ def check_gradient(made):
         step = np.random.default_rng(1).normal(0, 1e-6, value.shape)
         if product._program.weights[name].simplex:
             step -= step.mean(axis=-1, keepdims=True)
+        if product._program.weights[name].covariance:
+            step = (step + step.mT) / 2
         ends = [ground.fill(weights | {name: value + side * step}, team)[mu > 0] for side in (1, -1)]
         expected = mu[mu > 0] @ (ends[0] - ends[1]) / 2
         np.testing.assert_allclose((gradient[name] * step).sum() * 1e6, expected * 1e6, 1e-5, 1e-6, err_msg=name)

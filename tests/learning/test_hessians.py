@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 from agreement import model_of, on_programs
+from programs import directed_program
 
 import fgc
 from fgc.base.team import Team
@@ -73,6 +74,14 @@ def test_random_programs(made):
     model = model_of(made.text, made.data, made.weights, made.consts)
     if model.weights:
         assert_exact(model, both(model, made))
+
+
+@pytest.mark.filterwarnings("ignore::fgc.ModelWarning")
+@pytest.mark.parametrize("seed", range(8))
+def test_random_directed_programs(seed):
+    made = directed_program(seed, assignments=100)
+    model = model_of(made.text, made.data, made.weights, made.consts)
+    assert_exact(model, model.given(made.data, made.evidence)._batch, spread=0.01)
 
 
 def both(model, made):

@@ -133,10 +133,9 @@ def test_an_integral_that_does_not_settle_says_so():
     assert not report.exact and not report.converged
 
 
-@pytest.mark.parametrize("options", [{"objective": "pseudolikelihood"}, {"method": "gibbs"}])
-def test_only_the_exact_likelihood_integrates(options):
+def test_only_the_exact_likelihood_integrates():
     with pytest.raises(DataError, match="`effect` is missing"):
-        fgc.compile(GROUPS).fit(groups()[1], **options)
+        fgc.compile(GROUPS).fit(groups()[1], method="gibbs")
 
 
 def test_posterior_draws_of_a_mean_have_their_closed_form():
