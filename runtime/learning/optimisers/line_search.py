@@ -87,6 +87,26 @@ def search(at: Objective, point: Point, slope: Array, direction: Array, box: Box
     return found
 
 
+def bracket(at: Objective, point: Point, slope: Array, direction: Array, box: Box | None) -> tuple[float, Point] | None:
+    """As `search`, with the length, but by bisection: it goes on until the slope has risen, even across a kink."""
+    low, high, length, found = 0.0, math.inf, 1.0, None
+    for _ in range(_TRIALS):
+        x = point.x + length * direction
+        s = (x if box is None else x.clip(*box, out=x)) - point.x
+        if not (expected := dot(slope, s)) < -ROUNDING * point.size:
+            break
+        if not (trial := at(x)).value < point.value + _ARMIJO * expected:
+            high = length
+        elif found and (x == found[1].x).all():  # the box stops it
+            break
+        else:
+            low, found = length, (length, trial)
+            if dot(s, trial.gradient - point.gradient) >= -expected / 2:
+                break
+        length = (low + high) / 2 if high < math.inf else 2 * length
+    return found
+
+
 @np.errstate(all="ignore")
 def leave_saddle(at: Objective, point: Point, direction: Array, curvature: float, penalty: Penalty) -> Point | None:
     """A lower point, on either side along a direction of that negative curvature."""

@@ -2,8 +2,8 @@
 
 The region is a ball in a basis that whitens the Hessian. Where the Hessian flattens, the basis follows it only by a
 bounded factor at a time, which keeps steps short near an inflection. Negative curvature counts as positive (Dauphin and
-others, 2014). A Hessian costs several gradients, so BFGS keeps it up to date for as many steps. BFGS also learns the
-kinks of `abs`, `min` and `max`, which a Hessian does not show (Lewis and Overton, 2013).
+others, 2014). A Hessian costs several gradients, so BFGS keeps it up to date for as many steps. A Hessian does not show
+the kinks of `abs`, `min` and `max`, so with those BFGS and a line search finish alone (Lewis and Overton, 2013).
 """
 
 from __future__ import annotations
@@ -26,8 +26,10 @@ _NEAR = 1e-5  # of the total log likelihood: all that may be left where rounding
 _FLOOR = 1e-9  # of a curvature in the basis
 _RELAXATION = 16.0  # by which the curvature that the basis stands for may fall from one Hessian to the next
 _NOISE = 1e-9  # of a slope along a flat direction, over the root of the Hessian's diagonal
+_LEAK = 1e-7  # of the other slopes, which show in it since the direction has only so many digits
 _STRIDE = 4.0  # the longest step in a logarithm
 _FIRM = 1e-3  # of the curvature at weights of 0: a runaway leaves far less
+_SLOW = 1e-2  # of the total log likelihood: a gain that kinks may be holding back
 _TRIALS, _POLISH = 60, 12
 _WATCH = 50  # iterations between looks for weights that drift
 
@@ -67,21 +69,24 @@ class _Newton:
         return self._trail[-1]
 
     def steps(self) -> Iterator[Step]:
-        task, stuck = self._task, False
+        task, crossed = self._task, False
         yield (step := replace(self._step(math.nan), converged=not len(task.space)))
         while True:
-            before = self._measured.value
             if not (step.gradient_norm + self._point.size < math.inf and (self._life > 0 or self._measure())):
                 yield convergence.broken_off(task, step, self._trail, OVERFLOW)
                 return
             yield (step := self._step(self._gain()))
-            # At a kink, each Hessian promises anew what BFGS has found out of reach.
-            idle = stuck and task.has_kinks and before - self._point.value < _NEAR / 100 / task.counts.total
-            stuck = idle or step.gain <= self._tolerance or not self._advance()
+            before = self._point.value
+            stuck = crossed or step.gain <= self._tolerance or not self._advance()
+            if task.has_kinks and not crossed and (before - self._point.value) * task.counts.total < _SLOW:
+                yield from self._over_kinks()
+                stuck = crossed = True
             if stuck and self._measured is not self._point and not self._is_firm(step):
                 self._life, self._radius = 0, math.inf
-            elif stuck and not self._leave_saddle():
-                break
+            elif stuck:
+                if not self._leave_saddle():
+                    break
+                crossed = False
             elif len(self._trail) % _WATCH == 0 and (ending := convergence.hopeless(task, step, self._trail)):
                 yield ending
                 return
@@ -129,12 +134,18 @@ class _Newton:
         self._hessian = (matrix := self._product(np.eye(count))) / 2 + matrix.T / 2
         if not np.isfinite(matrix).all():
             return False
-        self._apart = np.count_nonzero(matrix, axis=1) <= (matrix.diagonal() != 0)
+        if self._task.has_kinks:  # a weight that only kinks hold has no scale of its own, and BFGS must find its links
+            curved = (matrix.diagonal() != 0) | (self._point.gradient == 0)
+            self._hessian *= np.outer(curved, curved)
+        self._apart = np.count_nonzero(self._hessian, axis=1) <= (matrix.diagonal() != 0)
         self._information = found = resolved(self._hessian, self._product, np.ones(count, bool), self._nulls)
         if self._task.convex and self._basis is None and not self._point.x.any():
             self._nulls = found.flat.shape[1]
         slopes = abs(self._point.gradient @ found.flat)
-        flat = found.flat / np.where(slopes > self._noise(found.flat), slopes, 1.0)
+        slopes *= slopes > self._noise(found.flat)
+        if self._task.has_kinks:  # slopes of either sign may cancel, so a weight's own size bounds its unit
+            slopes = np.maximum(slopes, np.nan_to_num(1 / (abs(self._point.x) @ abs(found.flat)), posinf=0.0))
+        flat = found.flat / np.where(slopes > 0, slopes, 1.0)
         axes, curvature = np.hstack([found.axes, flat]), np.arange(count) < len(found.signs)
         if self._basis is not None:
             roots = np.linalg.solve(axes / found.scale[:, None], self._basis / found.scale[:, None])[curvature]
@@ -152,8 +163,9 @@ class _Newton:
 
     def _noise(self, directions: Array) -> Array:
         """The slope along each that rounding explains. Only a score with kinks has slopes without any curvature."""
-        size = self._information.size
-        return np.asarray(_NOISE * (np.where(size > 0, size, not self._task.has_kinks) @ abs(directions)))
+        size, steepest = self._information.size, abs(self._measured.gradient * self._information.scale)
+        noise = _NOISE + _LEAK * steepest[size > 0].max(initial=0)
+        return np.asarray(np.where(size > 0, size * noise, _NOISE * (not self._task.has_kinks)) @ abs(directions))
 
     def _update(self, trial: Point) -> None:
         """By BFGS."""
@@ -194,7 +206,7 @@ class _Newton:
 
     def _advance(self) -> bool:
         """Shrinks the region until a step lowers the objective. Returns whether one did."""
-        point, box, axes, kinked = self._point, self._box(), self._model, self._task.has_kinks
+        point, box, axes = self._point, self._box(), self._model
         slope, fence = self._task.penalty.slope(point.x, point.gradient), self._fence(box)
         if self._radius == math.inf:
             self._radius = math.sqrt(axes.slope @ (axes.slope / np.maximum(axes.curvature, 1 / _RELAXATION) ** 2))
@@ -218,9 +230,6 @@ class _Newton:
                 self._trail.append(trial)
                 self._life -= 1
                 return True
-            if kinked and ratio > -1e3:
-                self._update(trial)
-                axes, self._life = self._axes(box), self._life + 2
         return False
 
     def _fence(self, box: Box | None) -> Box | None:
@@ -232,6 +241,26 @@ class _Newton:
         lower, upper = lower.copy(), upper.copy()
         lower[places], upper[places] = x[places] - _STRIDE, x[places] + _STRIDE
         return lower, upper
+
+    def _over_kinks(self) -> Iterator[Step]:
+        """BFGS on the basis itself, until it gains no more. A Hessian would undo what that has learned of the kinks."""
+        task, trail, basis, unseen = self._task, self._trail, self._basis, self._apart
+        assert basis is not None
+        least, window = _NEAR / 100 / task.counts.total, len(trail) + 5 * len(basis)
+        while len(trail) < window or trail[-5 * len(basis)].value - self._point.value > least:
+            point, box = self._point, self._box()
+            slope, unseen = task.penalty.slope(point.x, point.gradient), unseen & (point.gradient == 0)
+            moving = basis * ~(self._resting(box) | unseen)[:, None]
+            down = -slope @ moving
+            if not down @ down > self._tolerance:
+                return
+            if not (found := line_search.bracket(self._at, point, slope, moving @ down, self._fence(box))):
+                return
+            s, y = down * found[0], (found[1].gradient - point.gradient) @ moving
+            if s @ y > 0:
+                basis = basis + np.outer(moving @ s, s / math.sqrt((s @ s) * (s @ y)) - y / (s @ y))
+            trail.append(found[1])
+            yield self._step(math.nan)
 
     def _leave_saddle(self) -> bool:
         """Looks for a lower point along the axes of negative curvature. Returns whether there is one."""
