@@ -182,7 +182,7 @@ class Model(ModelState):
         return replace(self, _parameters=parameters, training=None)
 
     def code(self) -> str:
-        """The emitted numba module."""
+        """The numba kernels that fill the tables of its ground graphs. `Posterior.code` has that of a query."""
         return self._compiled.source
 
     def graph(self) -> nx.Graph[Any]:

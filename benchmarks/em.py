@@ -18,6 +18,8 @@ from harness import MODELS, best, one_core, public, row, run
 import fgc
 
 FEW, MANY = 1, 5  # iterations: the difference of two fits leaves out reading and set-up
+OURS = 21  # in the place of MANY, since a few of fgc's iterations are lost in the noise of its set-up
+TARGETS = {("Gaussian", 2): 7, ("Gaussian", 8): 4}
 RANDOM = np.random.default_rng(0)
 CHAIN = """
 const K = 2
@@ -36,8 +38,8 @@ EMISSIONS = {
 def compare(work, ours, theirs, target, repeats=2):
     """Each is a fit, as a function of its number of iterations."""
     with one_core():
-        seconds = best(*(partial(fit, count) for fit in (ours, theirs) for count in (FEW, MANY)), repeats=repeats)
-    mine, peer = np.diff(np.reshape(seconds, (2, 2)))[:, 0] / (MANY - FEW)
+        seconds = best(*(map(partial, (ours, ours, theirs, theirs), (FEW, OURS, FEW, MANY))), repeats=repeats)
+    mine, peer = np.diff(np.reshape(seconds, (2, 2)))[:, 0] / (OURS - FEW, MANY - FEW)
     row(work, peer / mine, target, f"{mine * 1e3:.1f} ms against {peer * 1e3:.1f}")
 
 
@@ -60,7 +62,7 @@ def hmms():
             z = RANDOM.integers(states, size=30_000).repeat(10)
             x = RANDOM.normal(z, 1.0) if kind == "Gaussian" else (z + RANDOM.binomial(6, 0.5, len(z))) % 20
             model = fgc.compile(CHAIN + EMISSIONS[kind], consts={"K": states})
-            for length, target in ((300_000, 3), (100, 8)):
+            for length, target in ((300_000, TARGETS.get((kind, states), 3)), (100, 8)):
                 lengths, more = [length] * (len(x) // length), {"tol": -np.inf, "implementation": "scaling"}
                 started = peer(states, n_iter=1, random_state=0, **more).fit(x[::10, None])
                 started.init_params = ""
@@ -154,7 +156,7 @@ def mixture():
             x[:, None]
         )
 
-    compare("a Gaussian mixture, a million points, K = 8: an iteration", steps(model, {"x": x}), theirs, 3, 1)
+    compare("a Gaussian mixture, a million points, K = 8: an iteration", steps(model, {"x": x}), theirs, 25, 1)
 
 
 if __name__ == "__main__":

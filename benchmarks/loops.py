@@ -70,11 +70,18 @@ def tagging():
         trainer.train(f"{folder}/model")
         tagger.open(f"{folder}/model")
     examples = [{"word": each["word"], "pos": each["pos"]} for each in columns[-ROWS:]]
+    tuples, arrays = ([{name: kind(v) for name, v in each.items()} for each in examples] for kind in (tuple, np.array))
+    spellings = {
+        "predict of one sentence, features included, over CRFsuite": lambda: list(map(model.predict, examples)),
+        "  from tuples": lambda: list(map(model.predict, tuples)),
+        "  from arrays": lambda: list(map(model.predict, arrays)),
+        "  in a list, with its target": lambda: [model.predict([each], "chunk") for each in examples],
+        "  by `given` and `map`": lambda: [model.given(each).map("chunk") for each in examples],
+    }
     with one_core():
-        both = best(lambda: list(map(model.predict, examples)), lambda: [tagger.tag(features(each)) for each in new])
-    mine, peer = (seconds / ROWS for seconds in both)
-    note = f"{mine * 1e6:.0f} us against {peer * 1e6:.0f}"
-    row("predict of one sentence, features included, over CRFsuite", peer / mine, 1.5, note)
+        *ours, peer = best(*spellings.values(), lambda: [tagger.tag(features(each)) for each in new])
+    for work, mine in zip(spellings, ours, strict=True):
+        row(work, peer / mine, 3, f"{mine / ROWS * 1e6:.0f} us against {peer / ROWS * 1e6:.0f}")
 
     names = {f"name {k}" for k in range(99_000)} | {t[WORD] for s in known for t in s if t[POS] == "NNP"}
     text = (MODELS / "chunking.fg").read_text() + GAZETTEER
