@@ -14,7 +14,7 @@ from fgc.compiler.checker.names import Distribution, meaning
 from fgc.compiler.checker.values import Value, label
 from fgc.compiler.ir import REAL, Node, densities
 from fgc.compiler.ir.densities import FAMILIES, POSITIVE, Argument, Family, Range
-from fgc.compiler.ir.program import Prior, Table, Weight
+from fgc.compiler.ir.program import Prior, Weight
 from fgc.grammar import syntax as s
 
 _ZERO = ir.const(0.0)
@@ -83,17 +83,13 @@ def _support(name: str, given: tuple[Node, ...], weight: Weight) -> Range:
 
 
 def _dirichlet(checker: Expressions, node: Distribution, weight: Weight) -> Prior:
-    """Entries that were declared to start at 0 are always 0, and are no part of the row."""
     assert node.loop is not None
     axis, index, (written,) = weight.label_axes[-1], meaning(node.loop.index), node.arguments
     counter = ir.index("", axis)
     loop = ir.loop(counter, ir.ZERO, ir.count(axis))
     p, given = (checker.bound(index, label(axis, counter, node.span), part, loop) for part in (node.child, written))
-    alpha, row = arguments.ranged(checker, given, Argument("alpha", "a concentration", POSITIVE)), [loop]
-    if weight.start is not None and not weight.start.all():
-        start = Node("table", REAL, (), Table(weight.name, weight.label_axes, weight.start))
-        row.append(ir.apply(">", ir.load(start, p.node.args[0]), ir.const(0.0)))
-    total = partial(ir.reduce, "sum", tuple(row))
+    alpha = arguments.ranged(checker, given, Argument("alpha", "a concentration", POSITIVE))
+    total = partial(ir.reduce, "sum", (loop,))
     each = densities.times_log(alpha - 1, p.node) - ir.apply("lgamma", alpha)
     score = ir.apply("lgamma", total(alpha)) + total(each)
     return Prior(node.span, node.family, (), score, p.node, (loop,), (alpha,))

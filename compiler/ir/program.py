@@ -64,7 +64,6 @@ class Weight:
     strict: tuple[bool, bool] = (False, False)  # whether the lower and the upper bound are themselves ruled out
     simplex: bool = False  # along the last axis, its entries sum to 1
     ordered: bool = False  # along the last axis, its entries increase
-    is_table: bool = False  # of a network: a 0 in its start rules nothing out
     nonlinear: bool = False  # a prior names it, some score is not linear in it, or it is a simplex or strictly bounded
 
     def allows(self, values: Array) -> Array:
