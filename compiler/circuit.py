@@ -9,7 +9,7 @@ So a circuit is linear in `theta`, as a graph is, and its beliefs add to the sam
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from enum import IntEnum
+from enum import IntEnum, unique
 from functools import cached_property
 
 import numpy as np
@@ -19,6 +19,7 @@ from fgc.base.errors import Span
 from fgc.compiler.graph import Graph
 
 
+@unique
 class Gate(IntEnum):
     """What a node computes from its children a, b, c, ... Arithmetic is float64, with Python's `//` and `%`."""
 
@@ -44,9 +45,6 @@ class Gate(IntEnum):
     SQRT = 19
     IF = 20  # b if a else c; a NaN in the other branch is harmless
     LOOKUP = 21  # values[a], or NaN if a is NaN
-    SPANNING_TREE = 22  # these three take one child or more, in order, and are 1 if `tree_rules` finds a tree
-    PROJECTIVE_TREE = 23
-    BRACKETING = 24
     LOG1P = 22
     EXPM1 = 23
     COS = 24
@@ -54,6 +52,9 @@ class Gate(IntEnum):
     TANH = 26
     PHI = 27
     LGAMMA = 28
+    SPANNING_TREE = 29  # the last three take one child or more, in order, and are 1 if `tree_rules` finds a tree
+    PROJECTIVE_TREE = 30
+    BRACKETING = 31
 
 
 @dataclass(frozen=True, eq=False)
