@@ -8,7 +8,7 @@ weights stays in the coefficient, and is differentiated. A `~` is never split, s
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fgc.base.errors import ModelError
@@ -42,10 +42,25 @@ class Term:
     def is_linear(self) -> bool:
         return not self.coefficient.weighted
 
+    def within(self, steps: Sequence[Node]) -> Term:
+        """Inside those too. A guard that has a loop of its own over one of their indices gets a new index for it."""
+        bound = {step.detail for step in steps if step.op == "loop"}
+
+        def renamed(node: Node) -> Node | None:
+            own = {loop.detail for loop in node.args if loop.op == "loop"} & bound
+            return _with_indices(node, {old: ir.index(*old.detail[1:]) for old in own}) if own else None
+
+        return replace(self, steps=(*(ir.rewrite(step, renamed) for step in self.steps), *steps))
+
     def given(self, condition: Node) -> Term:
         if condition.is_static:
             return replace(self, steps=(*self.steps, *ir.conjuncts(condition)))
         return replace(self, condition=ir.both(self.condition, condition))
+
+
+def _with_indices(node: Node, new: Mapping[Node, Node]) -> Node:
+    args = [_with_indices(each, new) for each in node.args]
+    return ir.loop(new.get(node.detail, node.detail), *args) if node.op == "loop" else new.get(node, node.having(*args))
 
 
 def split(factor: Factor) -> list[Term]:
@@ -101,7 +116,7 @@ def _added(node: Node, term: Term) -> Iterator[Term]:
         case Node("*", (a, b)) if opens(b, a):
             yield from wrapped(b, lambda piece: ir.apply("*", a, piece))
         case Node("sum", (*steps, body)) if must:
-            yield from _added(body, replace(term, steps=(*term.steps, *steps)))
+            yield from _added(body, term.within(steps))
         case Node("if", (test, a, b)) if not test.weighted and (
             node.weighted or (node.states and test.is_static) or (must and not test.is_global)
         ):
@@ -129,7 +144,7 @@ def _required(node: Node, term: Term) -> Iterator[Term]:
             yield from _required(a, term)
             yield from _required(b, term.given(a) if b.fallible else term)
         case Node("all", (*steps, body)) if node.is_global:
-            yield from _required(body, replace(term, steps=(*term.steps, *steps)))
+            yield from _required(body, term.within(steps))
         case Node("if", (test, a, b)) if test.is_static or (node.is_global and not test.is_global):
             yield from _required(a, term.given(test))
             yield from _required(b, term.given(ir.apply("not", test)))
