@@ -46,6 +46,8 @@ def require_tight(schedule: Schedule, labels: Labels) -> None:
 
 def cost(schedule: Schedule, labels: Labels, examples: int, steps: float, largest: Largest) -> Cost:
     """`steps` counts the positions of the hidden variables' axes, in all examples."""
+    if steps > limits.INSTANCES:
+        raise Unscheduled("it has too many variables")
     frontier, clique = entries(schedule.frontier, labels), entries(schedule.clique, labels)
     indices = {
         number: POSITION if number == schedule.rows else plate_index(number) for number in range(len(schedule.axes))

@@ -17,6 +17,7 @@ from fgc.compiler.schedule.polynomials import difference, extreme, replaced, shi
 from fgc.compiler.schema import Axis, Field
 
 POSITION = Node("index", ir.INT, (), (-1, "t", None))
+_MOST_OFFSETS = 4
 _FLIPPED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "=="}
 
 
@@ -81,6 +82,19 @@ def subscripts(state: Node) -> tuple[Node, ...]:
     if count > 1 and len(state.args) == 1:
         raise Unscheduled(f"a guard inside a reduction chooses which entries of `{state.detail.name}` are read")
     return state.args[len(state.args) - count :]
+
+
+def by_offset(score: Score) -> Iterator[Score]:
+    """The score, split on each short loop over an offset, as in `for i, o in 1..2: T[o, y[i], y[i+o]]`."""
+    along = [each for state in ir.slots(*score.steps, score.value) for each in subscripts(state)]
+    for loop in (step for step in score.steps if step.op == "loop" and all(end.op == "const" for end in step.args)):
+        offsets = range(*(end.detail for end in loop.args))
+        if len(offsets) <= _MOST_OFFSETS and any({loop.detail} < unchecked(each).indices for each in along):
+            rest = replace(score, steps=tuple(step for step in score.steps if step is not loop))
+            for offset in offsets:
+                yield from by_offset(rest.having([ir.folded(p, {loop.detail: ir.const(offset)}) for p in rest.parts]))
+            return
+    yield score
 
 
 def unconditional(score: Score) -> Iterator[Score]:

@@ -19,7 +19,16 @@ from fgc.compiler.ir import Node
 from fgc.compiler.ir.program import Program
 from fgc.compiler.ir.terms import Term
 from fgc.compiler.ir.unrolling import unrolled
-from fgc.compiler.schedule.placing import Score, Slot, Unscheduled, of_term, placed, subscripts, unconditional
+from fgc.compiler.schedule.placing import (
+    Score,
+    Slot,
+    Unscheduled,
+    by_offset,
+    of_term,
+    placed,
+    subscripts,
+    unconditional,
+)
 from fgc.compiler.schedule.polynomials import difference
 from fgc.compiler.schema import Axis, Field
 
@@ -86,7 +95,8 @@ def schedule(program: Program, terms: Sequence[Term], observed: frozenset[str]) 
     for term in (term for term in terms if term.is_global):
         raise Unscheduled(f"{term.factor.title} has a global factor")
     gappy = observed & leaves(program)
-    scores = [case for term in terms for case in unconditional(_conditioned(term, observed, gappy))]
+    scores = [each for term in terms for each in by_offset(_conditioned(term, observed, gappy))]
+    scores = [case for score in scores for case in unconditional(score)]
     if sum(part.size for score in scores for part in score.parts) > _MOST_NODES:
         raise Unscheduled("its factors are too many or too long to compile as one function")
     for score in scores:

@@ -137,3 +137,19 @@ def test_any_number_of_threads_gives_the_same_answer():
     examples = {"U": random.normal(size=(600, 400, 2)), "T": np.eye(2)}
     one, three = (model.predict_marginals(examples, threads=threads) for threads in (1, 3))
     assert one == three
+
+
+@pytest.mark.usefixtures("interpreted")
+@pytest.mark.parametrize(
+    "line",
+    [
+        "factor for i, o in 1..2: T[o, y[i], y[i+o]]",
+        "factor for i: sum(T[o, y[i], y[i-o]] for o in 1..2)",
+        "factor for i: sum(T[o, y[i], y[i+o]] for o in 1..2 if i + o < n)",
+    ],
+)
+def test_a_loop_over_offsets_is_a_scan(line):
+    text, weights = f"size n\nvar y[n]: 2\nweight T[1..2, 2, 2]\n{line}", {"T": np.arange(8.0).reshape(2, 2, 2) ** 0.5}
+    posterior = fgc.compile(text).with_weights(weights).given(n=5)
+    assert "a scan of order 2" in posterior.plan().schedule
+    close(posterior.marginals()["y"], Oracle(text, {"n": 5}, weights).marginals()["y"])
