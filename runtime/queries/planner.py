@@ -132,9 +132,9 @@ def combined(
     if want.goal == "map":  # each starts from the best state so far
         engine = Relay(engines)
     elif rows[0].kind == "sampler" and not normalises:  # pilot runs choose among them
-        engine = race.Race(engines)
+        engine = race.Race(engines, _best_state)
     elif normalises and engines[1:]:  # an estimate, between bounds
-        engine = log_z.Bracket(engines)
+        engine = log_z.Bracket(engines, _best_state)
     if chosen and rows[0].kind == "variational" and want.goal != "map":  # against a short run of Gibbs
         engine = checked.Checked(hard, engine)
     if easy is not None:
@@ -142,6 +142,11 @@ def combined(
     for row in counters:  # side by side, and the exact one wins if it ends
         engine = attempt.Attempt(algorithm(row, problem, want), engine)
     return engine
+
+
+def _best_state(problem: Problem, budget: Budget) -> Result:
+    planned = plan(problem, Query("map", "a MAP state", "map"), Want("map"), budget)
+    return planned.solve(problem.theta, Want("map"), budget)
 
 
 def engine(problem: Problem, want: Want, options: Options, name: str) -> Algorithm:

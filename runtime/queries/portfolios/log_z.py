@@ -46,7 +46,8 @@ _ROUNDING, _RELATIVE_ROUNDING = 1e-3, 1e-7  # of chains' float32 scores
 class Bracket(Engine):
     """Some engines give bounds. Of the others, the one with the best pilot run estimates, or else the first."""
 
-    def __init__(self, engines: Sequence[Algorithm]) -> None:
+    def __init__(self, engines: Sequence[Algorithm], best_state: missed_modes.MapSearch) -> None:
+        self._best_state = best_state
         self._first, self._others = engines[0], engines[1:]
 
     def solve(self, theta: Array, want: Want, budget: Budget) -> Result:
@@ -55,7 +56,7 @@ class Bracket(Engine):
             pilots[first] = first.solve(theta, replace(want, pilot=_PILOT_SHARE * budget.left), budget)
             if pilots[first].report.exact:
                 return pilots[first]
-        searched = missed_modes.search(first.at(theta), budget)
+        searched = missed_modes.search(first.at(theta), budget, self._best_state)
         reached = self._reached(theta, searched.states, budget)
         lower, upper = self._bounds(theta, want, pilots.get(first), reached, budget)
         want = replace(want, start=reached)

@@ -7,6 +7,7 @@ room for such a state, the search for a MAP state looks for it, and an answer is
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -17,13 +18,14 @@ from fgc.base.errors import LimitError
 from fgc.compiler.problem import Problem
 from fgc.runtime.core import factor_tables
 from fgc.runtime.core.budget import Budget
-from fgc.runtime.core.engine import Want
+from fgc.runtime.core.engine import Result
 from fgc.runtime.core.report import Report
-from fgc.runtime.queries import planner
 
 _SEARCH_SHARE = 0.3  # of the time
 _SAMPLE, _MOST_ENTRIES = 200, 2**14  # the factors that stand for all, and the size of one
 _HIDDEN = "its factors leave room for a narrow mode that no sampler would meet, and no search could rule one out"
+
+MapSearch = Callable[[Problem, Budget], Result]  # the planner's
 
 
 class Searched(NamedTuple):
@@ -34,15 +36,14 @@ class Searched(NamedTuple):
         return report if report.exact else report.doubting(report.doubt or self.doubt)
 
 
-def search(problem: Problem, budget: Budget) -> Searched:
+def search(problem: Problem, budget: Budget, best_state: MapSearch) -> Searched:
     """Looks for a hidden mode, if the problem has room for one and the planner has chosen the method."""
     none = np.zeros((0, problem.graph.variables), np.int32)
     if budget.options.method != "auto" or not _has_room(problem):
         return Searched(none)
     counts = dict.fromkeys(("chains", "sweeps", "iterations", "tol", "client"))
     with budget.share(_SEARCH_SHARE), budget.using(**counts, device="cpu"), suppress(LimitError):
-        planned = planner.plan(problem, planner.Query("map", "a MAP state", "map"), Want("map"), budget)
-        best = planned.solve(problem.theta, Want("map"), budget)
+        best = best_state(problem, budget)
         return Searched(best.states[None], None if best.report.converged else _HIDDEN)
     return Searched(none, _HIDDEN)
 

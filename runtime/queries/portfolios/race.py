@@ -31,11 +31,15 @@ _SEARCH_SECONDS = 0.05  # for the modes, however few the given `sweeps`
 
 
 class Race(Engine):
-    def __init__(self, engines: Sequence[Algorithm]) -> None:
+    def __init__(self, engines: Sequence[Algorithm], best_state: missed_modes.MapSearch) -> None:
+        self._best_state = best_state
         self._engines = engines
 
     def solve(self, theta: Array, want: Want, budget: Budget) -> Result:
-        searched, starts = missed_modes.search(self._engines[0].at(theta), budget), self._starts(theta, budget)
+        searched, starts = (
+            missed_modes.search(self._engines[0].at(theta), budget, self._best_state),
+            self._starts(theta, budget),
+        )
         starts = None if starts is None else np.vstack([searched.states, starts])
         found = self._run(theta, replace(want, start=starts), budget)
         return replace(found, report=searched.judged(found.report))
