@@ -315,7 +315,7 @@ class Posterior:
         from fgc.compiler.schedule.placing import Unscheduled
 
         settings, predictor = Options.of(**options), self.model._predictor
-        emitted = _EMITTED.get(str(query).replace("_", ""))
+        emitted = _EMITTED.get(title := str(query).replace("_", ""))
         try:
             engine = emitted and predictor.router.scheduled(
                 self._batch, settings, predictor.variables * (emitted != "log_z")
@@ -326,7 +326,7 @@ class Posterior:
                 f"it is answered on the ground graph, since {obstacle}" * (settings.method in ("auto", "exact")),
             )
         if emitted and engine:
-            return engine.plan(str(query), emitted, settings)
+            return engine.plan(title, emitted, settings)
         self._grounding(settings)
         found = inference.plan(
             self._problem(settings, warn=False), "marginals" if emitted == "filter" else query, settings

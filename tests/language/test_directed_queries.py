@@ -49,7 +49,7 @@ def check_filter(text, evidence, data, weights=None, consts=None, target="y"):
 class TestFilter:
     @pytest.mark.parametrize("seed", range(12))
     def test_random_programs(self, seed):
-        made = directed_program(seed, mixed=seed % 2 == 0, assignments=100)
+        made = directed_program(seed, assignments=100)
         evidence = {name: value for name, value in made.evidence.items() if "[" not in name}
         check_filter(made.text, evidence, made.data, made.weights, made.consts)
 

@@ -27,7 +27,9 @@ def model():
 def test_the_planner_prunes_where_exact_inference_is_too_dear():
     model = fgc.compile(TEXT, {"K": 176}).with_weights(TRUE, own=1, next=RANDOM.normal(0, 0.5, (176, 176)))
     p = model.given(U=RANDOM.normal(0, 6, (200, 176)))
-    whole, half = (0.9 * p.plan(query).costs["exact"] for query in ("marginals", "map"))
+    whole, half = (
+        0.9 * min(p.plan(query, time=t).costs["exact"] for t in (1e-9, 10)) for query in ("marginals", "map")
+    )
     short = model.given(U=RANDOM.normal(0, 6, (50, 176)))
     found, best, log_z = p.marginals(time=whole), p.map(time=half), short.log_z(method="pruning")
     assert {each.report.method for each in (found, best, log_z)} == {"pruning"} and not found.report.exact

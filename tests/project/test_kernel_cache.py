@@ -107,7 +107,7 @@ def test_new_data_sizes_and_constants_compile_nothing():
     frozen.flags.writeable = False
     for coupling, scores in ((0.5, np.ones((2, 3, 2))), (2, np.ones((4, 1, 3), int)), (-1.5, frozen)):
         model = fgc.compile(text, consts={"J": coupling})
-        model.given(U=scores).plan()
+        model.given(U=scores).entropy()
         assert model.code() == fgc.compile(text).code()
     module = jit.load(model.code())
     assert [len(kernel.signatures) for kernel in (module.fill_0, module.fill_1)] == [1, 1]
