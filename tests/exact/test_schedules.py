@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from agreement import close
+from oracle import Oracle
 from programs import directed_program, program
 from scans import made
 from scipy.special import logsumexp
