@@ -80,7 +80,9 @@ class IntegratedPosterior(Posterior):
         draws = {name: found[name] for name in found if name in self._program.schema.fields}
         for name, (centre, spread) in self._settled(options).grid.moments.items():
             marks, values = self._reals.marks[name], np.array(draws[name]).reshape(n, -1)
-            places = np.reshape(found[names.node(name)], (n, -1))[:, marks] + random.uniform(-0.5, 0.5, (n, len(centre)))
+            places = np.reshape(found[names.node(name)], (n, -1))[:, marks] + random.uniform(
+                -0.5, 0.5, (n, len(centre))
+            )
             t = centre + spread * np.interp(places, np.arange(count), z)
             values[:, marks] = onto(t, *self._reals.supports[name])[0]
             draws[name] = values.reshape(draws[name].shape)

@@ -57,7 +57,9 @@ def transitions(rates: Array, which: Integers, times: Array) -> tuple[Array, Rev
         slopes, of_square = slopes.astype(q.dtype), np.zeros_like(q)
         for rows, before, square in reversed(tape):
             after = slopes[rows]
-            of_square = of_square @ _t(square) + _t(square) @ of_square + _summed(_t(before) @ after, which[rows], count)
+            of_square = (
+                of_square @ _t(square) + _t(square) @ of_square + _summed(_t(before) @ after, which[rows], count)
+            )
             slopes[rows] = after @ _t(square)[which[rows]]
         of_powers = _mixed(mixing.T, np.concatenate([slopes, of_square])).reshape(powers.shape)
         for k in range(terms - 2, 0, -1):

@@ -144,10 +144,15 @@ class Filler:
             case Node("derived", (place, matrix, key, _)):
                 some, number = frame.alike(matrix, key)
                 side, inner = int(np.max(evaluator.value(matrix.args[0].args[1], some), initial=1)), matrix.args[:2]
-                entries, keys = self._formula(evaluator, matrix.args[2], evaluator.through(some, inner)), evaluator.terms(key, some)
+                entries, keys = (
+                    self._formula(evaluator, matrix.args[2], evaluator.through(some, inner)),
+                    evaluator.terms(key, some),
+                )
                 read = self._index(number), self._index(frame.full(evaluator.value(place, frame)))
                 shape = some.count * side * side
-                return lambda flat: _derived(node.detail.call, entries(flat).expand(shape).reshape(-1, side, side), keys)[read]
+                return lambda flat: _derived(
+                    node.detail.call, entries(flat).expand(shape).reshape(-1, side, side), keys
+                )[read]
             case Node("check", (condition, value)) if condition.weighted:
                 valid, inner = (self._formula(evaluator, part, frame) for part in (condition, value))
                 return lambda flat: inner(flat) if valid(flat).all() else _refuse(node)

@@ -21,7 +21,17 @@ from fgc.compiler.checker.expressions import Expressions
 from fgc.compiler.checker.names import Declared, Macro, Resolver, Scope
 from fgc.compiler.checker.values import is_fixed
 from fgc.compiler.grounding import families
-from fgc.compiler.ir.program import Command, Factor, Lookup, Prior, Program, Table, Weight, is_positive_definite, sums_to_one
+from fgc.compiler.ir.program import (
+    Command,
+    Factor,
+    Lookup,
+    Prior,
+    Program,
+    Table,
+    Weight,
+    is_positive_definite,
+    sums_to_one,
+)
 from fgc.compiler.ir.terms import split
 from fgc.compiler.network import Network
 from fgc.compiler.schema import Axis, Field, Schema, spelling
@@ -52,7 +62,9 @@ def check(source: Source, overrides: Mapping[str, Any], find: Finder, read: look
         Schema(checker.fields, checker.sizes, checker.group_by),
         partial(quantity, scope, checker.expressions.labels),
         {
-            name: replace(weight, nonlinear=name in nonlinear or weight.simplex or weight.covariance or any(weight.strict))
+            name: replace(
+                weight, nonlinear=name in nonlinear or weight.simplex or weight.covariance or any(weight.strict)
+            )
             for name, weight in checker.weights.items()
         },
         matrices.with_witnesses(checker.factors),
@@ -310,11 +322,16 @@ class _Checker:
 
     def _weight(self, line: s.Weight, resolve: Callable[[s.Node], s.Node]) -> Weight:
         name, shape = line.name.id, self._axes_or_text(line, resolve)
-        line, kind = replace(line, symmetric=line.symmetric or line.covariance), ("symmetric", "covariance")[line.covariance]
+        line, kind = (
+            replace(line, symmetric=line.symmetric or line.covariance),
+            ("symmetric", "covariance")[line.covariance],
+        )
         if line.symmetric and (len(shape) < 2 or shape[-1] is None or shape[-1] != shape[-2]):
             raise ModelError(f"the last two axes of a {kind} weight are equal, and not `text`", line.name.span)
         if line.covariance and (line.lower or line.upper or line.sparse or None in shape):
-            hint = "it has no `text` axis, and no bound or other modifier; a `let` can work out one that has a structure"
+            hint = (
+                "it has no `text` axis, and no bound or other modifier; a `let` can work out one that has a structure"
+            )
             raise ModelError(f"`{name}` cannot be a covariance", line.name.span, hint)
 
         def numbers(node: s.Node, on: tuple[Axis, ...]) -> Any:

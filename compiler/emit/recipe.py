@@ -26,7 +26,9 @@ class Recipe:
     `input` number k is `inputs[k]`, an array or a value for each instance; `slot` number k is the state of `slots[k]`.
     """
 
-    def __init__(self, term: Term, bound: Iterable[Node] = (), *, as_is: bool = False, slots: tuple[Node, ...] = ()) -> None:
+    def __init__(
+        self, term: Term, bound: Iterable[Node] = (), *, as_is: bool = False, slots: tuple[Node, ...] = ()
+    ) -> None:
         """`bound` are indices that the instances have already. `as_is`: every instance is a factor, of scale 1."""
         self.term = term
         self.slots = slots or _ordered_slots(term)

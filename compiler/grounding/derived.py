@@ -79,7 +79,10 @@ class Derived:
         self.keyed: Integers = np.zeros(int(length), np.int64)
         self.keyed[cells] = number
         self._shape, size = (len(rows) * states, side, side), states * side * side
-        self._arguments = (table[firsts, None] * states + np.arange(states)).ravel(), keys[firsts].repeat(states, axis=0)
+        self._arguments = (
+            (table[firsts, None] * states + np.arange(states)).ravel(),
+            keys[firsts].repeat(states, axis=0),
+        )
         read = {n: of(each, rows) for n, each in read.items()}
         self._tables = Tables(recipe, evaluator, frame.take(rows), np.arange(len(rows)) * size, read, len(rows) * size)
         self._last: tuple[Reals, Reals, Reverse] | None = None
@@ -113,6 +116,8 @@ class Derived:
 
     def run(self, kind: str, table: Reals, arrays: Mapping[str, Weights]) -> Reals:
         """One of the kernels of the matrices."""
+        if not len(table):
+            return table
         (module, kernels), tables = _kernels(self.derivation, kind in ("push", "curve")), self._tables
         taken = [arrays[stem][name] for stem, name in kernels[kind].arrays]
         check, _ = getattr(module, kernels[kind].name)(0, len(tables.at), tables.at, table, *taken, *tables.inputs)

@@ -116,7 +116,9 @@ class Inputs:
                 return np.add.reduceat(scored, np.arange(0, len(scored), side), dtype=int).repeat(side)
             case "recorded":
                 found = np.zeros(int(self.batch.cells(node.detail[0].axes).sum()), bool)
-                for values in (self.batch.columns[name].values for name in node.detail[1] if name in self.batch.columns):
+                for values in (
+                    self.batch.columns[name].values for name in node.detail[1] if name in self.batch.columns
+                ):
                     found |= ~np.isnan(values) if values.dtype.kind == "f" else (values >= 0) | (values == AMONG)
                 return found
             case "keyed" | "derivation":

@@ -109,14 +109,18 @@ class _Rewrite:
     def factor(self, factor: Factor) -> Factor:
         for name in (name for part in _discrete_parts(factor) for name in self._read_by(part)):
             hint = "a hidden real may be read by the arguments of a `~`, or by a score"
-            raise ModelError(f"`{name}` is hidden, and this reads it in a guard, a subscript or an elapsed time", factor.span, hint)
+            raise ModelError(
+                f"`{name}` is hidden, and this reads it in a guard, a subscript or an elapsed time", factor.span, hint
+            )
         body, conditional = self._values(factor.body), factor.conditional
         if conditional is None:
             return replace(factor, body=body)
         if (name := conditional.child.name) in self._partly:
             share = self._entry(mass(name), name, conditional.cell, ir.const(0.0))
             body = ir.apply("+", body, ir.reduce("sum", conditional.row, share) if conditional.row else share)
-        statistics = tuple(one for each in conditional.statistics for one in gathered_singly(each.rewritten(self._values)))
+        statistics = tuple(
+            one for each in conditional.statistics for one in gathered_singly(each.rewritten(self._values))
+        )
         arguments = tuple(map(self._values, conditional.arguments))
         branches = tuple(
             replace(each, arguments=tuple(map(self._values, each.arguments)), condition=self._values(each.condition))

@@ -46,7 +46,13 @@ class Report:
             parts.append(f"on {self.device}")
         if self.width is not None:
             parts.append(f"width {self.width}")
-        counts = {"node": self.nodes, "iteration": self.iterations, "mode": self.modes, "chain": self.chains, "sweep": self.sweeps}
+        counts = {
+            "node": self.nodes,
+            "iteration": self.iterations,
+            "mode": self.modes,
+            "chain": self.chains,
+            "sweep": self.sweeps,
+        }
         counts |= {"draw": self.draws, "divergence": self.divergences}
         parts += [f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in counts.items() if count is not None]
         figures = {"R-hat {:.3f}": self.rhat, "ESS {:,.0f}": self.ess, "{:.2%} accepted": self.acceptance}

@@ -170,7 +170,9 @@ def test_a_hidden_state_is_entered_exactly_where_it_is_read(route):
 
 @pytest.mark.parametrize("unit", [1.0, 365.25e3])
 def test_rates_at_even_visits_are_the_logarithm_of_the_counts(unit, route):
-    text = "data gap: real\ndata before: 2\nvar after: 2\nweight rate[2, 2] > 0\nfactor: after ~ ctmc(rate, before, gap)"
+    text = (
+        "data gap: real\ndata before: 2\nvar after: 2\nweight rate[2, 2] > 0\nfactor: after ~ ctmc(rate, before, gap)"
+    )
     rows = {"gap": np.full(20, unit), "before": np.repeat([0, 1], 10), "after": np.repeat([0, 1, 0, 1], [8, 2, 3, 7])}
     summary, truth = fgc.compile(text).fit(rows).summary(rows), linalg.logm([[0.8, 0.2], [0.3, 0.7]])
     close(summary.estimate["rate"][[0, 1], [1, 0]] * unit, truth[[0, 1], [1, 0]], 1e-6)

@@ -48,7 +48,9 @@ class IntegratedLikelihood:
             return math.inf
         grid = self.quadrature.grid
         unused = {name: np.zeros(each.shape) for name, each in grid.weights.items()}
-        return self._loss(grid.count).counts({**weights, **grid.weights}, {**above, **unused}, {**below, **unused}, team)
+        return self._loss(grid.count).counts(
+            {**weights, **grid.weights}, {**above, **unused}, {**below, **unused}, team
+        )
 
     def hessian(self, weights: Weights, directions: Weights, team: Team) -> Weights:
         if self._settled(weights, team) is None:

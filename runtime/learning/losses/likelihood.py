@@ -28,8 +28,8 @@ from fgc.runtime.exact.batches import Declined
 from fgc.runtime.learning.feature_counts import Entries
 from fgc.runtime.learning.inference import Exactly, Gradient
 from fgc.runtime.learning.losses.batched import BatchLikelihood
-from fgc.runtime.learning.losses.integrated import IntegratedLikelihood
 from fgc.runtime.learning.losses.hessian import GroundHessian, LogPartition
+from fgc.runtime.learning.losses.integrated import IntegratedLikelihood
 from fgc.runtime.learning.objective import dot
 from fgc.runtime.learning.shard import ForbiddenExample, Labelled, Part
 

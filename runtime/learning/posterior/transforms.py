@@ -81,7 +81,9 @@ class Transform:
         self._map = _Map(start, entry, np.where(moves, np.cumsum(moves) - 1, -1), kind, lower, upper)
         self.entries = entry[moves]  # the entry of w that each coordinate stands for
         self._covariances = []  # over u
-        for name in (name for name, weight in layout.weights.items() if weight.covariance and layout.entries[name].size):
+        for name in (
+            name for name, weight in layout.weights.items() if weight.covariance and layout.entries[name].size
+        ):
             coordinate = np.zeros(layout.size, np.int64)
             coordinate[self.entries] = np.arange(len(self.entries))
             self._covariances.append(Covariances.of(coordinate[self._twin[layout.entries[name]]]))

@@ -78,7 +78,9 @@ class Subsets:
                 continue
             row = factor.conditional.row if factor.conditional else ()
             frame = values.through(values.instances(factor), [*row, *_present(factor)])
-            self._dimensions = max([self._dimensions, *(int(np.max(values.value(k.args[1], frame), initial=1)) for k in row)])
+            self._dimensions = max(
+                [self._dimensions, *(int(np.max(values.value(k.args[1], frame), initial=1)) for k in row)]
+            )
             # Observations that read other entries of a weight, in the same state, are other features.
             reads = (p.args[0] for p in factor.body.walk() if p.op == "weight" and slot in p.states)
             kind = next((a for a in reads if a.indices <= _loops(factor) and a.states == {slot}), ir.ZERO)
