@@ -16,6 +16,7 @@ from numba.extending import intrinsic
 
 from fgc.base.simd import build_exp, build_log, data_of
 
+FAINT = 1e-115  # what a scan rounds a smaller factor up to, unless that is 0
 _REAL = ir.DoubleType()
 
 
@@ -99,8 +100,15 @@ def _extremum(name: str, *flags: str) -> Any:
     return _of_two(build)
 
 
+def _faint_product(builder: Any, x: Any, y: Any) -> Any:
+    product = builder.fmul(x, y)
+    product = _where(builder, product, ">", FAINT, product, FAINT)
+    return _where(builder, x, ">", 0.0, _where(builder, y, ">", 0.0, product, 0.0), 0.0)
+
+
 pointer, registers = intrinsic(_pointer), intrinsic(prefer_literal=True)(_registers)
 exp, log, softplus, sigmoid = map(_of_one, (_exp, _log, _softplus, _sigmoid))
 decay = _of_one(build_exp)  # exp of a number that is at most 0
 plus = _of_two(lambda builder, x, y: builder.fadd(x, y, flags=("reassoc", "nsz", "contract")))  # summed in any order
 higher = _extremum("maxnum", "nnan", "nsz")  # of two numbers that are not NaN, in any order
+faint_product = _of_two(_faint_product)  # of two numbers that are not negative: 0 if one is, and else at least FAINT

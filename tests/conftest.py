@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+from fgc.base.scalars import FAINT
 from fgc.compiler import ir
 
 
@@ -43,6 +44,7 @@ def interpret(source):
     module.emitted_kernel, module.pointer = np.errstate(all="ignore"), lambda array, at: array[at:]
     module.registers, module.plus, module.higher = lambda count: np.full(count, np.nan), operator.add, np.fmax
     module.exp, module.decay, module.log, module.stopped = np.exp, np.exp, np.log, lambda stop: stop[0]
+    module.faint_product = lambda x, y: max(x * y, FAINT) if x > 0 and y > 0 else 0.0
     module.math, module.uniform = np, _uniform
     module.sum_product, module.smooth = partial(_ahead, np.add, np.multiply), _smooth
     module.max_sum = partial(_ahead, np.maximum, np.add)

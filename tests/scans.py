@@ -1,5 +1,6 @@
 """Seeded random models of plates and scans, with gaps, sets, soft evidence, constraints and extreme scores."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -106,3 +107,79 @@ def _directed(random, K, scale):
     weights |= {"emit": random.dirichlet(np.ones(3), K), "mean": random.normal(size=K) * scale**0.5}
     weights |= {"sd": random.uniform(0.5, 2, K) / scale**0.5, "b": random.normal(size=(K, K)) * scale}
     return lines, weights, {"x": ("real", ["n"])}, observed
+
+
+# Pair scores of the states a and b of `y`, and c and d of `u`, which has 2 or 3 labels, and the requirements on them.
+PAIR_SCORES = [
+    "w * (a == b)",
+    "v if a != b else E[b]",
+    "log(sigmoid(x[t] + w) / K + (1 - sigmoid(x[t] + w)) * (a == b))",
+    "log(exp(v) * (a == b) + exp(x[t] + E[b]))",
+    "log(exp(F[a]) * (sigmoid(w) if b - a == 0 else 0.1))",
+    "-abs(w) * abs(a - b)",
+    "v * x[t] * abs(b - a - 1)",
+    "w * min(abs(a - b), 2)",
+    "-min(abs(v) * abs(a - b), 1.5 + w * w)",
+    "-min((a - b) ** 2, 6) * w",
+    "w * max(a - b, 0) + v * (b > a + 1)",
+    "E[b] - F[a] if b > a else w if b == a else v * (a - b)",
+    "B[b - a + 2] * x[t] if -2 <= b - a and b - a <= 2 else F[a]",
+    "sigmoid(E[b] * (a - b)) if abs(a - b) <= reach else w",
+    "w * (b == a + step[t])",
+    "v * abs(b - a - step[t])",
+    "w * (b >= a - step[t]) + E[b] * (b < a - 2)",
+    "w * (b == (a + 1) % K)",
+    "v * (b == min(a + 1, K - 1))",
+    "w * (a - b in {0, 2})",
+    "F[a] * (b == 0) + w * (a > 0 and b == a - 1)",
+    "F[a] if a > 2 else E[b]",
+    "w * max(a, b)",
+    "sum(B[k] * (b - a == k) * x[t] for k in 0..1) + v * (a == b if x[t] > 0 else a < b)",
+    "w * (a - b) ** 2 * (a < b)",
+    "T[c, d]",
+    "w * (c == d) + v * (a == b and c == d)",
+    "T[c, d] * (b == 0)",
+    "G[d] * abs(a - b)",
+    "F[a] * T[c, d] if a == b else v",
+    "-inf if b < a + d else w * (b - a)",
+]
+PAIR_RULES = [
+    "b >= a",
+    "b == a or b == a + 1",
+    "abs(a - b) <= reach",
+    "b <= a + 1",
+    "b == 0 or (b == a + 1 and c == d)",
+    "a == 0 or b == a - 1",
+    "b >= a + (d == 1)",
+    "b != a",
+]
+
+
+def structured(seed):
+    """A scan whose transition compares its two states."""
+    random = np.random.default_rng([seed, 28])
+    K, U, scale = int(random.choice([2, 5, 7, 10])), int(random.choice([2, 3])), float(random.choice([1, 1, 300]))
+    chosen = [PAIR_SCORES[seed % len(PAIR_SCORES)], *random.choice(PAIR_SCORES, random.integers(2))]
+    guards = ["", "", "", " if t > 1", " if step[t] > 0"]
+    rules = [f"require for t{random.choice(guards)}: {rule}" for rule in random.choice(PAIR_RULES, random.integers(2))]
+    links = "\n".join([*(f"factor for t{random.choice(guards)}: ({each}) * {scale}" for each in chosen), *rules])
+    shape = random.choice(["plain", "plain", "plain", "plate", "second", "carried"])
+    plate, lag = "p, " * (shape == "plate"), 1 + (shape == "second")
+    for name, entry in zip("abcd", (f"y[{plate}t-{lag}]", f"y[{plate}t]", f"u[{plate}t-{lag}]", f"u[{plate}t]")):
+        links = re.sub(rf"\b{name}\b", entry, links)
+    axes = "2, n" if plate else "n"
+    lines = [f"size n, K\nvar y[{axes}]: K\ndata U[n, K], x[n]: real\ndata step[n], reach: int"]
+    lines += [f"weight w, v, E[K], F[K], B[5], T[{U}, {U}], G[{U}]", f"factor for t: U[t, y[{plate}t]] * {scale}"]
+    lines += [f"var u[{axes}]: {U}\nfactor for t: G[u[{plate}t]] * x[t] * (y[{plate}t] > 0)"] * ("u[" in links)
+    lines.append(links)
+    lines += ["var g: 2\nfactor for t: v * g * (y[t] == y[t+1])"] * (shape == "carried")
+    lines += ["factor for t: w * (y[t] < y[t+1])"] * (shape == "second")
+    shapes = {"w": (), "v": (), "E": K, "F": K, "B": 5, "T": (U, U), "G": U}
+    examples = [
+        {"U": random.normal(size=(n, K)).tolist(), "x": random.normal(size=n).tolist(), "K": K}
+        | {"step": random.integers(-2, 3, n).tolist(), "reach": int(random.integers(4))}
+        | {"y": _evidence(random, K, [2, n] if plate else [n], soft=True)}
+        for n in (int(random.integers(1, 4)), 5)
+    ]
+    weights = {name: random.normal(size=shape) for name, shape in shapes.items()}
+    return Made("\n".join(lines).replace("for t", f"for {plate}t"), weights, examples, False)

@@ -21,7 +21,7 @@ from functools import partial, reduce
 from fgc.compiler import ir
 from fgc.compiler.ir import Node
 from fgc.compiler.schedule.placing import POSITION, Score, Slot, Unscheduled, plate_index
-from fgc.compiler.schedule.plates import Schedule
+from fgc.compiler.schedule.plates import Schedule, shared_sizes
 from fgc.compiler.schedule.polynomials import difference, unchecked
 from fgc.compiler.schema import Axis, Field
 
@@ -36,13 +36,6 @@ Literals = Mapping[Node, int]  # the counts of labels that are written into the 
 
 def argument(node: Node) -> Node:
     return Node("argument", node.type, (), node)
-
-
-def shared_sizes(schedule: Schedule) -> frozenset[str]:
-    """Those that shape a weight or give a hidden variable its labels. All examples must agree on them."""
-    axes = [axis for weight in schedule.program.weights.values() for axis in weight.label_axes]
-    axes += [field.type for field in schedule.hidden if isinstance(field.type, Axis)]
-    return frozenset().union(*(axis.sizes for axis in axes))
 
 
 def cell(schedule: Schedule, field: Field) -> Node:

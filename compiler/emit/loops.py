@@ -65,6 +65,7 @@ class LoopPrinter(Printer):
         self.in_rows = False  # whether the open loop is to be vectorised, so that it can call no library
         self.arrays: set[Node] = set()
         self.workspace: list[str] = []  # the lines that divide it
+        self._allocated: set[str] = set()
         self.invariants: dict[Node, Node] = {}  # those that `hoisted` took out and that have a gradient
 
     def name(self, node: Node, name: str) -> None:
@@ -88,6 +89,9 @@ class LoopPrinter(Printer):
 
     def allocate(self, name: str, size: Node, *, small: bool = False) -> str:
         """An array of reals that lasts for the call. A `small` one goes on the stack if its size is a constant."""
+        if name in self._allocated:
+            return name
+        self._allocated.add(name)
         if small and size.op == "const" and size.detail <= _MOST_REGISTERS:
             self.workspace.append(f"{name} = registers({size.detail + _SPARE})")
             return name

@@ -22,7 +22,10 @@ from fgc.compiler import ir
 from fgc.compiler.emit import arguments, recurrences, stages
 from fgc.compiler.emit.arguments import EXAMPLE, Literals, Lowering
 from fgc.compiler.emit.loops import Derived, LoopPrinter, Output, Status, local
-from fgc.compiler.emit.recurrences import LOG, MAX, SUM, Frontier, Plate, Scan, is_few
+from fgc.compiler.emit.passes import Passes
+from fgc.compiler.emit.dense import Dense
+from fgc.compiler.emit.structured import Structured
+from fgc.compiler.emit.recurrences import LOG, LONGEST, MAX, SUM, Frontier, Plate, Scan, Transition, is_few
 from fgc.compiler.emit.stages import Rows, Stage, product
 from fgc.compiler.emit.tabulation import tabulated
 from fgc.compiler.ir import Node
@@ -52,13 +55,12 @@ from fgc.base.rows import add_row, fetch_row, nothing_pending, settle, sum_row
 from fgc.base.simd import stopped
 from fgc.base.transitions import max_sum, smooth, sum_product
 from fgc.base.special import {", ".join(name for name in ir.SPECIAL if name not in ("sigmoid", "softplus"))}
-from fgc.base.scalars import decay, exp, higher, log, plus, pointer, registers, sigmoid, softplus
+from fgc.base.scalars import decay, exp, faint_product, higher, log, plus, pointer, registers, sigmoid, softplus
 
 {", ".join(status.name for status in Status)} = range({len(Status)})
 '''
 _BLOCK_ENTRIES = 4096  # a block of them stays in the first cache
 _SMALL = 16  # entries of a table, up to which a term is worked out for the states that it does not read too
-_LONGEST = local("longest")
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,8 @@ def table_sizes(schedule: Schedule, literals: Literals) -> list[Node]:
 @lru_cache(256)
 def _table_sizes(schedule: Schedule, literals: tuple[tuple[Node, int], ...]) -> list[Node]:
     lower = Lowering(schedule, dict(literals))
-    return [found[0].size for score in schedule.scores if (found := tabulated(schedule, score, lower, ""))]
+    scores = [score for score in schedule.scores if not (schedule.split and schedule.moves(score))]
+    return [found[0].size for score in scores if (found := tabulated(schedule, score, lower, ""))]
 
 
 @lru_cache(256)
@@ -100,8 +103,9 @@ class _Emitter:
     def __init__(self, schedule: Schedule, variant: Variant) -> None:
         self.schedule, self.query, self.lower = schedule, variant.query, Lowering(schedule, dict(variant.literals))
         self.printer = LoopPrinter(Span(schedule.program.source, 0, 0))
-        self.semiring = MAX if variant.query == "map" else LOG if variant.logarithms and schedule.order else SUM
-        self.curvature, self.pulls = self.query == "curvature", self.query in ("gradient", "counts", "curvature")
+        self.passes, self.again = Passes(self.printer, variant.query), variant.logarithms and bool(schedule.order)
+        logarithms = self.again or (schedule.split and variant.query == "draws")
+        self.semiring = MAX if variant.query == "map" else LOG if logarithms else SUM
         self.tabulate, self.tables = variant.tabulate, list[Stage]()
         self.length = None if schedule.rows is None else self.lower(ir.count(schedule.axes[schedule.rows]))
         counts = [self.lower(slot.count) for slot in schedule.clique]
@@ -110,24 +114,22 @@ class _Emitter:
         scores = [*schedule.scores, *(arguments.evidence(schedule, s) for s in (*schedule.carried, *schedule.at(0)))]
         apart = [score for score in scores if not score.slots and self.length is not None]
         moving = [score for score in scores if schedule.moves(score)]
-        shared = all(map(self._is_shared, moving))
-        entries = product(counts if not shared else [self.lower(slot.count) for slot in schedule.frontier])
+        shared = all(stages.is_shared(self.lower.score(score), schedule.order, self.length) for score in moving)
+        entries = product(counts if not (shared or schedule.split) else [self.lower(slot.count) for slot in schedule.frontier])
         # An odd number of cache lines, so that the states of one row lie in different sets of the cache.
         lines = ir.apply("//", ir.const(_BLOCK_ENTRIES // 16), ir.apply("max", entries, ir.ONE))
         block = ir.apply("+", ir.apply("*", ir.apply("min", lines, ir.const(16)), ir.const(16)), ir.const(8))
         self.rows = Rows(EXAMPLE if self.length is None else POSITION, self.length, block)
         self.emit = self._level("emit", schedule.frontier, [s for s in scores if s not in apart and s not in moving])
-        self.move = (
-            self._once("move", schedule.clique, moving) if shared else self._level("move", schedule.clique, moving)
-        )
+        groups = schedule.carried, schedule.at(*range(1, schedule.order)), schedule.at(0)
+        self.frontier = Frontier(*(product([self.lower(slot.count) for slot in some]) for some in groups), schedule.order)
+        self.transition: Transition | None = None
+        if schedule.split:
+            self.transition = Structured(self.passes, schedule, self.lower, self.rows, self.semiring)
+        elif schedule.order:
+            level = [self._once("move", schedule.clique, moving)] if shared else self._level("move", schedule.clique, moving)
+            self.transition = Dense(self.passes, self.frontier, level, self.semiring)
         self.constant = replace(self._once("constant", [], []), scores=tuple(map(self._lowered, apart)))
-
-    def _is_shared(self, score: Score) -> bool:
-        """Whether it is the same at every position that has enough before it."""
-        assert self.length is not None
-        low, stop, *rest = map(self.lower, (score.low, score.stop, *score.steps, score.value))
-        covers = difference(low, ir.const(self.schedule.order)) == 0 and difference(stop, self.length) == 0
-        return covers and not any(POSITION in part.indices for part in rest)
 
     def _lowered(self, score: Score, *, tabulate: bool = True) -> Score:
         name = f"lookup{len(self.tables)}"
@@ -141,7 +143,7 @@ class _Emitter:
     def _axes(self, slots: Sequence[Slot]) -> tuple[tuple[Node, Node], ...]:
         return tuple((slot.index, self.lower(slot.count)) for slot in slots)
 
-    def _once(self, name: str, slots: Sequence[Slot], scores: Sequence[Score]) -> Stage | list[Stage]:
+    def _once(self, name: str, slots: Sequence[Slot], scores: Sequence[Score]) -> Stage:
         lowered = tuple(self._lowered(score, tabulate=False) for score in scores)
         return Stage(Derived(name, f"g_{name}"), self._axes(slots), lowered)
 
@@ -166,7 +168,7 @@ class _Emitter:
         varying = [score for score in scores if score.factor and self.rows.index in score.value.indices]
         varying += [score for score in scores if isinstance(score.value.detail, Derived) and not score.factor]
         rows = sum(1 if axes and stages.as_row(score, axes[-1][0]) else -int(score.value.weighted) for score in varying)
-        along = bool(axes) and not is_few(axes[-1][1], 7) and rows > 0
+        along = bool(axes) and not is_few(axes[-1][1], 7) and (rows > 0 or self.schedule.split is not None)
         return Stage(arrays, axes, tuple(scores), self.rows, "states" if along else "rows")
 
     def emitted(self) -> EmittedQuery:
@@ -178,9 +180,9 @@ class _Emitter:
         for number in self.schedule.plates:
             printer.name(plate_index(number), f"plate{number}")
         printer.allocate("peaks", self.rows.block)
-        self._open(self.tables)
+        self.passes.open(self.tables)
         self._plate_of_examples() if self.length is None else self._examples()
-        self._close(self.tables)
+        self.passes.close(self.tables)
         names = printer.arguments
         parameters = ["first", "last", "longest", "stop", "work", "totals", "finished"]
         parameters += [f"{name}_" if node in printer.arrays else name for node, name in names.items()]
@@ -195,45 +197,12 @@ class _Emitter:
         source = "\n".join([_HEADER, "", "@emitted_kernel", *lines, "    return status\n"])
         return EmittedQuery(source, tuple(names), frozenset(printer.arrays))
 
-    def _twins(self, some: Sequence[Stage]) -> Iterator[Stage]:
-        """Each stage and, for a curvature, its tangent."""
-        for stage in some:
-            yield from (stage, stage.tangent()) if self.curvature else (stage,)
-
-    def _pulled(self, stage: Stage) -> list[Score]:
-        scores = map(stages.counted, stage.scores) if self.query == "counts" else stage.scores
-        return [score for score in scores if self.pulls and not is_flat(score.value)]
-
-    def _open(self, some: Sequence[Stage]) -> None:
-        """Fills stages that have no rows, and clears their gradients."""
-        for stage in self._twins(some):
-            self.printer.allocate(stage.arrays.values, stage.room)
-            stages.fill(self.printer, stage)
-            if self.pulls:
-                stages.clear(self.printer, stage, self.printer.allocate(stage.arrays.gradient, stage.room))
-
-    def _close(self, some: Sequence[Stage]) -> None:
-        for stage in self._twins(some):
-            stages.pull(self.printer, stage, self._pulled(stage))
-
-    def _fill(self, level: Sequence[Stage], *, last_has_room: bool = False) -> None:
-        for stage in self._twins(level):
-            if stage.arrays.values != stage.arrays.gradient or not last_has_room:
-                self.printer.allocate(stage.arrays.values, stage.room)
-            stages.fill(self.printer, stage)
-
-    def _pull(self, level: Sequence[Stage], belief: Node | None = None) -> None:
-        """From the last stage's beliefs back through the others, or to the marginals."""
-        printer, (*earlier, last) = self.printer, level
-        for stage in self._twins(earlier) if self.pulls else ():
-            stages.clear(printer, stage, printer.allocate(stage.arrays.gradient, stage.room))
-        if self.query in ("marginals", "filter") and level is self.emit:
-            stages.pull(
-                printer, last, [self._marginal(slot) for slot in (*self.schedule.carried, *self.schedule.at(0))], belief
-            )
-        for stage in self._twins([last]):
-            stages.pull(printer, stage, self._pulled(stage), belief)
-        self._close(earlier)
+    def _answer(self, belief: Node | None = None) -> None:
+        """From the beliefs of a block's states to the marginals, or to the weights."""
+        if self.query in ("marginals", "filter"):
+            marginals = [self._marginal(slot) for slot in (*self.schedule.carried, *self.schedule.at(0))]
+            stages.pull(self.printer, self.emit[-1], marginals, belief)
+        self.passes.pull(self.emit, belief)
 
     def _marginal(self, slot: Slot) -> Score:
         address = stages.flattened([(arguments.cell(self.schedule, slot.field), ir.ONE), (slot.index, slot.count)])
@@ -265,7 +234,7 @@ class _Emitter:
             yield
 
     def _share(self, example: str) -> str:
-        return f"{self.printer.argument(Node('shares', ir.REAL))}[{example}]" if self.pulls else "1.0"
+        return f"{self.printer.argument(Node('shares', ir.REAL))}[{example}]" if self.passes.pulls else "1.0"
 
     @contextmanager
     def _blocks(self, low: str, stop: str, *, backward: bool = False) -> Iterator[None]:
@@ -282,14 +251,14 @@ class _Emitter:
     def _plate(self, plate: Plate, add: str, share: str) -> None:
         """One block of independent rows, from their scores to the answer."""
         printer, (*_, stage) = self.printer, self.emit
-        self._fill(self.emit)
+        self.passes.fill(self.emit)
         plate.forward(lambda total: printer.line(add.format(total)))
         if self.query in ("map", "draws") and stage.axes:
             with self._draws(), printer.block(f"for {printer.text(self.rows.index)} in range(begin, end)"):
                 plate.choose() if stage.size != ir.ONE else printer.line("state = 0")
                 self._write_states()
         elif self.query not in ("log_z", "map", "draws"):
-            self._pull(self.emit, plate.beliefs(share, stage.tangent() if self.curvature else None))
+            self._answer(plate.beliefs(share, stage.tangent() if self.passes.curvature else None))
 
     def _plate_of_examples(self) -> None:
         plate = Plate(self.printer, self.emit[-1], self.semiring)
@@ -297,16 +266,16 @@ class _Emitter:
             self._plate(plate, "totals[begin + r] = {}", self._share("begin + r"))
 
     def _examples(self) -> None:
-        printer, schedule, shared = self.printer, self.schedule, self.move if isinstance(self.move, Stage) else None
+        printer, schedule, transition = self.printer, self.schedule, self.transition
         assert self.length is not None
         outer = {EXAMPLE, *map(plate_index, schedule.plates)}
-        varies = shared and any(part.indices & outer for score in shared.scores for part in (*score.steps, score.value))
-        if shared and schedule.order and not varies:
-            self._open_moves(shared)
+        varies = transition and any(part.indices & outer for part in transition.fixed)
+        if transition and not varies:
+            transition.open()
         with printer.block("for example in range(first, last)"):
             self._bind_sizes()
             length = printer.text(printer.bind("length", self.length))
-            if self.semiring is not LOG:
+            if not self.again:
                 self._constants()
             counts = [self.lower(ir.count(schedule.axes[number])) for number in schedule.plates]
             with printer.block(f"for track in range(finished[example], {printer.text(product(counts))})"):
@@ -319,23 +288,23 @@ class _Emitter:
                     printer.line(f"plate{number} = {printer.text(ir.apply('%', digit, counts[at]) if at else digit)}")
                 printer.line("total = 0.0")
                 self._check_ranges()
-                if shared and schedule.order and varies:
-                    self._open_moves(shared)
-                if schedule.order:
-                    self._scan(length)
+                if transition and varies:
+                    transition.open()
+                if transition:
+                    self._scan(transition, length)
                 else:
                     plate = Plate(printer, self.emit[-1], self.semiring)
                     with self._blocks("0", length):
                         self._plate(plate, "total = plus(total, {})", self._share("example"))
-                if shared and schedule.order and varies:
-                    self._close_moves(shared)
+                if transition and varies:
+                    transition.close()
                 printer.line("totals[example] += total")
                 printer.line("finished[example] = track + 1")
-        if shared and schedule.order and not varies:
-            self._close_moves(shared)
+        if transition and not varies:
+            transition.close()
 
     def _bind_sizes(self) -> None:
-        every = [*self.emit, *(self.move if isinstance(self.move, list) else [self.move]), self.constant]
+        every = [*self.emit, *(self.transition.stages if self.transition else ()), self.constant]
         parts = (node for stage in every for score in stage.scores for part in score.parts for node in part.walk())
         own = [
             p for p in parts if p.op == "load" and p.args[1] == EXAMPLE and p.args[0].detail.op in ("sizes", "starts")
@@ -353,9 +322,9 @@ class _Emitter:
         printer.line("totals[example] = constant[0]")
         with printer.block("if not (sound and constant[0] < np.inf)"):
             printer.line("return UNDEFINED")
-        if self.pulls:
-            source = stage.tangent() if self.curvature else stage
-            stages.pull(printer, source, self._pulled(source), local(self._share("example"), ir.REAL))
+        if self.passes.pulls:
+            source = stage.tangent() if self.passes.curvature else stage
+            stages.pull(printer, source, self.passes.pulled(source), local(self._share("example"), ir.REAL))
 
     def _check_ranges(self) -> None:
         """No instance that its guards keep may read a variable outside the rows' axis."""
@@ -377,74 +346,35 @@ class _Emitter:
                     printer.line("return OUT_OF_RANGE")
                     printer.close(depth)
 
-    def _open_moves(self, stage: Stage) -> None:
-        """`moves` is a table that scores nothing, and then the shared one. `pairs` gathers the beliefs of both."""
-        printer, twice = self.printer, ir.apply("*", ir.const(2), stage.size)
-        size, pulled = printer.text(stage.size), self.curvature or bool(self._pulled(stage))
-        for prefix, each in zip(("", "d_"), self._twins([stage]), strict=False):
-            printer.line(f"{prefix}move = pointer({printer.allocate(prefix + 'moves', twice)}, {size})")
-            stages.fill(printer, each)
-            with printer.loop("k", stage.size) as entry:
-                printer.line(f"{prefix}moves[{printer.text(entry)}] = {'0.0' if prefix else self.semiring.one}")
-            if pulled:
-                printer.line(f"{each.arrays.gradient} = pointer({printer.allocate(prefix + 'pairs', twice)}, {size})")
-                with printer.loop("k", twice):
-                    printer.line(f"{prefix}pairs[k] = 0.0")
-        recurrences.exponentiate(printer, stage, self.semiring)
-        printer.line("shift = peaks[0]")
-
-    def _close_moves(self, stage: Stage) -> None:
-        self._close([stage])
-
-    def _scan(self, length: str) -> None:
-        printer, schedule, query = self.printer, self.schedule, self.query
-        varying = self.move if isinstance(self.move, list) else []
-        move = varying[-1] if varying else self.move
-        assert isinstance(move, Stage)
-        counts = (
-            product([self.lower(s.count) for s in slots])
-            for slots in (schedule.carried, schedule.at(*range(1, schedule.order)), schedule.at(0))
-        )
-        scan = Scan(printer, Frontier(*counts, schedule.order), self.emit[-1], move, self.semiring, self.curvature)
+    def _scan(self, transition: Transition, length: str) -> None:
+        printer, query = self.printer, self.query
+        scan = Scan(printer, self.frontier, self.emit[-1], transition, self.semiring, self.passes.curvature)
         keep = query not in ("log_z", "filter")
         if keep:
-            printer.allocate("history", ir.apply("*", _LONGEST, scan.history))
-        names = [stage.arrays.values for stage in self._twins(varying[-1:])]
-        for name in names:
-            room = ir.apply("*", ir.apply("+", _LONGEST, self.rows.block), move.size) if keep else move.room
-            printer.allocate(f"{name}s", room)
-        locate = [
-            f"{name} = pointer({name}s, {f'begin * {printer.text(move.size, 5)}' if keep else 0})" for name in names
-        ]
-
+            printer.allocate("history", ir.apply("*", LONGEST, scan.history))
         scan.start()
-        if not varying:
-            printer.line(f"total += shift * max({length} - {schedule.order}, 0)")
         with self._blocks("0", length):
-            for line in locate:
-                printer.line(line)
-            for level in filter(None, (self.emit, varying)):
-                self._fill(level, last_has_room=level is varying)
-                recurrences.exponentiate(printer, level[-1], self.semiring)
-                with printer.loop("r", stages.COUNT):
-                    printer.line("total = plus(total, peaks[r])")
+            self.passes.fill(self.emit)
+            recurrences.exponentiate(printer, self.emit[-1], self.semiring)
+            recurrences.add_peaks(printer)
+            transition.fill(keep=keep)
+            scan.leave_if_unsafe()
             scan.forward(keep=keep, filtered=query == "filter")
             if query == "filter":
-                self._pull(self.emit)
+                self._answer()
         scan.finish()
         if not keep:
             return
         with printer.block(f"if size > {self.semiring.zero}"), self._draws():
             scan.last_state() if query in ("map", "draws") else scan.last_beliefs(self._share("example"))
             with self._blocks("0", length, backward=True):
-                for line in locate:
-                    printer.line(line)
+                transition.restore()
                 if query in ("map", "draws"):
                     scan.trace(partial(self._write_states_at, "t = begin + r"))
                     return
-                scan.backward(pairs=self.curvature or bool(self._pulled(move)))
-                for level in filter(None, (self.emit, varying)):
-                    self._pull(level)
+                scan.backward()
+                self._answer()
+                transition.pull()
 
     def _write_states_at(self, position: str) -> None:
         self.printer.line(position)

@@ -15,19 +15,20 @@ is not, the example is left unfinished, for the same query over logarithms.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Literal, Protocol
 
+from fgc.base.scalars import FAINT
 from fgc.compiler import ir
 from fgc.compiler.emit.loops import LoopPrinter, local
 from fgc.compiler.emit.stages import BEGIN, COUNT, NEGLIGIBLE, Stage, each_entry
 from fgc.compiler.ir import Node
 
-FAINT = 1e-115
 _FLOOR = 1e-77  # of `ahead`: FAINT**2 times it is a normal number, and 1e16 * FAINT is lost beside it
-_FEW, _KEPT = 4, 8  # labels: up to the first a step is scalar, and above the second `ahead` is kept for the way back
+_FEW = 4  # labels, up to which a step is scalar
+LONGEST = local("longest")  # of the scans
 _plus, _times = (partial(ir.apply, op) for op in "+*")
 
 Term = Callable[[Node], str]  # the text of a reduction's term, given its counter
@@ -136,6 +137,11 @@ def exponentiate(printer: LoopPrinter, stage: Stage, semiring: Semiring) -> None
     )
 
 
+def add_peaks(printer: LoopPrinter) -> None:
+    with printer.loop("r", COUNT):
+        printer.line("total = plus(total, peaks[r])")
+
+
 class Plate:
     """Rows that are independent: each has a softmax. `row` is the index that runs over them."""
 
@@ -234,16 +240,49 @@ class Frontier:
         return _plus(_times(group, self.labels), j) if group != ir.ZERO else j
 
 
+class Transition(Protocol):
+    """What a step applies to a message. Each method prints code; the last three, that of row `r` of a block."""
+
+    stages: Sequence[Stage]
+    fixed: Sequence[Node]  # what `open` works out
+    keeps_ahead: bool  # whether `ahead` is kept for the way back, rather than worked out again
+
+    def open(self) -> None:
+        """Fills the tables that all steps share."""
+
+    def close(self) -> None:
+        """Pulls their gradient."""
+
+    def fill(self, *, keep: bool) -> None:
+        """Fills the tables of a block, which it may `keep` for the way back, and adds their scale to `total`."""
+
+    def restore(self) -> None:
+        """Has those tables at hand again, on the way back."""
+
+    def pull(self) -> None:
+        """Pulls their gradient."""
+
+    def forward(self, before: str, mean: str) -> None:
+        """Gives `ahead` from the message `before`; with a tangent, also `mean_ahead` from that message's `mean`."""
+
+    def backward(self) -> None:
+        """Gives `gamma` for the message in `kept`, and with a tangent `d_gamma`, from that after the step.
+
+        In a sum with no tangent that is in `ahead`, divided by what was there. Otherwise it is in `alpha` and `d_ahead`.
+        """
+
+    def choose(self) -> None:
+        """Replaces `state` by the best one before it, or a draw, given the message in `kept`."""
+
+
 class Scan:
-    """`emit` is over the frontier after a step, and `move` over its clique: one table for all steps, or for each."""
+    """`emit` is over the frontier after a step."""
 
     def __init__(
-        self, printer: LoopPrinter, frontier: Frontier, emit: Stage, move: Stage, semiring: Semiring, tangent: bool
+        self, printer: LoopPrinter, frontier: Frontier, emit: Stage, transition: Transition, semiring: Semiring, tangent: bool
     ) -> None:
-        self.printer, self.frontier, self.emit, self.move = printer, frontier, emit, move
-        self.semiring, self.tangent, self.row = semiring, tangent, local("r")
-        self.vectors = not is_few(frontier.labels) and semiring is not LOG and not tangent
-        self.keeps_ahead = self.vectors and not is_few(frontier.labels, _KEPT)
+        self.printer, self.frontier, self.emit, self.transition = printer, frontier, emit, transition
+        self.semiring, self.tangent, self.row, self.keeps_ahead = semiring, tangent, local("r"), transition.keeps_ahead
         self.history = _times(ir.const(1 + (self.keeps_ahead or tangent)), frontier.size)  # entries for each position
         for name in ("alpha", "ahead", "gamma", *(("mean", "mean_ahead", "d_gamma", "d_ahead") if tangent else ())):
             printer.allocate(name, frontier.size, small=True)
@@ -254,25 +293,6 @@ class Scan:
             for line in lines:
                 self.printer.line(line)
 
-    def _pair(self, group: Node, i: Node, j: Node, array: str = "move") -> str:
-        entry = self.frontier.target(self.frontier.target(group, i), j)
-        return cell(self.printer, self.move, entry, self.row, array)
-
-    def _term(self, before: str, group: Node, i: Node, j: Node) -> str:
-        source = self.printer.text(self.frontier.source(group, i))
-        return f"{before}[{source}] {self.semiring.times} {self._pair(group, i, j)}"
-
-    def _square(self, group: Node, array: str) -> str:
-        """The table of one group, for a routine of `base/transitions.py`."""
-        entry = _times(group, _times(self.frontier.labels, self.frontier.labels)) if group != ir.ZERO else group
-        return f"pointer({array}, {self.printer.text(self.move.at(entry, self.row))})"
-
-    def _tables(self, *arrays: tuple[str, str]) -> None:
-        """A shared table comes after one that scores nothing, which serves the positions that have too few before."""
-        for name, whole in arrays if self.move.rows is None else ():
-            offset = f"{self.printer.text(self.move.size)} if begin + r >= {self.frontier.order} else 0"
-            self.printer.line(f"{name} = pointer({whole}, {offset})")
-
     def start(self) -> None:
         """The positions before the first are in state 0."""
         each, semiring = self.printer.text(_times(self.frontier.middle, self.frontier.labels), 5), self.semiring
@@ -281,37 +301,13 @@ class Scan:
         )
         self.printer.line(f"floor, safe = {_FLOOR}, True") if semiring is SUM else None
 
-    def _ahead(self, before: str, mean: str) -> None:
-        printer, frontier = self.printer, self.frontier
-        with printer.loop("group", frontier.groups) as group:
-            if self.vectors:
-                target, source = map(printer.text, (frontier.target(group, ir.ZERO), frontier.source(group)))
-                ends = f"pointer(ahead, {target}), pointer({before}, {source})"
-                sizes = printer.text(frontier.middle), self._square(group, "move"), printer.text(frontier.labels)
-                printer.line(f"{'sum_product' if self.semiring is SUM else 'max_sum'}({ends}, {', '.join(sizes)})")
-                return
-            with printer.loop("j", frontier.labels) as j:
-                target = printer.text(frontier.target(group, j))
-                self.semiring.reduce(printer, "reached", frontier.labels, lambda i: self._term(before, group, i, j))
-                printer.line(f"ahead[{target}] = reached")
-                if self.tangent:
-                    printer.line("moment = 0.0")
-                    with printer.loop("i", frontier.labels) as i:
-                        printer.line(f"part = {self.semiring.share(self._term(before, group, i, j), 'reached')}")
-                        printer.line(f"moment += part * ({self._slope(mean, group, i, j)}) if part > 0 else 0.0")
-                    printer.line(f"mean_ahead[{target}] = moment")
-
-    def _slope(self, mean: str, group: Node, i: Node, j: Node) -> str:
-        return f"{mean}[{self.printer.text(self.frontier.source(group, i))}] + {self._pair(group, i, j, 'd_move')}"
-
     def forward(self, *, keep: bool, filtered: bool) -> None:
         """Over one block. It may `keep` the history for the way back, or leave the `filtered` beliefs in `emit`."""
         printer, semiring, size = self.printer, self.semiring, self.printer.text(self.frontier.size)
         emit = cell(printer, self.emit, local("s"), self.row)
         printer.comment("the forward pass")
         with printer.block("for r in range(count)"):
-            self._tables(("move", "moves"), *[("d_move", "d_moves")] * self.tangent)
-            self._ahead("alpha", "mean")
+            self.transition.forward("alpha", "mean")
             lines = []
             if keep:
                 printer.line(f"kept = pointer(history, (begin + r) * {printer.text(self.history, 5)})")
@@ -330,6 +326,12 @@ class Scan:
                     f"belief = {semiring.share('alpha[s]', 'size')}",
                     f"{emit} = belief if belief > {NEGLIGIBLE} else 0.0",
                 )
+
+    def leave_if_unsafe(self) -> None:
+        """Prints an early end to the loop over blocks."""
+        if self.semiring is SUM:
+            with self.printer.block("if not safe"):
+                self.printer.line("break")
 
     def _rescale(self) -> None:
         """Only when alpha drifts far, so that no division lies between one step and the next."""
@@ -364,11 +366,10 @@ class Scan:
 
     def _step_back(self) -> None:
         self.printer.open("for r in range(count - 1, -1, -1)")
-        self._tables(("move", "moves"))
         self.printer.line(f"kept = pointer(history, (begin + r) * {self.printer.text(self.history, 5)})")
 
-    def backward(self, *, pairs: bool) -> None:
-        """Over one block, whose beliefs take the place of its scores. Those of a shared table are summed in `pairs`.
+    def backward(self) -> None:
+        """Over one block, whose beliefs take the place of its scores.
 
         With a tangent, they take the place of the tangents, and their derivatives that of the scores.
         """
@@ -376,11 +377,10 @@ class Scan:
         emit, size = cell(printer, self.emit, local("s"), self.row), printer.text(frontier.size)
         printer.comment("the backward pass")
         self._step_back()
-        self._tables(*[("pair", "pairs")] * pairs, *[("d_move", "d_moves"), ("d_pair", "d_pairs")] * self.tangent)
         if self.tangent:
             printer.line(f"means = pointer(kept, {size})")
         if not self.keeps_ahead:
-            self._ahead("kept", "means")
+            self.transition.forward("kept", "means")
         lines = [f"belief = gamma[s] if abs(gamma[s]) > {NEGLIGIBLE} else 0.0"]
         lines += (
             [f"d_{emit}, {emit}, d_ahead[s] = belief, d_gamma[s], d_gamma[s]"] if self.tangent else [f"{emit} = belief"]
@@ -391,47 +391,8 @@ class Scan:
         else:
             lines.append("alpha[s] = gamma[s]")
         self._states(*lines)
-        with printer.loop("group", frontier.groups) as group:
-            if self.vectors:
-                ends = [f"pointer({name}, {printer.text(frontier.source(group))})" for name in ("gamma", "kept")]
-                ratio = f"pointer(ahead, {printer.text(frontier.target(group, ir.ZERO))})"
-                shared = self.move.rows is None and pairs
-                out = self._square(group, "pair" if shared else "move"), "1.0" if shared else "0.0" if pairs else "-1.0"
-                parts = [
-                    *ends,
-                    printer.text(frontier.middle),
-                    self._square(group, "move"),
-                    ratio,
-                    printer.text(frontier.labels),
-                ]
-                printer.line(f"smooth({', '.join([*parts, *out])})")
-            else:
-                self._smooth(group, pairs)
+        self.transition.backward()
         printer.close(depth)
-
-    def _smooth(self, group: Node, pairs: bool) -> None:
-        printer, frontier, shared = self.printer, self.frontier, self.move.rows is None
-        with printer.loop("i", frontier.labels) as i:
-            printer.line("belief = d_belief = 0.0" if self.tangent else "belief = 0.0")
-            with printer.loop("j", frontier.labels) as j:
-                target, term = printer.text(frontier.target(group, j)), self._term("kept", group, i, j)
-                if self.semiring is SUM and not self.tangent:
-                    printer.line(f"xi = {term} * ahead[{target}]")
-                else:
-                    printer.line(f"part = {self.semiring.share(term, f'ahead[{target}]')}")
-                    printer.line(f"xi = part * alpha[{target}]")
-                printer.line("belief = plus(belief, xi)")
-                results = [("", "xi")] * pairs
-                if self.tangent:
-                    gap = f"{self._slope('means', group, i, j)} - mean_ahead[{target}]"
-                    printer.line(f"d_xi = part * d_ahead[{target}] + xi * ({gap}) if xi != 0 else 0.0")
-                    printer.line("d_belief += d_xi")
-                    results = [("d_", "xi"), ("", "d_xi")]
-                for prefix, value in results:
-                    place = self._pair(group, i, j, prefix + ("pair" if shared else "move"))
-                    printer.line(f"{place} {'+=' if shared else '='} {value}")
-            for prefix in ("", "d_")[: 1 + self.tangent]:
-                printer.line(f"{prefix}gamma[{printer.text(frontier.source(group, i))}] = {prefix}belief")
 
     def last_state(self) -> None:
         self.semiring.choose(self.printer, self.frontier.size, lambda i: f"alpha[{self.printer.text(i)}]")
@@ -439,15 +400,11 @@ class Scan:
 
     def trace(self, write: Callable[[], None]) -> None:
         """Over one block: `write` prints what is done with `state` at row r, and then the state before is chosen."""
-        printer, frontier, depth = self.printer, self.frontier, len(self.printer.blocks)
+        printer, depth = self.printer, len(self.printer.blocks)
         printer.comment("the way back")
         self._step_back()
         write()
-        state = local("state")
-        group = ir.apply("//", state, frontier.labels) if frontier.groups != ir.ONE else ir.ZERO
-        j = ir.apply("%", state, frontier.labels) if frontier.groups != ir.ONE else state
-        self.semiring.choose(printer, frontier.labels, lambda i: self._term("kept", group, i, j))
-        printer.line(f"state = {printer.text(frontier.source(group, local('chosen')))}")
+        self.transition.choose()
         printer.close(depth)
 
 

@@ -19,7 +19,7 @@ from fgc.compiler.emit.derivatives import backward
 from fgc.compiler.emit.loops import Derived, LoopPrinter, Output, local
 from fgc.compiler.ir import Node
 from fgc.compiler.ir.derivatives import is_flat, tangent
-from fgc.compiler.schedule.placing import Score
+from fgc.compiler.schedule.placing import POSITION, Score
 from fgc.compiler.schedule.polynomials import difference, polynomial
 
 BEGIN, END, COUNT = local("begin"), local("end"), local("count")  # of the present block of rows
@@ -106,6 +106,13 @@ def _with_derived_tangents(node: Node) -> Node:
         return ir.load(Node("argument", ir.REAL, (), Node("direction", ir.REAL, (), part.detail)), part.args[0])
 
     return ir.rewrite(node, change)
+
+
+def is_shared(score: Score, order: int, length: Node | None) -> bool:
+    """Whether a score of a scan is the same at every position that has enough before it."""
+    assert length is not None
+    covers = difference(score.low, ir.const(order)) == 0 and difference(score.stop, length) == 0
+    return covers and not any(POSITION in part.indices for part in (*score.steps, score.value))
 
 
 def counted(score: Score) -> Score:

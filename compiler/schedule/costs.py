@@ -6,15 +6,22 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import networkx as nx
+
 from fgc.base import limits
 from fgc.compiler import ir
 from fgc.compiler.ir import Node
-from fgc.compiler.schedule.placing import POSITION, Slot, Unscheduled, plate_index
-from fgc.compiler.schedule.plates import Schedule
+from fgc.compiler.schedule.pieces import Move, in_pieces, is_fixed_width
+from fgc.compiler.schedule.placing import POSITION, Score, Slot, Unscheduled, plate_index
+from fgc.compiler.schedule.plates import Schedule, shared_sizes
 
 _JOINT, _JOINT_OF_A_SCAN = 16, 256  # entries, up to which a step's variables are taken together, however they link
 _CONSTRAINED = 32  # states of several variables, above which the transitions that constraints allow are listed
 _CACHED, _MANY = 5000, 4000  # entries of a transition; steps, from which a ground graph pays for itself
+_SMALL = 8  # states of a position, up to which a transition is dense in any case
+_PER_EDGE, _PER_FILL = 4, 16  # products of a dense table that cost as much as a term of a piece; as an entry's score
+_PER_RUN, _PER_PIECE = 4, 16  # terms that cost as much as a step of a running sum; as the loops of a piece
+_UNKNOWN_BAND = 16  # diagonals, of a band that the data or the weights bound
 _SECONDS_PER_PRODUCT, _SECONDS_PER_TERM = 5e-10, 3e-9
 
 Labels = Mapping[str, int]  # the count of each variable's
@@ -32,10 +39,76 @@ def entries(slots: Sequence[Slot] | frozenset[Slot], labels: Labels) -> int:
     return math.prod(labels[slot.field.name] for slot in slots)
 
 
-def require_tight(schedule: Schedule, labels: Labels) -> None:
-    """Refuses a schedule whose joint table of a step is far larger than variable elimination would need."""
+def with_transition(schedule: Schedule, labels: Labels, few: Labels, largest: Largest) -> tuple[Schedule, str]:
+    """(the schedule with the cheaper form of its transition, which that is). `few` has the counts that are literal."""
     if not all(0 < labels[field.name] <= limits.STATES for field in schedule.hidden):
         raise Unscheduled("a variable has no labels, or too many")
+    form = ""
+    if schedule.order and entries(schedule.at(0), labels) > _SMALL:
+        hidden = tuple(sorted(schedule.hidden, key=lambda field: labels[field.name]))
+        found = in_pieces(schedule, hidden, tuple((f, few[f.name]) for f in hidden if f.name in few))
+        if isinstance(found, str):
+            obstacle = found
+        elif _PER_EDGE * _edges(found, labels, largest) < _dense_products(schedule, labels):
+            return found, str(found.split)
+        else:
+            obstacle = (found.split and found.split.obstacle) or "its pieces would cost more at these sizes"
+        form = f"its transition is a dense table, as {obstacle}"
+    try:
+        _require_tight(schedule, labels)
+    except Unscheduled as obstacle:
+        raise Unscheduled("; ".join(filter(None, (str(obstacle), form)))) from None
+    return schedule, form
+
+
+def _dense_products(schedule: Schedule, labels: Labels) -> float:
+    """Of a step: over its whole clique, or as the ground graph would take its variables, one at a time."""
+    moving = [score for score in schedule.scores if schedule.moves(score)]
+    fills = _PER_FILL if any(map(_varies, moving)) else 1
+    linked: nx.Graph[str] = nx.empty_graph(field.name for field in schedule.hidden)
+    for score in schedule.scores:
+        nx.add_path(linked, (slot.field.name for slot in score.slots))
+    total = 0
+    for names in nx.connected_components(linked):
+        counts = sorted((labels[slot.field.name] for slot in schedule.clique if slot.field.name in names), reverse=True)
+        total += min(math.prod(counts), len(names) * _PER_EDGE * math.prod(counts[: schedule.width + 1]))
+    return fills * total
+
+
+def _edges(schedule: Schedule, labels: Labels, largest: Largest) -> float:
+    """How many terms a step adds up, of a transition in pieces."""
+    assert schedule.split
+    total, sizes = 0.0, shared_sizes(schedule)
+    for piece in schedule.split.pieces:
+        sources = [move.earlier for move in piece.moves if move.earlier not in piece.pinned]
+        through = entries(schedule.frontier, labels) / entries(schedule.at(0), labels)
+        kept = entries([move.earlier for move in piece.moves if not move.is_total], labels)
+        gathered = entries(sources, labels) * any(move.is_total or move.side for move in piece.moves)
+        own = gathered + kept * sum(_PER_RUN for move in piece.moves if move.side)
+        ends = entries([slot for slot in schedule.at(0) if slot not in piece.pinned], labels)
+        for number, (moves, _) in enumerate(piece.joint or [((), ())], 1):
+            widths = (_width(move, labels, sizes, largest) for move in moves)
+            own += (kept if number < len(piece.joint) else ends) * math.prod(widths)
+        total += _PER_PIECE + through * own
+    return total
+
+
+def _width(move: Move, labels: Labels, sizes: frozenset[str], largest: Largest) -> float:
+    """How many earlier states lead to a later one, by a band or a dense table."""
+    count = labels[move.later.field.name]
+    if not (move.low and move.high):
+        return count
+    if not is_fixed_width(move, sizes):
+        return min(count, _UNKNOWN_BAND)
+    return min(count, max(largest(ir.apply("-", move.high, move.low)) + 1, 0))
+
+
+def _varies(score: Score) -> bool:
+    return any(POSITION in part.indices for part in (*score.steps, score.value))
+
+
+def _require_tight(schedule: Schedule, labels: Labels) -> None:
+    """Refuses a schedule whose joint table of a step is far larger than variable elimination would need."""
     most = _JOINT_OF_A_SCAN if schedule.order else _JOINT
     if schedule.width + 1 < len(schedule.clique) and entries(schedule.clique, labels) > most:
         raise Unscheduled("the variables of a step are cheaper to sum out one at a time")
@@ -52,17 +125,28 @@ def cost(schedule: Schedule, labels: Labels, examples: int, steps: float, larges
     }
     bounds = {index: largest(ir.count(schedule.axes[number])) for number, index in indices.items()}
     bounds |= {slot.index: labels[slot.field.name] for slot in schedule.clique}
-    terms, varies = 0.0, False
-    for score in schedule.scores:
-        moving = any(POSITION in part.indices for part in (*score.steps, score.value))
-        times = examples if not score.slots else 1 if schedule.moves(score) and not moving else steps
+    counts = {slot.index: labels[slot.field.name] for slot in schedule.clique}
+    scores = [(score, counts) for score in schedule.scores if not (schedule.split and schedule.moves(score))]
+    for piece in schedule.split.pieces if schedule.split else ():
+        widths = {move.gap: _width(move, labels, shared_sizes(schedule), largest) for move in piece.moves}
+        scores += [(score, counts | widths) for score in piece.scores]
+        bounds |= {move.gap: counts[move.later.index] for move in piece.moves}
+    terms, varies, tables = 0.0, False, 0.0
+    for score, own in scores:
+        moves, moving = own is not counts or schedule.moves(score), _varies(score)
+        times = examples if not (score.slots or moves) else 1 if moves and not moving else steps
         passes = times * _passes(score.steps, score.value, bounds, largest)
         if passes > limits.INSTANCES:
             raise Unscheduled("it has too many instances")
-        terms, varies = terms + passes * entries(score.slots, labels), varies or (moving and schedule.moves(score))
+        size = entries(score.slots, labels) if own is counts else math.prod(own.get(index, 1) for index in score.indices)
+        terms, varies, tables = terms + passes * size, varies or (moving and moves), tables + size * moves
+    longest = int(bounds.get(POSITION, 1))
+    if schedule.split:
+        edges = _edges(schedule, labels, largest)
+        seconds = _SECONDS_PER_TERM * (terms + steps * (frontier + edges / 2))
+        return Cost(seconds, 8.0 * (longest * 2 * frontier + 64 * frontier + 32 * tables), terms, longest)
     if schedule.order and clique > _CACHED and steps > _MANY and not varies:
         raise Unscheduled("its transitions outgrow the first cache, so that eight chains at once are faster")
-    longest = int(bounds.get(POSITION, 1))
     kept = longest * (2 * frontier + clique * varies) if schedule.order else 0
     seconds = _SECONDS_PER_TERM * (terms + steps * frontier) + _SECONDS_PER_PRODUCT * steps * clique
     return Cost(seconds, 8.0 * (kept + 16 * frontier + 4 * clique), terms, longest)

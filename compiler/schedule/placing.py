@@ -66,6 +66,11 @@ class Score:
         statistics = (part for each in self.statistics for part in (each.weight, each.above, each.below))
         return (*self.steps, self.value, self.low, self.stop, *statistics)
 
+    @property
+    def indices(self) -> frozenset[Node]:
+        """Those that its parts read."""
+        return frozenset().union(*(part.indices for part in self.parts))
+
     def having(self, parts: list[Node]) -> Score:
         """With those in place of its `parts`."""
         count = len(self.steps)

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import networkx as nx
 
@@ -22,6 +22,9 @@ from fgc.compiler.ir.unrolling import unrolled
 from fgc.compiler.schedule.placing import Score, Slot, Unscheduled, of_term, placed, subscripts, unconditional
 from fgc.compiler.schedule.polynomials import difference
 from fgc.compiler.schema import Axis, Field
+
+if TYPE_CHECKING:
+    from fgc.compiler.schedule.pieces import Split
 
 _MOST_NODES = 6000  # of all terms together; numba takes about a second for each thousand
 _MOST_SLOTS = 12
@@ -36,6 +39,13 @@ class Schedule:
     order: int  # of the scan along the rows; 0 if they are a plate
     width: int  # the treewidth of one step
     scores: tuple[Score, ...]
+    split: Split | None = None  # the transition, unless it is one dense table
+
+    @property
+    def length(self) -> Node:
+        """Of the rows' axis."""
+        assert self.rows is not None
+        return ir.count(self.axes[self.rows])
 
     @property
     def plates(self) -> list[int]:
@@ -103,6 +113,13 @@ def schedule(program: Program, terms: Sequence[Term], observed: frozenset[str]) 
     if found.order * len(found.at(0)) > _MOST_SLOTS or len(found.clique) > _MOST_SLOTS:
         raise Unscheduled(f"a step would hold more than {_MOST_SLOTS} variables")
     return replace(found, width=_treewidth(found))
+
+
+def shared_sizes(schedule: Schedule) -> frozenset[str]:
+    """Those that shape a weight or give a hidden variable its labels. All examples must agree on them."""
+    axes = [axis for weight in schedule.program.weights.values() for axis in weight.label_axes]
+    axes += [field.type for field in schedule.hidden if isinstance(field.type, Axis)]
+    return frozenset().union(*(axis.sizes for axis in axes))
 
 
 def leaves(program: Program) -> frozenset[str]:

@@ -12,7 +12,7 @@ import numpy as np
 from fgc.base.arrays import Array, distinct
 from fgc.compiler import ir
 from fgc.compiler.batch import AMONG, Batch, intervention
-from fgc.compiler.emit.arguments import Lowering, shared_sizes
+from fgc.compiler.emit.arguments import Lowering
 from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.emit.query import table_sizes
 from fgc.compiler.grounding.checks import check_labels, check_terms, weight_shape
@@ -22,7 +22,7 @@ from fgc.compiler.grounding.inputs import Inputs
 from fgc.compiler.ir import Node
 from fgc.compiler.schedule import costs
 from fgc.compiler.schedule.placing import Unscheduled
-from fgc.compiler.schedule.plates import Schedule, leaves, schedule
+from fgc.compiler.schedule.plates import Schedule, leaves, schedule, shared_sizes
 from fgc.compiler.schedule.proofs import has_sound_families
 from fgc.compiler.schema import Axis, Field
 from fgc.runtime.core.options import Options
@@ -48,6 +48,7 @@ class _Route:
 
     functions: Functions
     tabulated: int  # entries, if terms are
+    form: str  # of its transition, in words
 
 
 class Router:
@@ -121,7 +122,7 @@ class Router:
         if any(name not in route.functions.labels for name in wanted):
             raise Unscheduled("the examples give a variable different labels")
         tabulate = route.tabulated <= max(_TABLE, cost.terms / 8)
-        return Scheduled(route.functions, inputs, wanted, tabulate, cost.seconds, cost.longest, free)
+        return Scheduled(route.functions, inputs, wanted, tabulate, cost.seconds, cost.longest, free, route.form)
 
     @cached_property
     def _singles(self) -> int:
@@ -158,15 +159,16 @@ class Router:
         types = {name: field.type for name, field in self.variables.items() if isinstance(field.type, Axis)}
         fixed = {name: axis for name, axis in types.items() if axis.sizes <= set(_shared(found))}
         labels = {name: int(axis.extent(inputs.sizes, inputs.batch.domains)) for name, axis in fixed.items()}
+        counts = {field.name: ir.count(types[field.name]) for field in found.hidden}
+        few = {name: labels[name] for name, node in counts.items() if not node.by_example or labels[name] <= _FEW_LABELS}
         try:
-            costs.require_tight(found, labels)
+            found, form = costs.with_transition(found, labels, few, partial(_largest, inputs=inputs))
         except Unscheduled as obstacle:
             return str(obstacle)
-        counts = {ir.count(types[field.name]): labels[field.name] for field in found.hidden}
-        literals = {node: count for node, count in counts.items() if not node.by_example or count <= _FEW_LABELS}
+        literals = {counts[name]: count for name, count in few.items()}
         shapes = {name: weight_shape(self._program, name, inputs) for name in self._program.weights}
         tabulated = sum(_largest(size, inputs) for size in table_sizes(found, literals))
-        return _Route(Functions(found, literals, labels, shapes), int(tabulated))
+        return _Route(Functions(found, literals, labels, shapes), int(tabulated), form)
 
     def _measured(self, route: _Route, inputs: Inputs) -> tuple[costs.Cost, Array]:
         """After the checks that need data: (the cost, the entries that have no `~`)."""

@@ -42,6 +42,7 @@ class Scheduled:
     seconds: float
     longest: int  # of the scans
     free_log_z: Reals | float  # see `directed_log_z`
+    form: str  # of the transition, in words
     _bound: dict[tuple[Query, bool], tuple[Function, list[Any]]] = field(default_factory=dict)
     _spare: list[Reals] = field(default_factory=list)  # large workspaces, for the next gradient
 
@@ -54,7 +55,8 @@ class Scheduled:
         known = sum(np.count_nonzero(columns[each.name].values >= 0) for each in hidden if each.name in columns)
         facts = sum(map(self._cells, hidden)) - int(known), None, options.time, {"exact": self.seconds}, self.width
         code = self.functions.emitted(query, self.tabulate).source
-        return Plan(title, ("exact",), reason_for(self, options), *facts, str(self.schedule), code)
+        schedule = f"{self.schedule}\n{self.form}".strip()
+        return Plan(title, ("exact",), reason_for(self, options), *facts, schedule, code)
 
     def directed_log_z(self) -> Reals:
         return np.zeros(self.batch.count) + self.free_log_z

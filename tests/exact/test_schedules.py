@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 from agreement import close
 from programs import directed_program, program
-from scans import made
+from scans import PAIR_SCORES, made, structured
 from scipy.special import logsumexp
 
 import fgc
 from fgc.base.team import Team
+from fgc.compiler.schedule import costs
 from fgc.compiler.schedule.placing import Unscheduled
 from fgc.runtime import data
 from fgc.runtime.core.options import Options
@@ -35,8 +36,8 @@ def answers(model, example):
     return found
 
 
-def check_queries(seed, monkeypatch):
-    each = made(seed)
+def check_queries(seed, monkeypatch, make=made):
+    each = make(seed)
     model = fgc.compile(each.text).with_weights(each.weights)
     found = [answers(model, example) for example in each.examples]
     monkeypatch.setattr(Router, "scheduled", refuse)
@@ -47,9 +48,9 @@ def check_queries(seed, monkeypatch):
             np.testing.assert_allclose(ours[name], expected[name], 1e-9, 1e-9, err_msg=f"{name}\n{each.text}")
 
 
-def check_derivatives(seed):
+def check_derivatives(seed, make=made):
     """The gradient against the ground's; the Hessian against differences of the gradient."""
-    each, team, random = made(seed), Team(1), np.random.default_rng(seed)
+    each, team, random = make(seed), Team(1), np.random.default_rng(seed)
     model = fgc.compile(each.text).with_weights(each.weights)
     batch = data.read(model._program.schema, each.examples)
     engine = model._predictor.router.engine(batch, Options(), hidden=() if seed % 2 else ["y"])
@@ -103,6 +104,21 @@ class TestRandomModels:
                 for each in map(make, range(60))
             )
             assert sum(bool(plan.code) for plan in plans) >= least
+
+
+@pytest.fixture
+def in_pieces(monkeypatch):
+    """A transition is split wherever it can be, however few its labels."""
+    monkeypatch.setattr(costs, "_SMALL", 0)
+    monkeypatch.setattr(costs, "_edges", lambda *_: 0)
+
+
+@pytest.mark.usefixtures("interpreted", "in_pieces")
+class TestStructuredTransitions:
+    @pytest.mark.parametrize("seed", range(len(PAIR_SCORES)))
+    def test_queries_and_derivatives(self, seed, monkeypatch):
+        check_derivatives(seed, structured)
+        check_queries(seed, monkeypatch, structured)
 
 
 @pytest.mark.kernels

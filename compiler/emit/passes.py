@@ -1,0 +1,61 @@
+"""What one query does with a stage: it may pull a gradient back through it, and carry a tangent beside it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from fgc.compiler.emit import stages
+from fgc.compiler.emit.loops import LoopPrinter
+from fgc.compiler.emit.stages import Stage
+from fgc.compiler.ir import Node
+from fgc.compiler.ir.derivatives import is_flat
+from fgc.compiler.schedule.placing import Score
+
+
+class Passes:
+    """A *level* is a list of stages, of which the last reads the others."""
+
+    def __init__(self, printer: LoopPrinter, query: str) -> None:
+        self.printer, self._counts = printer, query == "counts"
+        self.curvature, self.pulls = query == "curvature", query in ("gradient", "counts", "curvature")
+
+    def twins(self, some: Sequence[Stage]) -> Iterator[Stage]:
+        """Each stage and, for a curvature, its tangent."""
+        for stage in some:
+            yield from (stage, stage.tangent()) if self.curvature else (stage,)
+
+    def pulled(self, stage: Stage) -> list[Score]:
+        scores = map(stages.counted, stage.scores) if self._counts else stage.scores
+        return [score for score in scores if self.pulls and not is_flat(score.value)]
+
+    def wants_beliefs(self, stage: Stage) -> bool:
+        return self.curvature or bool(self.pulled(stage))
+
+    def open(self, some: Sequence[Stage]) -> None:
+        """Fills stages that have no rows, and clears their gradients."""
+        for stage in self.twins(some):
+            self.printer.allocate(stage.arrays.values, stage.room)
+            stages.fill(self.printer, stage)
+        self.clear_gradients(some)
+
+    def clear_gradients(self, some: Sequence[Stage]) -> None:
+        for stage in self.twins(some) if self.pulls else ():
+            stages.clear(self.printer, stage, self.printer.allocate(stage.arrays.gradient, stage.room))
+
+    def close(self, some: Sequence[Stage]) -> None:
+        for stage in self.twins(some):
+            stages.pull(self.printer, stage, self.pulled(stage))
+
+    def fill(self, level: Sequence[Stage], *, last_has_room: bool = False) -> None:
+        for stage in self.twins(level):
+            if stage.arrays.values != stage.arrays.gradient or not last_has_room:
+                self.printer.allocate(stage.arrays.values, stage.room)
+            stages.fill(self.printer, stage)
+
+    def pull(self, level: Sequence[Stage], belief: Node | None = None) -> None:
+        """From the last stage's beliefs back through the others."""
+        *earlier, last = level
+        self.clear_gradients(earlier)
+        for stage in self.twins([last]):
+            stages.pull(self.printer, stage, self.pulled(stage), belief)
+        self.close(earlier)
