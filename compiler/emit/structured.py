@@ -342,15 +342,18 @@ class Structured:
         if semiring is not LOG:
             return
         self._set(sums := f"{target.value}_sums", size, "0.0")
+        ratios = f"{target.value}_ratios"
         for edge, source in edges:
-            end = printer.text(edge.end)
-            term = f"decay({self._term(edge, source)} - {target.value}[{end}])"
-            if source is target:  # the exponentials are taken first, in vectors
-                with self._within([loop._replace(step=1) for loop in edge.loops]):
-                    printer.line(f"{printer.allocate(f'{target.value}_ratios', size)}[{end}] = {term}")
-                term = f"{target.value}_ratios[{end}] * {sums}[{printer.text(edge.start)}]"
-            with self._within(edge.loops):
-                printer.line(f"{sums}[{end}] = plus({sums}[{end}], {term})")
+            with self._within([loop._replace(step=1) for loop in edge.loops]):
+                end = printer.text(edge.end)
+                term = f"decay({self._term(edge, source)} - {target.value}[{end}])"
+                if source is not target:
+                    printer.line(f"{sums}[{end}] = plus({sums}[{end}], {term})")
+                    continue
+                printer.line(f"{printer.allocate(ratios, size)}[{end}] = {term}")
+            with self._within(edge.loops):  # only this loop of a running sum cannot be vectorised
+                end = printer.text(edge.end)
+                printer.line(f"{sums}[{end}] = plus({sums}[{end}], {ratios}[{end}] * {sums}[{printer.text(edge.start)}])")
         self._set(target.value, size, f"{target.value}[{{0}}] + log({sums}[{{0}}])")
 
     def _share(self, edge: _Edge, source: _Arrays, target: _Arrays) -> None:
@@ -393,7 +396,7 @@ class Structured:
             printer.line(f"{place} = plus({place}, {amount})")
 
     def choose(self) -> None:
-        """`ahead` gets the score of each earlier state with the present one, from the piece that has that pair."""
+        """`ahead` gets the score of each earlier state with the present one, which is -inf in all pieces but one."""
         printer, frontier = self.printer, self.schedule.frontier
         assert self.semiring is not SUM
         for number, slot in enumerate(frontier):
@@ -430,5 +433,5 @@ class Structured:
                 distance = printer.text(excess if move.side > 0 else ir.apply("neg", excess), 5)
                 terms += [f"({stage.arrays.values}[{printer.text(place)}] * {distance} if {distance} > 0 else 0.0)" for stage, place in self._slope(piece, move)]
             source = printer.text(self._address(self.sources, pinned))
-            printer.line(f"ahead[{source}] = {' + '.join([f'kept[{source}]', *terms])}")
+            printer.line(f"ahead[{source}] = higher(ahead[{source}], {' + '.join([f'kept[{source}]', *terms])})")
         printer.close(depth)

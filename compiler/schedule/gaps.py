@@ -74,7 +74,7 @@ def simplified(node: Node, by: dict[Node, Node], states: frozenset[Node]) -> Nod
     if node in by or not node.args:
         return by.get(node, node)
     args = [simplified(part, by, states) for part in node.args]
-    if node.op == "*" and any(new == _NOTHING and old.indices for new, old in zip(args, node.args, strict=True)):
+    if node.op == "*" and _NOTHING in args:
         return _NOTHING
     if node.op == "if":
         return args[1] if args[1] == args[2] else ir.choose(*args)

@@ -100,7 +100,7 @@ def schedule(program: Program, terms: Sequence[Term], observed: frozenset[str]) 
     if sum(part.size for score in scores for part in score.parts) > _MOST_NODES:
         raise Unscheduled("its factors are too many or too long to compile as one function")
     for score in scores:
-        if any(step.op == "==" and len(step.indices) > 1 for step in score.steps):
+        if any(step.op == "==" and step.is_static and len(step.indices) > 1 for step in score.steps):
             raise Unscheduled(f"a guard of {score.factor and score.factor.title} joins two indices")
     hidden = tuple(f for f in program.schema.fields.values() if f.role == "var" and f.name not in observed)
     axes = max((field.axes for field in hidden), key=len, default=())
