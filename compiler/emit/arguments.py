@@ -22,7 +22,7 @@ from fgc.compiler import ir
 from fgc.compiler.ir import Node
 from fgc.compiler.schedule.placing import POSITION, Score, Slot, Unscheduled, plate_index
 from fgc.compiler.schedule.plates import Schedule, shared_sizes
-from fgc.compiler.schedule.polynomials import difference, unchecked
+from fgc.compiler.schedule.polynomials import difference
 from fgc.compiler.schema import Axis, Field
 
 EXAMPLE = Node("index", ir.INT, (), (-4, "example", None))
@@ -148,7 +148,7 @@ class Lowering:
             each: Node("window", each.type, each.args[:1], (offset - low, span)) if span else each.args[0]
             for each, offset in zip(loads, known, strict=True)
         }
-        whole = unchecked(ir.substitute(node, arrays))
+        whole = ir.unchecked(ir.substitute(node, arrays))
         address = loads[known.index(low)].args[1]
         for each in (part for load in loads for part in load.args[1].walk() if part.op == "check"):
             address = ir.check(each.args[0], address, each.detail)

@@ -361,6 +361,11 @@ def substitute(node: Node, by: Mapping[Node, Node]) -> Node:
     return rewrite(node, by.get)
 
 
+def unchecked(node: Node) -> Node:
+    """Without its checks."""
+    return rewrite(node, lambda part: unchecked(part.args[1]) if part.op == "check" else None)
+
+
 def folded(node: Node, by: Mapping[Node, Node]) -> Node:
     """`substitute`, with the operators, branches and checks that become constant worked out."""
     if node in by or not node.args:

@@ -49,12 +49,19 @@ class Term:
 
 
 def split(factor: Factor) -> list[Term]:
-    whole = Term(factor, factor.steps)
+    whole, body = Term(factor, factor.steps), _one_state_each(factor.body)
     if factor.hard:
-        return list(_required(factor.body, whole))
+        return list(_required(body, whole))
     unsplit = factor.conditional or factor.whole
-    terms = [replace(whole, coefficient=factor.body)] if unsplit else _added(factor.body, whole)
+    terms = [replace(whole, coefficient=factor.body)] if unsplit else _added(body, whole)
     return [_tabulated(term) if unsplit or not term.is_linear else term for term in terms]
+
+
+def _one_state_each(body: Node) -> Node:
+    """A branch checks its subscripts. If a condition reads the same entry unchecked, the two must be one axis of a table."""
+    checked = (state for state in body.states if state.fallible)
+    twins = {state: plain for state in checked if (plain := ir.unchecked(state)) in body.states}
+    return ir.substitute(body, twins) if twins else body
 
 
 def _tabulated(term: Term) -> Term:

@@ -12,7 +12,7 @@ from functools import cache
 
 from fgc.compiler import ir
 from fgc.compiler.ir import Node
-from fgc.compiler.schedule.polynomials import difference, shifted, unchecked
+from fgc.compiler.schedule.polynomials import difference, shifted
 from fgc.compiler.schema import Field
 
 _NOTHING = ir.const(0.0)
@@ -108,7 +108,7 @@ def unwrapped(node: Node, state: Node, count: Node) -> Node | None:
     """`(state + offset) % count` as an `if`."""
     if node.op != "%" or node.type != ir.INT or _constant_rate(node.args[0], state) != 1:
         return None
-    if difference(ir.apply("max", modulus := unchecked(node.args[1]), ir.ZERO), count) != 0:
+    if difference(ir.apply("max", modulus := ir.unchecked(node.args[1]), ir.ZERO), count) != 0:
         extents = count.args[:1] if count.op == "max" else (count,)
         if all(difference(modulus, extent) != 0 for extent in extents):
             return None

@@ -13,7 +13,7 @@ from fgc.compiler import ir
 from fgc.compiler.ir import Node
 from fgc.compiler.ir.program import Factor, SufficientStatistic
 from fgc.compiler.ir.terms import Term
-from fgc.compiler.schedule.polynomials import difference, extreme, replaced, shifted, unchecked
+from fgc.compiler.schedule.polynomials import difference, extreme, replaced, shifted
 from fgc.compiler.schema import Axis, Field
 
 POSITION = Node("index", ir.INT, (), (-1, "t", None))
@@ -133,14 +133,14 @@ def placed(score: Score, axes: tuple[Axis, ...], rows: int | None) -> Score:
     last = min(positions, key=lags.__getitem__)
     if positions[last].indices & taken:
         raise Unscheduled(f"a factor runs along a diagonal of `{last.detail.name}`")
-    score, low, stop = _bound(score, unchecked(positions[last]), POSITION)
+    score, low, stop = _bound(score, ir.unchecked(positions[last]), POSITION)
     reach = max(lags.values()) if any(position.fallible for position in positions.values()) else None
     return _narrowed(replace(score, low=low, stop=stop, reach=reach))
 
 
 def covered(steps: tuple[Node, ...], subscript: Node) -> Score:
     """A score of 0 whose range is that of the subscript, with the steps that the range does not account for."""
-    score, low, stop = _bound(Score(None, steps, ir.const(0.0)), unchecked(subscript), POSITION)
+    score, low, stop = _bound(Score(None, steps, ir.const(0.0)), ir.unchecked(subscript), POSITION)
     return _narrowed(replace(score, low=low, stop=stop))
 
 

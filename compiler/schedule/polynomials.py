@@ -65,8 +65,3 @@ def replaced(node: Node, by: dict[Node, Node]) -> Node:
         return by.get(part)
 
     return ir.rewrite(node, change)
-
-
-def unchecked(node: Node) -> Node:
-    """Without its checks."""
-    return ir.rewrite(node, lambda part: unchecked(part.args[1]) if part.op == "check" else None)

@@ -30,7 +30,7 @@ from fgc.compiler.grounding.tables import Views, graph_of
 from fgc.compiler.ir import Node
 from fgc.compiler.ir.terms import Term
 from fgc.compiler.ir.unrolling import unrolled
-from fgc.compiler.schedule.polynomials import difference, polynomial, unchecked
+from fgc.compiler.schedule.polynomials import difference, polynomial
 from fgc.compiler.schedule.proofs import is_time
 from fgc.compiler.schema import Axis, Field, Schema, value_of
 from fgc.runtime.core.budget import Budget
@@ -155,9 +155,9 @@ def _last_read(ground: Ground, axis: Axis, term: Term, frame: Frame) -> Array:
 def _entry(node: Node, schema: Schema) -> Iterator[tuple[Field, Node]]:
     """(a declaration, its cell in the example), if the node reads one. A subscript that is a variable counts as 0."""
     if node.op == "state":
-        yield node.detail, unchecked(node.args[0])
+        yield node.detail, ir.unchecked(node.args[0])
     elif node.op == "load":
-        address = unchecked(ir.rewrite(node.args[1], lambda part: ir.ZERO if part.op == "state" else None))
+        address = ir.unchecked(ir.rewrite(node.args[1], lambda part: ir.ZERO if part.op == "state" else None))
         for start in (factor for key in polynomial(address) for factor, _ in key if factor.op == "start"):
             if start.detail in schema.fields and address.is_static:
                 yield schema.fields[start.detail], ir.apply("-", address, start)
