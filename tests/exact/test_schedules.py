@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from agreement import close
+from oracle import Oracle
 from programs import directed_program, program
 from scans import PAIR_SCORES, made, structured
 from scipy.special import logsumexp
@@ -159,3 +160,19 @@ def test_an_entry_that_a_condition_and_its_branch_both_read_is_one_variable():
     model = fgc.compile("var y[2]: 7\nweight B[5]\nfactor for t: B[y[t+1] - y[t] + 2] if abs(y[t+1] - y[t]) <= 2 else 0")
     best = model.with_weights(B=[0, 1, 2, 5, 3]).given(y=[2, None]).top(2)
     assert [(each["y"][1], each.score) for each in best] == [(3, 5), (4, 3)]
+
+
+@pytest.mark.usefixtures("interpreted")
+@pytest.mark.parametrize(
+    "line",
+    [
+        "factor for i, o in 1..2: T[o, y[i], y[i+o]]",
+        "factor for i: sum(T[o, y[i], y[i-o]] for o in 1..2)",
+        "factor for i: sum(T[o, y[i], y[i+o]] for o in 1..2 if i + o < n)",
+    ],
+)
+def test_a_loop_over_offsets_is_a_scan(line):
+    text, weights = f"size n\nvar y[n]: 2\nweight T[1..2, 2, 2]\n{line}", {"T": np.arange(8.0).reshape(2, 2, 2) ** 0.5}
+    posterior = fgc.compile(text).with_weights(weights).given(n=5)
+    assert "a scan of order 2" in posterior.plan().schedule
+    close(posterior.marginals()["y"], Oracle(text, {"n": 5}, weights).marginals()["y"])
