@@ -23,7 +23,7 @@ from fgc.compiler.ir import Node
 from fgc.compiler.schedule.placing import POSITION, Score, Slot, Unscheduled, plate_index
 from fgc.compiler.schedule.plates import Schedule, shared_sizes
 from fgc.compiler.schedule.polynomials import difference
-from fgc.compiler.schema import Axis, Field
+from fgc.compiler.schema import Field
 
 EXAMPLE = Node("index", ir.INT, (), (-4, "example", None))
 FIRST_SOFT = -4  # the evidence of the first cell that has likelihoods; later ones count down from it

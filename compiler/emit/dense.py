@@ -122,7 +122,11 @@ class Dense:
     def backward(self) -> None:
         """The beliefs of a table for each step take the place of its scores. Those of a shared one are summed in `pairs`."""
         printer, frontier, pairs = self.printer, self.frontier, self.passes.wants_beliefs(self.move)
-        self._tables(*[("move", "moves")] * self.keeps_ahead, *[("pair", "pairs")] * pairs, *[("d_pair", "d_pairs")] * self.tangent)
+        self._tables(
+            *[("move", "moves")] * self.keeps_ahead,
+            *[("pair", "pairs")] * pairs,
+            *[("d_pair", "d_pairs")] * self.tangent,
+        )
         with printer.loop("group", frontier.groups) as group:
             if self.vectors:
                 ends = [f"pointer({name}, {printer.text(frontier.source(group))})" for name in ("gamma", "kept")]

@@ -21,15 +21,14 @@ from fgc.base.errors import Span
 from fgc.compiler import ir
 from fgc.compiler.emit import arguments, recurrences, stages
 from fgc.compiler.emit.arguments import EXAMPLE, Literals, Lowering
+from fgc.compiler.emit.dense import Dense
 from fgc.compiler.emit.loops import Derived, LoopPrinter, Output, Status, local
 from fgc.compiler.emit.passes import Passes
-from fgc.compiler.emit.dense import Dense
-from fgc.compiler.emit.structured import Structured
 from fgc.compiler.emit.recurrences import LOG, LONGEST, MAX, SUM, Frontier, Plate, Scan, Transition, is_few
 from fgc.compiler.emit.stages import Rows, Stage, product
+from fgc.compiler.emit.structured import Structured
 from fgc.compiler.emit.tabulation import tabulated
 from fgc.compiler.ir import Node
-from fgc.compiler.ir.derivatives import is_flat
 from fgc.compiler.ir.unrolling import short_sums_unrolled
 from fgc.compiler.schedule.placing import POSITION, Score, Slot, plate_index
 from fgc.compiler.schedule.plates import Schedule
@@ -115,19 +114,27 @@ class _Emitter:
         apart = [score for score in scores if not score.slots and self.length is not None]
         moving = [score for score in scores if schedule.moves(score)]
         shared = all(stages.is_shared(self.lower.score(score), schedule.order, self.length) for score in moving)
-        entries = product(counts if not (shared or schedule.split) else [self.lower(slot.count) for slot in schedule.frontier])
+        entries = product(
+            counts if not (shared or schedule.split) else [self.lower(slot.count) for slot in schedule.frontier]
+        )
         # An odd number of cache lines, so that the states of one row lie in different sets of the cache.
         lines = ir.apply("//", ir.const(_BLOCK_ENTRIES // 16), ir.apply("max", entries, ir.ONE))
         block = ir.apply("+", ir.apply("*", ir.apply("min", lines, ir.const(16)), ir.const(16)), ir.const(8))
         self.rows = Rows(EXAMPLE if self.length is None else POSITION, self.length, block)
         self.emit = self._level("emit", schedule.frontier, [s for s in scores if s not in apart and s not in moving])
         groups = schedule.carried, schedule.at(*range(1, schedule.order)), schedule.at(0)
-        self.frontier = Frontier(*(product([self.lower(slot.count) for slot in some]) for some in groups), schedule.order)
+        self.frontier = Frontier(
+            *(product([self.lower(slot.count) for slot in some]) for some in groups), schedule.order
+        )
         self.transition: Transition | None = None
         if schedule.split:
             self.transition = Structured(self.passes, schedule, self.lower, self.rows, self.semiring)
         elif schedule.order:
-            level = [self._once("move", schedule.clique, moving)] if shared else self._level("move", schedule.clique, moving)
+            level = (
+                [self._once("move", schedule.clique, moving)]
+                if shared
+                else self._level("move", schedule.clique, moving)
+            )
             self.transition = Dense(self.passes, self.frontier, level, self.semiring)
         self.constant = replace(self._once("constant", [], []), scores=tuple(map(self._lowered, apart)))
 

@@ -279,7 +279,13 @@ class Scan:
     """`emit` is over the frontier after a step."""
 
     def __init__(
-        self, printer: LoopPrinter, frontier: Frontier, emit: Stage, transition: Transition, semiring: Semiring, tangent: bool
+        self,
+        printer: LoopPrinter,
+        frontier: Frontier,
+        emit: Stage,
+        transition: Transition,
+        semiring: Semiring,
+        tangent: bool,
     ) -> None:
         self.printer, self.frontier, self.emit, self.transition = printer, frontier, emit, transition
         self.semiring, self.tangent, self.row, self.keeps_ahead = semiring, tangent, local("r"), transition.keeps_ahead

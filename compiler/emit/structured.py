@@ -23,12 +23,12 @@ from fgc.compiler.emit import recurrences, stages
 from fgc.compiler.emit.arguments import Lowering, argument
 from fgc.compiler.emit.loops import Derived, local
 from fgc.compiler.emit.passes import Passes
-from fgc.compiler.emit.recurrences import LOG, MAX, SUM, Semiring
+from fgc.compiler.emit.recurrences import LOG, SUM, Semiring
 from fgc.compiler.emit.stages import COUNT, Rows, Stage, flattened, product
 from fgc.compiler.ir import Node
 from fgc.compiler.ir.unrolling import short_sums_unrolled
 from fgc.compiler.schedule.pieces import Move, Piece, is_fixed_width
-from fgc.compiler.schedule.placing import POSITION, Score, Slot
+from fgc.compiler.schedule.placing import Score, Slot
 from fgc.compiler.schedule.plates import Schedule, shared_sizes
 from fgc.compiler.schedule.polynomials import extreme, shifted
 
@@ -117,11 +117,17 @@ class Structured:
         last = shifted(move.later.count, -1)
         low, high = extreme("max", move.low, ir.apply("neg", last)), extreme("min", move.high, last)
         width = shifted(_minus(high, low), 1)
-        most = extreme("max", width, ir.ZERO) if is_fixed_width(move, shared_sizes(self.schedule)) else _plus(last, move.later.count)
+        most = (
+            extreme("max", width, ir.ZERO)
+            if is_fixed_width(move, shared_sizes(self.schedule))
+            else _plus(last, move.later.count)
+        )
         room = self.lower(most)
         return self.lower(low), self.lower(width), room if room.op == "const" else argument(most)
 
-    def _weights(self, piece: Piece, scores: Sequence[Score], at: Mapping[Node, Node], *, slope: bool = False) -> tuple[tuple[Stage, Node], ...]:
+    def _weights(
+        self, piece: Piece, scores: Sequence[Score], at: Mapping[Node, Node], *, slope: bool = False
+    ) -> tuple[tuple[Stage, Node], ...]:
         """The scores as tables, one for those that read the same states. Those of fewer states come first."""
         groups: dict[tuple[tuple[tuple[Node, Node], ...], bool], list[Score]] = {}
         for score in map(self.lower.score, scores):
@@ -158,7 +164,9 @@ class Structured:
         path, runs = _Path(None, self.sources), [move for move in piece.moves if move.side]
         totals = [move.earlier for move in piece.moves if move.is_total]
         if runs or piece.before or any(slot.index not in pinned for slot in totals):
-            self._gather(piece, path, [slot for slot in path.axes if slot not in totals], pinned, runs[:1], piece.before)
+            self._gather(
+                piece, path, [slot for slot in path.axes if slot not in totals], pinned, runs[:1], piece.before
+            )
         for move in runs[1:]:
             self._gather(piece, path, path.axes, pinned, [move], ())
         for moves, scores in piece.joint[:-1]:
@@ -172,7 +180,13 @@ class Structured:
         return replace(edge, scale=number)
 
     def _gather(
-        self, piece: Piece, path: _Path, axes: list[Slot], pinned: Mapping[Node, Node], runs: Sequence[Move], scores: Sequence[Score]
+        self,
+        piece: Piece,
+        path: _Path,
+        axes: list[Slot],
+        pinned: Mapping[Node, Node],
+        runs: Sequence[Move],
+        scores: Sequence[Score],
     ) -> None:
         """Goes on to a tensor with those axes, which sums over any others, and along each of the `runs`."""
         weights = self._weights(piece, scores, pinned)
@@ -193,7 +207,13 @@ class Structured:
         return found
 
     def _across(
-        self, piece: Piece, path: _Path, axes: Sequence[Slot], moves: Sequence[Move], scores: Sequence[Score], pinned: Mapping[Node, Node]
+        self,
+        piece: Piece,
+        path: _Path,
+        axes: Sequence[Slot],
+        moves: Sequence[Move],
+        scores: Sequence[Score],
+        pinned: Mapping[Node, Node],
     ) -> _Edge:
         """The edge that takes those variables from their earlier state to their later, in a tensor with those axes."""
         at, outer, inner = dict(pinned), list[_Loop](), {loop.counter: loop for loop in self._loops(axes, pinned)}
@@ -208,7 +228,11 @@ class Structured:
                 low, width, _ = self._band(move)
                 gap = _plus(low, move.gap)
                 outer.append(_Loop(move.gap, ir.ZERO, width))
-            source, low, stop = _minus(later, gap), extreme("max", gap, ir.ZERO), extreme("min", _plus(count, gap), count)
+            source, low, stop = (
+                _minus(later, gap),
+                extreme("max", gap, ir.ZERO),
+                extreme("min", _plus(count, gap), count),
+            )
             if move.side and not move.is_outward:  # past its end, a running sum is a total
                 last = shifted(count, -1)
                 source = ir.apply("min", source, last) if move.side > 0 else ir.apply("max", source, ir.ZERO)
@@ -255,7 +279,11 @@ class Structured:
             peaks = printer.allocate(f"{stage.arrays.values}_peaks", self.rows.block if stage.rows else ir.ONE)
             with printer.loop("r", COUNT if stage.rows else ir.ONE) as row:
                 own, peak = recurrences.cell(printer, stage, ir.ZERO, row), f"peaks[{printer.text(row)}]"
-                printer.line(f"{own} *= higher(exp({peak}), {FAINT})" if stage in self.slopes else f"{peaks}[{printer.text(row)}] = {peak}")
+                printer.line(
+                    f"{own} *= higher(exp({peak}), {FAINT})"
+                    if stage in self.slopes
+                    else f"{peaks}[{printer.text(row)}] = {peak}"
+                )
 
     def _fill(self) -> None:
         """In a sum, it leaves each row's scale in `peaks`, and each piece's below that in `scale0, scale1, ...`."""
@@ -289,10 +317,15 @@ class Structured:
         yield
         printer.close(depth)
 
-    def _steps(self, message: _Arrays, ahead: _Arrays) -> Iterator[list[tuple[_Arrays, Node, list[tuple[_Edge, _Arrays]]]]]:
+    def _steps(
+        self, message: _Arrays, ahead: _Arrays
+    ) -> Iterator[list[tuple[_Arrays, Node, list[tuple[_Edge, _Arrays]]]]]:
         """Within a branch for the first positions and one for the rest: each tensor, its size, its edges and their sources."""
         printer = self.printer
-        own = [_Arrays(*(f"{stem}{at}" for stem in ("part", "mean", "belief", "d_belief"))) for at in range(len(self.tensors))]
+        own = [
+            _Arrays(*(f"{stem}{at}" for stem in ("part", "mean", "belief", "d_belief")))
+            for at in range(len(self.tensors))
+        ]
 
         def sourced(target: _Arrays, edges: Sequence[_Edge]) -> list[tuple[_Edge, _Arrays]]:
             return [(e, message if e.source is None else target if e.source < 0 else own[e.source]) for e in edges]
@@ -301,12 +334,16 @@ class Structured:
         with printer.block(f"if t < {self.schedule.order}"):
             yield [(ahead, self.size, sourced(ahead, [self.opening]))]
         with printer.block("else"):
-            tensors = [(arrays, size, sourced(arrays, edges)) for arrays, (size, edges) in zip(own, self.tensors, strict=True)]
+            tensors = [
+                (arrays, size, sourced(arrays, edges)) for arrays, (size, edges) in zip(own, self.tensors, strict=True)
+            ]
             yield [*tensors, (ahead, self.size, sourced(ahead, self.edges))]
 
     def _set(self, array: str, size: Node, value: str) -> None:
         with self.printer.loop("k", size) as entry:
-            self.printer.line(f"{self.printer.allocate(array, size)}[{self.printer.text(entry)}] = {value.format(self.printer.text(entry))}")
+            self.printer.line(
+                f"{self.printer.allocate(array, size)}[{self.printer.text(entry)}] = {value.format(self.printer.text(entry))}"
+            )
 
     def _factors(self, edge: _Edge) -> list[str]:
         scale = [f"scale{edge.scale}[r]"] * (self.semiring is SUM and edge.scale is not None)
@@ -330,7 +367,9 @@ class Structured:
                     with self._within(edge.loops):
                         end = self.printer.text(edge.end)
                         self._share(edge, source, target)
-                        self.printer.line(f"{target.mean}[{end}] += share * ({self._mean(edge, source)}) if share > 0 else 0.0")
+                        self.printer.line(
+                            f"{target.mean}[{end}] += share * ({self._mean(edge, source)}) if share > 0 else 0.0"
+                        )
 
     def _sum(self, target: _Arrays, size: Node, edges: Sequence[tuple[_Edge, _Arrays]]) -> None:
         printer, semiring = self.printer, self.semiring
@@ -353,7 +392,9 @@ class Structured:
                 printer.line(f"{printer.allocate(ratios, size)}[{end}] = {term}")
             with self._within(edge.loops):  # only this loop of a running sum cannot be vectorised
                 end = printer.text(edge.end)
-                printer.line(f"{sums}[{end}] = plus({sums}[{end}], {ratios}[{end}] * {sums}[{printer.text(edge.start)}])")
+                printer.line(
+                    f"{sums}[{end}] = plus({sums}[{end}], {ratios}[{end}] * {sums}[{printer.text(edge.start)}])"
+                )
         self._set(target.value, size, f"{target.value}[{{0}}] + log({sums}[{{0}}])")
 
     def _share(self, edge: _Edge, source: _Arrays, target: _Arrays) -> None:
@@ -363,7 +404,10 @@ class Structured:
     def backward(self) -> None:
         """In a sum with no tangent, what goes back is each belief divided by its entry, which takes only products."""
         divided = self.semiring is SUM and not self.tangent
-        message, ahead = _Arrays("kept", "means", "gamma", "d_gamma"), _Arrays("ahead", "mean_ahead", "alpha", "d_ahead")
+        message, ahead = (
+            _Arrays("kept", "means", "gamma", "d_gamma"),
+            _Arrays("ahead", "mean_ahead", "alpha", "d_ahead"),
+        )
         for tensors in self._steps(message, ahead._replace(belief="ahead") if divided else ahead):
             for arrays, size in [(message, self.size), *((arrays, size) for arrays, size, _ in tensors[:-1])]:
                 for array in (arrays.belief, *[arrays.d_belief] * self.tangent):
@@ -391,7 +435,10 @@ class Structured:
         if self.tangent:
             excess = f"{self._mean(edge, source)} - {target.mean}[{end}]"
             printer.line(f"d_xi = share * {target.d_belief}[{end}] + xi * ({excess}) if xi != 0 else 0.0")
-            sums += [(f"{source.d_belief}[{start}]", "d_xi"), *((f"{stage.arrays.gradient}[{at}]", "d_xi") for stage, at in pulled)]
+            sums += [
+                (f"{source.d_belief}[{start}]", "d_xi"),
+                *((f"{stage.arrays.gradient}[{at}]", "d_xi") for stage, at in pulled),
+            ]
         for place, amount in sums:
             printer.line(f"{place} = plus({place}, {amount})")
 
@@ -426,12 +473,19 @@ class Structured:
         with self._within(loops):
             groups = [piece.before, *(scores for _, scores in piece.joint[:-1])]
             groups.append((*(score for _, scores in piece.joint[-1:] for score in scores), *piece.after))
-            terms += [f"{stage.arrays.values}[{printer.text(place)}]" for some in groups for stage, place in self._weights(piece, some, at)]
+            terms += [
+                f"{stage.arrays.values}[{printer.text(place)}]"
+                for some in groups
+                for stage, place in self._weights(piece, some, at)
+            ]
             for move in piece.slopes:
                 assert move.nearest
                 excess = _minus(_minus(move.later.index, move.earlier.index), self.lower(move.nearest))
                 distance = printer.text(excess if move.side > 0 else ir.apply("neg", excess), 5)
-                terms += [f"({stage.arrays.values}[{printer.text(place)}] * {distance} if {distance} > 0 else 0.0)" for stage, place in self._slope(piece, move)]
+                terms += [
+                    f"({stage.arrays.values}[{printer.text(place)}] * {distance} if {distance} > 0 else 0.0)"
+                    for stage, place in self._slope(piece, move)
+                ]
             source = printer.text(self._address(self.sources, pinned))
             printer.line(f"ahead[{source}] = higher(ahead[{source}], {' + '.join([f'kept[{source}]', *terms])})")
         printer.close(depth)

@@ -140,7 +140,9 @@ def cost(schedule: Schedule, labels: Labels, examples: int, steps: float, larges
         passes = times * _passes(score.steps, score.value, bounds, largest)
         if passes > limits.INSTANCES:
             raise Unscheduled("it has too many instances")
-        size = entries(score.slots, labels) if own is counts else math.prod(own.get(index, 1) for index in score.indices)
+        size = (
+            entries(score.slots, labels) if own is counts else math.prod(own.get(index, 1) for index in score.indices)
+        )
         terms, varies, tables = terms + passes * size, varies or (moving and moves), tables + size * moves
     longest = int(bounds.get(POSITION, 1))
     if schedule.split:

@@ -206,7 +206,9 @@ def summands(node: Node, mixed: Callable[[Node], bool], states: frozenset[Node])
             yield from [node.having(condition, _NOTHING), *summands(value, mixed, states)]
         case Node("log", (Node("exp", (a,)),)):
             yield from summands(a, mixed, states)
-        case Node("log", (Node("*" | "/" as op, (a, b)),)):  # a factor below 0 gives NaN, which the ground graph answers
+        case Node(
+            "log", (Node("*" | "/" as op, (a, b)),)
+        ):  # a factor below 0 gives NaN, which the ground graph answers
             logs = ir.apply("+" if op == "*" else "-", ir.apply("log", a), ir.apply("log", b))
             yield from summands(logs, mixed, states)
         case Node("log", (Node("check", (Node(">=", (a, zero)), value)),)) if a == value and zero == _NOTHING:

@@ -224,7 +224,9 @@ class _Splitter:
         for score in (score.having(list(map(simplified, score.parts))) for score in region.scores):
             if ir.FALSE not in score.steps:
                 terms = [score.value] if score.statistics else gaps.summands(score.value, self._is_mixed, self.states)
-                scores += [replace(score, value=term, steps=tuple(s for s in score.steps if s != ir.TRUE)) for term in terms]
+                scores += [
+                    replace(score, value=term, steps=tuple(s for s in score.steps if s != ir.TRUE)) for term in terms
+                ]
         if ir.FALSE in tests or any(score.value == _FORBIDDEN and self._is_everywhere(score) for score in scores):
             return None
         return replace(region, scores=tuple(scores), tests=tests)
@@ -253,7 +255,9 @@ class _Splitter:
             return self._by_label(region, few[0])
         move, count = tangled[0], tangled[0].later.count
         if not self._is_few(move.later) and score.factor:
-            self.obstacle = f"{score.factor.title} reads both states of `{move.later.field.name}` and does more than compare them"
+            self.obstacle = (
+                f"{score.factor.title} reads both states of `{move.later.field.name}` and does more than compare them"
+            )
         if move.is_total:
             return [region.making(replace(move, dense=True))]
         ends = move.low or ir.apply("-", ir.ONE, count), move.high or shifted(count, -1)
@@ -287,7 +291,11 @@ class _Splitter:
     def _stands_alone(self, node: Node, score: Score) -> bool:
         """Whether it may be read at any position, outside the score's loops and guards."""
         others = node.indices - self.states
-        return not (node.fallible or node.weighted) and others <= self.places and (not others or self._is_everywhere(score))
+        return (
+            not (node.fallible or node.weighted)
+            and others <= self.places
+            and (not others or self._is_everywhere(score))
+        )
 
     def _by_test(self, region: _Region, score: Score, node: Node) -> Sequence[_Region | None]:
         """The node reads the states of one side."""
@@ -336,7 +344,10 @@ class _Splitter:
         if (width := difference(band.high, band.low)) is None or width >= _NARROW:
             return [self._where(region.making(band), {}), *parts]
         diagonals = (shifted(band.low, step) for step in range(width + 1))
-        return [*(self._where(region.making(replace(move, low=at, high=at)), {move.gap: at}) for at in diagonals), *parts]
+        return [
+            *(self._where(region.making(replace(move, low=at, high=at)), {move.gap: at}) for at in diagonals),
+            *parts,
+        ]
 
     def _settled(self, score: Score, move: Move, side: int, ends: list[Node]) -> Score:
         """The score far to that side. `ends` gets the gaps from which on it is so."""
@@ -372,7 +383,9 @@ class _Splitter:
         links: nx.Graph[Move | Score] = nx.Graph()
         for move in (move for move in region.moves if move.dense or move.is_band):
             links.add_node(move)
-            links.add_edges_from((move, s) for s in scores if s not in before and {move.earlier.index, move.gap} & s.indices)
+            links.add_edges_from(
+                (move, s) for s in scores if s not in before and {move.earlier.index, move.gap} & s.indices
+            )
         joint = [
             (tuple(move for move in region.moves if move in some), tuple(score for score in scores if score in some))
             for some in nx.connected_components(links)

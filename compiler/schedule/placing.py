@@ -94,7 +94,7 @@ def by_offset(score: Score) -> Iterator[Score]:
     along = [each for state in ir.slots(*score.steps, score.value) for each in subscripts(state)]
     for loop in (step for step in score.steps if step.op == "loop" and all(end.op == "const" for end in step.args)):
         offsets = range(*(end.detail for end in loop.args))
-        if len(offsets) <= _MOST_OFFSETS and any({loop.detail} < unchecked(each).indices for each in along):
+        if len(offsets) <= _MOST_OFFSETS and any({loop.detail} < ir.unchecked(each).indices for each in along):
             rest = replace(score, steps=tuple(step for step in score.steps if step is not loop))
             for offset in offsets:
                 yield from by_offset(rest.having([ir.folded(p, {loop.detail: ir.const(offset)}) for p in rest.parts]))

@@ -160,7 +160,9 @@ class Router:
         fixed = {name: axis for name, axis in types.items() if axis.sizes <= set(_shared(found))}
         labels = {name: int(axis.extent(inputs.sizes, inputs.batch.domains)) for name, axis in fixed.items()}
         counts = {field.name: ir.count(types[field.name]) for field in found.hidden}
-        few = {name: labels[name] for name, node in counts.items() if not node.by_example or labels[name] <= _FEW_LABELS}
+        few = {
+            name: labels[name] for name, node in counts.items() if not node.by_example or labels[name] <= _FEW_LABELS
+        }
         try:
             found, form = costs.with_transition(found, labels, few, partial(_largest, inputs=inputs))
         except Unscheduled as obstacle:

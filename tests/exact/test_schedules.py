@@ -157,7 +157,9 @@ def test_any_number_of_threads_gives_the_same_answer():
 
 
 def test_an_entry_that_a_condition_and_its_branch_both_read_is_one_variable():
-    model = fgc.compile("var y[2]: 7\nweight B[5]\nfactor for t: B[y[t+1] - y[t] + 2] if abs(y[t+1] - y[t]) <= 2 else 0")
+    model = fgc.compile(
+        "var y[2]: 7\nweight B[5]\nfactor for t: B[y[t+1] - y[t] + 2] if abs(y[t+1] - y[t]) <= 2 else 0"
+    )
     best = model.with_weights(B=[0, 1, 2, 5, 3]).given(y=[2, None]).top(2)
     assert [(each["y"][1], each.score) for each in best] == [(3, 5), (4, 3)]
 
