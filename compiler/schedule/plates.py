@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import networkx as nx
 
@@ -32,6 +32,9 @@ from fgc.compiler.schedule.placing import (
 from fgc.compiler.schedule.polynomials import difference
 from fgc.compiler.schema import Axis, Field
 
+if TYPE_CHECKING:
+    from fgc.compiler.schedule.pieces import Split
+
 _MOST_NODES = 6000  # of all terms together; numba takes about a second for each thousand
 _MOST_SLOTS = 12
 
@@ -45,6 +48,13 @@ class Schedule:
     order: int  # of the scan along the rows; 0 if they are a plate
     width: int  # the treewidth of one step
     scores: tuple[Score, ...]
+    split: Split | None = None  # the transition, unless it is one dense table
+
+    @property
+    def length(self) -> Node:
+        """Of the rows' axis."""
+        assert self.rows is not None
+        return ir.count(self.axes[self.rows])
 
     @property
     def plates(self) -> list[int]:
@@ -102,7 +112,7 @@ def schedule(program: Program, terms: Sequence[Term], observed: frozenset[str]) 
     if sum(part.size for score in scores for part in score.parts) > _MOST_NODES:
         raise Unscheduled("its factors are too many or too long to compile as one function")
     for score in scores:
-        if any(step.op == "==" and len(step.indices) > 1 for step in score.steps):
+        if any(step.op == "==" and step.is_static and len(step.indices) > 1 for step in score.steps):
             raise Unscheduled(f"a guard of {score.factor and score.factor.title} joins two indices")
     hidden = tuple(f for f in program.schema.fields.values() if f.role == "var" and f.name not in observed)
     axes = max((field.axes for field in hidden), key=len, default=())
@@ -115,6 +125,13 @@ def schedule(program: Program, terms: Sequence[Term], observed: frozenset[str]) 
     if found.order * len(found.at(0)) > _MOST_SLOTS or len(found.clique) > _MOST_SLOTS:
         raise Unscheduled(f"a step would hold more than {_MOST_SLOTS} variables")
     return replace(found, width=_treewidth(found))
+
+
+def shared_sizes(schedule: Schedule) -> frozenset[str]:
+    """Those that shape a weight or give a hidden variable its labels. All examples must agree on them."""
+    axes = [axis for weight in schedule.program.weights.values() for axis in weight.label_axes]
+    axes += [field.type for field in schedule.hidden if isinstance(field.type, Axis)]
+    return frozenset().union(*(axis.sizes for axis in axes))
 
 
 def leaves(program: Program) -> frozenset[str]:
