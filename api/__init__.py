@@ -17,6 +17,7 @@ from fgc.base.errors import (
 )
 
 if TYPE_CHECKING:
+    from fgc.comparison import compare
     from fgc.loading import compile, load
     from fgc.model import Model
     from fgc.posterior import Posterior
@@ -33,12 +34,13 @@ __all__ = [
     "ModelWarning",
     "OptionError",
     "Posterior",
+    "compare",
     "compile",
     "load",
 ]
 
 # These bring numpy and lark with them, so they are imported on first use.
-_LAZY = {"compile": "loading", "load": "loading", "Model": "model", "Posterior": "posterior"}
+_LAZY = {"compare": "comparison", "compile": "loading", "load": "loading", "Model": "model", "Posterior": "posterior"}
 
 
 def __getattr__(name: str) -> Any:

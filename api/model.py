@@ -21,12 +21,15 @@ if TYPE_CHECKING:
     import networkx as nx
     from matplotlib.figure import Figure
 
+    from fgc.components import Components
     from fgc.draws import WeightDraws
     from fgc.evaluation import Evaluation
     from fgc.plots.canvas import Panel
     from fgc.posterior import Posterior
     from fgc.prediction import Examples
+    from fgc.residuals import Residuals
     from fgc.results import Assignment, Marginals, Table
+    from fgc.simulation import Simulation
     from fgc.summary import Summary
 
 
@@ -109,6 +112,30 @@ class Model(ModelState):
         from fgc.summary import summarise
 
         return summarise(self, *self._weighted(examples, options))
+
+    def log_likelihoods(self, examples: Any, /, *targets: str, **options: Any) -> Array:
+        """For each example, log p(the targets' values | the rest of it); by default, of all its variables."""
+        options["method"] = options.get("method") or "exact"
+        read, settings = self._read(examples, targets, False, options)
+        return read.log_likelihoods(settings)
+
+    def simulate(self, examples: Any, /, **options: Any) -> Simulation:
+        """The same examples with their variables drawn anew. Gaps and hidden variables stay so, unless `complete`."""
+        from fgc.simulation import simulate
+
+        return simulate(self, examples, options)
+
+    def residuals(self, examples: Any, target: str | None = None, /, **options: Any) -> Residuals:
+        """Quantile residuals of a variable: one step ahead along a sequence, and randomised for counts and labels."""
+        from fgc.residuals import residuals
+
+        return residuals(self, examples, target, options)
+
+    def components(self, examples: Any, target: str | None = None, /, **options: Any) -> Components:
+        """A number's distribution in each hidden state. It plots them over a histogram, and the decoded series."""
+        from fgc.components import components
+
+        return components(self, examples, target, options)
 
     def _weighted(self, examples: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """With a series of `example_weights` in the order of the examples."""

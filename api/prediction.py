@@ -14,8 +14,8 @@ import numpy as np
 
 from fgc import results
 from fgc.base.arrays import Array, distinct, offsets
-from fgc.base.errors import DataError, ImpossibleError, LimitError, ModelWarning, caller_level, listing, nearest
-from fgc.compiler.batch import MISSING, Batch
+from fgc.base.errors import DataError, ImpossibleError, LimitError, ModelWarning, OptionError, caller_level, listing, nearest
+from fgc.compiler.batch import MISSING, UNSEEN, Batch
 from fgc.compiler.ir.program import Program
 from fgc.compiler.schema import Axis, Schema
 from fgc.evaluation import Evaluation, evaluate, mean_loss
@@ -64,8 +64,7 @@ class Examples:
             self.given = self.batch.without(self._targets) if self._whole else hiding(self.batch, self.hidden)
         self._numeric = {} if self._whole else {name: m for name, m in self._cells.items() if name not in self.hidden}
         for name in (name for name in self.batch.unseen if name in self.given.columns):
-            message = f"`{name}` has labels that training never saw, which count as missing"
-            warnings.warn(f"{message}: {listing(self.batch.unseen[name])}", ModelWarning, stacklevel=4)
+            _warn_of_unseen(self.batch, name)
 
     @cached_property
     def _cells(self) -> Hidden:
@@ -178,8 +177,48 @@ class Examples:
             warnings.warn(message, ModelWarning, stacklevel=3)
         return self._mean(losses)
 
+    def log_likelihoods(self, options: Options) -> Array:
+        """NaN for an example that has an unseen label."""
+        self.require_labels()
+        if not self.batch.unseen:
+            return -self.losses(options)
+        found, known = np.full(self.batch.count, np.nan), ~examples.with_unseen_labels(self.batch)
+        found[known] = -self.losses(options)
+        return found
+
     def _mean(self, losses: Array) -> float:
         return mean_loss(losses, self._weights[~examples.with_unseen_labels(self.batch)])
+
+
+def read_examples(model: ModelState, sources: Any, reading: Mapping[str, Any], schema: Schema | None = None) -> Batch:
+    """With the model's own labels. Any other counts as missing."""
+    model._warn_of_unset_weights()
+    known: dict[str, Any] = {"domains": model._parameters.domains, "sizes": model._parameters.sizes, **reading}
+    batch = data.read(schema or model._program.schema, sources, **known)
+    columns = dict(batch.columns)
+    for name in batch.unseen:
+        _warn_of_unseen(batch, name)
+        columns[name] = replace(columns[name], values=np.where(columns[name].values == UNSEEN, MISSING, columns[name].values))
+    return replace(batch, columns=columns, unseen={})
+
+
+def _warn_of_unseen(batch: Batch, name: str) -> None:
+    message = f"`{name}` has labels that training never saw, which count as missing"
+    warnings.warn(f"{message}: {listing(batch.unseen[name])}", ModelWarning, caller_level())
+
+
+def chosen_variable(program: Program, batch: Batch, target: str | None, among: Sequence[str]) -> str:
+    """The target, which must be one of those variables and be in the examples; by default, the only such one."""
+    given = [name for name in among if name in batch.columns]
+    choices = f"the examples give {listing(f'`{name}`' for name in given)}" if given else None
+    if target is None and len(given) != 1:
+        raise OptionError("name the variable" if given else "the examples give no variable that will do", hint=choices)
+    if target is not None and (not isinstance(target, str) or target not in given):
+        field = program.schema.fields.get(str(target))
+        why = "is no variable of the model" if field is None else "is data" if field.role == "data" else None
+        why = why or ("is hidden" if target in among else "has labels" if field and field.role == "var" else "has no `~`")
+        raise DataError(f"`{target}` {why}", hint=(field is None and nearest(str(target), given)) or choices)
+    return given[0] if target is None else target
 
 
 def _cells(program: Program, batch: Batch, targets: Sequence[str]) -> Hidden:

@@ -9,12 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fgc.compiler.schema import Axis
 from fgc.evaluation import Evaluation, summed
 from fgc.runtime import data
 from fgc.runtime.core.options import Options
 from fgc.runtime.core.reading import split
-from fgc.runtime.data.cells import Cells
 from fgc.runtime.data.predictions import Predicted
 
 if TYPE_CHECKING:
@@ -67,16 +65,11 @@ class Decoding:
 
 
 def _labels(read: Examples, options: Options) -> Predicted:
-    """With no object for each example, unless the labels differ from one to the next or lie on a cluster."""
-    fields, batch, found = [read.schema.fields[name] for name in read.hidden], read.batch, {}
-    if options.client is not None or any(isinstance(field.type, Axis) and field.type.sizes for field in fields):
+    """With no object for each example, unless the labels lie on a cluster."""
+    if options.client is not None:
         return data.by_target(read.schema, read.predict(options), read.hidden)
-    for field in fields:
-        assert isinstance(field.type, Axis)
-        states = np.concatenate([answers.values[field.name] for answers in read.decode(options)])
-        shapes = np.empty((batch.count, len(field.axes)), np.int64)
-        for k, axis in enumerate(field.axes):
-            shapes[:, k] = axis.extent(batch.sizes, batch.domains)
-        labels = [*field.type.labels_for({}, batch.domains), None]  # NO_ANSWER is -1
-        found[field.name] = data.predicted(Cells(labels, states % len(labels)), shapes)
+    found = {}
+    for name in read.hidden:
+        states = np.concatenate([answers.values[name] for answers in read.decode(options)])
+        found[name] = data.by_cell(read.schema.fields[name], read.batch, states)
     return found

@@ -240,7 +240,7 @@ def summarise(model: ModelState, examples: Any, given: Mapping[str, Any]) -> Sum
     if unset := model._parameters.unset(model._program):
         raise DataError(f"these weights were never fitted or set: {listing(unset)}", hint="`fit` comes first")
     _refuse_many(training.weights if training else 0)
-    weights = own.pop("example_weights") if "example_weights" in own else _weights_of_fit(model)
+    weights = own.pop("example_weights") if "example_weights" in own else weights_of_fit(model)
     rows = own.pop("observations", None)
     options = Options(**own)
     settings = FitOptions(objective, example_weights=weights, seed=options.seed, reading=read)
@@ -269,7 +269,7 @@ def _refuse_many(count: int) -> None:
         raise LimitError(message, hint="`ranked` lists the largest, and `nll` gives the likelihood")
 
 
-def _weights_of_fit(model: ModelState) -> Array | str | None:
+def weights_of_fit(model: ModelState) -> Array | str | None:
     column = model.training.weighted_by if model.training else None
     if column == "" and model._example_weights is None:
         raise OptionError("the fit had `example_weights`, which are not saved with a model", hint="give them again")

@@ -28,7 +28,8 @@ _STYLE: Any = {
     "axes.spines.right": False,
     "axes.titlelocation": "left",
 }
-_WIDTH, _MOST_PANELS, _BLUE = 7.0, 8, "#2b6cb0"
+_WIDTH, _MOST_PANELS = 7.0, 8
+BLUE, GREY, PALE = "#2b6cb0", "#a0aec0", "#dbe2ea"
 
 
 class Panel(NamedTuple):
@@ -76,7 +77,7 @@ def _ticks(axis: Any, scale: Scale, most: int) -> None:
 
 def bars(title: str, values: Mapping[str, float], unit: str, along: str = "") -> Panel:
     def paint(axes: Axes) -> None:
-        axes.bar_label(axes.barh(range(len(values)), list(values.values()), color=_BLUE), fmt="%.3g", padding=3)
+        axes.bar_label(axes.barh(range(len(values)), list(values.values()), color=BLUE), fmt="%.3g", padding=3)
         _ticks(axes.yaxis, (along, list(values)), len(values))
         axes.use_sticky_edges = min(values.values()) >= 0  # or a short bar's number would lie on its name
         axes.margins(x=0.2)
@@ -90,9 +91,9 @@ def intervals(title: str, rows: Mapping[str, tuple[float, float, float]], unit: 
 
     def paint(axes: Axes) -> None:
         (values, lower, upper), places = np.array(list(rows.values())).T, np.arange(len(rows))
-        axes.axvline(0, color="#a0aec0", linewidth=0.8)
-        axes.hlines(places, lower, upper, color=_BLUE)
-        axes.scatter(values, places, 18, np.where(np.isnan(lower), "white", _BLUE), edgecolors=_BLUE, zorder=3)
+        axes.axvline(0, color=GREY, linewidth=0.8)
+        axes.hlines(places, lower, upper, color=BLUE)
+        axes.scatter(values, places, 18, np.where(np.isnan(lower), "white", BLUE), edgecolors=BLUE, zorder=3)
         _ticks(axes.yaxis, ("", list(rows)), len(rows))
         axes.set(xlabel=unit, ylim=(len(rows) - 0.4, -0.6))
 
@@ -111,7 +112,7 @@ def heat_map(
             palette = matplotlib.colormaps["viridis" if ordered else "tab10" if len(legend) <= 10 else "turbo"]
             spread = np.arange(len(legend)) if len(legend) <= 10 else np.linspace(0, 1, len(legend))
             style = {
-                "cmap": ListedColormap(["#edf2f7", _BLUE] if len(legend) == 2 else palette(spread)),
+                "cmap": ListedColormap(["#edf2f7", BLUE] if len(legend) == 2 else palette(spread)),
                 "vmin": -0.5,
                 "vmax": len(legend) - 0.5,
             }
@@ -142,6 +143,32 @@ def heat_map(
         np.clip(5.5 * len(values) / values.shape[1], 1, 4.5) if square else np.clip(0.22 * len(values) + 0.4, 0.8, 4.5)
     )
     return Panel(title, height, paint)
+
+
+def bin_edges(values: Array) -> Array:
+    """For a histogram. Whole numbers lie at the centres of bins of a whole width."""
+    count = int(np.clip(2 * len(values) ** (1 / 3) + 5, 10, 60))
+    if (values != values.round()).any():
+        return np.histogram_bin_edges(values, count)
+    width = np.ceil((np.ptp(values) + 1) / (1.5 * count))
+    return np.asarray(np.arange(values.min(), values.max() + width + 1, width) - 0.5)
+
+
+def histograms(title: str, samples: Mapping[str, Array], labels: Sequence[Any] | None) -> Panel:
+    """The first sample in outline, over any other. With `labels`, the values are positions among those."""
+
+    def paint(axes: Axes) -> None:
+        every = np.concatenate(list(samples.values()))
+        edges = bin_edges(every) if labels is None else np.arange(len(labels) + 1) - 0.5
+        for number, (name, values) in reversed(list(enumerate(samples.items()))):
+            shares = np.histogram(values, edges)[0] / max(len(values), 1)
+            axes.stairs(shares, edges, fill=bool(number), color=PALE if number else BLUE, linewidth=1.5, label=name)
+        if labels is not None:
+            _ticks(axes.xaxis, ("", labels), 30)
+        axes.legend(frameon=False)
+        axes.set(ylabel="share")
+
+    return Panel(title, 1.8, paint)
 
 
 def curves(title: str, x: Sequence[float], lines: Array, across: str, up: str) -> Panel:

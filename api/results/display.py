@@ -159,6 +159,19 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
 
 
+def in_columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    """As `aligned`, with all columns but the first to the right."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]).rstrip() for row in rows]
+
+
+def cell(value: Any) -> str:
+    """One value of a table, which is empty for a gap and short for an array."""
+    if isinstance(value, list | np.ndarray):
+        return _joined([cell(each) for each in np.ravel(np.array(value, object))[:6].tolist()], " ", np.size(value))
+    return "" if value is None or value != value else _word(value)
+
+
 def _indented(lines: list[str]) -> list[str]:
     return [f"  {line}" for line in lines]
 

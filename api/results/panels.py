@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice, product
 
 import numpy as np
 
 from fgc.base.arrays import Array
-from fgc.compiler.schema import spelling
-from fgc.plots.canvas import Panel, Scale, bars, curves, heat_map
+from fgc.compiler.schema import Axis, Domains, Schema, spelling
+from fgc.plots.canvas import Panel, Scale, bars, curves, heat_map, histograms
 from fgc.results.labelled import ByVariable
 from fgc.state import ModelState
 from fgc.weights import View, ranked
@@ -119,6 +119,19 @@ def samples(result: ByVariable, by_chain: Callable[[Array], Array]) -> Iterator[
             "draw",
             f"share of {name} = {spelling(result.labels(name)[0])}",
         )
+
+
+def simulated(
+    schema: Schema, domains: Domains, given: Mapping[str, Array], drawn: Mapping[str, Array]
+) -> Iterator[Panel]:
+    """The distribution of each variable's draws, beside that of the values which they replace."""
+    for name, cells in drawn.items():
+        axis, both = schema.fields[name].type, {"simulated": cells} | ({"given": given[name]} if name in given else {})
+        has_labels = isinstance(axis, Axis)
+        both = {title: each[each >= 0] if has_labels else each[~np.isnan(each)] for title, each in both.items()}
+        labels = axis.labels_for({}, domains) if isinstance(axis, Axis) and not axis.sizes else None
+        if both["simulated"].size:
+            yield histograms(name, both, labels)
 
 
 def weights(model: ModelState) -> Iterator[Panel]:

@@ -165,6 +165,10 @@ class Evaluator:
                 return inputs.rows(node.detail, [frame.full(self.value(text, frame)) for text in texts]).astype(
                     np.int64
                 )
+            case Node("call", arguments):
+                values = [self.value(argument, frame) for argument in arguments]
+                with np.errstate(all="ignore"):
+                    return node.detail(*values)
             case Node("check", (condition, value)):
                 if not np.all(holds := self.value(condition, frame)):
                     raise self.fault(node, frame, int(np.argmin(frame.full(holds))))

@@ -11,6 +11,7 @@
 | row | texts | a name | the row of that weight for those keys; 0 if it has none |
 | lookup | texts | a `Lookup` | the row of that constant for those keys, likewise; of a constant of texts, its value |
 | load, length | array, address | | |
+| call | arguments | a function of arrays | its value, which only numpy can work out |
 | check | condition, value | a `Fault` | the value; a fault unless the condition holds |
 | if | condition, a, b | | also `and`, `or` and `implies`: only the chosen branch is evaluated |
 | loop | low, stop | an index | a step: the index runs over low..stop-1. Any other step is a guard |

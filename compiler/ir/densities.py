@@ -101,19 +101,47 @@ class Family:
         """One draw for each entry of the arguments. One that is out of its range raises ValueError."""
         return self._wrapped(self._frozen(arguments).rvs(size=arguments[0].shape, random_state=random), arguments)
 
-    def cdf(self, x: Array, *arguments: Array) -> Array:
-        """P(X <= x), entry by entry."""
-        return np.asarray(self._frozen(arguments).cdf(self._wrapped(x, arguments)))
+    def log_side(self, side: int, x: Array, *arguments: Array, censored: str | None = None) -> Array:
+        """log P(X < x), log P(X = x) or log P(X > x), as `side` is 0, 1 or 2. An angle is counted from -pi.
+
+        A censored x stands for its whole tail.
+        """
+        x, *given = np.broadcast_arrays(x, *arguments)
+        frozen, atoms = self._frozen(tuple(given)), self.gives != "real"
+        if self.circular:
+            below = np.clip(frozen.cdf((x + math.pi) % math.tau - math.pi) - frozen.cdf(-math.pi), 0.0, 1.0)
+            return np.asarray(np.log([below, np.zeros_like(below), 1 - below][side]))
+        if censored:  # the true value is above x, or else at most x
+            first, second = frozen.logcdf(x), frozen.logsf(x)
+            return np.asarray([first, second, -np.inf][side] if censored == "right_censored" else [-np.inf, first, second][side])
+        if side == 1:
+            return np.asarray(frozen.logpmf(x) if atoms else -np.inf)
+        return np.asarray(frozen.logsf(x) if side else frozen.logcdf(np.nextafter(x, -np.inf) if atoms else x))
 
     def _frozen(self, arguments: tuple[Array, ...]) -> Any:
         pairs = zip(arguments, self.arguments, strict=True)
         with np.errstate(all="ignore"):
-            return self.scipy(
-                importlib.import_module("scipy.stats"), *(x.astype(int) if a.whole else x for x, a in pairs)
-            )
+            return self.scipy(_Stats(), *(x.astype(int) if a.whole else x for x, a in pairs))
 
     def _wrapped(self, x: Array, arguments: tuple[Array, ...]) -> Array:
         return np.asarray((x - arguments[0] + math.pi) % math.tau + arguments[0] - math.pi if self.circular else x)
+
+
+class _Stats:
+    """Stands for `scipy.stats`, whose own freezing of a distribution takes longer than a thousand draws from it."""
+
+    def __getattr__(self, name: str) -> Callable[..., _Frozen]:
+        return lambda *arguments, **named: _Frozen(getattr(importlib.import_module("scipy.stats"), name), arguments, named)
+
+
+@dataclass(frozen=True)
+class _Frozen:
+    distribution: Any
+    arguments: tuple[Any, ...]
+    named: Mapping[str, Any]
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return lambda *x, **more: getattr(self.distribution, method)(*x, *self.arguments, **self.named, **more)
 
 
 # Pieces of formulas
@@ -310,7 +338,7 @@ FAMILIES: Mapping[str, Family] = {
         (Argument("z"),),
         lambda x, z: -_softplus(ir.choose(x, -_ONE, _ONE) * z),
         mean=lambda z: ir.apply("sigmoid", z),
-        scipy=lambda stats, z: stats.bernoulli(stats.logistic.cdf(z)),
+        scipy=lambda stats, z: stats.bernoulli(ir.FUNCTIONS["sigmoid"](z)),
     ),
     "binomial": Family(
         "int",
@@ -465,8 +493,14 @@ class _Point:
     def rvs(self, **_: Any) -> Array:
         return self.value
 
-    def cdf(self, x: Array) -> Array:
-        return np.asarray(x >= self.value, float)
+    def logcdf(self, x: Array) -> Array:
+        return np.where(x >= self.value, 0.0, -np.inf)
+
+    def logsf(self, x: Array) -> Array:
+        return np.where(x < self.value, 0.0, -np.inf)
+
+    def logpmf(self, x: Array) -> Array:
+        return np.where(x == self.value, 0.0, -np.inf)
 
 
 # Ordered labels: a label is the interval between two cuts in which z plus noise falls. Each of these takes

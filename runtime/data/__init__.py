@@ -6,19 +6,19 @@ merged, the sizes are solved from the shapes, and only then are the cells conver
 
 from fgc.runtime.data.evidence import entry, example
 from fgc.runtime.data.joining import join, united
-from fgc.runtime.data.predictions import by_target, can_append, predicted, prediction_text, write_predictions
+from fgc.runtime.data.predictions import by_cell, by_target, can_append, prediction_text, write_predictions
 from fgc.runtime.data.sources import read, rereadable
 from fgc.runtime.data.streaming import Shard, shards, stream, stretches
 from fgc.runtime.data.writing import write_array, write_rows
 
 __all__ = [
     "Shard",
+    "by_cell",
     "by_target",
     "can_append",
     "entry",
     "example",
     "join",
-    "predicted",
     "prediction_text",
     "read",
     "rereadable",

@@ -1,7 +1,8 @@
 """Predictions beside the input that they were made for.
 
 A table keeps its rows and columns, and a JSON example its keys; the prediction for `y` is added as `y_predicted`.
-CoNLL keeps its very lines: the prediction is a new last column, or in CoNLL-U replaces the variable's own.
+CoNLL keeps its very lines: the prediction is a new last column, or in CoNLL-U replaces the variable's own. Other
+results have another `suffix`, and without one the values take the place of the variable's own.
 """
 
 from __future__ import annotations
@@ -19,7 +20,8 @@ import numpy as np
 from fgc.base import files
 from fgc.base.arrays import Array, owners
 from fgc.base.errors import DataError, listing
-from fgc.compiler.schema import Field, Schema
+from fgc.compiler.batch import Batch
+from fgc.compiler.schema import Axis, Field, Schema, value_of
 from fgc.runtime.core.reading import ReadOptions, format_of
 from fgc.runtime.data import binary, records
 from fgc.runtime.data.cells import Cells, Given, Place
@@ -36,12 +38,29 @@ from fgc.runtime.data.tables import Table, is_pattern
 from fgc.runtime.data.writing import APPENDABLE, ARRAY_FORMATS, Sheet, conll_cells, encoded, stacked, write_array
 
 Predicted = Mapping[str, Given]  # each target's labels, in consecutive examples
+_PREDICTED = "_predicted"
 _GAP = re.compile(r"\S([ \t])")
 
 
 def predicted(labels: Cells, shapes: Array) -> Given:
     """One target's labels, from their cells in C order and each example's shape."""
     return Given(labels, shapes, lambda _example, _cell: Place())
+
+
+def by_cell(field: Field, batch: Batch, values: Array) -> Given:
+    """From its cells in all the examples: numbers, or the positions of labels, which are negative at a gap."""
+    shapes = np.empty((batch.count, len(field.axes)), np.int64)
+    for k, axis in enumerate(field.axes):
+        shapes[:, k] = axis.extent(batch.sizes, batch.domains)
+    if values.dtype.kind == "f" or not isinstance(axis := field.type, Axis):
+        return predicted(Cells(values.copy()), shapes)
+    if axis.sizes:  # each example has a range of its own
+        low = np.broadcast_to(value_of(axis.low, batch.sizes), batch.count).repeat(shapes.prod(axis=1))
+        labels: Sequence[Any] = range(low.min(initial=0), (low + values).max(initial=0) + 1)
+        values = np.where(values < 0, -1, low + values - labels[0])
+    else:
+        labels = axis.labels_for({}, batch.domains)
+    return predicted(Cells([*labels, None], np.where(values < 0, len(labels), values)), shapes)
 
 
 def by_target(schema: Schema, assignments: Sequence[Mapping[str, Any]], targets: Iterable[str]) -> Predicted:
@@ -75,7 +94,11 @@ def can_append(schema: Schema, sources: Any, path: files.PathLike | None, **opti
 
 
 def write_predictions(
-    schema: Schema, stretches: Iterable[tuple[Any, Predicted]], path: files.PathLike, **options: Any
+    schema: Schema,
+    stretches: Iterable[tuple[Any, Predicted]],
+    path: files.PathLike,
+    suffix: str = _PREDICTED,
+    **options: Any,
 ) -> None:
     """Saves pairs of sources and of the labels for their examples, in the format of `path`.
 
@@ -84,7 +107,7 @@ def write_predictions(
     file = os.fspath(path)
     if files.suffix(path) not in ARRAY_FORMATS:
         reader = Reader(schema, ReadOptions.of(**options))
-        return files.write_pieces(path, _encoded(reader, stretches, format_of(path) or "unknown", file))
+        return files.write_pieces(path, _encoded(reader, stretches, format_of(path) or "unknown", file, suffix))
     [(_, labels)] = stretches
     if len(labels) != 1:
         raise DataError(f"can hold one variable, not {listing(labels)}", hint="use .npz", file=file)
@@ -92,9 +115,22 @@ def write_predictions(
     return write_array(path, arrays[0] if len(arrays) == 1 else list(arrays))
 
 
-def prediction_text(schema: Schema, stretches: Iterable[tuple[Any, Predicted]], **options: Any) -> Iterator[str]:
+def prediction_text(schema: Schema, stretches: Iterable[tuple[Any, Predicted]], suffix: str = _PREDICTED, **options: Any) -> Iterator[str]:
     """What `write_predictions` would save, in pieces, and in the input's own format if that is text."""
-    return map(bytes.decode, _encoded(Reader(schema, ReadOptions.of(**options)), stretches, None, None))
+    return map(bytes.decode, _encoded(Reader(schema, ReadOptions.of(**options)), stretches, None, None, suffix))
+
+
+def table_beside(schema: Schema, sources: Any, values: Predicted, suffix: str, **options: Any) -> Sheet | None:
+    """The table that `write_predictions` would save, if the sources are tables that the values lie along."""
+    stretch = _Stretch.of(Reader(schema, ReadOptions.of(**options)), sources, values, suffix)
+    if not stretch.tables:
+        return None
+    sheet = stacked([_sheet(schema, *each, suffix, False, False) for each in stretch.tables])
+    return sheet if stretch.tables[0][0].table.breaks is None else next(_numbered([sheet], group_title(schema)))
+
+
+def group_title(schema: Schema) -> str:
+    return schema.group_by if isinstance(schema.group_by, str) else "example"
 
 
 @dataclass(frozen=True)
@@ -130,9 +166,10 @@ class _Stretch:
     units: list[Any]  # with a file for each match of a glob
     labels: Predicted
     tables: list[tuple[_Input, Predicted]]  # those that the targets lie along, each with its own examples' labels
+    suffix: str
 
     @classmethod
-    def of(cls, reader: Reader, sources: Any, labels: Predicted) -> _Stretch:
+    def of(cls, reader: Reader, sources: Any, labels: Predicted, suffix: str) -> _Stretch:
         units = [unit for source in listed(sources) for unit in (is_path(source) and matches(source)) or [source]]
         inputs = _tables(reader, units, labels)
         if 0 < len(inputs) < len(units):
@@ -143,14 +180,14 @@ class _Stretch:
             if len(inputs) == 1
             else [{n: x.take(np.arange(*span)) for n, x in labels.items()} for span in spans]
         )
-        return cls(sources, units, labels, list(zip(inputs, shares, strict=True)))
+        return cls(sources, units, labels, list(zip(inputs, shares, strict=True)), suffix)
 
 
 def _encoded(
-    reader: Reader, pairs: Iterable[tuple[Any, Predicted]], kind: str | None, file: str | None
+    reader: Reader, pairs: Iterable[tuple[Any, Predicted]], kind: str | None, file: str | None, suffix: str
 ) -> Iterator[bytes]:
     """The first stretch decides the format, if `kind` does not."""
-    stretches: Iterator[_Stretch] = (_Stretch.of(reader, *pair) for pair in pairs)
+    stretches: Iterator[_Stretch] = (_Stretch.of(reader, *pair, suffix) for pair in pairs)
     first = next(stretches)
     own = {_text_format(reader, each.table) for each, _ in first.tables}
     stretches, has_breaks = (
@@ -159,7 +196,7 @@ def _encoded(
     )
     if own in ({"conll"}, {"conllu"}) and kind in (None, *own):
         return (
-            _conll(reader, *each).encode(errors="backslashreplace") for stretch in stretches for each in stretch.tables
+            _conll(reader, *each, suffix).encode(errors="backslashreplace") for stretch in stretches for each in stretch.tables
         )
     if not first.tables:
         sheet, own = _record_sheet(reader, first)
@@ -171,10 +208,10 @@ def _encoded(
         kind = None
     is_own, kind = kind is None, kind or ("tsv" if own == {"tsv"} else "csv")
     sheets = (
-        stacked([_sheet(reader.schema, *each, is_own, has_breaks) for each in stretch.tables]) for stretch in stretches
+        stacked([_sheet(reader.schema, *each, suffix, is_own, has_breaks) for each in stretch.tables]) for stretch in stretches
     )
     if has_breaks and not (kind == "conll" or (kind in DELIMITED and own <= {*DELIMITED, "txt"})):
-        sheets = _numbered(sheets, reader.schema.group_by if isinstance(reader.schema.group_by, str) else "example")
+        sheets = _numbered(sheets, group_title(reader.schema))
     return encoded(sheets, kind, file)
 
 
@@ -239,7 +276,7 @@ def _nested(labels: Given) -> TableColumn:
     return objects([flat[a:b].reshape(shape) for (a, b), shape in zip(spans, labels.shapes.tolist(), strict=True)])
 
 
-def _column(labels: Given) -> TableColumn:
+def column_of(labels: Given) -> TableColumn:
     return _nested(labels) if labels.shapes.shape[1] else of_cells(labels.cells)
 
 
@@ -251,7 +288,7 @@ def _by_row(each: _Input, field: Field, labels: Given) -> Given:
     return labels.take(example) if each.layout.along else labels
 
 
-def _new_columns(each: _Input, field: Field, labels: Given) -> dict[str, TableColumn]:
+def _new_columns(each: _Input, field: Field, labels: Given, suffix: str) -> dict[str, TableColumn]:
     table, rows, own = each.table, _by_row(each, field, labels), each.layout.columns.get(field.name)
     if own and is_pattern(field, table, own):
         names = [table.header[column] for column in own]
@@ -260,21 +297,26 @@ def _new_columns(each: _Input, field: Field, labels: Given) -> dict[str, TableCo
     elif not own and "*" in str(field.column) and np.unique(rows.shapes).size == rows.shapes.shape[1] == 1:
         names = [str(field.column).replace("*", str(k + 1), 1) for k in range(rows.shapes[0, 0])]
     else:
-        return {f"{(own and table.header[own[0]]) or field.name}_predicted": _column(rows)}
+        return {f"{(own and table.header[own[0]]) or field.name}{suffix}": column_of(rows)}
     flat = of_cells(rows.cells)
-    return {f"{name}_predicted": take(flat, np.arange(k, len(flat), len(names))) for k, name in enumerate(names)}
+    return {f"{name}{suffix}": take(flat, np.arange(k, len(flat), len(names))) for k, name in enumerate(names)}
 
 
-def _sheet(schema: Schema, each: _Input, labels: Predicted, keeps_delimiter: bool, has_breaks: bool) -> Sheet:
+def _sheet(schema: Schema, each: _Input, labels: Predicted, suffix: str, keeps_delimiter: bool, has_breaks: bool) -> Sheet:
     """The table with the new columns. Its delimiter is kept for a file of its own format."""
     table, header, excerpt = each.table, list(each.table.header), each.excerpt
     if not any(header):
         header = [f"column{k + 1}" for k in range(len(header))]
         for name in each.layout.columns.keys() & schema.fields:
             header[each.layout.columns[name][0]] = name
-    new = {title: x for name in labels for title, x in _new_columns(each, schema.fields[name], labels[name]).items()}
-    kept = [k for k, name in enumerate(header) if name not in new]  # an earlier run's predictions are replaced
-    columns, rows = [*map(table.column, kept), *new.values()], table.rows
+    new = {
+        title: column
+        for name, given in labels.items()
+        for title, column in _new_columns(each, schema.fields[name], given, suffix).items()
+    }
+    kept = [k for k, name in enumerate(header) if not suffix or name not in new]  # an earlier run's are replaced
+    columns, rows = [new.pop(header[k]) if header[k] in new else table.column(k) for k in kept], table.rows
+    columns += new.values()
     starts = each.layout.start[: -1 if table.breaks is not None or each.layout.along else 0]
     if (np.diff(rows) < 0).any():  # they were regrouped
         order = np.argsort(rows)
@@ -291,25 +333,26 @@ def _sheet(schema: Schema, each: _Input, labels: Predicted, keeps_delimiter: boo
     return Sheet([*(header[k] for k in kept), *new], columns, starts, delimiter=delimiter, gaps=gaps, headed=headed)
 
 
-def _conll(reader: Reader, each: _Input, labels: Predicted) -> str:
+def _conll(reader: Reader, each: _Input, labels: Predicted, suffix: str) -> str:
     table, excerpt, width = each.table, each.excerpt, len(each.table.header)
     lines = list(excerpt.lines) if excerpt else reader.text(table.file).split("\n")
     rows = (table.rows - (excerpt.first if excerpt else 1)).tolist()
     tabbed = table.universal or all(lines[row].count("\t") >= max(width - 1, 1) for row in rows)
     gap = "\t" if tabbed else match[1] if (match := _GAP.search(lines[rows[0]])) else " "
     for name, given in labels.items():
-        cells = conll_cells(_column(_by_row(each, reader.fields[name], given)), None, "\t" if tabbed else " ")
+        cells = conll_cells(column_of(_by_row(each, reader.fields[name], given)), None, "\t" if tabbed else " ")
         if table.universal and name not in each.layout.columns:
             raise DataError(f"CoNLL-U has no column for `{name}`", hint="write the predictions as .csv")
+        in_place = table.universal or (not suffix and name in each.layout.columns)
         for row, label in zip(rows, cells.to_pylist(), strict=True):
-            if table.universal:
-                line = lines[row].split("\t")
+            if in_place:
+                line = lines[row].split("\t" if tabbed else None)
                 line[each.layout.columns[name][0]] = label
             else:
                 line = lines[row].rstrip(" ").split("\t")[:width] if tabbed else [lines[row].rstrip(" \t")]
                 line.append(label)
             lines[row] = gap.join(line)
-        width += 1
+        width += not in_place
     if not table.universal:  # conlleval wants as many cells in every line, and tags at the end
         for row in (row for row, line in enumerate(lines) if line.startswith(DOCSTART)):
             lines[row] = gap.join([*lines[row].split()[: len(table.header)], *"O" * width][:width])
@@ -336,5 +379,5 @@ def _record_sheet(reader: Reader, stretch: _Stretch) -> tuple[Sheet, set[str | N
         holders = set(records.file_meanings(reader.schema, reader.fields, keys, ""))
         labels = _in_order_of(reader, stretch.sources, holders, labels)
     columns = {key: objects([record.get(key) for record in found]) for key in keys}
-    columns.update({f"{name}_predicted": _column(given) for name, given in labels.items()})
+    columns.update({f"{name}{stretch.suffix}": column_of(given) for name, given in labels.items()})
     return Sheet(list(columns), list(columns.values()), single=_count(labels) == 1), kinds - {""}

@@ -24,7 +24,7 @@ from fgc.runtime.data import binary, conll, delimited, fasta, frames, images, re
 from fgc.runtime.data.alignment import Aligner
 from fgc.runtime.data.assembly import assemble
 from fgc.runtime.data.bags import compacted
-from fgc.runtime.data.cells import Place
+from fgc.runtime.data.cells import Given, Place
 from fgc.runtime.data.cleaning import missing_for
 from fgc.runtime.data.joining import join
 from fgc.runtime.data.layout import RowLayout, check_header, grid_part, layout_of, table_part
@@ -96,7 +96,7 @@ def is_path(source: object) -> bool:
 
 def listed(sources: Any) -> list[Any]:
     """One source or several, as a list."""
-    if is_path(sources) or isinstance(sources, Mapping | np.ndarray | bytes) or frames.is_frame(sources):
+    if is_path(sources) or isinstance(sources, Mapping | np.ndarray | bytes | Overlay) or frames.is_frame(sources):
         return [sources]
     return [] if sources is None else list(sources) if np.iterable(sources) else [sources]
 
@@ -155,6 +155,17 @@ class Excerpt:
     lines: Sequence[str] = ()  # of a text file, those that hold the examples
     first: int = 1  # the number of the first of them
     is_last: bool = True
+
+
+class Overlay:
+    """Sources with other values for some variables, such as simulated ones. It is a source itself."""
+
+    _sources: Any
+    _reading: Mapping[str, Any]  # the options that those are read with
+
+    @property
+    def _values(self) -> Mapping[str, Given]:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -246,6 +257,8 @@ class Reader:
             yield from self._files(source, None)
         elif isinstance(source, Excerpt):
             yield replace(source.part, values=dict(source.part.values))  # which `batch` changes
+        elif isinstance(source, Overlay):
+            yield self._overlaid(source)
         elif (table := self.table(source)) is not None:
             yield checked(self.table_part(table))
         elif isinstance(source, Mapping):
@@ -255,6 +268,14 @@ class Reader:
                 f"a source of examples cannot be of type `{type(source).__name__}`",
                 hint="give a path, a data frame, a mapping from names to values, or a list of those",
             )
+
+    def _overlaid(self, source: Overlay) -> SourcePart:
+        part = Reader(self.schema, ReadOptions.of(**source._reading)).part(source._sources)
+        values = {name: given for name, given in source._values.items() if name in self.schema.fields}
+        if any(given.shapes.shape != (part.count, len(self.fields[name].axes)) for name, given in values.items()):
+            hint = "give it their `to_frame()`"
+            raise DataError("this model divides the examples otherwise than the one that simulated them", hint=hint)
+        return replace(part, values={**part.values, **values}, layout=None)
 
     def named_parts(self, named: Mapping[str, Any]) -> Iterator[SourcePart]:
         for key, value in named.items():

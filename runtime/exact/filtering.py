@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
 
@@ -51,16 +51,19 @@ def axis_of_time(compiled: Compiled, targets: Sequence[Field], along: str | None
     axes = {axis: None for axis in axes if not named or all(axis in field.axes for field in targets)}
     if not axes:
         raise DataError("`filter` runs along an axis of its targets, and they need one in common")
-    crossed = [axis for axis in axes if any(_crosses(term, axis) for term in compiled.terms)]
-    found = [axis for axis in axes if axis.name == str(along)] if along is not None else crossed or list(axes)
+    found = (crossed(compiled, axes) or list(axes)) if along is None else [a for a in axes if a.name == str(along)]
     if len(found) != 1:
         message = "it is not clear which axis is time" if along is None else f"the targets have no axis `{along}`"
         raise OptionError(message, hint=f"set the option `along` to one of {listing(axis.name for axis in axes)}")
     return found[0]
 
 
+def crossed(compiled: Compiled, axes: Iterable[Axis]) -> list[Axis]:
+    """Those along which some term reads variables a fixed number of positions apart."""
+    return [axis for axis in axes if any(_crosses(term, axis) for term in compiled.terms)]
+
+
 def _crosses(term: Term, axis: Axis) -> bool:
-    """Whether it reads variables a fixed number of positions apart, along an index."""
     states = [state for state in ir.slots(*term.parts) if len(state.args) >= len(state.detail.axes)]
     along = (zip(state.args[::-1], state.detail.axes[::-1], strict=False) for state in states)
     positions = [position for each in along for position, own in each if own == axis and position.indices]
@@ -75,7 +78,7 @@ def marginals(ground: Ground, weights: Weights, axis: Axis, targets: Array, opti
         when[layout.span(name)] = _times(ground, field, axis)
 
     # A factor for each variable's label, and those of the terms.
-    scores, seen = _labels(ground), np.arange(len(when))
+    scores, seen = label_scores(ground), np.arange(len(when))
     theta, times = [scores], [when[seen]]
     views = [
         Views(np.ones(len(seen), np.int64), seen, np.ones(len(seen), np.int64), layout.first[seen], np.ones(len(seen)))
@@ -87,12 +90,12 @@ def marginals(ground: Ground, weights: Weights, axis: Axis, targets: Array, opti
 
     # Last at its time comes a factor of zeros for each target, which marks where it is read.
     reads = np.append(np.full(graph.factors, -1), layout.first[targets])
-    graph = _with_unary(graph, targets, np.full(len(targets), sum(map(len, theta))), 0)
+    graph = with_unary(graph, targets, np.full(len(targets), sum(map(len, theta))), 0)
     rank = np.argsort(np.lexsort((-graph.degree, when)))  # within a time, leaves come after what they hang on
     latest = np.maximum.reduceat(rank[graph.var], graph.start[:-1])
     component = components(graph)[graph.var[graph.start[:-1]]]
     order = np.lexsort((latest, reads >= 0, np.concatenate([*times, when[targets]]), component))
-    mu = _filtered(graph.with_factors(order), np.concatenate([*theta, [0.0]]), reads[order], budget)
+    mu = swept(graph.with_factors(order), np.concatenate([*theta, [0.0]]), reads[order], budget, "`filter`")
     if ground.circuit is not None and len(last := targets[when[targets] == when.max()]):  # by then all factors count
         problem = clamped(ground.problem(weights, budget.team), *layout.observed())
         own = runs(layout.first[last], layout.card[last])
@@ -174,7 +177,7 @@ def _times(ground: Ground, field: Field, axis: Axis) -> Array:
     return np.full(math.prod(shape), _ALWAYS)
 
 
-def _labels(ground: Ground) -> Array:
+def label_scores(ground: Ground) -> Array:
     """The log likelihood of each state under the labels, laid out as own scores."""
     layout, scores = ground.layout, np.zeros(ground.layout.size)
     states, ruled_out = layout.observed()
@@ -187,11 +190,11 @@ def _labels(ground: Ground) -> Array:
     return scores
 
 
-def _with_unary(graph: Graph, variables: Array, base: Array, stride: int) -> Graph:
+def with_unary(graph: Graph, variables: Array, base: Array, stride: int) -> Graph:
     return graph.extended(np.arange(len(variables) + 1), variables, np.full(len(variables), stride), base)
 
 
-def _filtered(graph: Graph, theta: Array, reads: Array, budget: Budget) -> Array:
+def swept(graph: Graph, theta: Array, reads: Array, budget: Budget, query: str) -> Array:
     """The graph's factors are in order. One that marks a read has that variable's place in `reads`."""
     options, factor = budget.options, owners(graph.start)
     first, last = np.full(graph.variables, graph.factors), np.zeros(graph.variables, np.int64)
@@ -202,7 +205,7 @@ def _filtered(graph: Graph, theta: Array, reads: Array, budget: Budget) -> Array
     sizes = np.round(2 ** np.minimum(np.cumsum(changes)[:-1], _WIDEST))  # of the table that each factor is added to
     needed, seconds = 40 * sizes.max(), sizes.sum() * _SECONDS_PER_ENTRY
     if needed > options.memory or (options.method == "auto" and seconds > options.time):
-        message = f"`filter` needs {amount(needed)} and {seconds:.3g} s or more, as too much is linked across one time"
+        message = f"{query} needs {amount(needed)} and {seconds:.3g} s or more, as too much is linked across one time"
         raise LimitError(
             message, hint="raise `memory` or `time`; or ask for `marginals` of the evidence up to one time"
         )

@@ -71,7 +71,10 @@ def test_the_density_the_distribution_function_and_the_draws(name):
     (values, make), (model, _), x = CASES[name], model_of(name), drawn(name, 7)
     frozen = make(*values)
     close(-model.nll({"x": x, "cut": [False] * 7}), log_density(frozen, x).sum())
-    close(FAMILIES[name].cdf(x, *(np.full(7, float(value)) for value in values)), frozen.cdf(x) % (1 + 1e-15))
+    with np.errstate(divide="ignore"):
+        sides = [np.exp(FAMILIES[name].log_side(side, x, *map(float, values))) for side in range(3)]
+    close(sides[0] + sides[1], (frozen.cdf(x) - frozen.cdf(-np.pi) * FAMILIES[name].circular) % (1 + 1e-15))
+    close(sum(sides), np.ones(7))
     gap = model.given(x=[None], cut=[False])
     draws, random = gap.sample(2000, seed=1)["x"][:, 0], np.random.default_rng(0)
     below = frozen.cdf(draws - (FAMILIES[name].gives == "int"))
