@@ -91,10 +91,20 @@ class Comparison(Displayed, Generic[M]):
         return dict(display.plain({"models": [dict(zip(header, row, strict=True)) for row in rows], "best": self.best}))
 
     def _lines(self) -> list[str]:
-        titles = [self._across, "log likelihood", "parameters", "AIC", "BIC", *["2 log LR", "p", "failed"] * bool(self.tests)]
+        titles = [
+            self._across,
+            "log likelihood",
+            "parameters",
+            "AIC",
+            "BIC",
+            *["2 log LR", "p", "failed"] * bool(self.tests),
+        ]
         forms = "{:.4f}", "{:,}", "{:.2f}", "{:.2f}", "{:.2f}", "{:.3g}", "{:,}"
         rows = [
-            [display.cell(name), *("" if x is None or x != x else form.format(x) for form, x in zip(forms, row, strict=False))]
+            [
+                display.cell(name),
+                *("" if x is None or x != x else form.format(x) for form, x in zip(forms, row, strict=False)),
+            ]
             for name, *row in self.rows()[1]
         ]
         return [*display.in_columns([titles, *rows]), *self._notes]
@@ -134,7 +144,9 @@ def compare(models: Mapping[Any, M] | Sequence[M], examples: Any, /, **options: 
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)  # they are gathered under the models' names
             fitted[name] = model if model._parameters.values else fitting.fit(model, sources, settings)
-            summaries[name] = summarise(fitted[name], sources, {**own, **read, "observations": rows, "seed": settings.seed})
+            summaries[name] = summarise(
+                fitted[name], sources, {**own, **read, "observations": rows, "seed": settings.seed}
+            )
         if doubt := ((training := fitted[name].training) and training.doubt) or summaries[name].report.doubt:
             doubts.append(f"for {display.cell(name)}, {doubt}")
         if training and training.interrupted and fitted[name] is not model:

@@ -79,14 +79,18 @@ class Components(Displayed):
             fine = np.arange(edges[0], edges[-1] + 0.5) if is_count else np.linspace(edges[0], edges[-1], _POINTS)
             densities = np.diff(self._mixture.below(cells, fine)) / np.diff(fine)
             curves = dict(zip(names, densities, strict=True))
-            found.append(statistics.mixture(f"{title} by {self.state}", x, edges, (fine[1:] + fine[:-1]) / 2, curves, title))
+            found.append(
+                statistics.mixture(f"{title} by {self.state}", x, edges, (fine[1:] + fine[:-1]) / 2, curves, title)
+            )
             if self._starts is not None:
                 shown = cells[:_MOST_ROWS]
                 starts = np.unique(np.searchsorted(shown, self._starts))
                 heading = f"decoded {self.state}" + f", the first {len(shown):,} rows" * (len(shown) < len(cells))
                 starts = starts[(starts > 0) & (starts < len(shown))]
                 words = list(map(spelling, self.labels))
-                found.append(statistics.decoded(heading, self._values[shown], self._decoded[shown], words, starts, title))
+                found.append(
+                    statistics.decoded(heading, self._values[shown], self._decoded[shown], words, starts, title)
+                )
         return found
 
 

@@ -14,7 +14,16 @@ import numpy as np
 
 from fgc import results
 from fgc.base.arrays import Array, distinct, offsets
-from fgc.base.errors import DataError, ImpossibleError, LimitError, ModelWarning, OptionError, caller_level, listing, nearest
+from fgc.base.errors import (
+    DataError,
+    ImpossibleError,
+    LimitError,
+    ModelWarning,
+    OptionError,
+    caller_level,
+    listing,
+    nearest,
+)
 from fgc.compiler.batch import MISSING, UNSEEN, Batch
 from fgc.compiler.ir.program import Program
 from fgc.compiler.schema import Axis, Schema
@@ -198,7 +207,9 @@ def read_examples(model: ModelState, sources: Any, reading: Mapping[str, Any], s
     columns = dict(batch.columns)
     for name in batch.unseen:
         _warn_of_unseen(batch, name)
-        columns[name] = replace(columns[name], values=np.where(columns[name].values == UNSEEN, MISSING, columns[name].values))
+        columns[name] = replace(
+            columns[name], values=np.where(columns[name].values == UNSEEN, MISSING, columns[name].values)
+        )
     return replace(batch, columns=columns, unseen={})
 
 
@@ -216,7 +227,9 @@ def chosen_variable(program: Program, batch: Batch, target: str | None, among: S
     if target is not None and (not isinstance(target, str) or target not in given):
         field = program.schema.fields.get(str(target))
         why = "is no variable of the model" if field is None else "is data" if field.role == "data" else None
-        why = why or ("is hidden" if target in among else "has labels" if field and field.role == "var" else "has no `~`")
+        why = why or (
+            "is hidden" if target in among else "has labels" if field and field.role == "var" else "has no `~`"
+        )
         raise DataError(f"`{target}` {why}", hint=(field is None and nearest(str(target), given)) or choices)
     return given[0] if target is None else target
 

@@ -79,7 +79,8 @@ class Residuals(Beside, np.lib.mixins.NDArrayOperatorsMixin):
     def _lagged(self) -> tuple[Reals, Integers]:
         """(the autocorrelations, the count of pairs of each)."""
         axes, batch = self._schema.fields[self.variable].axes, self._batch
-        cells, sequence = np.arange(len(self._flat)), np.zeros(len(self._flat), np.int64)
+        cells = np.arange(len(self._flat))
+        sequence: Array = np.zeros_like(cells)
         if self._axis is not None:
             start, at = batch.columns[self.variable].start, axes.index(self._axis)
             example = owners(start)
@@ -93,8 +94,8 @@ class Residuals(Beside, np.lib.mixins.NDArrayOperatorsMixin):
             if (pairs := np.count_nonzero(~np.isnan(products))) < _FEWEST_PAIRS:
                 break
             found.append((np.nansum(products) / pairs / self._known.var(), pairs))
-        values, counts = np.reshape(found, (-1, 2)).T
-        return values, counts.astype(np.int64)
+        table = np.reshape(found, (-1, 2))
+        return table[:, 0], table[:, 1].astype(np.int64)
 
     @cached_property
     def statistics(self) -> dict[str, float]:
@@ -153,7 +154,10 @@ def residuals(model: ModelState, examples: Any, target: str | None, given: Mappi
     found = sides(model._compiled, model._parameters, batch, name, options)
     if np.isnan(found).all():
         raise DataError(f"no entry of `{name}` has both a value and a distribution, so it has no residuals")
-    scores, axis = normal_scores(found, np.random.default_rng(options.seed)), sequence_axis(model._compiled, schema.fields[name])
+    scores, axis = (
+        normal_scores(found, np.random.default_rng(options.seed)),
+        sequence_axis(model._compiled, schema.fields[name]),
+    )
     seed = options.seed if (found[:, 1] > 0).any() else None
     report = Report("exact", True, seconds=time.perf_counter() - began, seed=seed)
     return Residuals(schema, sources, read, batch, report, name, scores, axis)

@@ -112,7 +112,9 @@ def mixture(title: str, values: Reals, edges: Reals, x: Reals, densities: Mappin
         total = np.sum(list(densities.values()), axis=0)
         axes.plot(x, total, color="black", linewidth=0.9, linestyle="--", label="all")
         axes.legend(frameon=False, ncols=1 + len(densities) // 8)
-        axes.set(xlabel=across, ylabel="density", ylim=(0, 1.1 * np.clip(total.max(), heights.max(), 2 * heights.max())))
+        axes.set(
+            xlabel=across, ylabel="density", ylim=(0, 1.1 * np.clip(total.max(), heights.max(), 2 * heights.max()))
+        )
 
     return Panel(title, 2.4, paint)
 

@@ -110,7 +110,9 @@ class Beside(Displayed):
         if batch.count > 1:
             found[predictions.group_title(self._schema)] = columns.of_numbers(example + 1)
         for title, (field, given) in values.items():
-            by_row = replace(given, shapes=given.shapes[example, 1:]) if field.axes[:1] == (axis,) else given.take(example)
+            by_row = (
+                replace(given, shapes=given.shapes[example, 1:]) if field.axes[:1] == (axis,) else given.take(example)
+            )
             found[title] = predictions.column_of(by_row)
         return Sheet(list(found), list(found.values()))
 

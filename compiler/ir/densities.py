@@ -113,7 +113,9 @@ class Family:
             return np.asarray(np.log([below, np.zeros_like(below), 1 - below][side]))
         if censored:  # the true value is above x, or else at most x
             first, second = frozen.logcdf(x), frozen.logsf(x)
-            return np.asarray([first, second, -np.inf][side] if censored == "right_censored" else [-np.inf, first, second][side])
+            return np.asarray(
+                [first, second, -np.inf][side] if censored == "right_censored" else [-np.inf, first, second][side]
+            )
         if side == 1:
             return np.asarray(frozen.logpmf(x) if atoms else -np.inf)
         return np.asarray(frozen.logsf(x) if side else frozen.logcdf(np.nextafter(x, -np.inf) if atoms else x))
@@ -131,7 +133,9 @@ class _Stats:
     """Stands for `scipy.stats`, whose own freezing of a distribution takes longer than a thousand draws from it."""
 
     def __getattr__(self, name: str) -> Callable[..., _Frozen]:
-        return lambda *arguments, **named: _Frozen(getattr(importlib.import_module("scipy.stats"), name), arguments, named)
+        return lambda *arguments, **named: _Frozen(
+            getattr(importlib.import_module("scipy.stats"), name), arguments, named
+        )
 
 
 @dataclass(frozen=True)

@@ -115,7 +115,9 @@ def write_predictions(
     return write_array(path, arrays[0] if len(arrays) == 1 else list(arrays))
 
 
-def prediction_text(schema: Schema, stretches: Iterable[tuple[Any, Predicted]], suffix: str = _PREDICTED, **options: Any) -> Iterator[str]:
+def prediction_text(
+    schema: Schema, stretches: Iterable[tuple[Any, Predicted]], suffix: str = _PREDICTED, **options: Any
+) -> Iterator[str]:
     """What `write_predictions` would save, in pieces, and in the input's own format if that is text."""
     return map(bytes.decode, _encoded(Reader(schema, ReadOptions.of(**options)), stretches, None, None, suffix))
 
@@ -196,7 +198,9 @@ def _encoded(
     )
     if own in ({"conll"}, {"conllu"}) and kind in (None, *own):
         return (
-            _conll(reader, *each, suffix).encode(errors="backslashreplace") for stretch in stretches for each in stretch.tables
+            _conll(reader, *each, suffix).encode(errors="backslashreplace")
+            for stretch in stretches
+            for each in stretch.tables
         )
     if not first.tables:
         sheet, own = _record_sheet(reader, first)
@@ -208,7 +212,8 @@ def _encoded(
         kind = None
     is_own, kind = kind is None, kind or ("tsv" if own == {"tsv"} else "csv")
     sheets = (
-        stacked([_sheet(reader.schema, *each, suffix, is_own, has_breaks) for each in stretch.tables]) for stretch in stretches
+        stacked([_sheet(reader.schema, *each, suffix, is_own, has_breaks) for each in stretch.tables])
+        for stretch in stretches
     )
     if has_breaks and not (kind == "conll" or (kind in DELIMITED and own <= {*DELIMITED, "txt"})):
         sheets = _numbered(sheets, group_title(reader.schema))
@@ -302,7 +307,9 @@ def _new_columns(each: _Input, field: Field, labels: Given, suffix: str) -> dict
     return {f"{name}{suffix}": take(flat, np.arange(k, len(flat), len(names))) for k, name in enumerate(names)}
 
 
-def _sheet(schema: Schema, each: _Input, labels: Predicted, suffix: str, keeps_delimiter: bool, has_breaks: bool) -> Sheet:
+def _sheet(
+    schema: Schema, each: _Input, labels: Predicted, suffix: str, keeps_delimiter: bool, has_breaks: bool
+) -> Sheet:
     """The table with the new columns. Its delimiter is kept for a file of its own format."""
     table, header, excerpt = each.table, list(each.table.header), each.excerpt
     if not any(header):

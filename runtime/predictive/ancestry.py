@@ -37,7 +37,13 @@ def ancestral_order(arcs: Array, count: int, roots: Array) -> tuple[Integers, In
 
 @kernel
 def _search(
-    start: Integers, parents: Integers, roots: Integers, rank: Integers, depth: Integers, cursor: Integers, path: Integers
+    start: Integers,
+    parents: Integers,
+    roots: Integers,
+    rank: Integers,
+    depth: Integers,
+    cursor: Integers,
+    path: Integers,
 ) -> None:
     """Depth first. An entry has a depth from its first visit, and a rank once all its parents have."""
     taken = 0

@@ -90,7 +90,10 @@ class Mixture:
             for label, row in enumerate(found):
                 shares = self._beliefs[part.states[rows], label] / len(cells)
                 if (total := shares.sum()) > 0 and len(rows) > _ENTRIES:
-                    chosen, shares = random.choice(rows, _ENTRIES, p=shares / total), np.full(_ENTRIES, total / _ENTRIES)
+                    chosen, shares = (
+                        random.choice(rows, _ENTRIES, p=shares / total),
+                        np.full(_ENTRIES, total / _ENTRIES),
+                    )
                 else:
                     chosen, shares = rows[shares > 0], shares[shares > 0]
                 row += shares @ self._distribution(part, label, part.frame.take(chosen), edges)

@@ -37,6 +37,8 @@ def with_child(node: Node, conditional: Conditional, label: Node) -> Node:
 def require_families(factor: Factor, wanted: str) -> None:
     """A def of a log density tells neither how to draw a number nor its distribution function."""
     assert factor.conditional
-    if factor.conditional.child.role == "observed" and any(b.family not in FAMILIES for b in factor.conditional.branches):
+    if factor.conditional.child.role == "observed" and any(
+        b.family not in FAMILIES for b in factor.conditional.branches
+    ):
         message = f"`{factor.conditional.child.name}` has a def for its distribution, which gives no {wanted}"
         raise ModelError(message, factor.span, "use a built-in family")

@@ -53,7 +53,7 @@ _QUERY_SECONDS = 1e-3  # beside its inference
 
 
 def normal_scores(sides: Reals, random: np.random.Generator) -> Reals:
-    """Quantile residuals (Dunn and Smyth) from the probabilities [entries, 3] of the sides. Each tail keeps its digits."""
+    """Quantile residuals (Dunn and Smyth) from the probabilities [entries, 3] of the sides. Tails keep their digits."""
     from scipy.special import ndtri
 
     below, at, above = sides.T
@@ -122,7 +122,8 @@ class _Target:
 
 def _side_of(factor: Factor, side: Field) -> Factor:
     require_families(factor, "distribution function")
-    assert (own := factor.conditional)
+    own = factor.conditional
+    assert own
     value, state = recorded(own.child, own.cell), Node("state", ir.INT, (own.cell,), side)
     if isinstance(own.child.type, Axis):
         label, count = ir.index(""), ir.count(own.child.type)
@@ -150,9 +151,10 @@ def _is_known(column: Column) -> Flags:
 def _tables(
     ground: Ground, factors: Sequence[Factor], weights: Weights, known: Sequence[str], offset: int
 ) -> Iterator[tuple[str, Views, Reals, Integers]]:
-    """For each `~` that reads a variable which is not `known`: (its child, its views, their scores, the child's cells)."""
+    """For each `~` that reads a variable not `known`: (its child, its views, their scores, the child's cells)."""
     for factor in factors:
-        assert (conditional := factor.conditional)
+        conditional = factor.conditional
+        assert conditional
         (term,) = split(replace(factor, body=as_data(factor.body, known)))
         if term.is_global:
             raise LimitError("this `~` has too many hidden parents for a table", factor.span)
@@ -167,11 +169,14 @@ def _tables(
 
 
 def _ranks(target: _Target, batch: Batch) -> dict[str, Integers]:
-    """Each entry's place in the sweep. Before an entry of the target come the evidence at earlier times, and ancestors."""
+    """Each entry's place in the sweep. Before one of the target come the evidence at earlier times, and ancestors."""
     program = target.program
     families = Families(program.schema, program.factors, Inputs(batch, target.parameters.all_keys(program)))
     families.check()
-    spans = {f.name: families.start[f.name][0] + np.arange(n) for f, n in zip(families.fields, families.cells.sum(1))}
+    spans = {
+        f.name: families.start[f.name][0] + np.arange(n)
+        for f, n in zip(families.fields, families.cells.sum(1), strict=True)
+    }
     roots = []
     for field in (field for field in families.fields if field.name in batch.columns):
         column, when = batch.columns[field.name], times(field, target.axis, batch)
@@ -220,7 +225,7 @@ def _by_sweep(target: _Target, batch: Batch) -> Reals:
 
 
 def _by_queries(target: _Target, batch: Batch) -> Reals:
-    """Each entry is given the earlier ones that it is linked to, and the other variables, but for numbers that read it."""
+    """Each entry is given the earlier ones that it is linked to, and other variables, but for numbers that read it."""
     program, column = target.program, batch.columns[target.name]
     is_known, keys = _is_known(column), target.parameters.all_keys(program)
     if has_labels := isinstance(target.field.type, Axis):
@@ -240,7 +245,9 @@ def _by_queries(target: _Target, batch: Batch) -> Reals:
     is_side, judged = np.zeros(graph.factors, bool), is_known.copy()
     if not has_labels:
         judged[:] = False
-        own = [f for f in target.with_sides.factors if f.conditional and f.conditional.child in (target.field, target.side)]
+        own = [
+            f for f in target.with_sides.factors if f.conditional and f.conditional.child in (target.field, target.side)
+        ]
         scored = Ground(Compiled(target.with_sides, ()), batch, keys)
         for child, views, scores, cells in _tables(scored, own, weights, (), len(problem.theta)):
             graph = graph.extended(offsets(views.arity), views.var, views.stride, views.base)

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import pairwise
 
 import networkx as nx
 import numpy as np
@@ -81,7 +82,9 @@ def _stages(program: Program) -> list[_Stage]:
     if (labels := examples.variable_names(program.schema)) and (program.network or not program.is_directed):
         nx.add_cycle(graph, labels)
     groups, found = nx.condensation(graph), []
-    for group in nx.lexicographical_topological_sort(groups, lambda g: min(map(order.index, groups.nodes[g]["members"]))):
+    for group in nx.lexicographical_topological_sort(
+        groups, lambda g: min(map(order.index, groups.nodes[g]["members"]))
+    ):
         names = tuple(sorted(groups.nodes[group]["members"], key=order.index))
         has_labels = any(name in labels for name in names)
         own = tuple(f for f in program.factors if (f.conditional.child.name in names if f.conditional else has_labels))
@@ -129,7 +132,9 @@ class Simulator:
         batch, report = replace(self._blank, columns=columns), _EXACT
         for number, stage in enumerate(self._stages):
             random = np.random.default_rng([seed, number])
-            own = replace(batch, columns={name: c for name, c in columns.items() if name in stage.program.schema.fields})
+            own = replace(
+                batch, columns={name: c for name, c in columns.items() if name in stage.program.schema.fields}
+            )
             values = self._by_schedule(stage, own, weights, random) if stage.is_joint else None
             if values is None and stage.is_joint and (stage.program.network or not self._program.is_directed):
                 values, report = self._on_ground(stage, own, weights, random)
@@ -216,7 +221,7 @@ class _Law:
                 self._scores[label], frame if rows is None else frame.take(rows)
             )
         totals = np.exp(scores, out=scores)
-        for before, row in zip(totals, totals[1:], strict=False):
+        for before, row in pairwise(totals):
             row += before
         if not (sound := (totals[-1] > 0) & (totals[-1] < np.inf)).all():
             raise bad_score(self.factor, evaluator.place(frame, int(sound.argmin())))
@@ -240,7 +245,9 @@ class _Waves:
                 depths.append(depth[children])
             self._laws.append(_Law(factor, frame, children - families.start[conditional.child.name][0], known))
         levels = np.arange(max((each.max(initial=0) for each in depths), default=0) + 2)
-        each = [np.searchsorted(own, levels) for own in depths] or [[0, law.frame.count] for law in self._laws]
+        each = [np.searchsorted(own, levels) for own in depths] or [
+            np.array([0, law.frame.count]) for law in self._laws
+        ]
         self._bounds = np.array(each, np.int64).reshape(len(self._laws), len(levels))
 
     def drawn(self, batch: Batch, weights: Weights, random: np.random.Generator) -> dict[str, Array]:
