@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -14,10 +15,10 @@ from fgc.base.arrays import Integers, Reals
 from fgc.plots.canvas import BLUE, GREY, PALE, Panel
 
 _MOST_POINTS = 4000
-_BAND = {"color": BLUE, "alpha": 0.15, "linewidth": 0}
+_BAND: Any = {"color": BLUE, "alpha": 0.15, "linewidth": 0}
 
 
-def _colour(number: int) -> tuple[float, ...]:
+def _colour(number: int) -> tuple[float, float, float, float]:
     return matplotlib.colormaps["tab10"](number % 10)
 
 

@@ -97,7 +97,7 @@ class Beside(Displayed):
         return table or self._own_sheet()
 
     def _own_sheet(self) -> Sheet:
-        """For examples that came in no table: a row for each position along the first axis of the results, if they agree."""
+        """For examples that came in no table: a row for each position along the first axis, if all share that."""
         batch, fields = self._batch, self._schema.fields
         inputs = (field for name, field in fields.items() if name in batch.columns and field.type != "bag")
         values = {f.name: (f, self._given(f, batch.columns[f.name].values)) for f in inputs}

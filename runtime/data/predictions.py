@@ -50,8 +50,8 @@ def predicted(labels: Cells, shapes: Array) -> Given:
 def by_cell(field: Field, batch: Batch, values: Array) -> Given:
     """From its cells in all the examples: numbers, or the positions of labels, which are negative at a gap."""
     shapes = np.empty((batch.count, len(field.axes)), np.int64)
-    for k, axis in enumerate(field.axes):
-        shapes[:, k] = axis.extent(batch.sizes, batch.domains)
+    for k, each in enumerate(field.axes):
+        shapes[:, k] = each.extent(batch.sizes, batch.domains)
     if values.dtype.kind == "f" or not isinstance(axis := field.type, Axis):
         return predicted(Cells(values.copy()), shapes)
     if axis.sizes:  # each example has a range of its own
