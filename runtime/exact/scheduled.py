@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from fgc.base.simd import aligned
 from fgc.base.team import Team
 from fgc.compiler.emit.loops import Status
 from fgc.compiler.emit.query import Query
-from fgc.compiler.grounding.calls import Prepared, Weights, unstacked
+from fgc.compiler.grounding.calls import Prepared, Weights, prepared, unstacked
 from fgc.compiler.grounding.derived import Stage
 from fgc.compiler.grounding.inputs import Inputs, read_only
 from fgc.compiler.plan import Plan
@@ -30,6 +31,10 @@ _PIECE_SECONDS, _MOST_PIECES = 1e-3, 32
 _KEPT_ENTRIES = 2**20  # of a workspace that a thread keeps from one batch to the next
 _NO_WORKSPACE = np.zeros(0)
 _threads = threading.local()
+
+# For a caller that changes its weights in place: it adds the gradient and gives the value, or NaN where one pass of
+# scaled products does not do, and the gradient then means nothing.
+InPlace = Callable[[], float]
 
 
 @dataclass(eq=False)
@@ -73,6 +78,26 @@ class Scheduled:
     def _gradient(self, weights: Prepared, gradient: Weights, shares: Reals, team: Team) -> Reals:
         arrays: Any = {"weights": weights.forms["w"], "gradient": gradient, "shares": _shares(shares)}
         return self._run("gradient", arrays, team)
+
+    def in_place(self, weights: Weights, gradient: Weights, shares: Reals, team: Team) -> InPlace | None:
+        """`gradient` with its arguments bound, unless Python has to derive arrays from the weights on each call."""
+        if (flat := prepared(weights)) is not self.stage.weights(flat):
+            return None
+        function, bound = self._function("gradient", False)
+        given: Any = {"weights": flat.forms["w"], "gradient": gradient, "shares": _shares(shares)}
+        (totals, finished), call = self._results(), function.call
+        before, after = (0, len(totals), self.longest, team.stop), (totals, finished, *function.completed(bound, given))
+        work = _NO_WORKSPACE
+
+        def value() -> float:
+            nonlocal work
+            totals.fill(0.0)
+            finished.fill(0)
+            while (status := call(*before, work, *after)) < 0:
+                work = aligned(-status, make=np.empty)
+            return math.nan if status else float(shares.dot(totals))
+
+        return value
 
     def counts(self, weights: Weights, above: Weights, below: Weights, shares: Reals, team: Team) -> Reals:
         return self._run(
@@ -118,16 +143,24 @@ class Scheduled:
     def _cells(self, variable: Field) -> int:
         return cells(variable, self.inputs)
 
+    def _results(self) -> tuple[Reals, Array]:
+        """Zeros for each example's total, and for its count of finished tracks."""
+        return np.zeros(self.batch.count), np.zeros(1 if self.schedule.rows is None else self.batch.count, np.int64)
+
+    def _function(self, query: Query, logarithms: bool) -> tuple[Function, list[Any]]:
+        """With the arguments that are the same in every call."""
+        if (found := self._bound.get((query, logarithms))) is None:
+            function = self.functions.of(query, self.tabulate, logarithms, self.inputs)
+            found = self._bound[query, logarithms] = function, function.bound(self.inputs)
+        return found
+
     def _run(self, query: Query, given: Mapping[str, Mapping[Any, Any]], team: Team, passes: int = 1) -> Reals:
         """The examples' totals. Those that scaled products leave unfinished are then taken in logarithms."""
-        count, summing = self.batch.count, "shares" in given
-        totals, finished = np.zeros(count), np.zeros(1 if self.schedule.rows is None else count, np.int64)
+        count, summing, (totals, finished) = self.batch.count, "shares" in given, self._results()
         for logarithms in (False, True):
-            if (bound := self._bound.get((query, logarithms))) is None:
-                function = self.functions.of(query, self.tabulate, logarithms, self.inputs)
-                bound = self._bound[query, logarithms] = function, function.bound(self.inputs)
-            arguments = totals, finished, *bound[0].completed(bound[1], given)
-            piece = partial(self._piece, bound[0].call, team, arguments, keep=summing)
+            function, bound = self._function(query, logarithms)
+            arguments = totals, finished, *function.completed(bound, given)
+            piece = partial(self._piece, function.call, team, arguments, keep=summing)
             # A sum over examples is taken by one thread, so that its order is fixed.
             pieces = 1 if summing else max(int(min(self.seconds / _PIECE_SECONDS, _MOST_PIECES, count)), 1)
             cuts = [count * number // pieces for number in range(pieces + 1)]

@@ -20,6 +20,7 @@ from fgc.compiler.grounding.calls import Weights
 from fgc.compiler.grounding.families import integrated
 from fgc.runtime.core.options import Options
 from fgc.runtime.exact.batches import BatchEngine, Declined
+from fgc.runtime.exact.scheduled import InPlace, Scheduled
 from fgc.runtime.learning import examples
 from fgc.runtime.learning.feature_counts import Entries
 from fgc.runtime.learning.objective import dot
@@ -66,6 +67,16 @@ class BatchLikelihood:
 
     def __call__(self, weights: Weights, gradient: Weights, team: Team) -> float:
         value = self._value(lambda engine, shares: engine.gradient(weights, gradient, shares, team))
+        return value + self._labels(weights, gradient)
+
+    def in_place(self, weights: Weights, gradient: Weights, team: Team) -> list[InPlace | None]:
+        """Calls whose values add up to the loss."""
+        sums = [e.in_place(weights, gradient, s, team) if isinstance(e, Scheduled) else None for e, s in self._sums]
+        return [*sums, lambda: self._offset + self._labels(weights, gradient)]
+
+    def _labels(self, weights: Weights, gradient: Weights) -> float:
+        """The part of the loss that is linear in the weights."""
+        value = 0.0
         for name, statistics in self._statistics.items():
             value -= dot(weights[name].ravel()[statistics.at], statistics.values)
             gradient[name].reshape(-1)[statistics.at] -= statistics.values

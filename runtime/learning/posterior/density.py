@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import partial
+from functools import cached_property, partial
 from string import ascii_lowercase
 
 import numpy as np
@@ -16,7 +16,10 @@ from fgc.compiler.grounding.priors import Priors
 from fgc.compiler.grounding.tables import UndefinedScore
 from fgc.compiler.ir.program import Weight
 from fgc.runtime.core.options import Options
+from fgc.runtime.exact.routes import Router
+from fgc.runtime.exact.scheduled import InPlace, Scheduled
 from fgc.runtime.learning import inference
+from fgc.runtime.learning.losses.batched import BatchLikelihood
 from fgc.runtime.learning.losses.likelihood import Likelihood
 from fgc.runtime.learning.objective import Task
 from fgc.runtime.learning.posterior.transforms import Transform, WeightLayout
@@ -61,12 +64,26 @@ class Density:
     def __call__(self, transform: Transform, u: Array) -> tuple[float, Array]:
         """In unconstrained coordinates. Where a score has no value, it is -inf."""
         log_jacobian = transform.declared(u, self._w)
-        try:
-            value = log_jacobian + sum(self._terms())
-        except UndefinedScore:
-            value = -math.inf
+        self._gradient.fill(0.0)
+        if math.isfinite(value := log_jacobian - sum([call() for call in self._in_place])):
+            np.negative(self._gradient, out=self._gradient)
+        else:
+            try:
+                value = log_jacobian + sum(self._terms())
+            except UndefinedScore:
+                value = -math.inf
         slopes = transform.chained(self._w, self._gradient)
         return (value, slopes) if math.isfinite(value + slopes.sum()) else (-math.inf, np.zeros(len(u)))
+
+    @cached_property
+    def _in_place(self) -> list[InPlace]:
+        """The terms of -log density, as emitted functions. A run takes so many gradients that Python's share counts."""
+        arrays, ground = (self._weights, self._slopes), self._priors.ground
+        engine = Router(ground.compiled, {}).engine(ground.batch, Options())
+        calls = [engine.in_place(*arrays, np.full(1, -1.0), self._team) if isinstance(engine, Scheduled) else None]
+        for loss in (each.loss for each in self._losses):
+            calls += loss.in_place(*arrays, self._team) if isinstance(loss, BatchLikelihood) else [None]
+        return list(filter(None, calls)) if all(calls) else [lambda: math.nan]
 
     def terms(self, w: Array) -> tuple[float, float]:
         """(the log prior density, the log likelihood), on the declared scale."""
