@@ -126,6 +126,8 @@ class Derived:
         return table
 
     def _evaluated(self, matrices: Array) -> tuple[Array, Reverse]:
+        if not matrices.size:
+            return matrices, lambda _: matrices
         with np.errstate(all="ignore"):
             values, reverse = self.derivation.function.call(matrices.reshape(self._shape), *self._arguments)
         return values.ravel(), np.errstate(all="ignore")(lambda slopes: reverse(slopes.reshape(values.shape)).ravel())

@@ -196,6 +196,8 @@ class Evaluator:
 
     def _derived(self, node: Node, frame: Frame) -> Array:
         place, matrix, key, _ = node.args
+        if not frame.count:
+            return np.zeros(0)
         some, number = frame.alike(matrix, key)
         entries, side = self.terms(matrix, some), int(np.max(self.value(matrix.args[0].args[1], some)))
         entries, which = np.unique(entries, axis=0, return_inverse=True)
