@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import TYPE_CHECKING, Any, Generic
@@ -13,12 +14,13 @@ import numpy as np
 
 from fgc import fitting
 from fgc.base.arrays import Array
-from fgc.base.errors import ConvergenceWarning, ModelError, nearest
+from fgc.base.errors import ConvergenceWarning, ModelError, ModelWarning, caller_level, nearest
 from fgc.base.team import Team
+from fgc.compiler.batch import Batch
 from fgc.compiler.schema import Label, spelling
 from fgc.results import apart_from_indices, display, inference_data
 from fgc.results.labelled import Displayed
-from fgc.runtime.core.options import whole
+from fgc.runtime.core.options import Options, whole
 from fgc.runtime.core.parameters import Parameters
 from fgc.runtime.core.report import Report
 from fgc.runtime.learning.posterior.density import without_prior
@@ -42,12 +44,13 @@ def sample_weights(model: M, examples: Any, options: DrawOptions) -> WeightDraws
         raise ModelError("no weight of this model can vary, so there is nothing to draw")
     from fgc.runtime.learning.posterior import nuts
 
-    task = fitting._task(model, examples, options.fit, Team(options.fit.threads))
+    batch, weights = fitting.read_weighted(model, examples, options.fit, grow=True)
+    task = fitting.task_of_batch(model, batch, weights, options.fit, Team(options.fit.threads))
     found = nuts.sample(task, options, began)
     if not found.report.converged:
         warnings.warn(f"nuts did not converge: {found.report.doubt}", ConvergenceWarning, stacklevel=3)
     known = Parameters(domains=task.space.domains, sizes=task.space.sizes)
-    return WeightDraws(replace(model, _parameters=known, training=None), found, found.report)
+    return WeightDraws(replace(model, _parameters=known, training=None), found, batch, weights, found.report)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,6 +59,8 @@ class WeightDraws(Displayed, Mapping[str, Array], Generic[M]):
 
     _model: M
     _found: Draws
+    _batch: Batch
+    _example_weights: Array
     report: Report
 
     def __getitem__(self, name: str) -> Array:
@@ -76,21 +81,44 @@ class WeightDraws(Displayed, Mapping[str, Array], Generic[M]):
 
     def models(self, count: int) -> list[M]:
         """A model for each of `count` draws, evenly spaced through the chains. Their mean answer is the posterior's."""
-        flat, model = self._flat, self._model
-        chosen = np.linspace(0, len(flat) - 1, whole(1, len(flat))("count", count)).round().astype(int)
-        each = (self._found.layout.arrays(w) for w in flat[chosen])
-        return [replace(model, _parameters=replace(model._parameters, values=values)) for values in each]
+        total = len(self._flat)
+        chosen = np.linspace(0, total - 1, whole(1, total)("count", count)).round().astype(int)
+        return [replace(self._model, _parameters=self._parameters(w)) for w in self._flat[chosen]]
 
-    def to_arviz(self) -> Any:
-        """With the divergences. It is a DataTree or, before ArviZ 1, an InferenceData."""
-        return inference_data(self, {name: self._axes(name) for name in self}, {"diverging": self._found.diverging})
+    def to_arviz(self, *, pointwise: bool = True, memory: float | str | None = None) -> Any:
+        """A DataTree or, before ArviZ 1, an InferenceData, with the sampler's statistics and the observed data.
+
+        If `pointwise`, it has each example's log likelihood and a replicate of it for each draw, as `loo` needs.
+        """
+        from fgc.runtime.predictive import posterior
+
+        compiled, batch, shape = self._model._compiled, self._batch, self._found.values.shape[:2]
+        given = posterior.observed(compiled, batch)
+        groups = {"sample_stats": self._found.statistics, "observed_data": given}
+        options = Options.of(method="exact", seed=self.report.seed, memory=memory)
+        needed = 16.0 * len(self._flat) * (batch.count + sum(map(len, given.values())))
+        if pointwise and needed > options.memory:
+            message = f"log likelihoods and replicates are left out, as `memory` is below their {needed / 1e9:.3g} GB"
+            warnings.warn(message, ModelWarning, caller_level())
+        elif pointwise:
+            draws, name = list(map(self._parameters, self._flat)), "_and_".join(given)
+            each = posterior.log_likelihoods(compiled, draws, batch, options)
+            groups["log_likelihood"] = {name: (np.where(self._example_weights, each, 0) * self._example_weights)}
+            with suppress(ModelError):  # a def gives a density, and no way to draw from it
+                groups["posterior_predictive"] = posterior.replicates(compiled, draws, batch, options)
+            for group in groups.keys() - {"sample_stats", "observed_data"}:
+                groups[group] = {name: each.reshape(*shape, -1) for name, each in groups[group].items()}
+        return inference_data(self, {name: self._axes(name) for name in self}, groups)
+
+    def _parameters(self, w: Array) -> Parameters:
+        return replace(self._model._parameters, values=self._found.layout.arrays(w))
 
     def as_dict(self) -> dict[str, Array]:
         return dict(self)
 
     def rows(self) -> tuple[list[str], list[tuple[Any, ...]]]:
         """One row for each draw: its chain, its number there, and a column for each entry."""
-        places = product(*map(range, self._found.diverging.shape))
+        places = product(*map(range, self._found.values.shape[:2]))
         return ["chain", "draw", *apart_from_indices(self._entries)], [
             (*at, *w) for at, w in zip(places, self._flat.tolist(), strict=True)
         ]
@@ -120,18 +148,23 @@ class WeightDraws(Displayed, Mapping[str, Array], Generic[M]):
     def _lines(self) -> list[str]:
         flat, found = self._flat[:, :_MOST_ROWS], self._found
         columns = [flat.mean(axis=0), flat.std(axis=0, ddof=1), *np.quantile(flat, [0.025, 0.975], axis=0)]
-        rows = [
-            [entry, *(f"{x:.4g}" for x in numbers), *(("", "") if np.isnan(rhat) else (f"{rhat:.3f}", f"{ess:,.0f}"))]
-            for entry, *numbers, rhat, ess in zip(self._entries, *columns, found.rhat, found.ess, strict=False)
+        checks = [
+            ["", "", ""] if np.isnan(rhat) else [f"{rhat:.3f}", f"{bulk:,.0f}", f"{tail:,.0f}"]
+            for rhat, bulk, tail in zip(*found.diagnostics, strict=True)
         ]
+        rows = [
+            [entry, *(f"{x:.4g}" for x in numbers), *checked]
+            for entry, checked, *numbers in zip(self._entries, checks, *columns, strict=False)
+        ]
+        header = ["weight", "mean", "sd", "2.5%", "97.5%", "R-hat", "bulk ESS", "tail ESS"]
         more = [f"and {found.layout.size - len(rows):,} more"] * (found.layout.size > len(rows))
-        return [*display.aligned([["weight", "mean", "sd", "2.5%", "97.5%", "R-hat", "ESS"], *rows]), *more]
+        return [*display.aligned([header, *rows]), *more]
 
     def _panels(self) -> list[Panel]:
         """The traces of the entries, or of those with the least effective sample size if there are many."""
         from fgc.plots.canvas import curves
 
-        found, entries = self._found, self._entries
-        shown = np.sort(np.argsort(found.ess)[: min(_MOST_TRACES, np.count_nonzero(~np.isnan(found.ess)))])
+        found, entries, ess = self._found, self._entries, self._found.diagnostics.bulk
+        shown = np.sort(np.argsort(ess)[: min(_MOST_TRACES, np.count_nonzero(~np.isnan(ess)))])
         draws = range(1, found.values.shape[1] + 1)
         return [curves(entries[k], draws, found.values[:8, :, k].T, "draw", "weight") for k in shown.tolist()]

@@ -11,8 +11,10 @@ from functools import partial
 from typing import Any
 
 from fgc import storage
+from fgc.base.arrays import Array
 from fgc.base.errors import ConvergenceWarning, DataError, ModelWarning, caller_level, listing, render
 from fgc.base.team import Team
+from fgc.compiler.batch import Batch
 from fgc.runtime import data
 from fgc.runtime.core.parameters import Parameters
 from fgc.runtime.learning import example_weights, shard
@@ -81,7 +83,11 @@ def _task(model: ModelState, examples: Any, options: FitOptions, team: Team) -> 
 
 
 def task_in_memory(model: ModelState, examples: Any, options: FitOptions, team: Team, *, grow: bool) -> Task:
-    """Open domains take in new labels if they may `grow`. Otherwise such a label is an error."""
+    return task_of_batch(model, *read_weighted(model, examples, options, grow=grow), options, team)
+
+
+def read_weighted(model: ModelState, examples: Any, options: FitOptions, *, grow: bool) -> tuple[Batch, Array]:
+    """With the examples' weights. Open domains take in new labels if they may `grow`; otherwise one is an error."""
     program, present, given = model._program, model._parameters, options.example_weights
     known: dict[str, Any] = {"domains": present.domains, "sizes": present.sizes, **options.reading}
     batch = data.read(example_weights.schema(program.schema, given), examples, grow=grow, **known)
@@ -89,7 +95,11 @@ def task_in_memory(model: ModelState, examples: Any, options: FitOptions, team: 
         raise DataError(f"`{name}` has labels that training never saw: {listing(labels)}")
     batch, weights = example_weights.split(program.schema, batch, given)
     example_weights.require_some(bool(weights.any()))
-    corpus = Parts(shard.cut(model._compiled, batch, weights, team), team)
+    return batch, weights
+
+
+def task_of_batch(model: ModelState, batch: Batch, weights: Array, options: FitOptions, team: Team) -> Task:
+    corpus, present = Parts(shard.cut(model._compiled, batch, weights, team), team), model._parameters
     return task_of(model._compiled, corpus, Census.merged(corpus.map(shard.Part.census)), present, options, team)
 
 

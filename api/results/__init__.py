@@ -194,9 +194,9 @@ def _unused(name: str, taken: set[str]) -> str:
 def inference_data(
     draws: Mapping[str, Array],
     axes: Mapping[str, Mapping[str, Sequence[Label]]],
-    stats: Mapping[str, Array] | None = None,
+    others: Mapping[str, Mapping[str, Array]] | None = None,
 ) -> Any:
-    """For ArviZ, from arrays [chains, draws, ...] and the labels along their further axes."""
+    """For ArviZ, from arrays [chains, draws, ...] and the labels along their further axes. `others` are groups."""
     titles = dict(zip(draws, apart_from_indices(list(draws)), strict=True))
     for name in (name for name, title in titles.items() if name != title):
         message = f"ArviZ has an axis named `{name}`, so the draws of `{name}` are under `{titles[name]}`"
@@ -212,7 +212,8 @@ def inference_data(
     }
     arviz, groups = (
         optional("arviz", "arviz"),
-        {"posterior": {titles[name]: draws[name] for name in draws}} | ({"sample_stats": dict(stats)} if stats else {}),
+        {"posterior": {titles[name]: draws[name] for name in draws}}
+        | {name: dict(group) for name, group in (others or {}).items()},
     )
     return (
         arviz.from_dict(**groups, **labels) if arviz.__version__.startswith("0.") else arviz.from_dict(groups, **labels)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import time
 import warnings
@@ -76,6 +77,12 @@ class Predictor:
         self.router = Router(compiled, self._keys)
         self._last: tuple[object, Weights] = None, {}
         self.variables = list(self.router.variables)
+
+    def at(self, parameters: Parameters) -> Predictor:
+        """Under other values of the same weights, with the routes that this one has found."""
+        other = copy.copy(self)
+        other._parameters, other._last = parameters, (None, {})
+        return other
 
     def weights(self, engine: BatchEngine) -> Weights:
         """They are kept for the last shapes, with the forms in which kernels take them."""

@@ -107,7 +107,7 @@ def test_simulation_based_calibration_of_an_hmm():
 
 def test_hidden_states_are_put_in_one_order_or_the_report_says_why_not(monkeypatch):
     data = series(np.random.default_rng(1), [[0.9, 0.1], [0.3, 0.7]], [-2, 2], 100)
-    draws = fgc.compile(HMM.format("0, 0", 5)).sample_weights(data, draws=300, warmup=150, seed=1)
+    draws = fgc.compile(HMM.format("0, 0", 5)).sample_weights(data, warmup=150, seed=1)
     assert "relabelled" in draws.report.reason
     np.testing.assert_allclose(draws["mean"].mean(1), [[-2, 2]] * 4, atol=0.4)
     monkeypatch.setattr("fgc.runtime.learning.posterior.starts._best_order", lambda _, w, __: w)
@@ -127,12 +127,12 @@ def test_a_weight_without_a_prior_and_a_likelihood_that_is_not_exact_are_refused
 def test_the_commands(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "faces.csv").write_text("face\n0\n0\n0\n1\n2\n2\n")
-    (tmp_path / "die.fg").write_text(DIE + 'sample_weights "faces.csv" with chains = 2, draws = 400, seed = 1\n')
+    (tmp_path / "die.fg").write_text(DIE + 'sample_weights "faces.csv" with chains = 2, seed = 1\n')
     assert main(["run", "die.fg", "--json"]) == 0
     assert '"divergences": 0' in capsys.readouterr().out
-    assert main(["sample-weights", "die.fg", "--draws", "500", "-o", "draws.csv", "--plot", "traces.png"]) == 0
+    assert main(["sample-weights", "die.fg", "--draws", "1500", "-o", "draws.csv", "--plot", "traces.png"]) == 0
     rows = list(csv.DictReader((tmp_path / "draws.csv").read_text().splitlines()))
-    assert len(rows) == 1000 and np.mean([float(row["p[2]"]) for row in rows]) == pytest.approx(5 / 11.5, abs=0.03)
+    assert len(rows) == 3000 and np.mean([float(row["p[2]"]) for row in rows]) == pytest.approx(5 / 11.5, abs=0.03)
 
 
 def test_a_start_at_which_the_density_is_level():
@@ -179,3 +179,48 @@ def test_improper_priors_with_a_proper_posterior_and_names_that_arviz_uses():
     found = draws.to_arviz().posterior
     assert stats.kstest(found["draw_"].values.ravel(), stats.t(11, x.mean(), stats.sem(x)).cdf).statistic < 0.05
     assert (found["chain_"] == draws["chain"]).all() and draws.rows()[0] == ["chain", "draw", "draw_", "chain_"]
+
+
+LINE = """
+data x: real
+var y: real
+weight a, b
+factor: a ~ normal(0, 3)
+factor: b ~ normal(0, 3)
+factor: y ~ normal(a + b * x, 1)
+"""
+
+
+def test_loo_agrees_with_leaving_each_example_out():
+    arviz, random = pytest.importorskip("arviz"), np.random.default_rng(0)
+    x = random.normal(size=30)
+    y, design = random.normal(1 + 2 * x), np.column_stack([np.ones(30), x])
+    data = fgc.compile(LINE).sample_weights({"x": x, "y": y}, seed=1, chains=2).to_arviz()
+    precision = np.linalg.inv(9 * design @ design.T + np.eye(30))  # of y, with the weights integrated out
+    left_out = stats.norm.logpdf(precision @ y / precision.diagonal(), 0, precision.diagonal() ** -0.5)
+    found = arviz.loo(data, pointwise=True)
+    np.testing.assert_allclose(found.loo_i if hasattr(found, "loo_i") else found.elpd_i, left_out, atol=0.05)
+    np.testing.assert_array_equal(data.observed_data["y"], y)
+    means = data.posterior["a"].values[..., None] + data.posterior["b"].values[..., None] * x
+    assert stats.kstest((data.posterior_predictive["y"].values - means).ravel(), "norm").pvalue > 0.01
+    assert data.sample_stats["energy"].shape == (2, 1000) and (data.sample_stats["tree_depth"] >= 1).all()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda values, _: None, None),
+        (lambda _, sampler: sampler["diverging"].put([7], True), None),
+        (lambda _, sampler: sampler["diverging"].put(range(20), True), "20 of the draws diverged"),
+        (lambda _, sampler: sampler["reached_max_treedepth"].put(range(900), True), "greatest depth"),
+        (lambda values, _: np.add(values[0], 0.5, out=values[0]), "R-hat is 1.0"),
+        (lambda values, _: np.put(values, np.arange(4000).reshape(8, -1)[:, :25], 9 + values[0, :200]), "sample size"),
+    ],
+)
+def test_how_draws_are_judged(change, message):
+    from fgc.runtime.learning.posterior.judgement import Diagnostics, doubt
+
+    values = np.random.default_rng(0).normal(size=(4, 1000, 1))
+    change(values, sampler := {name: np.zeros((4, 1000), bool) for name in ("diverging", "reached_max_treedepth")})
+    found = doubt(values, Diagnostics.of(values), sampler, None, [])
+    assert found is None if message is None else message in found

@@ -1,16 +1,16 @@
-"""Running nutpie's NUTS on the posterior of the weights, and judging its draws."""
+"""Running nutpie's NUTS on the posterior of the weights."""
 
 from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from fgc.base.arrays import Array
-from fgc.base.errors import ModelError, listing
+from fgc.base.errors import ModelError
 from fgc.base.extras import optional
 from fgc.base.team import Team, progress
 from fgc.runtime.core.refusals import reserve
@@ -19,26 +19,35 @@ from fgc.runtime.learning.fitting.training import starts_of
 from fgc.runtime.learning.objective import Task
 from fgc.runtime.learning.posterior import relabelling
 from fgc.runtime.learning.posterior.density import Density
+from fgc.runtime.learning.posterior.judgement import Diagnostics, doubt
 from fgc.runtime.learning.posterior.options import DrawOptions
 from fgc.runtime.learning.posterior.propriety import refuse_improper
 from fgc.runtime.learning.posterior.starts import scattered, starts
 from fgc.runtime.learning.posterior.transforms import Transform, WeightLayout
-from fgc.runtime.mcmc.diagnostics import ESS, RHAT, Diagnosis
 
-nutpie, arviz = optional("nutpie", "nuts"), optional("arviz", "nuts")
+nutpie = optional("nutpie", "nuts")
 
 _COMPILED_SECONDS = 1e-3  # of a gradient; shorter ones are mostly Python, which threads would only slow
 _LEVEL = 1e-12  # a slope below it is 0, but for rounding
 _COPIES = 8  # of the draws, that are held at once
+_STATISTICS = {  # ArviZ's names, and nutpie's
+    "diverging": "diverging",
+    "energy": "energy",
+    "lp": "logp",
+    "step_size": "step_size",
+    "n_steps": "n_steps",
+    "tree_depth": "depth",
+    "reached_max_treedepth": "maxdepth_reached",
+    "acceptance_rate": "mean_tree_accept",
+}
 
 
 @dataclass(frozen=True, eq=False)
 class Draws:
     layout: WeightLayout
     values: Array  # [chains, draws, w]
-    diverging: Array  # bool [chains, draws]
-    rhat: Array  # like w; NaN for an entry that is fixed
-    ess: Array
+    statistics: Mapping[str, Array]  # the sampler's, each [chains, draws]
+    diagnostics: Diagnostics
     report: Report
 
 
@@ -59,21 +68,21 @@ def sample(task: Task, options: DrawOptions, began: float) -> Draws:
     points, seeds = starts(task, data, density, hidden, options.chains), np.random.SeedSequence(task.options.seed)
     with progress("sampling", options.chains * (options.draws + options.warmup)) as advance:
 
-        def chain(job: tuple[Array, int]) -> tuple[Array, Array]:
+        def chain(job: tuple[Array, int]) -> tuple[Array, Mapping[str, Array]]:
             own = Density(task, Team(1)) if side_by_side else density
             own.terms(first)
             return _chain(own, *job, options, task.team, advance)
 
         jobs = list(zip(points, seeds.generate_state(options.chains).tolist(), strict=True))
         chains = task.team.map(chain, jobs) if side_by_side else list(map(chain, jobs))
-    values, diverging = (np.stack(column) for column in zip(*chains, strict=True))
+    values = np.stack([each for each, _ in chains])
+    statistics = {name: np.stack([each[name] for _, each in chains]) for name in _STATISTICS}
     notes = ["the discrete variables are summed out exactly"]
     for symmetry in hidden:
         values = relabelling.aligned(values, layout, symmetry) if symmetry.of_prior else values
         how = "are relabelled to one order" if symmetry.of_prior else "start in the order that the priors prefer"
-        notes.append(f"the states of {_named(symmetry)} {how}")
-    rhat, ess = _diagnostics(values)
-    worst = _worst(rhat, ess)
+        notes.append(f"the states of {symmetry.title} {how}")
+    found = Diagnostics.of(values)
     report = Report(
         "nuts",
         False,
@@ -81,14 +90,12 @@ def sample(task: Task, options: DrawOptions, began: float) -> Draws:
         reason="; ".join(notes),
         chains=options.chains,
         draws=options.draws,
-        rhat=worst.rhat,
-        ess=worst.ess,
-        divergences=int(diverging.sum()),
+        rhat=found.worst_rhat,
+        ess=found.least_ess,
+        divergences=int(statistics["diverging"].sum()),
         seed=task.options.seed,
     )
-    return Draws(
-        layout, values, diverging, rhat, ess, report.doubting(_doubt(values, diverging, layout, hidden, worst))
-    )
+    return Draws(layout, values, statistics, found, report.doubting(doubt(values, found, statistics, layout, hidden)))
 
 
 def _generic(density: Density, w: Array) -> Array:
@@ -101,8 +108,8 @@ def _generic(density: Density, w: Array) -> Array:
 
 def _chain(
     density: Density, start: Array, seed: int, options: DrawOptions, team: Team, advance: Callable[..., None]
-) -> tuple[Array, Array]:
-    """([draws, w], which diverged). nutpie does not say which chain a start is for, so each is a run of its own."""
+) -> tuple[Array, Mapping[str, Array]]:
+    """([draws, w], its statistics). nutpie does not say which chain a start is for, so each is a run of its own."""
     transform, size = Transform(density.layout, start), density.layout.size
     failures: list[Exception] = []
     offers = _offers(density, transform, transform.free(start), np.random.default_rng(seed))
@@ -135,7 +142,8 @@ def _chain(
         while True:
             try:
                 trace = run.wait(timeout=0.1)
-                return trace.posterior["w"].values[0], trace.sample_stats["diverging"].values[0].astype(bool)
+                statistics = {name: trace.sample_stats[own].values[0] for name, own in _STATISTICS.items()}
+                return trace.posterior["w"].values[0], statistics
             except TimeoutError:
                 if team.stop[0]:  # Ctrl-C, on another thread
                     raise KeyboardInterrupt from None
@@ -152,44 +160,3 @@ def _offers(density: Density, transform: Transform, u: Array, random: np.random.
     yield u + random.uniform(-1, 1, len(u)) * level
     for spread in itertools.cycle(0.1 ** np.arange(8)):
         yield u + random.uniform(-spread, spread, len(u))
-
-
-def _diagnostics(values: Array) -> tuple[Array, Array]:
-    """Each entry's rank-normalised split R-hat and bulk ESS (Vehtari and others)."""
-    rhat, ess = np.full((2, values.shape[-1]), np.nan)
-    if len(values) == 1:  # its halves stand for two chains
-        values = values[0, : values.shape[1] // 2 * 2].reshape(2, -1, values.shape[-1])
-    with np.errstate(all="ignore"):
-        for entry in np.flatnonzero(np.ptp(values, axis=(0, 1)) > 0):
-            rhat[entry], ess[entry] = arviz.rhat(values[..., entry]), arviz.ess(values[..., entry])
-    return rhat, ess
-
-
-def _worst(rhat: Array, ess: Array) -> Diagnosis:
-    known = ~np.isnan(rhat)
-    return Diagnosis(float(rhat[known].max()), float(ess[known].min())) if known.any() else Diagnosis(np.inf, 0.0)
-
-
-def _doubt(
-    values: Array, diverging: Array, layout: WeightLayout, hidden: list[relabelling.Symmetry], worst: Diagnosis
-) -> str | None:
-    if worst.rhat >= RHAT:
-        for symmetry in (each for each in hidden if not each.of_prior):
-            if _worst(*_diagnostics(relabelling.aligned(values, layout, symmetry))).rhat < RHAT:
-                return (
-                    f"the chains disagree only in the order of the states of {_named(symmetry)}. They are not "
-                    "relabelled, since the priors tell the states apart: make the priors all alike, or further apart"
-                )
-        return (
-            f"R-hat is {worst.rhat:.2f}, so the chains disagree: raise `warmup` and `draws`, or look for several modes"
-        )
-    if count := int(diverging.sum()):
-        return (
-            f"{count:,} of the draws diverged, so part of the posterior may be missed: raise `target_accept`, or write "
-            "a hierarchical weight as a scale times one with a `normal(0, 1)` prior"
-        )
-    return f"the least effective sample size is {worst.ess:.0f}: raise `draws`" if worst.ess < ESS else None
-
-
-def _named(symmetry: relabelling.Symmetry) -> str:
-    return listing(f"`{name}`" for name in symmetry.variables)

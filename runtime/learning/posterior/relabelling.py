@@ -14,6 +14,7 @@ from itertools import combinations
 import numpy as np
 
 from fgc.base.arrays import Array
+from fgc.base.errors import listing
 from fgc.compiler import ir
 from fgc.compiler.ir import Node
 from fgc.compiler.ir.program import Program, Weight
@@ -33,6 +34,10 @@ class Symmetry:
     along: Along
     states: int
     of_prior: bool  # whether the prior does too
+
+    @property
+    def title(self) -> str:
+        return listing(f"`{name}`" for name in self.variables)
 
     def permuted(self, layout: WeightLayout, order: Array) -> Array:
         """The entries of w, with the states in that order."""
