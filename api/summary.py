@@ -13,7 +13,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from fgc.base.arrays import Array
-from fgc.base.errors import ConvergenceWarning, DataError, LimitError, ModelError, OptionError, caller_level, listing
+from fgc.base.errors import (
+    ConvergenceWarning,
+    DataError,
+    LimitError,
+    ModelError,
+    OptionError,
+    Span,
+    caller_level,
+    listing,
+)
 from fgc.base.team import Team
 from fgc.compiler import ir
 from fgc.compiler.batch import Batch
@@ -27,7 +36,7 @@ from fgc.results import markup
 from fgc.results.labelled import Displayed
 from fgc.runtime.core import reading
 from fgc.runtime.core.options import Options, checked
-from fgc.runtime.core.parameters import Parameters
+from fgc.runtime.core.parameters import Entry, Parameters
 from fgc.runtime.core.report import Report
 from fgc.runtime.learning.objective import Task
 from fgc.runtime.learning.options import SUMMARY_READERS, FitOptions
@@ -47,6 +56,7 @@ _Z = 1.959963984540054  # standard errors on each side of a 95% interval
 _NEAR, _NEAR_BY_DRAWS = 0.1, 0.5  # standard errors from the optimum, beyond which the summary is in doubt
 _PLOTTED = 60
 _UNDETERMINED, _BOUND = "not determined", "on a bound"
+_DERIVED = "derived"
 _HEADER = ["weight", "estimate", "stderr", "lower", "upper", "note"]
 
 
@@ -108,9 +118,12 @@ class Summary(Displayed):
 
     def of(self, expression: str) -> Interval:
         """Of an expression of weights in the model's language, such as `"exp(slope[age])"`, by the delta method."""
-        value, slopes = self._differentiated(expression)
-        stderr = float(self._stderr(slopes))
-        return Interval(value, stderr, value - _Z * stderr, value + _Z * stderr)
+        if not isinstance(expression, str):
+            raise OptionError(f"an expression is a string in the model's language, not {type(expression).__name__}")
+        factor = self._model._program.quantity(expression)
+        if self._reads_examples(factor.body):
+            raise ModelError("`of` takes an expression of weights and constants, which reads no example", factor.span)
+        return self._interval(factor.body, factor.span)
 
     def rows(self) -> tuple[list[str], list[tuple[Any, ...]]]:
         """One row for each free entry: a symmetric pair has one, and a symmetric weight's unused diagonal has none."""
@@ -122,7 +135,7 @@ class Summary(Displayed):
             if not (weight.symmetric and entry.labels[-1] == entry.labels[-2] and note and not value):
                 ends = np.clip([value - _Z * error, value + _Z * error], *self._range(entry.name)).tolist()
                 rows.append((entry.title, value, error, *ends, note))
-        return list(_HEADER), rows
+        return list(_HEADER), rows + self._derived_rows
 
     def as_dict(self) -> dict[str, Any]:
         """For JSON, in which NaN becomes `None`."""
@@ -160,26 +173,51 @@ class Summary(Displayed):
         ends = {name: values + errors * self.stderr[name] for name, values in self.estimate.items()}
         return {name: np.asarray(np.clip(end, *self._range(name))) for name, end in ends.items()}
 
-    def _differentiated(self, expression: str) -> tuple[float, Array]:
-        """(its value, its gradient in the weights)."""
-        if not isinstance(expression, str):
-            raise OptionError(f"an expression is a string in the model's language, not {type(expression).__name__}")
-        program, known = self._model._program, self._model._parameters
-        factor, keys = program.quantity(expression), known.all_keys(program)
-        for node in factor.body.walk():
-            if node.op in ("state", "data", "start") or (node.op == "size" and node.detail not in known.sizes):
-                raise ModelError(
-                    "`of` takes an expression of weights and constants, which reads no example", factor.span
+    def _reads_examples(self, body: Node) -> bool:
+        sizes = self._model._parameters.sizes
+        return any(
+            n.op in ("state", "data", "start") or (n.op == "size" and n.detail not in sizes) for n in body.walk()
+        )
+
+    @cached_property
+    def _derived_rows(self) -> list[tuple[Any, ...]]:
+        """For the entries that pass the guard of each `let` that reads no data."""
+        known, rows = self._model._parameters, list[tuple[Any, ...]]()
+        for let in self._model._program.lets.values():
+            if any(map(self._reads_examples, (let.value, *map(ir.count, let.axes)))):
+                continue
+            evaluator, loops = self._evaluators[0], [ir.loop(i, ir.ZERO, ir.count(i.detail[2])) for i in let.indices]
+            evaluator.span, labels = let.span, [axis.labels_for(known.sizes, known.domains) for axis in let.axes]
+            frame, body = evaluator.through(evaluator.examples(), [*loops, let.guard]), ir.real(let.value)
+            for row in range(min(frame.count, MOST_WEIGHTS)):
+                at = [int(frame.full(frame.columns[index])[row]) for index in let.indices]
+                entry = ir.with_constant_weights(
+                    ir.folded(body, dict(zip(let.indices, map(ir.const, at), strict=True)))
                 )
+                title = Entry(let.name, tuple(each[k] for each, k in zip(labels, at, strict=True)), row).title
+                rows.append((title, *self._interval(entry, let.span), _DERIVED))
+        return rows
+
+    def _interval(self, body: Node, span: Span) -> Interval:
+        """Of an expression that reads weights as it reads constants."""
+        (evaluator, values), count = self._evaluators, len(self._space)
+        evaluator.span = values.span = span
+        frame = Frame(count, {"example": 0, "candidate": np.arange(count)})
+        value = float(np.ravel(evaluator.value(body, evaluator.examples()))[0])
+        stderr = float(self._stderr(frame.full(values.value(tangent(ir.rewrite(body, _as_weight)), frame)) * 1.0))
+        return Interval(value, stderr, value - _Z * stderr, value + _Z * stderr)
+
+    @cached_property
+    def _evaluators(self) -> tuple[Evaluator, Values]:
+        """(one at the estimate, one whose candidates are the directions of the free weights)."""
+        known = self._model._parameters
+        keys = known.all_keys(self._model._program)
         batch = Batch(1, {name: np.array([size]) for name, size in known.sizes.items()}, {}, domains=known.domains)
 
         w = self._space.coordinates.fitted(self._found.x)
         weights = {name: each.reshape(1, -1) for name, each in self._binding.stacked(w[None]).items()}
         directions = {name: each.reshape(len(w), -1) for name, each in self._binding.stacked(np.eye(len(w))).items()}
-        body, values = ir.rewrite(factor.body, _as_weight), Values(Inputs(batch, keys), weights, directions)
-        values.span, frame = factor.span, Frame(len(w), {"example": 0, "candidate": np.arange(len(w))})
-        value = np.ravel(Evaluator(Inputs(batch, keys, weights), factor.span).value(factor.body, values.examples()))[0]
-        return float(value), frame.full(values.value(tangent(body), frame)) * 1.0
+        return Evaluator(Inputs(batch, keys, weights)), Values(Inputs(batch, keys), weights, directions)
 
     @property
     def _figures(self) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from fgc.grammar import syntax as s
 
 STATEMENTS = (
     *("domain", "size", "const", "data", "var", "weight", "sparse", "symmetric", "simplex", "import", "group"),
-    *("factor", "require", "def", "load", "observe", "intervene", "learn", "evaluate", "summary", "query"),
+    *("factor", "require", "def", "let", "load", "observe", "intervene", "learn", "evaluate", "summary", "query"),
     "sample_weights",
     "covariance",
 )
@@ -250,6 +250,10 @@ class _Builder(lark.visitors.Transformer_NonRecursive[Token, Any]):
 
     def macro(self, meta: Any, *parts: Any) -> s.Node:
         return s.Def(self._at(meta), *parts)
+
+    def let(self, meta: Any, name: s.Name, axes: Any, body: s.Node) -> s.Node:
+        loops, guard = axes or ((), None)
+        return s.Let(self._at(meta), name, loops, guard, body)
 
     def template(self, meta: Any, name: s.Name, parameters: Any, *body: Any) -> s.Node:
         return s.Def(self._at(meta), name, parameters, body)

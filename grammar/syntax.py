@@ -171,6 +171,13 @@ class Def(Node):
     body: Node | tuple[Factor | Call, ...]
 
 
+class Let(Node):
+    name: Name
+    loops: tuple[Loop, ...]  # one for each axis
+    guard: Node | None
+    body: Node
+
+
 class Observe(Node):
     """`target = value`, or if `among`, `target in value`."""
 

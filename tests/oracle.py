@@ -295,7 +295,7 @@ def expand(node, scope):
             row := expand(node.name, scope), s.Subscript
         ):  # a row that was passed to a def
             return s.Subscript(node.span, row.name, row.indices + expand(node.indices, scope))
-        case s.Factor() | s.Reduction():
+        case s.Factor() | s.Reduction() | s.Let():
             scope, indices = dict(scope), []
             for loop in node.loops:
                 indices.append(Index(loop.axis is None, expand(loop.axis, scope)))
@@ -524,6 +524,8 @@ class Oracle:
                     scope = self._import(folder / node.module.value, scope)
                 case s.Def():
                     scope[node.name.id] = Closure(node, dict(scope))
+                case s.Let():
+                    scope[node.name.id] = self._let(expand(node, scope))
                 case s.Domain():
                     axis = self._axis(node.axis, scope) if node.axis else self._given[node.name.id]
                     scope[node.name.id] = tuple(map(label, axis))
@@ -558,6 +560,12 @@ class Oracle:
                     if isinstance(axis, s.Name) and axis.id == name and not size.entries:
                         size.entries[()] = len(functools.reduce(operator.getitem, [0] * depth, given[field.name.id]))
         return size
+
+    def _let(self, node):
+        axes = tuple(index.axis if index.bare else labels(index.axis, {}) for index in node.loops)
+        envs = {key: dict(zip(node.loops, key, strict=True)) for key in itertools.product(*axes)}
+        kept = {key: node.guard is None or evaluate(node.guard, env) for key, env in envs.items()}
+        return Array("weight", axes, {key: evaluate(node.body, env) if kept[key] else 0 for key, env in envs.items()})
 
     def _const(self, node, axes, scope):
         values = self._given.get(node.name.id, evaluate(expand(node.value, scope), {}))

@@ -459,6 +459,7 @@ class _Writer:
 
         return self.pick(
             lambda: f"({part(left)} {self.pick('*', '*', '+', '-')} {part(right)})",
+            all(cell.axis.labels for cell in cells) and (lambda: self.let(cells, depth)),
             lambda: f"({part(left)} / {self.positive(right, known, depth)})",
             lambda: f"({self.positive(left, known, depth)} ** sigmoid({part(right)}))",
             lambda: f"{self.pick('log', 'sqrt', 'lgamma', 'log1p')}({self.positive(cells, known, depth)})",
@@ -471,6 +472,15 @@ class _Writer:
                 + f"(exp({self.weight([index, *cells])} + {index.text} / 7) for {index.text})"
             ),
         )
+
+    def let(self, cells, depth):
+        """An entry of a new `let`."""
+        name, own = self.fresh("derived"), [_Value(self.fresh("k"), cell.axis) for cell in cells]
+        loops = ", ".join(f"{index.text} in {index.axis.text}" for index in own)
+        guard = f" if {self.test(own[0])}" if own and self.chance(0.3) else ""
+        body = self.curved([], own, depth)
+        self.lines.append(f"let {name}{f'[{loops}{guard}]' * bool(own)} = {body}")
+        return _subscripted(name, cells)
 
     def distribution(self, kind, parents, known, past=""):
         """For a child of that type. `past` is added to the mean of a normal."""

@@ -31,7 +31,7 @@ ARGUMENTS = {  # of the built-in distributions
 
 @dataclass(frozen=True, eq=False)
 class Declared:
-    """`meaning` is an Axis, a Field, a Table, a Weight, a Macro, an Index, an Argument, or a size's or const's node."""
+    """`meaning` is an Axis, Field, Table, Weight, Let, Macro, Index or Argument, or a size's or const's node."""
 
     meaning: Any
     span: Span
@@ -82,8 +82,8 @@ class Ref(s.Name):
 class Distribution(s.Node):
     """A resolved `~`. A categorical or a def has one argument, in which the index of `loop` stands for the child.
 
-    In a row of cuts or of a `multi_normal`, that index runs along the row. An "if" has a condition and two distributions for its arguments,
-    and a censoring has one distribution.
+    In a row of cuts or of a `multi_normal`, that index runs along the row. An "if" has a condition and two
+    distributions for its arguments, and a censoring has one distribution.
     """
 
     child: s.Node
@@ -140,6 +140,11 @@ class Resolver:
         inner = self._bind(name, statement, scope, calls)
         for line in name.meaning.definition.body:
             yield from self.factors(line, inner, calls + 1)
+
+    def let(self, line: s.Let, scope: Scope) -> s.Let:
+        loops, inner = self._loops(line.loops, scope, 0, 0)
+        guard = line.guard and self.resolve(line.guard, inner)
+        return replace(line, loops=loops, guard=guard, body=self.resolve(line.body, inner))
 
     def resolve(self, node: s.Node, scope: Scope, depth: int = 0, calls: int = 0) -> s.Node:
         if all(isinstance(part, s.Literal) for part in getattr(node, "operands", [node])):

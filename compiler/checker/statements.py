@@ -15,7 +15,7 @@ import numpy as np
 from fgc.base import limits
 from fgc.base.errors import LimitError, ModelError, OptionError, Source, Span, listing, nearest, render
 from fgc.compiler import ir
-from fgc.compiler.checker import axes, constants, factors, lookups, matrices
+from fgc.compiler.checker import axes, constants, factors, lets, lookups, matrices
 from fgc.compiler.checker.commands import command, options_of
 from fgc.compiler.checker.expressions import Expressions
 from fgc.compiler.checker.names import Declared, Macro, Resolver, Scope
@@ -24,6 +24,7 @@ from fgc.compiler.grounding import families
 from fgc.compiler.ir.program import (
     Command,
     Factor,
+    Let,
     Lookup,
     Prior,
     Program,
@@ -49,7 +50,9 @@ def check(source: Source, overrides: Mapping[str, Any], find: Finder, read: look
         if name not in (known := [*checker.constants, *checker.lookups, *checker.sizes]):
             raise OptionError(f"the model has no const or size `{name}`", hint=nearest(name, known))
     used = checker.resolver.used
-    unused = [d for d in scope.maps[0].values() if isinstance(d.meaning, Weight) and d not in used]
+    by_lets = ir.weights_in(*(d.meaning.value for d in used if isinstance(d.meaning, Let)))
+    weighted = (d for d in scope.maps[0].values() if isinstance(d.meaning, Weight))
+    unused = [d for d in weighted if d not in used and d.meaning.name not in by_lets]
     for line in checker.commands:
         if line.verb == "expect":
             quantity(scope, checker.expressions.labels, checker.expectations[line.span])
@@ -76,6 +79,7 @@ def check(source: Source, overrides: Mapping[str, Any], find: Finder, read: look
         tuple(render(f"no factor uses the weight `{d.meaning.name}`", d.span, None) for d in unused),
         priors=tuple(checker.priors),
         lookups=checker.lookups,
+        lets={name: d.meaning for name, d in scope.items() if isinstance(d.meaning, Let)},
     )
     program = replace(program, warnings=(*program.warnings, *_warnings(program)))
     families.check_without_data(program)
@@ -231,6 +235,9 @@ class _Checker:
                 self._claim(line.name, scope)
                 self.sizes[line.name.id] = _column(line.column)
                 declared = ir.of_extent(line.name.id)
+            case s.Let():
+                self._claim(line.name, scope)
+                declared = lets.checked(self.expressions, Resolver().let(line, scope), self._axis)
             case s.Const():
                 self._claim(line.name, scope)
                 declared = self._const(line, resolve)

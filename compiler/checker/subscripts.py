@@ -1,4 +1,4 @@
-"""Reading an entry of a variable, data, a constant or a weight: subscripts become an address."""
+"""Reading an entry of a variable, data, a constant, a weight or a `let`: subscripts become an address."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from functools import partial, reduce
 from typing import Protocol
 
-from fgc.base.errors import ModelError, Span
+from fgc.base.errors import LimitError, ModelError, Span
 from fgc.compiler import ir
 from fgc.compiler.checker.names import Ref, meaning
 from fgc.compiler.checker.operators import on_each_text
 from fgc.compiler.checker.values import Value, label
 from fgc.compiler.grounding.families import NEVER_SUMMED
 from fgc.compiler.ir import BOOL, INT, REAL, TEXT, Fault, Node
-from fgc.compiler.ir.program import Lookup, Table, Weight
+from fgc.compiler.ir.program import Let, Lookup, Table, Weight
 from fgc.compiler.schema import Axis, Field
 from fgc.grammar import syntax as s
 
@@ -37,6 +37,8 @@ def read(checker: SubscriptChecker, name: Ref, indices: Sequence[s.Node], span: 
     _count(name, indices, span)
     if isinstance(array, Weight):
         return Value(_weight(checker, array, indices), span)
+    if isinstance(array, Let):
+        return Value(_written_out(checker, array, indices, span), span)
     if isinstance(array, Lookup):
         return Value(_looked_up(checker, array, indices, span), span)
     if isinstance(array, Table):
@@ -81,6 +83,19 @@ def at_position(each: Node, counter: Node, position: Node) -> Node:
     term = ir.choose(ir.apply("==", own, position), ir.number(ir.substitute(each, {counter: own})), ZEROS[each.type])
     total = ir.reduce("sum", (ir.loop(own, ir.ZERO, ir.count(counter.detail[2])),), term)
     return ir.apply("!=", total, ir.ZERO) if each.type == BOOL else total
+
+
+def _written_out(checker: SubscriptChecker, let: Let, indices: Sequence[s.Node], span: Span) -> Node:
+    """Its reductions get new indices, since one reading may come to stand inside another."""
+    positions = [checker.position(index, axis, let.name) for index, axis in zip(indices, let.axes, strict=True)]
+    bound = sorted({part.detail for part in let.value.walk() if part.op == "loop"}, key=lambda old: old.detail[0])
+    value = ir.with_indices(let.value, {old: ir.index(*old.detail[1:]) for old in bound}) if bound else let.value
+    try:
+        for counter, position in zip(let.indices, positions, strict=True):
+            value = at_position(value, counter, position)
+    except OverflowError:
+        raise LimitError(ir.OVERFLOW, span, "write a real, such as 10.0 ** 30") from None
+    return value
 
 
 def _known_first(node: Node) -> tuple[Node, ...]:

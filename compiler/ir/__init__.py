@@ -364,6 +364,12 @@ def substitute(node: Node, by: Mapping[Node, Node]) -> Node:
     return rewrite(node, by.get)
 
 
+def with_indices(node: Node, new: Mapping[Node, Node]) -> Node:
+    """With those indices in place of the old ones, in their loops too."""
+    args = [with_indices(each, new) for each in node.args]
+    return loop(new.get(node.detail, node.detail), *args) if node.op == "loop" else new.get(node, node.having(*args))
+
+
 def unchecked(node: Node) -> Node:
     """Without its checks."""
     return rewrite(node, lambda part: unchecked(part.args[1]) if part.op == "check" else None)

@@ -112,6 +112,18 @@ def sums_to_one(values: Array) -> bool:
     return not values.size or bool((values >= 0).all() and (abs(values.sum(axis=-1) - 1) <= ROUNDING).all())
 
 
+@dataclass(frozen=True, eq=False)
+class Let:
+    """An array that is worked out from weights, constants and data. Its `value` is written out wherever it is read."""
+
+    name: str
+    axes: tuple[Axis, ...]
+    span: Span
+    indices: tuple[Node, ...]  # one for each axis
+    guard: Node  # where it fails, the value is 0
+    value: Node
+
+
 def is_positive_definite(matrices: Array) -> bool:
     """Whether each is, along the last two axes. They must be symmetric."""
     try:
@@ -257,6 +269,7 @@ class Program:
     network: Network | None = None  # more factors, as tables over the schema's variables in their order
     priors: tuple[Prior, ...] = ()  # they are not among the factors, since they count once and not for each example
     lookups: Mapping[str, Lookup] = field(default_factory=dict)  # the constants that have `text` axes
+    lets: Mapping[str, Let] = field(default_factory=dict)
 
     @property
     def conditionals(self) -> list[Conditional]:

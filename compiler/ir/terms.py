@@ -8,7 +8,7 @@ weights stays in the coefficient, and is differentiated. A `~` is never split, s
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from fgc.base.errors import ModelError
@@ -48,7 +48,7 @@ class Term:
 
         def renamed(node: Node) -> Node | None:
             own = {loop.detail for loop in node.args if loop.op == "loop"} & bound
-            return _with_indices(node, {old: ir.index(*old.detail[1:]) for old in own}) if own else None
+            return ir.with_indices(node, {old: ir.index(*old.detail[1:]) for old in own}) if own else None
 
         return replace(self, steps=(*(ir.rewrite(step, renamed) for step in self.steps), *steps))
 
@@ -56,11 +56,6 @@ class Term:
         if condition.is_static:
             return replace(self, steps=(*self.steps, *ir.conjuncts(condition)))
         return replace(self, condition=ir.both(self.condition, condition))
-
-
-def _with_indices(node: Node, new: Mapping[Node, Node]) -> Node:
-    args = [_with_indices(each, new) for each in node.args]
-    return ir.loop(new.get(node.detail, node.detail), *args) if node.op == "loop" else new.get(node, node.having(*args))
 
 
 def split(factor: Factor) -> list[Term]:
