@@ -24,7 +24,8 @@ def seattle():
     months = days.groupby([days.date.dt.year, days.date.dt.month])
     rows = [[*when, month.date.iloc[0].weekday(), *month.rain[:28]] for when, month in months]
     table("seattle_rain.csv", ["year", "month", "weekday", *(f"day{d}" for d in range(1, 29))], rows)
-    columns = ["temp_max", "temp_min", "wind", "rain"]
+    days["month"], days["day"] = days.date.dt.month, days.date.dt.day
+    columns = ["month", "day", "temp_max", "temp_min", "wind", "rain"]
     table("seattle_2015.csv", columns, days[days.date.dt.year == 2015][columns].itertuples(index=False))
 
 
