@@ -217,6 +217,17 @@ class Router:
         return found if number is None or not found.any() else found[:, number]
 
 
+def router_for(compiled: Compiled, keys: Mapping[str, Keys]) -> Router:
+    """Fits of a model that has no keys and no open labels share one, with all that it has worked out."""
+    is_open = keys or any(axis.open for axis in compiled.program.axes.values())
+    return Router(compiled, keys) if is_open else _shared_router(compiled)
+
+
+@lru_cache(16)
+def _shared_router(compiled: Compiled) -> Router:
+    return Router(compiled, {})
+
+
 def schedule_of(compiled: Compiled, observed: frozenset[str]) -> Schedule | str:
     """The schedule with those variables observed, or what stands in its way."""
     if observed not in compiled.schedules:

@@ -28,6 +28,7 @@ from fgc.runtime.exact.dynamic_program import DynamicProgram, Exact
 if TYPE_CHECKING:
     from fgc.runtime.exact.structures.program import Structured
     from fgc.runtime.exact.structures.structure import Work
+    from fgc.runtime.exact.trellis import Trellises
 
 _FORWARD = 1 / 3  # the cost of one pass, as a share of that of all marginals
 _PASSES: dict[Goal, float] = {"log_z": _FORWARD, "map": _FORWARD, "marginal_map": _FORWARD, "draws": 2 * _FORWARD}
@@ -86,7 +87,7 @@ class ExactInference(Algorithm):
         dense, as_it_is, passes = self._elimination(budget), PlainForm(problem.graph), _PASSES.get(goal, 1.0)
         if special and special.seconds <= dense.seconds:
             return special
-        if goal in ("mean", "marginal_map", "covariance"):
+        if goal in ("mean", "marginal_map"):
             return dense
         # A trellis has no beliefs about the circuit's own terms, which the entropy needs.
         if dense.analysis and dense.seconds > _SOON and goal != "entropy":
@@ -104,7 +105,7 @@ class ExactInference(Algorithm):
             return None, False
         form = _Posed(Problem(problem.graph, problem.theta), statistic) if statistic else PlainForm(problem.graph)
         program = structured(form.graph, circuit, memory)
-        if program is None or (goal == "covariance" and not program.is_charted):
+        if program is None:
             return None, False
         work: Work = "best" if goal == "map" else "max_marginals" if goal in ("top", "max_marginals") else "sums"
         seconds, size = program.cost(work)
@@ -176,7 +177,7 @@ class ExactInference(Algorithm):
                 means, product = (
                     covariance(chosen.analysis, lifted, along, want.weights)
                     if chosen.analysis
-                    else cast("Structured", program).covariance(lifted, along, want.weights, team)
+                    else cast("Structured | Trellises", program).covariance(lifted, along, want.weights, team)
                 )
                 return Result(report, means, form.mu(product))
             case "entropy":

@@ -95,14 +95,25 @@ class Trellis:
         own: Array = self.graph.first[layer.variable] + np.arange(len(layer.following))[:, None]
         return own
 
+    def _ahead(self, layer: Layer, theta: Array, beta: Array) -> Array:
+        """w + beta[following], for an expanded theta."""
+        scores: Array = beta[layer.following] + theta[self._own(layer)].sum(axis=1, keepdims=True)
+        for f, at in zip(layer.factors, layer.addresses, strict=True):
+            scores += self._expansion.graph.scale[f] * theta[at]
+        return scores
+
+    def _spread(self, layer: Layer, flow: Array, beliefs: Array, *, tables: bool = True) -> Array:
+        """Adds the flow through each move to the expanded beliefs, and returns that into each following state."""
+        beliefs[self._own(layer)] += flow.sum(axis=1, keepdims=True)
+        for f, at in zip(layer.factors, layer.addresses, strict=True) if tables else ():
+            np.add.at(beliefs, at.ravel(), self._expansion.graph.scale[f] * flow.ravel())
+        return np.bincount(layer.following.ravel(), flow.ravel())
+
     def _backward(self, theta: Array, combine: Callable[[Array], Array]) -> tuple[list[Array], Array]:
         """(for each layer, w + beta[following] - beta[s]; beta of the first state)."""
         theta, beta, shortfalls = self._expansion.theta(theta), np.zeros(1), []
         for layer in reversed(self._layers):
-            scores = beta[layer.following] + theta[self._own(layer)].sum(axis=1, keepdims=True)
-            for f, at in zip(layer.factors, layer.addresses, strict=True):
-                scores += self._expansion.graph.scale[f] * theta[at]
-            beta = combine(scores)
+            beta = combine(scores := self._ahead(layer, theta, beta))
             shortfalls.append(scores - np.where(beta > -np.inf, beta, 0))
         return shortfalls[::-1], beta
 
@@ -122,13 +133,22 @@ class Trellis:
         shortfalls, log_z = self._backward(theta, _log_sum)
         beliefs, mass = np.zeros(self._expansion.size), weights
         for layer, shortfall in zip(self._layers, shortfalls, strict=True):
-            flow = mass * np.exp(shortfall)
-            beliefs[self._own(layer)] += flow.sum(axis=1, keepdims=True)
-            for f, at in zip(layer.factors, layer.addresses, strict=True) if tables else ():
-                np.add.at(beliefs, at.ravel(), self._expansion.graph.scale[f] * flow.ravel())
-            mass = np.bincount(layer.following.ravel(), flow.ravel())
+            mass = self._spread(layer, mass * np.exp(shortfall), beliefs, tables=tables)
         mu += self._expansion.mu(beliefs)
         return log_z
+
+    def covariance(self, theta: Array, direction: Array, weights: Array, team: Team) -> tuple[Array, Array]:
+        """(the mean of the direction [1], the weighted Hessian of log Z times it)."""
+        along, mean, steps = self._expansion.tangent(np.where(theta > -np.inf, direction, 0.0)), np.zeros(1), []
+        for layer, shortfall in zip(self._layers[::-1], self._backward(theta, _log_sum)[0][::-1], strict=True):
+            share, each = np.exp(shortfall), self._ahead(layer, along, mean)
+            mean = (share * each).sum(axis=0)  # of what is still to come, from each state
+            steps.append((layer, share, each - mean))
+        changes, mass, moved = np.zeros(self._expansion.size), weights, np.zeros(1)
+        for layer, share, gap in steps[::-1] if len(weights) else ():
+            moved = self._spread(layer, share * (moved + mass * gap), changes)
+            mass = np.bincount(layer.following.ravel(), (mass * share).ravel())
+        return mean, self._expansion.mu(changes)
 
     def map(self, theta: Array, team: Team) -> tuple[Array, Array]:
         """(states [variables], score [1])."""
@@ -164,6 +184,13 @@ class Trellises:
 
     def gradient(self, theta: Array, mu: Array, weights: Array, team: Team, tables: bool = True) -> Array:
         return np.concatenate([one.gradient(theta, mu, weights[[k]], team, tables) for k, one in enumerate(self._each)])
+
+    def covariance(self, theta: Array, direction: Array, weights: Array, team: Team) -> tuple[Array, Array]:
+        means, product = np.zeros(len(self._each)), np.zeros(len(theta))
+        for k, one in enumerate(self._each):
+            means[k : k + 1], more = one.covariance(theta, direction, weights[k : k + 1], team)
+            product += more
+        return means, product
 
     def map(self, theta: Array, team: Team) -> tuple[Array, Array]:
         return self._joined([one.map(theta, team) for one in self._each])

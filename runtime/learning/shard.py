@@ -23,7 +23,7 @@ from fgc.compiler.ir.program import Program
 from fgc.compiler.problem import Problem
 from fgc.runtime.core import scoring
 from fgc.runtime.core.parameters import Parameters
-from fgc.runtime.exact.routes import Router
+from fgc.runtime.exact.routes import Router, router_for
 from fgc.runtime.learning import examples
 from fgc.runtime.learning.feature_counts import Census, Entries, reach
 
@@ -74,7 +74,7 @@ class Part:
 
     @cached_property
     def router(self) -> Router:
-        return Router(self.compiled, self.keys)
+        return router_for(self.compiled, self.keys)
 
     def zeros(self) -> dict[str, Array]:
         return {name: np.zeros(shape) for name, shape in self.shapes.items()}

@@ -160,13 +160,23 @@ class Truth:
         self.scores = np.array([rest + sum(c * theta[at] for at, c in found) for rest, found in read])
         self.log_z = np.logaddexp.reduce(self.scores)
         self.p = np.exp(self.scores - self.log_z) if self.log_z > -np.inf else np.zeros(len(self.states))
-        self.mu = np.zeros(len(theta))
-        for p, (_, found) in zip(self.p, read, strict=True):
-            for at, coefficient in found if p else ():
-                self.mu[at] += p * coefficient
+        self._read, self._size = [found for _, found in read], len(theta)
+        self.mu = self._sum(self.p)
         self.marginals = np.concatenate(
             [np.bincount(y, self.p, k) for y, k in zip(self.states.T, graph.card, strict=True)]
         )
+
+    def _sum(self, amounts):
+        total = np.zeros(self._size)
+        for amount, found in zip(amounts, self._read, strict=True):
+            for at, coefficient in found if amount else ():
+                total[at] += amount * coefficient
+        return total
+
+    def covariance(self, direction):
+        """(the mean of the direction as a score, the derivative of `mu` along it)."""
+        along = np.array([sum(c * direction[at] for at, c in found) for found in self._read])
+        return self.p @ along, self._sum(self.p * (along - self.p @ along))
 
 
 def chain(n, states=2, seed=0, coupling=0.5):

@@ -55,6 +55,9 @@ def assert_exact(problem, engine):
     np.testing.assert_allclose(engine.max_marginals(problem.theta, team), most)
     if truth.log_z > -np.inf:
         np.testing.assert_allclose(scores(problem, states), best)
+        direction = np.random.default_rng(0).normal(size=len(mu))
+        mean, product = engine.covariance(problem.theta, direction, np.array([2.0]), team)
+        np.testing.assert_allclose(np.r_[mean, product / 2], np.hstack(truth.covariance(direction)), atol=1e-12)
         draws, _ = engine.sample(problem.theta, 20_000, 1, team)
         shares = np.bincount(np.ravel_multi_index(draws.T, problem.graph.card), minlength=len(truth.p)) / len(draws)
         assert not shares[truth.p == 0].any()

@@ -115,6 +115,15 @@ def test_a_hidden_chain_with_gaps_and_priors():
     assert_exact(fgc.compile(text), rows)
 
 
-def test_a_permanent():
-    model = fgc.compile("var y[4]: 4\nweight w[4, 4]\nrequire: alldiff(y[i] for i)\nfactor for i: w[i, y[i]]")
-    assert_exact(model, [{"y": [0, 1, 2, 3]}, {"y": [1, None, 0, None]}])
+@pytest.mark.parametrize(
+    ("constraint", "labels"),
+    [
+        ("alldiff(y[i] for i)", [0, 1, 2, 3]),
+        ("spanning_tree(y[i] for i)", [0, 1, 1, 2]),
+        ("sum(y[i] for i) > 2", [1, 3, 0, 2]),
+    ],
+)
+def test_constraints_that_have_their_own_algorithm(constraint, labels, monkeypatch):
+    monkeypatch.setattr(hessian, "_SCORE", 10.0)  # a difference would now be far off
+    model = fgc.compile(f"var y[4]: 4\nweight w[4, 4]\nrequire: {constraint}\nfactor for i: w[i, y[i]]")
+    assert_exact(model, [{"y": labels}, {"y": [labels[0], None, labels[2], None]}])

@@ -42,13 +42,25 @@ class Assignments:
         found = self._forward(w, stop)
         return found[0] if found else -np.inf
 
+    def _backward(self, free: Array, f: Array, stop: Array) -> tuple[Array, Array]:
+        """(the marginals, the flow through each entry of f)."""
+        p, flow = np.zeros((self.rows, self.columns)), np.zeros(len(f))
+        permanent.backward(free, f, flow, beliefs := np.zeros(free.shape), stop)
+        p[self._free], p[self._taken] = beliefs, 1.0
+        return p, flow
+
     def marginals(self, w: Array, stop: Array) -> tuple[float, Array] | None:
+        found = self._forward(w, stop)
+        return (found[0], self._backward(*found[1:], stop)[0]) if found else None
+
+    def covariances(self, w: Array, direction: Array, stop: Array) -> tuple[float, Array, Array] | None:
         if not (found := self._forward(w, stop)):
             return None
-        (log_z, free, f), p = found, np.zeros(w.shape)
-        permanent.backward(free, f, np.zeros(len(f)), beliefs := np.zeros(free.shape), stop)
-        p[self._free], p[self._taken] = beliefs, 1.0
-        return log_z, p
+        (_, free, f), moved = found, np.zeros(w.shape)
+        (p, flow), changes = self._backward(free, f, stop), np.zeros(free.shape)
+        mean = permanent.covariances(free, direction[self._free], f, flow, np.zeros((2, len(f))), changes, stop)
+        moved[self._free] = changes
+        return mean + direction[self._taken].sum(), p, moved
 
     def draws(self, w: Array, count: int, random: Array, stop: Array) -> tuple[float, Array] | None:
         if not (found := self._forward(w, stop)):

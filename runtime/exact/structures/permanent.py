@@ -5,7 +5,8 @@ S the first |S| + k values but for k of them,
 
     f[k, S] = logsumexp(f[k - 1, S], f[k, S - {i}] + w[i, |S| + k - 1] for i in S),    log Z = f[m - n, all].
 
-Marginals are the reverse pass, and a sample is a walk back. Maxima take polynomial time, at any size.
+Marginals are the reverse pass, a sample is a walk back, and covariances are both passes in the expectation semiring.
+Maxima take polynomial time, at any size.
 """
 
 from __future__ import annotations
@@ -72,6 +73,33 @@ def backward(w: Array, f: Array, flow: Array, marginals: Array, stop: Array) -> 
                 flow[_before(n, entry, i)] += share
                 if i < n:
                     marginals[i, column] += share
+
+
+@kernel
+def covariances(w: Array, v: Array, f: Array, flow: Array, zeros: Array, changes: Array, stop: Array) -> float:
+    """Adds the marginals' derivative along v to `changes`, given the `flow` of `backward`. Returns the mean of v."""
+    n, mean, moved = len(w), zeros[0], zeros[1]
+    for entry in range(1, len(f)):
+        if entry % 4096 == 0 and stopped(stop):
+            return 0.0
+        column = _column(n, entry)
+        for i in range(n + 1 if flow[entry] else 0):
+            arrival = _arrival(w, f, entry, column, i)
+            if arrival > -math.inf:
+                mean[entry] += math.exp(arrival - f[entry]) * _arrival(v, mean, entry, column, i)
+    for entry in range(len(f) - 1, 0, -1):
+        if entry % 4096 == 0 and stopped(stop):
+            return 0.0
+        column = _column(n, entry)
+        for i in range(n + 1 if flow[entry] else 0):
+            arrival = _arrival(w, f, entry, column, i)
+            if arrival > -math.inf:
+                gap = _arrival(v, mean, entry, column, i) - mean[entry]
+                change = math.exp(arrival - f[entry]) * (moved[entry] + flow[entry] * gap)
+                moved[_before(n, entry, i)] += change
+                if i < n:
+                    changes[i, column] += change
+    return float(mean[-1])
 
 
 @kernel

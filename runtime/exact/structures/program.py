@@ -90,13 +90,13 @@ class Structured:
         return log_z
 
     def covariance(self, theta: Array, direction: Array, weights: Array, team: Team) -> tuple[Array, Array]:
-        """If it `is_charted`: (each example's mean of the direction, the weighted Hessian of log Z times it)."""
+        """(each example's mean of the direction, the weighted Hessian of log Z times it)."""
         cells, listed = self._cells, self.listing.scores(theta)
         w, along = cells.weights(listed), self.listing.scores(np.where(theta > -np.inf, direction, 0.0))
         shares, belief, change = cells.shares(listed, w), np.ones(cells.size), np.zeros(cells.size)
         means, product = np.bincount(cells.cell, shares * along, cells.size).astype(np.float64), np.zeros(len(theta))
 
-        def solve(k: int, each: Charted, matrix: Array) -> float:
+        def solve(k: int, each: Structure, matrix: Array) -> float:
             found = each.covariances(matrix, self._matrix(means, k), team.stop) or (0.0, 0.0, 0.0)
             mean, self._matrix(belief, k)[:], self._matrix(change, k)[:] = found
             return mean

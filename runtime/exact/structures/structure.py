@@ -34,6 +34,9 @@ class Structure(Protocol):
     def marginals(self, w: Array, stop: Array) -> tuple[float, Array] | None:
         """(log Z, like w). This and the rest give None if no choice is allowed."""
 
+    def covariances(self, w: Array, direction: Array, stop: Array) -> tuple[float, Array, Array] | None:
+        """(the mean of the direction, the marginals, their derivative along it)."""
+
     def best(self, w: Array, stop: Array) -> Array | None:
         """[rows]: the columns of the best choice."""
 
@@ -93,7 +96,6 @@ class Charted(ABC):
         return self._cells(self._outside(found)) if found else None
 
     def covariances(self, w: Array, direction: Array, stop: Array) -> tuple[float, Array, Array] | None:
-        """(the mean of the direction, the marginals, their derivative along it)."""
         if not (found := self._inside(w, LOGS, stop)):
             return None
         belief, (mean, covariance) = self._outside(found), np.zeros((2, self.chart.size))

@@ -27,12 +27,15 @@ from fgc.runtime.core import scoring
 from fgc.runtime.exact.batches import Declined
 from fgc.runtime.learning.feature_counts import Entries
 from fgc.runtime.learning.inference import Exactly, Gradient
+from fgc.runtime.learning.losses import regression
 from fgc.runtime.learning.losses.batched import BatchLikelihood
 from fgc.runtime.learning.losses.hessian import GroundHessian, LogPartition
 from fgc.runtime.learning.objective import dot
 from fgc.runtime.learning.shard import ForbiddenExample, Labelled, Part
 
 InferenceOf = Callable[[Problem, Team], Gradient]  # given the problem at weights of 0, with its evidence
+
+_FEW_DIRECTIONS = 12  # that cost an emitted function less than a regression's ground and its closed form
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +57,7 @@ class Likelihood:
     def __init__(self, part: Part, team: Team, *, inference: InferenceOf) -> None:
         self._on_the_ground, self._started = partial(GroundLikelihood, part, team, inference=inference), False
         self._linear, batched = all(term.is_linear for term in part.compiled.terms), None
+        self._part, self._exact = part, isinstance(inference, Exactly)
         with suppress(Declined):
             batched = BatchLikelihood.of(part, team, inference.limits) if isinstance(inference, Exactly) else None
         self.loss: BatchLikelihood | GroundLikelihood = batched or self._on_the_ground()
@@ -70,6 +74,13 @@ class Likelihood:
 
     def hessian(self, weights: Weights, directions: Weights, team: Team) -> Weights:
         """The Hessian times each direction. Directions and products have a first axis before each weight's shape."""
+        batched = isinstance(self.loss, BatchLikelihood)
+        if self._exact and len(next(iter(directions.values()), ())) > _FEW_DIRECTIONS * batched:
+            closed = regression.times_hessian(self._part, weights, directions, team)
+            if batched:
+                self._part.forget_ground()
+            if closed is not None:
+                return closed
         try:
             return self.loss.hessian(weights, directions, team)
         except Declined:
@@ -144,7 +155,7 @@ class GroundLikelihood:
         sums = [LogPartition(self.ground, self.free, self.part.totals)] if self.free else []
         for chunk, hidden in ((labels.chunk, labels.hidden) for labels in self._labels if labels.hidden):
             sums.append(LogPartition(chunk.ground, hidden, -chunk.weights * ~chunk.complete, chunk.ruled_out))
-        return GroundHessian(self.part, sums, None if self._linear else self.beliefs)
+        return GroundHessian(sums, None if self._linear else self.beliefs)
 
     def counts(self, weights: Weights, above: Weights, below: Weights, team: Team) -> float:
         own = prepared({name: weights[name] for name in self.ground.shapes})

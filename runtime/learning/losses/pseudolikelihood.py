@@ -66,7 +66,7 @@ class PseudoLikelihood:
             take(self._ground, mu)
 
         terms = [LogPartition(self._ground, self, self._part.totals)]
-        return GroundHessian(self._part, terms, slopes)(weights, directions, team)
+        return GroundHessian(terms, slopes)(weights, directions, team)
 
     def _of_scores(self, theta: Array, mu: Array, team: Team, each: Array | None) -> float:
         extra = self._flips.scores(theta) if self._flips else None

@@ -8,6 +8,7 @@ number, so a direction in which features nearly cancel is multiplied by the rows
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,16 +16,32 @@ import numpy as np
 from fgc.base import simd
 from fgc.base.arrays import Array
 from fgc.base.jit import kernel
+from fgc.base.team import Team
 from fgc.compiler.grounding import design
+from fgc.compiler.grounding.calls import Weights
 from fgc.compiler.grounding.ground import Ground
 from fgc.runtime.exact import blocks
 from fgc.runtime.exact.shuffle import WIDTH, load_first
+from fgc.runtime.learning import examples
+from fgc.runtime.learning.shard import Part
 
 _CANCELLED = 1e-8  # of the curvatures of a direction's entries: what is left has too few digits
 _CACHED_ROWS = 64
 
 
-def times_hessian(ground: Ground, theta: Array, totals: Array, directions: Array) -> Array:
+def times_hessian(part: Part, weights: Weights, directions: Weights, team: Team) -> Weights | None:
+    """Of a part's exact likelihood, times each direction; or None, if it is no dense regression with known labels."""
+    if not (part.compiled.is_regression and examples.complete(part.compiled.program.schema, part.batch).all()):
+        return None
+    if not _is_dense(ground := part.ground):
+        return None
+    count, sizes = len(next(iter(directions.values()), ())), list(map(math.prod, ground.shapes.values()))
+    flat = np.hstack([directions[name].reshape(count, size) for name, size in zip(ground.shapes, sizes, strict=True)])
+    pieces = np.split(_products(ground, ground.fill(weights, team), part.totals, flat), np.cumsum(sizes)[:-1], axis=1)
+    return {name: piece.reshape(count, *ground.shapes[name]) for name, piece in zip(ground.shapes, pieces, strict=True)}
+
+
+def _products(ground: Ground, theta: Array, totals: Array, directions: Array) -> Array:
     """[directions, the weights end to end]. `totals` are the examples' weights."""
     width, side = directions.shape[1], -(-directions.shape[1] // WIDTH)
     squares = np.zeros((side, side, WIDTH, WIDTH))
@@ -38,7 +55,7 @@ def times_hessian(ground: Ground, theta: Array, totals: Array, directions: Array
     return products
 
 
-def is_dense(ground: Ground) -> bool:
+def _is_dense(ground: Ground) -> bool:
     """Whether outer products of whole rows cost less than a pass over the features that are not 0 for each weight."""
     for _, block in design.blocks(ground):
         return bool(1e-10 * block.shape[1] < 1.5e-8 + 5e-9 * np.count_nonzero(block) / len(block))
