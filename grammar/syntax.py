@@ -135,6 +135,7 @@ class Weight(Node):
     axes: tuple[Node, ...]
     sparse: bool
     symmetric: bool
+    covariance: bool
     start: Node | None
     lower: Node | None
     upper: Node | None
@@ -168,6 +169,13 @@ class Def(Node):
     name: Name
     parameters: tuple[Name, ...]
     body: Node | tuple[Factor | Call, ...]
+
+
+class Let(Node):
+    name: Name
+    loops: tuple[Loop, ...]  # one for each axis
+    guard: Node | None
+    body: Node
 
 
 class Observe(Node):

@@ -21,9 +21,9 @@ from functools import partial, reduce
 from fgc.compiler import ir
 from fgc.compiler.ir import Node
 from fgc.compiler.schedule.placing import POSITION, Score, Slot, Unscheduled, plate_index
-from fgc.compiler.schedule.plates import Schedule
-from fgc.compiler.schedule.polynomials import difference, unchecked
-from fgc.compiler.schema import Axis, Field
+from fgc.compiler.schedule.plates import Schedule, shared_sizes
+from fgc.compiler.schedule.polynomials import difference
+from fgc.compiler.schema import Field
 
 EXAMPLE = Node("index", ir.INT, (), (-4, "example", None))
 FIRST_SOFT = -4  # the evidence of the first cell that has likelihoods; later ones count down from it
@@ -36,13 +36,6 @@ Literals = Mapping[Node, int]  # the counts of labels that are written into the 
 
 def argument(node: Node) -> Node:
     return Node("argument", node.type, (), node)
-
-
-def shared_sizes(schedule: Schedule) -> frozenset[str]:
-    """Those that shape a weight or give a hidden variable its labels. All examples must agree on them."""
-    axes = [axis for weight in schedule.program.weights.values() for axis in weight.label_axes]
-    axes += [field.type for field in schedule.hidden if isinstance(field.type, Axis)]
-    return frozenset().union(*(axis.sizes for axis in axes))
 
 
 def cell(schedule: Schedule, field: Field) -> Node:
@@ -100,6 +93,8 @@ class Lowering:
                 return ir.load(argument(Node("sizes", ir.INT, (), node.detail)), EXAMPLE)
             case Node("size" | "count" | "length" | "given"):
                 return argument(node)
+            case Node("origin"):
+                return self(Node("start", ir.INT, (), node.detail.name))
             case Node("start"):
                 axes = self._fields[node.detail].axes
                 if all(axis.sizes <= self._shared for axis in axes):
@@ -155,7 +150,7 @@ class Lowering:
             each: Node("window", each.type, each.args[:1], (offset - low, span)) if span else each.args[0]
             for each, offset in zip(loads, known, strict=True)
         }
-        whole = unchecked(ir.substitute(node, arrays))
+        whole = ir.unchecked(ir.substitute(node, arrays))
         address = loads[known.index(low)].args[1]
         for each in (part for load in loads for part in load.args[1].walk() if part.op == "check"):
             address = ir.check(each.args[0], address, each.detail)

@@ -19,7 +19,7 @@ from fgc.compiler.emit.derivatives import backward
 from fgc.compiler.emit.loops import Derived, LoopPrinter, Output, local
 from fgc.compiler.ir import Node
 from fgc.compiler.ir.derivatives import is_flat, tangent
-from fgc.compiler.schedule.placing import Score
+from fgc.compiler.schedule.placing import POSITION, Score
 from fgc.compiler.schedule.polynomials import difference, polynomial
 
 BEGIN, END, COUNT = local("begin"), local("end"), local("count")  # of the present block of rows
@@ -108,17 +108,26 @@ def _with_derived_tangents(node: Node) -> Node:
     return ir.rewrite(node, change)
 
 
+def is_shared(score: Score, order: int, length: Node | None) -> bool:
+    """Whether a score of a scan is the same at every position that has enough before it."""
+    assert length is not None
+    covers = difference(score.low, ir.const(order)) == 0 and difference(score.stop, length) == 0
+    return covers and not any(POSITION in part.indices for part in (*score.steps, score.value))
+
+
 def counted(score: Score) -> Score:
     """The score whose gradient is its sufficient statistics, or that hands beliefs on to an earlier stage."""
     if isinstance(score.value.detail, Derived):
         return score
-    terms = [
-        _times(Node("frozen", ir.REAL, (value,)) if value.weighted else value, output)
-        for each in score.statistics
-        for kind, value in (("above", each.above), ("below", each.below))
-        if value != ir.const(0.0)
-        for output in [Node("weight", ir.REAL, each.weight.args, Output(kind, each.weight.detail))]
-    ]
+    terms = []
+    for each in score.statistics:
+        own = [
+            _times(Node("frozen", ir.REAL, (value,)) if value.weighted else value, output)
+            for kind, value in (("above", each.above), ("below", each.below))
+            if value != ir.const(0.0)
+            for output in [Node("weight", ir.REAL, each.weight.args, Output(kind, each.weight.detail))]
+        ]
+        terms += [ir.reduce("sum", each.steps, reduce(_plus, own))] if each.steps else own
     return replace(score, value=reduce(_plus, terms, ir.const(0.0)))
 
 

@@ -18,7 +18,10 @@ from fgc.compiler.ir import Node
 from fgc.compiler.ir.program import Conditional, Factor, Program
 from fgc.compiler.schema import Field, Schema, spelling
 
-NEVER_SUMMED = "a `real` or `int` variable is never summed over, so only an entry that nothing reads may be missing"
+NEVER_SUMMED = (
+    "an entry that is read may be missing only if it is a `real` with a `~`, which the exact likelihood, `marginals`, "
+    "`map`, `expect` and `sample` integrate out"
+)
 _SHOWN = 8  # entries of a cycle
 
 
@@ -28,6 +31,12 @@ def kept(conditional: Conditional, batch: Batch) -> list[Node]:
         return []
     address = ir.apply("+", Node("start", ir.INT, (), key), conditional.cell)
     return [ir.apply("not", ir.load(Node("data", ir.BOOL, (), key), address))]
+
+
+def unless_set(factor: Factor, batch: Batch) -> list[Node]:
+    """The guard that a factor's own steps lack, if its child has labels and was set by an intervention."""
+    conditional = factor.conditional
+    return kept(conditional, batch) if conditional and conditional.child.role == "var" else []
 
 
 def entries_read(evaluator: Evaluator, node: Node, frame: Frame) -> Iterator[tuple[str, Frame, Array]]:
@@ -174,7 +183,7 @@ class Families:
             if not gaps & names_read(self._schema, *parts):
                 continue
             evaluator = Evaluator(self._inputs, factor.span)
-            guard = kept(factor.conditional, batch) if factor.conditional else []
+            guard = unless_set(factor, batch)
             frame = evaluator.through(evaluator.examples(), [*factor.steps, *guard])
             for name, rows, cell in (read for part in parts for read in entries_read(evaluator, part, frame)):
                 if name not in gaps:

@@ -8,7 +8,7 @@ weights stays in the coefficient, and is differentiated. A `~` is never split, s
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from fgc.base.errors import ModelError
@@ -48,7 +48,7 @@ class Term:
 
         def renamed(node: Node) -> Node | None:
             own = {loop.detail for loop in node.args if loop.op == "loop"} & bound
-            return _with_indices(node, {old: ir.index(*old.detail[1:]) for old in own}) if own else None
+            return ir.with_indices(node, {old: ir.index(*old.detail[1:]) for old in own}) if own else None
 
         return replace(self, steps=(*(ir.rewrite(step, renamed) for step in self.steps), *steps))
 
@@ -58,18 +58,20 @@ class Term:
         return replace(self, condition=ir.both(self.condition, condition))
 
 
-def _with_indices(node: Node, new: Mapping[Node, Node]) -> Node:
-    args = [_with_indices(each, new) for each in node.args]
-    return ir.loop(new.get(node.detail, node.detail), *args) if node.op == "loop" else new.get(node, node.having(*args))
-
-
 def split(factor: Factor) -> list[Term]:
-    whole = Term(factor, factor.steps)
+    whole, body = Term(factor, factor.steps), _one_state_each(factor.body)
     if factor.hard:
-        return list(_required(factor.body, whole))
+        return list(_required(body, whole))
     unsplit = factor.conditional or factor.whole
-    terms = [replace(whole, coefficient=factor.body)] if unsplit else _added(factor.body, whole)
+    terms = [replace(whole, coefficient=factor.body)] if unsplit else _added(body, whole)
     return [_tabulated(term) if unsplit or not term.is_linear else term for term in terms]
+
+
+def _one_state_each(body: Node) -> Node:
+    """A branch checks its subscripts. If a condition reads the same entry unchecked, the two must be one axis of a table."""
+    checked = (state for state in body.states if state.fallible)
+    twins = {state: plain for state in checked if (plain := ir.unchecked(state)) in body.states}
+    return ir.substitute(body, twins) if twins else body
 
 
 def _tabulated(term: Term) -> Term:

@@ -13,7 +13,7 @@ from fgc.compiler import ir
 from fgc.compiler.ir import Node
 from fgc.compiler.ir.program import Factor, SufficientStatistic
 from fgc.compiler.ir.terms import Term
-from fgc.compiler.schedule.polynomials import difference, extreme, replaced, shifted, unchecked
+from fgc.compiler.schedule.polynomials import difference, extreme, replaced, shifted
 from fgc.compiler.schema import Axis, Field
 
 POSITION = Node("index", ir.INT, (), (-1, "t", None))
@@ -64,15 +64,20 @@ class Score:
 
     @property
     def parts(self) -> tuple[Node, ...]:
-        statistics = (part for each in self.statistics for part in (each.weight, each.above, each.below))
+        statistics = (part for each in self.statistics for part in each.parts)
         return (*self.steps, self.value, self.low, self.stop, *statistics)
+
+    @property
+    def indices(self) -> frozenset[Node]:
+        """Those that its parts read."""
+        return frozenset().union(*(part.indices for part in self.parts))
 
     def having(self, parts: list[Node]) -> Score:
         """With those in place of its `parts`."""
         count = len(self.steps)
         value, low, stop, *rest = parts[count:]
-        triples = zip(self.statistics, rest[::3], rest[1::3], rest[2::3], strict=True)
-        statistics = tuple(replace(each, weight=w, above=above, below=below) for each, w, above, below in triples)
+        left = iter(rest)
+        statistics = tuple(each.rewritten(lambda _: next(left)) for each in self.statistics)
         return replace(self, steps=tuple(parts[:count]), value=value, low=low, stop=stop, statistics=statistics)
 
 
@@ -89,7 +94,7 @@ def by_offset(score: Score) -> Iterator[Score]:
     along = [each for state in ir.slots(*score.steps, score.value) for each in subscripts(state)]
     for loop in (step for step in score.steps if step.op == "loop" and all(end.op == "const" for end in step.args)):
         offsets = range(*(end.detail for end in loop.args))
-        if len(offsets) <= _MOST_OFFSETS and any({loop.detail} < unchecked(each).indices for each in along):
+        if len(offsets) <= _MOST_OFFSETS and any({loop.detail} < ir.unchecked(each).indices for each in along):
             rest = replace(score, steps=tuple(step for step in score.steps if step is not loop))
             for offset in offsets:
                 yield from by_offset(rest.having([ir.folded(p, {loop.detail: ir.const(offset)}) for p in rest.parts]))
@@ -142,14 +147,14 @@ def placed(score: Score, axes: tuple[Axis, ...], rows: int | None) -> Score:
     last = min(positions, key=lags.__getitem__)
     if positions[last].indices & taken:
         raise Unscheduled(f"a factor runs along a diagonal of `{last.detail.name}`")
-    score, low, stop = _bound(score, unchecked(positions[last]), POSITION)
+    score, low, stop = _bound(score, ir.unchecked(positions[last]), POSITION)
     reach = max(lags.values()) if any(position.fallible for position in positions.values()) else None
     return _narrowed(replace(score, low=low, stop=stop, reach=reach))
 
 
 def covered(steps: tuple[Node, ...], subscript: Node) -> Score:
     """A score of 0 whose range is that of the subscript, with the steps that the range does not account for."""
-    score, low, stop = _bound(Score(None, steps, ir.const(0.0)), unchecked(subscript), POSITION)
+    score, low, stop = _bound(Score(None, steps, ir.const(0.0)), ir.unchecked(subscript), POSITION)
     return _narrowed(replace(score, low=low, stop=stop))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -17,7 +18,8 @@ from fgc.base.simd import aligned
 from fgc.base.team import Team
 from fgc.compiler.emit.loops import Status
 from fgc.compiler.emit.query import Query
-from fgc.compiler.grounding.calls import Weights, prepared
+from fgc.compiler.grounding.calls import Prepared, Weights, prepared, unstacked
+from fgc.compiler.grounding.derived import Stage
 from fgc.compiler.grounding.inputs import Inputs, read_only
 from fgc.compiler.plan import Plan
 from fgc.compiler.schema import Field
@@ -29,6 +31,10 @@ _PIECE_SECONDS, _MOST_PIECES = 1e-3, 32
 _KEPT_ENTRIES = 2**20  # of a workspace that a thread keeps from one batch to the next
 _NO_WORKSPACE = np.zeros(0)
 _threads = threading.local()
+
+# For a caller that changes its weights in place: it adds the gradient and gives the value, or NaN where one pass of
+# scaled products does not do, and the gradient then means nothing.
+InPlace = Callable[[], float]
 
 
 @dataclass(eq=False)
@@ -42,6 +48,8 @@ class Scheduled:
     seconds: float
     longest: int  # of the scans
     free_log_z: Reals | float  # see `directed_log_z`
+    stage: Stage
+    form: str  # of the transition, in words
     _bound: dict[tuple[Query, bool], tuple[Function, list[Any]]] = field(default_factory=dict)
     _spare: list[Reals] = field(default_factory=list)  # large workspaces, for the next gradient
 
@@ -54,39 +62,61 @@ class Scheduled:
         known = sum(np.count_nonzero(columns[each.name].values >= 0) for each in hidden if each.name in columns)
         facts = sum(map(self._cells, hidden)) - int(known), None, options.time, {"exact": self.seconds}, self.width
         code = self.functions.emitted(query, self.tabulate).source
-        return Plan(title, ("exact",), reason_for(self, options), *facts, str(self.schedule), code)
+        schedule = f"{self.schedule}\n{self.form}".strip()
+        return Plan(title, ("exact",), reason_for(self, options), *facts, schedule, code)
 
     def directed_log_z(self) -> Reals:
         return np.zeros(self.batch.count) + self.free_log_z
 
     def log_z(self, weights: Weights, team: Team) -> Reals:
-        return self._run("log_z", {"weights": _flat(weights)}, team)
+        return self._run("log_z", {"weights": self._flat(weights)}, team)
 
     def gradient(self, weights: Weights, gradient: Weights, shares: Reals, team: Team) -> Reals:
-        return self._run("gradient", {"weights": _flat(weights), "gradient": gradient, "shares": _shares(shares)}, team)
+        with self.stage.pulling(weights, gradient) as (every, slopes):
+            return self._gradient(every, slopes, shares, team)
+
+    def _gradient(self, weights: Prepared, gradient: Weights, shares: Reals, team: Team) -> Reals:
+        arrays: Any = {"weights": weights.forms["w"], "gradient": gradient, "shares": _shares(shares)}
+        return self._run("gradient", arrays, team)
+
+    def in_place(self, weights: Weights, gradient: Weights, shares: Reals, team: Team) -> InPlace | None:
+        """`gradient` with its arguments bound, unless Python has to derive arrays from the weights on each call."""
+        if (flat := prepared(weights)) is not self.stage.weights(flat):
+            return None
+        function, bound = self._function("gradient", False)
+        given: Any = {"weights": flat.forms["w"], "gradient": gradient, "shares": _shares(shares)}
+        (totals, finished), call = self._results(), function.call
+        before, after = (0, len(totals), self.longest, team.stop), (totals, finished, *function.completed(bound, given))
+        work = _NO_WORKSPACE
+
+        def value() -> float:
+            nonlocal work
+            totals.fill(0.0)
+            finished.fill(0)
+            while (status := call(*before, work, *after)) < 0:
+                work = aligned(-status, make=np.empty)
+            return math.nan if status else float(shares.dot(totals))
+
+        return value
 
     def counts(self, weights: Weights, above: Weights, below: Weights, shares: Reals, team: Team) -> Reals:
         return self._run(
-            "counts", {"weights": _flat(weights), "above": above, "below": below, "shares": _shares(shares)}, team
+            "counts", {"weights": self._flat(weights), "above": above, "below": below, "shares": _shares(shares)}, team
         )
 
     def curvature(self, weights: Weights, directions: Weights, products: Weights, shares: Reals, team: Team) -> Reals:
         totals = np.zeros(self.batch.count)
-        for number in range(min(map(len, directions.values()), default=0)):
-            direction, product = ({n: each[number, ...] for n, each in some.items()} for some in (directions, products))
-            arrays: Any = {
-                "weights": _flat(weights),
-                "direction": _flat(direction),
-                "gradient": product,
-                "shares": _shares(shares),
-            }
-            totals = self._run("curvature", arrays, team)
+        slopes = self.stage.slopes(weights, partial(self._gradient, shares=shares, team=team))
+        for direction, product in zip(unstacked(directions), unstacked(products), strict=True):
+            with self.stage.curving(weights, direction, product, slopes) as (every, along, sums):
+                arrays: Any = {"weights": every.forms["w"], "direction": along.forms["w"], "gradient": sums}
+                totals = self._run("curvature", {**arrays, "shares": _shares(shares)}, team)
         return totals
 
     def marginals(self, weights: Weights, team: Team, query: Query = "marginals") -> tuple[ByName, Reals]:
         labels, columns = self.functions.labels, self.batch.columns
         found = {each.name: np.zeros(self._cells(each) * labels[each.name]) for each in self.schedule.hidden}
-        totals = self._run(query, {"weights": _flat(weights), "marginals": found}, team)
+        totals = self._run(query, {"weights": self._flat(weights), "marginals": found}, team)
         for name in (name for name in self.wanted if name in columns):
             if name not in found:
                 found[name] = np.zeros(len(columns[name].values) * labels[name])
@@ -96,30 +126,41 @@ class Scheduled:
 
     def map(self, weights: Weights, team: Team) -> tuple[ByName, Reals]:
         found = {each.name: np.zeros(self._cells(each), np.int64) for each in self.schedule.hidden}
-        totals = self._run("map", {"weights": _flat(weights), "states": found}, team)
+        totals = self._run("map", {"weights": self._flat(weights), "states": found}, team)
         return {name: found[name] if name in found else self.batch.columns[name].values for name in self.wanted}, totals
 
     def draws(self, weights: Weights, count: int, seed: int, team: Team) -> tuple[ByName, Reals]:
         """With that many independent states [draws, cells]."""
         found: dict[str, Array] = {f.name: np.zeros((count, self._cells(f)), np.int64) for f in self.schedule.hidden}
         arrays: Any = {"states": found, "draws": {None: count}, "streams": {None: rng.streams(seed, self.batch.count)}}
-        totals = self._run("draws", {"weights": _flat(weights), **arrays}, team, count)
+        totals = self._run("draws", {"weights": self._flat(weights), **arrays}, team, count)
         known = (name for name in self.wanted if name not in found)
         return found | {name: np.tile(self.batch.columns[name].values, (count, 1)) for name in known}, totals
+
+    def _flat(self, weights: Weights) -> Weights:
+        return self.stage.weights(weights).forms["w"]
 
     def _cells(self, variable: Field) -> int:
         return cells(variable, self.inputs)
 
+    def _results(self) -> tuple[Reals, Array]:
+        """Zeros for each example's total, and for its count of finished tracks."""
+        return np.zeros(self.batch.count), np.zeros(1 if self.schedule.rows is None else self.batch.count, np.int64)
+
+    def _function(self, query: Query, logarithms: bool) -> tuple[Function, list[Any]]:
+        """With the arguments that are the same in every call."""
+        if (found := self._bound.get((query, logarithms))) is None:
+            function = self.functions.of(query, self.tabulate, logarithms, self.inputs)
+            found = self._bound[query, logarithms] = function, function.bound(self.inputs)
+        return found
+
     def _run(self, query: Query, given: Mapping[str, Mapping[Any, Any]], team: Team, passes: int = 1) -> Reals:
         """The examples' totals. Those that scaled products leave unfinished are then taken in logarithms."""
-        count, summing = self.batch.count, "shares" in given
-        totals, finished = np.zeros(count), np.zeros(1 if self.schedule.rows is None else count, np.int64)
+        count, summing, (totals, finished) = self.batch.count, "shares" in given, self._results()
         for logarithms in (False, True):
-            if (bound := self._bound.get((query, logarithms))) is None:
-                function = self.functions.of(query, self.tabulate, logarithms, self.inputs)
-                bound = self._bound[query, logarithms] = function, function.bound(self.inputs)
-            arguments = totals, finished, *bound[0].completed(bound[1], given)
-            piece = partial(self._piece, bound[0].call, team, arguments, keep=summing)
+            function, bound = self._function(query, logarithms)
+            arguments = totals, finished, *function.completed(bound, given)
+            piece = partial(self._piece, function.call, team, arguments, keep=summing)
             # A sum over examples is taken by one thread, so that its order is fixed.
             pieces = 1 if summing else max(int(min(self.seconds / _PIECE_SECONDS, _MOST_PIECES, count)), 1)
             cuts = [count * number // pieces for number in range(pieces + 1)]
@@ -142,10 +183,6 @@ class Scheduled:
         elif keep:
             self._spare.append(work)
         return status
-
-
-def _flat(weights: Weights) -> Weights:
-    return prepared(weights).forms["w"]
 
 
 def _shares(shares: Reals) -> dict[None, Reals]:

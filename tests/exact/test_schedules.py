@@ -5,11 +5,12 @@ import pytest
 from agreement import close
 from oracle import Oracle
 from programs import directed_program, program
-from scans import made
+from scans import PAIR_SCORES, made, structured
 from scipy.special import logsumexp
 
 import fgc
 from fgc.base.team import Team
+from fgc.compiler.schedule import costs
 from fgc.compiler.schedule.placing import Unscheduled
 from fgc.runtime import data
 from fgc.runtime.core.options import Options
@@ -36,8 +37,8 @@ def answers(model, example):
     return found
 
 
-def check_queries(seed, monkeypatch):
-    each = made(seed)
+def check_queries(seed, monkeypatch, make=made):
+    each = make(seed)
     model = fgc.compile(each.text).with_weights(each.weights)
     found = [answers(model, example) for example in each.examples]
     monkeypatch.setattr(Router, "scheduled", refuse)
@@ -48,9 +49,9 @@ def check_queries(seed, monkeypatch):
             np.testing.assert_allclose(ours[name], expected[name], 1e-9, 1e-9, err_msg=f"{name}\n{each.text}")
 
 
-def check_derivatives(seed):
+def check_derivatives(seed, make=made):
     """The gradient against the ground's; the Hessian against differences of the gradient."""
-    each, team, random = made(seed), Team(1), np.random.default_rng(seed)
+    each, team, random = make(seed), Team(1), np.random.default_rng(seed)
     model = fgc.compile(each.text).with_weights(each.weights)
     batch = data.read(model._program.schema, each.examples)
     engine = model._predictor.router.engine(batch, Options(), hidden=() if seed % 2 else ["y"])
@@ -106,6 +107,21 @@ class TestRandomModels:
             assert sum(bool(plan.code) for plan in plans) >= least
 
 
+@pytest.fixture
+def in_pieces(monkeypatch):
+    """A transition is split wherever it can be, however few its labels."""
+    monkeypatch.setattr(costs, "_SMALL", 0)
+    monkeypatch.setattr(costs, "_edges", lambda *_: 0)
+
+
+@pytest.mark.usefixtures("interpreted", "in_pieces")
+class TestStructuredTransitions:
+    @pytest.mark.parametrize("seed", range(len(PAIR_SCORES)))
+    def test_queries_and_derivatives(self, seed, monkeypatch):
+        check_derivatives(seed, structured)
+        check_queries(seed, monkeypatch, structured)
+
+
 @pytest.mark.kernels
 @pytest.mark.parametrize("scale", [1, 40, 2000])
 def test_a_chain_of_many_blocks_with_a_faint_state_that_dominates_later(scale):
@@ -138,6 +154,14 @@ def test_any_number_of_threads_gives_the_same_answer():
     examples = {"U": random.normal(size=(600, 400, 2)), "T": np.eye(2)}
     one, three = (model.predict_marginals(examples, threads=threads) for threads in (1, 3))
     assert one == three
+
+
+def test_an_entry_that_a_condition_and_its_branch_both_read_is_one_variable():
+    model = fgc.compile(
+        "var y[2]: 7\nweight B[5]\nfactor for t: B[y[t+1] - y[t] + 2] if abs(y[t+1] - y[t]) <= 2 else 0"
+    )
+    best = model.with_weights(B=[0, 1, 2, 5, 3]).given(y=[2, None]).top(2)
+    assert [(each["y"][1], each.score) for each in best] == [(3, 5), (4, 3)]
 
 
 @pytest.mark.usefixtures("interpreted")
