@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 from typing import TYPE_CHECKING, Any, Generic
 
@@ -16,6 +17,7 @@ from fgc.base.arrays import Array
 from fgc.base.errors import ConvergenceWarning, ModelError, nearest
 from fgc.base.team import Team
 from fgc.compiler.schema import Label, spelling
+from fgc.fixing import fixed_names
 from fgc.results import apart_from_indices, display, inference_data
 from fgc.results.labelled import Displayed
 from fgc.runtime.core.options import whole
@@ -35,8 +37,10 @@ _MOST_ROWS, _MOST_TRACES = 60, 8
 
 def sample_weights(model: M, examples: Any, options: DrawOptions) -> WeightDraws[M]:
     began, program = time.perf_counter(), model._program
+    fixed = fixed_names(program, options.fit.fixed)
     for name, weight in program.weights.items():  # this should not wait for the data
-        if weight.lower < weight.upper and all(prior.child.detail != name for prior in program.priors):
+        held = name in fixed and not weight.text_axes
+        if weight.lower < weight.upper and not held and all(prior.child.detail != name for prior in program.priors):
             raise without_prior(name, weight)
     if not program.priors:
         raise ModelError("no weight of this model can vary, so there is nothing to draw")
@@ -91,8 +95,8 @@ class WeightDraws(Displayed, Mapping[str, Array], Generic[M]):
     def rows(self) -> tuple[list[str], list[tuple[Any, ...]]]:
         """One row for each draw: its chain, its number there, and a column for each entry."""
         places = product(*map(range, self._found.diverging.shape))
-        return ["chain", "draw", *apart_from_indices(self._entries)], [
-            (*at, *w) for at, w in zip(places, self._flat.tolist(), strict=True)
+        return ["chain", "draw", *apart_from_indices([self._entries[k] for k in self._shown])], [
+            (*at, *w) for at, w in zip(places, self._flat[:, self._shown].tolist(), strict=True)
         ]
 
     @property
@@ -100,6 +104,11 @@ class WeightDraws(Displayed, Mapping[str, Array], Generic[M]):
         return self._found.values.reshape(-1, self._found.layout.size)
 
     @property
+    def _shown(self) -> list[int]:
+        """The entries that pass their guards."""
+        return list(np.flatnonzero(self._found.layout.declared).tolist())
+
+    @cached_property
     def _entries(self) -> list[str]:
         return [
             name + f"[{', '.join(map(spelling, labels))}]" * bool(labels)
@@ -118,13 +127,14 @@ class WeightDraws(Displayed, Mapping[str, Array], Generic[M]):
         return self._found.values.size
 
     def _lines(self) -> list[str]:
-        flat, found = self._flat[:, :_MOST_ROWS], self._found
+        shown, found = self._shown[:_MOST_ROWS], self._found
+        flat, entries = self._flat[:, shown], [self._entries[k] for k in shown]
         columns = [flat.mean(axis=0), flat.std(axis=0, ddof=1), *np.quantile(flat, [0.025, 0.975], axis=0)]
         rows = [
             [entry, *(f"{x:.4g}" for x in numbers), *(("", "") if np.isnan(rhat) else (f"{rhat:.3f}", f"{ess:,.0f}"))]
-            for entry, *numbers, rhat, ess in zip(self._entries, *columns, found.rhat, found.ess, strict=False)
+            for entry, *numbers, rhat, ess in zip(entries, *columns, found.rhat[shown], found.ess[shown], strict=True)
         ]
-        more = [f"and {found.layout.size - len(rows):,} more"] * (found.layout.size > len(rows))
+        more = [f"and {len(self._shown) - len(rows):,} more"] * (len(self._shown) > len(rows))
         return [*display.aligned([["weight", "mean", "sd", "2.5%", "97.5%", "R-hat", "ESS"], *rows]), *more]
 
     def _panels(self) -> list[Panel]:

@@ -13,6 +13,7 @@ from typing import Any
 from fgc import storage
 from fgc.base.errors import ConvergenceWarning, DataError, ModelWarning, caller_level, listing, render
 from fgc.base.team import Team
+from fgc.fixing import fixed_entries, fixed_names
 from fgc.runtime import data
 from fgc.runtime.core.parameters import Parameters
 from fgc.runtime.learning import example_weights, shard
@@ -33,6 +34,7 @@ def fit(model: M, examples: Any, options: FitOptions) -> M:
     for option in ("l2", "l1"):
         strengths(model._program, option, getattr(options, option), 0.0)  # a misspelt name should not wait for the data
         _warn_of_exemptions(model, option, getattr(options, option))
+    fixed_names(model._program, options.fixed)
     if not model._program.weights:
         warnings.warn("the model declares no `weight`, so fitting changes nothing", ModelWarning, stacklevel=3)
     model = _resumed(model, options.checkpoint) if options.checkpoint else model
@@ -61,22 +63,21 @@ def _warn_of_exemptions(model: ModelState, option: str, strength: Strength | Non
     exempt = [f"`{name}`" for name, weight in model._program.weights.items() if is_mapped(weight)]
     if exempt and strength and not isinstance(strength, Mapping):
         message = (
-            f"`{option}` has no effect on {listing(exempt)}: a simplex or strictly bounded weight takes no penalty"
+            f"`{option}` has no effect on {listing(exempt)}: a simplex, ordered or strictly bounded weight takes no penalty"
         )
         hint = f"give such a weight a prior with `~`, such as `dirichlet(2)`, and give `{option}` by name for the rest"
         warnings.warn(render(message, None, hint), ModelWarning, caller_level())
 
 
 def _task(model: ModelState, examples: Any, options: FitOptions, team: Team) -> Task:
-    present = model._parameters
     if options.client is not None:
         from fgc import distributed
 
         shards = distributed.corpus(model, examples, options)
-        return task_of(model._compiled, shards, shards.census(), present, options, team)
+        return _task_on(model, shards, shards.census(), options, team)
     if options.batch_size:
         stream = _stream(model, examples, options, options.batch_size, team)
-        return task_of(model._compiled, stream, stream.census(), present, options, team)
+        return _task_on(model, stream, stream.census(), options, team)
     return task_in_memory(model, examples, options, team, grow=True)
 
 
@@ -90,7 +91,13 @@ def task_in_memory(model: ModelState, examples: Any, options: FitOptions, team: 
     batch, weights = example_weights.split(program.schema, batch, given)
     example_weights.require_some(bool(weights.any()))
     corpus = Parts(shard.cut(model._compiled, batch, weights, team), team)
-    return task_of(model._compiled, corpus, Census.merged(corpus.map(shard.Part.census)), present, options, team)
+    return _task_on(model, corpus, Census.merged(corpus.map(shard.Part.census)), options, team)
+
+
+def _task_on(model: ModelState, corpus: Corpus, census: Census, options: FitOptions, team: Team) -> Task:
+    known = Parameters(domains=census.domains, sizes={**model._parameters.sizes, **census.sizes})
+    fixed = fixed_entries(model._program, known, options.fixed)
+    return task_of(model._compiled, corpus, census, model._parameters, options, team, fixed)
 
 
 def _stream(model: ModelState, examples: Any, options: FitOptions, size: int, team: Team) -> Stream:

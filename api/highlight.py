@@ -26,7 +26,7 @@ class FgLexer(RegexLexer):
             (r"\s+", Whitespace),
             (rf"(def)([ \t]+)({_NAME})", bygroups(Keyword, Whitespace, Name.Function), "line"),
             (r"(query)([ \t]+)(\w+)", bygroups(Keyword, Whitespace, Keyword), "line"),
-            (r"group[ \t]+by\b|(?:(?:sparse|symmetric|covariance|simplex)[ \t]+)+weight\b", Keyword, "line"),
+            (r"group[ \t]+by\b|(?:(?:sparse|symmetric|covariance|simplex|ordered)[ \t]+)+weight\b", Keyword, "line"),
             (words(STATEMENTS, suffix=r"\b(?![ \t]*\()"), Keyword, "line"),
             default("line"),
         ],

@@ -114,11 +114,12 @@ class Examples:
         if all(each.all_possible for each in answers):
             return answers
         impossible = np.flatnonzero(np.concatenate([each.scores for each in answers]) == -np.inf)
-        program, values = self.model._program, self.model._parameters.values
+        program, known = self.model._program, self.model._parameters
+        values = known.values
         zeros = [
             f"`{name}`"
             for name, w in program.weights.items()
-            if w.simplex and name in values and not values[name].all()
+            if w.simplex and name in values and not values[name][known.passing(w, values[name].shape)].all()
         ]
         hint = (
             f"{listing(zeros)} holds a 0, as after a count of 0 in training: a prior such as `dirichlet(2)` mends that"

@@ -20,6 +20,7 @@ from fgc.base.arrays import Array, distinct
 from fgc.base.errors import DataError, LimitError, ModelError, OptionError, Source
 from fgc.compiler.checker.lookups import Declaration, LookupEntries, entries_of
 from fgc.compiler.checker.statements import check, of_network
+from fgc.compiler.grounding import guards
 from fgc.compiler.ir.program import Program, Weight, is_positive_definite, sums_to_one
 from fgc.compiler.network import Network
 from fgc.compiler.schema import spelling
@@ -196,7 +197,7 @@ def _unpacked(
         if (room := room - math.prod(filter(None, shape))) < 0:
             raise LimitError(f"the saved weights have more than {limits.WEIGHT_ENTRIES:,} entries")
         entries = _array(arrays, f"{number}.gaps", np.uint32), _array(arrays, f"{number}.values", np.float64)
-        values[name] = _stored(weight, shape, *entries)
+        values[name] = _stored(weight, parameters.passing(weight, shape), *entries)
     training = _training(_typed(header, "training", dict)) if header.get("training") is not None else None
     return replace(model, _parameters=Parameters(values, keys, parameters.domains, parameters.sizes), training=training)
 
@@ -250,14 +251,17 @@ def _keys(weight: Weight, words: list[Any], codes: Array) -> Any:
     raise _Damaged(f"the keys of `{weight.name}` are not distinct tuples of its words")
 
 
-def _stored(weight: Weight, shape: tuple[int, ...], gaps: Array, values: Array) -> Array:
+def _stored(weight: Weight, passes: Array, gaps: Array, values: Array) -> Array:
+    shape = passes.shape
     at, first = np.cumsum(gaps, dtype=np.int64), math.prod(shape[1:]) if weight.text_axes else 0
     if len(at) != len(values) or not gaps[1:].all() or (len(at) and not first <= at[0] <= at[-1] < math.prod(shape)):
         raise _Damaged(f"the entries of `{weight.name}` do not lie in order within its shape")
     stored = np.zeros(shape)
     stored.reshape(-1)[at] = values
-    if not weight.allows(stored if any(weight.strict) else values).all():
+    if not weight.allows(stored[passes] if any(weight.strict) else values).all():
         raise _Damaged(f"a value of `{weight.name}` is not finite and within its bounds")
+    if wanted := guards.misfit(weight, stored, passes):
+        raise _Damaged(f"`{weight.name}` is not {wanted}")
     if weight.simplex and not sums_to_one(stored):
         raise _Damaged(f"a row of `{weight.name}` does not sum to 1")
     if weight.symmetric and (stored.swapaxes(-1, -2)[np.unravel_index(at, shape)] != values).any():

@@ -27,7 +27,7 @@ from fgc.results import markup
 from fgc.results.labelled import Displayed
 from fgc.runtime.core import reading
 from fgc.runtime.core.options import Options, checked
-from fgc.runtime.core.parameters import Parameters
+from fgc.runtime.core.parameters import Parameters, labelled
 from fgc.runtime.core.report import Report
 from fgc.runtime.learning.objective import Task
 from fgc.runtime.learning.options import SUMMARY_READERS, FitOptions
@@ -46,7 +46,7 @@ MOST_WEIGHTS = 2000
 _Z = 1.959963984540054  # standard errors on each side of a 95% interval
 _NEAR, _NEAR_BY_DRAWS = 0.1, 0.5  # standard errors from the optimum, beyond which the summary is in doubt
 _PLOTTED = 60
-_UNDETERMINED, _BOUND = "not determined", "on a bound"
+_UNDETERMINED, _BOUND, _FIXED = "not determined", "on a bound", "fixed"
 _HEADER = ["weight", "estimate", "stderr", "lower", "upper", "note"]
 
 
@@ -113,7 +113,7 @@ class Summary(Displayed):
         return Interval(value, stderr, value - _Z * stderr, value + _Z * stderr)
 
     def rows(self) -> tuple[list[str], list[tuple[Any, ...]]]:
-        """One row for each free entry: a symmetric pair has one, and a symmetric weight's unused diagonal has none."""
+        """A row for each free entry, then each fixed one. A symmetric pair has one, and an unused diagonal none."""
         program, found, rows = self._model._program, self._found, list[tuple[Any, ...]]()
         entries, values = self._space.entries(program, np.arange(len(found.x))), self._space.coordinates.fitted(found.x)
         each = zip(entries, values.tolist(), self._errors.tolist(), found.bounded.tolist(), strict=True)
@@ -122,7 +122,20 @@ class Summary(Displayed):
             if not (weight.symmetric and entry.labels[-1] == entry.labels[-2] and note and not value):
                 ends = np.clip([value - _Z * error, value + _Z * error], *self._range(entry.name)).tolist()
                 rows.append((entry.title, value, error, *ends, note))
-        return list(_HEADER), rows
+        return list(_HEADER), rows + self._fixed_rows
+
+    @property
+    def _fixed_rows(self) -> list[tuple[Any, ...]]:
+        space, rows = self._space, list[tuple[Any, ...]]()
+        for name, held in space.fixed.items():
+            weight = self._model._program.weights[name]
+            shown = (held.values != 0) | (not (weight.text_axes or weight.sparse))
+            if weight.symmetric:
+                shown &= np.less_equal(*np.unravel_index(held.at, held.shape)[-2:])
+            at, values = held.at[shown][:MOST_WEIGHTS], held.values[shown].tolist()
+            entries = labelled(weight, held.keys, at, space.sizes, space.domains)
+            rows += [(entry.title, value, *[math.nan] * 3, _FIXED) for entry, value in zip(entries, values, strict=False)]
+        return rows
 
     def as_dict(self) -> dict[str, Any]:
         """For JSON, in which NaN becomes `None`."""
@@ -174,8 +187,8 @@ class Summary(Displayed):
         batch = Batch(1, {name: np.array([size]) for name, size in known.sizes.items()}, {}, domains=known.domains)
 
         w = self._space.coordinates.fitted(self._found.x)
-        weights = {name: each.reshape(1, -1) for name, each in self._binding.stacked(w[None]).items()}
-        directions = {name: each.reshape(len(w), -1) for name, each in self._binding.stacked(np.eye(len(w))).items()}
+        weights = {name: each.reshape(1, -1) for name, each in self._binding.weights(w).items()}
+        directions = {name: each.reshape(len(w), weights[name].size) for name, each in self._binding.stacked(np.eye(len(w))).items()}
         body, values = ir.rewrite(factor.body, _as_weight), Values(Inputs(batch, keys), weights, directions)
         values.span, frame = factor.span, Frame(len(w), {"example": 0, "candidate": np.arange(len(w))})
         value = np.ravel(Evaluator(Inputs(batch, keys, weights), factor.span).value(factor.body, values.examples()))[0]
@@ -258,6 +271,7 @@ def summarise(model: ModelState, examples: Any, given: Mapping[str, Any]) -> Sum
     rows = own.pop("observations", None)
     options = Options(**own)
     settings = FitOptions(objective, example_weights=weights, seed=options.seed, reading=read)
+    settings = replace(settings, fixed=dict.fromkeys(training.fixed if training else ()))
     task = task_in_memory(model, examples, settings, Team(options.threads), grow=False)
     _refuse_many(len(task.space))
     found = uncertainty(task, options)

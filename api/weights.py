@@ -11,9 +11,10 @@ import numpy as np
 from fgc.base.arrays import Array, floats
 from fgc.base.errors import DataError, nearest
 from fgc.compiler import indexes
+from fgc.compiler.grounding import guards
 from fgc.compiler.ir.program import Program, Weight, is_positive_definite, sums_to_one
 from fgc.compiler.schema import Label, composed, spelling
-from fgc.runtime.core.parameters import Parameters, labelled, start
+from fgc.runtime.core.parameters import Parameters, labelled
 
 
 class UnknownName(DataError, KeyError):
@@ -26,7 +27,7 @@ class View(Mapping[str, Array]):
     _parameters: Parameters
 
     def __getitem__(self, name: str) -> Array:
-        weight = _declared(self._program, name)
+        weight = declared(self._program, name)
         stored = _stored(weight, self._parameters)
         view = stored[1:] if weight.text_axes else stored.view()
         view.flags.writeable = False
@@ -42,7 +43,7 @@ class View(Mapping[str, Array]):
         return repr(dict(self))
 
 
-def _declared(program: Program, name: str) -> Weight:
+def declared(program: Program, name: str) -> Weight:
     if name not in program.weights:
         raise UnknownName(f"the model has no weight `{name}`", hint=nearest(str(name), program.weights))
     return program.weights[name]
@@ -53,18 +54,18 @@ def _stored(weight: Weight, parameters: Parameters) -> Array:
     if weight.name in parameters.values:
         return parameters.values[weight.name]
     sizes = {size: 0 for axis in weight.label_axes for size in axis.sizes} | dict(parameters.sizes)
-    return start(weight, weight.shape(sizes, parameters.domains))
+    return parameters.start(weight, weight.shape(sizes, parameters.domains))
 
 
 def keys(program: Program, parameters: Parameters, name: str) -> list[tuple[str, ...]]:
-    if not _declared(program, name).text_axes:
+    if not declared(program, name).text_axes:
         raise DataError(f"the weight `{name}` has no `text` axis")
     return parameters.all_keys(program)[name].texts()
 
 
 def entry(program: Program, parameters: Parameters, name: str, labels: Sequence[Label]) -> float:
-    weight = _declared(program, name)
-    words, columns, positions = _located(weight, parameters, [tuple(labels)])
+    weight = declared(program, name)
+    words, columns, positions = located(weight, parameters, [tuple(labels)])
     rows = [parameters.all_keys(program)[name].rows(words, columns)] if weight.text_axes else []
     return float(_stored(weight, parameters)[(*rows, *positions)].item())
 
@@ -72,7 +73,7 @@ def entry(program: Program, parameters: Parameters, name: str, labels: Sequence[
 def ranked(
     program: Program, parameters: Parameters, name: str, count: int | None
 ) -> list[tuple[tuple[Label, ...], float]]:
-    weight = _declared(program, name)
+    weight = declared(program, name)
     stored = _stored(weight, parameters)
     held = np.flatnonzero(stored)
     held = held[np.argsort(-stored.ravel()[held], kind="stable")][:count]
@@ -81,8 +82,11 @@ def ranked(
 
 
 def changed(program: Program, parameters: Parameters, name: str, given: Any) -> Parameters:
-    weight = _declared(program, name)
-    parameters = _changed(program, parameters, weight, _by_label(weight, parameters, given))
+    weight = declared(program, name)
+    parameters = _changed(program, parameters, weight, in_order(weight, parameters, given))
+    values = parameters.values[name]
+    if wanted := guards.misfit(weight, values, parameters.passing(weight, values.shape)):
+        raise DataError(f"the weight `{name}` must be {wanted}")
     if weight.simplex and not sums_to_one(parameters.values[name]):
         raise DataError(f"`{name}` is a simplex, so each row along its last axis must sum to 1")
     if weight.covariance and not is_positive_definite(parameters.values[name]):
@@ -90,7 +94,7 @@ def changed(program: Program, parameters: Parameters, name: str, given: Any) -> 
     return parameters
 
 
-def _by_label(weight: Weight, parameters: Parameters, given: Any) -> Any:
+def in_order(weight: Weight, parameters: Parameters, given: Any) -> Any:
     """A series or a frame in the order of the axes' labels or, if its rows are keys of `text` axes, as entries."""
     if weight.text_axes and indexes.is_labelled(type(given)) and not indexes.indexes(given)[0].is_default:
         return indexes.entries(given)
@@ -102,17 +106,26 @@ def _by_label(weight: Weight, parameters: Parameters, given: Any) -> Any:
     return indexes.aligned(weight.name, given, orders)
 
 
-def _changed(program: Program, parameters: Parameters, weight: Weight, given: Any) -> Parameters:
-    name = weight.name
+def as_numbers(weight: Weight, given: Any) -> Array:
     try:
-        numbers = floats(list(given.values()) if isinstance(given, Mapping) else given)
+        numbers = floats(given)
     except (TypeError, ValueError):
-        raise DataError(f"the weight `{name}` takes numbers, in rows of equal length") from None
+        raise DataError(f"the weight `{weight.name}` takes numbers, in rows of equal length") from None
+    check_bounds(weight, numbers[(numbers != 0) | (not weight.is_guarded)])
+    return numbers
+
+
+def check_bounds(weight: Weight, numbers: Array) -> None:
     if not weight.allows(numbers).all():
         within = "strictly within" if any(weight.strict) else "within"
         raise DataError(
-            f"the weight `{name}` must be finite and {within} its bounds, {weight.lower:g} and {weight.upper:g}"
+            f"the weight `{weight.name}` must be finite and {within} its bounds, {weight.lower:g} and {weight.upper:g}"
         )
+
+
+def _changed(program: Program, parameters: Parameters, weight: Weight, given: Any) -> Parameters:
+    name = weight.name
+    numbers = as_numbers(weight, list(given.values()) if isinstance(given, Mapping) else given)
     if not isinstance(given, Mapping):  # its shape may be the first news of a size
         lengths = zip(weight.label_axes[::-1], numbers.shape[::-1], strict=False)
         sizes = {axis.count: length for axis, length in lengths if isinstance(axis.count, str)}
@@ -127,7 +140,9 @@ def _changed(program: Program, parameters: Parameters, weight: Weight, given: An
     shown = stored[1:] if weight.text_axes else stored
     if numbers.ndim and numbers.shape != shown.shape:
         raise DataError(f"the weight `{name}` has the shape {list(shown.shape)}, not {list(numbers.shape)}")
-    shown[...] = numbers
+    passes = parameters.passing(weight, shown.shape)
+    shown[...] = numbers if numbers.ndim else np.where(passes, numbers, 0.0)
+    check_bounds(weight, shown[passes] if numbers.ndim else numbers)
     if weight.symmetric and not np.array_equal(stored, stored.swapaxes(-1, -2)):
         raise DataError(f"the weight `{name}` is symmetric, but this value is not")
     return replace(parameters, values={**parameters.values, name: stored})
@@ -138,11 +153,12 @@ def _with_entries(
 ) -> Parameters:
     if numbers.ndim > 1:
         raise DataError(f"each entry of `{weight.name}` takes one number")
-    words, columns, places = _located(weight, parameters, [e if isinstance(e, tuple) else (e,) for e in entries])
+    words, columns, places = located(weight, parameters, [e if isinstance(e, tuple) else (e,) for e in entries])
     if weight.text_axes:
         grown, rows = parameters.all_keys(program)[weight.name].grown(words, columns)
         stored = np.concatenate([stored, np.zeros((len(grown) + 1 - len(stored), *stored.shape[1:]))])
         parameters, places = replace(parameters, keys={**parameters.keys, weight.name: grown}), [rows, *places]
+    check_bounds(weight, numbers[parameters.passing(weight, stored.shape)[tuple(places)]])
     stored[tuple(places)] = numbers if places else numbers.sum()
     if weight.symmetric:
         stored[(*places[:-2], places[-1], places[-2])] = numbers
@@ -151,7 +167,7 @@ def _with_entries(
     return replace(parameters, values={**parameters.values, weight.name: stored})
 
 
-def _located(
+def located(
     weight: Weight, parameters: Parameters, entries: list[tuple[Any, ...]]
 ) -> tuple[list[str], list[Array], list[Array]]:
     """(words, a column of codes into them for each text axis, a column of positions for each other axis)."""

@@ -70,6 +70,13 @@ def spelling(label: object) -> str:
     return str(label).lower() if isinstance(label, bool | np.bool_) else str(label)
 
 
+def as_subscript(label: object) -> str:
+    """Its spelling, in quotes unless it is a word or no text at all."""
+    if isinstance(label, str) and not label.isidentifier():
+        return '"' + label.replace("\\", "\\\\").replace('"', '\\"') + '"'
+    return spelling(label)
+
+
 @dataclass(frozen=True)
 class Axis:
     """An ordered set of labels, in one of three forms.

@@ -22,6 +22,7 @@ STATEMENTS = (
     *("factor", "require", "def", "load", "observe", "intervene", "learn", "evaluate", "summary", "query"),
     "sample_weights",
     "covariance",
+    "ordered",
 )
 RESERVED = ("for", "in", "if", "else", "and", "or", "not", "implies", "from", "with", "true", "false", "inf")
 
@@ -212,18 +213,21 @@ class _Builder(lark.visitors.Transformer_NonRecursive[Token, Any]):
     def var(self, meta: Any, declared: Any, kind: s.Node, column: Any) -> Any:
         return self.data(meta, declared, kind, column, "var")
 
-    weight_item = _items
+    weight_item = weight_axes = weight_axis = _items
 
     def weight(self, meta: Any, modifiers: Any, *items: Any) -> tuple[s.Node, ...]:
         weights = []
-        for (name, axes), *clauses in items:
+        for name, written, *clauses in items:
+            *axes, guard = written or (None,)
             given = {str(mark): value for mark, value in clauses}
             if len({mark[0] for mark in given}) < len(clauses):
                 raise ModelError("a weight has one start value and one bound on each side", clauses[-1][1].span)
             flags = ("sparse" in modifiers, "symmetric" in modifiers, "covariance" in modifiers)
             values = given.get("="), given.get(">=") or given.get(">"), given.get("<=") or given.get("<")
             strict = ">" in given, "<" in given
-            weights.append(s.Weight(self._at(meta), name, axes, *flags, *values, strict, "simplex" in modifiers))
+            kinds, indices = ("simplex" in modifiers, "ordered" in modifiers), tuple(index for index, _ in axes)
+            shape = tuple(axis for _, axis in axes)
+            weights.append(s.Weight(self._at(meta), name, shape, *flags, *values, strict, *kinds, indices, guard))
         return tuple(weights)
 
     def import_(self, meta: Any, module: Any) -> s.Node:

@@ -141,6 +141,9 @@ class Weight(Node):
     upper: Node | None
     strict: tuple[bool, bool]  # whether the lower and the upper bound are themselves ruled out
     simplex: bool
+    ordered: bool
+    indices: tuple[Name | None, ...]  # beside the axes
+    guard: Node | None
 
 
 class Import(Node):

@@ -25,6 +25,7 @@ _HELP = {
     "restarts": "starts, of which the best is kept (1; 10 with hidden variables)",
     "example_weights": "a column's name, or a file of numbers",
     "l1": "as l2 (0)",
+    "fixed": "weights or entries that keep a value: 'sd=1, move[0,1]=0.1'",
 }
 _SOURCE = "[NAME=]FILE"
 
@@ -119,4 +120,5 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     for name in {**QUERY_OPTIONS, **FIT_OPTIONS}:
         if name not in ("client", *READ_OPTIONS):
             flags = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
-            group.add_argument(*flags, dest=f"option_{name}", metavar="X", help=_HELP.get(name))
+            action = "append" if name == "fixed" else "store"
+            group.add_argument(*flags, action=action, dest=f"option_{name}", metavar="X", help=_HELP.get(name))

@@ -36,10 +36,35 @@ def constants(flags: Sequence[str]) -> dict[str, Any]:
     return {name.strip(): text if is_path(text) else value("--set", text) for name, _, text in pairs}
 
 
-def options(given: dict[str, str]) -> dict[str, Any]:
+def options(given: dict[str, Any]) -> dict[str, Any]:
     """Those that are lists, mappings or arithmetic, such as `2/704`, are worked out; the rest stay text."""
     worked_out = re.compile(r"[\[{].*|[0-9.eE ]+[/*][0-9.eE /*]+", re.S)
-    return {name: value(f"--{name}", text) if worked_out.fullmatch(text) else text for name, text in given.items()}
+    found = {"fixed": _fixed(given["fixed"])} if "fixed" in given else {}
+    others = {name: text for name, text in given.items() if name not in found}
+    return found | {name: value(f"--{name}", text) if worked_out.fullmatch(text) else text for name, text in others.items()}
+
+
+def _fixed(flags: Sequence[str]) -> dict[str, Any]:
+    """Each flag is a mapping, or items such as `move[0, 1]=0.1` between commas. A name alone keeps its value."""
+    found: dict[str, Any] = {}
+    for flag in flags:
+        rest = flag.strip()[1:-1] if flag.strip().startswith("{") and flag.strip().endswith("}") else flag
+        for item in _outside_brackets(rest, ","):
+            name, *written = _outside_brackets(item, "=:")
+            found[name.strip().strip("\"'")] = value("--fixed", "=".join(written)) if written else None
+    return found
+
+
+def _outside_brackets(text: str, marks: str) -> list[str]:
+    """The parts between those of the marks that stand in no brackets or quotes."""
+    parts, depth = [""], 0
+    for token in re.findall(r"""\"(?:[^"\\]|\\.)*"|'[^']*'|.""", text, re.S):
+        depth += (token in "[{(") - (token in "]})")
+        if depth or token not in marks:
+            parts[-1] += token
+        else:
+            parts.append("")
+    return parts
 
 
 def reading(arguments: Namespace) -> dict[str, Any]:

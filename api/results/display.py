@@ -44,7 +44,8 @@ def weights(model: ModelState) -> str:
         elif values.size <= _WEIGHTS and not model._program.weights[name].text_axes:
             known = model._parameters
             axes = [axis.labels_for(known.sizes, known.domains) for axis in model._program.weights[name].label_axes]
-            rows += [[name + _subscripts(axes, k), f"{value:.6f}"] for k, value in enumerate(values.ravel().tolist())]
+            shown = np.flatnonzero(known.passing(model._program.weights[name], values.shape)).tolist()
+            rows += [[name + _subscripts(axes, k), f"{values.flat[k]:.6f}"] for k in shown]
         else:
             highest = ranked(model._program, model._parameters, name, 3)
             top = [f"[{', '.join(map(_word, labels))}] {value:.3f}" for labels, value in highest]

@@ -15,15 +15,15 @@ from torch.autograd.forward_ad import unpack_dual
 from torch.utils.data import get_worker_info
 
 from fgc.base.errors import DataError, ImpossibleError, ModelWarning, OptionError, listing
-from fgc.compiler.ir.program import Weight
 from fgc.model import Model
 from fgc.runtime.core.options import Options, whole
-from fgc.runtime.learning import covariances, transforms
+from fgc.runtime.learning import covariances
 from fgc.torch import devices
 from fgc.torch.batches import Padded
 from fgc.torch.call import Call
 from fgc.torch.derivatives import uncompiled
 from fgc.torch.grounded import Grounds
+from fgc.torch.transforms import Transform
 
 _PREFIX = "weight_"  # of parameters' names, since a weight's own may be one that torch keeps for itself
 _STRIDE = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio: keeps the seeds of consecutive workers far apart
@@ -61,21 +61,21 @@ class Module(torch.nn.Module):
         self.model, self.draws, self._options = model, whole(1)("draws", draws), Options.of(**{"time": 1.0, **options})
         self.exact = True  # whether the last call's result was
         self._given = frozenset(name for name, value in options.items() if value is not None)  # the options set
-        self._calls, self._grounds = 0, Grounds(model._program)
+        self._calls, self._grounds, self._transforms = 0, Grounds(model._program), _transforms(model)
         for name, weight in model._program.weights.items():
             value = model.weights[name]
             if weight.covariance:
                 u, d = covariances.factors(value)
                 value = np.tril(u, -1) + np.eye(u.shape[-1]) * np.log(d)[..., None]
-            elif kind := transforms.kind_of(weight):
-                value = transforms.unconstrained(kind, value, weight.lower, weight.upper)
+            else:
+                value = self._transforms[name].coordinates.free(value.ravel()).reshape(value.shape)
             parameter = torch.nn.Parameter(torch.tensor(value, dtype=torch.get_default_dtype()))
             self.register_parameter(_PREFIX + name, parameter)
 
     @property
     def weights(self) -> dict[str, Tensor]:
-        """The parameters by name. A simplex or strictly bounded weight is a function of its parameter."""
-        return {name: _declared(w, getattr(self, _PREFIX + name)) for name, w in self.model._program.weights.items()}
+        """The parameters by name. A weight that is transformed or has a guard is a function of its parameter."""
+        return {name: each.declared(getattr(self, _PREFIX + name)) for name, each in self._transforms.items()}
 
     def fitted(self) -> Model:
         """The model with the present weights."""
@@ -213,19 +213,18 @@ class Module(torch.nn.Module):
 
     def _tied(self) -> dict[str, Tensor]:
         """Symmetric, and first put back within their bounds, which an optimiser's step may have left."""
-        tied = {}
-        for (name, value), weight in zip(self.weights.items(), self.model._program.weights.values(), strict=True):
-            if (weight.lower > -np.inf or weight.upper < np.inf) and not transforms.is_mapped(weight):
-                value.data.clamp_(weight.lower, weight.upper)
-            tied[name] = (value + value.mT) / 2 if weight.symmetric else value
-        return tied
+        declared = self.model._program.weights
+        for name, weight in declared.items():
+            if (weight.lower > -np.inf or weight.upper < np.inf) and not weight.is_transformed:
+                getattr(self, _PREFIX + name).data.clamp_(weight.lower, weight.upper)
+        return {name: (w + w.mT) / 2 if declared[name].symmetric else w for name, w in self.weights.items()}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_grounds": None}  # type: ignore[no-untyped-call]
+        return {**super().__getstate__(), "_grounds": None, "_transforms": None}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._grounds = Grounds(self.model._program)
+        self._grounds, self._transforms = Grounds(self.model._program), _transforms(self.model)
 
 
 def _only(value: float) -> Callable[[Padded], Results]:
@@ -238,15 +237,6 @@ def _varies(tensor: Tensor) -> bool:
     return tensor.requires_grad or unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
-def _declared(weight: Weight, x: Tensor) -> Tensor:
-    """The weight that a parameter stands for."""
-    if not (kind := transforms.kind_of(weight)):
-        return x
-    x = x.to(devices.home(x.device)).double()
-    if weight.covariance:
-        u = x.tril(-1) + torch.eye(x.shape[-1], device=x.device)
-        return u * x.diagonal(0, -2, -1).exp().unsqueeze(-2) @ u.mT
-    if weight.simplex:
-        return x * x / (x * x).sum(-1, keepdim=True)
-    found: Tensor = transforms.constrained(kind, x, weight.lower, weight.upper, torch.exp)
-    return found
+def _transforms(model: Model) -> dict[str, Transform]:
+    known, weights = model._parameters, model._program.weights
+    return {name: Transform(w, known.passing(w, model.weights[name].shape)) for name, w in weights.items()}

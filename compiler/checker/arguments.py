@@ -31,6 +31,8 @@ def ranged(checker: Expressions, given: Value, wanted: Argument) -> Node:
     if _range(value, checker.weights).within(wanted.range):
         return value
     hint = f"declare it with the bounds `{wanted.range.bounds}`" if value.op == "weight" else None
+    if hint and checker.weights[value.detail].is_guarded:
+        hint += ", and read no entry that fails its guard"
     return checked(wanted.range.holds(value), value, given, f"{wanted.what} must be {wanted.range}", hint)
 
 
@@ -45,6 +47,8 @@ def _range(node: Node, weights: Mapping[str, Weight]) -> Range:
     match node:
         case Node("weight"):
             weight = weights[node.detail]
+            if weight.is_guarded and not weight.lower < 0 < weight.upper:  # some entries are 0
+                return Range(min(weight.lower, 0.0), max(weight.upper, 0.0))
             return Range(
                 weight.lower, weight.upper, weight.strict[0] and (weight.strict[1] or weight.upper == math.inf)
             )

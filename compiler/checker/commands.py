@@ -14,7 +14,7 @@ from fgc.compiler.checker.constants import literal
 from fgc.compiler.checker.expressions import Expressions
 from fgc.compiler.checker.names import Ref
 from fgc.compiler.ir.program import Command
-from fgc.compiler.schema import Axis, Field, spelling
+from fgc.compiler.schema import Axis, Field, as_subscript
 from fgc.grammar import syntax as s
 
 QUERIES = (
@@ -47,8 +47,10 @@ def _option(checker: Expressions, resolve: Resolve, name: str, value: s.Node) ->
         return value.id
     if isinstance(value, s.List | s.Set) and name == "targets":
         return [_target(checker, resolve(item), "var")[1] for item in value.items]
+    if isinstance(value, s.Name | s.Subscript | s.List | s.Set) and name == "fixed":
+        return [item.span.text.strip("\"'") for item in getattr(value, "items", [value])]
     if isinstance(value, s.Mapping):
-        words = name in ("missing", "label_names")
+        words = name in ("missing", "label_names", "fixed")
         return {key.span.text.strip("\"'"): literal(checker, resolve(item), words=words) for key, item in value.pairs}
     return literal(checker, resolve(value), words=True)
 
@@ -104,13 +106,7 @@ def _target(checker: Expressions, node: s.Node, role: str | None = None) -> tupl
         _labels(literal(checker, i, words=True, expected=axis), axis, i)
         for i, axis in zip(node.indices, field.axes, strict=False)
     ]
-    quoted = [
-        '"' + x.replace("\\", "\\\\").replace('"', '\\"') + '"'
-        if isinstance(x, str) and not x.isidentifier()
-        else spelling(x)
-        for x in labels
-    ]
-    return field, f"{field.name}[{', '.join(quoted)}]"
+    return field, f"{field.name}[{', '.join(map(as_subscript, labels))}]"
 
 
 def _labels(given: Any, axis: Axis, node: s.Node) -> Any:

@@ -265,7 +265,7 @@ def _ordinal(checker: Expressions, node: Distribution, child: _Child) -> Law:
     if (fits := ir.apply("==", count + 1, ir.count(axis))) == ir.FALSE:
         raise ModelError(f"{message}, which makes {ir.count(axis).detail - 1}, not {count.detail}", row.span)
     sound = ir.check(fits, _ZERO, Fault(message, row.span))
-    if not (isinstance(table, Weight) and table.ordered and cut.op == "weight"):
+    if not (isinstance(table, Weight) and table.ordered and not table.is_guarded and cut.op == "weight"):
         rising = ir.apply("<", ir.substitute(cut, {counter: counter - 1}), cut)
         hint = f"declare them as `ordered weight {table.name}[...]`" if isinstance(table, Weight) else None
         fault = Fault("these cuts do not increase", row.span, hint)

@@ -45,7 +45,8 @@ def _distributed(checker: Expressions, line: s.Factor, node: Distribution) -> Fa
     if weight := priors.weight_of(node):
         with checker.binding(line.loops, line.guard, node) as binder:
             prior = priors.checked(checker, node, weight)
-        return priors.finished(prior, binder.steps(binder.keeps))
+        guards = () if prior.row else weight.guards_at(prior.child.args[0])
+        return priors.finished(prior, (*binder.steps(binder.keeps), *guards))
     with checker.binding(line.loops, line.guard, node) as binder:
         fixed = distributions.as_it_is(checker, node)
     if fixed is not None:

@@ -17,7 +17,7 @@ from fgc.compiler.checker.values import Value, describe, label
 from fgc.compiler.ir import BOOL, INT, REAL, Fault, Node
 from fgc.compiler.ir.densities import NOT_NEGATIVE, POSITIVE, Argument, log, normal
 from fgc.compiler.ir.derived import Function
-from fgc.compiler.ir.program import ROUNDING, Branch, Factor, Law, Prior, SufficientStatistic, Table, Weight
+from fgc.compiler.ir.program import ROUNDING, Branch, Factor, Law, Prior, SufficientStatistic, Weight
 from fgc.compiler.schema import Axis, Field
 from fgc.grammar import syntax as s
 
@@ -251,9 +251,9 @@ def _moments(w: _Whitening, row: Row, mean: Node) -> list[SufficientStatistic]:
 def normal_prior(checker: Expressions, node: Distribution, weight: Weight) -> Prior:
     """`multi_normal` on a row of a weight."""
     assert node.loop is not None
-    if weight.lower > -math.inf or weight.upper < math.inf or weight.ordered:
+    if weight.lower > -math.inf or weight.upper < math.inf or weight.ordered or weight.is_guarded:
         message = f"`{weight.name}` would truncate `multi_normal`, which has no distribution function to differentiate"
-        raise ModelError(message, node.child.span, "declare it with no bound or order")
+        raise ModelError(message, node.child.span, "declare it with no bound, order or guard")
     i, over_i = _over(weight.label_axes[-1])
     x = checker.bound(meaning(node.loop.index), label(weight.label_axes[-1], i, node.span), node.child, over_i).node
     law = multi_normal(checker, node, Row(over_i, x, x.args[0]))

@@ -141,6 +141,14 @@ class Resolver:
         for line in name.meaning.definition.body:
             yield from self.factors(line, inner, calls + 1)
 
+    def weight(self, line: s.Weight, scope: Scope) -> s.Weight:
+        """With its start value, its bounds and its guard resolved. Only the guard sees the indices."""
+        loops, inner = self._loops(tuple(s.Loop(name.span, name, None) for name in line.indices if name), scope, 0, 0)
+        refs = iter(loop.index for loop in loops)
+        start, lower, upper = (part and self.resolve(part, scope) for part in (line.start, line.lower, line.upper))
+        indices, guard = tuple(name and next(refs) for name in line.indices), line.guard and self.resolve(line.guard, inner)
+        return replace(line, start=start, lower=lower, upper=upper, indices=indices, guard=guard)
+
     def resolve(self, node: s.Node, scope: Scope, depth: int = 0, calls: int = 0) -> s.Node:
         if all(isinstance(part, s.Literal) for part in getattr(node, "operands", [node])):
             return node  # so that a table of numbers, with their signs, counts as one part

@@ -97,10 +97,11 @@ def _dirichlet(checker: Expressions, node: Distribution, weight: Weight) -> Prio
     loop = ir.loop(counter, ir.ZERO, ir.count(axis))
     p, given = (checker.bound(index, label(axis, counter, node.span), part, loop) for part in (node.child, written))
     alpha = arguments.ranged(checker, given, Argument("alpha", "a concentration", POSITIVE))
-    total = partial(ir.reduce, "sum", (loop,))
+    row = (loop, *weight.guards_at(p.node.args[0]))
+    total = partial(ir.reduce, "sum", row)
     each = densities.times_log(alpha - 1, p.node) - ir.apply("lgamma", alpha)
     score = ir.apply("lgamma", total(alpha)) + total(each)
-    return Prior(node.span, node.family, (), score, p.node, (loop,), (alpha,))
+    return Prior(node.span, node.family, (), score, p.node, row, (alpha,))
 
 
 def finished(prior: Prior, steps: tuple[Node, ...]) -> Prior:

@@ -15,16 +15,24 @@ import numpy as np
 from fgc.base import limits
 from fgc.base.errors import LimitError, ModelError, OptionError, Source, Span, listing, nearest, render
 from fgc.compiler import ir
-from fgc.compiler.checker import axes, constants, factors, lookups, matrices
+from fgc.compiler.checker import axes, constants, factors, lookups, matrices, weights
 from fgc.compiler.checker.commands import command, options_of
 from fgc.compiler.checker.expressions import Expressions
 from fgc.compiler.checker.names import Declared, Macro, Resolver, Scope
 from fgc.compiler.checker.values import is_fixed
 from fgc.compiler.grounding import families
-from fgc.compiler.ir.program import Command, Factor, Lookup, Prior, Program, Table, Weight, is_positive_definite, sums_to_one
+from fgc.compiler.ir.program import (
+    Command,
+    Factor,
+    Lookup,
+    Prior,
+    Program,
+    Table,
+    Weight,
+)
 from fgc.compiler.ir.terms import split
 from fgc.compiler.network import Network
-from fgc.compiler.schema import Axis, Field, Schema, spelling
+from fgc.compiler.schema import Axis, Field, Schema
 from fgc.grammar import syntax as s
 from fgc.grammar.parse import parse, parse_expression
 
@@ -52,7 +60,7 @@ def check(source: Source, overrides: Mapping[str, Any], find: Finder, read: look
         Schema(checker.fields, checker.sizes, checker.group_by),
         partial(quantity, scope, checker.expressions.labels),
         {
-            name: replace(weight, nonlinear=name in nonlinear or weight.simplex or weight.covariance or any(weight.strict))
+            name: replace(weight, nonlinear=name in nonlinear or weight.is_transformed)
             for name, weight in checker.weights.items()
         },
         matrices.with_witnesses(checker.factors),
@@ -227,7 +235,8 @@ class _Checker:
                 declared = self.fields[line.name.id] = self._field(line, resolve)
             case s.Weight():
                 self._claim(line.name, scope)
-                declared = self.weights[line.name.id] = self._weight(line, resolve)
+                shape, resolved = self._axes_or_text(line, resolve), self.resolver.weight(line, scope)
+                declared = self.weights[line.name.id] = weights.checked(self.expressions, resolved, shape)
             case _:
                 assert isinstance(line, s.Def)
                 self._claim(line.name, scope)
@@ -307,57 +316,6 @@ class _Checker:
         shape = tuple(self._axis(resolve(axis)) for axis in line.axes)
         column = _columns(line.column, shape) if isinstance(line.column, s.List) else _column(line.column)
         return Field(line.name.id, role, shape, kind, column)
-
-    def _weight(self, line: s.Weight, resolve: Callable[[s.Node], s.Node]) -> Weight:
-        name, shape = line.name.id, self._axes_or_text(line, resolve)
-        line, kind = replace(line, symmetric=line.symmetric or line.covariance), ("symmetric", "covariance")[line.covariance]
-        if line.symmetric and (len(shape) < 2 or shape[-1] is None or shape[-1] != shape[-2]):
-            raise ModelError(f"the last two axes of a {kind} weight are equal, and not `text`", line.name.span)
-        if line.covariance and (line.lower or line.upper or line.sparse or None in shape):
-            hint = "it has no `text` axis, and no bound or other modifier; a `let` can work out one that has a structure"
-            raise ModelError(f"`{name}` cannot be a covariance", line.name.span, hint)
-
-        def numbers(node: s.Node, on: tuple[Axis, ...]) -> Any:
-            given = constants.literal(self.expressions, resolve(node))
-            values = constants.array(name, given, () if np.isscalar(given) else on, node.span)
-            if values.dtype == object:
-                raise ModelError(f"`{spelling(values.flat[0])}` is not a number", node.span)
-            return values.astype(np.float64)
-
-        weight = Weight(name, shape, line.span, line.sparse, line.symmetric, strict=line.strict, simplex=line.simplex)
-        weight = replace(weight, covariance=line.covariance)
-        if line.simplex:
-            if line.lower or line.upper or line.sparse or line.symmetric or weight.text_axes or not shape:
-                hint = "it has one axis or more, none of them `text`, and no bound or other modifier"
-                raise ModelError(f"`{name}` cannot be a simplex", line.name.span, hint)
-            weight = replace(weight, lower=0.0, upper=1.0)
-        lower = float(numbers(line.lower, ())) if line.lower else weight.lower
-        upper = float(numbers(line.upper, ())) if line.upper else weight.upper
-        strict = line.strict[0] and lower > -np.inf, line.strict[1] and upper < np.inf
-        weight = replace(weight, lower=lower, upper=upper, strict=strict)
-        if lower > upper or lower == np.inf or upper == -np.inf or (lower == upper and any(strict)):
-            raise ModelError(f"no value of `{name}` is within its bounds", line.span)
-        if (line.sparse or weight.text_axes) and (any(strict) or not lower <= 0 <= upper):
-            raise ModelError(
-                f"the bounds of `{name}` must allow 0, the value of its unseen entries",
-                line.span,
-                "write `>=` or `<=`" if any(strict) else None,
-            )
-        if not line.start:
-            return weight
-        fixed = not weight.text_axes and all(map(is_fixed, weight.label_axes))
-        start = numbers(line.start, weight.label_axes if fixed else ())
-        if not weight.allows(start).all():
-            raise ModelError(f"the start value of `{name}` must be finite and within its bounds", line.start.span)
-        if line.symmetric and start.ndim and not np.array_equal(start, start.swapaxes(-1, -2)):
-            raise ModelError(f"the start value of `{name}` is not symmetric", line.start.span)
-        if line.covariance and not (start.ndim and is_positive_definite(start)):
-            hint = "without a start value, it starts as the identity"
-            raise ModelError(f"the start value of `{name}` is not positive definite", line.start.span, hint)
-        if line.simplex and not (start.ndim and sums_to_one(start)):
-            hint = "without a start value, the entries start equal"
-            raise ModelError(f"each row of the start value of `{name}` must sum to 1", line.start.span, hint)
-        return replace(weight, start=start)
 
 
 def _columns(listed: s.List, shape: tuple[Axis, ...]) -> tuple[str, ...]:

@@ -58,12 +58,12 @@ class Priors:
         self.ground.pull(np.full(self.ground.size, scale), gradient, self._team, weights)
         return value
 
-    def lacking(self, name: str) -> str | None:
-        """The weight, or its first entry, that has no prior."""
+    def lacking(self, name: str, free: Array) -> str | None:
+        """The weight, or the first of those entries of it, that has no prior."""
         if name not in self._entries:
-            return name
-        held = self._covered[self._entries[name]]
-        return None if held.all() else self._title(int(self._entries[name][~held][0])) if held.any() else name
+            return name if free.any() else None
+        held = self._covered[entries := self._entries[name][free]]
+        return None if held.all() else self._title(int(entries[~held][0])) if held.any() else name
 
     def _checked(self, count: int) -> Array:
         """bool [entries]: which have a prior. None may have two, or be its own ancestor."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from fgc.base.arrays import Array
 from fgc.base.errors import ModelError, Source, Span
-from fgc.compiler.ir import TREES, TRUE, ZERO, Node, rewrite, weights_in
+from fgc.compiler.ir import TREES, TRUE, ZERO, Node, apply, count, folded, rewrite, weights_in
 from fgc.compiler.network import Network
 from fgc.compiler.schema import Axis, Domains, Field, Schema
 
@@ -65,7 +65,25 @@ class Weight:
     simplex: bool = False  # along the last axis, its entries sum to 1
     ordered: bool = False  # along the last axis, its entries increase
     covariance: bool = False  # it is symmetric, and positive definite in its last two axes
-    nonlinear: bool = False  # a prior names it, some score is not linear in it, or it is a simplex or strictly bounded
+    nonlinear: bool = False  # a prior names it, some score is not linear in it, or it `is_transformed`
+    guard: Node = TRUE  # an entry that fails it is no weight, and is 0
+    indices: tuple[Node, ...] = ()  # that the guard reads, beside the axes of labels
+
+    @property
+    def is_guarded(self) -> bool:
+        return self.guard != TRUE
+
+    @property
+    def is_transformed(self) -> bool:
+        """Whether an optimiser moves it in coordinates other than its own."""
+        return self.simplex or self.covariance or self.ordered or any(self.strict)
+
+    def guards_at(self, address: Node) -> tuple[Node, ...]:
+        """The steps that keep an instance only if that entry is a weight."""
+        positions = {}
+        for index, axis in zip(self.indices[::-1], self.label_axes[::-1], strict=False):
+            positions[index], address = apply("%", address, count(axis)), apply("//", address, count(axis))
+        return (folded(self.guard, positions),) if self.is_guarded else ()
 
     def allows(self, values: Array) -> Array:
         """Whether each value is finite and within the bounds."""
@@ -90,6 +108,11 @@ class Weight:
             return self.start
         if self.covariance:
             return np.eye(shape[-1])
+        if self.ordered:  # evenly spaced
+            ranks, width = np.arange(1.0, shape[-1] + 1), self.upper - self.lower
+            if math.isfinite(self.lower):
+                return self.lower + ranks * (width / (shape[-1] + 1) if math.isfinite(width) else 1.0)
+            return self.upper - ranks[::-1] if math.isfinite(self.upper) else ranks - (shape[-1] + 1) / 2
         inside = self.nonlinear and not (self.sparse or self.text_axes)
         return self.interior(shape) if inside else min(max(0.0, self.lower), self.upper)
 

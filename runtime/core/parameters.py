@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from fgc.base.arrays import Array
+from fgc.compiler.grounding import guards
 from fgc.compiler.ir.program import Program, Weight
 from fgc.compiler.schema import Domains, Label, spelling
 
@@ -35,19 +36,25 @@ class Parameters:
     def arrays(self, program: Program, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
         """Every weight: its value, or else its start."""
         return {
-            name: self.values[name] if name in self.values else start(weight, shapes[name])
+            name: self.values[name] if name in self.values else self.start(weight, shapes[name])
             for name, weight in program.weights.items()
         }
 
     def unset(self, program: Program) -> list[str]:
         return [name for name, weight in program.weights.items() if name not in self.values and weight.start is None]
 
+    def passing(self, weight: Weight, shape: tuple[int, ...]) -> Array:
+        """bool, in that stored shape: the entries that pass the weight's guard."""
+        return guards.passing(weight, shape, self.sizes, self.domains)
 
-def start(weight: Weight, shape: tuple[int, ...]) -> Array:
-    values = np.full(shape, weight.first_value(shape))
-    if weight.text_axes:
-        values[0] = 0.0
-    return values
+    def start(self, weight: Weight, shape: tuple[int, ...]) -> Array:
+        values = np.full(shape, weight.first_value(shape))
+        if weight.text_axes:
+            values[0] = 0.0
+        if weight.is_guarded:
+            values = np.where(self.passing(weight, shape), values, 0.0)
+            values /= values.sum(axis=-1, keepdims=True) if weight.simplex else 1.0
+        return values
 
 
 class Entry(NamedTuple):

@@ -180,10 +180,21 @@ def entry(
     return field.name, np.arange(first, first + math.prod(rest)), tuple(rest)
 
 
-def _parsed(schema: Schema, text: str) -> tuple[Field, str | None]:
+def name_and_subscripts(text: str) -> tuple[str, list[str]]:
+    """Of a name, or of an entry such as `y[2, sun]`."""
+    match = _matched(text)
+    return match[1], [] if match[2] is None else _subscripts(text)
+
+
+def _matched(text: str) -> re.Match[str]:
     match = _ENTRY.fullmatch(text) if isinstance(text, str) else None
     if match is None:
         raise DataError(f"{shown(text)} is neither a name nor an entry", hint="an entry is written as `y[3]`")
+    return match
+
+
+def _parsed(schema: Schema, text: str) -> tuple[Field, str | None]:
+    match = _matched(text)
     if match[1] not in schema.fields:
         raise records.unknown_name(match[1], list(schema.fields), "data or variable")
     return schema.fields[match[1]], match[2]

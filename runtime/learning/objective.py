@@ -92,8 +92,7 @@ class PartLoss:
     def hessian(self, w: Array, directions: Array, team: Team) -> Array:
         """The Hessian times each direction."""
         assert isinstance(self.loss, TwiceDifferentiable)
-        weights = {name: each[0, ...] for name, each in self.binding.stacked(w[None]).items()}
-        products = np.zeros(directions.shape)
+        weights, products = self.binding.weights(w), np.zeros(directions.shape)
         self.binding.add_stacked(products, self.loss.hessian(weights, self.binding.stacked(directions), team))
         return products
 
@@ -223,7 +222,7 @@ def strengths(program: Program, option: str, given: Strength | None, default: fl
     if not isinstance(given, Mapping):
         return (defaults if given is None else dict.fromkeys(program.weights, given)) | exempt
     for name in (name for name in exempt if given.get(name)):
-        raise OptionError(f"`{option}` names `{name}`, but a simplex or strictly bounded weight takes no penalty")
+        raise OptionError(f"`{option}` names `{name}`, but a simplex, ordered or strictly bounded weight takes no penalty")
     for name in (name for name in given if name not in program.weights):
         raise OptionError(f"`{option}` names `{name}`, which is not a weight", hint=nearest(name, program.weights))
     return defaults | dict(given) | exempt

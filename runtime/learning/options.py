@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fgc.base.errors import OptionError
+from fgc.compiler.schema import as_subscript
 from fgc.runtime.core import options, reading
 from fgc.runtime.core.options import Reader, checked, one_of, real, whole
 from fgc.runtime.learning import example_weights
@@ -29,6 +30,7 @@ class FitOptions:
     device: str = "cpu"
     l2: Strength | None = None
     l1: Strength | None = None
+    fixed: Mapping[str, Any] = field(default_factory=dict)  # by weight or entry: numbers, or None for those that it has
     example_weights: Given = None
     min_count: float = 0.0
     iterations: int | None = None
@@ -56,6 +58,24 @@ def _strength(name: str, value: Any) -> Strength:
     return float(real(zero=True)(name, value))
 
 
+def _fixed(name: str, value: Any) -> dict[str, Any]:
+    """A list of names keeps their present values. A mapping from labels becomes one item for each entry."""
+    if isinstance(value, str | list | tuple | set | frozenset):
+        value = dict.fromkeys([value] if isinstance(value, str) else map(str, value))
+    if not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
+        raise OptionError(f"`{name}` gives values by name, not `{value}`", hint='as in `{"sd": 1, "move[0, 1]": 0.1}`')
+    found = {}
+    for key, given in value.items():
+        if not isinstance(given, Mapping):
+            found[key.strip()] = given
+            continue
+        opened = f"{key.rstrip()[:-1]}, " if key.rstrip().endswith("]") else f"{key}["
+        for labels, inner in given.items():
+            subscripts = ", ".join(map(as_subscript, labels if isinstance(labels, tuple) else [labels]))
+            found |= _fixed(name, {f"{opened}{subscripts}]": inner})
+    return found
+
+
 def _saved_model(name: str, value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value).lower().endswith(".fgm"):
         raise OptionError(f"`{name}` must be the path of a .fgm file, not `{value}`")
@@ -75,6 +95,7 @@ READERS: Mapping[str, Reader] = {
     **{name: options.READERS[name] for name in ("blocks", "chains", "sweeps", "device")},
     "l2": _strength,
     "l1": _strength,
+    "fixed": _fixed,
     "example_weights": example_weights.read,
     "min_count": real(zero=True),
     "iterations": whole(0),

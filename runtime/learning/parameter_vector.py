@@ -1,8 +1,9 @@
-"""The free weights as one vector w, and the linear map from it to the stored arrays. Optimisers move in coordinates x,
+"""The free weights as one vector w, and the affine map from it to the stored arrays. Optimisers move in coordinates x,
 which `transforms` maps to w place by place, or a row of a simplex at a time.
 
-A sparse weight's untouched entries, and the rows of keys under the cut-off, have no place and are 0. The two
-halves of a symmetric weight share their places. So the gradient in w is the transpose: a sum over each place's entries.
+A sparse weight's untouched entries, the rows of keys under the cut-off, and the entries that fail a guard have no place
+and are 0. Fixed entries have none either. The two halves of a symmetric weight share their places. So the gradient in w
+is the transpose: a sum over each place's entries.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ import numpy as np
 
 from fgc.base import limits
 from fgc.base.arrays import Array, distinct, offsets, runs
-from fgc.base.errors import LimitError
+from fgc.base.errors import LimitError, OptionError
 from fgc.base.jit import kernel
 from fgc.compiler.grounding.calls import Weights
 from fgc.compiler.grounding.keys import Keys
@@ -25,7 +26,8 @@ from fgc.compiler.ir.program import Program, Weight
 from fgc.compiler.schema import Domains, spelling
 from fgc.runtime.core.parameters import Entry, Parameters, labelled
 from fgc.runtime.learning.feature_counts import Census, Entries, aligned, summed
-from fgc.runtime.learning.transforms import SIMPLEX, Coordinates, is_mapped
+from fgc.runtime.learning.fixed import Fixed, completed
+from fgc.runtime.learning.transforms import SIMPLEX, Coordinates, Freedom, is_mapped
 
 _BLOCK = 2**12  # stored entries that stay in cache between being cleared and being written or read
 
@@ -38,6 +40,8 @@ class Binding:
     at: Array  # uint32, in order
     places: Array  # uint32
     spare: list[Array]  # unused [weights, zeros], which all bindings of a space share
+    fixed_at: Array  # `stored[fixed_at] = fixed`
+    fixed: Array
 
     @cached_property
     def size(self) -> int:
@@ -53,6 +57,8 @@ class Binding:
             buffers = np.zeros((2, self.size + self.size // 8))
         (stored, gradient), slopes = buffers[:, : self.size], np.empty(len(self.at))
         _spread(stored, self.at, w, self.places)
+        if len(self.fixed):
+            stored[self.fixed_at] = self.fixed
         value = function(self.arrays(stored), self.arrays(gradient))
         _drain(gradient, self.at, slopes)
         self.spare.append(buffers)
@@ -62,8 +68,14 @@ class Binding:
         """Views of each weight."""
         return {name: stored[span].reshape(shape) for name, span, shape in self._spans}
 
+    def weights(self, w: Array) -> dict[str, Array]:
+        """Each weight at w, in its stored shape."""
+        stored = np.zeros(self.size)
+        stored[self.at], stored[self.fixed_at] = w[self.places], self.fixed
+        return self.arrays(stored)
+
     def stacked(self, vectors: Array) -> dict[str, Array]:
-        """For each weight, [vectors, its stored shape]."""
+        """For each weight, [vectors, its stored shape] of those directions, which leave the fixed entries be."""
         stored = np.zeros((len(vectors), self.size))
         stored[:, self.at] = vectors[:, self.places]
         return {name: stored[:, span].reshape(len(vectors), *shape) for name, span, shape in self._spans}
@@ -123,53 +135,62 @@ class Space:
     mapped: tuple[Weight, ...] = ()  # those whose places hold free coordinates, with no bounds and no penalty
     unset: frozenset[str] = frozenset()  # the weights that have neither a value nor a declared start
     warm: bool = False  # whether any has a value
+    fixed: Mapping[str, Entries] = field(default_factory=dict)  # with their values, under the keys of `places`
     _spare: list[Array] = field(default_factory=list)
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_spare": []}
 
     @staticmethod
-    def of(program: Program, census: Census, present: Parameters, min_count: float = 0.0) -> Space:
+    def of(
+        program: Program, census: Census, present: Parameters, min_count: float = 0.0, fixed: Mapping[str, Fixed] = {}
+    ) -> Space:
         """Present entries that are not 0 stay free, and start there, whatever labels and keys are new."""
-        places, spans, counts, starts, size = {}, {}, [np.zeros(0)], [np.zeros(0)], 0
+        places, held, spans, counts, starts, size = {}, {}, {}, [np.zeros(0)], [np.zeros(0)], 0
+        known = Parameters(domains=census.domains, sizes={**present.sizes, **census.sizes})
         for name, weight in program.weights.items():
-            seen, old = census.counts[name], _present(weight, present, census)
-            seen, old = aligned([seen, old]) if old else (seen, None)
-            at, count = _free(weight, seen, old, min_count)
-            if old:
-                start = _looked_up(old.at, old.values, at)
-            elif weight.start is not None:
-                start = np.broadcast_to(weight.start, seen.row).ravel()[at % max(seen.width, 1)].astype(np.float64)
-            else:
-                start = np.zeros(len(at))
-            if weight.covariance:  # a matrix without a value, as of a new label, is the identity
-                start[(start == 0) & (at == _mirrored(at, seen.row[-1]))] = 1.0
-            elif weight.nonlinear:
-                start = _in_range(weight, start, seen.row, given=bool(old) or weight.start is not None)
-            places[name] = _stored(weight, replace(seen, at=at, values=size + np.arange(len(at))))
-            spans[name], size = slice(size, size + len(at)), size + len(at)
+            seen, old, given = census.counts[name], _present(weight, present, census), fixed.get(name)
+            if old or given:
+                seen, *others = aligned([seen, *filter(None, [old, given and given.entries])])
+                old, given = old and others[0], given and given._replace(entries=others[-1])
+            at, count = _free(weight, seen, old, min_count, given.entries.at if given else seen.at[:0])
+            start, numbers, stays = _start(weight, seen, old, at), size + np.arange(len(at)), None
+            if given or weight.is_guarded:
+                passes = known.passing(weight, seen.row).ravel()[at % max(seen.width, 1)]
+                start = np.where(passes, start, 0.0)
+                stays = _fixed(weight, seen.row, at, passes, start if old or weight.start is not None else None, given)
+                free, kept = passes & np.isnan(stays), passes & ~np.isnan(stays)
+                numbers = np.where(free, size + np.cumsum(free) - 1, -np.cumsum(kept))[passes]
+                at, count, start, stays = at[passes], count[free], start[free], stays[kept]
+            places[name] = every = _stored(weight, replace(seen, at=at, values=numbers))
+            if stays is not None and len(stays):
+                free = every.values >= 0
+                places[name] = replace(every, at=every.at[free], values=every.values[free])
+                held[name] = replace(every, at=every.at[~free], values=stays[-1 - every.values[~free]])
+            spans[name], size = slice(size, size + len(start)), size + len(start)
             counts.append(count)
             starts.append(start.clip(weight.lower, weight.upper))
-        sizes = {**present.sizes, **census.sizes}
         mapped = tuple(filter(is_mapped, program.weights.values()))
-        known = (census.domains, sizes, mapped, frozenset(present.unset(program)), bool(present.values))
-        return Space(places, spans, np.concatenate(counts), np.concatenate(starts), *known)
+        unset = frozenset(name for name in present.unset(program) if name not in held or len(places[name].at))
+        rest = (known.domains, known.sizes, mapped, unset, bool(present.values), held)
+        space = Space(places, spans, np.concatenate(counts), np.concatenate(starts), *rest)
+        space.coordinates.repaired(space.initial)
+        return space
 
     def __len__(self) -> int:
         return len(self.initial)
 
     @cached_property
     def coordinates(self) -> Coordinates:
-        def rows(weight: Weight) -> Array:
-            shape = self.places[weight.name].row or (1,)
-            return np.full(math.prod(shape[:-1]), shape[-1])
+        return Coordinates(len(self), map(self.freedom, self.mapped))
 
-        def own(weight: Weight) -> Array:
-            free, span = self.places[weight.name], self.spans[weight.name]
-            return free.values.reshape(free.row) if weight.covariance else np.arange(span.start, span.stop)
-
-        places = map(own, self.mapped)
-        return Coordinates(len(self), zip(self.mapped, places, map(rows, self.mapped), strict=True))
+    def freedom(self, weight: Weight) -> Freedom:
+        free = self.places[weight.name]
+        places, values = np.full(free.shape, -1), np.full(free.shape, np.nan)
+        places.reshape(-1)[free.at] = free.values
+        if held := self.fixed.get(weight.name):
+            values.reshape(-1)[held.at] = held.values
+        return Freedom(weight, places, values)
 
     @cached_property
     def start(self) -> Array:
@@ -208,42 +229,83 @@ class Space:
 
     def bind(self, keys: Mapping[str, Keys]) -> Binding:
         """For a ground with those keys. The row of a key that is not in this space is 0."""
-        shapes, at, places, size = {}, [np.zeros(0, np.int64)], [np.zeros(0, np.int64)], 0
+        none = np.zeros(0, np.int64)
+        shapes, at, places, fixed_at, values, size = {}, [none], [none], [none], [np.zeros(0)], 0
         for name, free in self.places.items():
-            own = free
-            if free.keys is not None:
-                rows = free.keys.rows(keys[name].words, keys[name].codes.T).astype(np.int64)
-                first, stop = (np.searchsorted(free.at, (rows + side) * free.width) for side in (0, 1))
-                chosen = runs(first, stop - first)
-                shift = ((np.arange(1, len(rows) + 1) - rows) * free.width).repeat(stop - first)
-                own = Entries(keys[name], free.row, free.at[chosen] + shift, free.values[chosen])
+            own = _under(free, keys.get(name))
             shapes[name] = own.shape
             at.append(size + own.at)
             places.append(own.values)
+            if name in self.fixed:
+                fixed_at.append(size + (held := _under(self.fixed[name], keys.get(name))).at)
+                values.append(held.values)
             size += math.prod(own.shape)
         if max(size, len(self)) >= 2**32:
             raise LimitError(f"the weights have {max(size, len(self)):.3g} entries in all, and the limit is 2**32")
-        return Binding(
-            shapes,
-            np.concatenate(at).astype(np.uint32),
-            np.concatenate(places).astype(np.uint32),
-            self._spare,
-        )
+        moving = np.concatenate(at).astype(np.uint32), np.concatenate(places).astype(np.uint32)
+        return Binding(shapes, *moving, self._spare, np.concatenate(fixed_at), np.concatenate(values))
 
     def parameters(self, x: Array) -> Parameters:
         w, values = self.coordinates.fitted(x), {name: np.zeros(free.shape) for name, free in self.places.items()}
         for name, free in self.places.items():
             values[name].reshape(-1)[free.at] = w[free.values]
+        for name, held in self.fixed.items():
+            values[name].reshape(-1)[held.at] = held.values
         return Parameters(values, self.keys, self.domains, self.sizes)
 
 
-def _in_range(weight: Weight, values: Array, row: tuple[int, ...], *, given: bool) -> Array:
-    """The first values of a weight that is not linear. Those of labels that are new are 0, which may be no value."""
+def _under(entries: Entries, keys: Keys | None) -> Entries:
+    """Those that have one of these keys, at the places that they have under them."""
+    if entries.keys is None or keys is None:
+        return entries
+    rows = entries.keys.rows(keys.words, keys.codes.T).astype(np.int64)
+    first, stop = (np.searchsorted(entries.at, (rows + side) * entries.width) for side in (0, 1))
+    chosen = runs(first, stop - first)
+    shift = ((np.arange(1, len(rows) + 1) - rows) * entries.width).repeat(stop - first)
+    return Entries(keys, entries.row, entries.at[chosen] + shift, entries.values[chosen])
+
+
+def _start(weight: Weight, seen: Entries, old: Entries | None, at: Array) -> Array:
+    """The first values of those entries. Those of labels that are new are 0, which may be no value."""
+    if old:
+        values = _looked_up(old.at, old.values, at)
+    elif weight.start is not None:
+        values = np.broadcast_to(weight.start, seen.row).ravel()[at % max(seen.width, 1)].astype(np.float64)
+    else:
+        values = np.zeros(len(at))
+    row, given = seen.row, bool(old) or weight.start is not None
+    if weight.covariance:  # a matrix without a value is the identity
+        return np.where((values == 0) & (at == _mirrored(at, row[-1])), 1.0, values)
     if weight.simplex:
         empty = (values.reshape(row).sum(axis=-1, keepdims=True) == 0) | (not given)
         return np.where(empty, weight.interior(row), values.reshape(row)).ravel()
-    fresh = weight.interior(row) if given else weight.first_value(row)
-    return np.where(weight.allows(values) & given, values, fresh)
+    if weight.ordered and not given:
+        return np.broadcast_to(weight.first_value(row), row).flatten()
+    if not weight.nonlinear:
+        return values
+    return np.where(weight.allows(values) & given, values, weight.interior(row) if given else weight.first_value(row))
+
+
+def _fixed(
+    weight: Weight, row: tuple[int, ...], at: Array, passes: Array, present: Array | None, given: Fixed | None
+) -> Array:
+    """Beside those entries, the values of the ones that are fixed, and NaN for the others."""
+    values = np.full(len(at), np.nan)
+    if given:
+        named = np.isin(at, given.entries.at)
+        values[named] = _looked_up(given.entries.at, given.entries.values, at)[named]
+        if (waiting := (named | given.whole) & np.isnan(values)).any():
+            if present is None:
+                hint = f'give it one, as in `{{"{weight.name}": 1}}`, or fit it first'
+                raise OptionError(f"`fixed` names `{weight.name}`, which has no value yet", hint=hint)
+            values[waiting] = present[waiting]
+    if not (weight.simplex or weight.ordered or weight.covariance):
+        return values
+    table = np.full(row, np.nan)
+    table.reshape(-1)[at[passes]] = values[passes]
+    if weight.covariance:
+        table = np.fmax(table, table.swapaxes(-1, -2))
+    return np.asarray(completed(weight, table, passes.reshape(row) if weight.is_guarded else np.array(True)).ravel()[at])
 
 
 def _present(weight: Weight, present: Parameters, census: Census) -> Entries | None:
@@ -270,8 +332,8 @@ def _mirrored(at: Array, side: int) -> Array:
     return swapped
 
 
-def _free(weight: Weight, seen: Entries, old: Entries | None, min_count: float) -> tuple[Array, Array]:
-    """(the free entries in order, one of each symmetric pair; their counts)."""
+def _free(weight: Weight, seen: Entries, old: Entries | None, min_count: float, fixed: Array) -> tuple[Array, Array]:
+    """(the entries that may be free or are fixed, in order and one of each symmetric pair; their counts)."""
 
     def upper(at: Array) -> Array:
         return np.minimum(at, _mirrored(at, seen.row[-1])) if weight.symmetric else at
@@ -280,7 +342,7 @@ def _free(weight: Weight, seen: Entries, old: Entries | None, min_count: float) 
         message = f"`{weight.name}` would have {math.prod(seen.shape):.3g} entries"
         raise LimitError(f"{message}, and the limit is {limits.WEIGHT_ENTRIES:,}", weight.span)
     touched, counts = summed(upper(seen.at), seen.values) if weight.symmetric else (seen.at, seen.values)
-    counts, kept, width = abs(counts), old.at if old else touched[:0], max(seen.width, 1)
+    counts, kept, width = abs(counts), np.append(old.at, fixed) if old else fixed, max(seen.width, 1)
     enough = min_count * (1 - 1e-9)  # counts are sums of rounded numbers
     if weight.sparse:
         free = np.concatenate([touched[counts >= enough], upper(kept)])

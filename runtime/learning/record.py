@@ -36,6 +36,7 @@ class Training:
     on_bounds: str | None = None  # the weights whose best value is a bound of theirs, such as "sd[0], zero[1]"
     hidden: tuple[str, ...] = ()  # the variables to which no example gave a value
     nodes: int | None = None  # of the quadrature over each hidden real
+    fixed: tuple[str, ...] = ()  # the weights and entries that the option `fixed` named
 
     def __str__(self) -> str:
         counts = {"weight": self.weights, "example": self.examples, "iteration": self.iterations}
@@ -45,6 +46,7 @@ class Training:
         parts += [f"held-out loss {min(self.held_out):.6f}"] if self.held_out else []
         parts += [f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in counts.items()]
         parts += [f"{self.on_bounds} on a bound"] if self.on_bounds else []
+        parts += [f"fixed: {listing(self.fixed)}"] if self.fixed else []
         parts += [f"hidden: {listing(self.hidden)}"] if self.hidden else []
         parts += [f"{self.nodes} quadrature nodes"] if self.nodes else []
         parts += [f"reached from {self.reached} of {self.restarts} starts"] * (self.restarts > 1)

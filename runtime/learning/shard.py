@@ -205,12 +205,12 @@ class Part:
 
     def _generic(self, random: np.random.Generator) -> Weights:
         """Weights near their start, at which a score that reads an entry has a slope in it."""
-        values = Parameters().arrays(self.compiled.program, self.ground.shapes)
+        known = Parameters(domains=self.batch.domains, sizes=self.batch.sizes_of(0))
+        values = known.arrays(self.compiled.program, self.ground.shapes)
         for name, weight in self.compiled.program.weights.items():
             moved = values[name] + random.uniform(-0.1, 0.1, values[name].shape)
-            values[name] = np.where(
-                weight.allows(moved) & (weight.start is None and not weight.simplex), moved, values[name]
-            )
+            moves = known.passing(weight, moved.shape) & (weight.start is None and not (weight.simplex or weight.ordered))
+            values[name] = np.where(weight.allows(moved) & moves, moved, values[name])
         return values
 
     def _circuit_reach(self, chunk: Labelled, team: Team) -> Array:

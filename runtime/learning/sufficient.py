@@ -42,7 +42,7 @@ def kinds(program: Program) -> tuple[dict[str, str], bool]:
     usable = {}
     for name, (kind, *others) in found.items():
         weight = program.weights[name]
-        if not (others or weight.text_axes or weight.sparse or weight.simplex != (kind == "share")) and weight.covariance == (kind == "covariance"):
+        if not (others or weight.text_axes or weight.sparse or weight.ordered or weight.simplex != (kind == "share")) and weight.covariance == (kind == "covariance"):
             usable[name] = kind
     return usable, closed and len(usable) == len(found)
 
@@ -93,7 +93,7 @@ class Statistics:
         if program.priors and conjugate:
             even = self._coordinates.normalised(np.where(space.on_simplex, 1.0, space.initial))
             self._prior_counts = np.round(-task.prior(even)[1] * even, 12)
-        self.applies = program.is_directed and bool(self.kinds) and conjugate and self._prior_counts.min() >= 0
+        self.applies = program.is_directed and bool(self.kinds) and conjugate and bool((self._prior_counts >= 0).all())
         self.closed = self.applies and closed and bool(task.penalty.absent.all())
 
     @cached_property
@@ -109,6 +109,7 @@ class Statistics:
         above, below, simplex = sums[: len(w)] + self._prior_counts, sums[len(w) :], self._coordinates.simplex
         below[simplex] = self._coordinates.row_sums(above[simplex])
         counted, ratio = below > self._least, above / below
+        ratio[simplex] *= self._coordinates.totals
         ratio[self._scales] = np.sqrt(ratio[self._scales])
         best = np.where(counted, ratio, self._given.initial if self.closed else w)
         inside = self.inside(best, w, _LEAST)

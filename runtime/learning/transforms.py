@@ -5,8 +5,9 @@
 | `ABOVE` a bound | lower + exp(x) | w - lower |
 | `BELOW` one | upper - exp(x) | w - upper |
 | `BETWEEN` two | lower + (upper - lower) * sigmoid(x) | (w - lower) (upper - w) / (upper - lower) |
-| `SIMPLEX` | x**2 / sum(x**2), over a row | |
+| `SIMPLEX` | x**2 / sum(x**2) over a row's free entries, times what its fixed ones leave | |
 | `COVARIANCE` | U D U', as in `covariances.py`; a diagonal place counts as `ABOVE`, any other as `IDENTITY` | |
+| `ORDERED` | for each entry one of the first three, with the entry before it as `lower` | |
 
 An optimiser reaches a bound that is not strict by clipping, so it transforms only the strict ones. Squares make the
 Fisher information of a simplex the same in every direction, and a probability of 0 an ordinary minimum at x = 0. A
@@ -18,34 +19,34 @@ The functions of the table take numbers in numba, arrays or tensors.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fgc.base.arrays import Array, offsets
-from fgc.compiler.ir.program import Weight
+from fgc.compiler.ir.program import ROUNDING, Weight
 from fgc.runtime.learning.covariances import Covariances
 
-IDENTITY, ABOVE, BELOW, BETWEEN, SIMPLEX, COVARIANCE = range(6)
+IDENTITY, ABOVE, BELOW, BETWEEN, SIMPLEX, COVARIANCE, ORDERED = range(7)
 _NEGLIGIBLE = 1e-12  # a fitted probability below it is 0
 _REVIVED = 1e-4  # the start of a probability that is 0
 
 
-def kind_of(weight: Weight, *, sampled: bool = False) -> int:
-    """The row of the table that an optimiser takes for that weight, or that a sampler does."""
-    if weight.simplex or weight.covariance:
-        return SIMPLEX if weight.simplex else COVARIANCE
+def kind_of(weight: Weight) -> int:
+    """The row of the table that an optimiser takes for that weight."""
+    if weight.simplex or weight.covariance or weight.ordered:
+        return SIMPLEX if weight.simplex else COVARIANCE if weight.covariance else ORDERED
     return (
         ABOVE * math.isfinite(weight.lower) + BELOW * math.isfinite(weight.upper)
-        if sampled or any(weight.strict)
+        if any(weight.strict)
         else IDENTITY
     )
 
 
 def is_mapped(weight: Weight) -> bool:
     """Whether an optimiser moves the weight in coordinates other than its own."""
-    return kind_of(weight) != IDENTITY
+    return weight.is_transformed
 
 
 def constrained(kind: int, x: Any, lower: Any, upper: Any, exp: Callable[[Any], Any]) -> Any:
@@ -75,44 +76,96 @@ def unconstrained(kind: int, w: Array, lower: Any, upper: Any) -> Array:
     return np.asarray(log_gap - np.log(np.maximum(upper - w, 1e-300)) if kind == BETWEEN else log_gap)
 
 
-class _Bounded(NamedTuple):
-    """The places of one kind, each with its bounds and the nearest numbers within them."""
+class Ranges(NamedTuple):
+    """Free entries in order, each with its bounds. Where `previous` is a place, the weight there is the lower bound."""
 
-    kind: int
     places: Array
     lower: Array
     upper: Array
-    least: Array
-    most: Array
+    previous: Array  # -1 for none
+    depth: Array  # how many entries lead to it in that way
+
+    @property
+    def kinds(self) -> Array:
+        """The rows of the table, if every bound is transformed."""
+        return np.asarray(ABOVE * (np.isfinite(self.lower) | (self.previous >= 0)) + BELOW * np.isfinite(self.upper))
+
+
+class Freedom(NamedTuple):
+    """How one weight may vary. The arrays have its shape."""
+
+    weight: Weight
+    places: Array  # -1 for an entry that is fixed, or that fails the guard
+    fixed: Array  # NaN for an entry that is not
+
+    def ranges(self) -> Ranges:
+        """A free entry of an ordered row lies above the entry before it, and below the next one that is fixed."""
+        weight, places, free = self.weight, self.places, self.places >= 0
+        lower, upper = np.full(places.shape, weight.lower), np.full(places.shape, weight.upper)
+        previous, depth = np.full(places.shape, -1), np.zeros(places.shape, np.int64)
+        if weight.ordered:
+            lower = np.fmax(np.fmax.accumulate(self.fixed, axis=-1), lower)
+            upper = np.fmin(np.fmin.accumulate(self.fixed[..., ::-1], axis=-1)[..., ::-1], upper)
+            for k in range(1, places.shape[-1]):
+                linked = np.isnan(self.fixed[..., k - 1])
+                previous[..., k] = np.where(free[..., k - 1], places[..., k - 1], np.where(linked, previous[..., k - 1], -1))
+                depth[..., k] = (depth[..., k - 1] + free[..., k - 1]) * linked
+        return Ranges(*(each[free] for each in (places, lower, upper, previous, depth)))
+
+    def rows(self) -> tuple[Array, Array]:
+        """Of each row of a simplex that has free entries: (their count, what the fixed ones leave them)."""
+        lengths = (self.places >= 0).sum(axis=-1).ravel()
+        return lengths[lengths > 0], (1 - np.nansum(self.fixed, axis=-1)).ravel()[lengths > 0]
+
+
+class Stage(NamedTuple):
+    """Places of one kind, whose lower bounds are numbers or else the weights at the places of earlier stages."""
+
+    kind: int
+    places: Array
+    bound: Array
+    upper: Array
+    previous: Array | None
+
+    def lower(self, w: Array) -> Array:
+        return self.bound if self.previous is None else w[self.previous]
+
+    def carry(self, w: Array) -> Any:
+        """dw/dlower."""
+        return (self.upper - w[self.places]) / (self.upper - self.lower(w)) if self.kind == BETWEEN else 1.0
+
+
+def _stages(ranges: Sequence[Ranges]) -> Iterator[Stage]:
+    if not ranges:
+        return
+    every = Ranges(*map(np.concatenate, zip(*ranges, strict=True)))
+    keys = every.depth * SIMPLEX + every.kinds
+    for key in np.unique(keys[keys > 0]).tolist():
+        places, lower, upper, previous, _ = (each[keys == key] for each in every)
+        yield Stage(key % SIMPLEX, places, lower, upper, previous if key > SIMPLEX else None)
 
 
 class Coordinates:
-    """An optimiser's map from x to w, which are vectors of one length. Gradients and directions may be stacked.
+    """An optimiser's map from x to w, which are vectors of one length. Gradients and directions may be stacked."""
 
-    Each weight comes with its places and, if it is a simplex, the lengths of the rows that those fill in turn. The
-    places of a covariance are in its own shape.
-    """
-
-    def __init__(self, size: int, mapped: Iterable[tuple[Weight, Array, Array]]) -> None:
+    def __init__(self, size: int, mapped: Iterable[Freedom]) -> None:
         given, none = list(mapped), [np.zeros(0, np.int64)]
         self.is_identity = not given
         self.kind = np.zeros(size, np.int8) if given else np.broadcast_to(np.int8(IDENTITY), size)
-        for weight, places, _ in given:
-            self.kind[places] = kind_of(weight)
-        self.simplex = np.concatenate(none + [places for weight, places, _ in given if weight.simplex])
-        self._lengths = np.concatenate(none + [rows[rows > 0] for weight, _, rows in given if weight.simplex])
-        self._firsts, self._bounded = offsets(self._lengths)[:-1], list[_Bounded]()
-        for kind in (ABOVE, BELOW, BETWEEN):
-            if alike := [(weight, places) for weight, places, _ in given if kind_of(weight) == kind]:
-                places = np.concatenate([places for _, places in alike])
-                lower, upper = np.repeat([[w.lower, w.upper] for w, _ in alike], [len(p) for _, p in alike], axis=0).T
-                inner = np.nextafter(lower, upper), np.nextafter(upper, lower)
-                self._bounded.append(_Bounded(kind, places, lower, upper, *inner))
-        self.covariances = [Covariances.of(places) for weight, places, _ in given if weight.covariance and places.size]
-        for each in self.covariances:
-            self.kind[each.places], self.kind[each.diagonal] = IDENTITY, ABOVE
+        tables = [each for each in given if each.weight.simplex]
+        self.simplex = np.concatenate(none + [each.places[each.places >= 0] for each in tables])
+        self._lengths, totals = map(np.concatenate, zip(none * 2, *(each.rows() for each in tables), strict=True))
+        self._firsts, self.totals = offsets(self._lengths)[:-1], totals.repeat(self._lengths)  # beside `simplex`
+        self.stages = list(_stages([each.ranges() for each in given if kind_of(each.weight) not in (SIMPLEX, COVARIANCE)]))
+        self._ordered = [each.places for each in given if each.weight.ordered]
+        matrices = (each.places[(each.places >= 0).all(axis=(-1, -2))] for each in given if each.weight.covariance)
+        self.covariances = [Covariances.of(places) for places in matrices if places.size]
         self.variances = np.concatenate(none + [each.diagonal.ravel() for each in self.covariances])
-        self.logarithmic = np.concatenate([self.variances, *(each.places for each in self._bounded)])  # without units
+        if given:
+            self.kind[self.simplex], self.kind[self.variances] = SIMPLEX, ABOVE
+        for stage in self.stages:
+            self.kind[stage.places] = stage.kind
+        self.logarithmic = np.concatenate([self.variances, *(each.places for each in self.stages)])  # without units
 
     @property
     def rows(self) -> list[Array]:
@@ -126,8 +179,23 @@ class Coordinates:
         return np.add.reduceat(entries, self._firsts, axis=-1).repeat(self._lengths, axis=-1)
 
     def normalised(self, w: Array) -> Array:
-        """With each row of a simplex divided by its sum, in place."""
-        w[self.simplex] /= self.row_sums(w[self.simplex])
+        """With each row of a simplex scaled to its total, in place."""
+        w[self.simplex] /= self.row_sums(w[self.simplex]) / self.totals
+        return w
+
+    def repaired(self, w: Array) -> Array:
+        """With the rows of a simplex at their totals, and ordered ones sorted and without ties, in place."""
+        if (abs((sums := self.row_sums(w[self.simplex])) - self.totals) > ROUNDING).any():
+            w[self.simplex] += sums == 0
+            self.normalised(w)
+        for places in (each for each in self._ordered if (each >= 0).any()):
+            free = places >= 0
+            rising = np.sort(np.where(free, w[places], np.inf), axis=-1)
+            w[places[free]] = rising[np.sort(free, axis=-1)[..., ::-1]]
+        for stage in self.stages if self._ordered else ():
+            own, lower = w[stage.places], stage.lower(w)
+            inside = constrained(stage.kind, 0.0, lower, stage.upper, np.exp)
+            w[stage.places] = np.where((lower < own) & (own < stage.upper), own, inside)
         return w
 
     def declared(self, x: Array) -> Array:
@@ -136,10 +204,12 @@ class Coordinates:
             return x
         w = x.copy()
         with np.errstate(over="ignore", invalid="ignore"):
-            for kind, places, lower, upper, least, most in self._bounded:
-                w[places] = np.minimum(np.maximum(constrained(kind, x[places], lower, upper, np.exp), least), most)
+            for stage in self.stages:
+                lower, upper = stage.lower(w), stage.upper
+                own = constrained(stage.kind, x[stage.places], lower, upper, np.exp)
+                w[stage.places] = np.minimum(np.maximum(own, np.nextafter(lower, upper)), np.nextafter(upper, lower))
             if len(self.simplex):
-                w[self.simplex] = (squares := x[self.simplex] ** 2) / self.row_sums(squares)
+                w[self.simplex] = (squares := x[self.simplex] ** 2) / self.row_sums(squares) * self.totals
             for each in self.covariances:
                 each.declared(x, w)
         return w
@@ -157,9 +227,9 @@ class Coordinates:
         if self.is_identity:
             return w
         x = w.copy()
-        x[self.simplex] = unconstrained(SIMPLEX, w[self.simplex], 0.0, 1.0)
-        for kind, places, lower, upper, _, _ in self._bounded:
-            x[places] = unconstrained(kind, w[places], lower, upper)
+        x[self.simplex] = unconstrained(SIMPLEX, w[self.simplex] / self.totals, 0.0, 1.0)
+        for stage in self.stages:
+            x[stage.places] = unconstrained(stage.kind, w[stage.places], stage.lower(w), stage.upper)
         for each in self.covariances:
             each.free(w, x)
         return x
@@ -171,11 +241,13 @@ class Coordinates:
     def push(self, x: Array, w: Array, directions: Array) -> Array:
         """The changes in w along those directions in x."""
         found = directions.copy()
-        for kind, places, lower, upper, _, _ in self._bounded:
-            found[..., places] *= slope(kind, w[places], lower, upper)
+        for stage in self.stages:
+            found[..., stage.places] *= slope(stage.kind, w[stage.places], stage.lower(w), stage.upper)
+            if stage.previous is not None:
+                found[..., stage.places] += found[..., stage.previous] * stage.carry(w)
         if len(self.simplex):
             own = x[self.simplex]
-            found[..., self.simplex] = self._tangential(own, found[..., self.simplex]) * own * 2 / self.row_sums(own**2)
+            found[..., self.simplex] = self._tangential(own, found[..., self.simplex]) * self._stretch(own)
         for each in self.covariances:
             each.push(x, directions, found)
         return found
@@ -185,12 +257,14 @@ class Coordinates:
         if self.is_identity:
             return gradients
         with np.errstate(all="ignore"):
-            for kind, places, lower, upper, _, _ in self._bounded:
-                gradients[..., places] *= slope(kind, w[places], lower, upper)
+            for stage in self.stages[::-1]:
+                if stage.previous is not None:
+                    gradients[..., stage.previous] += gradients[..., stage.places] * stage.carry(w)
+                gradients[..., stage.places] *= slope(stage.kind, w[stage.places], stage.lower(w), stage.upper)
             if len(self.simplex):
                 own, each = x[self.simplex], gradients[..., self.simplex]
-                centred = each - self.row_sums(each * w[self.simplex])
-                gradients[..., self.simplex] = centred * (2 * own / self.row_sums(own * own))
+                centred = each - self.row_sums(each * (w[self.simplex] / self.totals))
+                gradients[..., self.simplex] = centred * self._stretch(own)
             for matrices in self.covariances:
                 matrices.pull(x, gradients, gradients)
         return gradients
@@ -201,9 +275,11 @@ class Coordinates:
         For a simplex it is that on the sphere through x: a move along the radius changes nothing.
         """
         found = np.zeros_like(directions)
-        for kind, places, lower, upper, _, _ in self._bounded:
-            rate = log_slope_rate(kind, w[places], lower, upper)
-            found[..., places] = directions[..., places] * (gradient[places] * rate)
+        for stage in self.stages:
+            rate = log_slope_rate(stage.kind, w[stage.places], stage.lower(w), stage.upper)
+            found[..., stage.places] = directions[..., stage.places] * (gradient[stage.places] * rate)
+        if self._ordered:
+            found += self._across(w, gradient, directions)
         if len(self.simplex):
             own = x[self.simplex]
             ratio = np.divide(gradient[self.simplex], own, out=np.zeros(len(own)), where=own != 0)
@@ -218,6 +294,23 @@ class Coordinates:
         found, along = np.zeros_like(directions), directions[..., self.simplex]
         found[..., self.simplex] = along - self._tangential(x[self.simplex], along)
         return found
+
+    def _across(self, w: Array, gradient: Array, directions: Array) -> Array:
+        """The curvature between entries j < k of an ordered row that has an upper bound. The room `upper - w[k]` is a
+        product over j <= k, so that is `gradient[k]` times the derivative of `log(upper - w[j])` in x[j].
+        """
+        rate, (before, after) = np.zeros(len(w)), np.zeros((2, *directions.shape))
+        for stage in (stage for stage in self.stages if stage.kind != ABOVE):
+            rate[stage.places] = stage.carry(w) - (stage.kind == BETWEEN)
+        links = [(stage.previous, stage.places) for stage in self.stages if stage.previous is not None]
+        for j, k in links:
+            before[..., k] = before[..., j] + rate[j] * directions[..., j]
+        for j, k in links[::-1]:
+            after[..., j] = after[..., k] + gradient[k] * directions[..., k]
+        return np.asarray(gradient * before + rate * after)
+
+    def _stretch(self, own: Array) -> Array:
+        return np.asarray(2 * own * self.totals / self.row_sums(own * own))
 
     def _tangential(self, own: Array, along: Array) -> Array:
         return np.asarray(along - own * self.row_sums(along * own) / self.row_sums(own * own))

@@ -53,6 +53,9 @@ def _collapse(task: Task, travel: Array) -> str:
     coordinates = task.space.coordinates
     place = coordinates.logarithmic[abs(travel[coordinates.logarithmic]).argmax()]
     weight = task.program.weights[task.space.name_at(place)]
+    if weight.ordered and (travel[place] < 0 or coordinates.kind[place] != ABOVE):
+        meets = f"`{titles(task, place[None])[0]}` meets the entry or the bound beside it"
+        return f"{meets}, where the likelihood has no maximum; use fewer states or labels"
     if weight.covariance:
         remedy = "drop a column that the others determine, use fewer states, or give it an `inv_wishart` prior"
         return f"`{weight.name}` becomes singular, where the likelihood has no maximum; {remedy}"

@@ -6,7 +6,7 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -22,6 +22,7 @@ from fgc.runtime.core.parameters import Parameters
 from fgc.runtime.learning.feature_counts import Census
 from fgc.runtime.learning.fitting import doubts
 from fgc.runtime.learning.fitting.choice import Learner, choose
+from fgc.runtime.learning.fixed import Fixed
 from fgc.runtime.learning.objective import Corpus, Function, Parts, Penalty, Smooth, Step, Task
 from fgc.runtime.learning.options import SAMPLERS, FitOptions
 from fgc.runtime.learning.parameter_vector import Space
@@ -42,14 +43,14 @@ _ROUNDS = 10  # of moves from the best fit, each of which must improve on it
 
 
 def task_of(
-    compiled: Compiled, corpus: Corpus, census: Census, present: Parameters, options: FitOptions, team: Team
+    compiled: Compiled, corpus: Corpus, census: Census, present: Parameters, options: FitOptions, team: Team, fixed: Mapping[str, Fixed] = {}
 ) -> Task:
     program = compiled.program
     if not census.observed:
         names = listing(name for name, field in program.schema.fields.items() if field.role != "data")
         message = "no example gives a label to any variable, so there is nothing to learn from"
         raise DataError(message, hint=f"the variables are {names}" if names else None)
-    space = Space.of(program, census, present, options.min_count)
+    space = Space.of(program, census, present, options.min_count, fixed)
     return Task(compiled, corpus, census, space, Penalty.of(program, space, options, census.total), options, team)
 
 
@@ -267,6 +268,7 @@ class _Trainer:
             "" if isinstance(weights := task.options.example_weights, np.ndarray) else weights,
             _on_bounds(task, run.best) if doubt is None else None,
             tuple(name for name in task.program.random_variables if name not in task.counts.observed),
+            fixed=tuple(task.options.fixed),
         )
 
 

@@ -37,15 +37,15 @@ def without_prior(entry: str, weight: Weight) -> ModelError:
 
 
 class Density:
-    """Every weight must have a prior. It keeps its workspace, so it serves one thread at a time."""
+    """Every free weight must have a prior. It keeps its workspace, so it serves one thread at a time."""
 
     def __init__(self, task: Task, team: Team) -> None:
         program, space, options = task.program, task.space, task.options
         self._team, self._priors = team, Priors(program, space.sizes, space.domains)
-        for name, weight in program.weights.items():
-            if weight.lower < weight.upper and (entry := self._priors.lacking(name)):
-                raise without_prior(entry, weight)
-        self.layout = WeightLayout(program.weights, {name: free.shape for name, free in space.places.items()})
+        self.layout = WeightLayout(list(map(space.freedom, program.weights.values())))
+        for name, fixed in self.layout.arrays(self.layout.fixed).items():
+            if entry := self._priors.lacking(name, ~fixed):
+                raise without_prior(entry, program.weights[name])
         seconds = math.inf if options.method == "exact" else _SECONDS
         exact = inference.Exactly(Options(memory=options.memory), seconds)
         try:

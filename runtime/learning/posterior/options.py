@@ -38,6 +38,6 @@ OWN: Mapping[str, Reader] = {"draws": whole(4), "warmup": whole(10), "chains": w
 READERS: Mapping[str, Reader] = {
     **OWN,
     "method": one_of("auto", "exact"),
-    **{name: fitting.READERS[name] for name in ("example_weights", "memory", "seed", "threads")},
+    **{name: fitting.READERS[name] for name in ("fixed", "example_weights", "memory", "seed", "threads")},
     **reading.READERS,
 }

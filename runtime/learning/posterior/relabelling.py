@@ -56,10 +56,12 @@ def symmetries(program: Program, observed: Container[str], density: Density, w: 
         states = next(layout.shapes[name][axis] for name, axis in along)
         if states < 2 or any(layout.shapes[name][axis] != states for name, axis in along):
             continue
+        if any(layout.weights[name].ordered and axis == len(layout.shapes[name]) - 1 for name, axis in along):
+            continue
         trial, every = Symmetry(variables, along, states, False), np.arange(states)
         # An exchange and a rotation generate every order.
         moves = [trial.permuted(layout, order) for order in (np.r_[1, 0, every[2:]], np.roll(every, 1))]
-        if all((layout.fixed[move] == layout.fixed).all() for move in moves):
+        if all(np.array_equal(layout.constants[move], layout.constants, equal_nan=True) for move in moves):
             priors, likelihoods = np.array([density.terms(w[move]) for move in moves]).T
             if np.allclose(likelihoods, likelihood, rtol=1e-11, atol=1e-9):
                 found.append(Symmetry(variables, along, states, np.allclose(priors, prior, rtol=1e-11, atol=1e-9)))

@@ -66,10 +66,12 @@ class _Aim:
 
 
 class Drawer:
-    """For one sample of the examples. `first` are the stored weights, and `hidden` the variables that have no label."""
+    """For one sample of the examples. `first` are the stored weights, `free` their entries that are drawn, and `hidden`
+    the variables that have no label.
+    """
 
-    def __init__(self, program: Program, inputs: Inputs, first: Mapping[str, Array], hidden: Collection[str]) -> None:
-        self.program, self.inputs, self.first, self.hidden = program, inputs, first, hidden
+    def __init__(self, program: Program, inputs: Inputs, first: Mapping[str, Array], free: Mapping[str, Array], hidden: Collection[str]) -> None:
+        self.program, self.inputs, self.first, self.free, self.hidden = program, inputs, first, free, hidden
         self.frames: list[tuple[Factor, Frame]] = []
         for factor in (factor for factor in program.factors if factor.body.weighted and not factor.hard):
             frame = Values(inputs, {}).instances(factor)
@@ -104,7 +106,11 @@ class Draw:
             side = drawer.program.weights[name].label_axes[-1].extent(drawer.inputs.sizes, drawer.inputs.batch.domains)
             self.weights[name] *= np.resize(np.eye(int(np.max(side))), self.weights[name].shape)
         self.kinks: dict[str, tuple[Array, Array]] = {}
-        self._done = {name: np.zeros(self.weights[name].size, bool) for name in names}
+        self._done: dict[str, Array] = {}
+        for name in (name for name in names if len(drawer.free[name])):
+            done = np.ones(self.weights[name].shape, bool)
+            done[:, drawer.free[name]] = False
+            self._done[name] = done.ravel()
         self._values, self._visited = Values(drawer.inputs, self.weights), set[Node]()
 
     def factor(self, factor: Factor, frame: Frame) -> None:

@@ -167,12 +167,14 @@ class Starts:
 
     def _stored(self, x: Array) -> dict[str, Array]:
         """Each weight as [1, its stored entries]."""
-        stacked = self._binding.stacked(self._task.space.coordinates.declared(x)[None])
-        return {name: each.reshape(1, -1) for name, each in stacked.items()}
+        weights = self._binding.weights(self._task.space.coordinates.declared(x))
+        return {name: each.reshape(1, -1) for name, each in weights.items()}
 
     @cached_property
     def _drawer(self) -> Drawer:
-        return Drawer(self._task.program, self._completed, self._stored(self._task.space.start), self._hidden)
+        space = self._task.space
+        free = {name: each.at for name, each in space.places.items()}
+        return Drawer(self._task.program, self._completed, self._stored(space.start), free, self._hidden)
 
     def _candidates(self, names: list[str], count: int, random: np.random.Generator | None) -> Iterator[Array]:
         task, space = self._task, self._task.space
@@ -184,7 +186,7 @@ class Starts:
             w = space.initial.copy()
             for name, free in ((name, space.places[name]) for name in names):
                 w[free.values] = drawn[name][number, free.at]
-            yield np.where(chosen, space.coordinates.free(w), space.start)
+            yield np.where(chosen, space.coordinates.free(space.coordinates.repaired(w)), space.start)
 
     def _drawn(
         self, names: list[str], random: np.random.Generator, loss: Function | None, *, bold: bool, effort: int
@@ -243,6 +245,7 @@ class Starts:
         program, name = self._task.program, subsets.field.name
         real = [f for f in densities(program, name) if f.conditional and f.conditional.child.type == "real"]
         own = {p.detail for f in real for p in f.body.walk() if p.op == "weight" and chooses_weights(p, name)}
+        own = {each for each in own if len(self._task.space.places[each].at)}
         return len(own) > 1 or any(any(program.weights[w].strict) or program.weights[w].covariance for w in own)
 
     def _fitted(self, x: Array, labels: dict[Subsets, Array], chosen: Array) -> Array:
