@@ -48,7 +48,9 @@ def fixed_entries(program: Program, known: Parameters, given: Mapping[str, Any])
 def _of_weight(weight: Weight, known: Parameters, items: list[_Item]) -> Fixed:
     keys, indices, whole = Keys.empty(weight.text_axes) if weight.text_axes else None, [], False
     for text, labels, value in items:
-        words, texts, positions = by_label.located(replace(weight, axes=weight.axes[: len(labels)]), known, [(*labels,)])
+        words, texts, positions = by_label.located(
+            replace(weight, axes=weight.axes[: len(labels)]), known, [(*labels,)]
+        )
         if keys is not None and len(texts) == weight.text_axes:
             keys, row = keys.grown(words, texts)
             positions.insert(0, row)

@@ -134,7 +134,9 @@ class Summary(Displayed):
                 shown &= np.less_equal(*np.unravel_index(held.at, held.shape)[-2:])
             at, values = held.at[shown][:MOST_WEIGHTS], held.values[shown].tolist()
             entries = labelled(weight, held.keys, at, space.sizes, space.domains)
-            rows += [(entry.title, value, *[math.nan] * 3, _FIXED) for entry, value in zip(entries, values, strict=False)]
+            rows += [
+                (entry.title, value, *[math.nan] * 3, _FIXED) for entry, value in zip(entries, values, strict=False)
+            ]
         return rows
 
     def as_dict(self) -> dict[str, Any]:
@@ -188,7 +190,10 @@ class Summary(Displayed):
 
         w = self._space.coordinates.fitted(self._found.x)
         weights = {name: each.reshape(1, -1) for name, each in self._binding.weights(w).items()}
-        directions = {name: each.reshape(len(w), weights[name].size) for name, each in self._binding.stacked(np.eye(len(w))).items()}
+        directions = {
+            name: each.reshape(len(w), weights[name].size)
+            for name, each in self._binding.stacked(np.eye(len(w))).items()
+        }
         body, values = ir.rewrite(factor.body, _as_weight), Values(Inputs(batch, keys), weights, directions)
         values.span, frame = factor.span, Frame(len(w), {"example": 0, "candidate": np.arange(len(w))})
         value = np.ravel(Evaluator(Inputs(batch, keys, weights), factor.span).value(factor.body, values.examples()))[0]

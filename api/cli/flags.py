@@ -41,7 +41,9 @@ def options(given: dict[str, Any]) -> dict[str, Any]:
     worked_out = re.compile(r"[\[{].*|[0-9.eE ]+[/*][0-9.eE /*]+", re.S)
     found = {"fixed": _fixed(given["fixed"])} if "fixed" in given else {}
     others = {name: text for name, text in given.items() if name not in found}
-    return found | {name: value(f"--{name}", text) if worked_out.fullmatch(text) else text for name, text in others.items()}
+    return found | {
+        name: value(f"--{name}", text) if worked_out.fullmatch(text) else text for name, text in others.items()
+    }
 
 
 def _fixed(flags: Sequence[str]) -> dict[str, Any]:

@@ -361,7 +361,9 @@ def _chosen(checker: Expressions, node: Distribution, child: _Child) -> Law:
         if holds != ir.FALSE:
             branches += [replace(each, condition=ir.both(holds, each.condition)) for each in law.branches]
             statistics += _only_if(holds, law.statistics)
-    sketch = (then.sketch or otherwise.sketch) and chosen(then.sketch or then.score, otherwise.sketch or otherwise.score)
+    sketch = (then.sketch or otherwise.sketch) and chosen(
+        then.sketch or then.score, otherwise.sketch or otherwise.score
+    )
     return Law(chosen(then.score, otherwise.score), (ir.real(test), *parents), tuple(branches), statistics, sketch)
 
 

@@ -77,7 +77,9 @@ class _Square:
     def label(self, node: Distribution, child: Value) -> Node:
         """The child's position on the table's axis."""
         if child.axis != self.axis or child.position is None:
-            message = f"`{node.family}` gives a label of {describe(self.axis)} here, which the left of `~` does not take"
+            message = (
+                f"`{node.family}` gives a label of {describe(self.axis)} here, which the left of `~` does not take"
+            )
             raise ModelError(message, node.child.span, "the two need the same labels in the same order")
         return child.position
 
@@ -149,10 +151,14 @@ def with_witnesses(factors: Sequence[Factor]) -> tuple[Factor, ...]:
         if node.op != "recorded":
             return None
         for plain in (factor for factor in factors if not factor.conditional):
-            message = "a time of entry has a density, so beside the `exact` states of `ctmc`, every factor must be a `~`"
+            message = (
+                "a time of entry has a density, so beside the `exact` states of `ctmc`, every factor must be a `~`"
+            )
             raise ModelError(message, plain.span)
         field, alike = node.detail[0], [each for each in conditionals if each.child.axes == node.detail[0].axes]
-        readers = (c.child for c in alike if any(state.detail is field for part in c.arguments for state in part.states))
+        readers = (
+            c.child for c in alike if any(state.detail is field for part in c.arguments for state in part.states)
+        )
         return Node("recorded", BOOL, (), (field, tuple(dict.fromkeys(each.name for each in (field, *readers)))))
 
     return tuple(replace(each, body=ir.rewrite(each.body, change)) if each.body.derives else each for each in factors)
@@ -180,7 +186,9 @@ class _Whitening:
         return self.table.derived("whitening", i * (2 * self.table.side + 1) + j, self.cell, self.present)
 
     def log_diagonal(self, i: Node) -> Node:
-        return self.table.defined(self.entry(i, self.table.side), "a covariance must be symmetric and positive definite")
+        return self.table.defined(
+            self.entry(i, self.table.side), "a covariance must be symmetric and positive definite"
+        )
 
     def completing(self, i: Node, j: Node) -> Node:
         return self.entry(i, j + (self.table.side + 1))
@@ -224,7 +232,9 @@ def multi_normal(checker: Expressions, node: Distribution, row: Row) -> Law:
         (ir.reduce("sum", (row.loop,), mean), table.matrix),
         (Branch("normal", given),),
         _moments(w, row, mean),
-        ir.reduce("sum", (row.loop,), ir.choose(here, normal(row.value, mean, ir.apply("sqrt", table.entry(i, i))), _ZERO)),
+        ir.reduce(
+            "sum", (row.loop,), ir.choose(here, normal(row.value, mean, ir.apply("sqrt", table.entry(i, i))), _ZERO)
+        ),
     )
 
 

@@ -146,7 +146,10 @@ class Resolver:
         loops, inner = self._loops(tuple(s.Loop(name.span, name, None) for name in line.indices if name), scope, 0, 0)
         refs = iter(loop.index for loop in loops)
         start, lower, upper = (part and self.resolve(part, scope) for part in (line.start, line.lower, line.upper))
-        indices, guard = tuple(name and next(refs) for name in line.indices), line.guard and self.resolve(line.guard, inner)
+        indices, guard = (
+            tuple(name and next(refs) for name in line.indices),
+            line.guard and self.resolve(line.guard, inner),
+        )
         return replace(line, start=start, lower=lower, upper=upper, indices=indices, guard=guard)
 
     def resolve(self, node: s.Node, scope: Scope, depth: int = 0, calls: int = 0) -> s.Node:

@@ -102,10 +102,14 @@ def _check_start(weight: Weight, written: s.Node, start: Any, passes: Any) -> No
     if weight.symmetric and start.ndim and not np.array_equal(start, start.swapaxes(-1, -2)):
         raise ModelError(f"{subject} is not symmetric", span)
     if weight.covariance and not (start.ndim and is_positive_definite(start)):
-        raise ModelError(f"{subject} is not positive definite", span, "without a start value, it starts as the identity")
+        raise ModelError(
+            f"{subject} is not positive definite", span, "without a start value, it starts as the identity"
+        )
     if weight.simplex and not (start.ndim and sums_to_one(start)):
         raise ModelError(f"each row of {subject} must sum to 1", span, "without a start value, the entries start equal")
     if weight.ordered and not start.ndim:
-        raise ModelError(f"{subject} must be a row that increases", span, "without one, the entries start evenly spaced")
+        raise ModelError(
+            f"{subject} must be a row that increases", span, "without one, the entries start evenly spaced"
+        )
     if start.ndim and (wanted := guards.misfit(weight, start, np.broadcast_to(passes, start.shape))):
         raise ModelError(f"{subject} must be {wanted}", span)

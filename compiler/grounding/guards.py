@@ -31,7 +31,9 @@ def passing(weight: Weight, shape: tuple[int, ...], sizes: Mapping[str, int], do
     found = frame.full(Evaluator(Inputs(batch, {}), weight.span).value(weight.guard, frame)).reshape(row)
     if weight.simplex and not found.any(axis=-1).all():
         hint = "a state that is never left keeps its own entry, as in `if a == b or ...`"
-        raise ModelError(f"this guard leaves a row of `{weight.name}` no entry, so it cannot sum to 1", weight.span, hint)
+        raise ModelError(
+            f"this guard leaves a row of `{weight.name}` no entry, so it cannot sum to 1", weight.span, hint
+        )
     return np.broadcast_to(found, shape)
 
 

@@ -222,7 +222,9 @@ def strengths(program: Program, option: str, given: Strength | None, default: fl
     if not isinstance(given, Mapping):
         return (defaults if given is None else dict.fromkeys(program.weights, given)) | exempt
     for name in (name for name in exempt if given.get(name)):
-        raise OptionError(f"`{option}` names `{name}`, but a simplex, ordered or strictly bounded weight takes no penalty")
+        raise OptionError(
+            f"`{option}` names `{name}`, but a simplex, ordered or strictly bounded weight takes no penalty"
+        )
     for name in (name for name in given if name not in program.weights):
         raise OptionError(f"`{option}` names `{name}`, which is not a weight", hint=nearest(name, program.weights))
     return defaults | dict(given) | exempt

@@ -305,7 +305,9 @@ def _fixed(
     table.reshape(-1)[at[passes]] = values[passes]
     if weight.covariance:
         table = np.fmax(table, table.swapaxes(-1, -2))
-    return np.asarray(completed(weight, table, passes.reshape(row) if weight.is_guarded else np.array(True)).ravel()[at])
+    return np.asarray(
+        completed(weight, table, passes.reshape(row) if weight.is_guarded else np.array(True)).ravel()[at]
+    )
 
 
 def _present(weight: Weight, present: Parameters, census: Census) -> Entries | None:

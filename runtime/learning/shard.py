@@ -209,7 +209,9 @@ class Part:
         values = known.arrays(self.compiled.program, self.ground.shapes)
         for name, weight in self.compiled.program.weights.items():
             moved = values[name] + random.uniform(-0.1, 0.1, values[name].shape)
-            moves = known.passing(weight, moved.shape) & (weight.start is None and not (weight.simplex or weight.ordered))
+            moves = known.passing(weight, moved.shape) & (
+                weight.start is None and not (weight.simplex or weight.ordered)
+            )
             values[name] = np.where(weight.allows(moved) & moves, moved, values[name])
         return values
 

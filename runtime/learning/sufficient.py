@@ -42,7 +42,9 @@ def kinds(program: Program) -> tuple[dict[str, str], bool]:
     usable = {}
     for name, (kind, *others) in found.items():
         weight = program.weights[name]
-        if not (others or weight.text_axes or weight.sparse or weight.ordered or weight.simplex != (kind == "share")) and weight.covariance == (kind == "covariance"):
+        if not (
+            others or weight.text_axes or weight.sparse or weight.ordered or weight.simplex != (kind == "share")
+        ) and weight.covariance == (kind == "covariance"):
             usable[name] = kind
     return usable, closed and len(usable) == len(found)
 

@@ -37,11 +37,7 @@ def kind_of(weight: Weight) -> int:
     """The row of the table that an optimiser takes for that weight."""
     if weight.simplex or weight.covariance or weight.ordered:
         return SIMPLEX if weight.simplex else COVARIANCE if weight.covariance else ORDERED
-    return (
-        ABOVE * math.isfinite(weight.lower) + BELOW * math.isfinite(weight.upper)
-        if any(weight.strict)
-        else IDENTITY
-    )
+    return ABOVE * math.isfinite(weight.lower) + BELOW * math.isfinite(weight.upper) if any(weight.strict) else IDENTITY
 
 
 def is_mapped(weight: Weight) -> bool:
@@ -108,7 +104,9 @@ class Freedom(NamedTuple):
             upper = np.fmin(np.fmin.accumulate(self.fixed[..., ::-1], axis=-1)[..., ::-1], upper)
             for k in range(1, places.shape[-1]):
                 linked = np.isnan(self.fixed[..., k - 1])
-                previous[..., k] = np.where(free[..., k - 1], places[..., k - 1], np.where(linked, previous[..., k - 1], -1))
+                previous[..., k] = np.where(
+                    free[..., k - 1], places[..., k - 1], np.where(linked, previous[..., k - 1], -1)
+                )
                 depth[..., k] = (depth[..., k - 1] + free[..., k - 1]) * linked
         return Ranges(*(each[free] for each in (places, lower, upper, previous, depth)))
 
@@ -156,7 +154,9 @@ class Coordinates:
         self.simplex = np.concatenate(none + [each.places[each.places >= 0] for each in tables])
         self._lengths, totals = map(np.concatenate, zip(none * 2, *(each.rows() for each in tables), strict=True))
         self._firsts, self.totals = offsets(self._lengths)[:-1], totals.repeat(self._lengths)  # beside `simplex`
-        self.stages = list(_stages([each.ranges() for each in given if kind_of(each.weight) not in (SIMPLEX, COVARIANCE)]))
+        self.stages = list(
+            _stages([each.ranges() for each in given if kind_of(each.weight) not in (SIMPLEX, COVARIANCE)])
+        )
         self._ordered = [each.places for each in given if each.weight.ordered]
         matrices = (each.places[(each.places >= 0).all(axis=(-1, -2))] for each in given if each.weight.covariance)
         self.covariances = [Covariances.of(places) for places in matrices if places.size]

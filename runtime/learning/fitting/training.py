@@ -43,7 +43,13 @@ _ROUNDS = 10  # of moves from the best fit, each of which must improve on it
 
 
 def task_of(
-    compiled: Compiled, corpus: Corpus, census: Census, present: Parameters, options: FitOptions, team: Team, fixed: Mapping[str, Fixed] = {}
+    compiled: Compiled,
+    corpus: Corpus,
+    census: Census,
+    present: Parameters,
+    options: FitOptions,
+    team: Team,
+    fixed: Mapping[str, Fixed] = {},
 ) -> Task:
     program = compiled.program
     if not census.observed:

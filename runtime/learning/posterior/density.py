@@ -31,7 +31,9 @@ def without_prior(entry: str, weight: Weight) -> ModelError:
         indices = list(ascii_lowercase[8:][: len(weight.axes) - weight.simplex - 2 * weight.covariance])
         loops, subscript = (f" for {', '.join(indices)}", f"[{', '.join(indices)}]") if indices else ("", "")
         guard = f" if {indices[-2]} <= {indices[-1]}" if weight.symmetric and not weight.covariance else ""
-        family = "dirichlet(1)" if weight.simplex else "inv_wishart(nu, scale)" if weight.covariance else "normal(0, 10)"
+        family = (
+            "dirichlet(1)" if weight.simplex else "inv_wishart(nu, scale)" if weight.covariance else "normal(0, 10)"
+        )
         hint = f"give it one, as in `factor{loops}{guard}: {weight.name}{subscript} ~ {family}`"
     return ModelError(f"`{entry}` has no prior, and so no posterior", weight.span, hint)
 

@@ -70,7 +70,14 @@ class Drawer:
     the variables that have no label.
     """
 
-    def __init__(self, program: Program, inputs: Inputs, first: Mapping[str, Array], free: Mapping[str, Array], hidden: Collection[str]) -> None:
+    def __init__(
+        self,
+        program: Program,
+        inputs: Inputs,
+        first: Mapping[str, Array],
+        free: Mapping[str, Array],
+        hidden: Collection[str],
+    ) -> None:
         self.program, self.inputs, self.first, self.free, self.hidden = program, inputs, first, free, hidden
         self.frames: list[tuple[Factor, Frame]] = []
         for factor in (factor for factor in program.factors if factor.body.weighted and not factor.hard):

@@ -47,7 +47,9 @@ def count(task: Task, *, exact: bool, comparable: bool) -> int:
     """The number of starts. Unless it is asked for, only a cold start of an exact fit in memory is repeated."""
     options, space = task.options, task.space
     if options.restarts is None:
-        unset = [name for name in space.unset if sufficient.kinds(task.program)[0].get(name) not in ("scale", "covariance")]
+        unset = [
+            name for name in space.unset if sufficient.kinds(task.program)[0].get(name) not in ("scale", "covariance")
+        ]
         several = task.hidden or (task.is_curve and task.is_small and bool(unset))
         several = several and exact and not options.batch_size and not space.warm
         return (_STARTS if len(space) <= _MANY else _STARTS_OF_MANY) if several else 1
