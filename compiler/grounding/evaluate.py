@@ -176,6 +176,10 @@ class Evaluator:
                 return inputs.rows(node.detail, [frame.full(self.value(text, frame)) for text in texts]).astype(
                     np.int64
                 )
+            case Node("call", arguments):
+                values = [self.value(argument, frame) for argument in arguments]
+                with np.errstate(all="ignore"):
+                    return node.detail(*values)
             case Node("check", (condition, value)):
                 if not np.all(holds := self.value(condition, frame)):
                     raise self.fault(node, frame, int(np.argmin(frame.full(holds))))
@@ -192,6 +196,8 @@ class Evaluator:
 
     def _derived(self, node: Node, frame: Frame) -> Array:
         place, matrix, key, _ = node.args
+        if not frame.count:
+            return np.zeros(0)
         some, number = frame.alike(matrix, key)
         entries, side = self.terms(matrix, some), int(np.max(self.value(matrix.args[0].args[1], some)))
         entries, which = np.unique(entries, axis=0, return_inverse=True)
