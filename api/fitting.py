@@ -64,7 +64,8 @@ def _warn_of_exemptions(model: ModelState, option: str, strength: Strength | Non
     """One number stands for all weights, but some kinds take no penalty."""
     exempt = [f"`{name}`" for name, weight in model._program.weights.items() if is_mapped(weight)]
     if exempt and strength and not isinstance(strength, Mapping):
-        message = f"`{option}` has no effect on {listing(exempt)}: a simplex, ordered or strictly bounded weight takes no penalty"
+        kinds = "a simplex, ordered or strictly bounded weight"
+        message = f"`{option}` has no effect on {listing(exempt)}: {kinds} takes no penalty"
         hint = f"give such a weight a prior with `~`, such as `dirichlet(2)`, and give `{option}` by name for the rest"
         warnings.warn(render(message, None, hint), ModelWarning, caller_level())
 
