@@ -141,6 +141,17 @@ class Resolver:
         for line in name.meaning.definition.body:
             yield from self.factors(line, inner, calls + 1)
 
+    def weight(self, line: s.Weight, scope: Scope) -> s.Weight:
+        """With its start value, its bounds and its guard resolved. Only the guard sees the indices."""
+        loops, inner = self._loops(tuple(s.Loop(name.span, name, None) for name in line.indices if name), scope, 0, 0)
+        refs = iter(loop.index for loop in loops)
+        start, lower, upper = (part and self.resolve(part, scope) for part in (line.start, line.lower, line.upper))
+        indices, guard = (
+            tuple(name and next(refs) for name in line.indices),
+            line.guard and self.resolve(line.guard, inner),
+        )
+        return replace(line, start=start, lower=lower, upper=upper, indices=indices, guard=guard)
+
     def let(self, line: s.Let, scope: Scope) -> s.Let:
         loops, inner = self._loops(line.loops, scope, 0, 0)
         guard = line.guard and self.resolve(line.guard, inner)
