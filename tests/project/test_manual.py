@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from itertools import chain
 
 import pytest
 from places import ROOT, SHARED
@@ -9,6 +10,9 @@ from places import ROOT, SHARED
 import fgc
 from fgc.base import limits
 from fgc.cli import main
+from fgc.runtime.core import options
+from fgc.runtime.learning import options as fitting
+from fgc.runtime.learning.posterior import options as drawing
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/**/README.md"))]
 STUDIES = ROOT / "docs/case-studies.md"
@@ -18,6 +22,11 @@ PUBLIC += ["data/conll2000/train.txt.gz", "data/conll2000/test.txt.gz"]
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
+
+
+def files(page):
+    """The blocks that have a file's name above them."""
+    return dict(re.findall(r"^`([\w.]+)`:\n```\w+\n(.*?)^```", page.read_text(), re.S | re.M))
 
 
 def pages_with(*languages):
@@ -30,8 +39,12 @@ def test_code_runs_from_the_root_of_a_clone(page, tmp_path, monkeypatch):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "manual"}
+    for name, text in files(page).items():
+        (tmp_path / name).write_text(text)
     for block in blocks(page, "python"):
         exec(compile(block, str(page), "exec"), names)
+    for call, shown in re.findall(r"^(.*\.log_likelihood)  # (-[\d.]+)$", "".join(blocks(page, "python")), re.M):
+        assert eval(call, names) == pytest.approx(float(shown), abs=1e-3)
     for command in re.findall(r"^\$ fgc (.*)", "".join(blocks(page, "console")), re.M):
         assert main(shlex.split(command, comments=True)) == 0
 
@@ -53,7 +66,27 @@ def test_the_case_studies_print_what_the_page_shows(tmp_path, monkeypatch, capsy
 @pages_with("fg")
 @pytest.mark.filterwarnings("ignore::fgc.ModelWarning")
 def test_models_compile(page):
-    assert all(fgc.compile(block).code() for block in blocks(page, "fg"))
+    assert all(fgc.compile(block).code() for block in blocks(page, "fg") if block not in files(page).values())
+
+
+def test_every_statement_option_and_flag_has_a_line_that_runs():
+    """But for those that need a cluster."""
+    code = "".join(block for page in PAGES for kind in ("python", "console", "fg") for block in blocks(page, kind))
+    words = re.findall(r'^_?[A-Z_]+(?:\.\d)?: *[/"]([a-z_]+)', (ROOT / "grammar/fg.lark").read_text(), re.M)
+    assert "group" in words and [word for word in words if not re.search(rf"\b{word}\b", code)] == []
+    tables = [options.READERS, fitting.READERS, fitting.SUMMARY_READERS, drawing.READERS]
+    flags = re.findall(r'"--([a-z-]+)"', (ROOT / "api/cli/arguments.py").read_text())
+    names = {name.replace("-", "_") for name in chain(flags, *tables)} - {"client", "scheduler", "workers"}
+    names -= {"version", "clear", "output"}  # the last is `-o`
+    assert [name for name in sorted(names) if not re.search(rf"\b{name} ?=|--{name.replace('_', '-')}\b", code)] == []
+
+
+def test_links_lead_to_headings():
+    def anchors(page):
+        return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", page.read_text(), re.M)}
+
+    links = [(page, *link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", page.read_text())]
+    assert [(page.name, to) for page, file, to in links if to not in anchors(page.parent / (file or page.name))] == []
 
 
 def test_links_lead_to_files():
