@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,14 +12,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from fgc.base.arrays import Array, Reals
-from fgc.base.errors import DataError, ModelError, Source, Span, listing, nearest
+from fgc.base.errors import DataError, ModelError, OptionError, Source, Span, listing, nearest
 from fgc.compiler import ir
 from fgc.compiler.batch import Batch
+from fgc.compiler.grounding.evaluate import Evaluator
+from fgc.compiler.grounding.inputs import Inputs
 from fgc.compiler.ir import Node
 from fgc.compiler.schema import BOOL, Axis, Field, Schema, spelling
 from fgc.results import display
 from fgc.results.labelled import Displayed
 from fgc.runtime import data
+from fgc.runtime.core.parameters import Entry
 from fgc.runtime.core.report import Report
 from fgc.runtime.learning.parameter_vector import Space
 from fgc.runtime.learning.uncertainty.quantities import Quantity
@@ -50,24 +54,63 @@ class Interval(NamedTuple):
     upper: float
 
 
-def quantity_of(model: ModelState, space: Space, written: Written, table: Mapping[str, Array] | None = None) -> Quantity:
+def columns_of(table: Any) -> dict[str, Array]:
+    """Of a mapping or a frame. A single value stands for every row."""
+    if not isinstance(table, Mapping) and not hasattr(table, "columns"):
+        hint = 'as in `of("a + b * dose", {"dose": [1, 2]})`'
+        raise OptionError(f"a table is a mapping of columns or a data frame, not {type(table).__name__}", hint=hint)
+    names = table if isinstance(table, Mapping) else getattr(table, "column_names", table.columns)
+    found = {str(name): np.asarray(table[name]) for name in names}
+    counts = {name: len(each) for name, each in found.items() if each.ndim}
+    if len(lengths := set(counts.values()) or {1}) > 1 or 0 in lengths:
+        given = listing(f"{count:,} of `{name}`" for name, count in counts.items())
+        raise DataError(f"the table's columns must have one length, above 0, but it has {given}")
+    return {name: each if each.ndim else each.repeat(max(lengths)) for name, each in found.items()}
+
+
+def quantity_of(
+    model: ModelState, space: Space, written: Written, table: Mapping[str, Array] | None = None
+) -> Quantity:
     """The table's columns stand for the names that the expression reads, other than those of weights and constants."""
     program, columns = model._program, table or {}
     if not isinstance(written, str):
         entry = ir.with_constant_weights(Node("weight", ir.REAL, (ir.const(written[1]),), written[0]))
-        return Quantity(entry, Span(Source("", ""), 0, 0), space, constants(space))
+        return Quantity(entry, Span(Source("", ""), 0, 0), space, constants(space), {"example": np.arange(1)})
     fields = _fields(model, written, columns)
     factor = program.quantity(written, fields)
     parts, fields = list(factor.body.walk()), {**program.schema.fields, **fields}
     read = {part.detail for part in parts if part.op in ("data", "start")}
-    unknown = any(part.op == "size" and part.detail not in space.sizes for part in parts)
-    if any(part.op == "state" for part in parts) or (table is None and (read or unknown)):
+    if any(part.op == "state" for part in parts) or (table is None and _reads_examples(factor.body, space)):
         hint = 'a table gives values to the other names, as in `of("a + b * dose", {"dose": [1, 2]})`'
         raise ModelError("this takes an expression of weights and constants, which reads no example", factor.span, hint)
     rows = _rows({name: fields[name] for name in fields if name in read}, columns, space)
     sizes = {**dict.fromkeys(program.schema.sizes, 1), **space.sizes}  # each row is a sequence of one step
     rows = replace(rows, sizes={name: np.full(rows.count, size) for name, size in sizes.items()})
-    return Quantity(factor.body, factor.span, space, rows)
+    return Quantity(factor.body, factor.span, space, rows, {"example": np.arange(rows.count)})
+
+
+def derived(model: ModelState, space: Space, most: int) -> Iterator[tuple[list[str], Quantity]]:
+    """For each `let` that reads no data: the titles of the entries that pass its guard, and those entries."""
+    for let in model._program.lets.values():
+        if any(_reads_examples(node, space) for node in (let.value, *map(ir.count, let.axes))):
+            continue
+        evaluator = Evaluator(Inputs(table := constants(space), space.keys), let.span)
+        loops = [ir.loop(index, ir.ZERO, ir.count(index.detail[2])) for index in let.indices]
+        frame = evaluator.through(evaluator.examples(), [*loops, let.guard])
+        rows = {key: frame.full(frame.columns[key])[:most] for key in ("example", *let.indices)}
+        labels = [
+            (axis.labels_for(space.sizes, space.domains), rows[i])
+            for axis, i in zip(let.axes, let.indices, strict=True)
+        ]
+        entries = (Entry(let.name, tuple(each[at[k]] for each, at in labels), k) for k in range(len(rows["example"])))
+        body = ir.with_constant_weights(ir.real(let.value))
+        yield [entry.title for entry in entries], Quantity(body, let.span, space, table, rows)
+
+
+def _reads_examples(body: Node, space: Space) -> bool:
+    return any(
+        n.op in ("state", "data", "start") or (n.op == "size" and n.detail not in space.sizes) for n in body.walk()
+    )
 
 
 def constants(space: Space, count: int = 1) -> Batch:
@@ -108,7 +151,11 @@ def _rows(fields: Mapping[str, Field], columns: Mapping[str, Array], space: Spac
     fields = {name: replace(field, role="data", axes=of_a_row(field.axes)) for name, field in fields.items()}
     fields = {name: replace(field, column=None) if name in columns else field for name, field in fields.items()}
     schema = Schema(fields, dict.fromkeys(space.sizes))
-    source = {name: columns[name] for name in fields} if fields.keys() <= columns.keys() else data.as_table(columns)
+    for name in (name for name, field in fields.items() if name not in columns and not (field.column or field.axes)):
+        raise DataError(f"the table has no column `{name}`", hint=nearest(name, columns))
+    source: Any = {name: columns[name] for name in fields if name in columns}
+    if len(source) < len(fields):  # which come from columns of other names
+        source = importlib.import_module("pyarrow").table({n: each for n, each in columns.items() if each.ndim == 1})
     batch = data.read(schema, source, domains=space.domains, sizes=space.sizes)
     for name, labels in batch.unseen.items():
         raise DataError(f"`{name}` has labels that training never saw: {listing(labels)}")
@@ -164,13 +211,18 @@ class Intervals(Displayed):
         flat = {name: self.table[name] for name in self._read if self.table[name].ndim == 1}
         counts = {name: len(set(each.tolist())) for name, each in flat.items()}
         varying = [name for name in flat if counts[name] > 1]
-        across = max((n for n in varying if flat[n].dtype.kind in "fiu" and counts[n] > 3), key=counts.__getitem__, default=None)
+        across = max(
+            (n for n in varying if flat[n].dtype.kind in "fiu" and counts[n] > 3), key=counts.__getitem__, default=None
+        )
 
         def cases(names: list[str]) -> list[str]:
             each = zip(*([f"{name} = {display.cell(x)}" for x in flat[name].tolist()] for name in names), strict=True)
             return [", ".join(case) for case in each] or [""] * len(self.value)
 
-        title, others = f"estimate and {percent(self.level)} interval", np.array(cases([n for n in varying if n != across]))
+        title, others = (
+            f"estimate and {percent(self.level)} interval",
+            np.array(cases([n for n in varying if n != across])),
+        )
         if across and len(names := dict.fromkeys(others.tolist())) <= min(_MOST_CURVES, len(others) // 3):
             every = np.array([flat[across], self.value, self.lower, self.upper])[:, order := np.argsort(flat[across])]
             curves = {name: every[:, others[order] == name] for name in names}
@@ -232,7 +284,9 @@ class Covariance(Displayed):
     def _lines(self) -> list[str]:
         labels, corner = list(map(display.cell, self.labels[:_SHOWN_SIDE])), self.values[:_SHOWN_SIDE, :_SHOWN_SIDE]
         rows = [[label, *map(display.figure, row)] for label, row in zip(labels, corner.tolist(), strict=True)]
-        return display.in_columns([["", *labels], *rows]) + [f"... {len(self):,} weights in all"] * (len(self) > len(rows))
+        return display.in_columns([["", *labels], *rows]) + [f"... {len(self):,} weights in all"] * (
+            len(self) > len(rows)
+        )
 
     def _size(self) -> int:
         return len(self)
@@ -241,4 +295,6 @@ class Covariance(Displayed):
         from fgc.plots.canvas import heat_map
 
         scale = ("", list(self.labels))
-        return [heat_map("correlation of the estimates", self.correlation, scale, scale, "correlation")] * bool(len(self))
+        return [heat_map("correlation of the estimates", self.correlation, scale, scale, "correlation")] * bool(
+            len(self)
+        )

@@ -108,7 +108,7 @@ class Model(ModelState):
         return read.evaluate(settings)
 
     def summary(self, examples: Any, /, **options: Any) -> Summary:
-        """The weights with standard errors and 95% intervals, and the log likelihood, AIC and BIC of the examples."""
+        """The weights with standard errors and intervals, and the log likelihood, AIC and BIC of the examples."""
         from fgc.summary import summarise
 
         return summarise(self, *self._weighted(examples, options))

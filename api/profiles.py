@@ -91,7 +91,9 @@ class Profile(Displayed):
         return dict(display.plain({"profiles": curves, "level": self.level, "log_likelihood": self.log_likelihood}))
 
     def _lines(self) -> list[str]:
-        rows = [[display.cell(title), *map(display.figure, ends), str(failed)] for title, *ends, failed in self.rows()[1]]
+        rows = [
+            [display.cell(title), *map(display.figure, ends), str(failed)] for title, *ends, failed in self.rows()[1]
+        ]
         return [*display.in_columns([_HEADER, *rows]), *self._notes]
 
     @property

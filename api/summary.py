@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
@@ -17,34 +17,28 @@ from fgc.base.errors import (
     ConvergenceWarning,
     DataError,
     LimitError,
-    ModelError,
     OptionError,
-    Span,
     caller_level,
     listing,
 )
 from fgc.base.team import Team
-from fgc.compiler import ir
-from fgc.compiler.batch import Batch
-from fgc.compiler.grounding.evaluate import Evaluator, Frame
-from fgc.compiler.grounding.inputs import Inputs
-from fgc.compiler.grounding.values import Values
-from fgc.compiler.ir import Node
-from fgc.compiler.ir.derivatives import tangent
 from fgc.fitting import task_in_memory
-from fgc.results import markup
+from fgc.intervals import Covariance, Interval, Intervals, Written, columns_of, cut_off, derived, percent, quantity_of
+from fgc.profiles import Profile, Profiler
+from fgc.results import display, markup
 from fgc.results.labelled import Displayed
 from fgc.runtime.core import reading
 from fgc.runtime.core.options import Options, checked
-from fgc.runtime.core.parameters import Entry, Parameters, labelled
+from fgc.runtime.core.parameters import Parameters, labelled
 from fgc.runtime.core.report import Report
-from fgc.runtime.learning.objective import Task
+from fgc.runtime.learning.objective import Penalty, Task
 from fgc.runtime.learning.options import SUMMARY_READERS, FitOptions
 from fgc.runtime.learning.parameter_vector import Binding, Space
 from fgc.runtime.learning.quadrature import nodes_at
 from fgc.runtime.learning.record import NO_PENALTY
 from fgc.runtime.learning.uncertainty.covariance import Uncertainty, uncertainty
 from fgc.runtime.learning.uncertainty.observations import observations
+from fgc.runtime.learning.uncertainty.quantities import Quantity, ends
 from fgc.state import ModelState
 from fgc.weights import View
 
@@ -52,20 +46,10 @@ if TYPE_CHECKING:
     from fgc.plots.canvas import Panel
 
 MOST_WEIGHTS = 2000
-_Z = 1.959963984540054  # standard errors on each side of a 95% interval
 _NEAR, _NEAR_BY_DRAWS = 0.1, 0.5  # standard errors from the optimum, beyond which the summary is in doubt
 _PLOTTED = 60
 _UNDETERMINED, _BOUND, _FIXED, _DERIVED = "not determined", "on a bound", "fixed", "derived"
 _HEADER = ["weight", "estimate", "stderr", "lower", "upper", "note"]
-
-
-class Interval(NamedTuple):
-    """An estimate, its standard error, and the ends of its 95% interval."""
-
-    value: float
-    stderr: float
-    lower: float
-    upper: float
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -75,6 +59,9 @@ class Summary(Displayed):
     _model: ModelState
     _space: Space
     _found: Uncertainty
+    _penalty: Penalty
+    _profiler: Profiler | None  # of a fit by the exact likelihood
+    level: float  # of the intervals
     observations: float  # the N of BIC: the rows of a long table of the examples, unless the option gave it
     report: Report
 
@@ -103,38 +90,77 @@ class Summary(Displayed):
     @cached_property
     def stderr(self) -> Mapping[str, Array]:
         """NaN for an entry that the examples do not determine, or that lies on a bound."""
-        binding, stored = self._binding, np.full(self._binding.size, np.nan)
-        stored[binding.at] = self._errors[binding.places]
-        return View(self._model._program, replace(self._model._parameters, values=binding.arrays(stored)))
+        return self._by_weight(self._errors)
 
-    @property
+    @cached_property
     def lower(self) -> Mapping[str, Array]:
-        return self._ends(-_Z)
+        return self._by_weight(self._ends[0])
 
-    @property
+    @cached_property
     def upper(self) -> Mapping[str, Array]:
-        return self._ends(_Z)
+        return self._by_weight(self._ends[1])
 
-    def of(self, expression: str) -> Interval:
-        """Of an expression of weights in the model's language, such as `"exp(slope[age])"`, by the delta method."""
-        if not isinstance(expression, str):
-            raise OptionError(f"an expression is a string in the model's language, not {type(expression).__name__}")
-        factor = self._model._program.quantity(expression)
-        if self._reads_examples(factor.body):
-            raise ModelError("`of` takes an expression of weights and constants, which reads no example", factor.span)
-        return self._interval(factor.body, factor.span)
+    @cached_property
+    def covariance(self) -> Covariance:
+        """Of the free entries, on the scale on which they were declared."""
+        places, titles = list(self._titles), list(self._titles.values())
+        spread = self._pulled(np.eye(len(self._space))[places]) @ self._found.spread
+        values, loose = spread @ spread.T, np.isnan(self._errors[places])
+        values[loose], values[:, loose] = np.nan, np.nan
+        return Covariance(titles, values, self.report)
+
+    @overload
+    def of(self, expression: str) -> Interval: ...
+    @overload
+    def of(self, expression: str, table: Any) -> Intervals: ...
+    def of(self, expression: str, table: Any = None) -> Interval | Intervals:
+        """Of an expression of weights in the model's language, such as `"exp(slope[age])"`, by the delta method.
+
+        With a table, such as `{"dose": grid}`, it may read the columns too, and there is an interval for each row.
+        """
+        columns = None if table is None else columns_of(table)
+        quantity = quantity_of(self._model, self._space, _text(expression), columns)
+        found = self._intervals(quantity)
+        if columns is None:
+            return Interval(*found[:, 0].tolist())
+        read = [name for name in columns if name in quantity.table.columns] or list(columns)
+        return Intervals(expression, columns, found[0], found[1], found[2], found[3], self.level, self.report, read)
+
+    def profile(self, *expressions: str) -> Profile:
+        """The profile likelihood of each expression, and its interval. A weight's name stands for its free entries."""
+        if self._profiler is None:
+            hint = "`of` gives an interval by the delta method"
+            raise OptionError("a profile needs a fit by the likelihood, with exact inference", hint=hint)
+        wanted = list[tuple[str, Written, float]]()
+        for text in map(_text, expressions or self._space.spans):
+            if (free := self._space.places.get(name := text.strip())) is None:
+                wanted.append((text, text, self.of(text).stderr))
+                continue
+            addresses = dict(zip(free.values.tolist(), free.at.tolist(), strict=True))
+            own = (place for place in self._titles if place in addresses)
+            wanted += [(self._titles[k], (name, addresses[k]), float(self._errors[k])) for k in own]
+        if not wanted:
+            raise OptionError("there is no free weight to profile")
+        return self._profiler.profile(wanted, self._found.x, self.level)
 
     def rows(self) -> tuple[list[str], list[tuple[Any, ...]]]:
-        """A row for each free entry, then each fixed one. A symmetric pair has one, and an unused diagonal none."""
-        program, found, rows = self._model._program, self._found, list[tuple[Any, ...]]()
-        entries, values = self._space.entries(program, np.arange(len(found.x))), self._space.coordinates.fitted(found.x)
-        each = zip(entries, values.tolist(), self._errors.tolist(), found.bounded.tolist(), strict=True)
-        for entry, value, error, bounded in each:
-            weight, note = program.weights[entry.name], _BOUND if bounded else _UNDETERMINED * math.isnan(error)
-            if not (weight.symmetric and entry.labels[-1] == entry.labels[-2] and note and not value):
-                ends = np.clip([value - _Z * error, value + _Z * error], *self._range(entry.name)).tolist()
-                rows.append((entry.title, value, error, *ends, note))
+        """A row for each free entry, then each fixed one, then each entry of a `let` that reads no data."""
+        numbers, rows = np.array([self._values, self._errors, *self._ends]).T.tolist(), list[tuple[Any, ...]]()
+        for k, title in self._titles.items():
+            note = _BOUND if self._found.bounded[k] else _UNDETERMINED * math.isnan(self._errors[k])
+            rows.append((title, *numbers[k], note))
         return list(_HEADER), rows + self._fixed_rows + self._derived_rows
+
+    @cached_property
+    def _titles(self) -> dict[int, str]:
+        """By place in x. A symmetric pair has one, and an unused diagonal none."""
+        program = self._model._program
+        entries, unused = self._space.entries(program, np.arange(len(self._space))), np.isnan(self._errors)
+        return {
+            k: entry.title
+            for k, (entry, is_idle) in enumerate(zip(entries, unused & (self._values == 0), strict=True))
+            if not (is_idle and program.weights[entry.name].symmetric and entry.labels[-1] == entry.labels[-2])
+        }
 
     @property
     def _fixed_rows(self) -> list[tuple[Any, ...]]:
@@ -153,11 +179,9 @@ class Summary(Displayed):
 
     def as_dict(self) -> dict[str, Any]:
         """For JSON, in which NaN becomes `None`."""
-        from fgc.results.display import plain
-
         header, rows = self.rows()
         weights = [dict(zip(header, row, strict=True)) for row in rows]
-        return dict(plain({"weights": weights, **self._figures, "notes": self._notes}))
+        return dict(display.plain({"weights": weights, "level": self.level, **self._figures, "notes": self._notes}))
 
     def to_frame(self) -> Any:
         """`rows` as a pandas frame, with the figures and the report in its `attrs`."""
@@ -176,65 +200,42 @@ class Summary(Displayed):
 
     def _stderr(self, slopes: Array) -> Array:
         """Of functions that have those gradients in the weights as they were declared."""
+        return self._found.stderr(self._pulled(slopes))
+
+    def _pulled(self, slopes: Array) -> Array:
         coordinates, x = self._space.coordinates, self._found.x
-        return self._found.stderr(coordinates.pull(x, coordinates.declared(x), slopes))
+        return coordinates.pull(x, coordinates.declared(x), slopes)
 
-    def _range(self, name: str) -> tuple[float, float]:
-        weight = self._model._program.weights[name]
-        return (0.0, 1.0) if weight.simplex else (weight.lower, weight.upper)
+    @cached_property
+    def _values(self) -> Array:
+        return self._space.coordinates.fitted(self._found.x)
 
-    def _ends(self, errors: float) -> dict[str, Array]:
-        ends = {name: values + errors * self.stderr[name] for name, values in self.estimate.items()}
-        return {name: np.asarray(np.clip(end, *self._range(name))) for name, end in ends.items()}
+    @cached_property
+    def _ends(self) -> tuple[Array, Array]:
+        """Each is like x."""
+        space, weights = self._space, self._model._program.weights
+        lower, upper = (space.by_name({n: getattr(w, end) for n, w in weights.items()}) for end in ("lower", "upper"))
+        rows, variances = space.coordinates.simplex, space.coordinates.variances
+        lower[rows], upper[rows], lower[variances] = 0.0, space.coordinates.totals, 0.0
+        return ends(self._values, cut_off(self.level) * self._errors, lower, upper)
 
-    def _reads_examples(self, body: Node) -> bool:
-        sizes = self._model._parameters.sizes
-        return any(
-            n.op in ("state", "data", "start") or (n.op == "size" and n.detail not in sizes) for n in body.walk()
-        )
+    def _by_weight(self, numbers: Array) -> Mapping[str, Array]:
+        """From numbers like x. An entry that is not free has NaN."""
+        binding, stored = self._binding, np.full(self._binding.size, np.nan)
+        stored[binding.at] = numbers[binding.places]
+        return View(self._model._program, replace(self._model._parameters, values=binding.arrays(stored)))
+
+    def _intervals(self, quantity: Quantity) -> Array:
+        bounds = self._penalty.lower, self._penalty.upper
+        return quantity.intervals(self._found.x, self._stderr, cut_off(self.level), *bounds)
 
     @cached_property
     def _derived_rows(self) -> list[tuple[Any, ...]]:
-        """For the entries that pass the guard of each `let` that reads no data."""
-        known, rows = self._model._parameters, list[tuple[Any, ...]]()
-        for let in self._model._program.lets.values():
-            if any(map(self._reads_examples, (let.value, *map(ir.count, let.axes)))):
-                continue
-            evaluator, loops = self._evaluators[0], [ir.loop(i, ir.ZERO, ir.count(i.detail[2])) for i in let.indices]
-            evaluator.span, labels = let.span, [axis.labels_for(known.sizes, known.domains) for axis in let.axes]
-            frame, body = evaluator.through(evaluator.examples(), [*loops, let.guard]), ir.real(let.value)
-            for row in range(min(frame.count, MOST_WEIGHTS)):
-                at = [int(frame.full(frame.columns[index])[row]) for index in let.indices]
-                entry = ir.with_constant_weights(
-                    ir.folded(body, dict(zip(let.indices, map(ir.const, at), strict=True)))
-                )
-                title = Entry(let.name, tuple(each[k] for each, k in zip(labels, at, strict=True)), row).title
-                rows.append((title, *self._interval(entry, let.span), _DERIVED))
-        return rows
-
-    def _interval(self, body: Node, span: Span) -> Interval:
-        """Of an expression that reads weights as it reads constants."""
-        (evaluator, values), count = self._evaluators, len(self._space)
-        evaluator.span = values.span = span
-        frame = Frame(count, {"example": 0, "candidate": np.arange(count)})
-        value = float(np.ravel(evaluator.value(body, evaluator.examples()))[0])
-        stderr = float(self._stderr(frame.full(values.value(tangent(ir.rewrite(body, _as_weight)), frame)) * 1.0))
-        return Interval(value, stderr, value - _Z * stderr, value + _Z * stderr)
-
-    @cached_property
-    def _evaluators(self) -> tuple[Evaluator, Values]:
-        """(one at the estimate, one whose candidates are the directions of the free weights)."""
-        known = self._model._parameters
-        keys = known.all_keys(self._model._program)
-        batch = Batch(1, {name: np.array([size]) for name, size in known.sizes.items()}, {}, domains=known.domains)
-
-        w = self._space.coordinates.fitted(self._found.x)
-        weights = {name: each.reshape(1, -1) for name, each in self._binding.weights(w).items()}
-        directions = {
-            name: each.reshape(len(w), weights[name].size)
-            for name, each in self._binding.stacked(np.eye(len(w))).items()
-        }
-        return Evaluator(Inputs(batch, keys, weights)), Values(Inputs(batch, keys), weights, directions)
+        return [
+            (title, *numbers, _DERIVED)
+            for titles, quantity in derived(self._model, self._space, MOST_WEIGHTS)
+            for title, numbers in zip(titles, self._intervals(quantity).T.tolist(), strict=True)
+        ]
 
     @property
     def _figures(self) -> dict[str, Any]:
@@ -252,8 +253,8 @@ class Summary(Displayed):
     @property
     def _notes(self) -> list[str]:
         found, training = self._found, self._model.training
-        notes = [f"Standard errors are from {found.source}, and intervals hold 95%."]
-        notes += ["In Python, `of` gives any combination of weights that is determined."] * self._has_loose_entries
+        notes = [f"Standard errors are from {found.source}, and intervals hold {percent(self.level)}."]
+        notes += ["`of` gives any combination of weights that is determined."] * self._has_loose_entries
         if training and training.penalty != NO_PENALTY:
             penalty = f"The penalty {training.penalty}" if training.penalty else "Any penalty in the fit"
             notes.append(f"{penalty} shrank the estimates, and the intervals do not allow for that.")
@@ -275,7 +276,7 @@ class Summary(Displayed):
     def _lines(self) -> list[str]:
         rows = [[*_HEADER[:-1], ""]]
         for title, *numbers, note in self.rows()[1]:
-            cells = ["" if math.isnan(number) else f"{number:#.6g}" for number in numbers]
+            cells = map(display.figure, numbers)
             rows.append([title if title.isprintable() else ascii(title), *cells, note])
         first, *widths, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
         lines = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths), row[-1]]).rstrip() for row in rows]
@@ -289,15 +290,15 @@ class Summary(Displayed):
 
         rows = self.rows()[1]
         shown = {title: (value, lower, upper) for title, value, _, lower, upper, _ in rows[:_PLOTTED]}
-        title = "estimates and 95% intervals" + f", the first {_PLOTTED} of {len(rows):,}" * (len(rows) > _PLOTTED)
+        title = f"estimates and {percent(self.level)} intervals"
+        title += f", the first {_PLOTTED} of {len(rows):,}" * (len(rows) > _PLOTTED)
         return [intervals(title, shown, "weight")] if rows else []
 
 
-def _as_weight(node: Node) -> Node | None:
-    """The inverse of `ir.with_constant_weights`, for one node."""
-    if node.op != "load" or node.args[0].op != "weights":
-        return None
-    return Node("weight", ir.REAL, (ir.rewrite(node.args[1], _as_weight),), node.args[0].detail)
+def _text(expression: Any) -> str:
+    if not isinstance(expression, str):
+        raise OptionError(f"an expression is a string in the model's language, not {type(expression).__name__}")
+    return expression
 
 
 def summarise(model: ModelState, examples: Any, given: Mapping[str, Any]) -> Summary:
@@ -310,13 +311,13 @@ def summarise(model: ModelState, examples: Any, given: Mapping[str, Any]) -> Sum
         raise DataError(f"these weights were never fitted or set: {listing(unset)}", hint="`fit` comes first")
     _refuse_many(training.weights if training else 0)
     weights = own.pop("example_weights") if "example_weights" in own else weights_of_fit(model)
-    rows = own.pop("observations", None)
+    rows, level, robust = own.pop("observations", None), own.pop("level", 0.95), own.pop("robust", False)
     options = Options(**own)
     settings = FitOptions(objective, example_weights=weights, seed=options.seed, reading=read)
     settings = replace(settings, fixed=dict.fromkeys(training.fixed if training else ()))
     task = task_in_memory(model, examples, settings, Team(options.threads), grow=False)
     _refuse_many(len(task.space))
-    found = uncertainty(task, options)
+    found = uncertainty(task, options, robust=robust)
     report, distance = replace(found.report, seconds=time.perf_counter() - began), found.distance
     nodes, unsettled = nodes_at(task, model._parameters)
     report = replace(report, nodes=nodes, exact=report.exact and not unsettled).doubting(unsettled or report.doubt)
@@ -326,7 +327,8 @@ def summarise(model: ModelState, examples: Any, given: Mapping[str, Any]) -> Sum
     if not report.converged:
         warnings.warn(f"the summary is in doubt: {report.doubt}", ConvergenceWarning, caller_level())
     model = replace(model, _parameters=_complete(model, task))
-    return Summary(model, task.space, found, rows or observations(task), report)
+    profiler = Profiler(model, task, options) if objective == "likelihood" and found.report.exact else None
+    return Summary(model, task.space, found, task.penalty, profiler, level, rows or observations(task), report)
 
 
 def _complete(model: ModelState, task: Task) -> Parameters:

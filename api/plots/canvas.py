@@ -116,6 +116,8 @@ def heat_map(
                 "vmin": -0.5,
                 "vmax": len(legend) - 0.5,
             }
+        elif legend == "correlation":
+            style = {"cmap": "RdBu_r", "vmin": -1, "vmax": 1}
         elif legend == "p":
             style |= {"vmin": 0, "vmax": 1}
         image = axes.imshow(

@@ -173,6 +173,11 @@ def cell(value: Any) -> str:
     return "" if value is None or value != value else _word(value)
 
 
+def figure(number: float) -> str:
+    """To six digits, and empty for NaN."""
+    return "" if number != number else f"{number:#.6g}"
+
+
 def _indented(lines: list[str]) -> list[str]:
     return [f"  {line}" for line in lines]
 

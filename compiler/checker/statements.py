@@ -121,15 +121,21 @@ def of_network(network: Network, name: str) -> Program:
         title = f"p_{network.names[child]}"
         weights[title] = Weight(title, shape, nowhere, start=start, lower=0.0, upper=1.0, simplex=True, nonlinear=True)
 
-    def over_network(expression: str) -> Factor:
-        return quantity({name: Declared(found, nowhere) for name, found in fields.items()}, set(), expression)
+    def over_network(expression: str, more: Mapping[str, Field] = {}) -> Factor:
+        scope = {name: Declared(found, nowhere) for name, found in {**weights, **fields}.items()}
+        return quantity(scope, set(), expression, more)
 
     return Program(source, Schema(fields), over_network, weights, network=network)
 
 
-def quantity(scope: Scope, labels: set[str], expression: str | s.Node) -> Factor:
-    """An expression whose mean is wanted, as a factor with one instance. It reads weights as it reads constants."""
+def quantity(scope: Scope, labels: set[str], expression: str | s.Node, fields: Mapping[str, Field] = {}) -> Factor:
+    """An expression whose mean is wanted, as a factor with one instance. It reads weights as it reads constants.
+
+    `fields` take the place of any fields of their names, but of nothing else that is declared.
+    """
     node = parse_expression(Source("<expression>", expression)) if isinstance(expression, str) else expression
+    free = (name for name in fields if name not in scope or isinstance(scope[name].meaning, Field))
+    scope = {**scope, **{name: Declared(fields[name], node.span) for name in free}}
     checker = Expressions()
     checker.smooth, checker.labels = False, labels
     body = ir.real(checker.value(Resolver().resolve(node, scope)).number())

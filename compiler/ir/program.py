@@ -280,7 +280,7 @@ class Command:
 class Program:
     source: Source
     schema: Schema
-    quantity: Callable[[str], Factor]  # checks an expression among this model's names
+    quantity: Callable[..., Factor]  # checks an expression among this model's names, and any fields that come with it
     weights: Mapping[str, Weight] = field(default_factory=dict)
     factors: tuple[Factor, ...] = ()
     commands: tuple[Command, ...] = ()

@@ -76,6 +76,12 @@ def _fixed(name: str, value: Any) -> dict[str, Any]:
     return found
 
 
+def level(name: str, value: Any) -> float:
+    if not (found := float(real(zero=False)(name, value))) < 1:
+        raise OptionError(f"`{name}` must lie between 0 and 1, not `{value}`", hint="0.9 gives intervals that hold 90%")
+    return found
+
+
 def _saved_model(name: str, value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value).lower().endswith(".fgm"):
         raise OptionError(f"`{name}` must be the path of a .fgm file, not `{value}`")
@@ -112,6 +118,8 @@ SUMMARY_READERS: Mapping[str, Reader] = {
     "objective": one_of("likelihood", "pseudolikelihood"),
     "method": one_of("auto", "exact", "gibbs", "tempering"),
     "observations": real(zero=False),
+    "level": level,
+    "robust": reading.READERS["regroup"],
     "example_weights": example_weights.read,
     **{name: options.READERS[name] for name in ("chains", "sweeps", "time", "memory", "seed", "threads")},
     **reading.READERS,

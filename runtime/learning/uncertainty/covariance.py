@@ -3,19 +3,20 @@
 | objective | covariance |
 | --- | --- |
 | the likelihood | the inverse of the observed information H: exact, or from draws |
-| pseudo-likelihood | the sandwich H^-1 J H^-1, where J is the variance of the gradient (Godambe) |
+| pseudo-likelihood, or `robust` | the sandwich H^-1 J H^-1, where J is the variance of the gradient (Godambe) |
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from fgc.base.arrays import Array
-from fgc.base.errors import LimitError
+from fgc.base.errors import LimitError, OptionError
 from fgc.base.team import Team
 from fgc.compiler.problem import Problem
 from fgc.runtime.core.options import Options
@@ -28,12 +29,14 @@ from fgc.runtime.learning.losses.pseudolikelihood import PseudoLikelihood
 from fgc.runtime.learning.objective import LossOf, Smooth, Task
 from fgc.runtime.learning.optimisers.convergence import on_strict_bounds
 from fgc.runtime.learning.parameter_vector import Space
+from fgc.runtime.learning.prediction import Predictor
 from fgc.runtime.learning.shard import Part
 from fgc.runtime.learning.uncertainty.dimension import dimension
 from fgc.runtime.learning.uncertainty.reweighting import Reweighted
 
 _NEGLIGIBLE = 1e-6  # a probability below it lies on the bound, unless the examples' count makes up for that
 _CLUSTERS, _CLUSTERS_PER_WEIGHT = 30, 5  # examples that are enough for a sandwich over examples
+_MOST_SCORES = 2**24  # slopes of examples that are held at once
 _STEP = 3e-3  # standard errors
 _AT_THE_OPTIMUM = 1e-3  # likewise
 _ALONG, _ALONG_A_CURVE = 1e-5, 1e-3  # the cosine with a flat direction that error in that direction explains
@@ -65,15 +68,21 @@ class Uncertainty:
         return np.where(loose | ((found == 0) & slopes[..., self.bounded].any(axis=-1)), np.nan, found)
 
 
-def uncertainty(task: Task, options: Options) -> Uncertainty:
+def uncertainty(task: Task, options: Options, *, robust: bool = False) -> Uncertainty:
     """At the task's initial weights. Of its options it reads only the objective."""
     exact = _exact(task, options)
     if task.options.objective == "likelihood":
+        if robust and not exact:
+            hint = 'a fit with `objective = "pseudolikelihood"` has a sandwich'
+            raise OptionError("`robust` needs the exact likelihood of each example", hint=hint)
         found = _measured(task, exact) if exact else _sampled(task, options)
+        found = _sandwich(task, found, partial(_scores, options=options), local=False) if robust else found
     else:
         found = _measured(task, _total(task, partial(PseudoLikelihood, memory=options.memory)))
         true = -exact(found.x)[0] if exact else math.nan
-        found = replace(_sandwich(task, found, options), log_likelihood=true, log_pseudolikelihood=found.log_likelihood)
+        local = not robust and task.counts.total < max(_CLUSTERS, _CLUSTERS_PER_WEIGHT * len(found.spread.T))
+        found = _sandwich(task, found, partial(_scatter, local=local, memory=options.memory), local=local)
+        found = replace(found, log_likelihood=true, log_pseudolikelihood=found.log_likelihood)
     return replace(found, parameters=_parameters(task, found, options, exact=exact is not None))
 
 
@@ -160,23 +169,35 @@ def _sampled(task: Task, options: Options) -> Uncertainty:
     )
 
 
-def _sandwich(task: Task, found: Uncertainty, options: Options) -> Uncertainty:
-    """J is summed over examples. Where those are few, it is over pairs of labels that share a factor.
+def _sandwich(task: Task, found: Uncertainty, scatter: Callable[..., Array], *, local: bool) -> Uncertainty:
+    """J is summed over examples; or if `local`, over pairs of labels that share a factor.
 
     That assumes the model: given the rest, the terms of other pairs are independent (Comets and Janzura).
     """
     axes = found.information.axes
     rank = axes.shape[1]
-    local = task.counts.total < max(_CLUSTERS, _CLUSTERS_PER_WEIGHT * rank)
-    sums = task.corpus.sum(
-        partial(_scatter, space=task.space, x=found.x, axes=axes, local=local, memory=options.memory)
-    )
+    sums = task.corpus.sum(partial(scatter, space=task.space, x=found.x, axes=axes))
     values, vectors = np.linalg.eigh(sums[1:].reshape(rank, rank))
     found = replace(found, source=f"the sandwich over {'neighbouring labels' if local else 'examples'}")
     if sums[0] < 2 * rank or values.min(initial=0) < -1e-6:
         doubt = "too few of the labels are independent of each other for a sandwich; fit the likelihood instead"
+        if not local:
+            doubt = f"a sandwich for {rank:,} parameters needs {2 * rank:,} examples, and there are {sums[0]:,.10g}"
         return replace(found, spread=axes * np.nan, report=found.report.doubting(doubt))
     return replace(found, spread=axes @ (vectors * np.sqrt(values.clip(0))))
+
+
+def _scores(part: Part, team: Team, *, space: Space, x: Array, axes: Array, options: Options) -> Array:
+    """As `_scatter`, for the likelihood. An example's weight says how many times it was seen."""
+    options, rank = replace(options, method="exact", threads=team.threads), axes.shape[1]
+    predictor, found = Predictor(part.compiled, space.parameters(x)), np.zeros((rank, rank))
+    for some in np.array_split(np.arange(part.batch.count), 1 + part.batch.count * rank // _MOST_SCORES):
+        batch, slopes = part.batch.take(some), np.empty((rank, len(some)))
+        for row, step in zip(slopes, _STEP * axes.T, strict=True):
+            up, down = (predictor.at(space.parameters(at)).losses(batch, None, options) for at in (x + step, x - step))
+            row[:] = (up - down) / (2 * _STEP)
+        found += slopes * part.weights[some] @ slopes.T
+    return np.append(part.weights.sum(), found)
 
 
 def _scatter(part: Part, team: Team, *, space: Space, x: Array, axes: Array, local: bool, memory: int) -> Array:

@@ -133,7 +133,9 @@ class Walk:
             if min(self.cut - low, high - self.cut) < _ON_THE_CUT:
                 break
             target = value if number < 3 else (within.value + beyond.value) / 2  # the profile has a corner or a jump
-            point = self._fitted(target, within._replace(slope=within.slope + share * (beyond.slope - within.slope)), beyond)
+            point = self._fitted(
+                target, within._replace(slope=within.slope + share * (beyond.slope - within.slope)), beyond
+            )
             if point is None or not 0 < (point.value - within.value) / (beyond.value - within.value) < 1:
                 return value, point is None
             within, beyond = (point, beyond) if self._root(point) < self.cut else (within, point)
@@ -148,7 +150,10 @@ class Walk:
         slopes = self.quantity.slopes(w)[0]
         with np.errstate(all="ignore"):  # on a bound, x has no slope, so the weights themselves are moved
             moved = w + slopes * ((target - near.value) / (slopes @ slopes))
-            starts = [near.x, coordinates.free(coordinates.normalised(np.where(self.task.space.on_simplex, abs(moved), moved)))]
+            starts = [
+                near.x,
+                coordinates.free(coordinates.normalised(np.where(self.task.space.on_simplex, abs(moved), moved))),
+            ]
         if other is not None:
             starts.append(near.x + (other.x - near.x) * ((target - near.value) / (other.value - near.value)))
         if (x := least(self.task, [self.loss, _tether(self.quantity, anchor, slack)], starts)) is None:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from fgc.base.arrays import Array, Integers, Reals
 from fgc.base.errors import Span
@@ -19,8 +21,10 @@ from fgc.compiler.ir import Node
 from fgc.compiler.ir.derivatives import tangent
 from fgc.runtime.learning.parameter_vector import Binding, Space
 
-_RISING = ("sigmoid", "exp", "Phi", "tanh")  # inside which an interval is worked out
+# The functions inside which an interval is worked out.
+_RISING = {"sigmoid": special.expit, "exp": np.exp, "Phi": special.ndtr, "tanh": np.tanh}
 _BLOCK = 2**18  # pairs of a row and a set of weights that are evaluated at once
+_ROWS = 2**13  # whose intervals are worked out at once
 _PROBES, _REPEATS, _EQUAL = 128, 3, 1e-9
 
 
@@ -43,17 +47,37 @@ def ends(value: Array, reach: Array, lower: Any, upper: Any) -> tuple[Reals, Rea
 
 @dataclass(frozen=True, eq=False)
 class Quantity:
-    """An expression that reads weights as it reads constants. It has a value for each example of `table`."""
+    """An expression that reads weights as it reads constants. Each row has an example of `table`, and any indices."""
 
     body: Node
     span: Span
     space: Space
     table: Batch
+    rows: Mapping[Any, Integers]
+
+    def __len__(self) -> int:
+        return len(self.rows["example"])
+
+    def intervals(self, x: Array, stderr: Callable[[Array], Array], cut: float, lower: Array, upper: Array) -> Reals:
+        """[4, rows]: values, the `stderr` of their gradients, and the ends that lie `cut` of those away.
+
+        `lower` and `upper` bound the coordinates x.
+        """
+        w, found = self.space.coordinates.fitted(x), np.empty((4, len(self)))
+        for some in (slice(first, first + _ROWS) for first in range(0, len(self), _ROWS)):
+            whole = replace(self, rows={key: each[some] for key, each in self.rows.items()})
+            found[:2, some], (inner, functions) = (whole.value(w), stderr(whole.slopes(w))), whole._inside()
+            value, error = (inner.value(w), stderr(inner.slopes(w))) if functions else found[:2, some]
+            found[2:, some] = ends(value, cut * error, *inner.bounds(x, lower, upper))
+            with np.errstate(over="ignore"):
+                for function in functions:
+                    found[2:, some] = _RISING[function](found[2:, some])
+        return found
 
     def value(self, w: Array) -> Reals:
         """[rows]. Unlike the other members, it checks the arguments of functions."""
         evaluator = Evaluator(Inputs(self.table, self.space.keys, self._binding.weights(w)), self.span)
-        frame = evaluator.examples()
+        frame = Frame(len(self), dict(self.rows))
         return frame.full(evaluator.value(self.body, frame)) * 1.0
 
     def at(self, points: Array) -> Reals:
@@ -65,11 +89,11 @@ class Quantity:
     def slopes(self, w: Array) -> Reals:
         """[rows, w]."""
         weights = {name: each.reshape(1, -1) for name, each in self._binding.weights(w).items()}
-        found, values = np.zeros((self.table.count, len(w))), Values(self._inputs, weights, self._directions)
+        found, values = np.zeros((len(self), len(w))), Values(self._inputs, weights, self._directions)
         found[:, self.places] = self._each(self._tangent, values, len(self.places))
         return found
 
-    def inside(self) -> tuple[Quantity, list[str]]:
+    def _inside(self) -> tuple[Quantity, list[str]]:
         """(the argument of its outermost rising functions, those from the innermost)."""
         body, functions = self.body, list[str]()
         while body.op in _RISING:
@@ -133,10 +157,12 @@ class Quantity:
         return {name: each.reshape(len(each), each[:1].size) for name, each in stacked.items() if name in self._names}
 
     def _each(self, node: Node, values: Values, candidates: int) -> Reals:
-        found, step, values.span = np.empty((self.table.count, candidates)), _BLOCK // (candidates + 1) + 1, self.span
+        found, step, values.span = np.empty((len(self), candidates)), _BLOCK // (candidates + 1) + 1, self.span
         for first in range(0, len(found), step):
             rows, candidate = np.indices(found[first : first + step].shape).reshape(2, -1)
-            frame = Frame(len(rows), {"example": first + rows, "candidate": candidate})
+            frame = Frame(
+                len(rows), {key: each[first + rows] for key, each in self.rows.items()} | {"candidate": candidate}
+            )
             found[first + rows, candidate] = values.value(node, frame)
         return found
 
