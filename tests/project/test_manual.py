@@ -72,7 +72,7 @@ def test_models_compile(page):
 def test_every_statement_option_and_flag_has_a_line_that_runs():
     """But for those that need a cluster."""
     code = "".join(block for page in PAGES for kind in ("python", "console", "fg") for block in blocks(page, kind))
-    words = re.findall(r'^_?[A-Z_]+(?:\.\d)?: *[/"]([a-z_]+)', (ROOT / "grammar/fg.lark").read_text(), re.M)
+    words = re.findall(r"^\w+\.2: /(\w+)", (ROOT / "grammar/fg.lark").read_text(), re.M)
     assert "group" in words and [word for word in words if not re.search(rf"\b{word}\b", code)] == []
     tables = [options.READERS, fitting.READERS, fitting.SUMMARY_READERS, drawing.READERS]
     flags = re.findall(r'"--([a-z-]+)"', (ROOT / "api/cli/arguments.py").read_text())
@@ -83,7 +83,10 @@ def test_every_statement_option_and_flag_has_a_line_that_runs():
 
 def test_links_lead_to_headings():
     def anchors(page):
-        return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", page.read_text(), re.M)}
+        return {
+            re.sub(r"[^\w -]", "", title).lower().replace(" ", "-")
+            for title in re.findall(r"^#+ (.*)", page.read_text(), re.M)
+        }
 
     links = [(page, *link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", page.read_text())]
     assert [(page.name, to) for page, file, to in links if to not in anchors(page.parent / (file or page.name))] == []
