@@ -22,18 +22,20 @@ def equal(batch: Batch) -> tuple[Array, Array]:
     Hashes propose the groups, and a comparison with the group's first example confirms each member. Groups only
     save work, so among many examples none is looked for unless a sample has one.
     """
+    if batch.count <= 1:
+        return (each := np.arange(batch.count)), each
     if batch.count > 4 * _SAMPLE:
         sample = np.union1d(np.arange(_SAMPLE // 2), np.random.default_rng(0).integers(batch.count, size=_SAMPLE // 2))
         if len(equal(batch.take(sample))[0]) == len(sample):
             return (each := np.arange(batch.count)), each
     ragged = [array for c in batch.columns.values() if not isinstance(c, Repeated) for array in _ragged(c)]
     proposal = [np.zeros(batch.count, np.int64), *batch.sizes.values()]
-    for values, start in ragged if batch.count > 1 else ():
+    for values, start in ragged:
         proposal += [np.diff(start), _hashes(values, start)]
     firsts, group = distinct(proposal)
     first = firsts[group]
     copies = np.flatnonzero(first != np.arange(batch.count))
-    for values, start in ragged:
+    for values, start in ragged if len(copies) else ():
         lengths = np.diff(start)[copies]
         differs = values[runs(start[copies], lengths)] != values[runs(start[first[copies]], lengths)]
         collided = copies[_sums(differs, offsets(lengths)) > 0]

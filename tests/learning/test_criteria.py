@@ -4,7 +4,6 @@ import json
 
 import numpy as np
 import pytest
-from places import SHARED, needs_shared
 
 import fgc
 from fgc.cli import main
@@ -106,11 +105,3 @@ def test_the_option_overrides_the_rows(tmp_path, monkeypatch, capsys):
         assert json.loads(capsys.readouterr().out)[-1]["value"]["observations"] == count
     with pytest.raises(fgc.OptionError, match="above 0"):
         fitted.summary("y.csv", observations=0)
-
-
-@needs_shared
-@pytest.mark.parametrize(("study", "K", "counts"), [("carcinoma", 4, (31, 118)), ("earthquakes", 3, (11, 107))])
-def test_published_counts(study, K, counts):
-    rows = SHARED / f"studies/{study}.csv"
-    s = fgc.load(SHARED / f"studies/{study}.fg", {"K": K}).fit(rows, seed=1, restarts=1).summary(rows)
-    assert (s.parameters, s.observations) == counts

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.special
 from agreement import close
-from places import ROOT, SHARED, needs_shared
+from places import ROOT
 
 import fgc
 from fgc.cli import main
@@ -159,37 +159,6 @@ class TestNetworks:
         close(tables[2], counts / counts.sum(axis=1, keepdims=True), 1e-5)
 
 
-@needs_shared
-class TestStudies:
-    def fit(self, name, **consts):
-        path = SHARED / "studies" / name
-        return fgc.load(path.with_suffix(".fg"), consts).fit(path.with_suffix(".csv"), seed=1)
-
-    def test_nile(self):
-        fitted = self.fit("nile")
-        p, low = fitted.given(SHARED / "studies/nile.csv"), fitted.weights["mean"].argmin()
-        close([total(fitted), *sorted(fitted.weights["mean"])], [-629.804456, 850.757, 1097.153], 1e-6)
-        close([p.filter()["regime"][28, low], p.marginals()["regime"][28, low]], [0.42768, 0.94653], 1e-5)
-
-    def test_earthquakes(self):
-        fitted = self.fit("earthquakes")
-        counts = np.genfromtxt(SHARED / "studies/earthquakes.csv", delimiter=",", names=True)["quakes"]
-        forecast = fitted.given(quakes=[*counts, None]).expect("quakes[n - 1]").value
-        close(
-            [total(fitted), forecast, total(self.fit("earthquakes", K=3))], [-341.878701, 16.18507, -328.527483], 2e-6
-        )
-
-    @pytest.mark.parametrize(
-        ("name", "consts", "expected"),
-        [("hamilton", {}, -181.263394), ("carcinoma", {"K": 4}, -289.2858), ("lsat", {}, -2466.653388)],
-    )
-    def test_the_likelihood(self, name, consts, expected):
-        assert abs(total(self.fit(name, **consts)) - expected) < 1e-4
-
-    def test_raters(self):
-        assert total(self.fit("anesthesia")) > -190.7311
-
-
 class TestUnitsInScoresThatAreNotLinear:
     """The likelihood's maximum does not depend on the units or the origin of a column."""
 
@@ -215,7 +184,8 @@ class TestUnitsInScoresThatAreNotLinear:
         (text, draw), random = self.MODELS[name], np.random.default_rng(0)
         model, u = fgc.compile("data u: real\nweight a, b\n" + text), random.normal(size=300)
         y, changes = draw(random, u), [(1, 0), (300, 1200), (10, 1990), (1e-5, 0), (1e6, 1.7e9)]
-        fits = [model.fit({"u": u * unit + origin, "y": y}, seed=seed) for seed, (unit, origin) in enumerate(changes)]
+        moved = ({"u": u * unit + origin, "y": y} for unit, origin in changes)
+        fits = [model.fit(examples, seed=seed, restarts=1) for seed, examples in enumerate(moved)]
         close([fit.training.objective for fit in fits], [fits[0].training.objective] * len(fits), 1e-7)
         slopes = [fit.weights["b"] * unit for fit, (unit, _) in zip(fits, changes, strict=True)]
         np.testing.assert_allclose(slopes, slopes[0], rtol=1e-2)

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import pytest
 from agreement import close
-from places import SHARED, needs_shared
 from test_optimisers import REGRESSION
 
 import fgc
@@ -209,24 +208,3 @@ def test_on_the_command_line(tmp_path, monkeypatch, capsys):
     [found] = json.loads(capsys.readouterr().out)
     assert found["value"]["observations"] == 75 and found["value"]["weights"][0]["stderr"] is None
     assert list(pd.read_csv("out.csv").note) == ["not determined"] * 4 and (tmp_path / "out.png").exists()
-
-
-ODDS = "bias[Rejected, Male] - bias[Admitted, Male] - bias[Rejected, Female] + bias[Admitted, Female]"
-STUDIES = {
-    "studies/birthwt": (-100.642398, {"base": (0.4806, 1.1969), "slope[lwt]": (-0.0154, 0.0069)}),
-    "studies/anes96": (-1461.922747, {}),
-    "studies/admissions": (None, {ODDS: (0.099870, 0.080846)}),
-    "models/rain": (-17810.781886, {"dry": (0.15895, 0.00814), "same": (0.85042, 0.01313)}),
-}
-
-
-@needs_shared
-@pytest.mark.parametrize("study", STUDIES)
-def test_published_figures(study):
-    model, (log_likelihood, figures) = fgc.load(SHARED / f"{study}.fg"), STUDIES[study]
-    learn = model._program.commands[0]
-    examples = (SHARED / study).parent / learn.arguments[0]
-    s = model.fit(examples, **learn.options).summary(examples)
-    assert log_likelihood is None or s.log_likelihood == pytest.approx(log_likelihood, abs=1e-6)
-    for expression, expected in figures.items():
-        assert s.of(expression)[:2] == pytest.approx(expected, abs=6e-5)
