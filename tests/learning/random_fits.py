@@ -50,8 +50,8 @@ def units(random):
     return 10 ** random.uniform(-6, 6), random.choice([-1, 0, 1]) * 10 ** random.uniform(0, 6)
 
 
-def hidden_states(random, chain, emission):
-    states, count = int(random.integers(2, 5)), int(random.integers(300, 600))
+def hidden_states(random, chain, emission, states):
+    count = int(random.integers(300, 600))
     share, (scale, shift) = random.dirichlet(np.full(states, 8.0)), units(random)
     truth, z = {"share": share}, random.choice(states, count, p=share)
     if chain:
@@ -105,15 +105,13 @@ def curve(random, shape, response):
 
 
 KINDS = {
-    **{
-        f"{'chain' if chain else 'mixture'} of {emission}": functools.partial(
-            hidden_states, chain=chain, emission=emission
-        )
-        for chain in (False, True)
-        for emission in EMISSIONS
-    },
-    **{f"{shape}, {r}": functools.partial(curve, shape=shape, response=r) for shape in SHAPES for r in RESPONSES},
-}
+    f"{'chain' if chain else 'mixture'} of {states} {emission}": functools.partial(
+        hidden_states, chain=chain, emission=emission, states=states
+    )
+    for states in (2, 3, 4)
+    for chain in (False, True)
+    for emission in EMISSIONS
+} | {f"{shape}, {r}": functools.partial(curve, shape=shape, response=r) for shape in SHAPES for r in RESPONSES}
 
 
 def outcome(kind, seed):
@@ -122,7 +120,8 @@ def outcome(kind, seed):
     model = compiled(text)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", fgc.ConvergenceWarning)
-        training = model.fit(examples, seed=seed).training
+        training = model.fit(examples, seed=seed, threads=1).training
+    assert len(training.history) == training.iterations + 1
     return training.objective <= model.with_weights(**truth).nll(examples) + 1e-9, training
 
 

@@ -2,8 +2,8 @@
 
 The region is a ball in a basis that whitens the Hessian. Where the Hessian flattens, the basis follows it only by a
 bounded factor at a time, which keeps steps short near an inflection. Negative curvature counts as positive (Dauphin and
-others, 2014). A Hessian costs several gradients, so BFGS keeps it up to date for as many steps. A Hessian does not show
-the kinks of `abs`, `min` and `max`, so with those BFGS and a line search finish alone (Lewis and Overton, 2013).
+others, 2014). A Hessian costs a gradient for each weight, so BFGS keeps it up to date for as many steps. It does not
+show the kinks of `abs`, `min` and `max`, so with those BFGS and a line search finish alone (Lewis and Overton, 2013).
 """
 
 from __future__ import annotations
@@ -53,7 +53,6 @@ class _Newton:
         self._task, self._loss, self._at = task, loss, line_search.penalised(loss, task.penalty)
         self._trail = [self._at(start)]  # of the points that were accepted
         self._measured = self._trail[0]  # where the Hessian was last taken
-        self._lifetime = max(len(start) // 2, 1)  # of a Hessian, in steps
         self._flattening = 1.0  # the least curvature that the basis stands for, over that at the start
         self._life, self._radius, self._nulls = 0, math.inf, 0
         self._basis: Array | None = None
@@ -130,7 +129,7 @@ class _Newton:
     @np.errstate(all="ignore")
     def _measure(self) -> bool:
         """Takes the Hessian here, and moves the basis towards its axes. Returns whether it is finite."""
-        self._measured, self._life, count = self._point, self._lifetime, len(self._point.x)
+        self._measured, self._life = self._point, (count := len(self._point.x))
         self._hessian = (matrix := self._product(np.eye(count))) / 2 + matrix.T / 2
         if not np.isfinite(matrix).all():
             return False
@@ -247,6 +246,7 @@ class _Newton:
         task, trail, basis, unseen = self._task, self._trail, self._basis, self._apart
         assert basis is not None
         least, window = _NEAR / 100 / task.counts.total, len(trail) + 5 * len(basis)
+        yield self._step(math.nan)
         while len(trail) < window or trail[-5 * len(basis)].value - self._point.value > least:
             point, box = self._point, self._box()
             slope, unseen = task.penalty.slope(point.x, point.gradient), unseen & (point.gradient == 0)
