@@ -24,7 +24,7 @@ def noise(count):
 
 
 def test_random_models_reach_the_likelihood_of_their_true_weights():
-    kinds = list(random_fits.KINDS)
+    kinds = [*list(random_fits.KINDS)[:24:3], *list(random_fits.KINDS)[24:]]  # each number of states is compiled anew
     outcomes = (random_fits.outcome(kinds[seed % len(kinds)], seed) for seed in range(100))
     counts = collections.Counter(random_fits.verdict(*each) for each in outcomes)
     assert counts["right"] + counts["false alarm"] >= 97 and counts["false alarm"] <= 2, counts
@@ -34,6 +34,14 @@ def test_splits_and_merges_part_clusters_of_unequal_scales():
     mean = 10.0 ** np.arange(5)
     fitted = fgc.compile(MIXTURE.format(5)).fit({"x": np.repeat(mean, 100) * (1 + noise(500) / 10)}, seed=0)
     np.testing.assert_allclose(np.sort(fitted.weights["mean"]), mean, rtol=0.05)
+
+
+def test_lines_that_lie_far_from_the_origin_are_both_found():
+    x, z = noise(200), np.arange(200) % 2
+    rows = {"x": x + 1e5, "y": 1e6 + np.where(z, 3 * x, 4 - 2 * x) + noise(400)[200:] / 2}
+    model = random_fits.compiled(f"const K = 2\n{random_fits.CHAIN}{random_fits.EMISSIONS['lines']}")
+    for seed in range(4):
+        close(np.sort(model.fit(rows, seed=seed).weights["b"]), [-2, 3], 0.1)
 
 
 def illness():

@@ -263,7 +263,9 @@ class Draw:
 
         if aim.centred:
             spread = gain - mean(gain)[group]
-            gain = np.where((mean(spread**2) > 1e-28 * mean(gain**2))[group], spread, gain)
+            varies = (mean(spread**2) > 1e-28 * mean(gain**2))[group]
+            gain = np.where(varies, spread, gain)
+            target = target - mean(target)[group] * (varies & (aim.way == _Way.FIT))
         size = np.sqrt(mean(target**2) / mean(gain**2))
         chooses = any(state.detail.name in self._hidden for state in node.states)
         if aim.way in (_Way.SIZE, _Way.SCORE):
