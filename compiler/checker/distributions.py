@@ -276,7 +276,10 @@ def _ordinal(checker: Expressions, node: Distribution, child: _Child) -> Law:
     below, above = (subscripts.at_position(cut, counter, place) for place in places)
     score = ORDINAL[node.family](z, below, above, ir.apply(">", position, ir.ZERO), ir.apply("<", position, count))
     score = ir.choose(ir.both(fits, ir.apply(">", count, ir.ZERO)), score, _ZERO)
-    return Law(sound + score, (z, ir.reduce("sum", (step,), cut)), (Branch(node.family, ()),))
+    # A start has cuts that make the labels about equally likely, unless hidden states need their own.
+    off_even = ir.apply("**", cut - log(ir.real(counter + 1) / ir.real(count - counter)), ir.const(2.0))
+    sketch = None if cut.states else ir.reduce("sum", (step,), off_even) + ir.apply("**", z, ir.const(2.0))
+    return Law(sound + score, (z, ir.reduce("sum", (step,), cut)), (Branch(node.family, ()),), (), sketch)
 
 
 # Distributions with numbers for arguments

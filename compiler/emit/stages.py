@@ -19,6 +19,7 @@ from fgc.compiler.emit.derivatives import backward
 from fgc.compiler.emit.loops import Derived, LoopPrinter, Output, local
 from fgc.compiler.ir import Node
 from fgc.compiler.ir.derivatives import is_flat, tangent
+from fgc.compiler.ir.unrolling import short_sums_unrolled
 from fgc.compiler.schedule.placing import POSITION, Score
 from fgc.compiler.schedule.polynomials import difference, polynomial
 
@@ -127,8 +128,12 @@ def counted(score: Score) -> Score:
             if value != ir.const(0.0)
             for output in [Node("weight", ir.REAL, each.weight.args, Output(kind, each.weight.detail))]
         ]
-        terms += [ir.reduce("sum", each.steps, reduce(_plus, own))] if each.steps else own
+        terms += [short_sums_unrolled(reduce(_within, each.steps[::-1], reduce(_plus, own)))] if each.steps else own
     return replace(score, value=reduce(_plus, terms, ir.const(0.0)))
+
+
+def _within(body: Node, step: Node) -> Node:
+    return ir.reduce("sum", (step,), body) if step.op == "loop" else ir.choose(step, body, ir.const(0.0))
 
 
 def as_row(score: Score, last: Node) -> tuple[Node, Node] | None:

@@ -53,6 +53,8 @@ def short_sums_unrolled(node: Node) -> Node:
     if not (low.op == stop.op == "const" and 0 < stop.detail - low.detail <= _SHORT[node.op]):
         return node
     terms = [ir.folded(node.args[1], {counter: ir.const(value)}) for value in range(low.detail, stop.detail)]
+    if any(part.op == "loop" and counter in part.indices for part in node.args[1].walk()):  # as over a triangle
+        terms = list(map(short_sums_unrolled, terms))
     return _log_sum(terms) if node.op == "logsumexp" else reduce(partial(ir.apply, "+"), terms)
 
 

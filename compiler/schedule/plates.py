@@ -99,7 +99,10 @@ class Schedule:
 
 
 def schedule(program: Program, terms: Sequence[Term], observed: frozenset[str]) -> Schedule:
-    """With those variables read as data. One of the `leaves` may have gaps, at which its `~` is left out."""
+    """With those variables read as data. One of the `leaves` may have gaps, at which its `~` is left out.
+
+    A `real` among them has no gaps, so its rows need no mask, and they all share one factor of a covariance.
+    """
     if program.network:
         raise Unscheduled("it holds a network's tables")
     for term in (term for term in terms if term.is_global):
@@ -158,10 +161,27 @@ def _conditioned(term: Term, observed: frozenset[str], gappy: frozenset[str]) ->
     conditional = term.factor.conditional
     score = of_term(term, conditional.statistics if conditional else ())
     score = score.having([ir.rewrite(unrolled(part) or part, change) for part in score.parts])
+    if conditional and conditional.row and conditional.child.name in observed:
+        score = score.having([_without_gaps(part, conditional.child) for part in score.parts])
     if conditional and conditional.child.name in gappy:
         known = ir.apply(">=", label(conditional.child, conditional.cell), ir.ZERO)
         return replace(score, steps=(*score.steps, known))
     return score
+
+
+def _without_gaps(node: Node, child: Field) -> Node:
+    def known(array: Node) -> Node | None:
+        match array:
+            case Node("scored") if array.detail == child.name:
+                return ir.TRUE
+            case Node("present") if array.detail is child:
+                return ir.count(child.axes[-1])
+            case Node("keyed") if not replace(array.detail, key=_without_gaps(array.detail.key, child)).varies:
+                return ir.ZERO
+        return None
+
+    loads = {part: known(part.args[0]) for part in node.walk() if part.op == "load"}
+    return ir.folded(node, {load: value for load, value in loads.items() if value is not None})
 
 
 def _templates(hidden: Sequence[Field], scores: Sequence[Score]) -> nx.MultiGraph[Any]:

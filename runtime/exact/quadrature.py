@@ -26,7 +26,8 @@ COUNTS = (9, 15, 25, 41, 67, 109, 177, 287)
 _TOLERANCE = 5e-7  # of a log likelihood, times the root of the number of examples
 _KEPT = 10.0  # tolerances, within which nodes stay where they are
 _CENTRED, _DRIFTED = 0.1, 0.3  # spreads by which a mean is off, or the log of a ratio of spreads
-_SEARCH, _REFINEMENT = 80, 3  # passes with the fewest nodes, and with each later count
+_FAR = 1.0  # and beyond which the nodes have yet to find the posterior
+_SEARCH, _REFINEMENT = 80, 3  # passes with the fewest nodes; with each later count, or from nearer than that
 _NARROWER, _WIDER, _AT_THE_ENDS = 0.2, 4.0, 0.3
 _ENTRIES, _JOINT = 2**26, 2**19  # of all tables over nodes; of one
 _REACH, _STRETCH = 8.5, 3.0  # an even rule reaches 3 sinh(8.5 / 3), or 25, spreads
@@ -169,10 +170,12 @@ def _counts(reals: HiddenReals) -> list[int]:
 
 def _centred(grid: Grid, measure: Measure, passes: int) -> tuple[Grid, Measurement, Moments]:
     """(the grid moved onto the posterior, its pass, the posterior's moments)."""
+    near = 0
     while True:
-        found, passes = measure(grid), passes - 1
-        posterior = grid.posterior(found.beliefs)
-        if not passes or _distance(posterior, grid.moments) < _CENTRED:
+        posterior = grid.posterior((found := measure(grid)).beliefs)
+        distance = _distance(posterior, grid.moments)
+        passes, near = passes - 1, near + (distance < _FAR)
+        if not passes or distance < _CENTRED or near == _REFINEMENT:
             return grid, found, posterior
         grid = replace(grid, moments=posterior)
 

@@ -145,6 +145,10 @@ class Router:
                 observed.append(name)
             elif name in self._leaves and name not in wanted:
                 gappy.append(name)
+        for name in (each.child.name for each in self._program.conditionals if each.row):
+            column = batch.columns.get(name)
+            if column and intervention(name) not in batch.columns and not np.isnan(column.values).any():
+                observed.append(name)
         return frozenset(observed + gappy), gappy
 
     def _route(self, found: Schedule, observed: frozenset[str], inputs: Inputs) -> _Route:

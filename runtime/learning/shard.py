@@ -65,6 +65,7 @@ class Part:
         self.keys = self.ground.keys if self.keys else {}  # only the instances tell which keys are read
         inputs = Inputs(self.inputs, self.keys)
         self.shapes = {name: weight_shape(program, name, inputs) for name in program.weights}
+        self._on_nodes: dict[int, Part] = {}
 
     @cached_property
     def ground(self) -> Ground:
@@ -75,6 +76,14 @@ class Part:
     def reals(self) -> HiddenReals | None:
         """The hidden reals of the examples that a likelihood sums over."""
         return HiddenReals.of(self.compiled.program, self.inputs if self.compiled.program.is_directed else self.batch)
+
+    def on_nodes(self, count: int) -> Part:
+        """The examples of `reals`, with that many nodes for the labels of each hidden real."""
+        assert self.reals is not None
+        if count not in self._on_nodes:
+            shares = self.totals if self.compiled.program.is_directed else self.weights
+            self._on_nodes[count] = Part(self.reals.compiled, self.reals.with_nodes(count), shares)
+        return self._on_nodes[count]
 
     @cached_property
     def completed(self) -> Part:

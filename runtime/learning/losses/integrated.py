@@ -30,9 +30,8 @@ class IntegratedLikelihood:
 
     def __init__(self, part: Part, of: Callable[[Part], Likelihood]) -> None:
         assert part.reals is not None
-        self._reals, self._of, self._started = part.reals, of, False
-        self._shares = part.totals if part.compiled.program.is_directed else part.weights
-        self.quadrature = self._first = Quadrature.of(part.reals, self._shares)
+        self._part, self._of, self._started = part, of, False
+        self.quadrature = self._first = Quadrature.of(part.reals, part.on_nodes(COUNTS[0]).weights)
         self._losses: dict[int, Likelihood] = {}  # by the count of nodes
         self._loss(COUNTS[0])  # which says at once if exact inference is out of reach
 
@@ -87,5 +86,5 @@ class IntegratedLikelihood:
 
     def _loss(self, count: int) -> Likelihood:
         if count not in self._losses:
-            self._losses[count] = self._of(Part(self._reals.compiled, self._reals.with_nodes(count), self._shares))
+            self._losses[count] = self._of(self._part.on_nodes(count))
         return self._losses[count]
