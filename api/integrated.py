@@ -17,7 +17,8 @@ from fgc.compiler.grounding.hidden_reals import HiddenReals
 from fgc.compiler.ir import hidden_reals as names
 from fgc.posterior import Posterior
 from fgc.runtime.core.options import Options
-from fgc.runtime.exact.quadrature import Grid, Quadrature, even, onto
+from fgc.runtime.core.report import Report
+from fgc.runtime.exact.quadrature import Grid, Quadrature, Rule, even, onto
 from fgc.state import ModelState
 
 if TYPE_CHECKING:
@@ -27,7 +28,8 @@ R = TypeVar("R", results.Marginals, results.Table, results.Assignment, results.E
 
 _ENTRIES = 2**23  # of the tables over an even rule
 _FEWEST, _MOST, _DRAWN = 41, 2**16, 1000  # nodes of an even rule; the most for draws
-_SETTLED = 1e-8  # of a mean, or of 1
+_SETTLED, _FILTERED = 1e-8, 1e-6  # of a mean, or of 1; of a probability
+_FAR = 1e4  # spreads
 
 
 class IntegratedPosterior(Posterior):
@@ -41,6 +43,20 @@ class IntegratedPosterior(Posterior):
         wanted = self._named(targets)
         found = self._asked(lambda on: on.marginals(*wanted, **options), options)
         return results.Marginals({target: found[target] for target in wanted}, self._example, found.report)
+
+    def filter(self, *targets: str, along: str | None = None, **options: Any) -> results.Marginals:
+        """On ever denser nodes that reach far, since part of the evidence gives a posterior that is wider."""
+        wanted, before, moved = self._named(targets), None, math.inf
+        for count in self._counts:
+            found = self._asked(lambda on: on.filter(*targets, along=along, **options), options, even(count, _FAR))
+            now = {target: found[target] for target in found if target in wanted}
+            if before is not None:
+                moved = max((np.max(abs(now[each] - before[each]), initial=0) for each in now), default=0)
+            if moved <= _FILTERED:
+                return results.Marginals(now, self._example, found.report)
+            before = now
+        doubt = f"the integral has not settled: with up to {count} nodes, a probability still moves by {moved:.2g}"
+        return results.Marginals(now, self._example, _doubted(found.report, doubt))
 
     def joint(self, *targets: str, **options: Any) -> results.Table:
         return self._asked(lambda on: on.joint(*self._named(targets), **options), options)
@@ -62,9 +78,9 @@ class IntegratedPosterior(Posterior):
 
     def expect(self, expression: str, **options: Any) -> results.Estimate:
         """On ever denser nodes, since the expression may jump. What it still moves by is the standard error."""
-        counts, means = np.geomspace(min(_FEWEST, self._most / 2), self._most, 6).astype(int).tolist(), list[float]()
-        for count in counts:
-            found = self._asked(lambda on: on.expect(expression, **options), options, count)
+        means = list[float]()
+        for count in self._counts:
+            found = self._asked(lambda on: on.expect(expression, **options), options, even(count))
             if found.stderr:  # from draws, whose error is the larger
                 return found
             means.append(found.value)
@@ -76,7 +92,7 @@ class IntegratedPosterior(Posterior):
     def sample(self, n: int = 1, **options: Any) -> results.Samples:
         """A hidden real is drawn among dense nodes, and then evenly between the midpoints beside its node."""
         count, random = min(self._most, _DRAWN), np.random.default_rng([Options.of(**options).seed, 2])
-        found, z = self._asked(lambda on: on.sample(n, **options), options, count), even(count).z
+        found, z = self._asked(lambda on: on.sample(n, **options), options, even(count)), even(count).z
         draws = {name: found[name] for name in found if name in self._program.schema.fields}
         for name, (centre, spread) in self._settled(options).grid.moments.items():
             marks, values = self._reals.marks[name], np.array(draws[name]).reshape(n, -1)
@@ -94,6 +110,11 @@ class IntegratedPosterior(Posterior):
         cells = sum(math.prod(self._example.shape(name)) for name in self._program.random_variables)
         return int(np.clip((_ENTRIES / cells) ** (1 / self._reals.linked), _FEWEST, _MOST))
 
+    @property
+    def _counts(self) -> list[int]:
+        """Those of ever denser even rules."""
+        return [int(count) for count in np.geomspace(min(_FEWEST, self._most / 2), self._most, 6)]
+
     def _settled(self, options: Mapping[str, Any]) -> Quadrature:
         if not self._quadrature:
             self.model._warn_of_unset_weights()
@@ -104,15 +125,17 @@ class IntegratedPosterior(Posterior):
         model = ModelState(self._reals.compiled, self.model._predictor.with_nodes(grid))
         return Posterior(model, (), batch=self._reals.with_nodes(grid.count))
 
-    def _asked(self, query: Callable[[Posterior], R], options: Mapping[str, Any], dense: int = 0) -> R:
-        """On the Gauss-Hermite nodes, or on that many `dense` ones."""
+    def _asked(self, query: Callable[[Posterior], R], options: Mapping[str, Any], rule: Rule | None = None) -> R:
+        """On the Gauss-Hermite nodes, or on those of another rule."""
         began, quadrature = time.perf_counter(), self._settled(options)
-        grid = replace(quadrature.grid, rule=even(dense)) if dense else quadrature.grid
+        grid = replace(quadrature.grid, rule=rule) if rule else quadrature.grid
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "these weights were never fitted")
             found = query(self._on(grid))
         report = replace(found.report, nodes=grid.count, seconds=time.perf_counter() - began)
-        if quadrature.doubt:
-            warnings.warn(quadrature.doubt, ConvergenceWarning, caller_level())
-            report = replace(report, exact=False).doubting(quadrature.doubt)
-        return replace(found, report=report)
+        return replace(found, report=_doubted(report, quadrature.doubt) if quadrature.doubt else report)
+
+
+def _doubted(report: Report, doubt: str) -> Report:
+    warnings.warn(doubt, ConvergenceWarning, caller_level())
+    return replace(report, exact=False).doubting(doubt)

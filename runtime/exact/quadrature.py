@@ -30,7 +30,7 @@ _FAR = 1.0  # and beyond which the nodes have yet to find the posterior
 _SEARCH, _REFINEMENT = 80, 3  # passes with the fewest nodes; with each later count, or from nearer than that
 _NARROWER, _WIDER, _AT_THE_ENDS = 0.2, 4.0, 0.3
 _ENTRIES, _JOINT = 2**26, 2**19  # of all tables over nodes; of one
-_REACH, _STRETCH = 8.5, 3.0  # an even rule reaches 3 sinh(8.5 / 3), or 25, spreads
+_STRETCH = 3.0  # spreads, beyond which the nodes of an even rule thin out
 
 
 class Rule(NamedTuple):
@@ -48,9 +48,10 @@ def hermite(count: int) -> Rule:
     return Rule(z, np.log(weights) + z * z / 2)
 
 
-def even(count: int) -> Rule:
+def even(count: int, reach: float = 25.0) -> Rule:
     """The trapezoid rule after a sinh. Its nodes are dense, so it serves for draws and for functions with jumps."""
-    u, step = np.linspace(-_REACH, _REACH, count, retstep=True)
+    end = _STRETCH * math.asinh(reach / _STRETCH)
+    u, step = np.linspace(-end, end, count, retstep=True)
     return Rule(_STRETCH * np.sinh(u / _STRETCH), np.log(step * np.cosh(u / _STRETCH)))
 
 

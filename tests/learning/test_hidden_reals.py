@@ -105,6 +105,30 @@ def test_an_effect_composes_with_a_hidden_chain():
     assert given.map()["z"].tolist() == model.predict([{"y": y}])[0]["z"].tolist() == best
 
 
+def test_the_filter_has_what_was_known_of_an_effect_at_each_time():
+    """At the end that is 300 times narrower than at the start."""
+    model = fgc.compile("""
+        size n
+        data sd[n]: real
+        var z[n]: bool
+        var y[n]: real
+        var effect: real
+        factor: effect ~ normal(0, 3)
+        factor: z[0] ~ bernoulli(0.4)
+        factor for t: z[t+1] ~ bernoulli(0.8 if z[t] else 0.3)
+        factor for t: y[t] ~ normal(effect + 2 * z[t] * sd[t], sd[t])
+    """)
+    y, sd = np.array([4.0, -1.0, 0.5]), np.array([1.0, 2.0, 0.01])
+    found = model.given(y=y, sd=sd).filter()
+    assert list(found) == ["z"] and found.report.exact
+    for n in (1, 2, 3):
+        paths = np.indices([2] * n).reshape(n, -1).T
+        moves = np.array([[0.7, 0.3], [0.2, 0.8]])[paths[:, :-1], paths[:, 1:]].prod(1)
+        density = stats.multivariate_normal(cov=9 + np.diag(sd[:n] ** 2)).pdf(y[:n] - 2 * paths * sd[:n])
+        joint = np.where(paths[:, 0], 0.4, 0.6) * moves * density
+        assert found["z"][n - 1, 1] == pytest.approx(joint @ paths[:, -1] / joint.sum(), abs=1e-6)
+
+
 NESTED = """
 var y[I, J]: real
 var whole: real
@@ -138,6 +162,7 @@ def test_only_the_exact_likelihood_integrates():
         fgc.compile(GROUPS).fit(groups()[1], method="gibbs")
 
 
+@pytest.mark.filterwarnings("ignore:.*the least effective sample size")  # a short run
 def test_posterior_draws_of_a_mean_have_their_closed_form():
     model = fgc.compile("""
         var y[4]: real
