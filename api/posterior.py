@@ -19,7 +19,7 @@ from fgc.base.errors import DataError, ImpossibleError, LimitError, OptionError,
 from fgc.base.team import Team
 from fgc.compiler.batch import Batch
 from fgc.compiler.emit.compiled import Compiled
-from fgc.compiler.grounding import instances
+from fgc.compiler.grounding import data_gaps, instances
 from fgc.compiler.grounding.ground import Ground, clamped
 from fgc.compiler.grounding.hidden_reals import HiddenReals
 from fgc.compiler.grounding.layout import Run
@@ -226,7 +226,7 @@ class Posterior:
 
     def sample(self, n: int = 1, **options: Any) -> results.Samples:
         """Draws of every variable. The gaps of one that is `real` or `int` are drawn from its `~`."""
-        settings, count, names = Options.of(**options), whole(1)("count", n), self.model._predictor.variables
+        settings, count, names = Options.of(**options), whole(1)("count", n), list(self._named(()))
 
         def ask(engine: BatchEngine, weights: Weights, team: Team) -> tuple[ByName, Array]:
             from fgc.runtime.exact.scheduled import Scheduled
@@ -275,7 +275,8 @@ class Posterior:
         """The mean of an expression in the model's language, such as `"count(rain[d] for d)"`."""
         if not isinstance(expression, str):
             raise OptionError(f"an expression is a string in the model's language, not {type(expression).__name__}")
-        settings, wanted = self._settings(options), self._program.quantity(expression)
+        self._grounding(settings := Options.of(**options))
+        data_gaps.refuse_gaps(wanted := self._program.quantity(expression), self._ground.inputs)
         averaged = self._gaps.averaged(wanted) if self._program.densities else wanted
         if averaged is None:
             return _estimate(self._gaps.simulated(wanted, self._problem(settings), settings))
@@ -374,6 +375,8 @@ class Posterior:
                 target if isinstance(target, str) and target in variables else self._example.entry(target)[0]
             )
             require_variable(self._program.schema, name)
+            if (gaps := self._batch.gaps.get(name)) and gaps.values[self._example.entry(target)[1]].any():
+                raise data_gaps.unanswerable(target)
         return found
 
     def _picked(self, values: ByName, targets: Mapping[str, str], *, labelled: bool = False) -> dict[str, Array]:
@@ -395,7 +398,8 @@ class Posterior:
         return found
 
     def _settings(self, options: Mapping[str, Any]) -> Options:
-        """For a query on the ground graph."""
+        """For a query on the ground graph that concerns all its variables."""
+        self._named(())
         self._grounding(settings := Options.of(**options))
         return settings
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from fgc import results
-from fgc.base.arrays import Array, distinct, offsets
+from fgc.base.arrays import Array, distinct, offsets, owners
 from fgc.base.errors import (
     DataError,
     ImpossibleError,
@@ -25,6 +25,7 @@ from fgc.base.errors import (
     nearest,
 )
 from fgc.compiler.batch import MISSING, UNSEEN, Batch
+from fgc.compiler.grounding.data_gaps import unanswerable
 from fgc.compiler.ir.program import Program
 from fgc.compiler.schema import Axis, Schema
 from fgc.evaluation import Evaluation, evaluate, mean_loss
@@ -65,6 +66,7 @@ class Examples:
         batch = (None if reading or weights is not None else model._binder.read(sources)) or self._read()
         self.batch, self._weights = example_weights.split(self.schema, batch, weights)
         example_weights.require_some(weights is None or bool(self._weights.any()))
+        _warn_of_left_out(self.batch)
         self._targets, self._joint = targets or self._predictor.variables, not targets
         self._whole = all(target in self._predictor.router.variables for target in self._targets)
         if keep or (self._whole and not any(target in self.batch.columns for target in self._targets)):
@@ -114,11 +116,21 @@ class Examples:
         """Once, for both `predict` and `evaluate`."""
         if not self._decoded:
             targets, cells = (self._targets, None) if self._whole else (list(self.hidden), self.hidden)
+            self._refuse_unknown()
             self._decoded = self._reported(self._predictor.map(self._discrete(), options, targets, cells))
         return self._decoded
 
+    def _refuse_unknown(self, names: Iterable[str] | None = None) -> None:
+        """The best labels of the others would depend on the value that stands in the gap."""
+        for name in (name for name in names or self.hidden if name in self.batch.gaps):
+            marks = self.batch.gaps[name]
+            example = owners(marks.start)[marks.values & (names is not None or self.hidden[name])]
+            for number in example[self.batch.kept[example]][:1].tolist():
+                raise unanswerable(name, self.batch.place(number))
+
     def _reported(self, answers: list[Answers]) -> list[Answers]:
         """After one warning that names the impossible examples. If there is just one example, that is an error."""
+        answers = [_with_gaps(self.schema, each) for each in answers] if self.batch.gaps else answers
         if all(each.all_possible for each in answers):
             return answers
         impossible = np.flatnonzero(np.concatenate([each.scores for each in answers]) == -np.inf)
@@ -155,6 +167,7 @@ class Examples:
 
     def top(self, count: int, options: Options) -> list[list[results.Assignment]]:
         found, bests = list[list[results.Assignment]](), []
+        self._refuse_unknown(self._predictor.variables)
         for chunk in self._predictor.chunks(self._discrete(), options):
             ranks, rows = chunk.top(count), _Rows(self.schema, chunk.ground.batch)
             found += [
@@ -162,7 +175,7 @@ class Examples:
             ]
             bests.append(ranks[0])
         self._reported(bests)
-        return found
+        return [each * kept for each, kept in zip(found, self.batch.kept.tolist(), strict=True)]
 
     def marginals(self, options: Options) -> list[results.Marginals]:
         every = self._reported(self._predictor.marginals(self._discrete(), options))
@@ -188,13 +201,11 @@ class Examples:
         return self._mean(losses)
 
     def log_likelihoods(self, options: Options) -> Array:
-        """NaN for an example that has an unseen label."""
+        """NaN for an example that has an unseen label, or was left out."""
         self.require_labels()
-        if not self.batch.unseen:
-            return -self.losses(options)
         found, known = np.full(self.batch.count, np.nan), ~examples.with_unseen_labels(self.batch)
         found[known] = -self.losses(options)
-        return found
+        return np.where(self.batch.kept, found, np.nan)
 
     def _mean(self, losses: Array) -> float:
         return mean_loss(losses, self._weights[~examples.with_unseen_labels(self.batch)])
@@ -206,12 +217,32 @@ def read_examples(model: ModelState, sources: Any, reading: Mapping[str, Any], s
     known: dict[str, Any] = {"domains": model._parameters.domains, "sizes": model._parameters.sizes, **reading}
     batch = data.read(schema or model._program.schema, sources, **known)
     columns = dict(batch.columns)
+    _warn_of_left_out(batch)
     for name in batch.unseen:
         _warn_of_unseen(batch, name)
         columns[name] = replace(
             columns[name], values=np.where(columns[name].values == UNSEEN, MISSING, columns[name].values)
         )
     return replace(batch, columns=columns, unseen={})
+
+
+def _warn_of_left_out(batch: Batch) -> None:
+    if batch.left_out is not None and (count := int(batch.left_out.sum())):
+        message = f"{count:,} of {batch.count:,} examples lack data that is needed, and are left out"
+        warnings.warn(message, ModelWarning, caller_level())
+
+
+def _with_gaps(schema: Schema, answers: Answers) -> Answers:
+    """With no answer for the entries that depend on missing data."""
+    batch, values = answers.batch, dict(answers.values)
+    for name in values.keys() & batch.gaps.keys():
+        marks, axis = batch.gaps[name], schema.fields[name].type
+        if values[name].dtype.kind == "f" and isinstance(axis, Axis):
+            labels = batch.cells([axis]).astype(np.int64)[owners(marks.start)]
+            values[name] = np.where(marks.values.repeat(labels), np.nan, values[name])
+        else:
+            values[name] = np.where(marks.values, NO_ANSWER, values[name])
+    return answers._replace(values=values)
 
 
 def _warn_of_unseen(batch: Batch, name: str) -> None:

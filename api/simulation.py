@@ -78,6 +78,7 @@ def simulate(model: ModelState, examples: Any, given: Mapping[str, Any]) -> Simu
     simulator = Simulator(model._compiled, model._parameters, batch, options)
     found, report = simulator.complete(model._parameters, options.seed)
     kept: Batch = found if complete else simulator.with_gaps(found)
-    drawn = {name: kept.columns[name].values for name in program.random_variables if name in kept.columns}
+    fields = (program.schema.fields[name] for name in program.random_variables if name in kept.columns)
+    drawn = {field.name: batch.blanked(field, kept.columns[field.name].values) for field in fields}
     report = replace(report, seed=options.seed, seconds=time.perf_counter() - began)
     return Simulation(program.schema, sources, read, batch, report, drawn)

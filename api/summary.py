@@ -77,6 +77,7 @@ class Summary(Displayed):
     _found: Uncertainty
     observations: float  # the N of BIC: the rows of a long table of the examples, unless the option gave it
     report: Report
+    left_out: int = 0  # examples, by `drop_incomplete`
 
     @property
     def log_likelihood(self) -> float:
@@ -254,6 +255,7 @@ class Summary(Displayed):
         found, training = self._found, self._model.training
         notes = [f"Standard errors are from {found.source}, and intervals hold 95%."]
         notes += ["In Python, `of` gives any combination of weights that is determined."] * self._has_loose_entries
+        notes += [f"Examples left out as incomplete: {self.left_out:,}."] * bool(self.left_out)
         if training and training.penalty != NO_PENALTY:
             penalty = f"The penalty {training.penalty}" if training.penalty else "Any penalty in the fit"
             notes.append(f"{penalty} shrank the estimates, and the intervals do not allow for that.")
@@ -326,7 +328,7 @@ def summarise(model: ModelState, examples: Any, given: Mapping[str, Any]) -> Sum
     if not report.converged:
         warnings.warn(f"the summary is in doubt: {report.doubt}", ConvergenceWarning, caller_level())
     model = replace(model, _parameters=_complete(model, task))
-    return Summary(model, task.space, found, rows or observations(task), report)
+    return Summary(model, task.space, found, rows or observations(task), report, task.counts.left_out)
 
 
 def _complete(model: ModelState, task: Task) -> Parameters:

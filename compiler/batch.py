@@ -12,7 +12,7 @@ import numpy as np
 from fgc.base import limits
 from fgc.base.arrays import Array, offsets, runs
 from fgc.base.errors import LimitError
-from fgc.compiler.schema import Axis, Domains, Schema
+from fgc.compiler.schema import Axis, Domains, Field, Schema
 
 T = TypeVar("T")
 
@@ -103,6 +103,10 @@ class Batch:
     names: Mapping[str, Column] = field(default_factory=dict)  # for `size n from "id"`: each position's name, as text
     unseen: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # by variable: its UNSEEN labels, counted
     place: Callable[[int], str] = _numbered  # names an example in a message, as in "train.txt, row 120"
+    # Bools: for data, the cells in which another value stands for a missing one; for a variable, the entries whose
+    # distribution depends on such a cell. No likelihood does, but no answer can be given about them.
+    gaps: Mapping[str, Column] = field(default_factory=dict)
+    left_out: Array | None = None  # bool [count]: by `drop_incomplete`. Their variables are missing, and in `gaps`
 
     def take(self, examples: Array) -> Batch:
         if len(examples) == self.count and np.array_equal(examples, np.arange(self.count)):
@@ -123,11 +127,24 @@ class Batch:
             columns={name: taken(column) for name, column in self.columns.items()},
             names={name: column.take(examples) for name, column in self.names.items()},
             place=partial(among, self.place, examples),
+            gaps={name: column.take(examples) for name, column in self.gaps.items()},
+            left_out=None if self.left_out is None else self.left_out[examples],
         )
 
     def without(self, names: Sequence[str]) -> Batch:
         """With those variables hidden."""
         return replace(self, columns={name: column for name, column in self.columns.items() if name not in names})
+
+    @property
+    def kept(self) -> Array:
+        """bool [count]: the examples that were not left out."""
+        return np.ones(self.count, bool) if self.left_out is None else ~self.left_out
+
+    def blanked(self, declared: Field, values: Array) -> Array:
+        """Values for each cell of that name, with its `gaps` missing."""
+        if declared.name not in self.gaps:
+            return values
+        return np.where(self.gaps[declared.name].values, np.nan if declared.type in ("real", "int") else MISSING, values)
 
     def has_soft_evidence(self, schema: Schema) -> bool:
         columns = (self.columns.get(name) for name, declared in schema.fields.items() if declared.role == "var")

@@ -143,3 +143,5 @@ class Schema:
     fields: Mapping[str, Field]  # in the order of declaration
     sizes: Mapping[str, str | int | None] = field(default_factory=dict)  # each size, with its `from` column
     group_by: str | int | None = None
+    # The model's `Factor`s, which tell where data may be missing. Without them it may not be.
+    factors: tuple[Any, ...] | None = field(default=None, compare=False, repr=False)

@@ -104,6 +104,7 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--header", action=switch, help="whether a table in a text file has one")
     group.add_argument("--sheet", metavar="NAME", help="of an Excel workbook, by name or number")
     group.add_argument("--regroup", action=switch, help="whether rows with one id are one example, wherever they lie")
+    group.add_argument("--drop-incomplete", action=switch, help="whether to leave out examples that lack needed data")
     group.add_argument("--missing", action="append", metavar="'NA,?'", help="mean no label; or by name: '{y: 255}'")
     group.add_argument("--sets", action=switch, help="whether a|b in a table is a set of labels (in a closed domain)")
     group.add_argument("--label-names", "--label_names", action="append", metavar="O,B,I", help="for tags 0, 1, ...")

@@ -88,7 +88,8 @@ class Beside(Displayed):
 
     def _given(self, field: Field, cells: Array) -> Given:
         if field.type == "text":
-            return replace(data.by_cell(field, self._batch, cells), cells=Cells(list(self._batch.words), cells))
+            words: list[str | None] = [*self._batch.words, *[None] * bool(cells.min(initial=0) < 0)]
+            return replace(data.by_cell(field, self._batch, cells), cells=Cells(words, cells % max(len(words), 1)))
         return data.by_cell(field, self._batch, cells)
 
     @cached_property
@@ -100,7 +101,7 @@ class Beside(Displayed):
         """For examples that came in no table: a row for each position along the first axis, if all share that."""
         batch, fields = self._batch, self._schema.fields
         inputs = (field for name, field in fields.items() if name in batch.columns and field.type != "bag")
-        values = {f.name: (f, self._given(f, batch.columns[f.name].values)) for f in inputs}
+        values = {f.name: (f, self._given(f, batch.blanked(f, batch.columns[f.name].values))) for f in inputs}
         values |= {name + self._suffix: (fields[name], given) for name, given in self._values.items()}
         firsts: set[Axis] = {field.axes[0] for field, _ in values.values() if field.axes and field.axes[0].sizes}
         if len(firsts) != 1:

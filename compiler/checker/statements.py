@@ -60,7 +60,7 @@ def check(source: Source, overrides: Mapping[str, Any], find: Finder, read: look
     nonlinear = ir.weights_in(*(term.coefficient for term in terms), *(n for p in checker.priors for n in p.parts))
     program = Program(
         source,
-        Schema(checker.fields, checker.sizes, checker.group_by),
+        Schema(checker.fields, checker.sizes, checker.group_by, tuple(checker.factors)),
         partial(quantity, scope, checker.expressions.labels),
         {
             name: replace(weight, nonlinear=name in nonlinear or weight.is_transformed)

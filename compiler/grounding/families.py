@@ -61,10 +61,20 @@ def entries_read(evaluator: Evaluator, node: Node, frame: Frame) -> Iterator[tup
                 yield from entries_read(evaluator, branch, evaluator.through(decided, [condition]))
                 yield from entries_read(evaluator, branch, frame.take(np.flatnonzero(undecided)))
         case _ if node.op in ir.REDUCTIONS:
-            yield from entries_read(evaluator, node.args[-1], evaluator.through(frame, node.args[:-1]))
+            yield from read_by_steps(evaluator, node.args[:-1], node.args[-1], frame)
         case _:
             for argument in node.args:
                 yield from entries_read(evaluator, argument, frame)
+
+
+def read_by_steps(
+    evaluator: Evaluator, steps: Sequence[Node], body: Node, frame: Frame
+) -> Iterator[tuple[str, Frame, Array]]:
+    """`entries_read` of a body within loops and guards; and of those, if the data have gaps."""
+    for at, step in enumerate(steps if evaluator.inputs.batch.gaps else ()):
+        if step.reads_data:
+            yield from entries_read(evaluator, step, evaluator.through(frame, steps[:at]))
+    yield from entries_read(evaluator, body, evaluator.through(frame, steps))
 
 
 def _reads_gap(evaluator: Evaluator, test: Node, frame: Frame) -> Array:

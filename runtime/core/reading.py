@@ -52,6 +52,7 @@ class ReadOptions:
     label_names: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # likewise
     sheet: str | None = None
     regroup: bool = False
+    drop_incomplete: bool = False
 
     @classmethod
     def of(cls, /, **given: Any) -> ReadOptions:
@@ -131,4 +132,5 @@ READERS: Mapping[str, Reader] = {
     "label_names": _by_variable(_names),
     "sheet": _label,
     "regroup": _truth,
+    "drop_incomplete": _truth,
 }

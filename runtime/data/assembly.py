@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.arrays import Array, distinct, offsets, runs
+from fgc.base.arrays import Array, distinct, offsets, owners, runs
 from fgc.base.errors import LimitError, ModelWarning, caller_level, listing, nearest
-from fgc.compiler.batch import Batch, Column, Repeated
+from fgc.compiler.batch import MISSING, Batch, Column, Repeated
 from fgc.compiler.schema import Axis, Domains, Field, Schema, composed, spelling
 from fgc.runtime.core.reading import ReadOptions
 from fgc.runtime.data import cleaning, labels, scalars
@@ -21,6 +23,11 @@ from fgc.runtime.data.labels import Context
 from fgc.runtime.data.parts import SourcePart, names_key
 from fgc.runtime.data.sizes import check_shape, solve
 from fgc.runtime.data.tables import titles
+
+_NEEDED = (
+    "data may be missing only where just the `~` of missing entries reads it; "
+    "the option `drop_incomplete` leaves other such examples out"
+)
 
 
 def assemble(
@@ -38,7 +45,7 @@ def assemble(
     domains = _grown(fields, part, domains, options) if grow else domains
     context = prepare(schema, fields, part, domains, sizes)
     context.allow_unseen = True
-    return convert(schema, part, context)
+    return convert(schema, part, context, drop=options.drop_incomplete)
 
 
 def relabel(schema: Schema, part: SourcePart, options: ReadOptions) -> None:
@@ -107,6 +114,8 @@ def prepare(
     for size in schema.sizes:
         if (names := part.values.get(names_key(size))) is not None:
             context.names[size] = column = _column(fields[names_key(size)], names, context)
+            for cell in np.flatnonzero(context.gaps.get(names_key(size), ()))[:1].tolist():
+                raise names.error(CellFault(cell, f"the name of a position of `{size}` is missing"))
             first, code = distinct([labels.named_positions(column, len(context.vocabulary))])
             if len(first) < len(code):
                 again = int(np.argmax(first[code] != np.arange(len(code))))
@@ -129,7 +138,7 @@ def filled(field: Field, given: Given, context: Context) -> Given:
     return Given(chained([given.cells, Cells([None])]).take(source), shapes, given.where)
 
 
-def convert(schema: Schema, part: SourcePart, context: Context) -> Batch:
+def convert(schema: Schema, part: SourcePart, context: Context, *, drop: bool = False) -> Batch:
     fields = schema.fields
     starts: dict[tuple[Axis, ...], Array] = {}  # columns of one shape share theirs
     columns = {}
@@ -138,7 +147,30 @@ def convert(schema: Schema, part: SourcePart, context: Context) -> Batch:
             starts[axes] = given.start
         columns[name] = _column(fields[name], given, context, starts[axes])
     words, place = list(context.vocabulary), partial(_described, part.place)
-    return Batch(part.count, context.sizes, columns, words, dict(context.domains), context.names, context.unseen, place)
+    domains, gaps = dict(context.domains), {n: Column(marks, columns[n].start) for n, marks in context.gaps.items()}
+    batch = Batch(part.count, context.sizes, columns, words, domains, context.names, context.unseen, place, gaps)
+    return _despite_gaps(schema, part, batch, drop) if gaps else batch
+
+
+def _despite_gaps(schema: Schema, part: SourcePart, batch: Batch, drop: bool) -> Batch:
+    """Refuses a gap in the data that the likelihood needs, or else leaves its example out."""
+    from fgc.compiler.grounding import data_gaps
+
+    needed = {name: marks.values for name, marks in batch.gaps.items()}
+    if schema.factors is not None:
+        needed, unknown = data_gaps.traced(schema, schema.factors, batch)
+        batch = replace(batch, gaps={**batch.gaps, **unknown})
+    incomplete = np.zeros(batch.count, bool)
+    for name, marks in needed.items():
+        for cell in np.flatnonzero(marks)[: 0 if drop else 1].tolist():
+            value = part.values[name].cells[cell]
+            what = "NaN" if isinstance(value, float | np.floating) or value in ("nan", "NaN") else "missing"
+            raise part.values[name].error(CellFault(cell, f"the data `{name}` is {what}", _NEEDED))
+        incomplete[owners(batch.gaps[name].start)[marks]] = True
+    children = {factor.conditional.child.name for factor in schema.factors or () if factor.conditional}
+    random = (field for name, field in schema.fields.items() if field.role == "var" or name in children)
+    cells = {field.name: batch.cells(field.axes).astype(np.int64) for field in random}
+    return data_gaps.without_labels(batch, incomplete, cells) if incomplete.any() else batch
 
 
 def _described(place: Callable[[int], Place], example: int) -> str:
@@ -149,19 +181,31 @@ def _column(field: Field, given: Given, context: Context, start: Array | None = 
     cells, start = given.cells, given.start if start is None else start
     if isinstance(cells, Tiled) and field.role == "data" and field.type != "bag" and context.is_uniform:
         one = _column(field, Given(cells.one, given.shapes[:1], given.where), context.of_first_example())
+        if field.name in context.gaps:
+            context.gaps[field.name] = np.tile(context.gaps[field.name], cells.copies)
         return Repeated(one.values, cells.copies)
     try:
         if isinstance(field.type, Axis):
-            return labels.positions(field, field.type, cells, start, context)
+            column = labels.positions(field, field.type, cells, start, context)
+            if field.role != "data" or column.values.min(initial=0) >= 0:
+                return column
+            context.gaps[field.name] = column.values == MISSING
+            return Column(np.maximum(column.values, 0), start)
         if field.type == "bag":
             return bags(cells, start, field.name, context.vocabulary)
-        values: Array
         if field.role == "observed":
-            values = scalars.with_gaps(cells, field.name, whole=field.type == "int")
-        elif field.type == "text":
-            values = scalars.words(cells, field.name, context.vocabulary)
-        else:
-            values = (scalars.reals if field.type == "real" else scalars.integers)(cells, field.name)
-        return Column(values, start)
+            return Column(scalars.with_gaps(cells, field.name, whole=field.type == "int"), start)
+        return Column(_data(field, cells, context), start)
     except CellFault as fault:
         raise given.error(fault) from None
+
+
+def _data(field: Field, cells: Cells, context: Context) -> Array:
+    """Numbers or text. The first value stands in any gaps, since it is one that the model's factors can take."""
+    read = scalars.reals if field.type == "real" else scalars.integers
+    read = partial(scalars.words, vocabulary=context.vocabulary) if field.type == "text" else read
+    with suppress(CellFault):
+        return read(cells, field.name)
+    cells, gaps = scalars.apart_from_gaps(cells, numeric=field.type != "text")
+    values, context.gaps[field.name] = read(cells, field.name), gaps
+    return np.where(gaps, values[gaps.argmin()], values)

@@ -29,15 +29,15 @@ _MANY_TWINS = 10  # from here on the spellings are meant to differ, as those of 
 
 
 def missing_for(field: Field, options: ReadOptions) -> Collection[str]:
-    return () if field.role == "data" else options.missing.get(field.name, options.missing.get(ALL, ()))
+    return options.missing.get(field.name, () if field.role == "data" else options.missing.get(ALL, ()))
 
 
 def check_names(fields: Mapping[str, Field], options: ReadOptions) -> None:
     """An option that is given by name must name something that it applies to."""
-    variables = [name for name, field in fields.items() if field.role != "data"]
+    variables = [name for name, field in fields.items() if field.type != "bag"]
     labelled = [name for name, field in fields.items() if isinstance(field.type, Axis)]
     for option, given, kinds, known in (
-        ("missing", options.missing, "variable", variables),
+        ("missing", options.missing, "variable or data", variables),
         ("label_names", options.label_names, "name with labels", labelled),
     ):
         for name in sorted(given.keys() - {ALL, *known}):

@@ -53,7 +53,17 @@ def join(schema: Schema, batches: Sequence[Batch], *more: Domains) -> Batch:
     starts = [0, *accumulate(batch.count for batch in batches)]
     sizes = {name: np.concatenate([batch.sizes[name] for batch in batches]) for name in schema.sizes}
     place = partial(in_turn, starts, [batch.place for batch in batches])
-    return Batch(starts[-1], sizes, columns, list(vocabulary), domains, names, unseen, place)
+    gaps = {
+        name: _chained([batch.gaps.get(name) or _no_gaps(schema.fields[name], batch) for batch in batches])
+        for name in dict.fromkeys(name for batch in batches for name in batch.gaps)
+    }
+    left_out = ~np.concatenate([batch.kept for batch in batches]) if gaps else None
+    return Batch(starts[-1], sizes, columns, list(vocabulary), domains, names, unseen, place, gaps, left_out)
+
+
+def _no_gaps(field: Field, batch: Batch) -> Column:
+    start = offsets(batch.cells(field.axes).astype(np.int64))
+    return Column(np.zeros(start[-1], bool), start)
 
 
 def _recoded(field: Field, batch: Batch, codes: Array, domains: Domains) -> Column:

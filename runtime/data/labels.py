@@ -63,6 +63,7 @@ class Context:
     vocabulary: Numbering = field(default_factory=Numbering)
     names: dict[str, Column] = field(default_factory=dict)
     unseen: dict[str, dict[str, int]] = field(default_factory=dict)
+    gaps: dict[str, Array] = field(default_factory=dict)  # by data: bool [cells]
 
     @property
     def is_uniform(self) -> bool:
@@ -232,7 +233,7 @@ def _members(declared: Field, axis: Axis, cells: Cells, find: Callable[[str], in
         group: list[Any] = [] if allowed is None else list(map(text, allowed))
         if allowed is not None and not group:
             raise CellFault(cells.first_with(index), f"the set of labels for `{declared.name}` is empty")
-        if None in group or (declared.role == "data" and len(group) != 1):
+        if None in group or (declared.role == "data" and len(group) > 1):
             hint = 'a set of labels is {"a", "b"} in Python, and {"in": ["a", "b"]} in JSON'
             raise refusal(cells.first_with(index), value, declared.name, "a label", hint * (declared.role == "var"))
         groups.append(list(map(composed, group)))

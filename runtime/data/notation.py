@@ -44,6 +44,9 @@ def interpreted(field: Field, cells: Cells, delimiter: str | None, blank: str, v
     if delimiter and _takes_numbers(field) and set(map(type, cells.values)) == {str}:
         cells = _plain_numbers(cells, delimiter)
     if field.role == "data":
+        labelled = isinstance(field.type, Axis) and isinstance(cells.values, list)
+        if labelled and set(map(type, cells.values)) == {str} and ("NA" in cells.values or "?" in cells.values):
+            return Cells([Written(cell) if cell in ("NA", "?") else cell for cell in cells.values], cells.codes)
         return cells
     cells = cells.shared()
     values = list(cells.values)

@@ -89,7 +89,7 @@ def refusal(cell: int, value: Any, name: str, wanted: str, hint: str | None = No
     """Why a cell is not what `name` takes."""
     if is_missing(value) or (isinstance(value, str) and not value):
         what = "NaN" if isinstance(item(value), float) else "missing"
-        return CellFault(cell, f"the data `{name}` is {what}", "only variables may have missing values")
+        return CellFault(cell, f"the data `{name}` is {what}", hint)
     if isinstance(item(value), SEQUENCES):
         return CellFault(cell, f"`{name}` has too many axes: a list stands where {wanted} is expected", hint)
     if isinstance(item(value), _Time | date | timedelta):
@@ -150,6 +150,17 @@ def with_gaps(cells: Cells, name: str, *, whole: bool) -> Array:
             cells.first_with(index), values[index], name, "an integer below 2**53" if whole else "a finite number"
         )
     return cells.spread(numbers)
+
+
+def apart_from_gaps(cells: Cells, *, numeric: bool) -> tuple[Cells, Array]:
+    """(the cells with a 1 in each that is missing, bool [cells]: those)."""
+    if isinstance(cells.values, np.ndarray):
+        gaps = cells.values != cells.values
+        return Cells(np.where(gaps, 1, cells.values), cells.codes), cells.spread(gaps)
+    marks = (*GAPS, "nan", "NaN") if numeric else ()
+    gaps = np.array([value in marks if isinstance(value, str) else is_missing(value) for value in cells.values], bool)
+    values = ["1" if gap else value for gap, value in zip(gaps.tolist(), cells.values, strict=True)]
+    return Cells(values, cells.codes), cells.spread(gaps)
 
 
 def integers_in_bulk(cells: Cells) -> Array | None:

@@ -61,15 +61,16 @@ def schema(own: Schema, given: Given) -> Schema:
 
 
 def split(own: Schema, batch: Batch, given: Given) -> tuple[Batch, Array]:
-    """(a batch that was read by `schema`, as the model takes it; the weights of its examples)."""
+    """(a batch that was read by `schema`, as the model takes it; the weights of its examples, 0 if left out)."""
     if isinstance(given, str):
-        weights = batch.columns[given].values.astype(np.float64)
+        weights = batch.blanked(schema(own, given).fields[given], batch.columns[given].values)
+        weights = np.where(batch.kept, weights, 0.0)
         for example in np.flatnonzero(~_allowed(weights))[:1].tolist():
             raise DataError(
                 f"{batch.place(example)}: the example weight `{given}` is not a finite number of at least 0"
             )
         return batch if given in own.fields else batch.without([given]), weights
-    return batch, np.ones(batch.count) if given is None else matching(given, batch.count)
+    return batch, batch.kept * (1.0 if given is None else matching(given, batch.count))
 
 
 def matching(weights: Array, count: int) -> Array:
@@ -80,4 +81,4 @@ def matching(weights: Array, count: int) -> Array:
 
 def require_some(some: bool) -> None:
     if not some:
-        raise DataError("no example has a weight above 0")
+        raise DataError("no example has a weight above 0", hint="one that `drop_incomplete` leaves out has 0")

@@ -73,6 +73,7 @@ class Census:
     total: float  # of the examples' weights
     observed: frozenset[str]  # the variables that have a label somewhere
     complete: bool  # whether every label is known
+    left_out: int = 0  # examples, by `drop_incomplete`
 
     @staticmethod
     def merged(parts: Sequence[Census]) -> Census:
@@ -92,6 +93,7 @@ class Census:
             sum(part.total for part in parts),
             frozenset().union(*(part.observed for part in parts)),
             all(part.complete for part in parts),
+            sum(part.left_out for part in parts),
         )
 
 

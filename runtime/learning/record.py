@@ -37,6 +37,7 @@ class Training:
     hidden: tuple[str, ...] = ()  # the variables to which no example gave a value
     nodes: int | None = None  # of the quadrature over each hidden real
     fixed: tuple[str, ...] = ()  # the weights and entries that the option `fixed` named
+    left_out: int = 0  # the examples that `drop_incomplete` left out, which `examples` does not count
 
     def __str__(self) -> str:
         counts = {"weight": self.weights, "example": self.examples, "iteration": self.iterations}
@@ -45,6 +46,7 @@ class Training:
         parts += [f"objective {self.objective:.6f}"] * math.isfinite(self.objective)
         parts += [f"held-out loss {min(self.held_out):.6f}"] if self.held_out else []
         parts += [f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in counts.items()]
+        parts += [f"{self.left_out:,} incomplete left out"] * bool(self.left_out)
         parts += [f"{self.on_bounds} on a bound"] if self.on_bounds else []
         parts += [f"fixed: {listing(self.fixed)}"] if self.fixed else []
         parts += [f"hidden: {listing(self.hidden)}"] if self.hidden else []

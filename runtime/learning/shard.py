@@ -55,6 +55,8 @@ class Part:
     A directed model has no log Z to share, so only examples that are equal in their labels too are one group.
     """
 
+    left_out = 0  # incomplete examples, which the first part of a batch counts
+
     def __init__(self, compiled: Compiled, batch: Batch, weights: Array) -> None:
         self.compiled, self.batch, self.weights, program = compiled, batch, weights, compiled.program
         self.firsts, self.group = _groups(program, batch)
@@ -179,6 +181,7 @@ class Part:
             total,
             frozenset(seen),
             bool(examples.complete(program.schema, self.batch).all()) and not self.reals,
+            self.left_out,
         )
 
     def _touches(self, team: Team) -> tuple[Weights, Weights]:
@@ -236,9 +239,15 @@ def _groups(program: Program, batch: Batch) -> tuple[Array, Array]:
 
 def cut(compiled: Compiled, batch: Batch, weights: Array, team: Team) -> list[Part]:
     """The examples of some weight as parts, with equal inputs in one. The cuts do not depend on the threads."""
+    counted = np.flatnonzero(weights * batch.kept)
+    parts = _parts(compiled, batch.take(counted), weights[counted], team)
+    for part in parts[:1]:
+        part.left_out = batch.count - int(batch.kept.sum())
+    return parts
+
+
+def _parts(compiled: Compiled, batch: Batch, weights: Array, team: Team) -> list[Part]:
     program = compiled.program
-    if not weights.all():
-        batch, weights = batch.take(np.flatnonzero(weights)), weights[weights > 0]
     firsts, group = _groups(program, batch)
     # Every part has a copy of the weights that have no keys, which must not outweigh it.
     shared = sum(

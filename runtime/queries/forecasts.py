@@ -83,7 +83,7 @@ class Gaps:
                 len(values), *(axis.extent(batch.sizes_of(0), batch.domains) for axis in field.axes)
             )
             if gaps := np.isnan(values).any():
-                message = f"some draws of `{name}` are NaN: a gap needs a built-in distribution, and so do its parents"
+                message = f"some draws of `{name}` are NaN: a gap and its parents need built-in distributions and data"
                 warnings.warn(message, ModelWarning, caller_level())
             draws[name] = values.astype(np.int64) if field.type == "int" and not gaps else values
         return draws
@@ -104,7 +104,9 @@ class Gaps:
         waiting, unknown, waves = [], self._missing.copy(), list[tuple[Conditional, Frame, Array]]()
         for factor, conditional in (pair for pair in self._pairs if _is_built_in(pair[1])):
             _, frame, children = self._families.instances(factor, conditional)
-            rows = np.flatnonzero(unknown[children])
+            rows, name = np.flatnonzero(unknown[children]), conditional.child.name
+            if marks := self._ground.batch.gaps.get(name):
+                rows = rows[~marks.values[children[rows] - self._families.start[name][0]]]
             waiting.append((conditional, frame.take(rows), children[rows]))
         while True:
             ready, done = unknown.copy(), len(waves)

@@ -60,7 +60,7 @@ FAULTS = {
     CLEAN.replace("wet", "sky"): "a.csv: has 2 columns named `sky`\n   = they are columns 3, 4; rename or remove all",
     CLEAN + "1,a,true\n": "a.csv, row 4: has 3 cells, but the header has 4",
     CLEAN + "1,a,true,sun,5\n": "a.csv, row 4: has 5 cells, but the header has 4",
-    CLEAN.replace("1.5", "NaN"): "a.csv, row 2, column temp: the data `temp` is NaN\n   = only variables may have",
+    CLEAN.replace("1.5", "NaN"): "a.csv, row 2, column temp: the data `temp` is NaN\n   = data may be missing only",
     CLEAN.replace("1.5", ""): "a.csv, row 2, column temp: the data `temp` is missing",
     CLEAN.replace("-2.25", "1_0"): "a.csv, row 3, column temp: `1_0` is not a number, as `temp` must be",
     "Title\n\n" + CLEAN.replace("fog", "fogg"): "a.csv, row 5, column sky: `fogg` is not a label of `Sky`, as given "

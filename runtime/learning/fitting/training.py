@@ -275,6 +275,7 @@ class _Trainer:
             _on_bounds(task, run.best) if doubt is None else None,
             tuple(name for name in task.program.random_variables if name not in task.counts.observed),
             fixed=tuple(task.options.fixed),
+            left_out=task.counts.left_out,
         )
 
 
