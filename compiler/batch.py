@@ -144,7 +144,9 @@ class Batch:
         """Values for each cell of that name, with its `gaps` missing."""
         if declared.name not in self.gaps:
             return values
-        return np.where(self.gaps[declared.name].values, np.nan if declared.type in ("real", "int") else MISSING, values)
+        return np.where(
+            self.gaps[declared.name].values, np.nan if declared.type in ("real", "int") else MISSING, values
+        )
 
     def has_soft_evidence(self, schema: Schema) -> bool:
         columns = (self.columns.get(name) for name, declared in schema.fields.items() if declared.role == "var")
