@@ -139,6 +139,7 @@ def test_a_few_variables_are_tabulated_if_their_counters_are_larger():
     b, rng = Builder([3] * 4), np.random.default_rng(0)
     sums = [b.gate(Gate.SUM, *b.each([0, 1, 2, 3, 0, 1], lambda _: rng.normal())) for _ in range(3)]
     b.term(b.gate(Gate.MULTIPLY, sums[0], b.gate(Gate.MULTIPLY, *sums[1:])), b.weight([1.0, 2.0], b.count([0])))
-    b.require(b.even(range(4)))
-    assert_expands(b.problem())
     assert Expansion(b.problem(), MEMORY).graph.variables == 4
+    b.require(b.even(range(4)))  # each root is weighed by itself, and this one keeps its counter of two states
+    assert_expands(b.problem())
+    assert Expansion(b.problem(), MEMORY).graph.card[4:].tolist() == [1, 2, 2, 2, 2]
