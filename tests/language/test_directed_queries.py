@@ -40,7 +40,8 @@ def check_filter(text, evidence, data, weights=None, consts=None, target="y"):
     found = model.given(data, evidence).filter(target)[target]
     for t in range(found.shape[-2]):
         past = {
-            name: v[: t + 1] + [None] * (len(v) - t - 1) if isinstance(v, list) else v for name, v in evidence.items()
+            name: v[: t + 1] + np.full(np.shape(v[t + 1 :]), None).tolist() if isinstance(v, list) else v
+            for name, v in evidence.items()
         }
         expected = Oracle(text, data, weights, past, consts=consts).marginals()[target]
         close(found[..., t, :], np.asarray(expected)[..., t, :])
