@@ -64,6 +64,15 @@ class TestWhatIsNoMaximum:
             fgc.compile(RATES).with_weights(up=1, down=1).fit(illness())
         close(fgc.compile(RATES).fit(illness(), seed=0).weights["up"], 0.0017, 2e-4)
 
+    @pytest.mark.parametrize(
+        ("weights", "score"), [("a, b > 0", "a + b * x"), ("a, b < 0", "a - b * x"), ("a, b", "b * (x - a)")]
+    )
+    def test_separable_labels_in_other_coordinates(self, weights, score):
+        model = fgc.compile(f"data x: real\nvar y: bool\nweight {weights}\nfactor: y ~ bernoulli_logit({score})")
+        for seed, x in enumerate(noise(60).reshape(4, 15)):
+            with pytest.warns(fgc.ConvergenceWarning, match="`b`.* without bound"):
+                model.fit({"x": x, "y": x > np.median(x)}, seed=seed, restarts=1)
+
     def test_a_component_on_two_points(self):
         start = fgc.compile(MIXTURE.format(2)).with_weights(mean=[0, 9], sd=[1, 0.1])
         with pytest.warns(fgc.ConvergenceWarning, match="`z` = 1 accounts for only an observation or two"):
@@ -109,6 +118,15 @@ class TestWhatIsOne:
         close([fitted.weights["rate"], *fitted.weights["zero"]], [5 / 9, 1 / 3, 0], 1e-8)
         assert "zero[1] on a bound" in str(fitted.training)
         assert list(fitted.summary(rows).to_frame().note) == ["", "", "on a bound"]
+
+    @pytest.mark.parametrize("bound", ["> 0", ">= 0", ">= 0 <= 100"])
+    @pytest.mark.parametrize("start", [(-50, 40), (-50, 60), (3, 1), (-3, 0.5)])
+    def test_a_ridge_that_ends_at_a_bound(self, bound, start):
+        model = fgc.compile(f"var y: real\nweight a, b {bound}\nfactor: y ~ normal(a + b, 1)")
+        y = noise(10) + sum(start) + 0.1
+        fitted = model.with_weights(a=start[0], b=start[1]).fit({"y": y})
+        assert fitted.training.converged
+        close(fitted.weights["a"] + fitted.weights["b"], y.mean(), 1e-8)
 
     def test_a_kink(self):
         model = fgc.compile("""data x: real\nvar y: real\nweight a, b, s > 0

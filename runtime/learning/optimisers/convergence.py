@@ -13,7 +13,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,10 +21,10 @@ import numpy as np
 
 from fgc.base.arrays import Array
 from fgc.runtime.learning.information import Information, Product, confirmed, resolved
-from fgc.runtime.learning.objective import Step, Task, dot
+from fgc.runtime.learning.objective import Function, Step, Task, dot
 from fgc.runtime.learning.optimisers import line_search
 from fgc.runtime.learning.optimisers.line_search import ROUNDING, Objective, Point
-from fgc.runtime.learning.transforms import BETWEEN, SIMPLEX, Coordinates
+from fgc.runtime.learning.transforms import ABOVE, BELOW, BETWEEN, SIMPLEX, Coordinates
 
 SHRUNK = 7.0  # a change of a logarithm that a collapse exceeds
 _VANISHED = 60.0  # and one that only a collapse makes
@@ -50,11 +50,15 @@ def granularity(x: Array, size: Array) -> float:
     return dot(spacing := np.spacing(x) * size, spacing)
 
 
-def on_strict_bounds(coordinates: Coordinates, x: Array, gradient: Array, diagonal: Array) -> Array:
-    """bool, like x: the weights that have all but reached a strict bound. `diagonal` is of the total loss's Hessian."""
+def on_strict_bounds(coordinates: Coordinates, loss: Function, x: Array, diagonal: Array, nat: float) -> Array:
+    """bool, like x: the weights that have all but reached a strict bound. `nat` is one unit of the total loss."""
     places, found = coordinates.logarithmic, np.zeros(len(x), bool)
-    outward = np.where(coordinates.kind[places] == BETWEEN, abs(x[places]) > SHRUNK, gradient[places] > 0)
-    found[places] = outward & (abs(diagonal[places]) < _FLAT)
+    if len(places := places[abs(diagonal[places]) < _FLAT * nat]):
+        value, gradient = loss(x)
+        for place in places:
+            between, move = coordinates.kind[place] == BETWEEN, (np.arange(len(x)) == place) * SHRUNK
+            if between or gradient[place] > 0:  # a weight that has run away has such a slope too, half of the time
+                found[place] = abs(x[place]) > SHRUNK if between else loss(x - move)[0] < value + _LITTLE * nat
     return found
 
 
@@ -65,14 +69,14 @@ def verdict(task: Task, at: Objective, step: Step, end: Curvature, trail: Sequen
     if granularity(point.x, found.size) > 0.1 * nat and _travelled(task, trail).max(initial=0) > SHRUNK:
         return replace(step, collapsed=True)
     resolution = max(nat, 1e-6 * point.size)  # a descent over many examples stops short of the bound
-    bounded = on_strict_bounds(coordinates, point.x, point.gradient, end.matrix.diagonal() / resolution)
-    if (held := end.resting | bounded).any():
-        found = resolved(end.matrix, end.product, ~held)
-    nulls, step = found.flat, replace(step, bounded=bounded)
 
     def loss(x: Array) -> tuple[float, Array]:
         return (there := at(x)).value, there.gradient
 
+    bounded = on_strict_bounds(coordinates, loss, point.x, end.matrix.diagonal(), resolution)
+    if (held := end.resting | bounded).any():
+        found = resolved(end.matrix, end.product, ~held)
+    nulls, step = found.flat, replace(step, bounded=bounded)
     if task.penalty.l2.all():
         return replace(step, converged=True)
     found = found if end.firm else confirmed(found, loss, point.x, point.value, point.gradient, nat)
@@ -89,13 +93,9 @@ def verdict(task: Task, at: Objective, step: Step, end: Curvature, trail: Sequen
     scaled = found.flat / found.scale[:, None]
     idle = (np.linalg.qr(scaled / np.linalg.norm(scaled, axis=0))[0] ** 2).sum(axis=1) > 0.99
     idle &= coordinates.kind != SIMPLEX
-    every = np.hstack([found.flat, found.axes])[~held] / found.scale[~held, None]
-    amounts = (
-        np.linalg.lstsq(every / (norms := np.linalg.norm(every, axis=0)), (offset / found.scale)[~held])[0] / norms
-    )
-    for travel in (found.flat @ amounts[: found.flat.shape[1]] * (offset != 0), offset * idle):
-        if line_search.runs_away(at, replace(point, x=step.x), travel, 0.5, task.penalty):
-            speeds = abs(travel) / (abs(offset) + 1e-9 * found.scale)
+    for along, travel, whole in _rays(task, at, step.x, offset, found, ~held, idle.copy()):
+        if line_search.runs_away(along, replace(point, x=step.x), travel, 0.5, task.penalty):
+            speeds = abs(travel) / (abs(whole) + 1e-9 * found.scale)
             if not task.is_curve or dot(point.gradient, travel) < 0:
                 return replace(step, runaway=speeds)
             idle |= speeds > 0.1 * speeds.max()
@@ -110,6 +110,33 @@ def verdict(task: Task, at: Objective, step: Step, end: Curvature, trail: Sequen
         move = (np.arange(len(idle)) == place) * (abs(point.x[place]) + 1)
         idle[place] = any(at(point.x + side * move).value < point.value + _LITTLE * nat for side in (-1, 1))
     return replace(step, converged=True, idle=idle)
+
+
+def _rays(
+    task: Task, at: Objective, x: Array, offset: Array, found: Information, free: Array, idle: Array
+) -> Iterator[tuple[Objective, Array, Array]]:
+    """Ways in which the weights may have run away: (the objective, the travel, the offset that it is part of)."""
+    every = np.hstack([found.flat, found.axes])[free] / found.scale[free, None]
+    norms, logs = np.linalg.norm(every, axis=0), np.isin(task.space.coordinates.kind, (ABOVE, BELOW)) & free
+
+    def flat_part(whole: Array, lower: Array) -> Array:
+        """It is cut short where undoing it would cross a bound, since a ridge may end there."""
+        amounts = np.linalg.lstsq(every / norms, (whole / found.scale)[free])[0] / norms
+        travel = found.flat @ amounts[: found.flat.shape[1]] * (whole != 0)
+        room = (x - np.where(travel > 0, lower, task.penalty.upper)) / travel
+        return np.asarray(travel * room[travel != 0].min(initial=1))
+
+    def straightened(there: Array) -> Point:
+        """So that a line is one in the weights as they were declared, and not in their logarithms."""
+        return at(np.where(logs, x + np.log(np.maximum(1 + there - x, 1e-12)), there))
+
+    yield at, flat_part(offset, task.penalty.lower), offset
+    yield at, offset * idle, offset
+    if logs.any():
+        whole = np.where(logs, 1.0, offset)
+        yield straightened, flat_part(whole, np.where(logs, x - 0.9, task.penalty.lower)), whole
+    for place in np.flatnonzero(idle) if idle.sum() > 1 else ():
+        yield at, offset * (np.arange(len(x)) == place), offset
 
 
 def _has_an_edge(at: Objective, point: Point, direction: Array, nat: float) -> bool:

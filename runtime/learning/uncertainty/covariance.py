@@ -111,7 +111,7 @@ def _measured(task: Task, loss: Smooth) -> Uncertainty:
     with np.errstate(all="ignore"):
         matrix = np.nan_to_num(product(np.eye(len(x))), posinf=0.0, neginf=0.0)
     bounded, held = _held(task, x)
-    bounded |= on_strict_bounds(coordinates, x, gradient, matrix.diagonal())
+    bounded |= on_strict_bounds(coordinates, loss, x, matrix.diagonal(), 1.0)
     found = confirmed(resolved((matrix + matrix.T) / 2, product, ~(bounded | held)), loss, x, value, gradient, 1.0)
     if (down := found.signs < 0).any():
         found = found.without(down)
