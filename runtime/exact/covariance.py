@@ -143,11 +143,13 @@ def _pass(
                     value[z] = max(value[z], score)
                 elif score - value[z] > _UNDERFLOW:
                     share, of_a, of_b, own = np.exp(score - value[z]), mean[row[x]], mean[row[y]], mean[row[z]]
-                    if visit == _TOTAL:  # a running mean, which is exact where all terms are alike
-                        total[k] += share
-                        share /= total[k]
+                    if visit == _TOTAL:  # a running mean, taken from its heavier side: a light one may be huge
+                        so_far, total[k] = total[k], total[k] + share
+                        light = min(share, so_far) / total[k]
                         for d in range(len(own)):
-                            own[d] += share * (scale_a * of_a[d] + scale_b * of_b[d] - own[d])
+                            term = scale_a * of_a[d] + scale_b * of_b[d]
+                            near, far = (own[d], term) if share < so_far else (term, own[d])
+                            own[d] = near + light * (far - near)
                     else:
                         mass, above = share * belief[z], covariance[row[z]]
                         belief[x] += mass
