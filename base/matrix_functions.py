@@ -30,11 +30,13 @@ def transitions(rates: Array, which: Integers, times: Array) -> tuple[Array, Rev
     exp(t Q) = (sum over k of Poisson(k; f) R**k) exp(Q / m)**n, and all times share the powers of R and the squares.
     Nothing is subtracted, so even a tiny probability keeps its digits, whatever the eigenvalues are.
     """
+    timed = (times[:, 0] >= 0) & (times[:, 0] < np.inf)
+    times = np.where(timed, times[:, 0], 0.0)
     (count, side, _), q, longest = rates.shape, _generators(rates), times.max(initial=0) or 1.0
     defined = _has_rates(q * longest)
     q[~defined] = 0.0
-    pace = np.maximum(_paces(q), 1 / longest)
-    part, whole = np.modf(times[:, 0] * pace[which])
+    pace = np.maximum(_paces(q), 1 / max(longest, 1e-300))
+    part, whole = np.modf(times * pace[which])
     part, terms = np.r_[part, np.ones(count)], _TERMS + side  # the last are exp(Q / m) itself
     poisson = np.cumprod(np.c_[np.exp(-part), part[:, None] / np.arange(1, terms)], axis=1)
     mixing = _sparse(poisson, np.r_[which, :count][:, None] + count * np.arange(terms), terms * count)
@@ -51,7 +53,7 @@ def transitions(rates: Array, which: Integers, times: Array) -> tuple[Array, Rev
         tape.append((rows, before, square))
         square = square @ square
         square /= square.sum(axis=2, keepdims=True)  # which is 1, but for rounding that would double each time
-    found[~defined[which]] = np.nan
+    found[~(defined[which] & timed)] = np.nan
 
     def reverse(slopes: Array) -> Array:
         slopes, of_square = slopes.astype(q.dtype), np.zeros_like(q)

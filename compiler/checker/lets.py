@@ -37,6 +37,6 @@ def _refuse_variables(nodes: list[s.Node]) -> None:
     waiting = nodes[::-1]
     while waiting:
         waiting += reversed(list(children(node := waiting.pop())))
-        if isinstance(node, Ref) and isinstance(node.meaning, Field) and node.meaning.role != "data":
+        if isinstance(node, Ref) and isinstance(node.meaning, Field) and node.meaning.role == "var":
             hint = "give it an axis, and subscript it by the variable where it is read; or write a `def`"
             raise ModelError(f"a `let` reads weights, constants and data, and `{node.id}` is a `var`", node.span, hint)

@@ -117,7 +117,11 @@ def ctmc(checker: Expressions, node: Distribution, field: Field, cell: Node, chi
         hint = "let them choose the rates, as in `ctmc(rate[group], ...)`, or scale those in a `let`"
         raise ModelError("the time that has elapsed cannot read a weight or a variable with labels", given.span, hint)
     elapsed = arguments.ranged(checker, given, Argument("elapsed", "the time that has elapsed", NOT_NEGATIVE))
-    hint = "declare it with the bounds `> 0`" if isinstance(rates.array, Weight) else None
+    finite = ir.apply("<", elapsed, ir.const(math.inf))
+    elapsed = arguments.checked(finite, elapsed, given, "the time that has elapsed must be finite")
+    if isinstance(rates.array, Weight) and rates.array.lower < 0:
+        hint = "declare it with the bound `> 0`, and with a guard such as `if a != b` for the moves that can happen"
+        raise ModelError(f"nothing keeps the rates in `{rates.array.name}` from falling below 0", rates.span, hint)
 
     def probability(state: Node) -> Node:
         return rates.derived("transitions", origin * rates.side + state, _among_all(field, cell), elapsed)
@@ -134,7 +138,7 @@ def ctmc(checker: Expressions, node: Distribution, field: Field, cell: Node, chi
         k, over_k = _over(rates.axis)
         ways = ir.choose(ir.apply("!=", k, to), probability(k) * rates.entry(k, to), _ZERO)
         p = ir.choose(ir.both(_recorded(field, cell), entered), ir.reduce("sum", (over_k,), ways), p)
-    p = rates.defined(p, "a rate must be finite and at least 0", hint)
+    p = rates.defined(p, "a rate must be finite and at least 0")
     sketch = rates.matrix.having(*rates.matrix.args[:2], elapsed * ir.real(rates.side) * rates.matrix.args[2])
     return Law(log(p), (ir.real(origin), ir.real(given.number()), rates.matrix), (Branch("ctmc", ()),), (), sketch)
 

@@ -20,7 +20,7 @@ from fgc.compiler.schema import Field, Schema, spelling
 
 NEVER_SUMMED = (
     "an entry that is read may be missing only if it is a `real` with a `~`, which the exact likelihood, `marginals`, "
-    "`map`, `expect` and `sample` integrate out"
+    "`filter`, `map`, `expect` and `sample` integrate out"
 )
 _SHOWN = 8  # entries of a cycle
 
