@@ -40,6 +40,14 @@ class Program:
         given = {"data": self.data, "weights": self.weights, "evidence": self.evidence, "consts": self.consts}
         return Oracle(self.text, **given | changes)
 
+    def integrated(self, nodes):
+        """(log Z, the marginals of `y`), with `level[0]` integrated over evenly spaced nodes."""
+        level = self.evidence["level"]
+        oracles = [self.oracle(evidence=self.evidence | {"level": [value, *level[1:]]}) for value in nodes]
+        masses = np.exp([oracle.log_z() for oracle in oracles]) * (nodes[1] - nodes[0])
+        marginals = np.average([oracle.marginals()["y"] for oracle in oracles], axis=0, weights=masses)
+        return np.log(masses.sum()), marginals
+
     def __repr__(self):
         shown = ("data", "weights", "evidence", "consts", "targets", "expression")
         notes = (f"# {name} = {getattr(self, name)!r}".replace("\n", "") for name in shown)
@@ -62,6 +70,19 @@ def directed_program(seed, *, mixed=False, assignments=1000):
         made = _Writer(rng, False, False, True, False, True).directed(assignments, mixed)
         if made and made.oracle().log_z() > -math.inf:
             return made
+
+
+def gap_program(seed):
+    """A `directed_program` whose `level[0]` is a hidden real: it is missing, and the next entry is linear in it."""
+    rng = random.Random(seed)
+    while True:
+        made = _Writer(rng, False, False, True, False, True).directed(30, False)
+        laws = re.findall(r"level\[(?:0|i\+1)\] ~ (.*)", made.text) if made else []
+        if len(laws) == 2 and "level[i] / 2" in laws[1] and not re.search("censored|von_mises|density", str(laws)):
+            level = made.evidence["level"]
+            if level[1:] and level[1] is not None and made.oracle().log_z() > -math.inf:
+                level[0] = None
+                return made
 
 
 def tree_program(seed, *, beside=False, assignments=1100):

@@ -39,4 +39,4 @@ def _refuse_variables(nodes: list[s.Node]) -> None:
         waiting += reversed(list(children(node := waiting.pop())))
         if isinstance(node, Ref) and isinstance(node.meaning, Field) and node.meaning.role == "var":
             hint = "give it an axis, and subscript it by the variable where it is read; or write a `def`"
-            raise ModelError(f"a `let` reads weights, constants and data, and `{node.id}` is a `var`", node.span, hint)
+            raise ModelError(f"`{node.id}` is a variable with labels, which a `let` cannot read", node.span, hint)

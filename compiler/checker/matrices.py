@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
+import numpy as np
+
 from fgc.base.errors import ModelError, Span
 from fgc.compiler import ir
 from fgc.compiler.checker import arguments, subscripts
@@ -17,11 +19,12 @@ from fgc.compiler.checker.values import Value, describe, label
 from fgc.compiler.ir import BOOL, INT, REAL, Fault, Node
 from fgc.compiler.ir.densities import NOT_NEGATIVE, POSITIVE, Argument, log, normal
 from fgc.compiler.ir.derived import Function
-from fgc.compiler.ir.program import ROUNDING, Branch, Factor, Law, Prior, SufficientStatistic, Weight
+from fgc.compiler.ir.program import ROUNDING, Branch, Factor, Law, Prior, SufficientStatistic, Table, Weight
 from fgc.compiler.schema import Axis, Field
 from fgc.grammar import syntax as s
 
 _ZERO, _ONE = ir.const(0.0), ir.const(1.0)
+_BAD_RATE = "a rate must be finite and at least 0"
 
 
 def _over(axis: Axis) -> tuple[Node, Node]:
@@ -119,6 +122,8 @@ def ctmc(checker: Expressions, node: Distribution, field: Field, cell: Node, chi
     elapsed = arguments.ranged(checker, given, Argument("elapsed", "the time that has elapsed", NOT_NEGATIVE))
     finite = ir.apply("<", elapsed, ir.const(math.inf))
     elapsed = arguments.checked(finite, elapsed, given, "the time that has elapsed must be finite")
+    if isinstance(table := rates.array, Table) and (table.values * (1 - np.eye(table.values.shape[-1])) < 0).any():
+        raise ModelError(_BAD_RATE, rates.span)
     if isinstance(rates.array, Weight) and rates.array.lower < 0:
         hint = "declare it with the bound `> 0`, and with a guard such as `if a != b` for the moves that can happen"
         raise ModelError(f"nothing keeps the rates in `{rates.array.name}` from falling below 0", rates.span, hint)
@@ -138,7 +143,7 @@ def ctmc(checker: Expressions, node: Distribution, field: Field, cell: Node, chi
         k, over_k = _over(rates.axis)
         ways = ir.choose(ir.apply("!=", k, to), probability(k) * rates.entry(k, to), _ZERO)
         p = ir.choose(ir.both(_recorded(field, cell), entered), ir.reduce("sum", (over_k,), ways), p)
-    p = rates.defined(p, "a rate must be finite and at least 0")
+    p = rates.defined(p, _BAD_RATE)
     sketch = rates.matrix.having(*rates.matrix.args[:2], elapsed * ir.real(rates.side) * rates.matrix.args[2])
     return Law(log(p), (ir.real(origin), ir.real(given.number()), rates.matrix), (Branch("ctmc", ()),), (), sketch)
 

@@ -259,6 +259,8 @@ class Resolver:
             if (entry := _entry_of_row(child, loop)) is None:
                 raise ModelError("the left of `~ multi_normal` is a row: an array with one subscript short", child.span)
             mean = _entry_of_row(arguments[0], loop) or arguments[0]
+            if isinstance(mean, s.Operation) and any(_entry_of_row(part, loop) for part in mean.operands):
+                raise ModelError("there is no arithmetic on whole rows", mean.span, "a `let` can work the mean out")
             return Distribution(node.span, entry, name.id, (mean, arguments[1]), loop)
         if name.id == "categorical" and isinstance(row := arguments[0], s.Call) and row.name.id == "stationary":
             if len(row.arguments) != 1:

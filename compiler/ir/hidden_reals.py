@@ -18,7 +18,7 @@ from functools import lru_cache
 from fgc.base.errors import ModelError
 from fgc.compiler import ir
 from fgc.compiler.ir import Node
-from fgc.compiler.ir.program import Conditional, Factor, Program, Weight
+from fgc.compiler.ir.program import Branch, Conditional, Factor, Program, Weight
 from fgc.compiler.ir.unrolling import gathered_singly
 from fgc.compiler.schema import Axis, Field
 
@@ -26,7 +26,7 @@ NODES = "quadrature nodes"  # the size that counts them
 _NODES = Axis(NODES, count=NODES)
 _LINE, _POSITIVE = (-math.inf, math.inf), (0.0, math.inf)
 _SUPPORTS = {
-    **dict.fromkeys(("normal", "student_t", "cauchy", "multi_normal", "def"), _LINE),
+    **dict.fromkeys(("normal", "student_t", "cauchy", "def"), _LINE),
     **dict.fromkeys(("gamma", "exponential", "lognormal", "weibull"), _POSITIVE),
     "beta": (0.0, 1.0),
     "von_mises": (-math.pi, math.pi),
@@ -65,20 +65,22 @@ def integrable(program: Program) -> tuple[str, ...]:
 
 def support(program: Program, name: str) -> tuple[float, float]:
     """The interval that a hidden real is integrated over. Its density must be smooth inside."""
-    factors = [(f, f.conditional) for f in program.factors if f.conditional and f.conditional.child.name == name]
-    found = [_support(conditional) for _, conditional in factors]
-    for (factor, _), each in zip(factors, found, strict=True):
-        if each is None or each != found[0]:
-            hint = "give it one smooth family whose range is fixed, such as `normal`, `gamma` or `beta`"
+    laws = ((f, f.conditional.branches) for f in program.factors if f.conditional and f.conditional.child.name == name)
+    found = [(factor, _support(branch)) for factor, branches in laws for branch in branches]
+    for factor, each in found:
+        if each is None or each != found[0][1]:
+            hint = "give it smooth families with one fixed range, such as `normal`, `gamma` or `beta`"
             raise ModelError(f"`{name}` is hidden, and this `~` cannot be integrated by quadrature", factor.span, hint)
-    assert found[0] is not None
-    return found[0]
+    assert found[0][1] is not None
+    return found[0][1]
 
 
-def _support(conditional: Conditional) -> tuple[float, float] | None:
-    if conditional.family == "uniform" and all(end.op == "const" for end in conditional.arguments):
-        return conditional.arguments[0].detail, conditional.arguments[1].detail
-    return _SUPPORTS.get(conditional.family)
+def _support(branch: Branch) -> tuple[float, float] | None:
+    if branch.censored:
+        return None
+    if branch.family == "uniform" and all(end.op == "const" for end in branch.arguments):
+        return branch.arguments[0].detail, branch.arguments[1].detail
+    return _SUPPORTS.get(branch.family)
 
 
 def discretised(program: Program, partly: Mapping[str, bool]) -> Program:

@@ -43,7 +43,7 @@ from fgc.runtime.learning import examples
 from fgc.runtime.predictive.ancestry import ancestral_order, family_graph
 from fgc.runtime.predictive.readings import as_data, require_families, with_child
 from fgc.runtime.queries import inference
-from fgc.runtime.queries.forecasts import drawn
+from fgc.runtime.queries.forecasts import drawn, in_turn
 
 _BLOCK = 2**15  # instances whose values stay in the processor's cache
 _SCORES = 2**22  # of the labels of a block
@@ -93,7 +93,8 @@ def _stages(program: Program) -> list[_Stage]:
         read = names_read(program.schema, *(part for factor in own for part in (*factor.steps, factor.body)))
         fields = {n: f for n, f in program.schema.fields.items() if f.role == "data" or n in read or n in names}
         part = replace(program, schema=replace(program.schema, fields=fields), factors=own, priors=())
-        found.append(_Stage(names, part, len(names) > 1 or graph.has_edge(names[0], names[0])))
+        has_rows = any(each.row for each in part.conditionals)
+        found.append(_Stage(names, part, len(names) > 1 or has_rows or graph.has_edge(names[0], names[0])))
     return found
 
 
@@ -237,7 +238,8 @@ class _Waves:
         self._laws, depths = list[_Law](), list[Array]()
         instances = [families.instances(*pair)[1:] for pair in families.factors]
         if stage.is_recursive:
-            depth = ancestral_order(families.arcs(), families.count, np.concatenate([each for _, each in instances]))[1]
+            arcs = families.arcs([(factor, in_turn(conditional)) for factor, conditional in families.factors])
+            depth = ancestral_order(arcs, families.count, np.concatenate([each for _, each in instances]))[1]
         for (factor, conditional), (frame, children) in zip(families.factors, instances, strict=True):
             if stage.is_recursive:
                 order = np.argsort(depth[children], kind="stable")

@@ -49,7 +49,7 @@ class Gaps:
         for name in (field.name for field in families.fields if field.role == "observed"):
             self._missing[families.start[name][0] + np.flatnonzero(np.isnan(ground.batch.columns[name].values))] = True
         self._pairs = [pair for pair in families.factors if pair[1].child.role == "observed"]
-        reading = [(f, _in_turn(conditional) if conditional.row else conditional) for f, conditional in self._pairs]
+        reading = [(f, in_turn(conditional)) for f, conditional in self._pairs]
         arcs = families.arcs(reading) if self._missing.any() else np.zeros((2, 0), np.int64)
         self._parent, self._child = arcs[:, self._missing[arcs].all(axis=0)]  # from one gap to another
 
@@ -175,10 +175,10 @@ class Gaps:
         return reduce(partial(ir.apply, "+"), terms)
 
 
-def _in_turn(conditional: Conditional) -> Conditional:
+def in_turn(conditional: Conditional) -> Conditional:
     """With the earlier entries of its row among each entry's parents."""
     given = (ir.choose(b.condition, each, ir.const(0.0)) for b in conditional.branches for each in b.arguments)
-    return replace(conditional, arguments=tuple(given))
+    return replace(conditional, arguments=tuple(given)) if conditional.row else conditional
 
 
 def _is_built_in(conditional: Conditional) -> bool:

@@ -36,6 +36,11 @@ def test_stiff_rates(fast):
     np.testing.assert_allclose(found[:, 1, 2], -np.expm1(-slow * times), 1e-11)
 
 
+def test_a_time_out_of_range_has_no_value_and_spoils_no_other():
+    found = exponentials([[0, 1], [0, 0]], [np.inf, np.nan, -1, 2])[:, 0, 0]
+    np.testing.assert_allclose(found, [np.nan, np.nan, np.nan, np.exp(-2)])
+
+
 def test_the_stationary_row():
     tables = np.array([[[1 - 1e-12, 1e-12], [3e-12, 1 - 3e-12]], [[0, 1], [1, 0]], [[0.5, 0.5], [0, 1]], np.eye(2)])
     found = stationary(tables, np.arange(4), np.zeros((4, 1)))[0]

@@ -4,6 +4,8 @@ import pickle
 
 import numpy as np
 import pytest
+from agreement import close, posterior
+from programs import gap_program
 from scipy import special, stats
 
 import fgc
@@ -127,6 +129,24 @@ def test_the_filter_has_what_was_known_of_an_effect_at_each_time():
         density = stats.multivariate_normal(cov=9 + np.diag(sd[:n] ** 2)).pdf(y[:n] - 2 * paths * sd[:n])
         joint = np.where(paths[:, 0], 0.4, 0.6) * moves * density
         assert found["z"][n - 1, 1] == pytest.approx(joint @ paths[:, -1] / joint.sum(), abs=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.usefixtures("interpreted")
+@pytest.mark.filterwarnings("ignore::fgc.ModelWarning")
+def test_random_programs(seed):
+    made = gap_program(seed)
+    found = posterior(made.text, made.data, made.weights, made.evidence, made.consts)
+    log_z, marginals = made.integrated(np.linspace(-8, 8, 61))
+    close(found.log_z().value, log_z, 1e-5)
+    close(found.marginals("y")["y"], marginals, 1e-5)
+
+
+def test_a_hidden_state_chooses_the_family_of_an_effect():
+    text = "var y, h: real\nvar z: bool\nfactor: z ~ bernoulli(0.3)\nfactor: y ~ normal(h, 1)\n"
+    given = fgc.compile(text + "factor: h ~ student_t(3, 1, 1) if z else normal(0, 1)").given(y=2.5)
+    heavy = 0.3 * stats.t(3, 1).expect(stats.norm(2.5).pdf)
+    close(given.marginals()["z"][1], heavy / (heavy + 0.7 * stats.norm(0, np.sqrt(2)).pdf(2.5)), 1e-5)
 
 
 NESTED = """

@@ -79,6 +79,24 @@ def test_a_variable_chooses_a_row_whose_sums_have_ranges_of_their_own():
     close(np.asarray(model.with_weights(step=step).given().joint("z", "y")), truth)
 
 
+def test_a_vector_autoregression_has_the_estimates_of_least_squares():
+    model = fgc.compile("""
+        size n
+        var x[n, 2]: real
+        weight A[2, 2]
+        covariance weight S[2, 2]
+        let ahead[t in n, i in 2] = sum(A[i, j] * x[t, j] for j)
+        factor for t: x[t+1] ~ multi_normal(ahead[t], S)
+    """)
+    x = np.random.default_rng(0).normal(size=(20, 2))
+    fitted, slopes = model.fit([{"x": x}]), np.linalg.lstsq(x[:-1], x[1:])[0]
+    errors = x[1:] - x[:-1] @ slopes
+    close(fitted.weights["A"], slopes.T, 1e-6)
+    close(fitted.weights["S"], errors.T @ errors / 19, 1e-6)
+    x = fitted.with_weights(A=[[0.5, 0.3], [-0.2, 0.4]]).simulate([{"x": np.zeros((600, 2))}], seed=1)["x"]
+    assert abs(np.linalg.lstsq(x[:-1], x[1:])[0].T - [[0.5, 0.3], [-0.2, 0.4]]).max() < 0.12
+
+
 def test_let_is_a_name_elsewhere():
     model = fgc.compile("var let: bool\ndef f(x) { factor: x }\nf(let)")
     close(model.given().log_z().value, np.log1p(np.e))
@@ -87,7 +105,7 @@ def test_let_is_a_name_elsewhere():
 @pytest.mark.parametrize(
     ("line", "message", "place"),
     [
-        ("let a[k] = w[k] * y", "`y` is a `var`", "y"),
+        ("let a[k] = w[k] * y", "`y` is a variable with labels", "y"),
         ("let a[k in 2 if w[k] > 0] = 1", "a weight cannot stand in", "w[k]"),
         ("let a[k] = 2 * k", "has no range", "k"),
         ("let a[k] = a[k]", "has no range|not declared", None),

@@ -97,6 +97,15 @@ def test_forecasts_of_a_saved_model_are_conditional_normals(tmp_path):
         model.with_weights(S=np.ones((3, 3)))
 
 
+def test_simulated_rows_have_their_covariance_and_keep_their_gaps():
+    x = drawn(4000)
+    x[0, 0] = np.nan
+    found = fgc.compile(NORMAL).with_weights(mean=MEAN, S=S).simulate({"x": x}, seed=1)["x"]
+    assert (np.isnan(found) == np.isnan(x)).all()
+    white = np.linalg.solve(np.linalg.cholesky(S), (found[1:] - MEAN).T)
+    assert stats.kstest(white.ravel(), "norm").pvalue > 0.01 and abs(np.cov(white) - np.eye(3)).max() < 0.08
+
+
 def test_a_mixture_finds_clusters_that_differ_in_their_correlation():
     random = np.random.default_rng(2)
     halves = [random.multivariate_normal([3 * r, 0], [[1, r], [r, 1]], 25) for r in (-0.95, 0.95)]
