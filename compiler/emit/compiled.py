@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from fgc.compiler import ir
 from fgc.compiler.emit.module import Kernels, emit
 from fgc.compiler.emit.recipe import Recipe
 from fgc.compiler.ir.program import Factor, Program
@@ -13,6 +14,8 @@ from fgc.compiler.ir.terms import split
 
 if TYPE_CHECKING:
     from fgc.compiler.schedule.plates import Schedule
+
+_COLUMNS = ("data", "child", "bounds", "items", "amounts", "scored")  # the nodes that stand for a batch's arrays
 
 
 class Compiled:
@@ -34,6 +37,16 @@ class Compiled:
             return False
         dense = not any(weight.sparse or weight.text_axes for weight in program.weights.values())
         return self.is_model and dense and all(recipe.own or not recipe.slots for recipe in self.recipes)
+
+    @cached_property
+    def only_kernels_read_data(self) -> bool:
+        """Whether the data are just arrays of numbers that kernels read, so that the sizes alone give the graph."""
+        others = [part for term in self.global_terms for part in (*term.steps, *term.parts)]
+        for recipe in self.recipes:
+            others += [*recipe.outer, *recipe.cells, *filter(None, [recipe.scale])]
+            others += [node for node in recipe.inputs if node.op != "data" or node.type == ir.TEXT]
+        observed = any(field.role == "observed" for field in self.program.schema.fields.values())
+        return not observed and not any(part.op in _COLUMNS for node in others for part in node.walk())
 
     @cached_property
     def _emitted(self) -> tuple[str, list[Kernels]]:

@@ -15,6 +15,7 @@ import numpy as np
 
 from fgc.base.arrays import Array
 from fgc.base.errors import ModelError
+from fgc.base.records import changed
 from fgc.base.team import Team
 from fgc.compiler.batch import Batch
 from fgc.compiler.circuit import Circuit
@@ -92,6 +93,15 @@ class Ground:
         self._written = self._apart_from(self._unscored)  # the spans of theta that `fill` may make NaN or +inf
         self.inputs.grow, self.inputs.most = False, math.inf
         self.shapes = {name: weight_shape(compiled.program, name, self.inputs) for name in compiled.program.weights}
+
+    def of_same_sizes(self, batch: Batch) -> Ground:
+        """That of another batch with the same sizes and no soft evidence, if `only_kernels_read_data`."""
+        found = changed(self, batch=batch, layout=changed(self.layout, batch=batch))
+        if not batch.columns.keys() <= self.layout.fields.keys():
+            found.inputs = Inputs(batch, self.keys)
+            found.check()
+            found.tables = [tables.reading(found.inputs) for tables in self.tables]
+        return found
 
     def _apart_from(self, names: Sequence[str]) -> list[slice]:
         """All of theta, but for the own scores of those declarations where they are many."""

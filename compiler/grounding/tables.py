@@ -12,11 +12,12 @@ import numpy as np
 from fgc.base import limits
 from fgc.base.arrays import Array, distinct, offsets
 from fgc.base.errors import LimitError, ModelError
+from fgc.base.records import changed
 from fgc.compiler import ir
 from fgc.compiler.emit.recipe import Recipe
 from fgc.compiler.graph import Graph
 from fgc.compiler.grounding.evaluate import Evaluator, Frame, of
-from fgc.compiler.grounding.inputs import read_only
+from fgc.compiler.grounding.inputs import Inputs, read_only
 from fgc.compiler.grounding.layout import Layout
 from fgc.compiler.ir.program import Factor
 from fgc.compiler.ir.terms import split
@@ -138,6 +139,11 @@ class Tables:
         )
         self.frame: Frame | None = frame  # a kernel needs none of it, and the ground lets it go
         self.evaluator = evaluator
+
+    def reading(self, inputs: Inputs) -> Tables:
+        """With another batch's arrays of data."""
+        pairs = zip(self.recipe.inputs, self.inputs, strict=True)
+        return changed(self, inputs=tuple(inputs.array(node) if node.op == "data" else kept for node, kept in pairs))
 
     def entries(self) -> tuple[Frame, Array, ir.Node]:
         """What `fill` runs over: (a row for each addition to theta, its address, the expression that it adds)."""

@@ -1,4 +1,4 @@
-"""The grounds and exact plans of a small model without data, such as a Bayesian network, for each set of sizes.
+"""The grounds and exact plans of a small model whose sizes give its graph, such as a Bayesian network.
 
 On a small graph, grounding and planning cost many times what inference does. So the plan is made for the graph without
 evidence, and evidence is -inf in theta. Whether that is done depends on the graph and the options alone, never on what
@@ -42,8 +42,12 @@ class Shape:
         self.ground, self.weights = ground, prepared(parameters.arrays(ground.compiled.program, ground.shapes))
         self.small = ground.size + len(ground.graph.var) + sum(len(tables.at) for tables in ground.tables) <= _SMALL
         _ = ground.layout.runs  # once, for its copies too
-        self._plans: dict[tuple[Any, ...], planner.Planned | None] = {}
+        self._plans: list[dict[tuple[Any, ...], planner.Planned | None]] = [{}]  # one, which its copies share
         self._free: Problem | None = None
+
+    def refilled(self) -> Shape:
+        """For other data: it shares all but theta."""
+        return changed(self, _free=None)
 
     def free(self, ground: Ground, threads: int | None) -> Problem:
         """The problem without evidence, which is filled once."""
@@ -75,9 +79,9 @@ class Shape:
         return changed(found, states=found.states * (states < 0)) if query == "map" else found
 
     def _planned(self, *key: Any) -> planner.Planned | None:
-        plans = self._plans
+        plans = self._plans[0]
         if key not in plans:
-            self._plans = plans = {**(plans if len(plans) < _PLANS else {}), key: self._plan(*key)}
+            self._plans[0] = plans = {**(plans if len(plans) < _PLANS else {}), key: self._plan(*key)}
         return plans[key]
 
     def _plan(self, name: str, method: str, time: float, memory: int) -> planner.Planned | None:
@@ -104,15 +108,15 @@ class Shapes:
         """The shape and the ground of one example, which was read over the model's own domains."""
         # An intervention adds a column and changes the graph; soft evidence has amounts, and changes theta.
         soft = any(column.amounts is not None for name, column in batch.columns.items() if name in self.variables)
-        cached = not soft and batch.columns.keys() <= self.variables == self._fields.keys()
+        cached = not soft and batch.columns.keys() <= self._fields.keys() and self._compiled.only_kernels_read_data
+        data = [column.values for name, column in batch.columns.items() if name not in self.variables]
         slot = self._slot(frozenset(batch.sizes_of(0).items())) if cached else []
         if slot:
-            kept = slot[0].ground
-            return slot[0], changed(kept, batch=batch, layout=changed(kept.layout, batch=batch))
+            return slot[0].refilled() if data else slot[0], slot[0].ground.of_same_sizes(batch)
         keys, most = self._parameters.all_keys(self._compiled.program), most_instances(options) if options else math.inf
         ground = Ground(self._compiled, batch, keys, most=most)
         shape = Shape(ground, self._parameters)
-        if shape.small and not slot:
+        if shape.small and not slot and sum(map(len, data)) <= _SMALL:
             slot.append(shape)
         return shape, ground
 

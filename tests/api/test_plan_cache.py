@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from agreement import assert_marginals, close, model_of, on_programs
+from oracle import Oracle
 
 import fgc
 from fgc.compiler.grounding.ground import Ground
@@ -139,3 +140,18 @@ def test_the_binder_reads_as_the_general_readers_do():
         for name, column in general.columns.items():
             assert repr(quick.columns[name]) == repr(column)
     assert taken > 80
+
+
+def test_data_that_only_fill_tables_share_a_ground(monkeypatch):
+    text = "size n\ndata arc[1..n, 0..n]: real\nvar head[1..n]: 0..n\nfactor for i: arc[i, head[i]]\n"
+    text += "require: spanning_tree(head[i] for i)"
+    model, arcs = fgc.compile(text), np.random.default_rng(0).normal(size=(3, 3, 4))
+    posteriors = [model.given(arc=arc) for arc in arcs]
+    posteriors[0].log_z()
+    monkeypatch.setattr(Ground, "__init__", None)
+    for posterior, arc in zip(posteriors[::-1], arcs[::-1], strict=True):
+        oracle = Oracle(text, {"arc": arc.tolist()}, {})
+        close(posterior.marginals()["head"], oracle.marginals()["head"])
+        close(posterior.score({"head": [0, 1, 1]}), arc[0, 0] + arc[1, 1] + arc[2, 1])
+    with pytest.raises(fgc.Error, match=r"\+inf"):
+        model.given(arc=np.full((3, 4), np.inf)).log_z()
