@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -40,7 +41,7 @@ _OPERATORS: dict[type, Any] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
-_SHORT = 4  # passes of a loop that is unrolled
+_SHORT, _MOST_COPIES = 4, 16  # passes of a loop that is unrolled; of a nest of them
 _ARITHMETIC = {operator.add: "add", operator.sub: "sub", operator.mul: "mul"}
 _ORDERS = {operator.lt: "<", operator.le: "<=", operator.gt: ">", operator.ge: ">=", operator.eq: "=="}
 
@@ -91,12 +92,18 @@ def _loop_hints(module: Any, *, short: bool) -> Any:
     return node
 
 
-def _holds_long_loop(statements: Sequence[ast.stmt]) -> bool:
-    loops = (node.iter for statement in statements for node in ast.walk(statement) if isinstance(node, ast.For))
-    ends = (loop.args[-1] if isinstance(loop, ast.Call) and len(loop.args) == 1 else None for loop in loops)
-    return any(
-        not (isinstance(end, ast.Constant) and isinstance(end.value, int) and end.value <= _SHORT) for end in ends
-    )
+def _copies(statements: Sequence[ast.AST]) -> float:
+    """The most that unrolling would make of one statement; infinitely many, if a loop is long."""
+    found = 1.0
+    for node in statements:
+        match node:
+            case ast.For(_, ast.Call(_, [ast.Constant(int(passes))]), body) if passes <= _SHORT:
+                found = max(found, max(passes, 1) * _copies(body))
+            case ast.For():
+                return math.inf
+            case ast.If(_, body, otherwise):
+                found = max(found, _copies([*body, *otherwise]))
+    return found
 
 
 def _region_tag(module: Any, region: str) -> Any:
@@ -180,7 +187,7 @@ class _Lowering:
             isinstance(stop, ir.Constant)
             and len(ends) == 1
             and stop.constant <= _SHORT
-            and not _holds_long_loop(statements)
+            and stop.constant * _copies(statements) <= _MOST_COPIES
         )
         builder.branch(head).set_metadata("llvm.loop", _loop_hints(builder.module, short=short))
         builder.position_at_end(after)

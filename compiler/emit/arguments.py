@@ -19,10 +19,12 @@ from collections.abc import Mapping
 from functools import partial, reduce
 
 from fgc.compiler import ir
+from fgc.compiler.emit.stages import flattened
 from fgc.compiler.ir import Node
 from fgc.compiler.schedule.placing import POSITION, Score, Slot, Unscheduled, plate_index
 from fgc.compiler.schedule.plates import Schedule, shared_sizes
 from fgc.compiler.schedule.polynomials import difference
+from fgc.compiler.schedule.strands import Strand
 from fgc.compiler.schema import Field
 
 EXAMPLE = Node("index", ir.INT, (), (-4, "example", None))
@@ -41,11 +43,11 @@ def argument(node: Node) -> Node:
 def cell(schedule: Schedule, field: Field) -> Node:
     """The place of a hidden variable's present entry among those of all examples."""
     numbers = range(len(schedule.axes)) if field.axes == schedule.axes else schedule.plates
-    found = ir.ZERO
-    for number in numbers:
-        position = POSITION if number == schedule.rows else plate_index(number)
-        outer = ir.apply("*", found, ir.count(schedule.axes[number])) if found != ir.ZERO else found
-        found = ir.apply("+", outer, position)
+    places = [(POSITION if n == schedule.rows else plate_index(n), ir.count(schedule.axes[n])) for n in numbers]
+    if isinstance(field, Strand):
+        assert schedule.short
+        places.insert(field.number, (ir.const(field.place), ir.const(schedule.short.count)))
+    found = flattened(places)
     return ir.apply("+", Node("start", ir.INT, (), field.name), found)
 
 

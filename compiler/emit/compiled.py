@@ -26,7 +26,7 @@ class Compiled:
         self.factors = program.factors if factors is None else tuple(factors)
         self.terms = terms = [term for factor in self.factors for term in split(factor)]
         self.recipes = [Recipe(term) for term in terms if not term.is_global]
-        self.schedules: dict[frozenset[str], Schedule | str] = {}  # by the observed variables; or why there is none
+        self.schedules: dict[object, Schedule | str] = {}  # by what is observed and written out; or why there is none
         self.global_terms = [term for term in terms if term.is_global]
 
     @cached_property

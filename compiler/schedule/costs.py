@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 import networkx as nx
@@ -13,7 +14,8 @@ from fgc.compiler import ir
 from fgc.compiler.ir import Node
 from fgc.compiler.schedule.pieces import Move, in_pieces, is_fixed_width
 from fgc.compiler.schedule.placing import POSITION, Score, Slot, Unscheduled, plate_index
-from fgc.compiler.schedule.plates import Schedule, shared_sizes
+from fgc.compiler.schedule.plates import MOST_SLOTS, Schedule, shared_sizes
+from fgc.compiler.schema import Field
 
 _JOINT, _JOINT_OF_A_SCAN = 16, 256  # entries, up to which a step's variables are taken together, however they link
 _CONSTRAINED = 32  # states of several variables, above which the transitions that constraints allow are listed
@@ -21,6 +23,7 @@ _CACHED, _MANY = 5000, 4000  # entries of a transition; steps, from which a grou
 _SMALL = 8  # states of a position, up to which a transition is dense in any case
 _PER_EDGE, _PER_FILL = 4, 16  # products of a dense table that cost as much as a term of a piece; as an entry's score
 _PER_RUN, _PER_PIECE = 4, 16  # terms that cost as much as a step of a running sum; as the loops of a piece
+_PER_ELIMINATION = 500  # products that cost as much as the ground graph's planning for one variable
 _UNKNOWN_BAND = 16  # diagonals, of a band that the data or the weights bound
 _SECONDS_PER_PRODUCT, _SECONDS_PER_TERM = 5e-10, 3e-9
 
@@ -46,13 +49,14 @@ def with_transition(schedule: Schedule, labels: Labels, few: Labels, largest: La
     form = ""
     if schedule.order and entries(schedule.at(0), labels) > _SMALL:
         hidden = tuple(sorted(schedule.hidden, key=lambda field: labels[field.name]))
-        found = in_pieces(schedule, hidden, tuple((f, few[f.name]) for f in hidden if f.name in few))
-        if isinstance(found, str):
-            obstacle = found
-        elif _PER_EDGE * _edges(found, labels, largest) < _dense_products(schedule, labels):
+        literal, count = tuple((f, few[f.name]) for f in hidden if f.name in few), len(hidden)
+        tried = [in_pieces(schedule, hidden, literal, dense) for dense in sorted({0, count - 1, count * (count > 1)})]
+        split = [(_edges(each, labels, largest), each) for each in tried if not isinstance(each, str)]
+        edges, found = min(split, key=itemgetter(0), default=(math.inf, schedule))
+        if _PER_EDGE * edges < _dense_products(schedule, labels):
             return found, str(found.split)
-        else:
-            obstacle = (found.split and found.split.obstacle) or "its pieces would cost more at these sizes"
+        obstacle = tried[0] if isinstance(tried[0], str) else tried[0].split and tried[0].split.obstacle
+        obstacle = obstacle or "its pieces would cost more at these sizes"
         form = f"its transition is a dense table, as {obstacle}"
     try:
         _require_tight(schedule, labels)
@@ -65,13 +69,14 @@ def _dense_products(schedule: Schedule, labels: Labels) -> float:
     """Of a step: over its whole clique, or as the ground graph would take its variables, one at a time."""
     moving = [score for score in schedule.scores if schedule.moves(score)]
     fills = _PER_FILL if any(map(_varies, moving)) else 1
-    linked: nx.Graph[str] = nx.empty_graph(field.name for field in schedule.hidden)
+    linked: nx.Graph[Field] = nx.empty_graph(schedule.hidden)
     for score in schedule.scores:
-        nx.add_path(linked, (slot.field.name for slot in score.slots))
+        nx.add_path(linked, (slot.field for slot in score.slots))
     total = 0
-    for names in nx.connected_components(linked):
-        counts = sorted((labels[slot.field.name] for slot in schedule.clique if slot.field.name in names), reverse=True)
-        total += min(math.prod(counts), len(names) * _PER_EDGE * math.prod(counts[: schedule.width + 1]))
+    for fields in nx.connected_components(linked):
+        counts = sorted((labels[slot.field.name] for slot in schedule.clique if slot.field in fields), reverse=True)
+        each = _PER_ELIMINATION + _PER_EDGE * math.prod(counts[: schedule.width + 1])
+        total += min(math.prod(counts), len(fields) * each)
     return fills * total
 
 
@@ -109,6 +114,8 @@ def _varies(score: Score) -> bool:
 
 def _require_tight(schedule: Schedule, labels: Labels) -> None:
     """Refuses a schedule whose joint table of a step is far larger than variable elimination would need."""
+    if len(schedule.clique) > MOST_SLOTS:
+        raise Unscheduled(f"a step would hold more than {MOST_SLOTS} variables")
     most = _JOINT_OF_A_SCAN if schedule.order else _JOINT
     if schedule.width + 1 < len(schedule.clique) and entries(schedule.clique, labels) > most:
         raise Unscheduled("the variables of a step are cheaper to sum out one at a time")

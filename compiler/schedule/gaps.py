@@ -24,7 +24,7 @@ Settle = Callable[[Node], Node | None]  # what a comparison comes to, if that ca
 
 @cache
 def gap_index(field: Field) -> Node:
-    return Node("index", ir.INT, (), (-5, f"{field.name} gap", None))
+    return Node("index", ir.INT, (), (-5, field, None))
 
 
 def rate(node: Node, index: Node) -> Node | None:

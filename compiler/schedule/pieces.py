@@ -15,6 +15,7 @@ The pieces do not overlap, so their sum needs no subtraction, and holds in any s
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial, reduce
@@ -109,7 +110,8 @@ class Piece:
         return [score for scores in some for score in scores]
 
     def __str__(self) -> str:
-        return " and ".join(str(move) for move in self.moves if move.earlier not in self.pinned) or "one state to all"
+        moves = Counter(str(move) for move in self.moves if move.earlier not in self.pinned)
+        return " and ".join(move + f" ({n} times)" * (n > 1) for move, n in moves.items()) or "one state to all"
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,14 +135,14 @@ def is_fixed_width(move: Move, sizes: frozenset[str]) -> bool:
 
 
 @lru_cache(256)
-def in_pieces(schedule: Schedule, hidden: tuple[Field, ...], few: tuple[tuple[Field, int], ...]) -> Schedule | str:
+def in_pieces(schedule: Schedule, hidden: tuple[Field, ...], few: tuple[tuple[Field, int], ...], dense: int) -> Schedule | str:
     """The schedule with its variables in that order and its transition split, or what stands in the way.
 
-    `few` has the counts of labels that are written into the code.
+    `few` has the counts of labels that are written into the code. The first `dense` variables are not split at their gaps.
     """
     schedule = replace(schedule, hidden=hidden)
     try:
-        return replace(schedule, split=_Splitter(schedule, dict(few)).split())
+        return replace(schedule, split=_Splitter(schedule, dict(few), hidden[:dense]).split())
     except Unscheduled as obstacle:
         return str(obstacle)
 
@@ -164,9 +166,9 @@ class _Region:
 
 
 class _Splitter:
-    def __init__(self, schedule: Schedule, counts: Mapping[Field, int]) -> None:
+    def __init__(self, schedule: Schedule, counts: Mapping[Field, int], dense: Sequence[Field]) -> None:
         assert schedule.rows is not None
-        self.schedule, self.counts = schedule, counts
+        self.schedule, self.counts, self.dense = schedule, counts, dense
         self.moves = tuple(map(Move, schedule.at(schedule.order), schedule.at(0)))
         self.slots = {slot.index: slot for slot in schedule.clique}
         self.earlier = frozenset(move.earlier.index for move in self.moves)
@@ -239,12 +241,15 @@ class _Splitter:
 
     def _parts(self, region: _Region, score: Score) -> Sequence[_Region | None]:
         """The region, split at the first place of the score at which it can be."""
+        for move in region.free:
+            if move.later.field in self.dense and move.earlier.index in score.indices:
+                return [region.making(replace(move, dense=True))]
         for node in self._candidates(*score.steps, score.value):
             if not (node.indices & self.gaps or self._is_mixed(node)):
                 if parts := self._by_test(region, score, node):
                     return parts
             elif node.op in ir.COMPARISONS or gaps.bends(node):
-                for move in region.free:
+                for move in (move for move in region.free if move.later.field not in self.dense):
                     if move.gap in node.indices or {move.earlier.index, move.later.index} <= node.indices:
                         if parts := self._by_gap(region, move):
                             return parts

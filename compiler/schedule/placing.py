@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 
 from fgc.compiler import ir
 from fgc.compiler.ir import Node
@@ -32,10 +32,10 @@ class Slot:
     field: Field
     lag: int | None
 
-    @property
+    @cached_property
     def index(self) -> Node:
         """Stands for its state."""
-        return Node("index", ir.INT, (), (-2, f"{self.field.name}@{self.lag}", None))
+        return Node("index", ir.INT, (), (-2, (self.field, self.lag), None))
 
     @property
     def count(self) -> Node:
@@ -95,11 +95,16 @@ def by_offset(score: Score) -> Iterator[Score]:
     for loop in (step for step in score.steps if step.op == "loop" and all(end.op == "const" for end in step.args)):
         offsets = range(*(end.detail for end in loop.args))
         if len(offsets) <= _MOST_OFFSETS and any({loop.detail} < ir.unchecked(each).indices for each in along):
-            rest = replace(score, steps=tuple(step for step in score.steps if step is not loop))
-            for offset in offsets:
-                yield from by_offset(rest.having([ir.folded(p, {loop.detail: ir.const(offset)}) for p in rest.parts]))
+            yield from (each for some in passes(score, loop) for each in by_offset(some))
             return
     yield score
+
+
+def passes(score: Score, loop: Node) -> Iterator[Score]:
+    """The score at each value of one of its loops, whose ends are constants."""
+    rest = replace(score, steps=tuple(step for step in score.steps if step is not loop))
+    for value in range(*(end.detail for end in loop.args)):
+        yield rest.having([ir.folded(part, {loop.detail: ir.const(value)}) for part in rest.parts])
 
 
 def unconditional(score: Score) -> Iterator[Score]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
@@ -30,13 +31,14 @@ from fgc.compiler.schedule.placing import (
     unconditional,
 )
 from fgc.compiler.schedule.polynomials import difference
+from fgc.compiler.schedule.strands import ShortAxis, whole
 from fgc.compiler.schema import Axis, Field
 
 if TYPE_CHECKING:
     from fgc.compiler.schedule.pieces import Split
 
 _MOST_NODES = 6000  # of all terms together; numba takes about a second for each thousand
-_MOST_SLOTS = 12
+MOST_SLOTS = 12  # of one table, each of which is a nested loop
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +51,12 @@ class Schedule:
     width: int  # the treewidth of one step
     scores: tuple[Score, ...]
     split: Split | None = None  # the transition, unless it is one dense table
+    short: ShortAxis | None = None  # if one is written out, so that `hidden` has strands
+
+    @cached_property
+    def variables(self) -> list[Field]:
+        """The hidden ones, as they were declared."""
+        return list(dict.fromkeys(map(whole, self.hidden)))
 
     @property
     def length(self) -> Node:
@@ -86,11 +94,14 @@ class Schedule:
 
     def __str__(self) -> str:
         def names(slots: Sequence[Slot]) -> str:
-            return ", ".join(s.field.name + {None: "", 0: "[t]"}.get(s.lag, f"[t-{s.lag}]") for s in slots) or "nothing"
+            spelt = (s.field.name + {None: "", 0: "[t]"}.get(s.lag, f"[t-{s.lag}]") for s in slots)
+            return ", ".join(dict.fromkeys(spelt)) or "nothing"
 
         plates = ["the examples", *(f"`{self.axes[number].name}`" for number in self.plates)]
         plates += [f"`{self.axes[self.rows].name}`"] if self.rows is not None and not self.order else []
         line = f"plates: {', '.join(plates)}"
+        if self.short:
+            line += f"; the {self.short.count} places of `{self.short.axis.name}` are written out"
         if self.order and self.rows is not None:
             line += (
                 f"; a scan of order {self.order} along `{self.axes[self.rows].name}`, carrying {names(self.frontier)}"
@@ -98,14 +109,16 @@ class Schedule:
         return f"{line}; each step sums out {names(self.at(self.order) or self.carried)}, at width {self.width}"
 
 
-def schedule(program: Program, terms: Sequence[Term], observed: frozenset[str]) -> Schedule:
+def schedule(program: Program, terms: Sequence[Term], observed: frozenset[str], short: ShortAxis | None = None) -> Schedule:
     """With those variables read as data. One of the `leaves` may have gaps, at which its `~` is left out."""
     if program.network:
         raise Unscheduled("it holds a network's tables")
+    terms = list(map(short.localised, terms)) if short else terms
     for term in (term for term in terms if term.is_global):
         raise Unscheduled(f"{term.factor.title} has a global factor")
     gappy = observed & leaves(program)
     scores = [each for term in terms for each in by_offset(_conditioned(term, observed, gappy))]
+    scores = [each for score in scores for each in short.stranded(score)] if short else scores
     scores = [case for score in scores for case in unconditional(score)]
     if sum(part.size for score in scores for part in score.parts) > _MOST_NODES:
         raise Unscheduled("its factors are too many or too long to compile as one function")
@@ -113,15 +126,16 @@ def schedule(program: Program, terms: Sequence[Term], observed: frozenset[str]) 
         if any(step.op == "==" and step.is_static and len(step.indices) > 1 for step in score.steps):
             raise Unscheduled(f"a guard of {score.factor and score.factor.title} joins two indices")
     hidden = tuple(f for f in program.schema.fields.values() if f.role == "var" and f.name not in observed)
+    hidden = tuple(each for field in hidden for each in short.strands(field)) if short else hidden
     axes = max((field.axes for field in hidden), key=len, default=())
     rows = _rows(_templates(hidden, scores), hidden, axes)
     scores = [placed(score, axes, rows) for score in scores]
     order = max((slot.lag or 0 for score in scores for slot in score.slots), default=0)
-    found = Schedule(program, hidden, axes, rows, order, 0, tuple(scores))
+    found = Schedule(program, hidden, axes, rows, order, 0, tuple(scores), short=short)
     if rows is not None and found.carried:  # they link the rows
         found = replace(found, order=max(order, 1))
-    if found.order * len(found.at(0)) > _MOST_SLOTS or len(found.clique) > _MOST_SLOTS:
-        raise Unscheduled(f"a step would hold more than {_MOST_SLOTS} variables")
+    if len(found.frontier) > MOST_SLOTS:
+        raise Unscheduled(f"a step would hold more than {MOST_SLOTS} variables")
     return replace(found, width=_treewidth(found))
 
 

@@ -81,7 +81,7 @@ def _is_past(score: Score, field: Field, cell: Node, time: Axis, schedule: Sched
         return True
     if len(timed) > 1 or field.axes[timed[0]].low != time.low or all(slot.lag is None for slot in score.slots):
         return False
-    counts = list(map(ir.count, field.axes))
+    counts = [ir.folded(ir.count(axis), schedule.short.known if schedule.short else {}) for axis in field.axes]
     strides = [reduce(lambda a, b: ir.apply("*", a, b), counts[number + 1 :], ir.ONE) for number in range(len(counts))]
     rest = ir.apply("-", cell, ir.apply("*", POSITION, strides[timed[0]]))
     own = {slot.index: slot.field.type for slot in score.slots}

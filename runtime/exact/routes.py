@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -22,8 +23,9 @@ from fgc.compiler.grounding.inputs import Inputs
 from fgc.compiler.ir import Node
 from fgc.compiler.schedule import costs
 from fgc.compiler.schedule.placing import Unscheduled
-from fgc.compiler.schedule.plates import Schedule, leaves, schedule, shared_sizes
+from fgc.compiler.schedule.plates import MOST_SLOTS, Schedule, leaves, schedule, shared_sizes
 from fgc.compiler.schedule.proofs import has_sound_families
+from fgc.compiler.schedule.strands import ShortAxis
 from fgc.compiler.schema import Axis, Field
 from fgc.runtime.core.options import Options
 from fgc.runtime.exact.batches import BatchEngine
@@ -38,6 +40,7 @@ T = TypeVar("T")
 _FEW_LABELS = 8  # that a size gives, up to which their count is written into the code
 _FEW_SINGLES = 2  # variables without axes; with more, each choice of those observed would compile a function
 _MANY_EXAMPLES = 16  # that fill the vector lanes
+_LONG = 64  # positions, from which it pays to compile a scan with a short axis written out
 _TABLE = 2**12  # entries that are filled even for one row
 _KEPT = 1024  # sets of sizes
 
@@ -105,11 +108,14 @@ class Router:
         observed, gappy = self._observed(batch, wanted, hidden)
         if decoding and any(name not in observed and name not in wanted for name in self.variables):
             raise Unscheduled("some variables are to be summed out, and others maximised")
-        if isinstance(found := schedule_of(self._compiled, observed), str):
+        found = schedule_of(self._compiled, observed)
+        if isinstance(found, str) and (short := self._short_axis(batch, observed)):
+            found = schedule_of(self._compiled, observed, short)
+        if isinstance(found, str):
             raise Unscheduled(found)
         batch = batch.with_gaps(self._program.schema, gappy)
         inputs = Inputs(batch, self._keys)
-        route = self._route(found, observed, inputs)
+        route = self._route(found, inputs)
         cost, orphans = self._measured(route, inputs)
         if cost.bytes > options.memory or (options.method == "auto" and cost.seconds > options.time * batch.count):
             raise Unscheduled("its steps would not fit `time` or `memory`")
@@ -128,6 +134,16 @@ class Router:
     def _singles(self) -> int:
         return sum(not field.axes for field in self.variables.values())
 
+    def _short_axis(self, batch: Batch, observed: frozenset[str]) -> ShortAxis | None:
+        """The shortest axis of a hidden variable that is long and thin, if it is the same in all examples."""
+        for field in (field for name, field in self.variables.items() if field.axes[1:] and name not in observed):
+            counts = [int(batch.cells([axis]).max()) for axis in field.axes]
+            axis, count = min(zip(field.axes, counts, strict=True), key=itemgetter(1))
+            sizes = {name: batch.sizes[name] for name in sorted(axis.sizes)}
+            if 0 < count <= MOST_SLOTS and max(counts) >= _LONG and not any(map(np.ptp, sizes.values())):
+                return ShortAxis(axis, count, tuple((name, int(size[0])) for name, size in sizes.items()))
+        return None
+
     def _observed(
         self, batch: Batch, wanted: Collection[str], hidden: Collection[str]
     ) -> tuple[frozenset[str], list[str]]:
@@ -145,11 +161,11 @@ class Router:
                 gappy.append(name)
         return frozenset(observed + gappy), gappy
 
-    def _route(self, found: Schedule, observed: frozenset[str], inputs: Inputs) -> _Route:
+    def _route(self, found: Schedule, inputs: Inputs) -> _Route:
         sizes = tuple(inputs.sizes[name] for name in _shared(found))
         if not all(type(size) is int for size in sizes):
             raise Unscheduled("the examples give a variable different labels")
-        route = _kept(self._routes, (observed, sizes), partial(self._new_route, found, inputs))
+        route = _kept(self._routes, (found, sizes), partial(self._new_route, found, inputs))
         if isinstance(route, str):
             raise Unscheduled(route)
         return route
@@ -221,16 +237,16 @@ class Router:
         return found if number is None or not found.any() else found[:, number]
 
 
-def schedule_of(compiled: Compiled, observed: frozenset[str]) -> Schedule | str:
+def schedule_of(compiled: Compiled, observed: frozenset[str], short: ShortAxis | None = None) -> Schedule | str:
     """The schedule with those variables observed, or what stands in its way."""
-    if observed not in compiled.schedules:
+    if (key := (observed, short)) not in compiled.schedules:
         try:
-            compiled.schedules[observed] = found = schedule(compiled.program, compiled.terms, observed)
+            compiled.schedules[key] = found = schedule(compiled.program, compiled.terms, observed, short)
             for score in found.scores:
                 Lowering(found, {}).score(score)
         except Unscheduled as obstacle:
-            compiled.schedules[observed] = str(obstacle)
-    return compiled.schedules[observed]
+            compiled.schedules[key] = str(obstacle)
+    return compiled.schedules[key]
 
 
 def _kept(cache: dict[tuple[Any, ...], T], key: tuple[Any, ...], make: Callable[[], T]) -> T:

@@ -51,7 +51,7 @@ class Scheduled:
         self.width = self.schedule.width
 
     def plan(self, title: str, query: Query, options: Options) -> Plan:
-        columns, hidden = self.batch.columns, self.schedule.hidden
+        columns, hidden = self.batch.columns, self.schedule.variables
         known = sum(np.count_nonzero(columns[each.name].values >= 0) for each in hidden if each.name in columns)
         facts = sum(map(self._cells, hidden)) - int(known), None, options.time, {"exact": self.seconds}, self.width
         code = self.functions.emitted(query, self.tabulate).source
@@ -87,7 +87,7 @@ class Scheduled:
 
     def marginals(self, weights: Weights, team: Team, query: Query = "marginals") -> tuple[ByName, Reals]:
         labels, columns = self.functions.labels, self.batch.columns
-        found = {each.name: np.zeros(self._cells(each) * labels[each.name]) for each in self.schedule.hidden}
+        found = {each.name: np.zeros(self._cells(each) * labels[each.name]) for each in self.schedule.variables}
         totals = self._run(query, {"weights": _flat(weights), "marginals": found}, team)
         for name in (name for name in self.wanted if name in columns):
             if name not in found:
@@ -97,13 +97,13 @@ class Scheduled:
         return {name: found[name] for name in self.wanted}, totals
 
     def map(self, weights: Weights, team: Team) -> tuple[ByName, Reals]:
-        found = {each.name: np.zeros(self._cells(each), np.int64) for each in self.schedule.hidden}
+        found = {each.name: np.zeros(self._cells(each), np.int64) for each in self.schedule.variables}
         totals = self._run("map", {"weights": _flat(weights), "states": found}, team)
         return {name: found[name] if name in found else self.batch.columns[name].values for name in self.wanted}, totals
 
     def draws(self, weights: Weights, count: int, seed: int, team: Team) -> tuple[ByName, Reals]:
         """With that many independent states [draws, cells]."""
-        found: dict[str, Array] = {f.name: np.zeros((count, self._cells(f)), np.int64) for f in self.schedule.hidden}
+        found: dict[str, Array] = {f.name: np.zeros((count, self._cells(f)), np.int64) for f in self.schedule.variables}
         arrays: Any = {"states": found, "draws": {None: count}, "streams": {None: rng.streams(seed, self.batch.count)}}
         totals = self._run("draws", {"weights": _flat(weights), **arrays}, team, count)
         known = (name for name in self.wanted if name not in found)
