@@ -11,8 +11,11 @@ from functools import partial
 from typing import Any
 
 from fgc import storage
+from fgc.base.arrays import Array
 from fgc.base.errors import ConvergenceWarning, DataError, ModelWarning, caller_level, listing, render
 from fgc.base.team import Team
+from fgc.compiler.batch import Batch
+from fgc.fixing import fixed_entries, fixed_names
 from fgc.runtime import data
 from fgc.runtime.core.parameters import Parameters
 from fgc.runtime.learning import example_weights, shard
@@ -22,6 +25,7 @@ from fgc.runtime.learning.fitting.training import task_of, train
 from fgc.runtime.learning.objective import Corpus, Parts, Task, strengths
 from fgc.runtime.learning.optimisers.minibatch import BLOCK, Stream
 from fgc.runtime.learning.options import FitOptions, Strength
+from fgc.runtime.learning.quadrature import nodes_at
 from fgc.runtime.learning.record import Training
 from fgc.runtime.learning.transforms import is_mapped
 from fgc.state import M, ModelState
@@ -32,6 +36,7 @@ def fit(model: M, examples: Any, options: FitOptions) -> M:
     for option in ("l2", "l1"):
         strengths(model._program, option, getattr(options, option), 0.0)  # a misspelt name should not wait for the data
         _warn_of_exemptions(model, option, getattr(options, option))
+    fixed_names(model._program, options.fixed)
     if not model._program.weights:
         warnings.warn("the model declares no `weight`, so fitting changes nothing", ModelWarning, stacklevel=3)
     model = _resumed(model, options.checkpoint) if options.checkpoint else model
@@ -45,6 +50,10 @@ def fit(model: M, examples: Any, options: FitOptions) -> M:
     task = _task(model, examples, options, team)
     validation = None if options.validation is None else _validation(model, task)
     parameters, training = train(task, began, validation, finished if options.checkpoint else None)
+    nodes, doubt = (None, None) if training.interrupted else nodes_at(task, parameters)
+    if nodes:
+        training = replace(training, nodes=nodes, converged=training.converged and not doubt)
+        training = replace(training, exact=not doubt, doubt=doubt or training.doubt)
     fitted = finished(parameters, training)
     if not training.converged:
         warnings.warn(f"the fit did not converge: {training.doubt}", ConvergenceWarning, stacklevel=3)
@@ -55,28 +64,30 @@ def _warn_of_exemptions(model: ModelState, option: str, strength: Strength | Non
     """One number stands for all weights, but some kinds take no penalty."""
     exempt = [f"`{name}`" for name, weight in model._program.weights.items() if is_mapped(weight)]
     if exempt and strength and not isinstance(strength, Mapping):
-        message = (
-            f"`{option}` has no effect on {listing(exempt)}: a simplex or strictly bounded weight takes no penalty"
-        )
+        kinds = "a simplex, ordered or strictly bounded weight"
+        message = f"`{option}` has no effect on {listing(exempt)}: {kinds} takes no penalty"
         hint = f"give such a weight a prior with `~`, such as `dirichlet(2)`, and give `{option}` by name for the rest"
         warnings.warn(render(message, None, hint), ModelWarning, caller_level())
 
 
 def _task(model: ModelState, examples: Any, options: FitOptions, team: Team) -> Task:
-    present = model._parameters
     if options.client is not None:
         from fgc import distributed
 
         shards = distributed.corpus(model, examples, options)
-        return task_of(model._compiled, shards, shards.census(), present, options, team)
+        return _task_on(model, shards, shards.census(), options, team)
     if options.batch_size:
         stream = _stream(model, examples, options, options.batch_size, team)
-        return task_of(model._compiled, stream, stream.census(), present, options, team)
+        return _task_on(model, stream, stream.census(), options, team)
     return task_in_memory(model, examples, options, team, grow=True)
 
 
 def task_in_memory(model: ModelState, examples: Any, options: FitOptions, team: Team, *, grow: bool) -> Task:
-    """Open domains take in new labels if they may `grow`. Otherwise such a label is an error."""
+    return task_of_batch(model, *read_weighted(model, examples, options, grow=grow), options, team)
+
+
+def read_weighted(model: ModelState, examples: Any, options: FitOptions, *, grow: bool) -> tuple[Batch, Array]:
+    """With the examples' weights. Open domains take in new labels if they may `grow`; otherwise one is an error."""
     program, present, given = model._program, model._parameters, options.example_weights
     known: dict[str, Any] = {"domains": present.domains, "sizes": present.sizes, **options.reading}
     batch = data.read(example_weights.schema(program.schema, given), examples, grow=grow, **known)
@@ -84,8 +95,18 @@ def task_in_memory(model: ModelState, examples: Any, options: FitOptions, team: 
         raise DataError(f"`{name}` has labels that training never saw: {listing(labels)}")
     batch, weights = example_weights.split(program.schema, batch, given)
     example_weights.require_some(bool(weights.any()))
+    return batch, weights
+
+
+def task_of_batch(model: ModelState, batch: Batch, weights: Array, options: FitOptions, team: Team) -> Task:
     corpus = Parts(shard.cut(model._compiled, batch, weights, team), team)
-    return task_of(model._compiled, corpus, Census.merged(corpus.map(shard.Part.census)), present, options, team)
+    return _task_on(model, corpus, Census.merged(corpus.map(shard.Part.census)), options, team)
+
+
+def _task_on(model: ModelState, corpus: Corpus, census: Census, options: FitOptions, team: Team) -> Task:
+    known = Parameters(domains=census.domains, sizes={**model._parameters.sizes, **census.sizes})
+    fixed = fixed_entries(model._program, known, options.fixed)
+    return task_of(model._compiled, corpus, census, model._parameters, options, team, fixed)
 
 
 def _stream(model: ModelState, examples: Any, options: FitOptions, size: int, team: Team) -> Stream:

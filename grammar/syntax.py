@@ -135,11 +135,15 @@ class Weight(Node):
     axes: tuple[Node, ...]
     sparse: bool
     symmetric: bool
+    covariance: bool
     start: Node | None
     lower: Node | None
     upper: Node | None
     strict: tuple[bool, bool]  # whether the lower and the upper bound are themselves ruled out
     simplex: bool
+    ordered: bool
+    indices: tuple[Name | None, ...]  # beside the axes
+    guard: Node | None
 
 
 class Import(Node):
@@ -168,6 +172,13 @@ class Def(Node):
     name: Name
     parameters: tuple[Name, ...]
     body: Node | tuple[Factor | Call, ...]
+
+
+class Let(Node):
+    name: Name
+    loops: tuple[Loop, ...]  # one for each axis
+    guard: Node | None
+    body: Node
 
 
 class Observe(Node):

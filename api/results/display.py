@@ -44,7 +44,8 @@ def weights(model: ModelState) -> str:
         elif values.size <= _WEIGHTS and not model._program.weights[name].text_axes:
             known = model._parameters
             axes = [axis.labels_for(known.sizes, known.domains) for axis in model._program.weights[name].label_axes]
-            rows += [[name + _subscripts(axes, k), f"{value:.6f}"] for k, value in enumerate(values.ravel().tolist())]
+            shown = np.flatnonzero(known.passing(model._program.weights[name], values.shape)).tolist()
+            rows += [[name + _subscripts(axes, k), f"{values.flat[k]:.6f}"] for k in shown]
         else:
             highest = ranked(model._program, model._parameters, name, 3)
             top = [f"[{', '.join(map(_word, labels))}] {value:.3f}" for labels, value in highest]
@@ -157,6 +158,24 @@ def _joined(words: Sequence[str], gap: str, count: int | None = None) -> str:
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
+
+
+def in_columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    """As `aligned`, with all columns but the first to the right."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]).rstrip() for row in rows]
+
+
+def cell(value: Any) -> str:
+    """One value of a table, which is empty for a gap and short for an array."""
+    if isinstance(value, list | np.ndarray):
+        return _joined([cell(each) for each in np.ravel(np.array(value, object))[:6].tolist()], " ", np.size(value))
+    return "" if value is None or value != value else _word(value)
+
+
+def figure(number: float) -> str:
+    """To six digits, and empty for NaN."""
+    return "" if number != number else f"{number:#.6g}"
 
 
 def _indented(lines: list[str]) -> list[str]:

@@ -15,16 +15,25 @@ import numpy as np
 from fgc.base import limits
 from fgc.base.errors import LimitError, ModelError, OptionError, Source, Span, listing, nearest, render
 from fgc.compiler import ir
-from fgc.compiler.checker import axes, constants, factors, lookups
+from fgc.compiler.checker import axes, constants, factors, lets, lookups, matrices, weights
 from fgc.compiler.checker.commands import command, options_of
 from fgc.compiler.checker.expressions import Expressions
 from fgc.compiler.checker.names import Declared, Macro, Resolver, Scope
 from fgc.compiler.checker.values import is_fixed
 from fgc.compiler.grounding import families
-from fgc.compiler.ir.program import Command, Factor, Lookup, Prior, Program, Table, Weight, sums_to_one
+from fgc.compiler.ir.program import (
+    Command,
+    Factor,
+    Let,
+    Lookup,
+    Prior,
+    Program,
+    Table,
+    Weight,
+)
 from fgc.compiler.ir.terms import split
 from fgc.compiler.network import Network
-from fgc.compiler.schema import Axis, Field, Schema, spelling
+from fgc.compiler.schema import Axis, Field, Schema
 from fgc.grammar import syntax as s
 from fgc.grammar.parse import parse, parse_expression
 
@@ -39,7 +48,9 @@ def check(source: Source, overrides: Mapping[str, Any], find: Finder, read: look
         if name not in (known := [*checker.constants, *checker.lookups, *checker.sizes]):
             raise OptionError(f"the model has no const or size `{name}`", hint=nearest(name, known))
     used = checker.resolver.used
-    unused = [d for d in scope.maps[0].values() if isinstance(d.meaning, Weight) and d not in used]
+    by_lets = ir.weights_in(*(d.meaning.value for d in used if isinstance(d.meaning, Let)))
+    weighted = (d for d in scope.maps[0].values() if isinstance(d.meaning, Weight))
+    unused = [d for d in weighted if d not in used and d.meaning.name not in by_lets]
     for line in checker.commands:
         if line.verb == "expect":
             quantity(scope, checker.expressions.labels, checker.expectations[line.span])
@@ -52,10 +63,10 @@ def check(source: Source, overrides: Mapping[str, Any], find: Finder, read: look
         Schema(checker.fields, checker.sizes, checker.group_by),
         partial(quantity, scope, checker.expressions.labels),
         {
-            name: replace(weight, nonlinear=name in nonlinear or weight.simplex or any(weight.strict))
+            name: replace(weight, nonlinear=name in nonlinear or weight.is_transformed)
             for name, weight in checker.weights.items()
         },
-        tuple(checker.factors),
+        matrices.with_witnesses(checker.factors),
         tuple(checker.commands),
         checker.domains,
         checker.constants,
@@ -64,6 +75,7 @@ def check(source: Source, overrides: Mapping[str, Any], find: Finder, read: look
         tuple(render(f"no factor uses the weight `{d.meaning.name}`", d.span, None) for d in unused),
         priors=tuple(checker.priors),
         lookups=checker.lookups,
+        lets={name: d.meaning for name, d in scope.items() if isinstance(d.meaning, Let)},
     )
     program = replace(program, warnings=(*program.warnings, *_warnings(program)))
     families.check_without_data(program)
@@ -109,15 +121,21 @@ def of_network(network: Network, name: str) -> Program:
         title = f"p_{network.names[child]}"
         weights[title] = Weight(title, shape, nowhere, start=start, lower=0.0, upper=1.0, simplex=True, nonlinear=True)
 
-    def over_network(expression: str) -> Factor:
-        return quantity({name: Declared(found, nowhere) for name, found in fields.items()}, set(), expression)
+    def over_network(expression: str, more: Mapping[str, Field] = {}) -> Factor:
+        scope = {name: Declared(found, nowhere) for name, found in {**weights, **fields}.items()}
+        return quantity(scope, set(), expression, more)
 
     return Program(source, Schema(fields), over_network, weights, network=network)
 
 
-def quantity(scope: Scope, labels: set[str], expression: str | s.Node) -> Factor:
-    """An expression whose mean is wanted, as a factor with one instance. It reads weights as it reads constants."""
+def quantity(scope: Scope, labels: set[str], expression: str | s.Node, fields: Mapping[str, Field] = {}) -> Factor:
+    """An expression whose mean is wanted, as a factor with one instance. It reads weights as it reads constants.
+
+    `fields` take the place of any fields of their names, but of nothing else that is declared.
+    """
     node = parse_expression(Source("<expression>", expression)) if isinstance(expression, str) else expression
+    free = (name for name in fields if name not in scope or isinstance(scope[name].meaning, Field))
+    scope = {**scope, **{name: Declared(fields[name], node.span) for name in free}}
     checker = Expressions()
     checker.smooth, checker.labels = False, labels
     body = ir.real(checker.value(Resolver().resolve(node, scope)).number())
@@ -219,6 +237,9 @@ class _Checker:
                 self._claim(line.name, scope)
                 self.sizes[line.name.id] = _column(line.column)
                 declared = ir.of_extent(line.name.id)
+            case s.Let():
+                self._claim(line.name, scope)
+                declared = lets.checked(self.expressions, Resolver().let(line, scope), self._axis)
             case s.Const():
                 self._claim(line.name, scope)
                 declared = self._const(line, resolve)
@@ -227,7 +248,8 @@ class _Checker:
                 declared = self.fields[line.name.id] = self._field(line, resolve)
             case s.Weight():
                 self._claim(line.name, scope)
-                declared = self.weights[line.name.id] = self._weight(line, resolve)
+                shape, resolved = self._axes_or_text(line, resolve), self.resolver.weight(line, scope)
+                declared = self.weights[line.name.id] = weights.checked(self.expressions, resolved, shape)
             case _:
                 assert isinstance(line, s.Def)
                 self._claim(line.name, scope)
@@ -307,49 +329,6 @@ class _Checker:
         shape = tuple(self._axis(resolve(axis)) for axis in line.axes)
         column = _columns(line.column, shape) if isinstance(line.column, s.List) else _column(line.column)
         return Field(line.name.id, role, shape, kind, column)
-
-    def _weight(self, line: s.Weight, resolve: Callable[[s.Node], s.Node]) -> Weight:
-        name, shape = line.name.id, self._axes_or_text(line, resolve)
-        if line.symmetric and (len(shape) < 2 or shape[-1] is None or shape[-1] != shape[-2]):
-            raise ModelError("the last two axes of a symmetric weight are equal, and not `text`", line.name.span)
-
-        def numbers(node: s.Node, on: tuple[Axis, ...]) -> Any:
-            given = constants.literal(self.expressions, resolve(node))
-            values = constants.array(name, given, () if np.isscalar(given) else on, node.span)
-            if values.dtype == object:
-                raise ModelError(f"`{spelling(values.flat[0])}` is not a number", node.span)
-            return values.astype(np.float64)
-
-        weight = Weight(name, shape, line.span, line.sparse, line.symmetric, strict=line.strict, simplex=line.simplex)
-        if line.simplex:
-            if line.lower or line.upper or line.sparse or line.symmetric or weight.text_axes or not shape:
-                hint = "it has one axis or more, none of them `text`, and no bound or other modifier"
-                raise ModelError(f"`{name}` cannot be a simplex", line.name.span, hint)
-            weight = replace(weight, lower=0.0, upper=1.0)
-        lower = float(numbers(line.lower, ())) if line.lower else weight.lower
-        upper = float(numbers(line.upper, ())) if line.upper else weight.upper
-        strict = line.strict[0] and lower > -np.inf, line.strict[1] and upper < np.inf
-        weight = replace(weight, lower=lower, upper=upper, strict=strict)
-        if lower > upper or lower == np.inf or upper == -np.inf or (lower == upper and any(strict)):
-            raise ModelError(f"no value of `{name}` is within its bounds", line.span)
-        if (line.sparse or weight.text_axes) and (any(strict) or not lower <= 0 <= upper):
-            raise ModelError(
-                f"the bounds of `{name}` must allow 0, the value of its unseen entries",
-                line.span,
-                "write `>=` or `<=`" if any(strict) else None,
-            )
-        if not line.start:
-            return weight
-        fixed = not weight.text_axes and all(map(is_fixed, weight.label_axes))
-        start = numbers(line.start, weight.label_axes if fixed else ())
-        if not weight.allows(start).all():
-            raise ModelError(f"the start value of `{name}` must be finite and within its bounds", line.start.span)
-        if line.symmetric and start.ndim and not np.array_equal(start, start.swapaxes(-1, -2)):
-            raise ModelError(f"the start value of `{name}` is not symmetric", line.start.span)
-        if line.simplex and not (start.ndim and sums_to_one(start)):
-            hint = "without a start value, the entries start equal"
-            raise ModelError(f"each row of the start value of `{name}` must sum to 1", line.start.span, hint)
-        return replace(weight, start=start)
 
 
 def _columns(listed: s.List, shape: tuple[Axis, ...]) -> tuple[str, ...]:

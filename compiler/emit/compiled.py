@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from fgc.compiler import ir
 from fgc.compiler.emit.module import Kernels, emit
 from fgc.compiler.emit.recipe import Recipe
+from fgc.compiler.ir.derived import lowered
 from fgc.compiler.ir.program import Factor, Program
 from fgc.compiler.ir.terms import split
 
@@ -24,7 +25,8 @@ class Compiled:
     def __init__(self, program: Program, factors: Iterable[Factor] | None = None) -> None:
         self.program, self.is_model = program, factors is None
         self.factors = program.factors if factors is None else tuple(factors)
-        self.terms = terms = [term for factor in self.factors for term in split(factor)]
+        scored, self.derivations = lowered(self.factors) if self.is_model else (self.factors, ())
+        self.terms = terms = [term for factor in scored for term in split(factor)]
         self.recipes = [Recipe(term) for term in terms if not term.is_global]
         self.schedules: dict[object, Schedule | str] = {}  # by what is observed and written out; or why there is none
         self.global_terms = [term for term in terms if term.is_global]
@@ -45,8 +47,10 @@ class Compiled:
         for recipe in self.recipes:
             others += [*recipe.outer, *recipe.cells, *filter(None, [recipe.scale])]
             others += [node for node in recipe.inputs if node.op != "data" or node.type == ir.TEXT]
-        observed = any(field.role == "observed" for field in self.program.schema.fields.values())
-        return not observed and not any(part.op in _COLUMNS for node in others for part in node.walk())
+        if (roles := {field.role for field in self.program.schema.fields.values()}) <= {"var"}:
+            return True
+        read = any(part.op in _COLUMNS for node in others for part in node.walk())
+        return not (read or self.derivations or "observed" in roles)
 
     @cached_property
     def _emitted(self) -> tuple[str, list[Kernels]]:

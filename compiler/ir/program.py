@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from fgc.base.arrays import Array
 from fgc.base.errors import ModelError, Source, Span
-from fgc.compiler.ir import TREES, TRUE, ZERO, Node, rewrite, weights_in
+from fgc.compiler.ir import TREES, TRUE, ZERO, Node, apply, count, folded, rewrite, weights_in
 from fgc.compiler.network import Network
 from fgc.compiler.schema import Axis, Domains, Field, Schema
 
@@ -64,7 +64,26 @@ class Weight:
     strict: tuple[bool, bool] = (False, False)  # whether the lower and the upper bound are themselves ruled out
     simplex: bool = False  # along the last axis, its entries sum to 1
     ordered: bool = False  # along the last axis, its entries increase
-    nonlinear: bool = False  # a prior names it, some score is not linear in it, or it is a simplex or strictly bounded
+    covariance: bool = False  # it is symmetric, and positive definite in its last two axes
+    nonlinear: bool = False  # a prior names it, some score is not linear in it, or it `is_transformed`
+    guard: Node = TRUE  # an entry that fails it is no weight, and is 0
+    indices: tuple[Node, ...] = ()  # that the guard reads, beside the axes of labels
+
+    @property
+    def is_guarded(self) -> bool:
+        return self.guard != TRUE
+
+    @property
+    def is_transformed(self) -> bool:
+        """Whether an optimiser moves it in coordinates other than its own."""
+        return self.simplex or self.covariance or self.ordered or any(self.strict)
+
+    def guards_at(self, address: Node) -> tuple[Node, ...]:
+        """The steps that keep an instance only if that entry is a weight."""
+        positions = {}
+        for index, axis in zip(self.indices[::-1], self.label_axes[::-1], strict=False):
+            positions[index], address = apply("%", address, count(axis)), apply("//", address, count(axis))
+        return (folded(self.guard, positions),) if self.is_guarded else ()
 
     def allows(self, values: Array) -> Array:
         """Whether each value is finite and within the bounds."""
@@ -87,6 +106,13 @@ class Weight:
         """The declared start. Else 0 or the nearest bound; but a weight that is not linear starts on no bound."""
         if self.start is not None:
             return self.start
+        if self.covariance:
+            return np.eye(shape[-1])
+        if self.ordered:  # evenly spaced
+            ranks, width = np.arange(1.0, shape[-1] + 1), self.upper - self.lower
+            if math.isfinite(self.lower):
+                return self.lower + ranks * (width / (shape[-1] + 1) if math.isfinite(width) else 1.0)
+            return self.upper - ranks[::-1] if math.isfinite(self.upper) else ranks - (shape[-1] + 1) / 2
         inside = self.nonlinear and not (self.sparse or self.text_axes)
         return self.interior(shape) if inside else min(max(0.0, self.lower), self.upper)
 
@@ -109,20 +135,52 @@ def sums_to_one(values: Array) -> bool:
     return not values.size or bool((values >= 0).all() and (abs(values.sum(axis=-1) - 1) <= ROUNDING).all())
 
 
+@dataclass(frozen=True, eq=False)
+class Let:
+    """An array that is worked out from weights, constants and data. Its `value` is written out wherever it is read."""
+
+    name: str
+    axes: tuple[Axis, ...]
+    span: Span
+    indices: tuple[Node, ...]  # one for each axis
+    guard: Node  # where it fails, the value is 0
+    value: Node
+
+
+def is_positive_definite(matrices: Array) -> bool:
+    """Whether each is, along the last two axes. They must be symmetric."""
+    try:
+        np.linalg.cholesky(matrices)
+    except np.linalg.LinAlgError:
+        return False
+    return True
+
+
 @dataclass(frozen=True)
 class SufficientStatistic:
     """Sufficient statistics for one reading of a weight. With A and B the expected sums of `above` and `below`, the
-    entry that maximises the expected log probability is A / B for a "mean", sqrt(A / B) for a "scale", and for a
-    "share" A over its row's sum.
+    entry that maximises the expected log probability is A / B for a "mean" or a "covariance", sqrt(A / B) for a
+    "scale", and for a "share" A over its row's sum.
 
     That is exact if `closed`. Otherwise the distribution reads the weight elsewhere too, and it is only a good start.
     """
 
-    kind: Literal["mean", "scale", "share"]
+    kind: Literal["mean", "scale", "share", "covariance"]
     weight: Node
     above: Node
     below: Node
     closed: bool = True
+    steps: tuple[Node, ...] = ()  # it is gathered for each pass through these
+
+    @property
+    def parts(self) -> tuple[Node, ...]:
+        return (self.weight, self.above, self.below, *self.steps)
+
+    def having(self, weight: Node, above: Node, below: Node, *steps: Node) -> SufficientStatistic:
+        return replace(self, weight=weight, above=above, below=below, steps=steps)
+
+    def rewritten(self, change: Callable[[Node], Node]) -> SufficientStatistic:
+        return self.having(*map(change, self.parts))
 
 
 @dataclass(frozen=True)
@@ -133,6 +191,17 @@ class Branch:
     arguments: tuple[Node, ...]
     condition: Node = TRUE
     censored: str | None = None  # "right_censored" or "left_censored"; draws and means are of the true value
+
+
+@dataclass(frozen=True)
+class Law:
+    """What stands on the right of `~`, or in one branch of it."""
+
+    score: Node
+    parents: tuple[Node, ...]
+    branches: tuple[Branch, ...]
+    statistics: Sequence[SufficientStatistic] = ()
+    sketch: Node | None = None  # see `Conditional`
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,6 +215,8 @@ class Conditional:
     arguments: tuple[Node, ...]  # the variables that they read are the parents
     statistics: tuple[SufficientStatistic, ...] = ()
     branches: tuple[Branch, ...] = ()  # exactly one holds
+    row: tuple[Node, ...] = ()  # the last step, if one instance of the factor scores all entries along that loop
+    sketch: Node | None = None  # a score without derived arrays, in which weights have like sizes: starts follow it
 
 
 @dataclass(frozen=True, eq=False)
@@ -209,7 +280,7 @@ class Command:
 class Program:
     source: Source
     schema: Schema
-    quantity: Callable[[str], Factor]  # checks an expression among this model's names
+    quantity: Callable[..., Factor]  # checks an expression among this model's names, and any fields that come with it
     weights: Mapping[str, Weight] = field(default_factory=dict)
     factors: tuple[Factor, ...] = ()
     commands: tuple[Command, ...] = ()
@@ -221,6 +292,7 @@ class Program:
     network: Network | None = None  # more factors, as tables over the schema's variables in their order
     priors: tuple[Prior, ...] = ()  # they are not among the factors, since they count once and not for each example
     lookups: Mapping[str, Lookup] = field(default_factory=dict)  # the constants that have `text` axes
+    lets: Mapping[str, Let] = field(default_factory=dict)
 
     @property
     def conditionals(self) -> list[Conditional]:

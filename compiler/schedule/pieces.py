@@ -135,7 +135,9 @@ def is_fixed_width(move: Move, sizes: frozenset[str]) -> bool:
 
 
 @lru_cache(256)
-def in_pieces(schedule: Schedule, hidden: tuple[Field, ...], few: tuple[tuple[Field, int], ...], dense: int) -> Schedule | str:
+def in_pieces(
+    schedule: Schedule, hidden: tuple[Field, ...], few: tuple[tuple[Field, int], ...], dense: int
+) -> Schedule | str:
     """The schedule with its variables in that order and its transition split, or what stands in the way.
 
     `few` has the counts of labels that are written into the code. The first `dense` variables are not split at their gaps.

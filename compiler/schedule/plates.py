@@ -109,13 +109,17 @@ class Schedule:
         return f"{line}; each step sums out {names(self.at(self.order) or self.carried)}, at width {self.width}"
 
 
-def schedule(program: Program, terms: Sequence[Term], observed: frozenset[str], short: ShortAxis | None = None) -> Schedule:
+def schedule(
+    program: Program, terms: Sequence[Term], observed: frozenset[str], short: ShortAxis | None = None
+) -> Schedule:
     """With those variables read as data. One of the `leaves` may have gaps, at which its `~` is left out."""
     if program.network:
         raise Unscheduled("it holds a network's tables")
     terms = list(map(short.localised, terms)) if short else terms
     for term in (term for term in terms if term.is_global):
         raise Unscheduled(f"{term.factor.title} has a global factor")
+    if any(term.coefficient.derives for term in terms):
+        raise Unscheduled("it derives arrays in numpy")
     gappy = observed & leaves(program)
     scores = [each for term in terms for each in by_offset(_conditioned(term, observed, gappy))]
     scores = [each for score in scores for each in short.stranded(score)] if short else scores

@@ -67,7 +67,10 @@ class ShortAxis:
         places = {state: subscripts(state)[state.detail.axes.index(self.axis)] for state in states}
         for loop in (step for step in score.steps if step.op == "loop"):
             if any(loop.detail in place.indices for place in places.values()):
-                if any(end.op != "const" for end in loop.args) or loop.args[1].detail - loop.args[0].detail > self.count:
+                if (
+                    any(end.op != "const" for end in loop.args)
+                    or loop.args[1].detail - loop.args[0].detail > self.count
+                ):
                     raise Unscheduled(f"a loop along `{self.axis.name}` has no fixed range there")
                 yield from (each for some in passes(score, loop) for each in self.stranded(some))
                 return

@@ -17,6 +17,7 @@ from fgc.compiler.emit.arguments import Lowering
 from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.emit.query import table_sizes
 from fgc.compiler.grounding.checks import check_labels, check_terms, weight_shape
+from fgc.compiler.grounding.derived import Stage
 from fgc.compiler.grounding.evaluate import Evaluator
 from fgc.compiler.grounding.families import Families
 from fgc.compiler.grounding.inputs import Inputs
@@ -128,7 +129,8 @@ class Router:
         if any(name not in route.functions.labels for name in wanted):
             raise Unscheduled("the examples give a variable different labels")
         tabulate = route.tabulated <= max(_TABLE, cost.terms / 8)
-        return Scheduled(route.functions, inputs, wanted, tabulate, cost.seconds, cost.longest, free, route.form)
+        stage = Stage(self._compiled.derivations, inputs)
+        return Scheduled(route.functions, inputs, wanted, tabulate, cost.seconds, cost.longest, free, stage, route.form)
 
     @cached_property
     def _singles(self) -> int:
@@ -235,6 +237,17 @@ class Router:
         families.check()
         found = families.orphans()
         return found if number is None or not found.any() else found[:, number]
+
+
+def router_for(compiled: Compiled, keys: Mapping[str, Keys]) -> Router:
+    """Fits of a model that has no keys and no open labels share one, with all that it has worked out."""
+    is_open = keys or any(axis.open for axis in compiled.program.axes.values())
+    return Router(compiled, keys) if is_open else _shared_router(compiled)
+
+
+@lru_cache(16)
+def _shared_router(compiled: Compiled) -> Router:
+    return Router(compiled, {})
 
 
 def schedule_of(compiled: Compiled, observed: frozenset[str], short: ShortAxis | None = None) -> Schedule | str:

@@ -18,12 +18,14 @@ from fgc.compiler.grounding import instances
 from fgc.compiler.grounding.calls import Weights
 from fgc.compiler.grounding.checks import weight_shape
 from fgc.compiler.grounding.ground import Ground
+from fgc.compiler.grounding.hidden_reals import HiddenReals
 from fgc.compiler.grounding.inputs import Inputs
 from fgc.compiler.ir.program import Program
 from fgc.compiler.problem import Problem
 from fgc.runtime.core import scoring
 from fgc.runtime.core.parameters import Parameters
-from fgc.runtime.exact.routes import Router
+from fgc.runtime.exact.quadrature import completed
+from fgc.runtime.exact.routes import Router, router_for
 from fgc.runtime.learning import examples
 from fgc.runtime.learning.feature_counts import Census, Entries, reach
 
@@ -69,12 +71,22 @@ class Part:
         """Of the `inputs`. The exact likelihood of plates and scans does without it."""
         return Ground(self.compiled, self.inputs, self.keys, grow=True)
 
+    @cached_property
+    def reals(self) -> HiddenReals | None:
+        """The hidden reals of the examples that a likelihood sums over."""
+        return HiddenReals.of(self.compiled.program, self.inputs if self.compiled.program.is_directed else self.batch)
+
+    @cached_property
+    def completed(self) -> Part:
+        """With arbitrary numbers for any hidden reals, so that it has a ground. It tells only what reads what."""
+        return Part(self.compiled, completed(self.compiled.program, self.batch), self.weights) if self.reals else self
+
     def forget_ground(self) -> None:
         vars(self).pop("ground", None)
 
     @cached_property
     def router(self) -> Router:
-        return Router(self.compiled, self.keys)
+        return router_for(self.compiled, self.keys)
 
     def zeros(self) -> dict[str, Array]:
         return {name: np.zeros(shape) for name, shape in self.shapes.items()}
@@ -166,7 +178,7 @@ class Part:
             self.batch.count,
             total,
             frozenset(seen),
-            bool(examples.complete(program.schema, self.batch).all()),
+            bool(examples.complete(program.schema, self.batch).all()) and not self.reals,
         )
 
     def _touches(self, team: Team) -> tuple[Weights, Weights]:
@@ -193,12 +205,14 @@ class Part:
 
     def _generic(self, random: np.random.Generator) -> Weights:
         """Weights near their start, at which a score that reads an entry has a slope in it."""
-        values = Parameters().arrays(self.compiled.program, self.ground.shapes)
+        known = Parameters(domains=self.batch.domains, sizes=self.batch.sizes_of(0))
+        values = known.arrays(self.compiled.program, self.ground.shapes)
         for name, weight in self.compiled.program.weights.items():
             moved = values[name] + random.uniform(-0.1, 0.1, values[name].shape)
-            values[name] = np.where(
-                weight.allows(moved) & (weight.start is None and not weight.simplex), moved, values[name]
+            moves = known.passing(weight, moved.shape) & (
+                weight.start is None and not (weight.simplex or weight.ordered)
             )
+            values[name] = np.where(weight.allows(moved) & moves, moved, values[name])
         return values
 
     def _circuit_reach(self, chunk: Labelled, team: Team) -> Array:

@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 from agreement import model_of, on_programs
+from programs import directed_program
 
 import fgc
 from fgc.base.team import Team
@@ -75,6 +76,14 @@ def test_random_programs(made):
         assert_exact(model, both(model, made))
 
 
+@pytest.mark.filterwarnings("ignore::fgc.ModelWarning")
+@pytest.mark.parametrize("seed", range(8))
+def test_random_directed_programs(seed):
+    made = directed_program(seed, assignments=100)
+    model = model_of(made.text, made.data, made.weights, made.consts)
+    assert_exact(model, model.given(made.data, made.evidence)._batch, spread=0.01)
+
+
 def both(model, made):
     """One example with all its labels, and one with the program's evidence."""
     best = made.oracle().map()[0]
@@ -115,6 +124,15 @@ def test_a_hidden_chain_with_gaps_and_priors():
     assert_exact(fgc.compile(text), rows)
 
 
-def test_a_permanent():
-    model = fgc.compile("var y[4]: 4\nweight w[4, 4]\nrequire: alldiff(y[i] for i)\nfactor for i: w[i, y[i]]")
-    assert_exact(model, [{"y": [0, 1, 2, 3]}, {"y": [1, None, 0, None]}])
+@pytest.mark.parametrize(
+    ("constraint", "labels"),
+    [
+        ("alldiff(y[i] for i)", [0, 1, 2, 3]),
+        ("spanning_tree(y[i] for i)", [0, 1, 1, 2]),
+        ("sum(y[i] for i) > 2", [1, 3, 0, 2]),
+    ],
+)
+def test_constraints_that_have_their_own_algorithm(constraint, labels, monkeypatch):
+    monkeypatch.setattr(hessian, "_SCORE", 10.0)  # a difference would now be far off
+    model = fgc.compile(f"var y[4]: 4\nweight w[4, 4]\nrequire: {constraint}\nfactor for i: w[i, y[i]]")
+    assert_exact(model, [{"y": labels}, {"y": [labels[0], None, labels[2], None]}])
