@@ -165,7 +165,8 @@ def structured(seed):
     links = "\n".join([*(f"factor for t{random.choice(guards)}: ({each}) * {scale}" for each in chosen), *rules])
     shape = random.choice(["plain", "plain", "plain", "plate", "second", "carried"])
     plate, lag = "p, " * (shape == "plate"), 1 + (shape == "second")
-    for name, entry in zip("abcd", (f"y[{plate}t-{lag}]", f"y[{plate}t]", f"u[{plate}t-{lag}]", f"u[{plate}t]")):
+    entries = f"y[{plate}t-{lag}]", f"y[{plate}t]", f"u[{plate}t-{lag}]", f"u[{plate}t]"
+    for name, entry in zip("abcd", entries, strict=True):
         links = re.sub(rf"\b{name}\b", entry, links)
     axes = "2, n" if plate else "n"
     lines = [f"size n, K\nvar y[{axes}]: K\ndata U[n, K], x[n]: real\ndata step[n], reach: int"]
@@ -183,3 +184,36 @@ def structured(seed):
     ]
     weights = {name: random.normal(size=shape) for name, shape in shapes.items()}
     return Made("\n".join(lines).replace("for t", f"for {plate}t"), weights, examples, False)
+
+
+def stranded(seed):
+    """A few chains, with factors across them as well as along them."""
+    random = np.random.default_rng([seed, 29])
+    M, K, scale = int(random.choice([2, 3])), int(random.choice([2, 3])), float(random.choice([1, 1, 300]))
+    low, turned = int(random.integers(2)), random.random() < 0.5
+    along = [
+        "factor for t, m: w * (y[t, m] == y[t+1, m])",
+        "factor for t, m: S[m, y[t, m], y[t+1, m]] * x[t]",
+        "factor for t, m: v * (y[t, m] < y[t+1, m+1])",
+        "require for t, m: y[t+1, m] <= y[t, m] + 1",
+    ]
+    across = [
+        "factor for t: -(x[t] - sum(P[m] * y[t, m] for m)) ** 2",
+        "factor for t, m: v * (y[t, m] == y[t, m+1])",
+        "factor for t, m, k if m < k: P[m] * y[t, m] * y[t, k]",
+        f"require for t: sum(y[t, m] for m) <= {K}",
+        "factor for t: w * max(y[t, m] for m)",
+        "var u[n]: 2\nfactor for t, m: P[m] * (u[t] == y[t, m]) + v * (u[t] == u[t+1])",
+    ]
+    chains = "1..M" if low else "M"
+    lines = [f"size n, M\nvar y[n, {chains}]: {K}\ndata x[n], U[n, {chains}, {K}]: real"]
+    lines += [f"weight w, v, P[{chains}], S[{chains}, {K}, {K}]", f"factor for t, m: U[t, m, y[t, m]] * {scale}"]
+    text = "\n".join([*lines, *_some(random, along), *_some(random, across)])
+    text = re.sub(r"\by\[([^,]+), ([^]]+)\]", r"y[\2, \1]", text) if turned else text
+    examples = [
+        {"U": random.normal(size=(n, M, K)).tolist(), "x": random.normal(size=n).tolist()}
+        | {"y": _evidence(random, K, [M, n] if turned else [n, M], soft=True)}
+        for n in (4, 6)
+    ]
+    shapes = {"w": (), "v": (), "P": M, "S": (M, K, K)}
+    return Made(text, {name: random.normal(size=shape) for name, shape in shapes.items()}, examples, False)

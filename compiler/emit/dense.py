@@ -120,7 +120,7 @@ class Dense:
         return f"{mean}[{self.printer.text(self.frontier.source(group, i))}] + {self._pair(group, i, j, 'd_move')}"
 
     def backward(self) -> None:
-        """The beliefs of a table for each step take the place of its scores. Those of a shared one are summed in `pairs`."""
+        """The beliefs of a table for each step replace its scores. Those of a shared one are summed in `pairs`."""
         printer, frontier, pairs = self.printer, self.frontier, self.passes.wants_beliefs(self.move)
         self._tables(
             *[("move", "moves")] * self.keeps_ahead,

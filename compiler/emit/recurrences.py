@@ -268,7 +268,7 @@ class Transition(Protocol):
     def backward(self) -> None:
         """Gives `gamma` for the message in `kept`, and with a tangent `d_gamma`, from that after the step.
 
-        In a sum with no tangent that is in `ahead`, divided by what was there. Otherwise it is in `alpha` and `d_ahead`.
+        In a sum with no tangent that is in `ahead`, divided by what was there; otherwise in `alpha` and `d_ahead`.
         """
 
     def choose(self) -> None:

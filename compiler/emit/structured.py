@@ -320,7 +320,7 @@ class Structured:
     def _steps(
         self, message: _Arrays, ahead: _Arrays
     ) -> Iterator[list[tuple[_Arrays, Node, list[tuple[_Edge, _Arrays]]]]]:
-        """Within a branch for the first positions and one for the rest: each tensor, its size, its edges and their sources."""
+        """In a branch for the first positions and one for the rest: each tensor, its size, its edges and sources."""
         printer = self.printer
         own = [
             _Arrays(*(f"{stem}{at}" for stem in ("part", "mean", "belief", "d_belief")))
@@ -341,9 +341,8 @@ class Structured:
 
     def _set(self, array: str, size: Node, value: str) -> None:
         with self.printer.loop("k", size) as entry:
-            self.printer.line(
-                f"{self.printer.allocate(array, size)}[{self.printer.text(entry)}] = {value.format(self.printer.text(entry))}"
-            )
+            at = self.printer.text(entry)
+            self.printer.line(f"{self.printer.allocate(array, size)}[{at}] = {value.format(at)}")
 
     def _factors(self, edge: _Edge) -> list[str]:
         scale = [f"scale{edge.scale}[r]"] * (self.semiring is SUM and edge.scale is not None)

@@ -70,7 +70,7 @@ def by_gap(node: Node, earlier: Node, later: Node, gap: Node) -> Node:
 
 
 def simplified(node: Node, by: dict[Node, Node], states: frozenset[Node]) -> Node:
-    """`ir.folded`, which also drops what a failed test multiplies, and spells every test for a first label as `== 0`."""
+    """`ir.folded`, which also drops what a failed test multiplies, and spells a test for a first label as `== 0`."""
     if node in by or not node.args:
         return by.get(node, node)
     args = [simplified(part, by, states) for part in node.args]
@@ -121,7 +121,7 @@ def bends(node: Node) -> bool:
 
 
 def settled(node: Node, gap: Node, settle: Settle) -> Node:
-    """With the comparisons and the bends that read the gap settled, from the inside out, in the branches that remain."""
+    """With the comparisons and bends that read the gap settled, from the inside out, in the branches that remain."""
     if gap not in node.indices or not node.args:
         return node
     if node.op == "check":

@@ -95,7 +95,7 @@ class Move:
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """Its scores are added in the order of the fields below, which is that in which the earlier states are summed out."""
+    """Its scores are added in the order of the fields below, in which the earlier states are summed out."""
 
     moves: tuple[Move, ...]
     pinned: Mapping[Slot, int]  # the slots that have one label here
@@ -140,7 +140,7 @@ def in_pieces(
 ) -> Schedule | str:
     """The schedule with its variables in that order and its transition split, or what stands in the way.
 
-    `few` has the counts of labels that are written into the code. The first `dense` variables are not split at their gaps.
+    `few` has the counts of labels that are written into the code. The first `dense` variables keep whole tables.
     """
     schedule = replace(schedule, hidden=hidden)
     try:
@@ -252,9 +252,9 @@ class _Splitter:
                     return parts
             elif node.op in ir.COMPARISONS or gaps.bends(node):
                 for move in (move for move in region.free if move.later.field not in self.dense):
-                    if move.gap in node.indices or {move.earlier.index, move.later.index} <= node.indices:
-                        if parts := self._by_gap(region, move):
-                            return parts
+                    compared = move.gap in node.indices or {move.earlier.index, move.later.index} <= node.indices
+                    if compared and (parts := self._by_gap(region, move)):
+                        return parts
         read = score.indices
         tangled = [move for move in region.free if {move.earlier.index, move.gap} & read]
         few = [slot for index, slot in self.slots.items() if index in read and self._is_few(slot)]

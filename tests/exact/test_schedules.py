@@ -5,7 +5,7 @@ import pytest
 from agreement import close
 from oracle import Oracle
 from programs import directed_program, program
-from scans import PAIR_SCORES, made, structured
+from scans import PAIR_SCORES, made, stranded, structured
 from scipy.special import logsumexp
 
 import fgc
@@ -14,6 +14,7 @@ from fgc.compiler.schedule import costs
 from fgc.compiler.schedule.placing import Unscheduled
 from fgc.runtime import data
 from fgc.runtime.core.options import Options
+from fgc.runtime.exact import routes
 from fgc.runtime.exact.routes import Router
 
 pytestmark = pytest.mark.filterwarnings("ignore::fgc.ModelWarning")
@@ -120,6 +121,14 @@ class TestStructuredTransitions:
     def test_queries_and_derivatives(self, seed, monkeypatch):
         check_derivatives(seed, structured)
         check_queries(seed, monkeypatch, structured)
+
+    @pytest.mark.parametrize("seed", range(40))
+    def test_a_short_axis_is_written_out(self, seed, monkeypatch):
+        monkeypatch.setattr(routes, "_LONG", 0)
+        each = stranded(seed)
+        assert "are written out" in fgc.compile(each.text).given(each.examples[1], y=None).plan().schedule
+        check_derivatives(seed, stranded)
+        check_queries(seed, monkeypatch, stranded)
 
 
 @pytest.mark.kernels
