@@ -64,6 +64,7 @@ class Summary(Displayed):
     level: float  # of the intervals
     observations: float  # the N of BIC: the rows of a long table of the examples, unless the option gave it
     report: Report
+    left_out: int = 0  # examples, by `drop_incomplete`
 
     @property
     def log_likelihood(self) -> float:
@@ -255,6 +256,7 @@ class Summary(Displayed):
         found, training = self._found, self._model.training
         notes = [f"Standard errors are from {found.source}, and intervals hold {percent(self.level)}."]
         notes += ["`of` gives any combination of weights that is determined."] * self._has_loose_entries
+        notes += [f"Examples left out as incomplete: {self.left_out:,}."] * bool(self.left_out)
         if training and training.penalty != NO_PENALTY:
             penalty = f"The penalty {training.penalty}" if training.penalty else "Any penalty in the fit"
             notes.append(f"{penalty} shrank the estimates, and the intervals do not allow for that.")
@@ -328,7 +330,8 @@ def summarise(model: ModelState, examples: Any, given: Mapping[str, Any]) -> Sum
         warnings.warn(f"the summary is in doubt: {report.doubt}", ConvergenceWarning, caller_level())
     model = replace(model, _parameters=_complete(model, task))
     profiler = Profiler(model, task, options) if objective == "likelihood" and found.report.exact else None
-    return Summary(model, task.space, found, task.penalty, profiler, level, rows or observations(task), report)
+    rows, left_out = rows or observations(task), task.counts.left_out
+    return Summary(model, task.space, found, task.penalty, profiler, level, rows, report, left_out)
 
 
 def _complete(model: ModelState, task: Task) -> Parameters:

@@ -203,7 +203,7 @@ def stranded(seed):
         "factor for t, m, k if m < k: P[m] * y[t, m] * y[t, k]",
         f"require for t: sum(y[t, m] for m) <= {K}",
         "factor for t: w * max(y[t, m] for m)",
-        "var u[n]: 2\nfactor for t, m: P[m] * (u[t] == y[t, m]) + v * (u[t] == u[t+1])",
+        "var u[n]: 2\nfactor for t, m: P[m] * (u[t] == y[t, m])\nfactor for t: v * (u[t] == u[t+1])",
     ]
     chains = "1..M" if low else "M"
     lines = [f"size n, M\nvar y[n, {chains}]: {K}\ndata x[n], U[n, {chains}, {K}]: real"]

@@ -80,7 +80,7 @@ def test_the_option_missing(save):
             assert contents(model, read(model, source, grow=True, missing=missing)) == expected
             assert contents(model, example(model, [source], domains={"Tag": (1,)}, missing=missing)) == expected
     assert "name it in the option `missing`" in refusal(read, model, record)
-    assert "no such variable" in refusal(read, model, record, missing={"w": "NA"}, kind=fgc.OptionError)
+    assert "no such variable" in refusal(read, model, record, missing={"v": "NA"}, kind=fgc.OptionError)
 
 
 def test_names_for_integer_tags(save):
