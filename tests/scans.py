@@ -190,15 +190,15 @@ def stranded(seed):
     """A few chains, with factors across them as well as along them."""
     random = np.random.default_rng([seed, 29])
     M, K, scale = int(random.choice([2, 3])), int(random.choice([2, 3])), float(random.choice([1, 1, 300]))
-    low, turned = int(random.integers(2)), random.random() < 0.5
+    low, turned, fixed = (random.random(3) < 0.5).tolist()
     along = [
         "factor for t, m: w * (y[t, m] == y[t+1, m])",
-        "factor for t, m: S[m, y[t, m], y[t+1, m]] * x[t]",
+        "factor for t, m: S[y[t, m], y[t+1, m]] * P[m] * x[t]",
         "factor for t, m: v * (y[t, m] < y[t+1, m+1])",
         "require for t, m: y[t+1, m] <= y[t, m] + 1",
     ]
     across = [
-        "factor for t: -(x[t] - sum(P[m] * y[t, m] for m)) ** 2",
+        f"factor for t: v * (x[t] - sum({'w * ' * fixed}P[m] * y[t, m] for m)) ** 2",
         "factor for t, m: v * (y[t, m] == y[t, m+1])",
         "factor for t, m, k if m < k: P[m] * y[t, m] * y[t, k]",
         f"require for t: sum(y[t, m] for m) <= {K}",
@@ -206,14 +206,16 @@ def stranded(seed):
         "var u[n]: 2\nfactor for t, m: P[m] * (u[t] == y[t, m])\nfactor for t: v * (u[t] == u[t+1])",
     ]
     chains = "1..M" if low else "M"
-    lines = [f"size n, M\nvar y[n, {chains}]: {K}\ndata x[n], U[n, {chains}, {K}]: real"]
-    lines += [f"weight w, v, P[{chains}], S[{chains}, {K}, {K}]", f"factor for t, m: U[t, m, y[t, m]] * {scale}"]
+    lines = [f"const M = {M}" if fixed else "size M", f"size n\nvar y[n, {chains}]: {K}"]
+    lines += [f"data x[n], P[{chains}], U[n, {chains}, {K}]: real"]
+    lines += [f"weight w, v, S[{K}, {K}]", f"factor for t, m: U[t, m, y[t, m]] * {scale}"]
     text = "\n".join([*lines, *_some(random, along), *_some(random, across)])
     text = re.sub(r"\by\[([^,]+), ([^]]+)\]", r"y[\2, \1]", text) if turned else text
     examples = [
         {"U": random.normal(size=(n, M, K)).tolist(), "x": random.normal(size=n).tolist()}
+        | {"P": random.normal(size=M).tolist()}
         | {"y": _evidence(random, K, [M, n] if turned else [n, M], soft=True)}
-        for n in (4, 6)
+        for n in (3, 4)
     ]
-    shapes = {"w": (), "v": (), "P": M, "S": (M, K, K)}
+    shapes = {"w": (), "v": (), "S": (K, K)}
     return Made(text, {name: random.normal(size=shape) for name, shape in shapes.items()}, examples, False)

@@ -68,7 +68,7 @@ def split(factor: Factor) -> list[Term]:
 
 
 def _one_state_each(body: Node) -> Node:
-    """A branch checks its subscripts. If a condition reads the same entry unchecked, the two are one axis of a table."""
+    """A branch checks its subscripts. If a condition reads the same entry unchecked, the two are one table axis."""
     checked = (state for state in body.states if state.fallible)
     twins = {state: plain for state in checked if (plain := ir.unchecked(state)) in body.states}
     return ir.substitute(body, twins) if twins else body

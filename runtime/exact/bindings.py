@@ -42,12 +42,12 @@ class Functions:
         labels: Mapping[str, int],
         shapes: Mapping[str, tuple[int, ...]],
     ) -> None:
-        self.schedule, self.labels, self.shapes, self._literals = schedule, labels, shapes, tuple(literals.items())
+        self.schedule, self.labels, self.shapes, self.literals = schedule, labels, shapes, literals
         self._made: dict[tuple[Query, bool, bool], Function] = {}
         self._key_columns: dict[tuple[Node, ...], _KeyRows] = {}
 
     def emitted(self, query: Query, tabulate: bool, logarithms: bool = False) -> EmittedQuery:
-        return emit_query(self.schedule, Variant(query, self._literals, tabulate, logarithms))
+        return emit_query(self.schedule, Variant(query, tuple(self.literals.items()), tabulate, logarithms))
 
     def of(self, query: Query, tabulate: bool, logarithms: bool, inputs: Inputs) -> Function:
         if (found := self._made.get((query, tabulate, logarithms))) is None:

@@ -31,6 +31,7 @@ from fgc.compiler.schema import Axis, Field
 from fgc.runtime.core.options import Options
 from fgc.runtime.exact.batches import BatchEngine
 from fgc.runtime.exact.bindings import Functions
+from fgc.runtime.exact.groups import Groups
 from fgc.runtime.exact.scheduled import Scheduled
 
 if TYPE_CHECKING:
@@ -71,7 +72,10 @@ class Router:
     ) -> BatchEngine | None:
         """None if there is none within the options' time and memory. The arguments are those of `scheduled`."""
         try:
-            return self.scheduled(batch, options, wanted, hidden=hidden, **how)
+            found, filled, gappy = self._schedule(batch, options, wanted, hidden, **how)
+            bound = partial(self._bound, found, gappy=gappy, options=options, wanted=wanted)
+            sizes = [filled.sizes[name] for name in _shared(found)]
+            return _grouped(bound, filled, sizes) if filled.count > 1 and any(map(np.ptp, sizes)) else bound(filled)
         except Unscheduled:
             return self.shared(batch, options, wanted, **how) if batch.count >= _MANY_EXAMPLES else None
 
@@ -102,6 +106,13 @@ class Router:
 
         If it is for `decoding`, its best state must be the likeliest of the wanted variables, with the rest summed out.
         """
+        found, batch, gappy = self._schedule(batch, options, wanted, hidden, decoding=decoding)
+        return self._bound(found, batch, gappy=gappy, options=options, wanted=wanted)
+
+    def _schedule(
+        self, batch: Batch, options: Options, wanted: Collection[str], hidden: Collection[str], decoding: bool = False
+    ) -> tuple[Schedule, Batch, list[str]]:
+        """With the batch as it reads that, and the observed variables that have gaps."""
         if options.method not in ("auto", "exact") or options.device != "cpu":
             raise Unscheduled("another method or device was asked for")
         if not batch.count or (batch.count == 1 and self._singles > _FEW_SINGLES):
@@ -114,9 +125,21 @@ class Router:
             found = schedule_of(self._compiled, observed, short)
         if isinstance(found, str):
             raise Unscheduled(found)
-        batch = batch.with_gaps(self._program.schema, gappy)
+        return found, batch.with_gaps(self._program.schema, gappy), gappy
+
+    def _bound(
+        self,
+        found: Schedule,
+        batch: Batch,
+        like: Scheduled | None = None,
+        *,
+        gappy: Collection[str],
+        options: Options,
+        wanted: Collection[str],
+    ) -> Scheduled:
+        """It runs the code of `like`, where only counts of labels that are not written into that differ."""
         inputs = Inputs(batch, self._keys)
-        route = self._route(found, inputs)
+        route = self._route(found, inputs, like and like.functions)
         cost, orphans = self._measured(route, inputs)
         if cost.bytes > options.memory or (options.method == "auto" and cost.seconds > options.time * batch.count):
             raise Unscheduled("its steps would not fit `time` or `memory`")
@@ -128,7 +151,7 @@ class Router:
             free = sum(count * each for count, each in zip(orphans, labels, strict=True))
         if any(name not in route.functions.labels for name in wanted):
             raise Unscheduled("the examples give a variable different labels")
-        tabulate = route.tabulated <= max(_TABLE, cost.terms / 8)
+        tabulate = like.tabulate if like else route.tabulated <= max(_TABLE, cost.terms / 8)
         stage = Stage(self._compiled.derivations, inputs)
         return Scheduled(route.functions, inputs, wanted, tabulate, cost.seconds, cost.longest, free, stage, route.form)
 
@@ -167,16 +190,16 @@ class Router:
                 observed.append(name)
         return frozenset(observed + gappy), gappy
 
-    def _route(self, found: Schedule, inputs: Inputs) -> _Route:
+    def _route(self, found: Schedule, inputs: Inputs, like: Functions | None) -> _Route:
         sizes = tuple(inputs.sizes[name] for name in _shared(found))
         if not all(type(size) is int for size in sizes):
             raise Unscheduled("the examples give a variable different labels")
-        route = _kept(self._routes, (found, sizes), partial(self._new_route, found, inputs))
+        route = _kept(self._routes, (found, sizes, like), partial(self._new_route, found, inputs, like))
         if isinstance(route, str):
             raise Unscheduled(route)
         return route
 
-    def _new_route(self, found: Schedule, inputs: Inputs) -> _Route | str:
+    def _new_route(self, found: Schedule, inputs: Inputs, like: Functions | None) -> _Route | str:
         check_labels(self._compiled, inputs.batch.domains)
         types = {name: field.type for name, field in self.variables.items() if isinstance(field.type, Axis)}
         fixed = {name: axis for name, axis in types.items() if axis.sizes <= set(_shared(found))}
@@ -185,13 +208,16 @@ class Router:
         few = {
             name: labels[name] for name, node in counts.items() if not node.by_example or labels[name] <= _FEW_LABELS
         }
+        literals, largest = {counts[name]: count for name, count in few.items()}, partial(_largest, inputs=inputs)
         try:
-            found, form = costs.with_transition(found, labels, few, partial(_largest, inputs=inputs))
+            if like and like.literals.items() <= literals.items() and all(labels.values()):
+                found, literals, form = like.schedule, dict(like.literals), ""
+            else:
+                found, form = costs.with_transition(found, labels, few, largest)
         except Unscheduled as obstacle:
             return str(obstacle)
-        literals = {counts[name]: count for name, count in few.items()}
         shapes = {name: weight_shape(self._program, name, inputs) for name in self._program.weights}
-        tabulated = sum(_largest(size, inputs) for size in table_sizes(found, literals))
+        tabulated = sum(map(largest, table_sizes(found, literals)))
         return _Route(Functions(found, literals, labels, shapes), int(tabulated), form)
 
     def _measured(self, route: _Route, inputs: Inputs) -> tuple[costs.Cost, Array]:
@@ -264,6 +290,19 @@ def schedule_of(compiled: Compiled, observed: frozenset[str], short: ShortAxis |
         except Unscheduled as obstacle:
             compiled.schedules[key] = str(obstacle)
     return compiled.schedules[key]
+
+
+def _grouped(bound: Callable[..., Scheduled], batch: Batch, sizes: list[Array]) -> Groups:
+    """Only a transition in pieces is worth an engine for each value of the sizes. The largest chooses the code."""
+    group = distinct(sizes)[1]
+    members = np.split(np.argsort(group, kind="stable"), np.cumsum(np.bincount(group))[:-1])
+    members.sort(key=lambda numbers: -sum(size[numbers[0]] for size in sizes))
+    if not (first := bound(batch.take(members[0]))).schedule.split:
+        raise Unscheduled("the examples give a variable different labels")
+    engines = [first, *(bound(batch.take(numbers), first) for numbers in members[1:])]
+    if any(engine.shapes != first.shapes for engine in engines):
+        raise Unscheduled("the examples give a weight different shapes")
+    return Groups(list(zip(engines, members, strict=True)))
 
 
 def _kept(cache: dict[tuple[Any, ...], T], key: tuple[Any, ...], make: Callable[[], T]) -> T:

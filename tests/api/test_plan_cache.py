@@ -150,7 +150,7 @@ def test_data_that_only_fill_tables_share_a_ground(monkeypatch):
     posteriors[0].log_z()
     monkeypatch.setattr(Ground, "__init__", None)
     for posterior, arc in zip(posteriors[::-1], arcs[::-1], strict=True):
-        oracle = Oracle(text, {"arc": arc.tolist()}, {})
+        oracle = Oracle(text, {"n": 3, "arc": arc.tolist()}, {})
         close(posterior.marginals()["head"], oracle.marginals()["head"])
         close(posterior.score({"head": [0, 1, 1]}), arc[0, 0] + arc[1, 1] + arc[2, 1])
     with pytest.raises(fgc.Error, match=r"\+inf"):
