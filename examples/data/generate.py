@@ -74,6 +74,51 @@ def signals():
     (HERE / "sensors.json").write_text(json.dumps({"reading": readings.tolist()}) + "\n")
 
 
+def pairs():
+    for name, count in (("aligned_train.jsonl", 50), ("aligned_test.jsonl", 10)):
+        lines = []
+        for _ in range(count):
+            a, b, used, matched = rng.integers(4, size=rng.integers(18, 24)).tolist(), [], [], []
+            for letter in a:
+                deleted = rng.random() < (0.5 if matched and not matched[-1] else 0.04)
+                if not deleted and rng.random() < 0.04:
+                    b += rng.integers(4, size=rng.geometric(0.5)).tolist()
+                if not deleted:
+                    b.append((letter + rng.choice(4, p=[0.82, 0.02, 0.14, 0.02])) % 4)
+                used.append(len(b))
+                matched.append(int(not deleted))
+            a, b = (["ACGT"[letter] for letter in each] for each in (a, b))
+            lines.append(json.dumps({"a": a, "b": b, "used": used, "matched": matched}, separators=(",", ":")))
+        (HERE / name).write_text("\n".join(lines) + "\n")
+
+
+def trees():
+    """A phrase with `with` belongs to the verb if it names a tool, and to the object if it names a part."""
+    animals, tools, parts = ["cat", "dog", "fox", "hen", "crow"], ["telescope", "torch"], ["tail", "collar"]
+
+    def phrase(words, nouns, *first):
+        """Adds it, with the head of its noun left open, and returns that noun."""
+        own = [*first, (rng.choice(["the", "a"]), "DET")]
+        own += [(word, "ADJ") for word in rng.choice(["old", "red", "small"], rng.integers(3) // 2)]
+        noun = len(words) + len(own) + 1
+        words += [*([*each, noun] for each in own), [rng.choice(nouns), "NOUN", None]]
+        return words[-1]
+
+    for name, count in (("trees_train.conllu", 40), ("trees_test.conllu", 10)):
+        lines = []
+        for _ in range(count):
+            subject = phrase(words := [], animals)
+            words.append([rng.choice(["sees", "finds", "follows"]), "VERB", 0])
+            subject[2] = verb = len(words)
+            phrase(words, animals)[2] = verb
+            for nouns, head in ((parts, len(words)), (tools, verb)):
+                if rng.random() < 0.5:
+                    phrase(words, nouns, ("with", "ADP"))[2] = head
+            lines += [f"{i}\t{form}\t_\t{tag}\t_\t_\t{head}\t_\t_\t_" for i, (form, tag, head) in enumerate(words, 1)]
+            lines.append("")
+        (HERE / name).write_text("\n".join(lines) + "\n")
+
+
 if __name__ == "__main__":
-    for write in (seattle, karate, sentences, images, signals):
+    for write in (seattle, karate, sentences, images, signals, pairs, trees):
         write()

@@ -29,6 +29,12 @@ def logistic(run):
     return list(run()[0]["value"].values()) == pytest.approx(peer.coef_[0], abs=1e-3)
 
 
+def alignment(run):
+    learnt, _, best = (record["value"] for record in run())
+    same, _, likely, rare = learnt["pair"][0]
+    return same > likely > rare and learnt["open"] < learnt["extend"] and sum(best["matched"]) == 9
+
+
 def wrong_pixels(found):
     return np.sum(found != np.array(Image.open(EXAMPLES / "data/shapes_clean.png")))
 
@@ -45,12 +51,14 @@ def rising(values):
 
 CLAIMS = {
     "alarm": lambda run: rising([record["value"]["burglary"][0] for record in run()]),
+    "alignment": alignment,
     "assignment": lambda run: run()[0]["value"]["site"] == ["school", "mill", "harbour", "station"],
     "coupled_chains": lambda run: rising([record["lower"] for record in run()]),
     "denoise": lambda run: wrong_pixels(run()[0]["value"]["y"]) < 100,
     "dna": lambda run: run()[1]["value"] == pytest.approx(10, abs=0.5),
     "karate": lambda run: run()[0]["value"]["side"].count("instructor") in range(15, 19),
     "logistic": logistic,
+    "parser": lambda run: run()[2]["value"]["head"] == [2, 3, 0, 5, 3, 8, 8, 3],
     "rain": lambda run: objective(run()) < objective(run(name="rain_independent")) - 2,
     "rain_independent": lambda run: np.shape(run()[1]["value"]["rain"]) == (4, 28),
     "rain_month": lambda run: rising([np.mean(record["value"]["rain"]) for record in run()[1:]]),

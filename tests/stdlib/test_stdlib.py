@@ -81,7 +81,47 @@ def noisy_or(s):
     return log(1 - silent if s.a else silent)
 
 
+def aligned(s):
+    """From its columns: M for a pair, A for a letter of a alone, and B for one of b."""
+    skipped = np.diff([0, *s.used]) - s.matched
+    columns = "".join("B" * k + "AM"[int(pair)] for k, pair in zip(skipped, s.matched, strict=True))
+    gaps = re.findall("A+|B+", columns + "B" * (2 - s.used[-1]))
+    return hard(min(skipped) >= 0) + sum(-2 + 0.7 * (len(gap) - 1) for gap in gaps)
+
+
+def profiled(s):
+    """From its path of (column, kind of state)."""
+    path, inserted = [(0, 0)], list(map(int, s.inserted))
+    for column, kind in [*zip(s.column, inserted, strict=True), (3, 0)]:
+        if column + kind <= path[-1][0]:
+            return -inf
+        path += [*((k, 2) for k in range(path[-1][0] + 1, column + kind)), (column, kind)]
+    shown = sum((P2 if kind else T)[k, x] for k, kind, x in zip(s.column, inserted, SEEN, strict=True))
+    return shown + sum(T3[k, was, now] for (k, was), (_, now) in itertools.pairwise(path))
+
+
 CASES = {
+    ("alignments", "var used[n]: 0..2\nvar matched[n]: bool\nconst b[2] = [1, 2]"): {
+        "alignment(used, matched, n, 2, -2, w)": aligned,
+        "substitutions(used, matched, seen, b, T)": lambda s: sum(
+            T[a, j] for a, j, pair in zip(SEEN, s.used, s.matched, strict=True) if pair and j
+        ),
+    },
+    ("alignments", "var column[n]: 3\nvar inserted[n]: bool"): {
+        "profile(column, inserted, seen, n, 2, T, P2, T3)": profiled
+    },
+    ("alignments", "var k: 3\nvar was: bool"): {
+        "factor: affine_gap(k, -2, w)": lambda s: [0, -2, -1.3][s.k],
+        "factor: deletions(T3, k)": lambda s: T3[1, 2, 2] * (s.k == 2),
+        "factor: profile_path(T3, 1, was, k, 0)": lambda s: [
+            -inf,
+            T3[1, int(s.was), 0],
+            T3[1, int(s.was), 2] + T3[2, 2, 0],
+        ][s.k],
+        "factor: profile_step(T3, 1, false, k, was)": lambda s: (
+            [-inf, T3[1, 0, 1], T3[1, 0, 2] + T3[2, 2, 1]] if s.was else [-inf, -inf, T3[1, 0, 0]]
+        )[s.k],
+    },
     ("chains", "var y[n]: 3"): {
         "chain_scores(y, U)": lambda s: U[range(4), s.y].sum(),
         "emissions(y, seen, T)": lambda s: T[SEEN, s.y].sum(),
