@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -23,12 +24,14 @@ from fgc.compiler.grounding.inputs import Inputs
 from fgc.compiler.ir import Node
 from fgc.compiler.schedule import costs
 from fgc.compiler.schedule.placing import Unscheduled
-from fgc.compiler.schedule.plates import Schedule, leaves, schedule, shared_sizes
+from fgc.compiler.schedule.plates import MOST_SLOTS, Schedule, leaves, schedule, shared_sizes
 from fgc.compiler.schedule.proofs import has_sound_families
+from fgc.compiler.schedule.strands import ShortAxis
 from fgc.compiler.schema import Axis, Field
 from fgc.runtime.core.options import Options
 from fgc.runtime.exact.batches import BatchEngine
 from fgc.runtime.exact.bindings import Functions
+from fgc.runtime.exact.groups import Groups
 from fgc.runtime.exact.scheduled import Scheduled
 
 if TYPE_CHECKING:
@@ -39,6 +42,7 @@ T = TypeVar("T")
 _FEW_LABELS = 8  # that a size gives, up to which their count is written into the code
 _FEW_SINGLES = 2  # variables without axes; with more, each choice of those observed would compile a function
 _MANY_EXAMPLES = 16  # that fill the vector lanes
+_LONG = 64  # positions, from which it pays to compile a scan with a short axis written out
 _TABLE = 2**12  # entries that are filled even for one row
 _KEPT = 1024  # sets of sizes
 
@@ -68,7 +72,10 @@ class Router:
     ) -> BatchEngine | None:
         """None if there is none within the options' time and memory. The arguments are those of `scheduled`."""
         try:
-            return self.scheduled(batch, options, wanted, hidden=hidden, **how)
+            found, filled, gappy = self._schedule(batch, options, wanted, hidden, **how)
+            bound = partial(self._bound, found, gappy=gappy, options=options, wanted=wanted)
+            sizes = [filled.sizes[name] for name in _shared(found)]
+            return _grouped(bound, filled, sizes) if filled.count > 1 and any(map(np.ptp, sizes)) else bound(filled)
         except Unscheduled:
             return self.shared(batch, options, wanted, **how) if batch.count >= _MANY_EXAMPLES else None
 
@@ -99,6 +106,13 @@ class Router:
 
         If it is for `decoding`, its best state must be the likeliest of the wanted variables, with the rest summed out.
         """
+        found, batch, gappy = self._schedule(batch, options, wanted, hidden, decoding=decoding)
+        return self._bound(found, batch, gappy=gappy, options=options, wanted=wanted)
+
+    def _schedule(
+        self, batch: Batch, options: Options, wanted: Collection[str], hidden: Collection[str], decoding: bool = False
+    ) -> tuple[Schedule, Batch, list[str]]:
+        """With the batch as it reads that, and the observed variables that have gaps."""
         if options.method not in ("auto", "exact") or options.device != "cpu":
             raise Unscheduled("another method or device was asked for")
         if not batch.count or (batch.count == 1 and self._singles > _FEW_SINGLES):
@@ -106,11 +120,26 @@ class Router:
         observed, gappy = self._observed(batch, wanted, hidden)
         if decoding and any(name not in observed and name not in wanted for name in self.variables):
             raise Unscheduled("some variables are to be summed out, and others maximised")
-        if isinstance(found := schedule_of(self._compiled, observed), str):
+        found = schedule_of(self._compiled, observed)
+        if isinstance(found, str) and (short := self._short_axis(batch, observed)):
+            found = schedule_of(self._compiled, observed, short)
+        if isinstance(found, str):
             raise Unscheduled(found)
-        batch = batch.with_gaps(self._program.schema, gappy)
+        return found, batch.with_gaps(self._program.schema, gappy), gappy
+
+    def _bound(
+        self,
+        found: Schedule,
+        batch: Batch,
+        like: Scheduled | None = None,
+        *,
+        gappy: Collection[str],
+        options: Options,
+        wanted: Collection[str],
+    ) -> Scheduled:
+        """It runs the code of `like`, where only counts of labels that are not written into that differ."""
         inputs = Inputs(batch, self._keys)
-        route = self._route(found, observed, inputs)
+        route = self._route(found, inputs, like and like.functions)
         cost, orphans = self._measured(route, inputs)
         if cost.bytes > options.memory or (options.method == "auto" and cost.seconds > options.time * batch.count):
             raise Unscheduled("its steps would not fit `time` or `memory`")
@@ -122,13 +151,23 @@ class Router:
             free = sum(count * each for count, each in zip(orphans, labels, strict=True))
         if any(name not in route.functions.labels for name in wanted):
             raise Unscheduled("the examples give a variable different labels")
-        tabulate = route.tabulated <= max(_TABLE, cost.terms / 8)
+        tabulate = like.tabulate if like else route.tabulated <= max(_TABLE, cost.terms / 8)
         stage = Stage(self._compiled.derivations, inputs)
         return Scheduled(route.functions, inputs, wanted, tabulate, cost.seconds, cost.longest, free, stage, route.form)
 
     @cached_property
     def _singles(self) -> int:
         return sum(not field.axes for field in self.variables.values())
+
+    def _short_axis(self, batch: Batch, observed: frozenset[str]) -> ShortAxis | None:
+        """The shortest axis of a hidden variable that is long and thin, if it is the same in all examples."""
+        for field in (field for name, field in self.variables.items() if field.axes[1:] and name not in observed):
+            counts = [int(batch.cells([axis]).max()) for axis in field.axes]
+            axis, count = min(zip(field.axes, counts, strict=True), key=itemgetter(1))
+            sizes = {name: batch.sizes[name] for name in sorted(axis.sizes)}
+            if 0 < count <= MOST_SLOTS and max(counts) >= _LONG and not any(map(np.ptp, sizes.values())):
+                return ShortAxis(axis, count, tuple((name, int(size[0])) for name, size in sizes.items()))
+        return None
 
     def _observed(
         self, batch: Batch, wanted: Collection[str], hidden: Collection[str]
@@ -151,16 +190,16 @@ class Router:
                 observed.append(name)
         return frozenset(observed + gappy), gappy
 
-    def _route(self, found: Schedule, observed: frozenset[str], inputs: Inputs) -> _Route:
+    def _route(self, found: Schedule, inputs: Inputs, like: Functions | None) -> _Route:
         sizes = tuple(inputs.sizes[name] for name in _shared(found))
         if not all(type(size) is int for size in sizes):
             raise Unscheduled("the examples give a variable different labels")
-        route = _kept(self._routes, (observed, sizes), partial(self._new_route, found, inputs))
+        route = _kept(self._routes, (found, sizes, like), partial(self._new_route, found, inputs, like))
         if isinstance(route, str):
             raise Unscheduled(route)
         return route
 
-    def _new_route(self, found: Schedule, inputs: Inputs) -> _Route | str:
+    def _new_route(self, found: Schedule, inputs: Inputs, like: Functions | None) -> _Route | str:
         check_labels(self._compiled, inputs.batch.domains)
         types = {name: field.type for name, field in self.variables.items() if isinstance(field.type, Axis)}
         fixed = {name: axis for name, axis in types.items() if axis.sizes <= set(_shared(found))}
@@ -169,13 +208,16 @@ class Router:
         few = {
             name: labels[name] for name, node in counts.items() if not node.by_example or labels[name] <= _FEW_LABELS
         }
+        literals, largest = {counts[name]: count for name, count in few.items()}, partial(_largest, inputs=inputs)
         try:
-            found, form = costs.with_transition(found, labels, few, partial(_largest, inputs=inputs))
+            if like and like.literals.items() <= literals.items() and all(labels.values()):
+                found, literals, form = like.schedule, dict(like.literals), ""
+            else:
+                found, form = costs.with_transition(found, labels, few, largest)
         except Unscheduled as obstacle:
             return str(obstacle)
-        literals = {counts[name]: count for name, count in few.items()}
         shapes = {name: weight_shape(self._program, name, inputs) for name in self._program.weights}
-        tabulated = sum(_largest(size, inputs) for size in table_sizes(found, literals))
+        tabulated = sum(map(largest, table_sizes(found, literals)))
         return _Route(Functions(found, literals, labels, shapes), int(tabulated), form)
 
     def _measured(self, route: _Route, inputs: Inputs) -> tuple[costs.Cost, Array]:
@@ -238,16 +280,29 @@ def _shared_router(compiled: Compiled) -> Router:
     return Router(compiled, {})
 
 
-def schedule_of(compiled: Compiled, observed: frozenset[str]) -> Schedule | str:
+def schedule_of(compiled: Compiled, observed: frozenset[str], short: ShortAxis | None = None) -> Schedule | str:
     """The schedule with those variables observed, or what stands in its way."""
-    if observed not in compiled.schedules:
+    if (key := (observed, short)) not in compiled.schedules:
         try:
-            compiled.schedules[observed] = found = schedule(compiled.program, compiled.terms, observed)
+            compiled.schedules[key] = found = schedule(compiled.program, compiled.terms, observed, short)
             for score in found.scores:
                 Lowering(found, {}).score(score)
         except Unscheduled as obstacle:
-            compiled.schedules[observed] = str(obstacle)
-    return compiled.schedules[observed]
+            compiled.schedules[key] = str(obstacle)
+    return compiled.schedules[key]
+
+
+def _grouped(bound: Callable[..., Scheduled], batch: Batch, sizes: list[Array]) -> Groups:
+    """Only a transition in pieces is worth an engine for each value of the sizes. The largest chooses the code."""
+    group = distinct(sizes)[1]
+    members = np.split(np.argsort(group, kind="stable"), np.cumsum(np.bincount(group))[:-1])
+    members.sort(key=lambda numbers: -sum(size[numbers[0]] for size in sizes))
+    if not (first := bound(batch.take(members[0]))).schedule.split:
+        raise Unscheduled("the examples give a variable different labels")
+    engines = [first, *(bound(batch.take(numbers), first) for numbers in members[1:])]
+    if any(engine.shapes != first.shapes for engine in engines):
+        raise Unscheduled("the examples give a weight different shapes")
+    return Groups(list(zip(engines, members, strict=True)))
 
 
 def _kept(cache: dict[tuple[Any, ...], T], key: tuple[Any, ...], make: Callable[[], T]) -> T:
