@@ -89,12 +89,8 @@ def nile():
     np.testing.assert_allclose(-fitted.training.objective, theirs(), atol=1e-2)
     with one_core():
         mine, peer = best(lambda: model.fit({"volume": volume}, seed=1), theirs)
-    row(
-        "the Nile: the whole default fit, over hmmlearn",
-        peer / mine,
-        2,
-        f"{mine * 1e3:.0f} ms against {peer * 1e3:.0f}",
-    )
+    note = f"{mine * 1e3:.0f} ms against {peer * 1e3:.0f}"
+    row("the Nile: the whole default fit, over hmmlearn", peer / mine, 5, note)
 
 
 def hamilton():
@@ -113,7 +109,7 @@ def hamilton():
     with one_core():
         mine, once, peer = best(ours, partial(ours, restarts=1), theirs)
     note = f"{mine * 1e3:.0f} ms for ten starts, {once * 1e3:.0f} for one; statsmodels {peer * 1e3:.0f} for one"
-    row("Hamilton's GNP: the whole default fit, over statsmodels", peer / mine, 3, note)
+    row("Hamilton's GNP: the whole default fit, over statsmodels", peer / mine, 6, note)
 
 
 def alarm():

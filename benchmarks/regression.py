@@ -14,7 +14,7 @@ def main():
     model, survey = fgc.load(MODELS / "anes96.fg"), sm.datasets.anes96.load_pandas().data.astype({"PID": int})
     copies = pd.concat([survey] * 100, ignore_index=True)
     copies[COLUMNS] += np.random.default_rng(0).normal(0, 0.1, copies[COLUMNS].shape)
-    for table, target in ((survey, 0.5), (copies, 2)):
+    for table, target in ((survey, 1), (copies, 3)):
 
         def ours(table=table):
             return model.fit(table).summary(table).log_likelihood

@@ -31,6 +31,7 @@ _STRIDE = 4.0  # the longest step in a logarithm
 _FIRM = 1e-3  # of the curvature at weights of 0: a runaway leaves far less
 _SLOW = 1e-2  # of the total log likelihood: a gain that kinks may be holding back
 _TRIALS, _POLISH = 60, 12
+_EARLY = 3  # steps on a regression's first Hessian, which is taken far from the optimum and is cheap to replace
 _WATCH = 50  # iterations between looks for weights that drift
 
 
@@ -129,7 +130,8 @@ class _Newton:
     @np.errstate(all="ignore")
     def _measure(self) -> bool:
         """Takes the Hessian here, and moves the basis towards its axes. Returns whether it is finite."""
-        self._measured, self._life = self._point, (count := len(self._point.x))
+        count, early = len(self._point.x), self._basis is None and self._task.compiled.is_regression
+        self._measured, self._life = self._point, min(count, _EARLY) if early else count
         self._hessian = (matrix := self._product(np.eye(count))) / 2 + matrix.T / 2
         if not np.isfinite(matrix).all():
             return False
