@@ -23,6 +23,7 @@ from fgc.runtime.learning.feature_counts import Census
 from fgc.runtime.learning.fitting import doubts
 from fgc.runtime.learning.fitting.choice import Learner, choose
 from fgc.runtime.learning.fixed import Fixed
+from fgc.runtime.learning.hidden_states import States, hidden_states, in_order
 from fgc.runtime.learning.objective import Corpus, Function, Parts, Penalty, Smooth, Step, Task
 from fgc.runtime.learning.options import SAMPLERS, FitOptions
 from fgc.runtime.learning.parameter_vector import Space
@@ -39,6 +40,7 @@ _SAME, _SAME_TOTAL = 1e-5, 1e-2  # of the objective, and of a small fit's total:
 _COMPILED_SECONDS = 4e-3  # of an iteration; shorter ones are mostly Python, which threads would only slow
 _OUTDONE = "another start ended lower"
 _PROBATION, _PATIENCE = 30, 20  # iterations that a start is given; and times its length, to catch up at its pace
+_ORDERED = -1  # the number of the run that puts hidden states in order, which is no start
 _ROUNDS = 10  # of moves from the best fit, each of which must improve on it
 
 
@@ -143,6 +145,11 @@ class _Trainer:
                     count += self._starts.more(made, confirmed, sum(len(run.rows) for run in self._runs.values()))
             if learner.function and task.options.iterations is None and not self._validation:
                 self._move(made, advance, several=made > 1 and task.options.restarts is None)
+            if learner.function and task.hidden and not self._validation and (made > 1 or not task.space.warm):
+                shapes = {name: free.shape for name, free in task.space.places.items()}
+                for states in hidden_states(task.program, task.counts.observed, shapes):
+                    with suppress(UndefinedScore, ForbiddenExample):  # the model tells the states apart
+                        self._order_states(states, advance, several=made > 1)
 
     def _restart(self, number: int, leader: _Run, advance: Callable[..., None]) -> None:
         """The first start has shown that the examples are possible. A later one at which they are not is dropped."""
@@ -165,6 +172,25 @@ class _Trainer:
                     break
             else:
                 return
+
+    def _order_states(self, states: States, advance: Callable[..., None], *, several: bool) -> None:
+        """Descends once more from the best fit with those states in order, and keeps that if it ends as low."""
+        task, leader, loss = self._task, self._leader(), _lazily(self._learner)
+        assert leader.best is not None and loss is not None
+        if leader.doubt is not None or (start := in_order(states, task.space, leader.best.x)) is None:
+            return
+        highest = leader.score + self._same(leader.score) / 10
+        with np.errstate(all="ignore"):
+            if not loss(start)[0] + task.penalty(start) <= highest:
+                start = np.where(task.space.among(states.logits), 0.0, start)  # they may be against a reference state
+                if not (several and math.isfinite(loss(start)[0])):
+                    return
+        try:
+            self._run(self._learner, _ORDERED, start, None, advance)
+        finally:
+            run = self._runs.pop(_ORDERED, _Run(None))
+        if run.best and run.doubt is None and run.score <= highest and in_order(states, task.space, run.best.x) is None:
+            leader.best = replace(run.best, iteration=leader.best.iteration)
 
     def _run(
         self, learner: Learner, number: int, start: Array, leader: _Run | None, advance: Callable[..., None]
