@@ -238,10 +238,11 @@ class _Replicate:
 
     def _best(self, model: ModelState, batch: Batch, seed: int) -> float:
         """The highest log likelihood, from the present weights; NaN if the fit fails."""
+        fixed = dict.fromkeys(model.training.fixed if model.training else ())
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             try:
-                fitted = fitting.fit(model, batch, replace(self._settings, seed=seed))
+                fitted = fitting.fit(model, batch, replace(self._settings, seed=seed, fixed=fixed))
             except Error:
                 return math.nan
         assert fitted.training

@@ -24,6 +24,7 @@ from fgc.runtime.core import options, reading
 from fgc.runtime.formats import fg
 from fgc.runtime.learning import options as fit_options
 from fgc.runtime.learning.posterior.options import READERS as DRAW_OPTIONS
+from fgc.runtime.predictive.options import COMMAND_READERS
 
 
 def compile(text: str, consts: Mapping[str, Any] | None = None) -> Model:
@@ -88,10 +89,11 @@ def from_source(source: Source, consts: Mapping[str, Any] | None, folder: Path, 
 
 def _check_options(command: Command) -> None:
     """Here and not in the checker, which knows nothing of the runtime."""
-    by_verb = {"learn": fit_options.READERS, "summary": fit_options.SUMMARY_READERS, "sample_weights": DRAW_OPTIONS}
+    by_verb = {"learn": fit_options.READERS, "sample_weights": DRAW_OPTIONS, **COMMAND_READERS}
     readers = {"load": {}, **by_verb}.get(command.verb, options.READERS)
     readers = readers if command.verb in QUERIES else {**readers, **reading.READERS}
     later = {"learn": fit_options.PATHS, "evaluate": ("targets", "example_weights"), "load": ()}
+    later |= dict.fromkeys(("simulate", "residuals", "components"), ())
     own = (
         ("along",) * (command.verb == "filter")
         if command.verb in QUERIES

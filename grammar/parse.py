@@ -20,7 +20,7 @@ from fgc.grammar import syntax as s
 STATEMENTS = (
     *("domain", "size", "const", "data", "var", "weight", "sparse", "symmetric", "simplex", "import", "group"),
     *("factor", "require", "def", "let", "load", "observe", "intervene", "learn", "evaluate", "summary", "query"),
-    "sample_weights",
+    *("sample_weights", "simulate", "residuals", "components", "compare"),
     "covariance",
     "ordered",
 )
@@ -144,7 +144,8 @@ def _syntax_error(source: Source, error: lark.UnexpectedCharacters | lark.Unexpe
         hints.append("subscripts share one pair of brackets, as in `x[i, j]`")
     if at_end and {"NAME", "NUMBER"} <= expected and not before.endswith((":", "=")):
         hints.append("to go on in the next line, put the expression in brackets")
-    if expected == {"EQUAL"} and re.fullmatch(r"(load|learn|evaluate|summary|sample_weights)\s+\w+", before):
+    reads = "load|learn|evaluate|summary|sample_weights|simulate|residuals|components|compare"
+    if expected == {"EQUAL"} and re.fullmatch(rf"({reads})\s+\w+", before):
         hints = ["a file's name goes in quotes"]
     if not (at_end or found.isprintable()):
         hints.append("this character is invisible: delete it")
@@ -265,7 +266,7 @@ class _Builder(lark.visitors.Transformer_NonRecursive[Token, Any]):
     def load(self, meta: Any, *parts: Any) -> s.Node:
         return s.Read(self._at(meta), self._at(meta).text.split()[0].split('"')[0].split("'")[0], *parts)
 
-    learn = evaluate = summary = sample_weights = load
+    learn = evaluate = summary = sample_weights = after_fit = load
 
     def observed_value(self, meta: Any, target: Any, value: s.Node) -> s.Node:
         return s.Observe(self._at(meta), target, value, among=False)

@@ -191,7 +191,7 @@ class Observe(Node):
 
 
 class Read(Node):
-    """`load`, `learn`, `evaluate`, `summary` or `sample_weights`."""
+    """A command that reads files, such as `load`, `learn` or `summary`."""
 
     verb: str
     sources: tuple[tuple[Name | None, Literal], ...]

@@ -16,6 +16,7 @@ from fgc.cli.script import GIVING, NETWORKS, PREPARING, Script
 from fgc.compiler.checker.commands import QUERIES
 from fgc.compiler.ir.program import Command
 from fgc.runtime.core.reading import READERS as READ_OPTIONS
+from fgc.runtime.predictive.options import COMMAND_READERS
 
 _TARGET = re.compile(r"""(?:[^\s,\[]|\s*\[(?:"[^"]*"|[^\]])*\]?)+""")  # commas may part them, as in a .fg file
 
@@ -62,7 +63,7 @@ def _carry_out(script: Script, arguments: Namespace, commands: list[Command], *,
         if prepared:
             script.prepare()
         for command in commands:
-            output.add(script.carry_out(command))
+            output.add(*script.carry_out(command))
     output.close(script.model)
 
 
@@ -96,6 +97,17 @@ def summary(arguments: Namespace) -> None:
     _on_examples(arguments, "summary", after=("learn",))
 
 
+def simulate(arguments: Namespace) -> None:
+    _on_examples(arguments, arguments.action, after=("learn",))
+
+
+residuals = components = simulate
+
+
+def compare(arguments: Namespace) -> None:
+    _on_examples(arguments, "compare", after=())
+
+
 def sample_weights(arguments: Namespace) -> None:
     _on_examples(arguments, "sample_weights", after=())
 
@@ -109,13 +121,12 @@ def _on_examples(arguments: Namespace, verb: str, after: tuple[str, ...]) -> Non
     if not (sources or own):
         raise OptionError("there are no examples", hint="name the file that the weights are to be fitted to")
     script.prepare(after)
-    if sources:
-        output.add(getattr(script, verb)(Command(verb), sources))
-    else:
-        kept = (*READ_OPTIONS, "example_weights")
-        options = {name: value for name, value in own[-1].options.items() if name in kept}
-        last = own[-1] if own[-1].verb == verb else replace(own[-1], verb=verb, options=options)
-        output.add(script.carry_out(last))
+    command = Command(verb) if sources else own[-1]
+    if command.verb != verb:
+        kept = [*READ_OPTIONS, *["example_weights"] * (verb in ("summary", "sample_weights"))]
+        kept += COMMAND_READERS[verb] if verb == "compare" else ()
+        command = replace(command, verb=verb, options={n: v for n, v in command.options.items() if n in kept})
+    output.add(*script.carry_out(command, sources))
     output.close(script.model)
 
 

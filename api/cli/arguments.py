@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Sequence
+from typing import Any
 
 from fgc import __version__
 from fgc.runtime.core.options import METHODS
@@ -28,10 +29,30 @@ _HELP = {
     "fixed": "weights or entries that keep a value: 'sd=1, move[0,1]=0.1'",
 }
 _SOURCE = "[NAME=]FILE"
+_AFTER_A_FIT = {
+    "summary": "print standard errors, intervals, AIC and BIC",
+    "simulate": "write the examples with their variables drawn anew",
+    "residuals": "write quantile residuals beside the examples' rows",
+    "components": "print a number's distribution in each hidden state",
+    "compare": "fit with each value of `--set K=1..5`, or each further model, and print AIC and BIC",
+}
+_SUMMARIES, _SWITCH = ("summary", "run"), {"action": "store_true"}
+_OWN_FLAGS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {  # with the commands that have them
+    "observations": ((*_SUMMARIES, "compare"), {"metavar": "N", "help": "for BIC (the rows of a long table)"}),
+    "level": (_SUMMARIES, {"metavar": "X", "help": "of the intervals (0.95)"}),
+    "robust": (_SUMMARIES, {**_SWITCH, "help": "take standard errors from the sandwich over examples"}),
+    "covariance": (_SUMMARIES, {**_SWITCH, "help": "print the covariance of the weights too"}),
+    "of": (_SUMMARIES, {"action": "append", "metavar": "EXPR", "help": "print an expression's interval too"}),
+    "over": (_SUMMARIES, {"action": "append", "metavar": "dose=0..2", "help": "for `--of`: a range, or 'dose=1,2,4'"}),
+    "profile": (_SUMMARIES, {"action": "append", "metavar": "EXPR", "help": "print its profile interval too"}),
+    "complete": (("simulate",), {**_SWITCH, "help": "keep the hidden variables, and fill the gaps"}),
+    "target": (("residuals", "components"), {"metavar": "NAME", "help": "the variable, if there are several"}),
+    "bootstrap": (("compare", "run"), {"metavar": "N", "help": "test each model against the last, by N data sets"}),
+}
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    """`options` holds the query and fit options that were given, as text."""
+    """`options` holds the query and fit options that were given, as text; and `own`, those of what follows a fit."""
     top = argparse.ArgumentParser(prog="fgc", description="A language and compiler for discrete factor graphs.")
     top.add_argument("--version", action="version", version=f"fgc {__version__}")
     commands = top.add_subparsers(dest="action", required=True, metavar="COMMAND")
@@ -67,9 +88,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         "targets", nargs="*", metavar="TARGET", help="such as y or 'y[3]'; or a count, an expression, a factor's name"
     )
     command("learn", "fit the weights, and save them with -o").add_argument("files", nargs="*", metavar=_SOURCE)
-    command("summary", "print standard errors, AIC and BIC").add_argument("files", nargs="*", metavar=_SOURCE)
-    for name in ("run", "summary"):
-        commands.choices[name].add_argument("--observations", metavar="N", help="for BIC (the rows of a long table)")
+    for name, does in _AFTER_A_FIT.items():
+        command(name, does).add_argument("files", nargs="*", metavar=_SOURCE)
+    for name, (verbs, settings) in _OWN_FLAGS.items():
+        for verb in verbs:
+            commands.choices[verb].add_argument(f"--{name}", dest=f"own_{name}", default=None, **settings)
     drawing = command("sample-weights", "draw the weights from their posterior, and save the draws with -o")
     drawing.add_argument("files", nargs="*", metavar=_SOURCE)
     for name, default in {"draws": 1000, "warmup": 500, "target_accept": 0.8}.items():
@@ -95,6 +118,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     arguments = chosen.parse_intermixed_args(argv[1:]) if chosen else top.parse_args(argv)
     given = {name.removeprefix("option_"): v for name, v in vars(arguments).items() if name.startswith("option_")}
     arguments.options = {name: value for name, value in given.items() if value is not None}
+    own = {name: vars(arguments).get(f"own_{name}") for name in _OWN_FLAGS}
+    arguments.own = {name: value for name, value in own.items() if value is not None}
     return arguments
 
 

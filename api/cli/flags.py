@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any
 
 from fgc.base.errors import Error, OptionError, Source
@@ -16,6 +18,7 @@ from fgc.grammar.parse import parse_expression
 from fgc.runtime.core.reading import READERS as READ_OPTIONS
 from fgc.runtime.core.reading import split as checked_reading
 
+_STEPS, _MOST_MODELS, _MOST_ROWS = 50, 1000, 10**6  # of a range of reals; of combinations
 _OBSERVATION = re.compile(r"""([^\[\]=]+?\s*(?:\[(?:"[^"]*"|[^\]])*\])?)\s*(=|(?<=[\s\]])in\b(?![^={]*=))(.+)""", re.S)
 
 
@@ -28,12 +31,39 @@ def value(flag: str, text: str) -> Any:
 
 
 def constants(flags: Sequence[str]) -> dict[str, Any]:
-    pairs = [flag.partition("=") for flag in flags]
-    for name, _, text in pairs:
-        if not text:
-            raise OptionError(f"`--set {name}` gives no value", hint="as in `--set K=8`")
-    is_path = re.compile(r"[^\"'\[{]*\.[A-Za-z]\w*").fullmatch  # the file of a constant with a `text` axis
-    return {name.strip(): text if is_path(text) else value("--set", text) for name, _, text in pairs}
+    return {name: _constant("--set", text) for name, text in by_name("--set", flags).items()}
+
+
+def _constant(flag: str, text: str) -> Any:
+    is_path = re.fullmatch(r"[^\"'\[{]*\.[A-Za-z]\w*", text)  # the file of a constant with a `text` axis
+    return text if is_path else value(flag, text)
+
+
+def by_name(flag: str, given: Sequence[str]) -> dict[str, str]:
+    pairs = [text.partition("=") for text in given]
+    for name in (name for name, _, text in pairs if not text):
+        raise OptionError(f"`{flag} {name}` gives no value", hint=f"as in `{flag} K=8`")
+    return {name.strip(): text for name, _, text in pairs}
+
+
+def crossed(option: str, given: Mapping[str, Any], *, whole: bool) -> list[dict[str, Any]]:
+    """Every combination of values. Text may list them between commas, or be a range of `whole` numbers or of reals."""
+    each = [_several(option, text, whole) if isinstance(text, str) else text for text in given.values()]
+    each = [values if isinstance(values, list) else [values] for values in each]
+    if not 0 < math.prod(map(len, each)) <= (most := _MOST_MODELS if whole else _MOST_ROWS):
+        raise OptionError(f"`{option}` must give from 1 to {most:,} combinations of values")
+    return [dict(zip(given, values, strict=True)) for values in product(*each)]
+
+
+def _several(option: str, text: str, whole: bool) -> list[Any]:
+    if not (ends := re.fullmatch(r"\s*([-+\d.eE]+?)\s*\.\.\s*([-+\d.eE]+)\s*", text)):
+        return [_constant(option, item.strip()) for item in _outside_brackets(text, ",")]
+    low, high = (value(option, end) for end in ends.groups())
+    if not whole:
+        return [float(f"{low + (high - low) * k / _STEPS:.12g}") for k in range(_STEPS + 1)]
+    if type(low) is not int or type(high) is not int:
+        raise OptionError(f"`{text}` is no range of whole numbers", hint="list other values between commas")
+    return list(range(low, min(high, low + _MOST_MODELS) + 1))
 
 
 def options(given: dict[str, Any]) -> dict[str, Any]:

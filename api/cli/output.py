@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -22,10 +23,14 @@ _ARRAYS = (".npy", ".png", ".csv", ".tsv")
 _UAI = {".pr": "logz", ".mar": "marginals", ".map": "map", ".mpe": "map", ".mmap": "map"}
 _UNDRAWN = {"logz", "entropy", "expect", "evaluate"}
 _TABULAR = ("marginals", "filter", "maxmarginals", "map", "sample", "joint", "factor")
+_BESIDE = ("simulate", "residuals")  # whose results go beside the rows of their examples
+_TABLES = ("summary", "covariance", "of", "profile", "components", "compare", "sample_weights")
 _TAKES = {  # the commands whose results each kind of file can hold
-    **dict.fromkeys(_ARRAYS, _TABULAR),
-    **dict.fromkeys((".csv", ".tsv"), (*_TABULAR, "summary", "sample_weights")),
-    ".npz": (*_TABULAR, "sample_weights"),
+    ".png": _TABULAR,
+    ".npy": (*_TABULAR, *_BESIDE),
+    **dict.fromkeys((".csv", ".tsv"), (*_TABULAR, *_TABLES, *_BESIDE)),
+    ".npz": (*_TABULAR, "sample_weights", *_BESIDE),
+    **dict.fromkeys((".parquet", ".jsonl"), _BESIDE),
     **{ending: (verb,) for ending, verb in _UAI.items()},
 }
 
@@ -44,12 +49,14 @@ class Output:
         self._json, self._path, self._plot = arguments.json, arguments.output, arguments.plot
         self._ending = files.suffix(self._path) if self._path else None
         self._outcomes: list[Outcome] = []
-        self._titled = len(verbs) > 1
+        self._titled, self._in_full = len(verbs) > 1, arguments.action in _BESIDE and not self._path
         writable(self._path)
         writable(self._plot)
         saved = (".fgm", *(NETWORKS if "learn" in verbs else ()))
         if self._ending not in (None, ".json", ".txt", *saved, *_TAKES):
-            endings = listing([".json", ".txt", *saved, *_ARRAYS, ".npz", *map(str.upper, _UAI)], 20)
+            endings = listing(
+                [".json", ".txt", *saved, *_ARRAYS, ".npz", ".parquet", ".jsonl", *map(str.upper, _UAI)], 20
+            )
             raise OptionError(f"`{self._path}` does not end in a format that `-o` writes", hint=f"it writes {endings}")
         if self._ending in _TAKES and not set(verbs) & set(_TAKES[self._ending]):
             raise OptionError(
@@ -62,10 +69,14 @@ class Output:
             if not set(verbs) - _UNDRAWN:
                 raise OptionError(f"the result of {listing(verbs)} has no picture", hint="leave out `--plot`")
 
-    def add(self, outcome: Outcome | None) -> None:
-        """Text is printed as it comes."""
-        if outcome is not None:
-            if not self._json:
+    def add(self, *outcomes: Outcome) -> None:
+        """Text is printed as it comes. Where standard output holds the examples' rows, the rest goes beside it."""
+        for outcome in outcomes:
+            if self._in_full and not self._json:
+                sys.stdout.writelines(outcome.result._text())
+                is_drawn = outcome.command.verb == "simulate"
+                print(f"[{outcome.result.report}]" if is_drawn else outcome.result, file=sys.stderr)
+            elif not self._json:
                 print("\n" * bool(self._outcomes) + self._text(outcome), flush=True)
             self._outcomes.append(outcome)
 
@@ -89,6 +100,8 @@ class Output:
             last = [outcome for outcome in self._outcomes if outcome.command.verb in _TAKES[self._ending]][-1]
             if self._ending in _UAI:
                 _write_uai(self._path, last)
+            elif last.command.verb in _BESIDE:
+                last.result.save(self._path)
             else:
                 _write(self._path, last.result)
         elif self._ending:

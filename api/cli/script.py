@@ -5,10 +5,11 @@ from __future__ import annotations
 import argparse
 import glob
 import os
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, replace
+from itertools import chain, product
 from typing import TYPE_CHECKING, Any
 
 from fgc.base import files
@@ -20,6 +21,7 @@ from fgc.runtime import formats
 from fgc.runtime.core import options as query_options
 from fgc.runtime.learning import options as fit_options
 from fgc.runtime.learning.example_weights import is_column
+from fgc.runtime.predictive.options import COMMAND_READERS
 from fgc.runtime.queries.interventions import Intervention
 
 if TYPE_CHECKING:
@@ -32,7 +34,7 @@ _SHARED = ("seed", "threads", "memory", "device", "client")  # other options tha
 NETWORKS = (".fg", ".uai", ".bif")  # the endings under which a model can be written as tables
 GIVING = ("load", "observe", "intervene")
 PREPARING = (*GIVING, "learn")
-_READING = ("load", "learn", "evaluate", "summary", "sample_weights")
+_READING = ("load", "learn", "evaluate", "sample_weights", *COMMAND_READERS)
 
 
 @dataclass(frozen=True)
@@ -51,10 +53,12 @@ class FitInterrupted(KeyboardInterrupt):
         self.outcome = outcome
 
 
-def _load(arguments: argparse.Namespace) -> Model:
+def _load(arguments: argparse.Namespace, consts: Mapping[str, Any], other: str | None = None) -> Model:
     encoding = arguments.model_encoding or arguments.encoding
     try:
-        return load(arguments.model, flags.constants(arguments.set), encoding=encoding, format=arguments.model_format)
+        return load(
+            other or arguments.model, consts, encoding=encoding, format=None if other else arguments.model_format
+        )
     except DataError as error:
         if error.message == f"is not {arguments.encoding} text":
             error.hint = "`--encoding` is the model's too; give it its own, as in `--model-encoding utf-8`"
@@ -76,7 +80,7 @@ class Script:
     def __init__(self, arguments: argparse.Namespace) -> None:
         given, self.reading = flags.options(arguments.options), flags.reading(arguments)
         given |= {} if arguments.client is None else {"client": arguments.client}
-        learning, drawing = arguments.action == "learn", arguments.action == "sample_weights"
+        learning, drawing = arguments.action in ("learn", "compare"), arguments.action == "sample_weights"
         self._draw_flags, given = (given, {}) if drawing else ({}, given)
         self.query_flags = {} if learning else {n: v for n, v in given.items() if n in query_options.READERS}
         self.fit_flags = {
@@ -84,8 +88,10 @@ class Script:
         }
         scoring = arguments.action in ("evaluate", "summary") and "example_weights" in given  # of their own files
         self._weighting = {"example_weights": self.fit_flags.pop("example_weights")} if scoring else {}
-        self._counting = {"observations": rows} if (rows := getattr(arguments, "observations", None)) else {}
-        query_options.checked(self._counting, fit_options.SUMMARY_READERS)
+        self._arguments, self._own = arguments, dict(arguments.own)
+        if "over" in self._own:
+            self._own["over"] = flags.by_name("--over", self._own["over"])
+        query_options.checked(self._own, dict(ChainMap(*map(dict, COMMAND_READERS.values()))))
         query_options.checked(self.query_flags, query_options.READERS)
         query_options.checked(self.fit_flags, fit_options.READERS)
         data = getattr(arguments, "data", [])
@@ -95,11 +101,15 @@ class Script:
             files.note_input(path)
         self.observations = [flags.observation(flag) for flag in getattr(arguments, "observe", [])]
         self.observations += [Intervention(flags.observation(flag)) for flag in getattr(arguments, "intervene", [])]
-        self.model = _load(arguments)
+        if arguments.action == "compare":
+            self._variants = flags.crossed("--set", flags.by_name("--set", arguments.set), whole=True)
+        else:
+            self._variants = [flags.constants(arguments.set)]
+        self.model = _load(arguments, self._variants[0])
         # A saved model has had its commands carried out.
         saved = formats.format_of(arguments.model, arguments.model_format) == "fgm"
         self.commands = () if saved else self.model._program.commands
-        fits = learning or any(command.verb == "learn" for command in self.commands)
+        fits = learning or any(command.verb in ("learn", "compare") for command in self.commands)
         for name in sorted(() if fits else self.fit_flags.keys() - self.query_flags.keys()):
             raise OptionError(f"`--{name}` is an option of fitting, and nothing is fitted", hint="`fgc learn` fits")
         self._folder = os.path.dirname(arguments.model)
@@ -116,31 +126,33 @@ class Script:
         sources = (*self._example, *self.data, *self.observations)
         return Posterior.of(self.model, sources, {**self._load_options, **self.reading})
 
-    def carry_out(self, command: Command) -> Outcome | None:
+    def carry_out(self, command: Command, sources: list[Any] | None = None) -> list[Outcome]:
+        """A command that reads examples takes those sources in place of its own."""
         with self._blamed(command):
             match command.verb:
                 case "load":
                     replaced = {name for source in self.data if isinstance(source, dict) for name in source}
                     self._example, self._load_options = self._sources(command, replaced), command.options
-                    return None
+                    return []
                 case "observe":
                     self._example.append(command.named)
-                    return None
+                    return []
                 case "intervene":
                     self._example.append(Intervention(command.named))
-                    return None
-                case "learn":
-                    return self.learn(command, self._sources(command))
-                case "evaluate":
-                    return self.evaluate(command, self._sources(command))
+                    return []
                 case "summary":
-                    return self.summary(command, self._sources(command))
-                case "sample_weights":
-                    return self.sample_weights(command, self._sources(command))
+                    return self._summary(command, sources or self._sources(command))
+                case "simulate" | "residuals" | "components":
+                    options = self._options(command, self.query_flags)
+                    target = [options.pop("target")] if "target" in options else []
+                    call = getattr(self.model, command.verb)
+                    return [Outcome(command, call(sources or self._sources(command), *target, **options))]
+                case "learn" | "evaluate" | "sample_weights" | "compare":
+                    return [getattr(self, command.verb)(command, sources or self._sources(command))]
             posterior = self.posterior()
             query = getattr(posterior, _METHODS.get(command.verb, command.verb))
             result = query(*self._targets(command, posterior), **{**command.options, **self.query_flags})
-            return Outcome(command, result, posterior._variables)
+            return [Outcome(command, result, posterior._variables)]
 
     def _targets(self, command: Command, posterior: Posterior) -> Sequence[Any]:
         """Those of a UAI query file. As in the competitions, a query that takes none passes the file over."""
@@ -176,17 +188,48 @@ class Script:
         options.pop("example_weights", None)
         return Outcome(command, Decoding(self.model, sources, targets, False, options, False).evaluate())
 
-    def summary(self, command: Command, sources: list[Any]) -> Outcome:
-        flags = {name: value for name, value in self.query_flags.items() if name in fit_options.SUMMARY_READERS}
-        options = {
-            **command.options,
-            **self.reading,
-            **self._paths(command),
-            **flags,
-            **self._weighting,
-            **self._counting,
-        }
-        return Outcome(command, self.model.summary(sources, **options))
+    def _options(self, command: Command, general: Mapping[str, Any]) -> dict[str, Any]:
+        """Of a command that follows a fit. It passes over the flags that are meant for others."""
+        given = {name: v for name, v in {**general, **self._own}.items() if name in COMMAND_READERS[command.verb]}
+        return {**command.options, **self.reading, **self._paths(command), **given}
+
+    def _summary(self, command: Command, sources: list[Any]) -> list[Outcome]:
+        options, readers = self._options(command, self.query_flags) | self._weighting, COMMAND_READERS["summary"]
+        more = {name: options.pop(name) for name in list(options) if name not in fit_options.SUMMARY_READERS}
+        more = query_options.checked(more, readers)
+        if "over" in more and "of" not in more:
+            raise OptionError("`over` gives values to the names in `of`, and there is none")
+        rows, found = flags.crossed("over", more.get("over", {}), whole=False), self.model.summary(sources, **options)
+        results: list[tuple[str, Any]] = [("covariance", found.covariance)] if more.get("covariance") else []
+        results += [
+            ("of", found.of(text, {n: [row[n] for row in rows] for n in rows[0]})) for text in more.get("of", ())
+        ]
+        results += [("profile", found.profile(*more["profile"]))] if "profile" in more else []
+        return [Outcome(command, found), *(Outcome(Command(verb), result) for verb, result in results)]
+
+    def compare(self, command: Command, sources: list[Any]) -> Outcome:
+        """Of this model, and any among the sources, under each combination of constants. Each is loaded afresh."""
+        from fgc.comparison import compare
+
+        options = self._options(command, self.fit_flags)
+        own = {name: values for name, values in options.pop("set", {}).items() if name not in self._variants[0]}
+        variants = [{**a, **b} for a in flags.crossed("set", own, whole=True) for b in self._variants]
+        varying = [name for name in variants[0] if len({repr(each[name]) for each in variants}) > 1]
+        others = [path for path in sources if isinstance(path, str) and files.suffix(path) in (".fg", ".fgm")]
+        if not (sources := [source for source in sources if source not in others]):
+            raise OptionError("there are no examples", hint="name the file that the models are to be fitted to")
+        across, models = ", ".join(["model"] * (bool(others) or not varying) + varying), dict[Any, Any]()
+        for other, consts in product([None, *others], variants):
+            path = [os.path.relpath(other or self._arguments.model, self._folder or ".")] * (
+                bool(others) or not varying
+            )
+            key = [*path, *(consts[name] for name in varying)]
+            name = key[0] if len(key) == 1 and isinstance(key[0], int | float) else ", ".join(map(str, key))
+            models[name] = _load(self._arguments, consts, other)
+        found = replace(compare(models, sources, **options), _across=across)
+        if self._arguments.action == "compare":  # for `-o`
+            self.model = found.models[found.best]
+        return Outcome(command, found)
 
     def sample_weights(self, command: Command, sources: list[Any]) -> Outcome:
         flags = {name: value for name, value in self.query_flags.items() if name in _SHARED} | self._draw_flags

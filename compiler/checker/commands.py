@@ -43,8 +43,11 @@ def options_of(checker: Expressions, resolve: Resolve, line: s.Read | s.Query | 
 
 def _option(checker: Expressions, resolve: Resolve, name: str, value: s.Node) -> Any:
     """Where an option takes names, a word is itself whatever is declared under it."""
-    if isinstance(value, s.Name) and name in ("method", "objective", "blocks", "device", "targets", "format"):
+    named = ("method", "objective", "blocks", "device", "targets", "format", "target", "of", "profile")
+    if isinstance(value, s.Name) and name in named:
         return value.id
+    if isinstance(value, s.List) and name in ("of", "profile"):
+        return [_option(checker, resolve, name, item) for item in value.items]
     if isinstance(value, s.List | s.Set) and name == "targets":
         return [_target(checker, resolve(item), "var")[1] for item in value.items]
     if isinstance(value, s.Name | s.Subscript | s.List | s.Set) and name == "fixed":

@@ -267,7 +267,7 @@ class Prior:
 
 @dataclass(frozen=True)
 class Command:
-    """`verb` is `load`, `observe`, `intervene`, `learn`, `evaluate`, `summary`, or the kind of a query."""
+    """`verb` is its first word, such as `load`, `observe` or `learn`; or the kind of a query."""
 
     verb: str
     span: Span | None = None
