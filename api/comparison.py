@@ -68,7 +68,7 @@ class Comparison(Displayed, Generic[M]):
     summaries: Mapping[Any, Summary]
     tests: Mapping[Any, Test]
     report: Report
-    _across: str = "model"  # what the names are
+    _across: str  # what the names are: "model", or the constant that they are values of
 
     @property
     def best(self) -> Any:
@@ -111,7 +111,7 @@ class Comparison(Displayed, Generic[M]):
 
     @property
     def _notes(self) -> list[str]:
-        aic, bic = (f"{self._across} {display.cell(self._least(each))}" for each in ("aic", "bic"))
+        aic, bic = (f"{self._across}{' =' * (self._across != 'model')} {display.cell(self._least(each))}" for each in ("aic", "bic"))
         notes = [f"BIC prefers {bic} (N = {self.summaries[self.best].observations:,.10g}), and AIC {aic}."]
         for test in list(self.tests.values())[:1]:
             notes.append(f"Each p is from {len(test.replicates):,} data sets that the model before it simulated.")
@@ -169,7 +169,9 @@ def compare(models: Mapping[Any, M] | Sequence[M], examples: Any, /, **options: 
     report = Report(method, exact, seconds=time.perf_counter() - began, seed=seed).doubting("; ".join(doubts) or None)
     if doubts:
         warnings.warn(f"the comparison is in doubt: {report.doubt}", ConvergenceWarning, caller_level())
-    return Comparison(fitted, summaries, tests, report)
+    given = {name: {**model._parameters.sizes, **model._consts} for name, model in named.items()}
+    varied = (c for c in next(iter(given.values())) if all(repr(own.get(c)) == repr(n) for n, own in given.items()))
+    return Comparison(fitted, summaries, tests, report, next(varied, "model"))
 
 
 def _named(models: Mapping[Any, M] | Sequence[M]) -> dict[Any, M]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import re
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist
@@ -226,7 +227,7 @@ class Intervals(Displayed):
         if across and len(names := dict.fromkeys(others.tolist())) <= min(_MOST_CURVES, len(others) // 3):
             every = np.array([flat[across], self.value, self.lower, self.upper])[:, order := np.argsort(flat[across])]
             curves = {name: every[:, others[order] == name] for name in names}
-            return [statistics.bands(title, curves, across, self.expression)]
+            return [statistics.bands(textwrap.shorten(self.expression, 80), curves, across, title)]
         titles = [case or f"row {number + 1}" for number, case in enumerate(cases(varying)[:_PLOTTED])]
         rows = dict(zip(titles, zip(self.value, self.lower, self.upper, strict=True), strict=False))
         title += f", the first {_PLOTTED} of {len(self.value):,}" * (len(self.value) > _PLOTTED)
@@ -294,7 +295,6 @@ class Covariance(Displayed):
     def _panels(self) -> list[Panel]:
         from fgc.plots.canvas import heat_map
 
-        scale = ("", list(self.labels))
-        return [heat_map("correlation of the estimates", self.correlation, scale, scale, "correlation")] * bool(
-            len(self)
-        )
+        known = np.flatnonzero(self.values.diagonal() > 0)
+        scale, values = ("", [self.labels[k] for k in known]), self.correlation[np.ix_(known, known)]
+        return [heat_map("correlation of the estimates", values, scale, scale, "correlation")] * bool(len(known))

@@ -50,7 +50,8 @@ def crossed(option: str, given: Mapping[str, Any], *, whole: bool) -> list[dict[
     """Every combination of values. Text may list them between commas, or be a range of `whole` numbers or of reals."""
     each = [_several(option, text, whole) if isinstance(text, str) else text for text in given.values()]
     each = [values if isinstance(values, list) else [values] for values in each]
-    if not 0 < math.prod(map(len, each)) <= (most := _MOST_MODELS if whole else _MOST_ROWS):
+    most = _MOST_MODELS if whole else _MOST_ROWS
+    if not 0 < math.prod(map(len, each)) <= most:
         raise OptionError(f"`{option}` must give from 1 to {most:,} combinations of values")
     return [dict(zip(given, values, strict=True)) for values in product(*each)]
 

@@ -261,7 +261,7 @@ class Script:
         try:
             yield
         except OptionError as error:
-            if command.span is None or self.query_flags or self.fit_flags:
+            if command.span is None or self.query_flags or self.fit_flags or self._own:
                 raise
             raise ModelError(error.message, command.span, error.hint) from None
         except DataError as error:

@@ -49,6 +49,7 @@ def test_code_runs_from_the_root_of_a_clone(page, tmp_path, monkeypatch):
         assert main(shlex.split(command, comments=True)) == 0
 
 
+@pytest.mark.filterwarnings("ignore:the comparison is in doubt. for 3,")
 def test_the_case_studies_print_what_the_page_shows(tmp_path, monkeypatch, capsys):
     """Those whose files are absent are left out."""
     (tmp_path / "benchmarks").symlink_to(ROOT / "benchmarks")
