@@ -27,6 +27,7 @@ from fgc.runtime.core import reading
 from fgc.runtime.core.options import Options, checked
 from fgc.runtime.core.report import Report
 from fgc.runtime.learning import example_weights
+from fgc.runtime.learning.fitting.doubts import AT_THE_LIMIT
 from fgc.runtime.learning.options import SUMMARY_READERS, FitOptions
 from fgc.runtime.learning.uncertainty.observations import scored_entries
 from fgc.runtime.predictive.options import COMPARE_READERS
@@ -111,7 +112,10 @@ class Comparison(Displayed, Generic[M]):
 
     @property
     def _notes(self) -> list[str]:
-        aic, bic = (f"{self._across}{' =' * (self._across != 'model')} {display.cell(self._least(each))}" for each in ("aic", "bic"))
+        aic, bic = (
+            f"{self._across}{' =' * (self._across != 'model')} {display.cell(self._least(each))}"
+            for each in ("aic", "bic")
+        )
         notes = [f"BIC prefers {bic} (N = {self.summaries[self.best].observations:,.10g}), and AIC {aic}."]
         for test in list(self.tests.values())[:1]:
             notes.append(f"Each p is from {len(test.replicates):,} data sets that the model before it simulated.")
@@ -239,17 +243,22 @@ class _Replicate:
         return 2 * (other - null)
 
     def _best(self, model: ModelState, batch: Batch, seed: int) -> float:
-        """The highest log likelihood, from the present weights; NaN if the fit fails."""
-        fixed = dict.fromkeys(model.training.fixed if model.training else ())
+        """The highest log likelihood; NaN if the fit fails. Weights that run away still reach its limit.
+
+        The first start is the present weights. A narrower search than the model had would make p too small.
+        """
+        fixed, starts = (model.training.fixed, model.training.restarts) if model.training else ((), 1)
+        settings = replace(self._settings, seed=seed, fixed=dict.fromkeys(fixed))
+        settings = replace(settings, restarts=settings.restarts or starts)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             try:
-                fitted = fitting.fit(model, batch, replace(self._settings, seed=seed, fixed=fixed))
+                fitted = fitting.fit(model, batch, settings)
             except Error:
                 return math.nan
         assert fitted.training
         if fitted.training.interrupted:
             raise KeyboardInterrupt
-        if not fitted.training.converged:
+        if not (fitted.training.converged or str(fitted.training.doubt).endswith(AT_THE_LIMIT)):
             return math.nan
         return -float(fitted._predictor.losses(batch, None, Options(method="exact", threads=1)).sum())

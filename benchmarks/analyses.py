@@ -1,6 +1,7 @@
 """Whole default fits with their `summary`, beside R's packages; and EM with full covariances, beside scikit-learn.
+And `simulate` and `log_likelihoods`, beside reading the same rows and ten gradients.
 
-python benchmarks/analyses.py [cav] [cbpp] [science] [covariances]
+python benchmarks/analyses.py [cav] [cbpp] [science] [covariances] [simulation]
 
 R is the `Rscript` on the PATH, or the one that RSCRIPT names. It writes out the data, which come with its packages.
 """
@@ -12,14 +13,21 @@ import tempfile
 import time
 import warnings
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from em import compare, steps
-from harness import MODELS, Absent, one_core, row, run
+from harness import MODELS, Absent, best, one_core, row, run
 
 import fgc
+from fgc.base.team import Team
+from fgc.fitting import read_weighted, task_in_memory
+from fgc.runtime.core.options import Options
+from fgc.runtime.learning.inference import Exactly
+from fgc.runtime.learning.losses.likelihood import Likelihood
+from fgc.runtime.learning.options import FitOptions
 
 TURNS = 7
 INSTALL = "micromamba create -p DIR -c conda-forge r-base r-msm r-lme4 r-mirt r-polca; then set RSCRIPT"
@@ -126,5 +134,33 @@ def covariances():
         compare("full covariances, 200,000 points, d = K = 8: an iteration", steps(model, {"x": x}), theirs, 3, 1)
 
 
+def simulation():
+    random, count = np.random.default_rng(0), 10**6
+    x = random.normal(size=(count, 8))
+    regression = fgc.compile(
+        "data x[8]: real\nvar y: bool\nweight b, w[8]\nfactor: y ~ bernoulli_logit(b + sum(w[k] * x[k] for k))"
+    ).with_weights(b=0, w=np.linspace(-1, 1, 8))
+    hmm = fgc.load(MODELS / "gaussian_hmm.fg").with_weights(
+        start=1 / 3, move=0.05 + 0.85 * np.eye(3), mean=[-2, 0, 3], sd=[0.7, 1, 1.3]
+    )
+    cases = {
+        "a regression": (regression, {"x": x, "y": random.random(count) < 0.5}),
+        "a Gaussian HMM": (hmm, {"x": x[:, 0].reshape(1000, -1) * 2}),
+    }
+    for name, (model, rows) in cases.items():
+        task = task_in_memory(model, rows, FitOptions(), Team(1), grow=False)
+        loss = task.mean(partial(Likelihood, inference=Exactly(Options())))
+        with one_core():
+            reading, gradient, drawing, scoring = best(
+                partial(read_weighted, model, rows, FitOptions(), grow=False),
+                partial(loss, task.space.start),
+                partial(model.simulate, rows, seed=1, threads=1),
+                partial(model.log_likelihoods, rows, threads=1),
+            )
+        for call, seconds in (("simulate", drawing), ("log_likelihoods", scoring)):
+            note = f"{seconds:.3f} s; the reading {reading:.3f} s, a gradient {gradient:.3f} s"
+            row(f"{call}, a million rows of {name}", seconds / (reading + 10 * gradient), 1, note, at_most=True)
+
+
 if __name__ == "__main__":
-    run(cav, cbpp, science, covariances)
+    run(cav, cbpp, science, covariances, simulation)

@@ -231,12 +231,14 @@ class TestComparison:
             assert stats.binomtest(int((np.array(ours) <= level).sum()), 60, level).pvalue > 0.02
         assert np.corrcoef(ours, exact)[0, 1] > 0.8
 
-    def test_fits_that_fail_are_counted(self):
-        model = fgc.compile(LOGISTIC, {"d": 1})
-        rows = {"x": np.arange(6.0)[:, None], "y": [0, 1, 0, 0, 1, 1]}  # of which many replicates are separable
-        with pytest.warns(fgc.ConvergenceWarning, match="replicates for free failed"):
-            found = fgc.compare({"null": model.fit(rows, fixed={"w": 0}), "free": model}, rows, bootstrap=40, seed=1)
-        assert 4 < found.tests["free"].failed == found.to_frame().failed[1] < 20
+    def test_fits_that_fail_are_counted_but_separable_data_are_no_failure(self):
+        model, rows = fgc.compile(LOGISTIC, {"d": 1}), {"x": np.arange(6.0)[:, None], "y": [0, 1, 0, 0, 1, 1]}
+        models = {"null": model.fit(rows, fixed={"w": 0}), "free": model.fit(rows)}
+        test = fgc.compare(models, rows, bootstrap=30, seed=1).tests["free"]
+        assert test.failed == 0 and test.replicates.max() == pytest.approx(12 * math.log(2), abs=0.01)
+        with pytest.warns(fgc.ConvergenceWarning, match="5 of the 5 replicates for free failed"):
+            found = fgc.compare(models, rows, bootstrap=5, seed=1, iterations=0)
+        assert found.to_frame().failed[1] == 5 and math.isnan(found.tests["free"].p)
 
     @needs_shared
     def test_speed_has_three_states_as_in_depmixs4(self):
@@ -296,19 +298,26 @@ class TestCommands:
         lines = """
         def compare(x) { factor: 0 * x }
         compare(state[0])
-        compare "rows.csv" with set = {K: [1, 2]}, bootstrap = 2
         learn "rows.csv"
         summary "rows.csv" with level = 0.9, of = "mean[k]", over = {k: [0, 1]}, profile = sd
         components "rows.csv" with target = rt
         simulate "rows.csv" with complete = true
         residuals "rows.csv" with target = rt
         """
-        (tmp_path / "all.fg").write_text(HMM.replace("size K, n", "const K = 2\nsize n") + lines)
-        assert main("run all.fg --seed 1 --json -o out.csv".split()) == 0
+        (tmp_path / "all.fg").write_text(HMM + lines)
+        assert main("run all.fg --set K=2 --seed 1 --json -o out.csv".split()) == 0
         found = {each["command"]: each["value"] for each in json.loads(capsys.readouterr().out)}
-        assert " ".join(found) == "compare learn summary of profile components simulate residuals"
-        assert found["compare"]["models"][1]["p"] == 1 / 3 and len(found["profile"]["profiles"]) == 2
+        assert " ".join(found) == "learn summary of profile components simulate residuals"
+        assert len(found["profile"]["profiles"]) == 2
         close(pd.read_csv("out.csv").rt_residual, np.ravel(found["residuals"]["values"]), 1e-5)
+
+    def test_a_comparison_as_a_statement_and_of_files(self, tmp_path, capsys):
+        (tmp_path / "k.fg").write_text(f'{HMM}compare "rows.csv" with set = {{K: [1, 2]}}, bootstrap = 3, seed = 1\n')
+        assert main(["run", "k.fg", "-o", "k.csv"]) == 0 and "BIC prefers K = 2" in capsys.readouterr().out
+        assert pd.read_csv("k.csv").p[1] == 1 / 4
+        assert main("learn line.fg --fixed b=0 -o flat.fgm".split()) == 0
+        assert main("compare flat.fgm line.fg line.csv -o two.csv".split()) == 0
+        assert pd.read_csv("two.csv")[["model", "parameters"]].values.tolist() == [["flat.fgm", 2], ["line.fg", 3]]
 
     @pytest.mark.parametrize(
         ("words", "message"),

@@ -10,6 +10,7 @@ from fgc.runtime.learning.objective import Step, Task
 from fgc.runtime.learning.transforms import ABOVE
 
 INTERRUPTED = "it was interrupted, and these are the best weights so far"
+AT_THE_LIMIT = "The weights stop where little more is gained; `l2` above 0 shrinks them"  # how that doubt ends
 _EFFECTS = (
     "A scale of random effects has no mode jointly with them: integrate them out as a hidden `var` of type `real`, "
     "or draw from the posterior with `sample_weights`"
@@ -39,8 +40,8 @@ def of(task: Task, step: Step, start: Array) -> str:
         places = np.flatnonzero(speeds > 0.1 * speeds.max())
         return (
             f"{_subject(task, places[np.argsort(-speeds[places], kind='stable')], 'grows', 'grow')} without bound, "
-            "since the likelihood has no maximum, as when data are separable or a case never occurs. The weights stop "
-            "where little more is gained; `l2` above 0 shrinks them"
+            "since the likelihood has no maximum, as when data are separable or a case never occurs. "
+            f"{AT_THE_LIMIT}"
         )
     if step.drifting is not None:
         growth = _subject(task, np.flatnonzero(step.drifting), "keeps", "keep")
