@@ -1,4 +1,4 @@
-"""Intervals, profiles, simulation, residuals and comparison, against statsmodels, closed forms and published figures."""
+"""What follows a fit, against statsmodels, closed forms and published figures."""
 
 import io
 import json
@@ -48,6 +48,10 @@ factor for t: label[t] ~ categorical(says[state[t]])
 """
 TRUTH = {"start": 0.5, "move": [[0.95, 0.05], [0.1, 0.9]], "mean": [0, 3], "sd": [1, 0.7]}
 STUDIES = SHARED / "studies"
+
+
+def run(words):
+    return main(words.split())
 
 
 @cache
@@ -275,14 +279,15 @@ class TestCommands:
         (tmp_path / "line.fg").write_text(f'{NORMAL}learn "line.csv"\n')
 
     def test_from_a_choice_of_states_to_residuals_beside_the_rows(self, capsys):
-        assert main("compare hmm.fg rows.csv --set K=1..2 --seed 1 --json -o best.fgm --plot k.png".split()) == 0
+        assert run("compare hmm.fg rows.csv --set K=1..2 --seed 1 --json -o best.fgm --plot k.png") == 0
         [found], best = json.loads(capsys.readouterr().out), fgc.load("best.fgm")
         assert found["value"]["best"] == 2 and found["value"]["models"][1]["bic"] == best.summary("rows.csv").bic
-        assert main("residuals best.fgm rows.csv --target rt".split()) == 0
+        assert run("residuals best.fgm rows.csv --target rt") == 0
         out, notes = capsys.readouterr()
         close(pd.read_csv(io.StringIO(out)).rt_residual, np.ravel(best.residuals("rows.csv")), 1e-5)
-        assert main("simulate best.fgm rows.csv --seed 2 --complete -o new.csv".split()) == 0
-        assert list(new := pd.read_csv("new.csv")) == ["series", "rt", "note", "state"] and "300 residuals" in notes
+        assert run("simulate best.fgm rows.csv --seed 2 --complete -o new.csv") == 0
+        new = pd.read_csv("new.csv")
+        assert list(new) == ["series", "rt", "note", "state"] and "300 residuals" in notes
         close(new.rt, best.simulate("rows.csv", seed=2)["rt"].ravel(), 1e-5)
 
     def test_the_options_of_a_summary(self, capsys):
@@ -305,7 +310,7 @@ class TestCommands:
         residuals "rows.csv" with target = rt
         """
         (tmp_path / "all.fg").write_text(HMM + lines)
-        assert main("run all.fg --set K=2 --seed 1 --json -o out.csv".split()) == 0
+        assert run("run all.fg --set K=2 --seed 1 --json -o out.csv") == 0
         found = {each["command"]: each["value"] for each in json.loads(capsys.readouterr().out)}
         assert " ".join(found) == "learn summary of profile components simulate residuals"
         assert len(found["profile"]["profiles"]) == 2
@@ -315,8 +320,8 @@ class TestCommands:
         (tmp_path / "k.fg").write_text(f'{HMM}compare "rows.csv" with set = {{K: [1, 2]}}, bootstrap = 3, seed = 1\n')
         assert main(["run", "k.fg", "-o", "k.csv"]) == 0 and "BIC prefers K = 2" in capsys.readouterr().out
         assert pd.read_csv("k.csv").p[1] == 1 / 4
-        assert main("learn line.fg --fixed b=0 -o flat.fgm".split()) == 0
-        assert main("compare flat.fgm line.fg line.csv -o two.csv".split()) == 0
+        assert run("learn line.fg --fixed b=0 -o flat.fgm") == 0
+        assert run("compare flat.fgm line.fg line.csv -o two.csv") == 0
         assert pd.read_csv("two.csv")[["model", "parameters"]].values.tolist() == [["flat.fgm", 2], ["line.fg", 3]]
 
     @pytest.mark.parametrize(
@@ -331,4 +336,4 @@ class TestCommands:
         ],
     )
     def test_wrong_usage(self, words, message, capsys):
-        assert main(words.split()) == 2 and message in capsys.readouterr().err
+        assert run(words) == 2 and message in capsys.readouterr().err
