@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from fgc.compiler import ir
 from fgc.compiler.emit.module import Kernels, emit
 from fgc.compiler.emit.recipe import Recipe
 from fgc.compiler.ir.derived import lowered
@@ -14,6 +15,8 @@ from fgc.compiler.ir.terms import split
 
 if TYPE_CHECKING:
     from fgc.compiler.schedule.plates import Schedule
+
+_COLUMNS = ("data", "child", "bounds", "items", "amounts", "scored")  # the nodes that stand for a batch's arrays
 
 
 class Compiled:
@@ -25,7 +28,7 @@ class Compiled:
         scored, self.derivations = lowered(self.factors) if self.is_model else (self.factors, ())
         self.terms = terms = [term for factor in scored for term in split(factor)]
         self.recipes = [Recipe(term) for term in terms if not term.is_global]
-        self.schedules: dict[frozenset[str], Schedule | str] = {}  # by the observed variables; or why there is none
+        self.schedules: dict[object, Schedule | str] = {}  # by what is observed and written out; or why there is none
         self.global_terms = [term for term in terms if term.is_global]
 
     @cached_property
@@ -36,6 +39,18 @@ class Compiled:
             return False
         dense = not any(weight.sparse or weight.text_axes for weight in program.weights.values())
         return self.is_model and dense and all(recipe.own or not recipe.slots for recipe in self.recipes)
+
+    @cached_property
+    def only_kernels_read_data(self) -> bool:
+        """Whether the data are just arrays of numbers that kernels read, so that the sizes alone give the graph."""
+        others = [part for term in self.global_terms for part in (*term.steps, *term.parts)]
+        for recipe in self.recipes:
+            others += [*recipe.outer, *recipe.cells, *filter(None, [recipe.scale])]
+            others += [node for node in recipe.inputs if node.op != "data" or node.type == ir.TEXT]
+        if (roles := {field.role for field in self.program.schema.fields.values()}) <= {"var"}:
+            return True
+        read = any(part.op in _COLUMNS for node in others for part in node.walk())
+        return not (read or self.derivations or "observed" in roles)
 
     @cached_property
     def _emitted(self) -> tuple[str, list[Kernels]]:
