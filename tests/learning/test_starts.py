@@ -24,7 +24,9 @@ def noise(count):
 
 
 def test_random_models_reach_the_likelihood_of_their_true_weights():
-    kinds = [*list(random_fits.KINDS)[:24:3], *list(random_fits.KINDS)[24:]]  # each number of states is compiled anew
+    """Compiling a kind costs more than its fits, so this takes a few. `random_fits.py` runs them all."""
+    kinds = ["mixture of 4 normal", "mixture of 3 gamma", "chain of 2 lines"]
+    kinds += ["peak, normal", "step, score", "hinge, normal", "decay, score"]
     outcomes = (random_fits.outcome(kinds[seed % len(kinds)], seed) for seed in range(100))
     counts = collections.Counter(random_fits.verdict(*each) for each in outcomes)
     assert counts["right"] + counts["false alarm"] >= 97 and counts["false alarm"] <= 2, counts
