@@ -1,6 +1,6 @@
 """Whole default fits with their `summary`, beside R's packages; and EM with full covariances, beside scikit-learn.
 
-python benchmarks/analyses.py [cav] [cbpp] [science] [covariances]
+python benchmarks/analyses.py [election] [cav] [cbpp] [science] [covariances]
 
 R is the `Rscript` on the PATH, or the one that RSCRIPT names. It writes out the data, which come with its packages.
 """
@@ -75,6 +75,15 @@ def beside_r(name, package, rows, fit, target, *, less=0.0, **options):
     row(f"{name}: the whole default fit and summary, over {package}", min(peer) / min(mine), target, note)
 
 
+def election():
+    rows = "{ data(election); data.frame(lapply(election, as.integer)) }"
+    fit = """
+        items <- as.formula(paste0("cbind(", toString(names(rows)[1:12]), ") ~ PARTY"))
+        set.seed(1)
+        poLCA(items, rows, nclass = 3, nrep = 10, na.rm = FALSE)$llik"""
+    beside_r("election", "poLCA", rows, fit, 3, drop_incomplete=True)
+
+
 def cav():
     rows = "with(cav, data.frame(patient = PTNUM, years, state))"
     fit = """
@@ -127,4 +136,4 @@ def covariances():
 
 
 if __name__ == "__main__":
-    run(cav, cbpp, science, covariances)
+    run(election, cav, cbpp, science, covariances)

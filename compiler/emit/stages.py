@@ -176,8 +176,11 @@ def fill(printer: LoopPrinter, stage: Stage) -> None:
         if row := _vector_form(stage, score):
             _add_rows(printer, stage, score, *row, pull=False)
             continue
-        for value in _nest(printer, stage, score, flat=True):
-            printer.line(f"{table}[{printer.text(stage.present)}] += {printer.text(value)}")
+        for part, states, unread in _by_states(stage, score):
+            for value in _nest(printer, stage, part, states, flat=True):
+                value = printer.held(value) if unread else value
+                printer.enter(unread)
+                printer.line(f"{table}[{printer.text(stage.present)}] += {printer.text(value)}")
 
 
 def pull(printer: LoopPrinter, stage: Stage, scores: Sequence[Score], belief: Node | None = None) -> None:
@@ -188,11 +191,28 @@ def pull(printer: LoopPrinter, stage: Stage, scores: Sequence[Score], belief: No
         if belief is None and (row := _vector_form(stage, score)):
             _add_rows(printer, stage, score, *row, pull=True)
             continue
-        for value in _nest(printer, stage, score, flat=False):
-            adjoint = printer.held(belief or stage.belief())
-            if not _is_linear(score.value):  # a state that is ruled out may have an infinite derivative
-                printer.open(f"if abs({printer.text(adjoint)}) > {NEGLIGIBLE}")
-            backward(printer, value, adjoint)
+        for part, states, unread in _by_states(stage, score):
+            for value in _nest(printer, stage, part, states, flat=False):
+                adjoint = belief or stage.belief()
+                adjoint = printer.held(ir.reduce("sum", unread, adjoint) if unread else adjoint)
+                if not _is_linear(score.value):  # a state that is ruled out may have an infinite derivative
+                    printer.open(f"if abs({printer.text(adjoint)}) > {NEGLIGIBLE}")
+                backward(printer, value, adjoint)
+
+
+def _by_states(stage: Stage, score: Score) -> list[tuple[Score, list[Node], tuple[Node, ...]]]:
+    """Scores that add up to it, each with the loops over the states that it reads, and those over the rest.
+
+    A normaliser is the same for every label of its child, so it is worked out once for them all.
+    """
+    states = _state_loops(stage)
+    if score.value.op == "-" and any(part.op in ir.REDUCTIONS for part in score.value.args[1].walk()):
+        own, normaliser = score.value.args
+        read = normaliser.indices.union(*(step.indices for step in score.steps))
+        if unread := tuple(loop for loop in states if loop.detail not in read):
+            shared = replace(score, value=ir.apply("neg", normaliser)), [s for s in states if s not in unread], unread
+            return [(replace(score, value=own), states, ()), shared]
+    return [(score, states, ())]
 
 
 def _describe(printer: LoopPrinter, score: Score) -> None:
@@ -264,9 +284,9 @@ def _row_loop(stage: Stage, score: Score) -> list[Node]:
     return [ir.loop(index, low, high)]
 
 
-def _nest(printer: LoopPrinter, stage: Stage, score: Score, *, flat: bool) -> Iterator[Node]:
+def _nest(printer: LoopPrinter, stage: Stage, score: Score, states: list[Node], *, flat: bool) -> Iterator[Node]:
     """Opens the score's loops and yields its value once, for the caller to print the body. Then it closes them."""
-    depth, rows, steps = len(printer.blocks), _row_loop(stage, score), _in_order(score.steps, _state_loops(stage))
+    depth, rows, steps = len(printer.blocks), _row_loop(stage, score), _in_order(score.steps, states)
     if not rows or (stage.layout == "states" and (_is_linear(score.value) or not score.value.weighted)):
         printer.enter([*rows, *steps])
         printer.in_rows = bool(rows)

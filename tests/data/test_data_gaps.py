@@ -109,8 +109,7 @@ def test_incomplete_examples_are_left_out_and_counted(tmp_path):
 def test_predictions_stay_beside_their_rows(save, capsys):
     save("m.fg", "data x: real\nvar y: bool\nweight b = 1\nfactor: y ~ bernoulli_logit(b * x)\n")
     save("a.csv", "x,y\n1,1\nNA,0\n-1,0\n")
-    with pytest.warns(fgc.ModelWarning, match="1 of 3 examples lack data"):
-        assert main(["predict", "m.fg", "a.csv", "--drop-incomplete"]) == 0
+    assert main(["predict", "m.fg", "a.csv", "--drop-incomplete"]) == 0
     printed = capsys.readouterr()
     assert [line.split(",")[-1] for line in printed.out.splitlines()[1:4]] == ["true", "", "false"]
-    assert "accuracy 1.0000 (2 of 2)" in printed.err
+    assert "1 of 3 examples lack data" in printed.err

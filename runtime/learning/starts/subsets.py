@@ -35,7 +35,12 @@ def chooses_weights(node: Node, name: str) -> bool:
 
 def densities(program: Program, name: str) -> list[Factor]:
     """The factors in which the variable chooses the weights of a `real` or `int` variable, or those of real data."""
-    chosen = [f for f in program.factors if not f.hard and chooses_weights(f.body, name) and _observations(program, f)]
+
+    def chooses(factor: Factor) -> bool:  # a density's own branches, as for a count of 0, choose nothing
+        parts = factor.conditional.arguments if factor.conditional else (factor.body,)
+        return any(chooses_weights(part, name) for part in parts)
+
+    chosen = [f for f in program.factors if not f.hard and chooses(f) and _observations(program, f)]
     return [factor for factor in chosen if factor.conditional and factor.conditional.child.role == "observed"] or chosen
 
 
