@@ -76,7 +76,7 @@ def _smooth(task: Task, loss: LossOf, name: str, reason: str) -> Learner:
     return Learner(steps, _ITERATIONS, loss, name, "exact", True, reason, lambda: function)
 
 
-def optimiser(task: Task) -> Callable[[Task, Smooth, Array], Iterator[Step]]:
+def optimiser(task: Task) -> em.Optimiser:
     return newton if task.is_small else lbfgs
 
 
@@ -90,7 +90,7 @@ def _likelihood(task: Task, options: Options) -> Learner:
         statistics = Statistics(task) if task.program.is_directed and not task.options.batch_size else None
         if statistics and statistics.applies and (statistics.closed or not task.counts.complete):
             function = cache(partial(task.mean, loss))
-            steps = em.em(task, statistics, exact, lambda: partial(optimiser(task), task, function()))
+            steps = em.em(task, statistics, exact, function, optimiser(task))
             return Learner(steps, em.ITERATIONS, loss, "likelihood", "exact", True, f"{reason}; steps by EM", function)
         return _smooth(task, loss, "likelihood", reason)
     except LimitError as refusal:

@@ -3,7 +3,8 @@
 Two EM steps, r and then r + v, are extended to `2 a r + a**2 v` with a = |r| / |v|, and one more step steadies that.
 Lengths are measured by the information of the complete data, so that the units of a weight do not matter. The
 optimiser of other models takes over where the statistics give only part of the M-step, or EM crawls. Where a variable
-is hidden, it also judges the end, which may be a saddle.
+is hidden, it also judges the end, which may be a saddle. If its Hessians are dear, quasi-Newton steps in the metric of
+the complete data go most of the way first (Jamshidian and Jennrich, 1997).
 """
 
 from __future__ import annotations
@@ -22,17 +23,21 @@ from fgc.base.team import Team
 from fgc.compiler.grounding.calls import Weights
 from fgc.runtime.learning import sufficient
 from fgc.runtime.learning.losses.likelihood import InferenceOf, Likelihood
-from fgc.runtime.learning.objective import Step, Task
+from fgc.runtime.learning.objective import Smooth, Step, Task, dot
+from fgc.runtime.learning.optimisers import line_search
 from fgc.runtime.learning.optimisers.convergence import SHRUNK, granularity
+from fgc.runtime.learning.optimisers.curvature import Curvature
 from fgc.runtime.learning.optimisers.line_search import ROUNDING
 from fgc.runtime.learning.sufficient import Maximum, Statistics
 
 Descent = Callable[[Array], Iterator[Step]]  # from a start
+Optimiser = Callable[[Task, Smooth, Array], Iterator[Step]]
 
 ITERATIONS = 5000
 _TOL = 1e-13  # of the objective
 _SLACK = 1e-11  # of the total log likelihood, times the square of the number of weights
 _WARM_UP = 6  # iterations before the other optimiser takes over from part of an M-step
+_DEAR = 40  # weights, from which a Hessian costs more than a whole descent by gradients
 _CRAWL, _CRAWL_PER_WEIGHT = 40, 3  # and from all of one: about what Newton's method would cost
 _DORMANT, _GROWING, _WOKEN, _WAKINGS = 1e-6, 1.001, 1e-4, 3  # a probability that is too small for its growth to show
 
@@ -54,10 +59,12 @@ class _Point(NamedTuple):
         return float(np.einsum("i,i,i", self.following.information, change, change))
 
 
-def em(task: Task, statistics: Statistics, inference: InferenceOf, finish: Callable[[], Descent]) -> Descent:
-    """Each step is one E-step. `finish` makes the other optimiser."""
+def em(
+    task: Task, statistics: Statistics, inference: InferenceOf, loss: Callable[[], Smooth], finish: Optimiser
+) -> Descent:
+    """Each step is one E-step. `loss` makes the function for the other optimiser, `finish`."""
     expectations = task.corpus.total(statistics.space, partial(EStep, inference=inference))
-    return lambda start: _Run(task, statistics, expectations, start).steps(finish)
+    return lambda start: _Run(task, statistics, expectations, start).steps(loss, finish)
 
 
 class _Run:
@@ -69,7 +76,7 @@ class _Run:
         self._best: _Point
         self._step: Step
 
-    def steps(self, finish: Callable[[], Descent]) -> Iterator[Step]:
+    def steps(self, loss: Callable[[], Smooth], finish: Optimiser) -> Iterator[Step]:
         task = self._task
         converged = yield from self._cycles()
         if self._collapsed():
@@ -77,8 +84,40 @@ class _Run:
         elif converged and not (task.hidden and task.is_small):
             yield replace(self._step, converged=True, bounded=self._statistics.on_bounds(self._best.following))
         else:
-            for step in finish()(self._step.x):
+            if not self._statistics.closed and task.is_small:
+                yield from self._approach(loss())
+            for step in finish(task, loss(), self._step.x):
                 yield changed(step, iteration=step.iteration + self._step.iteration)
+
+    def _approach(self, loss: Smooth) -> Iterator[Step]:
+        """L-BFGS, for at most the work of a Hessian. It leaves a scale that shrinks to the optimiser that judges it."""
+        task, start, count = self._task, self._step.x, len(self._step.x)
+        others = np.flatnonzero(~task.space.among(self._statistics.kinds))
+        if count < max(_DEAR, 4 * len(others)) or not math.isfinite(self._step.objective):
+            return
+        at, axes, logs = line_search.penalised(loss, task.penalty), np.eye(count), self._coordinates.logarithmic
+        point, changes = at(start), self._coordinates.push(start, self._best.w, axes)
+        curvature = changes**2 @ self._best.following.information / task.counts.total
+        curvature[others] = abs(loss.hessian(start, point.gradient, axes[others])[:, others].diagonal())
+        curvature += task.penalty.l2
+        if not np.isfinite(curvature).all():
+            return
+        history = Curvature(np.where(curvature > 0, curvature, 1.0) ** -0.5, task.team)
+        for _ in range(2 * count):
+            slope = task.penalty.slope(point.x, point.gradient)
+            if not 0 < (norm := math.sqrt(dot(slope, slope))) < math.inf:
+                return
+            direction = history.direction(slope)
+            gain = -dot(slope, direction) / 2 if len(history.order) > _WARM_UP else math.nan
+            self._step = Step(self._step.iteration + 1, point.x, point.value, norm, gain=gain)
+            yield self._step
+            box = line_search.box_around(point.x, slope, task.penalty)
+            following = None if gain < _TOL * point.size else line_search.search(at, point, slope, direction, box)
+            if following is None or abs(following.x - start)[logs].max(initial=0) > SHRUNK / 2:
+                return
+            if dot(s := following.x - point.x, y := following.gradient - point.gradient) > 0:
+                history.add(s, y if box is None else y * (s != 0))
+            point = following
 
     def _at(self, w: Array) -> Generator[Step, None, _Point]:
         task, statistics, total = self._task, self._statistics, self._task.counts.total
