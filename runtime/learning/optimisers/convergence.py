@@ -71,7 +71,10 @@ def verdict(task: Task, at: Objective, step: Step, end: Curvature, trail: Sequen
     nulls, step = found.flat, replace(step, bounded=bounded)
 
     def loss(x: Array) -> tuple[float, Array]:
-        return (there := at(x)).value, there.gradient
+        """With the curvature that the matrix has along the radius of each row of a simplex."""
+        there, change = at(x), x - point.x
+        radial = coordinates.radial(point.x, change[None])[0] if len(coordinates.simplex) else 0 * change
+        return there.value + dot(radial, change) / 2, there.gradient + radial
 
     if task.penalty.l2.all():
         return replace(step, converged=True)
