@@ -27,6 +27,7 @@ from fgc.runtime.core import reading
 from fgc.runtime.core.options import Options, checked
 from fgc.runtime.core.report import Report
 from fgc.runtime.learning import example_weights
+from fgc.runtime.learning.fitting.doubts import AT_THE_LIMIT
 from fgc.runtime.learning.options import SUMMARY_READERS, FitOptions
 from fgc.runtime.learning.uncertainty.observations import scored_entries
 from fgc.runtime.predictive.options import COMPARE_READERS
@@ -68,7 +69,7 @@ class Comparison(Displayed, Generic[M]):
     summaries: Mapping[Any, Summary]
     tests: Mapping[Any, Test]
     report: Report
-    _across: str = "model"  # what the names are
+    _across: str  # what the names are: "model", or the constant that they are values of
 
     @property
     def best(self) -> Any:
@@ -111,7 +112,10 @@ class Comparison(Displayed, Generic[M]):
 
     @property
     def _notes(self) -> list[str]:
-        aic, bic = (f"{self._across} {display.cell(self._least(each))}" for each in ("aic", "bic"))
+        aic, bic = (
+            f"{self._across}{' =' * (self._across != 'model')} {display.cell(self._least(each))}"
+            for each in ("aic", "bic")
+        )
         notes = [f"BIC prefers {bic} (N = {self.summaries[self.best].observations:,.10g}), and AIC {aic}."]
         for test in list(self.tests.values())[:1]:
             notes.append(f"Each p is from {len(test.replicates):,} data sets that the model before it simulated.")
@@ -169,7 +173,9 @@ def compare(models: Mapping[Any, M] | Sequence[M], examples: Any, /, **options: 
     report = Report(method, exact, seconds=time.perf_counter() - began, seed=seed).doubting("; ".join(doubts) or None)
     if doubts:
         warnings.warn(f"the comparison is in doubt: {report.doubt}", ConvergenceWarning, caller_level())
-    return Comparison(fitted, summaries, tests, report)
+    given = {name: {**model._parameters.sizes, **model._consts} for name, model in named.items()}
+    varied = (c for c in next(iter(given.values())) if all(repr(own.get(c)) == repr(n) for n, own in given.items()))
+    return Comparison(fitted, summaries, tests, report, next(varied, "model"))
 
 
 def _named(models: Mapping[Any, M] | Sequence[M]) -> dict[Any, M]:
@@ -237,16 +243,22 @@ class _Replicate:
         return 2 * (other - null)
 
     def _best(self, model: ModelState, batch: Batch, seed: int) -> float:
-        """The highest log likelihood, from the present weights; NaN if the fit fails."""
+        """The highest log likelihood; NaN if the fit fails. Weights that run away still reach its limit.
+
+        The first start is the present weights. A narrower search than the model had would make p too small.
+        """
+        fixed, starts = (model.training.fixed, model.training.restarts) if model.training else ((), 1)
+        settings = replace(self._settings, seed=seed, fixed=dict.fromkeys(fixed))
+        settings = replace(settings, restarts=settings.restarts or starts)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             try:
-                fitted = fitting.fit(model, batch, replace(self._settings, seed=seed))
+                fitted = fitting.fit(model, batch, settings)
             except Error:
                 return math.nan
         assert fitted.training
         if fitted.training.interrupted:
             raise KeyboardInterrupt
-        if not fitted.training.converged:
+        if not (fitted.training.converged or str(fitted.training.doubt).endswith(AT_THE_LIMIT)):
             return math.nan
         return -float(fitted._predictor.losses(batch, None, Options(method="exact", threads=1)).sum())

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.special
 from agreement import close
-from places import ROOT, SHARED, needs_shared
+from places import ROOT
 
 import fgc
 from fgc.cli import main
@@ -217,7 +217,8 @@ class TestUnitsInScoresThatAreNotLinear:
         (text, draw), random = self.MODELS[name], np.random.default_rng(0)
         model, u = fgc.compile("data u: real\nweight a, b\n" + text), random.normal(size=300)
         y, changes = draw(random, u), [(1, 0), (300, 1200), (10, 1990), (1e-5, 0), (1e6, 1.7e9)]
-        fits = [model.fit({"u": u * unit + origin, "y": y}, seed=seed) for seed, (unit, origin) in enumerate(changes)]
+        moved = ({"u": u * unit + origin, "y": y} for unit, origin in changes)
+        fits = [model.fit(examples, seed=seed, restarts=1) for seed, examples in enumerate(moved)]
         close([fit.training.objective for fit in fits], [fits[0].training.objective] * len(fits), 1e-7)
         slopes = [fit.weights["b"] * unit for fit, (unit, _) in zip(fits, changes, strict=True)]
         np.testing.assert_allclose(slopes, slopes[0], rtol=1e-2)

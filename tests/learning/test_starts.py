@@ -24,7 +24,7 @@ def noise(count):
 
 
 def test_random_models_reach_the_likelihood_of_their_true_weights():
-    kinds = list(random_fits.KINDS)
+    kinds = [*list(random_fits.KINDS)[:24:3], *list(random_fits.KINDS)[24:]]  # each number of states is compiled anew
     outcomes = (random_fits.outcome(kinds[seed % len(kinds)], seed) for seed in range(100))
     counts = collections.Counter(random_fits.verdict(*each) for each in outcomes)
     assert counts["right"] + counts["false alarm"] >= 97 and counts["false alarm"] <= 2, counts
@@ -34,6 +34,14 @@ def test_splits_and_merges_part_clusters_of_unequal_scales():
     mean = 10.0 ** np.arange(5)
     fitted = fgc.compile(MIXTURE.format(5)).fit({"x": np.repeat(mean, 100) * (1 + noise(500) / 10)}, seed=0)
     np.testing.assert_allclose(np.sort(fitted.weights["mean"]), mean, rtol=0.05)
+
+
+def test_lines_that_lie_far_from_the_origin_are_both_found():
+    x, z = noise(200), np.arange(200) % 2
+    rows = {"x": x + 1e5, "y": 1e6 + np.where(z, 3 * x, 4 - 2 * x) + noise(400)[200:] / 2}
+    model = random_fits.compiled(f"const K = 2\n{random_fits.CHAIN}{random_fits.EMISSIONS['lines']}")
+    for seed in range(4):
+        close(np.sort(model.fit(rows, seed=seed).weights["b"]), [-2, 3], 0.1)
 
 
 def illness():
@@ -55,6 +63,15 @@ class TestWhatIsNoMaximum:
         with pytest.warns(fgc.ConvergenceWarning, match="`up`, `down` have no effect"):
             fgc.compile(RATES).with_weights(up=1, down=1).fit(illness())
         close(fgc.compile(RATES).fit(illness(), seed=0).weights["up"], 0.0017, 2e-4)
+
+    @pytest.mark.parametrize(
+        ("weights", "score"), [("a, b > 0", "a + b * x"), ("a, b < 0", "a - b * x"), ("a, b", "b * (x - a)")]
+    )
+    def test_separable_labels_in_other_coordinates(self, weights, score):
+        model = fgc.compile(f"data x: real\nvar y: bool\nweight {weights}\nfactor: y ~ bernoulli_logit({score})")
+        for seed, x in enumerate(noise(60).reshape(4, 15)):
+            with pytest.warns(fgc.ConvergenceWarning, match="`b`.* without bound"):
+                model.fit({"x": x, "y": x > np.median(x)}, seed=seed, restarts=1)
 
     def test_a_component_on_two_points(self):
         start = fgc.compile(MIXTURE.format(2)).with_weights(mean=[0, 9], sd=[1, 0.1])
@@ -101,6 +118,15 @@ class TestWhatIsOne:
         close([fitted.weights["rate"], *fitted.weights["zero"]], [5 / 9, 1 / 3, 0], 1e-8)
         assert "zero[1] on a bound" in str(fitted.training)
         assert list(fitted.summary(rows).to_frame().note) == ["", "", "on a bound"]
+
+    @pytest.mark.parametrize("bound", ["> 0", ">= 0", ">= 0 <= 100"])
+    @pytest.mark.parametrize("start", [(-50, 40), (-50, 60), (3, 1), (-3, 0.5)])
+    def test_a_ridge_that_ends_at_a_bound(self, bound, start):
+        model = fgc.compile(f"var y: real\nweight a, b {bound}\nfactor: y ~ normal(a + b, 1)")
+        y = noise(10) + sum(start) + 0.1
+        fitted = model.with_weights(a=start[0], b=start[1]).fit({"y": y})
+        assert fitted.training.converged
+        close(fitted.weights["a"] + fitted.weights["b"], y.mean(), 1e-8)
 
     def test_a_kink(self):
         model = fgc.compile("""data x: real\nvar y: real\nweight a, b, s > 0
