@@ -113,7 +113,7 @@ def stationary(checker: Expressions, node: Distribution, field: Field, cell: Nod
 
 
 def ctmc(checker: Expressions, node: Distribution, field: Field, cell: Node, child: Value) -> Law:
-    """P = exp(elapsed Q). A recorded entry into a state of `exact` has the density: sum over k of P[from, k] Q[k, to]."""
+    """P = exp(elapsed Q). A recorded entry into a state of `exact` has the density sum of P[from, k] Q[k, to]."""
     rates, given = _Square.of(checker, node.arguments[0], "ctmc"), checker.value(node.arguments[2])
     to, origin = rates.label(node, child), checker.position(node.arguments[1], rates.axis, rates.array.name)
     if not given.node.is_static:
@@ -240,15 +240,28 @@ def multi_normal(checker: Expressions, node: Distribution, row: Row) -> Law:
         ir.reduce("sum", (row.loop,), ir.choose(here, each, _ZERO)),
         (ir.reduce("sum", (row.loop,), mean), table.matrix),
         (Branch("normal", given),),
-        _moments(w, row, mean),
+        _moments(w, row, mean, shared=is_row and _is_chosen_by(checker, table, written)),
         ir.reduce(
             "sum", (row.loop,), ir.choose(here, normal(row.value, mean, ir.apply("sqrt", table.entry(i, i))), _ZERO)
         ),
     )
 
 
-def _moments(w: _Whitening, row: Row, mean: Node) -> list[SufficientStatistic]:
-    """With each missing entry replaced by its regression on the others, and its residual covariance added."""
+def _is_chosen_by(checker: Expressions, table: _Square, entry: Any) -> bool:
+    """Whether that is an entry of a weight, and instances that read the same row of it have the same table."""
+    if not isinstance(array := meaning(entry.name), Weight):
+        return False
+    pairs = zip(entry.indices[:-1], array.axes[:-1], strict=True)
+    places = [ir.unchecked(checker.position(index, axis, array.name)) for index, axis in pairs if axis]
+    rest = ir.substitute(ir.unchecked(table.matrix), {place: ir.ZERO for place in places if place.op != "const"})
+    return not (rest.states or rest.indices or rest.by_example)
+
+
+def _moments(w: _Whitening, row: Row, mean: Node, *, shared: bool) -> list[SufficientStatistic]:
+    """With each missing entry replaced by its regression on the others, and its residual covariance added.
+
+    The plain average is the best mean if all its rows have a `shared` covariance.
+    """
     i, table, found = row.loop.detail, w.table, []
     (j, _), (k, over_k) = _over(table.axis), _over(table.axis)
     gap, present = row.value - mean, row.present
@@ -256,9 +269,7 @@ def _moments(w: _Whitening, row: Row, mean: Node) -> list[SufficientStatistic]:
     residual = ir.choose(ir.substitute(present, {i: j}), _ZERO, w.completing(i, j))
     cases = (row.complete, gap, _ZERO), (ir.apply("not", row.complete), ir.reduce("sum", (over_k,), term), residual)
     for holds, deviation, more in (case for case in cases if case[0] != ir.FALSE):
-        if mean.op == "weight" and i in mean.indices:  # the plain average is best if all its rows have one covariance
-            shared = table.matrix.states <= mean.states and table.matrix.indices <= mean.indices
-            shared &= all(part in set(mean.walk()) for part in table.matrix.walk() if part.op == "data")
+        if mean.op == "weight" and i in mean.indices:
             precision, steps = 1 / table.entry(i, i), (holds, row.loop)
             found.append(SufficientStatistic("mean", mean, (mean + deviation) * precision, precision, shared, steps))
         if isinstance(table.array, Weight) and table.array.covariance and (entry := table.entry(i, j)).op == "weight":

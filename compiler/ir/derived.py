@@ -9,8 +9,8 @@
 | keyed | | a `Derivation` | an array: for each `cell`, the number of its argument |
 | derivation | | a `Derivation` | an array: the values for all arguments, if they read no weight |
 
-The `matrix` is written as the sum of its entries, over a loop for the row and one for the column. So an analysis sees what
-it reads, and a rewrite changes that, as in any other expression. The `key` is a row that is written
+The `matrix` is written as the sum of its entries, over a loop for the row and one for the column. So an analysis sees
+what it reads, and a rewrite changes that, as in any other expression. The `key` is a row that is written
 likewise, and reads neither weights nor states. The `cell` is an integer that tells the instances apart.
 
 numpy evaluates such a node as it stands. For kernels, `lowered` makes it an entry of one more weight.

@@ -4,8 +4,8 @@ For a `real` variable h with Q nodes, the integral of p(h) f(h) becomes a sum ov
 
     h node ~ uniform on Q labels        h = (h at)[row, h node]        log p(h) gains (h mass)[row, h node]
 
-`h row` is data, which numbers the hidden entries and is -1 at the others. `h at` and `h mass` are weights, so nodes move
-without a new ground or new code, and the gradient in `h mass` is the posterior over the nodes.
+`h row` is data, which numbers the hidden entries and is -1 at the others. `h at` and `h mass` are weights, so nodes
+move without a new ground or new code, and the gradient in `h mass` is the posterior over the nodes.
 """
 
 from __future__ import annotations

@@ -157,9 +157,9 @@ class Quadrature:
             if (error := _difference(best, found)) <= self.tolerance:
                 break
             grid, found = finer, best
-        if self.checked and self.grid.count <= finer.count:
-            if (own := _difference(best, old)) <= _KEPT * self.tolerance:
-                return replace(self, checked=self.grid.posterior(old.beliefs), error=max(own, error)), old
+        own = _difference(best, old)
+        if self.checked and self.grid.count <= finer.count and own <= _KEPT * self.tolerance:
+            return replace(self, checked=self.grid.posterior(old.beliefs), error=max(own, error)), old
         return Quadrature(grid, self.tolerance, grid.posterior(found.beliefs), error), found
 
 

@@ -39,6 +39,9 @@ def kinds(program: Program) -> tuple[dict[str, str], bool]:
         for statistic in statistics:
             found[statistic.weight.detail].add(statistic.kind)
         closed &= {each.weight.detail for each in statistics if each.closed} >= set(ir.weights_in(factor.body))
+    for weight in (program.weights[name] for name in _rows_of_means(program)):
+        readers = sum(weight.name in ir.weights_in(factor.body) for factor in program.factors)
+        closed &= readers == 1 and not weight.symmetric and (weight.lower, weight.upper) == (-np.inf, np.inf)
     usable = {}
     for name, (kind, *others) in found.items():
         weight = program.weights[name]
@@ -47,6 +50,11 @@ def kinds(program: Program) -> tuple[dict[str, str], bool]:
         ) and weight.covariance == (kind == "covariance"):
             usable[name] = kind
     return usable, closed and len(usable) == len(found)
+
+
+def _rows_of_means(program: Program) -> set[str]:
+    """The means of a `multi_normal`. Their entries are correlated, so averages are best only if nothing holds any."""
+    return {s.weight.detail for each in program.conditionals if each.row for s in each.statistics if s.kind == "mean"}
 
 
 def tally(ground: Ground, mu: Array, weights: Weights, zeros: Weights) -> None:
@@ -96,6 +104,7 @@ class Statistics:
             even = self._coordinates.normalised(np.where(space.on_simplex, 1.0, space.initial))
             self._prior_counts = np.round(-task.prior(even)[1] * even, 12)
         self.applies = program.is_directed and bool(self.kinds) and conjugate and bool((self._prior_counts >= 0).all())
+        closed &= all(len(space.places[name].at) in (0, space.places[name].width) for name in _rows_of_means(program))
         self.closed = self.applies and closed and bool(task.penalty.absent.all())
 
     @cached_property

@@ -12,6 +12,7 @@ import fgc
 from fgc.base.errors import ConvergenceWarning, DataError, ModelError
 from fgc.compiler.schedule.placing import Unscheduled
 from fgc.runtime.exact.routes import Router
+from fgc.runtime.learning import sufficient
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 
@@ -84,6 +85,31 @@ def test_em_with_gaps_has_the_closed_form_of_a_monotone_pattern(route):
     close(fitted.weights["S"][1, 1], (design @ slopes).var() + squares / 25, 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("mean", "options"),
+    [("mean[3]", {"fixed": {"mean[1]": 0}}), ("mean[i in 3 if i != 1]", {}), ("mean[3] >= 0", {})],
+)
+def test_a_mean_that_is_held_moves_the_others(mean, options):
+    x = drawn(40) + np.array([0, 0, 3])
+    spread, fitted = np.cov(x.T), fgc.compile(NORMAL.replace("mean[3]", mean)).fit({"x": x}, **options)
+    close(fitted.weights["mean"], x.mean(axis=0) - spread[1] / spread[1, 1] * x[:, 1].mean(), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "factor: x[0] ~ multi_normal(mean[0], V[0])\nfactor: x[1] ~ multi_normal(mean[0], V[1])",
+        "factor for g in 2: x[g] ~ multi_normal(mean[g // 2], V[g])",
+    ],
+)
+def test_a_mean_under_two_covariances_is_weighted_by_both(lines):
+    known, x = np.array([S, np.eye(3)]), drawn(2)
+    model = fgc.compile(f"const V[2, 3, 3] = {known.tolist()}\nvar x[2, 3]: real\nweight mean[1, 3]\n{lines}")
+    precisions = np.linalg.inv(known)
+    truth = np.linalg.solve(precisions.sum(axis=0), np.einsum("nij,nj->i", precisions, x))
+    close(model.fit([{"x": x}]).weights["mean"][0], truth, 1e-6)
+
+
 def test_forecasts_of_a_saved_model_are_conditional_normals(tmp_path):
     fgc.compile(NORMAL).with_weights(mean=MEAN, S=S).save(tmp_path / "normal.fgm")
     model = pickle.loads(pickle.dumps(fgc.load(tmp_path / "normal.fgm")))
@@ -110,6 +136,7 @@ def test_a_mixture_finds_clusters_that_differ_in_their_correlation():
     random = np.random.default_rng(2)
     halves = [random.multivariate_normal([3 * r, 0], [[1, r], [r, 1]], 25) for r in (-0.95, 0.95)]
     fitted = fgc.compile(MIXTURE).fit({"x": np.vstack(halves)}, seed=1, restarts=2)
+    assert sufficient.kinds(fitted._program)[1], "the M-step is closed"
     order = np.argsort(fitted.weights["mean"][:, 0])
     np.testing.assert_allclose(fitted.weights["S"][order], [np.cov(x.T, bias=True) for x in halves], atol=0.02)
     assert_exact(fitted, {"x": np.vstack(halves)[::5]})
