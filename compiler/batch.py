@@ -27,7 +27,7 @@ class Column:
 
     | declared type | values |
     | --- | --- |
-    | real | float64, never NaN |
+    | real | float64, never NaN: see `Batch.gaps` |
     | int | int64 |
     | real or int, of a `var` | float64, NaN where it is missing |
     | text | int64 codes into the batch's `words` |

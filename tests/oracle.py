@@ -590,14 +590,23 @@ class Oracle:
             "data", axes, tabulate(axes, self._given[name], lambda item: kind[written.index(label(item))]), kind
         )
 
+    def _passing(self, node, axes, scope):
+        """For each entry of a weight, whether it passes the guard."""
+        indices = [Index(False, axis) for axis in axes]
+        named = {name.id: index for name, index in zip(node.indices, indices, strict=True) if name}
+        guard, keys = expand(node.guard, scope | named), list(itertools.product(*axes))
+        passes = {key: bool(holds(guard, dict(zip(indices, key, strict=True)))) for key in keys}
+        return [passes[key] or (node.symmetric and passes[*key[:-2], key[-1], key[-2]]) for key in keys]
+
     def _weight(self, node, axes, scope):
         if "text" in axes:
             entries = {tuple(map(label, key)): value for key, value in self._given.get(node.name.id, {}).items()}
         else:
             values = self._given.get(node.name.id, evaluate(expand(node.start, scope), {}) if node.start else 0.0)
             values = np.eye(len(axes[-1])) if node.covariance and not np.any(values) else values
-            values = 1 / len(axes[-1]) if node.simplex and not np.any(values) else values
-            entries = tabulate(axes, np.broadcast_to(values, [len(axis) for axis in axes]), float)
+            passes = np.reshape(self._passing(node, axes, scope), [len(axis) for axis in axes])
+            values = 1 / passes.sum(axis=-1, keepdims=True) if node.simplex and not np.any(values) else values
+            entries = tabulate(axes, np.where(passes, values, 0.0), float)
         if node.symmetric:
             for key, value in list(entries.items()):
                 assert entries.setdefault((*key[:-2], key[-1], key[-2]), value) == value, "not symmetric"

@@ -158,6 +158,7 @@ class _Writer:
         self.shared_weights = {}  # axes: name
         self.draws = {}  # name of data: (axes, a function that draws an entry)
         self.serial = itertools.count()
+        self.guards = None  # a generator of its own, in programs whose weights may have guards
 
     def chance(self, p):
         return self.rng.random() < p
@@ -259,6 +260,8 @@ class _Writer:
             else:
                 self.weights[name] = values
             self.lines.append(f"{modifier}weight {_subscripted(name, axes)}{clause}")
+            if name in self.weights and not modifier:
+                self.guarded(name, axes)
             self.shared_weights[axes] = name
         return _subscripted(self.shared_weights[axes], keys)
 
@@ -438,9 +441,23 @@ class _Writer:
         self.shared_weights[(*axes, _Axis(name, ()))] = name  # its axes shape a weight, and no other reads it
         return _subscripted(name, keys)
 
-    def simplex(self, keys):
+    def guarded(self, name, axes):
+        """Perhaps gives the weight that was just declared a guard, which some entry of each row passes."""
+        if not (self.guards and axes and len(axes[-1].labels) > 1 and self.guards.random() < 0.3):
+            return
+        first, last = (self.guards.choice(axis.labels) for axis in (axes[0], axes[-1]))
+        guard, fails = f"g{len(axes)} != {_literal(last)}", [slice(None)] * len(axes)
+        if len(axes) > 1:
+            guard, fails[0] = f"{guard} or g1 != {_literal(first)}", axes[0].labels.index(first)
+        indices = ", ".join(f"g{number} in {axis.text}" for number, axis in enumerate(axes, 1))
+        self.lines[-1] = self.lines[-1].replace(_subscripted(name, axes), f"{name}[{indices} if {guard}]")
+        self.weights[name][*fails[:-1], axes[-1].labels.index(last)] = 0
+
+    def simplex(self, keys, *, whole=False):
         entry = self.constrained(keys, "simplex weight {}", lambda: self.rng.uniform(0.2, 1))
-        values = self.weights[entry.partition("[")[0]]
+        values = self.weights[name := entry.partition("[")[0]]
+        if not whole and len(keys) > 1:
+            self.guarded(name, [key.axis for key in keys])
         values /= values.sum(axis=-1, keepdims=True)
         return entry
 
@@ -538,7 +555,7 @@ class _Writer:
 
         def ordinal():
             name, shape = self.fresh("cuts"), len(kind.labels) - 1
-            self.lines.append(f"weight {name}[{shape}]")
+            self.lines.append(f"{self.guards.choice(['', 'ordered '])}weight {name}[{shape}]")
             self.weights[name] = np.cumsum([self.rng.uniform(0.3, 0.8) for _ in range(shape)]) - 1
             return f"ordered_{self.pick('logistic', 'probit')}(tanh({self.curved(parents, known, 1)}), {name})"
 
@@ -591,7 +608,7 @@ class _Writer:
             ranged and counts,
             continuous,
             lambda: either(continuous, lambda: f"categorical({row()})", parents),
-            lambda: f"categorical(stationary({table(self.simplex([*parents, label, label]))}))",
+            lambda: f"categorical(stationary({table(self.simplex([*parents, label, label], whole=True))}))",
             len(kind.labels) > 1 and ordinal,
             len(kind.labels) > 1 and (lambda: either(ordinal, lambda: f"categorical({row()})", parents)),
             by_def,
@@ -768,7 +785,7 @@ class _Writer:
 
     def directed(self, assignments, mixed):
         """A chain `y` below `a`, and above the rest. None if it came out too large."""
-        n = self.size("n", self.rng.randint(1, 4))
+        n, self.guards = self.size("n", self.rng.randint(1, 4)), random.Random(str(self.rng.getstate()))
         for name, axes in (("a", []), ("y", [n]), *[("z", [n])] * self.chance(0.4)):
             self.variable(name, axes, self.kind())
         if math.prod(len(kind.labels) for _, kind in self.entries()) > assignments:

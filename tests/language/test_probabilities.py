@@ -1,6 +1,7 @@
 """Scores that are not linear in the weights, and `~`: values against enumeration, gradients against differences."""
 
 import math
+import re
 
 import numba
 import numpy as np
@@ -36,7 +37,7 @@ def check_gradient(made):
     for name, value in weights.items():
         step = np.random.default_rng(1).normal(0, 1e-6, value.shape)
         if product._program.weights[name].simplex:
-            step -= step.mean(axis=-1, keepdims=True)
+            step = (step - np.average(step, -1, value > 0, keepdims=True)) * (value > 0)
         if product._program.weights[name].covariance:
             step = (step + step.mT) / 2
         ends = [ground.fill(weights | {name: value + side * step}, team)[mu > 0] for side in (1, -1)]
@@ -72,7 +73,29 @@ class TestRandomPrograms:
         made.evidence = {name: value for name, value in made.evidence.items() if "[" not in name}
         model, example = model_of(made.text, made.data, made.weights, made.consts), made.data | made.evidence
         close(model.nll([example]), made.oracle().nll())
-        close(model.fit([example, example], iterations=1, l2=0).training.history[0], made.oracle().nll(), 1e-7)
+        held = list(model.weights)[::2] * (seed % 2)
+        fitted = model.fit([example, example], iterations=1, l2=0, fixed=held)
+        close(fitted.training.history[0], made.oracle().nll(), 1e-7)
+        for name in held:
+            close(fitted.weights[name], model.weights[name])
+
+    def test_gaps_in_data(self):
+        """Where one is allowed, the oracle has the same likelihood whatever fills it."""
+        allowed = refused = 0
+        for made in (directed_program(seed, assignments=30) for seed in range(60)):
+            model = model_of(made.text, made.data, made.weights, made.consts)
+            for name in re.findall(r"data (\w+)\[n\b.*: real", made.text):
+                (last := np.zeros(np.shape(made.data[name]), bool)).flat[-1] = True
+                gap, *filled = (made.data | {name: np.where(last, x, made.data[name])} for x in (np.nan, 0.3, 1.7))
+                try:
+                    found = model.given(gap, made.evidence).log_z(method="exact").value
+                except fgc.DataError as error:
+                    assert "drop_incomplete" in error.hint
+                    refused += 1
+                    continue
+                close([made.oracle(data=data).log_z() for data in filled], found)
+                allowed += 1
+        assert min(allowed, refused) >= 5
 
 
 def test_compiled_kernels_have_the_same_values_and_gradients():

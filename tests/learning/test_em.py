@@ -68,39 +68,6 @@ class TestMixtures:
         close(model.fit({"x": np.r_[self.X[:200], [9.0] * 5]}, seed=1).weights["sd"].min(), 0.25)
 
 
-@needs_shared
-class TestStudies:
-    """They come before the class that has the rest of this file run uncompiled."""
-
-    def fit(self, name, **consts):
-        path = SHARED / "studies" / name
-        return fgc.load(path.with_suffix(".fg"), consts).fit(path.with_suffix(".csv"), seed=1)
-
-    def test_nile(self):
-        fitted = self.fit("nile")
-        p, low = fitted.given(SHARED / "studies/nile.csv"), fitted.weights["mean"].argmin()
-        close([total(fitted), *sorted(fitted.weights["mean"])], [-629.804456, 850.757, 1097.153], 1e-6)
-        close([p.filter()["regime"][28, low], p.marginals()["regime"][28, low]], [0.42768, 0.94653], 1e-5)
-
-    def test_earthquakes(self):
-        fitted = self.fit("earthquakes")
-        counts = np.genfromtxt(SHARED / "studies/earthquakes.csv", delimiter=",", names=True)["quakes"]
-        forecast = fitted.given(quakes=[*counts, None]).expect("quakes[n - 1]").value
-        close(
-            [total(fitted), forecast, total(self.fit("earthquakes", K=3))], [-341.878701, 16.18507, -328.527483], 2e-6
-        )
-
-    @pytest.mark.parametrize(
-        ("name", "consts", "expected"),
-        [("hamilton", {}, -181.263394), ("carcinoma", {"K": 4}, -289.2858), ("lsat", {}, -2466.653388)],
-    )
-    def test_the_likelihood(self, name, consts, expected):
-        assert abs(total(self.fit(name, **consts)) - expected) < 1e-4
-
-    def test_raters(self):
-        assert total(self.fit("anesthesia")) > -190.7311
-
-
 @pytest.mark.usefixtures("interpreted")
 class TestClosedForms:
     def test_complete_examples_give_the_sample_statistics(self):

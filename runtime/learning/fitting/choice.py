@@ -10,7 +10,6 @@ from functools import cache, partial
 
 import numpy as np
 
-from fgc.base.arrays import Array
 from fgc.base.errors import LimitError, ModelWarning, OptionError, listing
 from fgc.base.team import Team
 from fgc.compiler.grounding.ground import clamped
@@ -19,7 +18,7 @@ from fgc.runtime.core.options import Options
 from fgc.runtime.core.refusals import no_gpu_form
 from fgc.runtime.learning import inference
 from fgc.runtime.learning.losses.likelihood import Likelihood
-from fgc.runtime.learning.objective import Function, LossOf, Parts, Smooth, Step, Task
+from fgc.runtime.learning.objective import Function, LossOf, Parts, Step, Task
 from fgc.runtime.learning.optimisers import em
 from fgc.runtime.learning.optimisers.lbfgs import lbfgs
 from fgc.runtime.learning.optimisers.minibatch import PASSES, Stream, svrg
