@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     import networkx as nx
     from matplotlib.figure import Figure
 
-    from fgc.compiler.emit.query import Query
+    from fgc.compiler.emit.query import OnlyInPieces, Query
     from fgc.compiler.grounding.calls import Weights
     from fgc.compiler.plan import Plan
     from fgc.runtime.core.engine import Result
@@ -57,6 +57,7 @@ _EMITTED: Mapping[str, Query] = {
     "map": "map",
     "sample": "draws",
 }
+_IN_PIECES: Mapping[str, Query] = {"entropy": "entropy", "maxmarginals": "max_marginals"}
 _MOST_DRAWN = 80  # variables of a ground graph that can still be read
 
 
@@ -160,7 +161,12 @@ class Posterior:
 
     def max_marginals(self, *targets: str, **options: Any) -> results.MaxMarginals:
         """The best score among the assignments with each label."""
-        settings, chosen = self._settings(options), self._variables.targets(targets)
+        settings, wanted = Options.of(**options), self._named(targets)
+        if direct := self._in_pieces("max_marginals", settings):
+            return results.MaxMarginals(
+                self._picked(direct.values, wanted, labelled=True), self._example, direct.report
+            )
+        chosen = self._grounding(settings).targets(targets)
         found = inference.max_marginals(self._problem(settings), settings)
         return results.MaxMarginals(self._variables.by_state(found.mu, chosen, -np.inf), self._example, found.report)
 
@@ -268,7 +274,9 @@ class Posterior:
         return _estimate(self._answer("logz", settings))
 
     def entropy(self, **options: Any) -> results.Estimate:
-        settings = self._settings(options)
+        if direct := self._in_pieces("entropy", settings := Options.of(**options)):
+            return results.Estimate(value := max(float(direct.scores[0]), 0.0), value, value, None, direct.report)
+        self._grounding(settings)
         return _estimate(inference.entropy(self._problem(settings), settings))
 
     def expect(self, expression: str, **options: Any) -> results.Estimate:
@@ -331,7 +339,7 @@ class Posterior:
         from fgc.compiler.schedule.placing import Unscheduled
 
         settings, predictor = Options.of(**options), self.model._predictor
-        emitted = _EMITTED.get(title := str(query).replace("_", ""))
+        emitted = _EMITTED.get(title := str(query).replace("_", "")) or _IN_PIECES.get(title)
         try:
             engine = emitted and predictor.router.scheduled(
                 self._batch, settings, predictor.variables * (emitted != "log_z")
@@ -341,13 +349,13 @@ class Posterior:
                 None,
                 f"it is answered on the ground graph, since {obstacle}" * (settings.method in ("auto", "exact")),
             )
-        if emitted and engine:
+        if emitted and engine and (title in _EMITTED or engine.schedule.split):
             return engine.plan(title, emitted, settings)
         self._grounding(settings)
         found = inference.plan(
             self._problem(settings, warn=False), "marginals" if emitted == "filter" else query, settings
         )
-        return replace(found, schedule=why) if emitted else found
+        return replace(found, schedule=why) if title in _EMITTED else found
 
     def graph(self) -> nx.Graph[Any]:
         """The ground factor graph."""
@@ -390,6 +398,17 @@ class Posterior:
                 _, cells, own = self._example.entry(target)
                 found[target] = values[name].reshape(-1, shape[-1])[cells].reshape(*own, shape[-1])
         return found
+
+    def _in_pieces(self, query: OnlyInPieces, settings: Options) -> Answers | None:
+        def ask(engine: BatchEngine, weights: Weights, team: Team) -> tuple[ByName, Array]:
+            from fgc.runtime.exact.scheduled import Scheduled
+
+            if not (isinstance(engine, Scheduled) and engine.schedule.split):
+                raise Declined
+            return (engine.entropy if query == "entropy" else engine.max_marginals)(weights, team)
+
+        predictor = self.model._predictor
+        return self._possible(predictor.directly(self._batch, settings, predictor.variables, ask))
 
     def _possible(self, found: Answers | None) -> Answers | None:
         if found:

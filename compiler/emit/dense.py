@@ -22,7 +22,7 @@ class Dense:
 
     def __init__(self, passes: Passes, frontier: Frontier, level: Sequence[Stage], semiring: Semiring) -> None:
         self.passes, self.printer, self.frontier, self.semiring = passes, passes.printer, frontier, semiring
-        self.stages, self.move, self.tangent, self.row = level, level[-1], passes.curvature, local("r")
+        self.stages, self.move, self.tangent, self.row = level, level[-1], passes.tangent, local("r")
         self.is_shared = self.move.rows is None
         self.fixed = [part for score in self.move.scores for part in (*score.steps, score.value) if self.is_shared]
         self.vectors = not is_few(frontier.labels) and semiring is not LOG and not self.tangent

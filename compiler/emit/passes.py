@@ -16,20 +16,20 @@ class Passes:
     """A *level* is a list of stages, of which the last reads the others."""
 
     def __init__(self, printer: LoopPrinter, query: str) -> None:
-        self.printer, self._counts = printer, query == "counts"
-        self.curvature, self.pulls = query == "curvature", query in ("gradient", "counts", "curvature")
+        self.printer, self._counts, self._entropy = printer, query == "counts", query == "entropy"
+        self.tangent, self.pulls = query in ("curvature", "entropy"), query in ("gradient", "counts", "curvature")
 
     def twins(self, some: Sequence[Stage]) -> Iterator[Stage]:
-        """Each stage and, for a curvature, its tangent."""
+        """Each stage, and any tangent. That of the entropy is along the scores themselves, which gives their mean."""
         for stage in some:
-            yield from (stage, stage.tangent()) if self.curvature else (stage,)
+            yield from (stage, stage.tangent(itself=self._entropy)) if self.tangent else (stage,)
 
     def pulled(self, stage: Stage) -> list[Score]:
         scores = map(stages.counted, stage.scores) if self._counts else stage.scores
         return [score for score in scores if self.pulls and not is_flat(score.value)]
 
     def wants_beliefs(self, stage: Stage) -> bool:
-        return self.curvature or bool(self.pulled(stage))
+        return self.tangent or bool(self.pulled(stage))
 
     def open(self, some: Sequence[Stage]) -> None:
         """Fills stages that have no rows, and clears their gradients."""

@@ -34,7 +34,8 @@ from fgc.compiler.schedule.placing import POSITION, Score, Slot, plate_index
 from fgc.compiler.schedule.plates import Schedule
 from fgc.compiler.schedule.polynomials import difference
 
-Query = Literal["log_z", "gradient", "counts", "curvature", "marginals", "filter", "map", "draws"]
+OnlyInPieces = Literal["entropy", "max_marginals"]  # with a dense table, the ground graph costs no more
+Query = Literal["log_z", "gradient", "counts", "curvature", "marginals", "filter", "map", "draws", OnlyInPieces]
 
 _HEADER = f'''"""A query that fgc emitted for one model.
 
@@ -103,8 +104,8 @@ class _Emitter:
         self.schedule, self.query, self.lower = schedule, variant.query, Lowering(schedule, dict(variant.literals))
         self.printer = LoopPrinter(Span(schedule.program.source, 0, 0))
         self.passes, self.again = Passes(self.printer, variant.query), variant.logarithms and bool(schedule.order)
-        logarithms = self.again or (schedule.split and variant.query == "draws")
-        self.semiring = MAX if variant.query == "map" else LOG if logarithms else SUM
+        logarithms = self.again or (schedule.split and variant.query in ("draws", "entropy"))
+        self.semiring = MAX if variant.query in ("map", "max_marginals") else LOG if logarithms else SUM
         self.tabulate, self.tables = variant.tabulate, list[Stage]()
         self.length = None if schedule.rows is None else self.lower(ir.count(schedule.axes[schedule.rows]))
         counts = [self.lower(slot.count) for slot in schedule.clique]
@@ -209,11 +210,26 @@ class _Emitter:
         if self.query in ("marginals", "filter"):
             marginals = [self._marginal(slot) for slot in (*self.schedule.carried, *self.schedule.at(0))]
             stages.pull(self.printer, self.emit[-1], marginals, belief)
+        elif self.query == "max_marginals":
+            self._write_losses()
         self.passes.pull(self.emit, belief)
 
+    def _write_losses(self) -> None:
+        """For each label, how far the best path that has it lies below the best."""
+        printer, stage, depth = self.printer, self.emit[-1], len(self.printer.blocks)
+        printer.enter([ir.loop(POSITION, stages.BEGIN, stages.END), *(ir.loop(s, ir.ZERO, n) for s, n in stage.axes)])
+        for slot in (*self.schedule.carried, *self.schedule.at(0)):
+            array = printer.argument(Node("marginals", ir.REAL, (), slot.field.name))
+            own = f"{array}[{printer.text(self.lower(self._entry(slot)))}]"
+            printer.line(f"{own} = higher({own}, emit[{printer.text(stage.present)}])")
+        printer.close(depth)
+
+    def _entry(self, slot: Slot) -> Node:
+        """Of its present label, among those of all its variable's cells."""
+        return stages.flattened([(arguments.cell(self.schedule, slot.field), ir.ONE), (slot.index, slot.count)])
+
     def _marginal(self, slot: Slot) -> Score:
-        address = stages.flattened([(arguments.cell(self.schedule, slot.field), ir.ONE), (slot.index, slot.count)])
-        output = Node("weight", ir.REAL, (address,), Output("marginals", slot.field.name))
+        output = Node("weight", ir.REAL, (self._entry(slot),), Output("marginals", slot.field.name))
         return self.lower.score(arguments.unary(self.schedule, slot, output))
 
     def _write_states(self) -> None:
@@ -265,7 +281,7 @@ class _Emitter:
                 plate.choose() if stage.size != ir.ONE else printer.line("state = 0")
                 self._write_states()
         elif self.query not in ("log_z", "map", "draws"):
-            self._answer(plate.beliefs(share, stage.tangent() if self.passes.curvature else None))
+            self._answer(plate.beliefs(share, stage.tangent() if self.passes.tangent else None))
 
     def _plate_of_examples(self) -> None:
         plate = Plate(self.printer, self.emit[-1], self.semiring)
@@ -326,11 +342,13 @@ class _Emitter:
             return
         printer.allocate("constant", ir.ONE, small=True)
         stages.fill(printer, stage)
-        printer.line("totals[example] = constant[0]")
+        printer.line(
+            "totals[example] = " + "0.0 if constant[0] > -np.inf else " * (self.query == "entropy") + "constant[0]"
+        )
         with printer.block("if not (sound and constant[0] < np.inf)"):
             printer.line("return UNDEFINED")
         if self.passes.pulls:
-            source = stage.tangent() if self.passes.curvature else stage
+            source = stage.tangent() if self.passes.tangent else stage
             stages.pull(printer, source, self.passes.pulled(source), local(self._share("example"), ir.REAL))
 
     def _check_ranges(self) -> None:
@@ -355,8 +373,8 @@ class _Emitter:
 
     def _scan(self, transition: Transition, length: str) -> None:
         printer, query = self.printer, self.query
-        scan = Scan(printer, self.frontier, self.emit[-1], transition, self.semiring, self.passes.curvature)
-        keep = query not in ("log_z", "filter")
+        scan = Scan(printer, self.frontier, self.emit[-1], transition, self.semiring, self.passes.tangent)
+        keep = query not in ("log_z", "filter", "entropy")
         if keep:
             printer.allocate("history", ir.apply("*", LONGEST, scan.history))
         scan.start()
@@ -370,6 +388,9 @@ class _Emitter:
             if query == "filter":
                 self._answer()
         scan.finish()
+        if query == "entropy":
+            scan.last_mean()
+            printer.line("total -= moment")
         if not keep:
             return
         with printer.block(f"if size > {self.semiring.zero}"), self._draws():

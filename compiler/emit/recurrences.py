@@ -362,12 +362,19 @@ class Scan:
                 printer.line("break")
         printer.line(f"total += {'math.log(size)' if semiring is SUM else 'size'}")
 
+    def last_mean(self) -> None:
+        """Prints `moment = ` that of the tangent, over all paths."""
+        self.printer.line("moment = 0.0")
+        self._states(
+            f"belief = {self.semiring.share('alpha[s]', 'size')}", "moment += belief * mean[s] if belief > 0 else 0.0"
+        )
+
     def last_beliefs(self, share: str) -> None:
-        self._states(f"gamma[s] = {share} * {self.semiring.share('alpha[s]', 'size')}")
+        """Over maxima, a state's belief is the score of its best path, less that of the best."""
+        belief = "alpha[s] - size" if self.semiring is MAX else f"{share} * {self.semiring.share('alpha[s]', 'size')}"
+        self._states(f"gamma[s] = {belief}")
         if self.tangent:
-            self.printer.line("moment = 0.0")
-            belief = self.semiring.share("alpha[s]", "size")
-            self._states(f"moment += {belief} * mean[s] if alpha[s] > {self.semiring.zero} else 0.0")
+            self.last_mean()
             self._states("d_gamma[s] = gamma[s] * (mean[s] - moment) if gamma[s] != 0 else 0.0")
 
     def _step_back(self) -> None:

@@ -87,8 +87,10 @@ class Stage:
     def belief(self) -> Node:
         return ir.load(local(self.arrays.gradient, ir.REAL), self.present)
 
-    def tangent(self) -> Stage:
-        """The stage of its derivative along a direction."""
+    def tangent(self, *, itself: bool = False) -> Stage:
+        """The stage of its derivative along a direction of the weights, or along the scores."""
+        if itself:
+            return replace(self, arrays=_tangent_of(self.arrays))
         scores = (replace(score, value=_with_derived_tangents(tangent(score.value))) for score in self.scores)
         kept = tuple(score for score in scores if score.value != ir.const(0.0))
         return replace(self, arrays=_tangent_of(self.arrays), scores=kept)

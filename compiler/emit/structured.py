@@ -23,7 +23,7 @@ from fgc.compiler.emit import recurrences, stages
 from fgc.compiler.emit.arguments import Lowering, argument
 from fgc.compiler.emit.loops import Derived, local
 from fgc.compiler.emit.passes import Passes
-from fgc.compiler.emit.recurrences import LOG, SUM, Semiring
+from fgc.compiler.emit.recurrences import LOG, MAX, SUM, Semiring
 from fgc.compiler.emit.stages import COUNT, Rows, Stage, flattened, product
 from fgc.compiler.ir import Node
 from fgc.compiler.ir.unrolling import short_sums_unrolled
@@ -77,7 +77,7 @@ class Structured:
 
     def __init__(self, passes: Passes, schedule: Schedule, lower: Lowering, rows: Rows, semiring: Semiring) -> None:
         assert schedule.split
-        self.passes, self.printer, self.semiring, self.tangent = passes, passes.printer, semiring, passes.curvature
+        self.passes, self.printer, self.semiring, self.tangent = passes, passes.printer, semiring, passes.tangent
         self.schedule, self.lower, self.rows, self.pieces = schedule, lower, rows, schedule.split.pieces
         self.reaches = {name: lower(node) for name, node in schedule.split.reaches.items()}
         self.sources = [*schedule.carried, *schedule.at(*range(schedule.order, 0, -1))]  # the axes of the message
@@ -410,7 +410,7 @@ class Structured:
         for tensors in self._steps(message, ahead._replace(belief="ahead") if divided else ahead):
             for arrays, size in [(message, self.size), *((arrays, size) for arrays, size, _ in tensors[:-1])]:
                 for array in (arrays.belief, *[arrays.d_belief] * self.tangent):
-                    self._set(array, size, "0.0")
+                    self._set(array, size, MAX.zero if self.semiring is MAX else "0.0")
             for target, _, edges in tensors[::-1]:
                 for edge, source in edges[::-1]:
                     with self._within(edge.loops, -1 if source is target else 1):
@@ -421,6 +421,12 @@ class Structured:
     def _hand_back(self, edge: _Edge, source: _Arrays, target: _Arrays, *, divided: bool) -> None:
         printer = self.printer
         start, end = printer.text(edge.start), printer.text(edge.end)
+        if self.semiring is MAX:
+            own = f"{source.belief}[{start}]"
+            printer.line(f"term = {self._term(edge, source)}")
+            printer.line(f"loss = term - {target.value}[{end}] if term > -np.inf else term")
+            printer.line(f"{own} = higher({own}, {target.belief}[{end}] + loss)")
+            return
         pulled = [(stage, printer.text(at)) for stage, at in edge.weights if self.passes.wants_beliefs(stage)]
         if divided:
             printer.line(f"flow = {' * '.join([*self._factors(edge), f'{target.belief}[{end}]'])}")

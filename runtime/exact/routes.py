@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from operator import itemgetter
@@ -47,6 +48,10 @@ _TABLE = 2**12  # entries that are filled even for one row
 _KEPT = 1024  # sets of sizes
 
 
+class _UnlikeLabels(Unscheduled):
+    pass
+
+
 @dataclass(frozen=True, eq=False)
 class _Route:
     """A schedule, for one value of the sizes that all examples share."""
@@ -72,10 +77,11 @@ class Router:
     ) -> BatchEngine | None:
         """None if there is none within the options' time and memory. The arguments are those of `scheduled`."""
         try:
+            with suppress(_UnlikeLabels):
+                return self.scheduled(batch, options, wanted, hidden=hidden, **how)
             found, filled, gappy = self._schedule(batch, options, wanted, hidden, **how)
             bound = partial(self._bound, found, gappy=gappy, options=options, wanted=wanted)
-            sizes = [filled.sizes[name] for name in _shared(found)]
-            return _grouped(bound, filled, sizes) if filled.count > 1 and any(map(np.ptp, sizes)) else bound(filled)
+            return _grouped(bound, filled, [filled.sizes[name] for name in _shared(found)])
         except Unscheduled:
             return self.shared(batch, options, wanted, **how) if batch.count >= _MANY_EXAMPLES else None
 
@@ -193,7 +199,7 @@ class Router:
     def _route(self, found: Schedule, inputs: Inputs, like: Functions | None) -> _Route:
         sizes = tuple(inputs.sizes[name] for name in _shared(found))
         if not all(type(size) is int for size in sizes):
-            raise Unscheduled("the examples give a variable different labels")
+            raise _UnlikeLabels("the examples give a variable different labels")
         route = _kept(self._routes, (found, sizes, like), partial(self._new_route, found, inputs, like))
         if isinstance(route, str):
             raise Unscheduled(route)

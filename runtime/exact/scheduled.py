@@ -124,6 +124,19 @@ class Scheduled:
             found[name][known * labels[name] + columns[name].values[known]] = 1.0
         return {name: found[name] for name in self.wanted}, totals
 
+    def max_marginals(self, weights: Weights, team: Team) -> tuple[ByName, Reals]:
+        """Of one example, laid out as the marginals are."""
+        labels, columns, fields = self.functions.labels, self.batch.columns, self.schedule.program.schema.fields
+        losses = {name: np.full(self._cells(fields[name]) * labels[name], -np.inf) for name in self.wanted}
+        totals = self._run("max_marginals", {"weights": self._flat(weights), "marginals": losses}, team)
+        for name in losses.keys() - {each.name for each in self.schedule.variables}:
+            losses[name].reshape(-1, labels[name])[np.arange(len(known := columns[name].values)), known] = 0.0
+        return {name: each + totals[0] for name, each in losses.items()}, totals
+
+    def entropy(self, weights: Weights, team: Team) -> tuple[ByName, Reals]:
+        """In place of log Z."""
+        return {}, self._run("entropy", {"weights": self._flat(weights)}, team)
+
     def map(self, weights: Weights, team: Team) -> tuple[ByName, Reals]:
         found = {each.name: np.zeros(self._cells(each), np.int64) for each in self.schedule.variables}
         totals = self._run("map", {"weights": self._flat(weights), "states": found}, team)

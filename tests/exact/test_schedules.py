@@ -7,6 +7,7 @@ from oracle import Oracle
 from programs import directed_program, program
 from scans import PAIR_SCORES, made, stranded, structured
 from scipy.special import logsumexp
+from scipy.stats import binom
 
 import fgc
 from fgc.base.team import Team
@@ -31,6 +32,7 @@ def answers(model, example):
         found = {"log_z": posterior.log_z().value, "best": (best := posterior.map()).score, **posterior.marginals()}
     except fgc.ImpossibleError:
         return {}
+    found |= {"entropy": posterior.entropy().value, "max-marginals": posterior.max_marginals()["y"]}
     if not any(isinstance(cell, dict) for cell in np.ravel(example["y"])):
         close(posterior.score(best), best.score)
     if np.ndim(found["y"]) > 1 and " for m)" not in model._program.source.text:  # the ground filters no long reduction
@@ -77,6 +79,44 @@ def check_derivatives(seed, make=made):
     for name, product in products.items():
         differences, size = (forward[name] - backward[name]) / 2e-7, 1 + abs(value) + abs(gradient[name]).max()
         np.testing.assert_allclose(product[0], differences, 1e-4, 1e-5 * size, err_msg=f"{name}\n{each.text}")
+
+
+def check_draws(seed, count=150):
+    """No draw is forbidden, and each pair of neighbours is drawn about as often as the ground graph says."""
+    each = structured(seed)
+    posterior = fgc.compile(each.text).with_weights(each.weights).given(each.examples[1], y=None)
+    draws = posterior.sample(count, seed=seed)
+    assert all(posterior.score({name: rows[k] for name, rows in draws.items()}) > -np.inf for k in range(5))
+    place, y = "0, " * (draws["y"].ndim > 2), draws["y"].reshape(count, -1)
+    for t in range(4):
+        expected = np.asarray(posterior.joint(f"y[{place}{t}]", f"y[{place}{t + 1}]")).clip(0, 1)
+        counts = np.bincount(y[:, t] * len(expected) + y[:, t + 1], minlength=expected.size)
+        tails = binom.cdf(counts, count, expected.ravel()), binom.sf(counts - 1, count, expected.ravel())
+        assert np.min(tails) > 1e-6, each.text
+
+
+def check_module(seed, monkeypatch):
+    """log Z of a padded batch, and its gradient in the weights and the data, against the ground graph's."""
+    import torch
+
+    from fgc.torch import Module
+
+    each = structured(seed)
+    example = {
+        name: torch.tensor(np.array([value] * 2)) for name, value in each.examples[1].items() if name not in ("y", "K")
+    }
+    module = Module(fgc.compile(each.text, consts={"K": len(each.weights["E"])}).with_weights(each.weights)).double()
+    inputs = [example["U"].requires_grad_(), example["x"].requires_grad_(), *module.parameters()]
+
+    def derivatives():
+        log_z = module.log_z(torch.tensor([5, 3]), **example)
+        return log_z, *torch.autograd.grad(log_z[0] + 2 * log_z[1], inputs, materialize_grads=True)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("fgc.compiler.grounding.ground.Ground.__init__", None)
+        found = derivatives()
+    monkeypatch.setattr(Router, "scheduled", refuse)
+    torch.testing.assert_close(found, derivatives(), rtol=1e-8, atol=1e-8)
 
 
 @pytest.mark.kernels
@@ -129,6 +169,34 @@ class TestStructuredTransitions:
         assert "are written out" in fgc.compile(each.text).given(each.examples[1], y=None).plan().schedule
         check_derivatives(seed, stranded)
         check_queries(seed, monkeypatch, stranded)
+
+    @pytest.mark.parametrize("seed", [2, 8, 12, 20, 29])
+    def test_draws_follow_the_pairs_marginals(self, seed):
+        check_draws(seed)
+
+    @pytest.mark.parametrize("seed", [3, 11, 27])
+    def test_through_pytorch(self, seed, monkeypatch):
+        check_module(seed, monkeypatch)
+
+
+@pytest.mark.kernels
+@pytest.mark.usefixtures("in_pieces")
+def test_compiled_pieces(monkeypatch):
+    check_queries(5, monkeypatch, structured)
+
+
+@pytest.mark.parametrize(
+    ("score", "form"),
+    [
+        ("w * (a == b)", "3 pieces: a diagonal of `y`; a running sum down `y`; a running sum up `y`"),
+        ("-w * min(abs(a - b), 5)", "diagonals of `y`"),
+        ("-w * (a - b) ** 2 if abs(b - a) < 4 else -inf", "1 piece: 7 diagonals of `y`"),
+        ("w * sin(a * b)", "a dense table, as line 4 reads both states of `y` and does more than compare them"),
+    ],
+)
+def test_the_plan_names_the_form_or_what_stood_in_its_way(score, form):
+    text = f"var y[20]: 500\nconst w = 0.5\ndef pair(a, b) = {score}\nfactor for t: pair(y[t], y[t+1])"
+    assert form in fgc.compile(text).given().plan().schedule
 
 
 @pytest.mark.kernels
