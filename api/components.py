@@ -14,6 +14,7 @@ from fgc.base.arrays import Array, Integers, Reals
 from fgc.base.errors import DataError, ImpossibleError
 from fgc.compiler.batch import Batch
 from fgc.compiler.grounding.checks import weight_shape
+from fgc.compiler.grounding.hidden_reals import HiddenReals
 from fgc.compiler.grounding.inputs import Inputs
 from fgc.compiler.schema import Axis, Field, Label, spelling
 from fgc.evaluation import combined
@@ -23,6 +24,7 @@ from fgc.results.labelled import Displayed
 from fgc.runtime.core import reading
 from fgc.runtime.core.options import Options, checked
 from fgc.runtime.core.report import Report
+from fgc.runtime.exact.quadrature import onto
 from fgc.runtime.learning.uncertainty.observations import is_columns
 from fgc.runtime.predictive.components import Mixture, state_of
 from fgc.runtime.predictive.options import CHECK_READERS
@@ -110,8 +112,12 @@ def components(model: ModelState, examples: Any, target: str | None, given: Mapp
     decoded = {n: np.concatenate([each.values[n] for each in best]) for n in predictor.variables}
     keys = known.all_keys(program)
     weights = known.arrays(program, {n: weight_shape(program, n, Inputs(batch, keys)) for n in program.weights})
+    column = batch.columns[name]
+    if reals := HiddenReals.of(program, batch):
+        moments = predictor.quadrature(reals, options).grid.moments
+        batch = reals.filled({each: onto(centre, *reals.supports[each])[0] for each, (centre, _) in moments.items()})
     mixture = Mixture(program, name, state, (batch, keys, weights), beliefs, decoded)
-    at, column = mixture.state_cells, batch.columns[name]
+    at = np.where(np.isnan(column.values), -1, mixture.state_cells)
     columns = {title: cells[at[cells] >= 0] for title, cells in _columns(model, field, batch).items()}
     if not (columns := {title: cells for title, cells in columns.items() if len(cells)}):
         raise DataError(f"no entry of `{name}` has both a value and one state")

@@ -1,7 +1,7 @@
 """The distribution of a number in each state of the hidden variable that it depends on, over some examples.
 
 Where its `~` reads data or other variables too, a component is the mean of the entries' own distributions, each by
-the probability of that state there. Other hidden parents have their likeliest labels.
+the probability of that state there. Other hidden parents have their likeliest labels, or their posterior centres.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from fgc.compiler.ir import Node
 from fgc.compiler.ir.densities import FAMILIES
 from fgc.compiler.ir.program import Conditional, Program
 from fgc.compiler.schema import Field
-from fgc.runtime.predictive.readings import as_data, require_families
+from fgc.runtime.predictive.readings import as_data, entrywise, require_families
 
 _ENTRIES = 400  # that a component is averaged over, at most
 
@@ -68,7 +68,7 @@ class Mixture:
         self._evaluator, self._known = Evaluator(Inputs(batch, keys, weights)), list(decoded)
         self._beliefs, self._parts, column = beliefs, list[_Entries](), batch.columns[name]
         self.state_cells = np.full(len(column.values), -1)  # for each cell of the number, that of its state
-        for factor in program.factors:
+        for factor in entrywise(program).factors:
             if not (own := factor.conditional) or own.child.name != name:
                 continue
             require_families(factor, "distribution function")

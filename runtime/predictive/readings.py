@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Container
+from dataclasses import replace
 
 from fgc.base.errors import ModelError
 from fgc.compiler import ir
 from fgc.compiler.ir import Node
-from fgc.compiler.ir.densities import FAMILIES
-from fgc.compiler.ir.program import Conditional, Factor
+from fgc.compiler.ir.densities import FAMILIES, NEVER, normal
+from fgc.compiler.ir.program import Conditional, Factor, Program
 from fgc.compiler.schema import Field
+from fgc.runtime.queries.forecasts import in_turn
 
 
 def recorded(field: Field, cell: Node) -> Node:
@@ -32,6 +34,22 @@ def with_child(node: Node, conditional: Conditional, label: Node) -> Node:
     """With that position for the label of the child."""
     own = (conditional.child.name, conditional.cell)
     return ir.substitute(node, {state: label for state in node.states if (state.detail.name, state.args[0]) == own})
+
+
+def entrywise(program: Program) -> Program:
+    """With each `~` of a row as one `~` for each entry, given those before it. The distribution is the same."""
+
+    def singly(factor: Factor) -> Factor:
+        if not (own := factor.conditional) or not own.row:
+            return factor
+        value, body = recorded(own.child, own.cell), NEVER
+        for branch in own.branches:
+            body = ir.choose(branch.condition, normal(value, *branch.arguments), body)
+        each = replace(in_turn(own), row=(), statistics=(), sketch=None)
+        return replace(factor, steps=(*own.steps, ir.apply("==", value, value)), body=body, conditional=each)
+
+    has_rows = any(each.row for each in program.conditionals)
+    return replace(program, factors=tuple(map(singly, program.factors))) if has_rows else program
 
 
 def require_families(factor: Factor, wanted: str) -> None:

@@ -8,6 +8,7 @@ model takes one query for each position.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -16,7 +17,7 @@ import networkx as nx
 import numpy as np
 
 from fgc.base.arrays import Array, Flags, Integers, Reals, offsets, owners, runs
-from fgc.base.errors import LimitError
+from fgc.base.errors import ConvergenceWarning, LimitError, caller_level
 from fgc.base.team import Team, progress
 from fgc.compiler import ir
 from fgc.compiler.analysis.components import components
@@ -28,10 +29,12 @@ from fgc.compiler.grounding.calls import Weights
 from fgc.compiler.grounding.evaluate import Evaluator
 from fgc.compiler.grounding.families import Families, integrated
 from fgc.compiler.grounding.ground import Ground, clamped
+from fgc.compiler.grounding.hidden_reals import HiddenReals
 from fgc.compiler.grounding.inputs import Inputs
-from fgc.compiler.grounding.tables import Views, bad_score, graph_of
+from fgc.compiler.grounding.tables import UndefinedScore, Views, bad_score, graph_of
 from fgc.compiler.ir import Node
 from fgc.compiler.ir.densities import FAMILIES, NEVER
+from fgc.compiler.ir.hidden_reals import node
 from fgc.compiler.ir.program import Conditional, Factor, Program
 from fgc.compiler.ir.terms import split
 from fgc.compiler.problem import Problem
@@ -41,14 +44,18 @@ from fgc.runtime.core.budget import Budget
 from fgc.runtime.core.options import Options
 from fgc.runtime.core.parameters import Parameters
 from fgc.runtime.exact import filtering
+from fgc.runtime.exact.quadrature import even
 from fgc.runtime.learning import examples
+from fgc.runtime.learning.prediction import Predictor
 from fgc.runtime.predictive.ancestry import UNREACHED, ancestral_order, family_graph
-from fgc.runtime.predictive.readings import as_data, recorded, require_families, with_child
+from fgc.runtime.predictive.readings import as_data, entrywise, recorded, require_families, with_child
 from fgc.runtime.queries import inference
 
 _SIDES = Axis("side", labels=("below", "at", "above"))
 _CHUNK_STATES = 2**19
 _SIDE, _READ, _OWN, _EVIDENCE = range(4)  # the order of the factors of one entry
+_RULES = ((41, 25), (69, 75), (109, 300), (177, 1500), (287, 10**4))  # nodes, and the spreads that they reach
+_SETTLED = 1e-4  # in a probability
 _QUERY_SECONDS = 1e-3  # beside its inference
 
 
@@ -82,7 +89,31 @@ def times(field: Field, axis: Axis | None, batch: Batch) -> Integers | None:
 def sides(compiled: Compiled, parameters: Parameters, batch: Batch, name: str, options: Options) -> Reals:
     """[cells, 3]: p(below), p(at), p(above) for each entry. It is NaN for one that has no value, or no distribution."""
     program, batch = compiled.program, batch.with_gaps(compiled.program.schema)
-    target = _Target(program, name, sequence_axis(compiled, program.schema.fields[name]), parameters, options)
+    axis = sequence_axis(compiled, program.schema.fields[name])
+    if (reals := HiddenReals.of(program, batch)) is None:
+        return _sides(_Target(entrywise(program), name, axis, parameters, options), batch)
+    # Given fewer entries, a hidden real lies further from its posterior and is wider. So do the nodes of an even rule.
+    predictor, program, found = Predictor(compiled, parameters), entrywise(reals.compiled.program), None
+    grid = predictor.quadrature(reals, options).grid
+    for count, reach in _RULES:
+        nodes, last = predictor.with_nodes(replace(grid, rule=even(count, reach))), found
+        try:
+            found = _sides(_Target(program, name, axis, nodes, options), reals.with_nodes(count))
+        except (LimitError, UndefinedScore):
+            if last is None:
+                raise
+            break
+        found[reals.marks.get(name, slice(0))] = np.nan
+        if last is not None and not (abs(found - last) > _SETTLED).any():
+            return found
+    doubt = "these residuals are in doubt: their integrals over the hidden reals have not settled"
+    warnings.warn(doubt, ConvergenceWarning, caller_level())
+    assert found is not None
+    return found
+
+
+def _sides(target: _Target, batch: Batch) -> Reals:
+    program = target.program
     solve = _by_sweep if program.is_directed and not program.network else _by_queries
     pieces = examples.pieces(examples.states(target.with_sides.schema, batch), _CHUNK_STATES)
     found = [np.zeros((0, len(_SIDES.labels or ())))]
@@ -185,7 +216,9 @@ def _ranks(target: _Target, batch: Batch) -> dict[str, Integers]:
             keys = spans[field.name], field is not target.field, 0 if when is None else when, owners(column.start)
             roots.append(np.stack(np.broadcast_arrays(*keys))[:, seen])
     every = np.concatenate(roots, axis=1)
-    rank = ancestral_order(families.arcs(), families.count, every[0, np.lexsort(every)])[0]
+    # The density of a hidden real comes before whatever reads its nodes.
+    nodes = [np.stack([span, spans[node(name)]]) for name, span in spans.items() if node(name) in spans]
+    rank = ancestral_order(np.hstack([families.arcs(), *nodes]), families.count, every[0, np.lexsort(every)])[0]
     return {name: rank[span] for name, span in spans.items()}
 
 

@@ -46,6 +46,7 @@ simplex weight says[K, 3]
 factor for t: count[t] ~ poisson(rate[state[t]])
 factor for t: label[t] ~ categorical(says[state[t]])
 """
+EFFECT = "size n\nvar y[n], u: real\nweight m, s > 0\nfactor: u ~ normal(m, s)\nfactor for i: y[i] ~ normal(u, 1)"
 TRUTH = {"start": 0.5, "move": [[0.95, 0.05], [0.1, 0.9]], "mean": [0, 3], "sd": [1, 0.7]}
 STUDIES = SHARED / "studies"
 
@@ -165,10 +166,9 @@ class TestProfiles:
         assert [*found.value, *found.lower, *found.upper] == pytest.approx([0.98196, 0.93060, 0.99549], abs=2e-5)
 
     def test_a_random_effect_is_as_its_closed_form(self):
-        text = "size n\nvar y[n], u: real\nweight m, s > 0\nfactor: u ~ normal(m, s)\nfactor for i: y[i] ~ normal(u, 1)"
         random = np.random.default_rng(0)
         y = random.standard_t(4, size=(40, 1)) + random.normal(size=(40, 4))
-        s, means = fgc.compile(text).fit({"y": y}, seed=1).summary({"y": y}, robust=True), y.mean(axis=1)
+        s, means = fgc.compile(EFFECT).fit({"y": y}, seed=1).summary({"y": y}, robust=True), y.mean(axis=1)
         close(s.of("s ** 2").stderr, math.sqrt(((means - means.mean()) ** 2).var() / 40), 1e-4)
         close(s.profile("m").upper, means.mean() + means.std() * math.sqrt(math.expm1(3.841459 / 40)), 1e-3)
 
@@ -219,6 +219,30 @@ class TestResiduals:
         close(np.asarray(model.residuals({"rt": rt})), expected, 1e-8)
         close(model.log_likelihoods({"rt": rt}), total, 1e-8)
         assert (np.isnan(model.simulate({"rt": rt}, seed=1)["rt"]) == np.isnan(rt)).all()
+
+    @pytest.mark.parametrize("spread", [0.5, 30])
+    def test_a_random_effect_is_given_the_earlier_entries_alone(self, spread):
+        factor = np.linalg.cholesky(spread**2 + np.eye(6))
+        z = np.random.default_rng(0).normal(size=(5, 6))
+        close(np.asarray(fgc.compile(EFFECT).with_weights(m=1, s=spread).residuals({"y": 1 + z @ factor.T})), z, 1e-4)
+
+    def test_after_a_gap_in_an_autoregression_they_are_two_steps_ahead(self):
+        model = fgc.compile("size n\nvar y[n]: real\nfactor for t: y[t+1] ~ normal(0.8 * y[t], 1)")
+        found = model.residuals([{"y": [1, 2, None, 0.5, -1]}])
+        close(np.asarray(found), [np.nan, 1.2, np.nan, (0.5 - 1.28) / math.sqrt(1.64), -1.4], 1e-4)
+
+    def test_a_row_of_a_normal_mixture_is_taken_entry_by_entry(self):
+        text = "var x[2]: real\nvar c: 2\nweight m[2, 2]\ncovariance weight S[2, 2, 2]\n"
+        m, S = np.array([[0, 1], [2, -1]]), np.array([[[1, 0.6], [0.6, 2]], [[0.5, -0.2], [-0.2, 1]]])
+        model = fgc.compile(text + "factor: x ~ multi_normal(m[c], S[c])").with_weights(m=m, S=S)
+        x, first = np.random.default_rng(0).normal(1, 1, (9, 2)), stats.norm(m[:, 0], np.sqrt(S[:, 0, 0]))
+        slope, odds = S[:, 0, 1] / S[:, 0, 0], first.pdf(x[:, :1])
+        second = stats.norm(m[:, 1] + slope * (x[:, :1] - m[:, 0]), np.sqrt(S[:, 1, 1] - slope * S[:, 0, 1]))
+        expected = np.c_[first.cdf(x[:, :1]).mean(1), (odds * second.cdf(x[:, 1:])).sum(1) / odds.sum(1)]
+        x[0, 0], expected[0] = np.nan, [np.nan, stats.norm.cdf(x[0, 1], m[:, 1], np.sqrt(S[:, 1, 1])).mean()]
+        close(special.ndtr(model.residuals({"x": x})), expected, 1e-8)
+        curves = [axes.lines[-1].get_data() for axes in model.components({"x": x}).plot().axes]
+        assert len(curves) == 2 and all(0.4 < np.trapezoid(y, at) < 1 for at, y in curves)
 
 
 class TestComparison:
