@@ -46,7 +46,7 @@ class _Square:
         name, indices = (node.name, node.indices) if isinstance(node, s.Subscript) else (node, ())
         if isinstance(name, Ref) and name.declared is None:
             raise name.unknown()
-        axes = getattr(array := meaning(name), "axes", ())
+        axes: Any = getattr(array := meaning(name), "axes", ())
         if not isinstance(name, Ref) or len(axes) != len(indices) + 2:
             hint = "a `let` can work one out; subscripts, such as a hidden state, may choose among several"
             raise ModelError(f"`{family}` takes a square table: an array with two subscripts short", node.span, hint)
@@ -222,8 +222,8 @@ def multi_normal(checker: Expressions, node: Distribution, row: Row) -> Law:
     assert node.loop is not None
     table, written, i = _Square.of(checker, node.arguments[1], "multi_normal"), node.arguments[0], row.loop.detail
     index, axis, (j, over_j) = meaning(node.loop.index), i.detail[2], _over(i.detail[2])
-    is_row = isinstance(written, s.Subscript) and meaning(written.indices[-1]) is index
-    for span, along in ((written.span, meaning(written.name).axes[-1] if is_row else axis), (table.span, table.axis)):
+    entry = written if isinstance(written, s.Subscript) and meaning(written.indices[-1]) is index else None
+    for span, along in ((written.span, meaning(entry.name).axes[-1] if entry else axis), (table.span, table.axis)):
         if along != axis:
             raise ModelError(f"this must lie along {describe(axis)}, as the left of `~` does", span)
     mean = ir.real(checker.bound(index, label(axis, i, node.span), written, row.loop).number())
@@ -240,14 +240,14 @@ def multi_normal(checker: Expressions, node: Distribution, row: Row) -> Law:
         ir.reduce("sum", (row.loop,), ir.choose(here, each, _ZERO)),
         (ir.reduce("sum", (row.loop,), mean), table.matrix),
         (Branch("normal", given),),
-        _moments(w, row, mean, shared=is_row and _is_chosen_by(checker, table, written)),
+        _moments(w, row, mean, shared=entry is not None and _is_chosen_by(checker, table, entry)),
         ir.reduce(
             "sum", (row.loop,), ir.choose(here, normal(row.value, mean, ir.apply("sqrt", table.entry(i, i))), _ZERO)
         ),
     )
 
 
-def _is_chosen_by(checker: Expressions, table: _Square, entry: Any) -> bool:
+def _is_chosen_by(checker: Expressions, table: _Square, entry: s.Subscript) -> bool:
     """Whether that is an entry of a weight, and instances that read the same row of it have the same table."""
     if not isinstance(array := meaning(entry.name), Weight):
         return False
