@@ -154,7 +154,7 @@ def _permuted(matrices: Array, order: Integers) -> Array:
     return np.asarray(matrices[np.arange(len(order))[:, None, None], order[:, :, None], order[:, None]])
 
 
-def _sparse(values: Reals, columns: Integers, width: int) -> Any:
+def _sparse(values: Array, columns: Integers, width: int) -> Any:
     """The matrix with those values in each row, at those columns."""
     from scipy.sparse import csr_array
 

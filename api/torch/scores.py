@@ -143,9 +143,9 @@ class Filler:
                 return lambda flat: flat[node.detail][at] if isinstance(at, slice) else flat[node.detail].gather(0, at)
             case Node("derived", (place, matrix, key, _)):
                 some, number = frame.alike(matrix, key)
-                side, inner = int(np.max(evaluator.value(matrix.args[0].args[1], some), initial=1)), matrix.args[:2]
+                side, loops = int(np.max(evaluator.value(matrix.args[0].args[1], some), initial=1)), matrix.args[:2]
                 entries, keys = (
-                    self._formula(evaluator, matrix.args[2], evaluator.through(some, inner)),
+                    self._formula(evaluator, matrix.args[2], evaluator.through(some, loops)),
                     evaluator.terms(key, some),
                 )
                 read = self._index(number), self._index(frame.full(evaluator.value(place, frame)))

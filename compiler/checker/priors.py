@@ -45,9 +45,9 @@ def checked(checker: Expressions, node: s.Node, weight: Weight, *, normalise: bo
             a, b = (checked(checker, each, weight, normalise=normalise or test.weighted) for each in node.arguments[1:])
         if a.row or b.row:
             raise ModelError("`if` cannot choose the prior of a row", node.span, "give each its own line, with a guard")
-        parents = [ir.choose(c, x, _ZERO) for c, p in ((test, a), (ir.apply("not", test), b)) for x in p.arguments]
-        family = "def" if "def" in (a.family, b.family) else "if"
-        return Prior(node.span, family, (), ir.choose(test, a.score, b.score), a.child, (), (ir.real(test), *parents))
+        read = [ir.choose(c, x, _ZERO) for c, p in ((test, a), (ir.apply("not", test), b)) for x in p.arguments]
+        name = "def" if "def" in (a.family, b.family) else "if"
+        return Prior(node.span, name, (), ir.choose(test, a.score, b.score), a.child, (), (ir.real(test), *read))
     if weight.simplex != (node.family == "dirichlet"):
         hint = None if weight.simplex else f"declare it as `simplex weight {weight.name}[...]`"
         raise ModelError("`dirichlet` is the prior of a row of a simplex, which has no other", node.span, hint)

@@ -103,11 +103,11 @@ def _lowered(factor: Factor, found: list[Derivation]) -> Factor:
 
     gather(factor.body, ())
     own, read = dict[tuple[Any, ...], Derivation](), partial(ir.rewrite, change=entry)
-    for (function, *parts), (first, *others) in readings.items():
+    for (function, matrix, key, cell), (first, *others) in readings.items():
         common = [step for step in first if all(step in each for each in others)]
-        reached = _reaching(parts, factor.steps, common)
-        found.append(Derivation(f"derived {len(found)}", factor.span, function, *parts, *reached))
-        own[(function, *parts)] = found[-1]
+        reached = _reaching([matrix, key, cell], factor.steps, common)
+        found.append(Derivation(f"derived {len(found)}", factor.span, function, matrix, key, cell, *reached))
+        own[function, matrix, key, cell] = found[-1]
     if (conditional := factor.conditional) is not None:
         conditional = replace(conditional, statistics=tuple(each.rewritten(read) for each in conditional.statistics))
     return replace(factor, body=read(factor.body), conditional=conditional)
