@@ -142,6 +142,10 @@ PAIR_SCORES = [
     "G[d] * abs(a - b)",
     "F[a] * T[c, d] if a == b else v",
     "-inf if b < a + d else w * (b - a)",
+    "B[min(abs(a - b), 4)]",
+    "B[max(0, min(b - a + 1, 3))] * x[t]",
+    "max(v * (a - b) ** 2, w)",
+    "w * (a - b) ** 2 if (a - b) ** 2 < 7 else v",
 ]
 PAIR_RULES = [
     "b >= a",

@@ -67,6 +67,11 @@ def split(factor: Factor) -> list[Term]:
     return [_tabulated(term) if unsplit or not term.is_linear else term for term in terms]
 
 
+def opened(term: Term) -> list[Term]:
+    """A weight times a long sum, as that weight times each of its terms."""
+    return list(_added(term.coefficient, term)) if term.weight and term.coefficient.is_global else [term]
+
+
 def _one_state_each(body: Node) -> Node:
     """A branch checks its subscripts. If a condition reads the same entry unchecked, the two are one table axis."""
     checked = (state for state in body.states if state.fallible)

@@ -15,6 +15,7 @@ from fgc.compiler.ir import Node
 from fgc.compiler.schedule.pieces import Move, in_pieces, is_fixed_width
 from fgc.compiler.schedule.placing import POSITION, Score, Slot, Unscheduled, plate_index
 from fgc.compiler.schedule.plates import MOST_SLOTS, Schedule, shared_sizes
+from fgc.compiler.schedule.polynomials import difference, shifted
 from fgc.compiler.schema import Field
 
 _JOINT, _JOINT_OF_A_SCAN = 16, 256  # entries, up to which a step's variables are taken together, however they link
@@ -104,7 +105,9 @@ def _width(move: Move, labels: Labels, sizes: frozenset[str], largest: Largest) 
     if not (move.low and move.high):
         return count
     if not is_fixed_width(move, sizes):
-        return min(count, _UNKNOWN_BAND)
+        last = shifted(move.later.count, -1)
+        whole = difference(move.high, last) == 0 or difference(ir.apply("neg", move.low), last) == 0
+        return count if whole else min(count, _UNKNOWN_BAND)
     return min(count, max(largest(ir.apply("-", move.high, move.low)) + 1, 0))
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 
 from fgc.compiler import ir
 from fgc.compiler.ir import Node
@@ -18,8 +18,10 @@ from fgc.compiler.schema import Field
 _NOTHING = ir.const(0.0)
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
 _BENDS = ("abs", "min", "max")
+_FAR = 4096  # the gap at which a comparison of constants is tried, for a guess at how it ends
 
-Settle = Callable[[Node], Node | None]  # what a comparison comes to, if that can be told
+# What a comparison comes to, if that can be told. With a guess at that, it is settled from where the guess holds.
+Settle = Callable[[Node, Node | None], Node | None]
 
 
 @cache
@@ -120,25 +122,26 @@ def bends(node: Node) -> bool:
     return node.op in _BENDS
 
 
-def settled(node: Node, gap: Node, settle: Settle) -> Node:
-    """With the comparisons and bends that read the gap settled, from the inside out, in the branches that remain."""
+def settled(node: Node, gap: Node, settle: Settle, *, tests: bool = True) -> Node:
+    """With the bends and `tests` that read the gap settled, from the inside out, in the branches that remain."""
+    inner = partial(settled, gap=gap, settle=settle, tests=tests)
     if gap not in node.indices or not node.args:
         return node
     if node.op == "check":
-        return node.having(node.args[0], settled(node.args[1], gap, settle))
+        return ir.check(inner(node.args[0], tests=False), inner(node.args[1]), node.detail)
     if node.op == "if":
-        test = settled(node.args[0], gap, settle)
+        test = inner(node.args[0])
         if test.op == "const":
-            return settled(node.args[1 if test.detail else 2], gap, settle)
-        return ir.choose(test, *(settled(branch, gap, settle) for branch in node.args[1:]))
-    args = [settled(part, gap, settle) for part in node.args]
+            return inner(node.args[1 if test.detail else 2])
+        return ir.choose(test, *map(inner, node.args[1:]))
+    args = list(map(inner, node.args))
     node = ir.apply(node.op, *args) if node.op in ir.FUNCTIONS else node.having(*args)
     if gap in node.indices and bends(node):
-        branches = as_branches(node)
-        if (test := settle(branches.args[0])) is not None:
-            rest = branches.args[2]
-            return ir.choose(test, branches.args[1], settled(rest, gap, settle) if rest not in args else rest)
-    return (settle(node) or node) if gap in node.indices and node.op in ir.COMPARISONS else node
+        test, first, rest = as_branches(node).args
+        curved = [rate(part, gap) is None for part in (first, rest)]
+        if (found := settle(test, ir.const(curved[1]) if sum(curved) == 1 else None)) is not None:
+            return ir.choose(found, first, inner(rest) if rest not in args else rest)
+    return (settle(node, None) or node) if tests and gap in node.indices and node.op in ir.COMPARISONS else node
 
 
 def threshold(test: Node, gap: Node, side: int) -> tuple[Node, Node] | None:
@@ -159,7 +162,7 @@ def threshold(test: Node, gap: Node, side: int) -> tuple[Node, Node] | None:
     return shifted(ir.apply("neg", rest) if slope > 0 else rest, side * (at_root != far)), far
 
 
-def searched(test: Node, gap: Node, side: int, count: Node) -> tuple[Node, Node] | None:
+def searched(test: Node, gap: Node, side: int, count: Node, guess: Node | None) -> tuple[Node, Node] | None:
     """As `threshold`, of any comparison that reads no other index: the kernel tries every gap on that side of 0."""
 
     def unguarded(part: Node) -> Node | None:
@@ -170,7 +173,9 @@ def searched(test: Node, gap: Node, side: int, count: Node) -> tuple[Node, Node]
         return None
     distance = Node("index", ir.INT, (), (-6, "distance", None))
     signed = ir.apply("*", distance, ir.const(side))
-    far = ir.folded(test, {gap: ir.apply("*", shifted(count, -1), ir.const(side))})
+    far = guess or ir.folded(test, {gap: ir.const(side * _FAR)})
+    if far.op != "const":
+        far = ir.folded(test, {gap: ir.apply("*", shifted(count, -1), ir.const(side))})
     differs = ir.apply("!=", ir.folded(test, {gap: signed}), far)
     last = ir.reduce("greatest", (ir.loop(distance, ir.ZERO, count),), ir.choose(differs, distance, ir.ZERO))
     return ir.apply("*", shifted(last, 1), ir.const(side)), far

@@ -123,9 +123,9 @@ class Split:
     obstacle: str  # why a variable of many labels has a dense table, if one has
 
     def __str__(self) -> str:
-        return f"its transition is in {len(self.pieces)} piece{'s' * (len(self.pieces) > 1)}: " + "; ".join(
-            map(str, self.pieces)
-        )
+        count, pieces = len(self.pieces), "; ".join(map(str, self.pieces))
+        reason = f", as {self.obstacle}" * bool(self.obstacle)
+        return f"its transition is in {count} piece{'s' * (count > 1)}: {pieces}{reason}"
 
 
 def is_fixed_width(move: Move, sizes: frozenset[str]) -> bool:
@@ -286,11 +286,11 @@ class _Splitter:
         return list(map(region.making, moves))
 
     def _candidates(self, *nodes: Node) -> Iterator[Node]:
-        """The parts that read states, from the outside in, but for subscripts and the conditions of checks."""
+        """The parts that read states, from the outside in, but for checks, and subscripts of one side."""
         for node in (node for node in nodes if node.indices & self.states):
             yield node
-            if node.op not in ("load", "weight"):
-                yield from self._candidates(*node.args[node.op == "check" :])
+            inner = self._candidates(*node.args[node.op == "check" :])
+            yield from filter(self._is_mixed, inner) if node.op in ("load", "weight") else inner
 
     def _is_few(self, slot: Slot) -> bool:
         return self.counts.get(slot.field, _FEW + 1) <= _FEW
@@ -359,12 +359,12 @@ class _Splitter:
     def _settled(self, score: Score, move: Move, side: int, ends: list[Node]) -> Score:
         """The score far to that side. `ends` gets the gaps from which on it is so."""
 
-        def settle(test: Node) -> Node | None:
+        def settle(test: Node, guess: Node | None) -> Node | None:
             if test.indices & self.states != {move.gap}:
                 return None
             found = gaps.threshold(test, move.gap, side)
             if not (found and self._stands_alone(found[0], score)):
-                if not (found := gaps.searched(test, move.gap, side, move.later.count)) or score.steps:
+                if not (found := gaps.searched(test, move.gap, side, move.later.count, guess)) or score.steps:
                     return None
                 name = Node("local", ir.INT, (), f"reach{len(self.reaches)}")
                 found = self.reaches.setdefault(found[0], name), found[1]

@@ -18,7 +18,7 @@ import networkx as nx
 from fgc.compiler import ir
 from fgc.compiler.ir import Node
 from fgc.compiler.ir.program import Program
-from fgc.compiler.ir.terms import Term
+from fgc.compiler.ir.terms import Term, opened
 from fgc.compiler.ir.unrolling import unrolled
 from fgc.compiler.schedule.placing import (
     Score,
@@ -118,6 +118,7 @@ def schedule(
     """
     if program.network:
         raise Unscheduled("it holds a network's tables")
+    terms = [each for term in terms for each in opened(term)]
     terms = list(map(short.localised, terms)) if short else terms
     for term in (term for term in terms if term.is_global):
         raise Unscheduled(f"{term.factor.title} has a global factor")

@@ -191,11 +191,13 @@ def test_compiled_pieces(monkeypatch):
         ("w * (a == b)", "3 pieces: a diagonal of `y`; a running sum down `y`; a running sum up `y`"),
         ("-w * min(abs(a - b), 5)", "diagonals of `y`"),
         ("-w * (a - b) ** 2 if abs(b - a) < 4 else -inf", "1 piece: 7 diagonals of `y`"),
+        ("-min(w * (a - b) ** 2, 9)", "a band of `y`; a running sum down `y`; a running sum up `y`"),
+        ("B[min(abs(a - b), 2)]", "a running sum down `y`; a running sum up `y`"),
         ("w * sin(a * b)", "a dense table, as line 4 reads both states of `y` and does more than compare them"),
     ],
 )
 def test_the_plan_names_the_form_or_what_stood_in_its_way(score, form):
-    text = f"var y[20]: 500\nconst w = 0.5\ndef pair(a, b) = {score}\nfactor for t: pair(y[t], y[t+1])"
+    text = f"var y[20]: 500\nweight w = 0.5, B[3]\ndef pair(a, b) = {score}\nfactor for t: pair(y[t], y[t+1])"
     assert form in fgc.compile(text).given().plan().schedule
 
 
@@ -247,6 +249,7 @@ def test_an_entry_that_a_condition_and_its_branch_both_read_is_one_variable():
     [
         "factor for i, o in 1..2: T[o, y[i], y[i+o]]",
         "factor for i: sum(T[o, y[i], y[i-o]] for o in 1..2)",
+        "factor: T[2, 1, 0] * (1 - count(y[i] < y[i+2] for i) / 3)",
         "factor for i: sum(T[o, y[i], y[i+o]] for o in 1..2 if i + o < n)",
     ],
 )
