@@ -1,7 +1,7 @@
 """Whole default fits with their `summary`, beside R's packages; and EM with full covariances, beside scikit-learn.
 And `simulate` and `log_likelihoods`, beside reading the same rows and ten gradients.
 
-python benchmarks/analyses.py [cav] [cbpp] [science] [covariances] [simulation]
+python benchmarks/analyses.py [election] [cav] [cbpp] [science] [covariances] [simulation]
 
 R is the `Rscript` on the PATH, or the one that RSCRIPT names. It writes out the data, which come with its packages.
 """
@@ -81,6 +81,15 @@ def beside_r(name, package, rows, fit, target, *, less=0.0, **options):
     np.testing.assert_allclose(summary.log_likelihood - (less and less(table)), likelihood, rtol=0, atol=0.005)
     note = f"{min(mine) * 1e3:.0f} ms against {min(peer) * 1e3:.0f}"
     row(f"{name}: the whole default fit and summary, over {package}", min(peer) / min(mine), target, note)
+
+
+def election():
+    rows = "{ data(election); data.frame(lapply(election, as.integer)) }"
+    fit = """
+        items <- as.formula(paste0("cbind(", toString(names(rows)[1:12]), ") ~ PARTY"))
+        set.seed(1)
+        poLCA(items, rows, nclass = 3, nrep = 10, na.rm = FALSE)$llik"""
+    beside_r("election", "poLCA", rows, fit, 3, drop_incomplete=True)
 
 
 def cav():
@@ -163,4 +172,4 @@ def simulation():
 
 
 if __name__ == "__main__":
-    run(cav, cbpp, science, covariances, simulation)
+    run(election, cav, cbpp, science, covariances, simulation)
