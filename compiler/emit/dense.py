@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 
 from fgc.compiler import ir
@@ -20,7 +19,7 @@ _times = partial(ir.apply, "*")
 class Dense:
     """A `Transition`. The table is the last stage of `level`; one that has no rows is shared."""
 
-    def __init__(self, passes: Passes, frontier: Frontier, level: Sequence[Stage], semiring: Semiring) -> None:
+    def __init__(self, passes: Passes, frontier: Frontier, level: list[Stage], semiring: Semiring) -> None:
         self.passes, self.printer, self.frontier, self.semiring = passes, passes.printer, frontier, semiring
         self.stages, self.move, self.tangent, self.row = level, level[-1], passes.tangent, local("r")
         self.is_shared = self.move.rows is None

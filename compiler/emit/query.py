@@ -124,9 +124,8 @@ class _Emitter:
         self.rows = Rows(EXAMPLE if self.length is None else POSITION, self.length, block)
         self.emit = self._level("emit", schedule.frontier, [s for s in scores if s not in apart and s not in moving])
         groups = schedule.carried, schedule.at(*range(1, schedule.order)), schedule.at(0)
-        self.frontier = Frontier(
-            *(product([self.lower(slot.count) for slot in some]) for some in groups), schedule.order
-        )
+        carried, middle, labels = (product([self.lower(slot.count) for slot in some]) for some in groups)
+        self.frontier = Frontier(carried, middle, labels, schedule.order)
         self.transition: Transition | None = None
         if schedule.split:
             self.transition = Structured(self.passes, schedule, self.lower, self.rows, self.semiring)

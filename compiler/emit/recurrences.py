@@ -243,8 +243,8 @@ class Frontier:
 class Transition(Protocol):
     """What a step applies to a message. Each method prints code; the last three, that of row `r` of a block."""
 
-    stages: Sequence[Stage]
-    fixed: Sequence[Node]  # what `open` works out
+    stages: list[Stage]
+    fixed: list[Node]  # what `open` works out
     keeps_ahead: bool  # whether `ahead` is kept for the way back, rather than worked out again
 
     def open(self) -> None:

@@ -90,7 +90,7 @@ def _edges(schedule: Schedule, labels: Labels, largest: Largest) -> float:
         through = entries(schedule.frontier, labels) / entries(schedule.at(0), labels)
         kept = entries([move.earlier for move in piece.moves if not move.is_total], labels)
         gathered = entries(sources, labels) * any(move.is_total or move.side for move in piece.moves)
-        own = gathered + kept * sum(_PER_RUN for move in piece.moves if move.side)
+        own: float = gathered + kept * sum(_PER_RUN for move in piece.moves if move.side)
         ends = entries([slot for slot in schedule.at(0) if slot not in piece.pinned], labels)
         for number, (moves, _) in enumerate(piece.joint or [((), ())], 1):
             widths = (_width(move, labels, sizes, largest) for move in moves)
@@ -137,7 +137,7 @@ def cost(schedule: Schedule, labels: Labels, examples: int, steps: float, larges
     }
     bounds = {index: largest(ir.count(schedule.axes[number])) for number, index in indices.items()}
     bounds |= {slot.index: labels[slot.field.name] for slot in schedule.clique}
-    counts = {slot.index: labels[slot.field.name] for slot in schedule.clique}
+    counts: dict[Node, float] = {slot.index: labels[slot.field.name] for slot in schedule.clique}
     scores = [(score, counts) for score in schedule.scores if not (schedule.split and schedule.moves(score))]
     for piece in schedule.split.pieces if schedule.split else ():
         widths = {move.gap: _width(move, labels, shared_sizes(schedule), largest) for move in piece.moves}

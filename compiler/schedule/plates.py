@@ -7,7 +7,7 @@ the analysis of tensor variable elimination (Obermeyer and others, 2019), with a
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
@@ -232,7 +232,8 @@ def _offsets(
 ) -> Iterator[tuple[int, int | None]]:
     """For each pair of entries that the term reads: (an axis, the offset between them there, if it is fixed)."""
     entries = []
-    for _, field, along in graph.edges(term, data="subscripts"):
+    edges: Iterable[tuple[Score, Field, Any]] = graph.edges(term, data="subscripts")
+    for _, field, along in edges:
         entries.append(along if field.axes == axes else (*along[:rows], None, *along[rows:]))
     for first, second in combinations(entries, 2):
         pairs = enumerate(zip(first, second, strict=True))

@@ -145,7 +145,7 @@ class Router:
     ) -> Scheduled:
         """It runs the code of `like`, where only counts of labels that are not written into that differ."""
         inputs = Inputs(batch, self._keys)
-        route = self._route(found, inputs, like and like.functions)
+        route = self._route(found, inputs, like.functions if like else None)
         cost, orphans = self._measured(route, inputs)
         if cost.bytes > options.memory or (options.method == "auto" and cost.seconds > options.time * batch.count):
             raise Unscheduled("its steps would not fit `time` or `memory`")

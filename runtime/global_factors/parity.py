@@ -44,8 +44,13 @@ def code_of(problem: Problem) -> Code | None:
     count = _read_tables(factors_of(graph), plain(problem.theta), code)
     if count >= 0 and circuit is not None:
         roots = np.concatenate([circuit.required, circuit.factor])
-        scratch = _Scratch(
-            np.empty(len(circuit.gate)), np.empty(_NODES), *np.zeros((4, _NODES), np.int64), np.zeros_like(graph.first)
+        scratch = _Scratch._make(
+            [
+                np.empty(len(circuit.gate)),
+                np.empty(_NODES),
+                *np.zeros((4, _NODES), np.int64),
+                np.zeros_like(graph.first),
+            ]
         )
         count = _read_roots(
             wiring_of(circuit), factors_of(circuit.leaves), roots, len(circuit.required), scratch, code, count

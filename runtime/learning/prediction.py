@@ -135,18 +135,21 @@ class Predictor:
         options: Options,
         wanted: Collection[str],
         ask: Callable[..., tuple[ByName, Array]],
-        **how: bool,
+        decoding: bool = False,
     ) -> Answers | None:
         """What `ask(engine, weights, team)` gives, unless the batch has no engine, or a fault to explain."""
         began = time.perf_counter()
-        if inference.has_counts(options) or (engine := self.router.engine(batch, options, wanted, **how)) is None:
+        engine = (
+            None if inference.has_counts(options) else self.router.engine(batch, options, wanted, decoding=decoding)
+        )
+        if engine is None:
             return None
         try:
             values, scores = ask(engine, self.weights(engine), Team(options.threads))
         except Declined:
             return None
         facts = {"seconds": time.perf_counter() - began, "reason": reason_for(engine, options), "width": engine.width}
-        report = changed(_PROVED if how.get("decoding") else _EXACT, **facts)
+        report = changed(_PROVED if decoding else _EXACT, **facts)
         return Answers(batch, values, scores, report)
 
     def best(self, batch: Batch, options: Options, targets: Collection[str]) -> Answers | None:
