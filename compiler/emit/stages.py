@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from itertools import pairwise
 from typing import Literal
 
 from fgc.compiler import ir
@@ -26,6 +27,7 @@ from fgc.compiler.schedule.polynomials import difference, polynomial
 BEGIN, END, COUNT = local("begin"), local("end"), local("count")  # of the present block of rows
 AHEAD = 8  # cells after the present one, whose keys' rows are fetched; an array of rows has as many to spare
 NEGLIGIBLE = 1e-100  # a belief below this may come of rounding up alone
+_DEEP = 4  # loops in a nest, above which they are fused
 _plus, _times = (partial(ir.apply, op) for op in "+*")
 
 
@@ -175,11 +177,12 @@ def each_entry(printer: LoopPrinter, stage: Stage, body: Callable[[Node, Node], 
             body(entry, row)
 
 
-def fill(printer: LoopPrinter, stage: Stage) -> None:
-    table = stage.arrays.values
-    clear(printer, stage, table)
-    for score in stage.scores:
+def fill(printer: LoopPrinter, whole: Stage) -> None:
+    table = whole.arrays.values
+    clear(printer, whole, table)
+    for score in whole.scores:
         _describe(printer, score)
+        stage = _as_read(whole, score)
         if row := _vector_form(stage, score):
             _add_rows(printer, stage, score, *row, pull=False)
             continue
@@ -190,11 +193,12 @@ def fill(printer: LoopPrinter, stage: Stage) -> None:
                 printer.line(f"{table}[{printer.text(stage.present)}] += {printer.text(value)}")
 
 
-def pull(printer: LoopPrinter, stage: Stage, scores: Sequence[Score], belief: Node | None = None) -> None:
+def pull(printer: LoopPrinter, whole: Stage, scores: Sequence[Score], belief: Node | None = None) -> None:
     """Of those scores, which have the stage's states. The `belief` is by default the stage's gradient."""
     for score in (score for score in scores if not is_flat(score.value)):
         _describe(printer, score)
         score = score.having([_without_value_checks(part) for part in score.parts])
+        stage = whole if belief else _as_read(whole, score)
         if belief is None and (row := _vector_form(stage, score)):
             _add_rows(printer, stage, score, *row, pull=True)
             continue
@@ -267,6 +271,23 @@ def _add_rows(printer: LoopPrinter, stage: Stage, score: Score, coefficient: Nod
     printer.close(depth)
     if summing:
         printer.line(f"settle(pending, {own})")
+
+
+def fused(axes: Sequence[tuple[Node, Node]], adjoin: Callable[[Node, Node, Node], bool]) -> dict[Node, Node]:
+    """The counts of a deep nest of loops, by index, once each that can has taken the place of the one around it.
+
+    That compiles far sooner. `adjoin(outer, inner, its count)` tells whether they are read only as one number.
+    """
+    counts = dict(axes)
+    for (outer, _), (inner, count) in pairwise(axes if len(axes) > _DEEP else ()):
+        if counts[outer].op == count.op == "const" and adjoin(outer, inner, count):
+            counts[inner] = _times(counts.pop(outer), count)
+    return counts
+
+
+def _as_read(stage: Stage, score: Score) -> Stage:
+    """With the axes that the score does not read fused."""
+    return replace(stage, axes=tuple(fused(stage.axes, lambda a, b, _: not {a, b} & score.indices).items()))
 
 
 def _state_loops(stage: Stage) -> list[Node]:

@@ -27,10 +27,11 @@ from fgc.compiler.emit.recurrences import LOG, MAX, SUM, Semiring
 from fgc.compiler.emit.stages import COUNT, Rows, Stage, flattened, product
 from fgc.compiler.ir import Node
 from fgc.compiler.ir.unrolling import short_sums_unrolled
+from fgc.compiler.schedule.gaps import rate
 from fgc.compiler.schedule.pieces import Move, Piece, is_fixed_width
 from fgc.compiler.schedule.placing import Score, Slot
 from fgc.compiler.schedule.plates import Schedule, shared_sizes
-from fgc.compiler.schedule.polynomials import extreme, shifted
+from fgc.compiler.schedule.polynomials import difference, extreme, shifted
 
 _plus, _minus = (partial(ir.apply, op) for op in "+-")
 
@@ -59,6 +60,23 @@ class _Edge:
     loops: tuple[_Loop, ...]
     weights: tuple[tuple[Stage, Node], ...] = ()  # each table, and the address in it
     scale: int | None = None  # the number of the piece that it completes
+
+    def fused(self) -> _Edge:
+        whole = {loop.counter for loop in self.loops if loop.low == ir.ZERO and loop.step == 1}
+        places = self.start, self.end, *(place for _, place in self.weights)
+
+        def adjoin(outer: Node, inner: Node, count: Node) -> bool:
+            strides = [(rate(place, outer), rate(place, inner)) for place in places]
+            even = all(a and b and difference(a, ir.apply("*", b, count)) == 0 for a, b in strides)
+            return even and {outer, inner} <= whole
+
+        stops = stages.fused([(loop.counter, loop.stop) for loop in self.loops], adjoin)
+        if not (gone := {loop.counter: ir.ZERO for loop in self.loops if loop.counter not in stops}):
+            return self
+        start, end, *others = (ir.folded(place, gone) for place in places)
+        loops = tuple(loop._replace(stop=stops[loop.counter]) for loop in self.loops if loop.counter in stops)
+        weights = tuple((stage, place) for (stage, _), place in zip(self.weights, others, strict=True))
+        return replace(self, start=start, end=end, loops=loops, weights=weights)
 
 
 @dataclass
@@ -328,7 +346,9 @@ class Structured:
         ]
 
         def sourced(target: _Arrays, edges: Sequence[_Edge]) -> list[tuple[_Edge, _Arrays]]:
-            return [(e, message if e.source is None else target if e.source < 0 else own[e.source]) for e in edges]
+            return [
+                (e.fused(), message if e.source is None else target if e.source < 0 else own[e.source]) for e in edges
+            ]
 
         printer.line("t = begin + r")
         with printer.block(f"if t < {self.schedule.order}"):

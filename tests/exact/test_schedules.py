@@ -150,7 +150,8 @@ class TestRandomModels:
 
 @pytest.fixture
 def in_pieces(monkeypatch):
-    """A transition is split wherever it can be, however few its labels."""
+    """A transition is split wherever it can be, however few its labels, and its loops are fused."""
+    monkeypatch.setattr("fgc.compiler.emit.stages._DEEP", 1)
     monkeypatch.setattr(costs, "_SMALL", 0)
     monkeypatch.setattr(costs, "_edges", lambda *_: 0)
 
