@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -30,6 +30,13 @@ _ENTRIES = 2**23  # of the tables over an even rule
 _FEWEST, _MOST, _DRAWN = 41, 2**16, 1000  # nodes of an even rule; the most for draws
 _SETTLED, _FILTERED = 1e-8, 1e-6  # of a mean, or of 1; of a probability
 _FAR = 1e4  # spreads
+
+
+def posterior_of(model: ModelState, sources: Sequence[Any], reading: Mapping[str, Any] = {}) -> Posterior:
+    """It integrates out any hidden reals."""
+    plain = Posterior(model, sources, reading, of=posterior_of)
+    reals = HiddenReals.of(plain._program, plain._batch)
+    return plain if reals is None else IntegratedPosterior(plain, reals)
 
 
 class IntegratedPosterior(Posterior):

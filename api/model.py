@@ -165,10 +165,10 @@ class Model(ModelState):
 
         A keyword that is no name of the model's may be an option of reading, such as `encoding` or `missing`.
         """
-        from fgc.posterior import Posterior
+        from fgc.integrated import posterior_of
 
         values, reading = keywords(self._program.schema, values) if values else (values, {})
-        return Posterior.of(self, (*sources, values) if values else sources, reading)
+        return posterior_of(self, (*sources, values) if values else sources, reading)
 
     def table(self, variable: str) -> Table:
         """The conditional table of a single variable: its parents' axes, then its own."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
@@ -21,7 +21,6 @@ from fgc.compiler.batch import Batch
 from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.grounding import data_gaps, instances
 from fgc.compiler.grounding.ground import Ground, clamped
-from fgc.compiler.grounding.hidden_reals import HiddenReals
 from fgc.compiler.grounding.layout import Run
 from fgc.compiler.problem import Problem
 from fgc.compiler.schema import Axis, Label, Schema
@@ -65,8 +64,14 @@ class Posterior:
     """Made by `Model.given`. Every query takes the options in the manual."""
 
     def __init__(
-        self, model: ModelState, sources: Sequence[Any], reading: Mapping[str, Any] = {}, batch: Batch | None = None
+        self,
+        model: ModelState,
+        sources: Sequence[Any],
+        reading: Mapping[str, Any] = {},
+        batch: Batch | None = None,
+        of: Callable[[ModelState, Sequence[Any], Mapping[str, Any]], Posterior] | None = None,
     ) -> None:
+        self._of = of or Posterior  # makes one with more evidence
         self.model, self._program, self._parameters = model, model._program, model._parameters
         self._sources, self._reading = sources, reading
         plain = not reading and all(type(source) is dict for source in sources)
@@ -80,16 +85,6 @@ class Posterior:
         self._batch = batch
         self._example = Example.of(self._program.schema, self._batch)
 
-    @staticmethod
-    def of(model: ModelState, sources: Sequence[Any], reading: Mapping[str, Any] = {}) -> Posterior:
-        """It integrates out any hidden reals."""
-        plain = Posterior(model, sources, reading)
-        if (reals := HiddenReals.of(plain._program, plain._batch)) is None:
-            return plain
-        from fgc.integrated import IntegratedPosterior
-
-        return IntegratedPosterior(plain, reals)
-
     def __repr__(self) -> str:
         names, columns = self.model._predictor.variables, self._batch.columns
         seen = sum(np.count_nonzero(columns[name].values >= 0) for name in names if name in columns)
@@ -100,11 +95,11 @@ class Posterior:
     def given(self, /, *sources: Any, **values: Any) -> Posterior:
         """With more data or evidence."""
         values, reading = keywords(self._program.schema, values)
-        return Posterior.of(self.model, (*self._sources, *sources, values), {**self._reading, **reading})
+        return self._of(self.model, (*self._sources, *sources, values), {**self._reading, **reading})
 
     def do(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> Posterior:
         """With those variables or entries set from outside: their own `~` no longer counts."""
-        return Posterior.of(self.model, (*self._sources, Intervention({**(values or {}), **more})), self._reading)
+        return self._of(self.model, (*self._sources, Intervention({**(values or {}), **more})), self._reading)
 
     def table(self, target: str) -> results.Table:
         """The conditional table of one variable or entry: its parents' axes, then its own."""

@@ -121,10 +121,10 @@ class Script:
                 _note_inputs([*self._sources(command), *paths])
 
     def posterior(self) -> Posterior:
-        from fgc.posterior import Posterior
+        from fgc.integrated import posterior_of
 
         sources = (*self._example, *self.data, *self.observations)
-        return Posterior.of(self.model, sources, {**self._load_options, **self.reading})
+        return posterior_of(self.model, sources, {**self._load_options, **self.reading})
 
     def carry_out(self, command: Command, sources: list[Any] | None = None) -> list[Outcome]:
         """A command that reads examples takes those sources in place of its own."""
