@@ -83,8 +83,8 @@ class TestRandomPrograms:
         """Where one is allowed, the oracle has the same likelihood whatever fills it."""
         allowed = refused = 0
         for made in (directed_program(seed, assignments=30) for seed in range(60)):
-            model = model_of(made.text, made.data, made.weights, made.consts)
             for name in re.findall(r"data (\w+)\[n\b.*: real", made.text):
+                model = model_of(made.text, made.data, made.weights, made.consts)
                 (last := np.zeros(np.shape(made.data[name]), bool)).flat[-1] = True
                 gap, *filled = (made.data | {name: np.where(last, x, made.data[name])} for x in (np.nan, 0.3, 1.7))
                 try:
