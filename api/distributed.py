@@ -15,7 +15,7 @@ from fgc import results
 from fgc.base.arrays import Array
 from fgc.base.errors import DataError, OptionError
 from fgc.compiler.batch import Batch
-from fgc.evaluation import Evaluation, summed
+from fgc.evaluation import Evaluation, mean_loss, summed
 from fgc.prediction import Examples
 from fgc.runtime.cluster.corpus import Shards
 from fgc.runtime.cluster.shares import Reading, Share, Shares
@@ -23,6 +23,7 @@ from fgc.runtime.cluster.workers import Workers, team
 from fgc.runtime.core.options import Options
 from fgc.runtime.core.parameters import Parameters
 from fgc.runtime.learning import example_weights
+from fgc.runtime.learning.examples import with_unseen_labels
 from fgc.runtime.learning.objective import Task
 from fgc.runtime.learning.options import FitOptions
 from fgc.state import ModelState
@@ -84,6 +85,7 @@ class Spread(Examples):
         sent = workers.send(replace(model, training=None))
         self._held = workers.keep(partial(_Held, targets, keep), shares.held, sent)
         names, self._labelled = zip(*workers.ask(lambda own: (list(own.hidden), own.labelled), self._held), strict=True)
+        self.batch = replace(self.batch, left_out=~np.concatenate(workers.ask(attrgetter("batch.kept"), self._held)))
         self.hidden = dict.fromkeys(names[0], np.zeros(0, bool))
 
     @property
@@ -106,7 +108,8 @@ class Spread(Examples):
         return np.concatenate(self._ask("losses", options, seconds=seconds))
 
     def _mean(self, losses: Array) -> float:
-        return float(losses.mean())
+        kept = self._workers.ask(lambda own: own.batch.kept[~with_unseen_labels(own.batch)], self._held)
+        return mean_loss(losses, np.concatenate(kept) * 1.0)
 
     def evaluate(self, options: Options) -> Evaluation:
         return summed(self.schema, self.batch.domains, self._ask("evaluate", options))

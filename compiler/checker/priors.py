@@ -46,8 +46,8 @@ def checked(checker: Expressions, node: s.Node, weight: Weight, *, normalise: bo
         if a.row or b.row:
             raise ModelError("`if` cannot choose the prior of a row", node.span, "give each its own line, with a guard")
         parents = [ir.choose(c, x, _ZERO) for c, p in ((test, a), (ir.apply("not", test), b)) for x in p.arguments]
-        family = "def" if "def" in (a.family, b.family) else "if"
-        return Prior(node.span, family, (), ir.choose(test, a.score, b.score), a.child, (), (ir.real(test), *parents))
+        kind = "def" if "def" in (a.family, b.family) else "if"
+        return Prior(node.span, kind, (), ir.choose(test, a.score, b.score), a.child, (), (ir.real(test), *parents))
     if weight.simplex != (node.family == "dirichlet"):
         hint = None if weight.simplex else f"declare it as `simplex weight {weight.name}[...]`"
         raise ModelError("`dirichlet` is the prior of a row of a simplex, which has no other", node.span, hint)
@@ -64,8 +64,8 @@ def checked(checker: Expressions, node: s.Node, weight: Weight, *, normalise: bo
         density = ir.real(
             checker.bound(meaning(node.loop.index), Value(stand_in, node.span), node.arguments[0]).number()
         )
-        parents = ir.substitute(density, {stand_in: stand_in.having(x)})  # it varies with x, which is no parent
-        return Prior(node.span, node.family, (), ir.substitute(density, {stand_in: x}), x, (), (parents,))
+        read = ir.substitute(density, {stand_in: stand_in.having(x)})  # it varies with x, which is no parent
+        return Prior(node.span, node.family, (), ir.substitute(density, {stand_in: x}), x, (), (read,))
     family, (_, given) = FAMILIES[node.family], arguments.of_family(checker, node)
     support = _support(node.family, given, weight)
     if weight.lower < support.low or weight.upper > support.high:

@@ -66,3 +66,12 @@ def test_the_command_line_hands_the_client_to_a_fit(client, capsys):
     assert main([*command, "--scheduler", client.scheduler.address]) == 2
     assert "cannot be spread" in capsys.readouterr().err
     assert main([*command, "--workers", "0"]) == main([*command, "--scheduler", "no://such"]) == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*are left out")
+def test_incomplete_examples_do_not_count(client):
+    model = fgc.compile("data x: real\nvar y: bool\nfactor: y ~ bernoulli(x)")
+    rows = [{"x": x, "y": True} for x in (0.2, None, None, 0.9, 0.8, 0.4)]
+    expected, found = -np.log([0.2, 0.9, 0.8, 0.4]).mean(), model.evaluate(rows, client=client, drop_incomplete=True)
+    assert (found.examples, found.exact_match, found.nll) == pytest.approx((4, 0.5, expected))
+    assert model.nll(rows, client=client, drop_incomplete=True) == pytest.approx(expected)
