@@ -22,10 +22,10 @@ from fgc.runtime.learning import example_weights, shard
 from fgc.runtime.learning.examples import with_unseen_labels
 from fgc.runtime.learning.feature_counts import Census
 from fgc.runtime.learning.fitting.training import task_of, train
+from fgc.runtime.learning.losses.nodes import nodes_at
 from fgc.runtime.learning.objective import Corpus, Parts, Task, strengths
 from fgc.runtime.learning.optimisers.minibatch import BLOCK, Stream
 from fgc.runtime.learning.options import FitOptions, Strength
-from fgc.runtime.learning.quadrature import nodes_at
 from fgc.runtime.learning.record import Training
 from fgc.runtime.learning.transforms import is_mapped
 from fgc.state import M, ModelState

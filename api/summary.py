@@ -31,10 +31,10 @@ from fgc.runtime.core import reading
 from fgc.runtime.core.options import Options, checked
 from fgc.runtime.core.parameters import Parameters, labelled
 from fgc.runtime.core.report import Report
+from fgc.runtime.learning.losses.nodes import nodes_at
 from fgc.runtime.learning.objective import Penalty, Task
 from fgc.runtime.learning.options import SUMMARY_READERS, FitOptions
 from fgc.runtime.learning.parameter_vector import Binding, Space
-from fgc.runtime.learning.quadrature import nodes_at
 from fgc.runtime.learning.record import NO_PENALTY
 from fgc.runtime.learning.uncertainty.covariance import Uncertainty, uncertainty
 from fgc.runtime.learning.uncertainty.observations import observations
