@@ -15,7 +15,7 @@ is not, the example is left unfinished, for the same query over logarithms.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal, Protocol
