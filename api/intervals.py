@@ -296,5 +296,5 @@ class Covariance(Displayed):
         from fgc.plots.canvas import heat_map
 
         known = np.flatnonzero(self.values.diagonal() > 0)
-        scale, values = ("", [self.labels[k] for k in known]), self.correlation[np.ix_(known, known)]
+        scale, values = ("", [self.labels[k] for k in known.tolist()]), self.correlation[np.ix_(known, known)]
         return [heat_map("correlation of the estimates", values, scale, scale, "correlation")] * bool(len(known))

@@ -71,7 +71,7 @@ def _tether(quantity: Quantity, anchor: float, slack: float) -> Total:
             moved = w.copy()
             moved[place] += (step := 1e-7 * (abs(w[place]) or 1.0))
             found[:, place] += directions @ (quantity.slopes(moved)[0] - slopes) * (force / step)
-        return found
+        return np.asarray(found)
 
     return Total(function, hessian)
 
