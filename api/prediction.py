@@ -255,7 +255,8 @@ def chosen_variable(program: Program, batch: Batch, target: str | None, among: S
     given = [name for name in among if name in batch.columns]
     choices = f"the examples give {listing(f'`{name}`' for name in given)}" if given else None
     if target is None and len(given) != 1:
-        raise OptionError("name the variable" if given else "the examples give no variable that will do", hint=choices)
+        kind = "variable" if len(among) == len(program.random_variables) else "`real` or `int` variable"
+        raise OptionError("name the variable" if given else f"the examples give no {kind}", hint=choices)
     if target is not None and (not isinstance(target, str) or target not in given):
         field = program.schema.fields.get(str(target))
         why = "is no variable of the model" if field is None else "is data" if field.role == "data" else None

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from fgc.plots.canvas import Panel
 
 _LAGS, _TESTED_LAGS = 30, 10
+_STREAM = 2  # of random numbers: not that of a simulation with the same seed
 _FEWEST_PAIRS = 8  # of a lag
 
 
@@ -155,7 +156,7 @@ def residuals(model: ModelState, examples: Any, target: str | None, given: Mappi
     if np.isnan(found).all():
         raise DataError(f"no entry of `{name}` has both a value and a distribution, so it has no residuals")
     scores, axis = (
-        normal_scores(found, np.random.default_rng(options.seed)),
+        normal_scores(found, np.random.default_rng([options.seed, _STREAM])),
         sequence_axis(model._compiled, schema.fields[name]),
     )
     seed = options.seed if (found[:, 1] > 0).any() else None

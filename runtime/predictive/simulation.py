@@ -48,6 +48,7 @@ from fgc.runtime.queries.forecasts import drawn, in_turn
 _BLOCK = 2**15  # instances whose values stay in the processor's cache
 _SCORES = 2**22  # of the labels of a block
 _CHUNK_STATES = 2**19
+_STREAM = 1  # `default_rng(seed)` may have drawn the data, and the noise must not repeat them
 _EXACT = Report("exact", True)
 
 
@@ -132,7 +133,7 @@ class Simulator:
         weights, columns = parameters.arrays(self._program, self._shapes), dict(self._blank.columns)
         batch, report = replace(self._blank, columns=columns), _EXACT
         for number, stage in enumerate(self._stages):
-            random = np.random.default_rng([seed, number])
+            random = np.random.default_rng([seed, _STREAM, number])
             own = replace(
                 batch, columns={name: c for name, c in columns.items() if name in stage.program.schema.fields}
             )

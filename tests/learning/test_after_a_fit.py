@@ -208,6 +208,12 @@ class TestResiduals:
             assert wrong["autocorrelation"] > 0.15 and wrong["p_independent"] < 1e-9
         assert one.residuals(rows, "rt").statistics["p_normal"] < 1e-9
 
+    def test_one_seed_may_draw_the_data_the_simulation_and_the_residuals(self):
+        dose, model = np.random.default_rng(1).normal(size=2000), fgc.compile(NORMAL).with_weights(a=0, b=0, sd=1)
+        assert abs(np.corrcoef(dose, model.simulate({"dose": dose}, seed=1)["y"])[0, 1]) < 0.07
+        coin = fgc.compile("data p: real\nvar y: bool\nfactor: y ~ bernoulli(p)")
+        close(coin.residuals(coin.simulate({"p": np.full(2000, 0.5)}, seed=1), seed=1).statistics["sd"], 1, 0.05)
+
     def test_they_and_the_likelihoods_are_those_of_the_forward_filter(self):
         model, rt = fgc.compile(HMM, {"K": 2}).with_weights(TRUTH), series()["rt"][:, :20].copy()
         rt[0, 3], ahead, each, total = np.nan, np.full((2, 2), 0.5), stats.norm(TRUTH["mean"], TRUTH["sd"]), 0
