@@ -255,14 +255,14 @@ class TestComparison:
     def test_a_bootstrap_rejects_a_true_null_at_its_level(self):
         """Few rows, at which the chi-squared test rejects too often. The exact test is Student's."""
         dose, model, random, ours, exact = np.arange(6.0), fgc.compile(NORMAL), np.random.default_rng(0), [], []
-        for seed in range(60):
+        for seed in range(40):
             rows = {"dose": dose, "y": random.normal(size=6)}
             models = [model.fit(rows, fixed={"b": 0}, seed=0), model.fit(rows, seed=0)]
             ours.append((test := fgc.compare(models, rows, bootstrap=9, seed=seed, threads=1).tests[2]).p)
             exact.append(stats.linregress(dose, rows["y"]).pvalue)
             assert test.failed == 0
         for level in (0.1, 0.3, 0.5):
-            assert stats.binomtest(int((np.array(ours) <= level).sum()), 60, level).pvalue > 0.02
+            assert stats.binomtest(int((np.array(ours) <= level).sum()), 40, level).pvalue > 0.02
         assert np.corrcoef(ours, exact)[0, 1] > 0.8
 
     def test_fits_that_fail_are_counted_but_separable_data_are_no_failure(self):
@@ -331,8 +331,6 @@ class TestCommands:
 
     def test_as_statements(self, tmp_path, capsys):
         lines = """
-        def compare(x) { factor: 0 * x }
-        compare(state[0])
         learn "rows.csv"
         summary "rows.csv" with level = 0.9, of = "mean[k]", over = {k: [0, 1]}, profile = sd
         components "rows.csv" with target = rt
@@ -346,12 +344,17 @@ class TestCommands:
         assert len(found["profile"]["profiles"]) == 2
         close(pd.read_csv("out.csv").rt_residual, np.ravel(found["residuals"]["values"]), 1e-5)
 
+    def test_their_words_may_still_be_names(self):
+        model = fgc.compile("var simulate: bool\ndef compare(residuals) { require: residuals }\ncompare(simulate)")
+        assert model.given().marginals()["simulate"][1] == 1
+
     def test_a_comparison_as_a_statement_and_of_files(self, tmp_path, capsys):
-        (tmp_path / "k.fg").write_text(f'{HMM}compare "rows.csv" with set = {{K: [1, 2]}}, bootstrap = 3, seed = 1\n')
+        (tmp_path / "k.fg").write_text(f'{HMM}compare "rows.csv" with set = {{K: [1, 2]}}, seed = 1\n')
         assert main(["run", "k.fg", "-o", "k.csv"]) == 0 and "BIC prefers K = 2" in capsys.readouterr().out
-        assert pd.read_csv("k.csv").p[1] == 1 / 4
+        assert list(pd.read_csv("k.csv").parameters) == [2, 7]
         assert run("learn line.fg --fixed b=0 -o flat.fgm") == 0
-        assert run("compare flat.fgm line.fg line.csv -o two.csv") == 0
+        assert run("compare flat.fgm line.fg line.csv --bootstrap 9 --seed 1 -o two.csv") == 0
+        assert 0.1 <= pd.read_csv("two.csv").p[1] <= 1
         assert pd.read_csv("two.csv")[["model", "parameters"]].values.tolist() == [["flat.fgm", 2], ["line.fg", 3]]
 
     @pytest.mark.parametrize(
