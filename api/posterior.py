@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
@@ -21,7 +21,6 @@ from fgc.compiler.batch import Batch
 from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.grounding import data_gaps, instances
 from fgc.compiler.grounding.ground import Ground, clamped
-from fgc.compiler.grounding.hidden_reals import HiddenReals
 from fgc.compiler.grounding.layout import Run
 from fgc.compiler.problem import Problem
 from fgc.compiler.schema import Axis, Label, Schema
@@ -42,7 +41,7 @@ if TYPE_CHECKING:
     import networkx as nx
     from matplotlib.figure import Figure
 
-    from fgc.compiler.emit.query import Query
+    from fgc.compiler.emit.query import OnlyInPieces, Query
     from fgc.compiler.grounding.calls import Weights
     from fgc.compiler.plan import Plan
     from fgc.runtime.core.engine import Result
@@ -57,6 +56,7 @@ _EMITTED: Mapping[str, Query] = {
     "map": "map",
     "sample": "draws",
 }
+_IN_PIECES: Mapping[str, Query] = {"entropy": "entropy", "maxmarginals": "max_marginals"}
 _MOST_DRAWN = 80  # variables of a ground graph that can still be read
 
 
@@ -64,8 +64,14 @@ class Posterior:
     """Made by `Model.given`. Every query takes the options in the manual."""
 
     def __init__(
-        self, model: ModelState, sources: Sequence[Any], reading: Mapping[str, Any] = {}, batch: Batch | None = None
+        self,
+        model: ModelState,
+        sources: Sequence[Any],
+        reading: Mapping[str, Any] = {},
+        batch: Batch | None = None,
+        of: Callable[[ModelState, Sequence[Any], Mapping[str, Any]], Posterior] | None = None,
     ) -> None:
+        self._of = of or Posterior  # makes one with more evidence
         self.model, self._program, self._parameters = model, model._program, model._parameters
         self._sources, self._reading = sources, reading
         plain = not reading and all(type(source) is dict for source in sources)
@@ -79,16 +85,6 @@ class Posterior:
         self._batch = batch
         self._example = Example.of(self._program.schema, self._batch)
 
-    @staticmethod
-    def of(model: ModelState, sources: Sequence[Any], reading: Mapping[str, Any] = {}) -> Posterior:
-        """It integrates out any hidden reals."""
-        plain = Posterior(model, sources, reading)
-        if (reals := HiddenReals.of(plain._program, plain._batch)) is None:
-            return plain
-        from fgc.integrated import IntegratedPosterior
-
-        return IntegratedPosterior(plain, reals)
-
     def __repr__(self) -> str:
         names, columns = self.model._predictor.variables, self._batch.columns
         seen = sum(np.count_nonzero(columns[name].values >= 0) for name in names if name in columns)
@@ -99,11 +95,11 @@ class Posterior:
     def given(self, /, *sources: Any, **values: Any) -> Posterior:
         """With more data or evidence."""
         values, reading = keywords(self._program.schema, values)
-        return Posterior.of(self.model, (*self._sources, *sources, values), {**self._reading, **reading})
+        return self._of(self.model, (*self._sources, *sources, values), {**self._reading, **reading})
 
     def do(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> Posterior:
         """With those variables or entries set from outside: their own `~` no longer counts."""
-        return Posterior.of(self.model, (*self._sources, Intervention({**(values or {}), **more})), self._reading)
+        return self._of(self.model, (*self._sources, Intervention({**(values or {}), **more})), self._reading)
 
     def table(self, target: str) -> results.Table:
         """The conditional table of one variable or entry: its parents' axes, then its own."""
@@ -160,7 +156,12 @@ class Posterior:
 
     def max_marginals(self, *targets: str, **options: Any) -> results.MaxMarginals:
         """The best score among the assignments with each label."""
-        settings, chosen = self._settings(options), self._variables.targets(targets)
+        settings, wanted = Options.of(**options), self._named(targets)
+        if direct := self._in_pieces("max_marginals", settings):
+            return results.MaxMarginals(
+                self._picked(direct.values, wanted, labelled=True), self._example, direct.report
+            )
+        chosen = self._grounding(settings).targets(targets)
         found = inference.max_marginals(self._problem(settings), settings)
         return results.MaxMarginals(self._variables.by_state(found.mu, chosen, -np.inf), self._example, found.report)
 
@@ -268,7 +269,9 @@ class Posterior:
         return _estimate(self._answer("logz", settings))
 
     def entropy(self, **options: Any) -> results.Estimate:
-        settings = self._settings(options)
+        if direct := self._in_pieces("entropy", settings := Options.of(**options)):
+            return results.Estimate(value := max(float(direct.scores[0]), 0.0), value, value, None, direct.report)
+        self._grounding(settings)
         return _estimate(inference.entropy(self._problem(settings), settings))
 
     def expect(self, expression: str, **options: Any) -> results.Estimate:
@@ -331,7 +334,7 @@ class Posterior:
         from fgc.compiler.schedule.placing import Unscheduled
 
         settings, predictor = Options.of(**options), self.model._predictor
-        emitted = _EMITTED.get(title := str(query).replace("_", ""))
+        emitted = _EMITTED.get(title := str(query).replace("_", "")) or _IN_PIECES.get(title)
         try:
             engine = emitted and predictor.router.scheduled(
                 self._batch, settings, predictor.variables * (emitted != "log_z")
@@ -341,13 +344,13 @@ class Posterior:
                 None,
                 f"it is answered on the ground graph, since {obstacle}" * (settings.method in ("auto", "exact")),
             )
-        if emitted and engine:
+        if emitted and engine and (title in _EMITTED or engine.schedule.split):
             return engine.plan(title, emitted, settings)
         self._grounding(settings)
         found = inference.plan(
             self._problem(settings, warn=False), "marginals" if emitted == "filter" else query, settings
         )
-        return replace(found, schedule=why) if emitted else found
+        return replace(found, schedule=why) if title in _EMITTED else found
 
     def graph(self) -> nx.Graph[Any]:
         """The ground factor graph."""
@@ -390,6 +393,17 @@ class Posterior:
                 _, cells, own = self._example.entry(target)
                 found[target] = values[name].reshape(-1, shape[-1])[cells].reshape(*own, shape[-1])
         return found
+
+    def _in_pieces(self, query: OnlyInPieces, settings: Options) -> Answers | None:
+        def ask(engine: BatchEngine, weights: Weights, team: Team) -> tuple[ByName, Array]:
+            from fgc.runtime.exact.scheduled import Scheduled
+
+            if not (isinstance(engine, Scheduled) and engine.schedule.split):
+                raise Declined
+            return (engine.entropy if query == "entropy" else engine.max_marginals)(weights, team)
+
+        predictor = self.model._predictor
+        return self._possible(predictor.directly(self._batch, settings, predictor.variables, ask))
 
     def _possible(self, found: Answers | None) -> Answers | None:
         if found:

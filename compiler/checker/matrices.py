@@ -46,7 +46,7 @@ class _Square:
         name, indices = (node.name, node.indices) if isinstance(node, s.Subscript) else (node, ())
         if isinstance(name, Ref) and name.declared is None:
             raise name.unknown()
-        axes = getattr(array := meaning(name), "axes", ())
+        axes: Any = getattr(array := meaning(name), "axes", ())
         if not isinstance(name, Ref) or len(axes) != len(indices) + 2:
             hint = "a `let` can work one out; subscripts, such as a hidden state, may choose among several"
             raise ModelError(f"`{family}` takes a square table: an array with two subscripts short", node.span, hint)
@@ -113,7 +113,7 @@ def stationary(checker: Expressions, node: Distribution, field: Field, cell: Nod
 
 
 def ctmc(checker: Expressions, node: Distribution, field: Field, cell: Node, child: Value) -> Law:
-    """P = exp(elapsed Q). A recorded entry into a state of `exact` has the density: sum over k of P[from, k] Q[k, to]."""
+    """P = exp(elapsed Q). A recorded entry into a state of `exact` has the density sum of P[from, k] Q[k, to]."""
     rates, given = _Square.of(checker, node.arguments[0], "ctmc"), checker.value(node.arguments[2])
     to, origin = rates.label(node, child), checker.position(node.arguments[1], rates.axis, rates.array.name)
     if not given.node.is_static:
@@ -222,8 +222,8 @@ def multi_normal(checker: Expressions, node: Distribution, row: Row) -> Law:
     assert node.loop is not None
     table, written, i = _Square.of(checker, node.arguments[1], "multi_normal"), node.arguments[0], row.loop.detail
     index, axis, (j, over_j) = meaning(node.loop.index), i.detail[2], _over(i.detail[2])
-    is_row = isinstance(written, s.Subscript) and meaning(written.indices[-1]) is index
-    for span, along in ((written.span, meaning(written.name).axes[-1] if is_row else axis), (table.span, table.axis)):
+    entry = written if isinstance(written, s.Subscript) and meaning(written.indices[-1]) is index else None
+    for span, along in ((written.span, meaning(entry.name).axes[-1] if entry else axis), (table.span, table.axis)):
         if along != axis:
             raise ModelError(f"this must lie along {describe(axis)}, as the left of `~` does", span)
     mean = ir.real(checker.bound(index, label(axis, i, node.span), written, row.loop).number())
@@ -240,15 +240,28 @@ def multi_normal(checker: Expressions, node: Distribution, row: Row) -> Law:
         ir.reduce("sum", (row.loop,), ir.choose(here, each, _ZERO)),
         (ir.reduce("sum", (row.loop,), mean), table.matrix),
         (Branch("normal", given),),
-        _moments(w, row, mean),
+        _moments(w, row, mean, shared=entry is not None and _is_chosen_by(checker, table, entry)),
         ir.reduce(
             "sum", (row.loop,), ir.choose(here, normal(row.value, mean, ir.apply("sqrt", table.entry(i, i))), _ZERO)
         ),
     )
 
 
-def _moments(w: _Whitening, row: Row, mean: Node) -> list[SufficientStatistic]:
-    """With each missing entry replaced by its regression on the others, and its residual covariance added."""
+def _is_chosen_by(checker: Expressions, table: _Square, entry: s.Subscript) -> bool:
+    """Whether that is an entry of a weight, and instances that read the same row of it have the same table."""
+    if not isinstance(array := meaning(entry.name), Weight):
+        return False
+    pairs = zip(entry.indices[:-1], array.axes[:-1], strict=True)
+    places = [ir.unchecked(checker.position(index, axis, array.name)) for index, axis in pairs if axis]
+    rest = ir.substitute(ir.unchecked(table.matrix), {place: ir.ZERO for place in places if place.op != "const"})
+    return not (rest.states or rest.indices or rest.by_example)
+
+
+def _moments(w: _Whitening, row: Row, mean: Node, *, shared: bool) -> list[SufficientStatistic]:
+    """With each missing entry replaced by its regression on the others, and its residual covariance added.
+
+    The plain average is the best mean if all its rows have a `shared` covariance.
+    """
     i, table, found = row.loop.detail, w.table, []
     (j, _), (k, over_k) = _over(table.axis), _over(table.axis)
     gap, present = row.value - mean, row.present
@@ -256,9 +269,7 @@ def _moments(w: _Whitening, row: Row, mean: Node) -> list[SufficientStatistic]:
     residual = ir.choose(ir.substitute(present, {i: j}), _ZERO, w.completing(i, j))
     cases = (row.complete, gap, _ZERO), (ir.apply("not", row.complete), ir.reduce("sum", (over_k,), term), residual)
     for holds, deviation, more in (case for case in cases if case[0] != ir.FALSE):
-        if mean.op == "weight" and i in mean.indices:  # the plain average is best if all its rows have one covariance
-            shared = table.matrix.states <= mean.states and table.matrix.indices <= mean.indices
-            shared &= all(part in set(mean.walk()) for part in table.matrix.walk() if part.op == "data")
+        if mean.op == "weight" and i in mean.indices:
             precision, steps = 1 / table.entry(i, i), (holds, row.loop)
             found.append(SufficientStatistic("mean", mean, (mean + deviation) * precision, precision, shared, steps))
         if isinstance(table.array, Weight) and table.array.covariance and (entry := table.entry(i, j)).op == "weight":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 
 from fgc.compiler import ir
@@ -20,9 +19,9 @@ _times = partial(ir.apply, "*")
 class Dense:
     """A `Transition`. The table is the last stage of `level`; one that has no rows is shared."""
 
-    def __init__(self, passes: Passes, frontier: Frontier, level: Sequence[Stage], semiring: Semiring) -> None:
+    def __init__(self, passes: Passes, frontier: Frontier, level: list[Stage], semiring: Semiring) -> None:
         self.passes, self.printer, self.frontier, self.semiring = passes, passes.printer, frontier, semiring
-        self.stages, self.move, self.tangent, self.row = level, level[-1], passes.curvature, local("r")
+        self.stages, self.move, self.tangent, self.row = level, level[-1], passes.tangent, local("r")
         self.is_shared = self.move.rows is None
         self.fixed = [part for score in self.move.scores for part in (*score.steps, score.value) if self.is_shared]
         self.vectors = not is_few(frontier.labels) and semiring is not LOG and not self.tangent

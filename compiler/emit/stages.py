@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from itertools import pairwise
 from typing import Literal
 
 from fgc.compiler import ir
@@ -26,6 +27,7 @@ from fgc.compiler.schedule.polynomials import difference, polynomial
 BEGIN, END, COUNT = local("begin"), local("end"), local("count")  # of the present block of rows
 AHEAD = 8  # cells after the present one, whose keys' rows are fetched; an array of rows has as many to spare
 NEGLIGIBLE = 1e-100  # a belief below this may come of rounding up alone
+_DEEP = 4  # loops in a nest, above which they are fused
 _plus, _times = (partial(ir.apply, op) for op in "+*")
 
 
@@ -87,8 +89,10 @@ class Stage:
     def belief(self) -> Node:
         return ir.load(local(self.arrays.gradient, ir.REAL), self.present)
 
-    def tangent(self) -> Stage:
-        """The stage of its derivative along a direction."""
+    def tangent(self, *, itself: bool = False) -> Stage:
+        """The stage of its derivative along a direction of the weights, or along the scores."""
+        if itself:
+            return replace(self, arrays=_tangent_of(self.arrays))
         scores = (replace(score, value=_with_derived_tangents(tangent(score.value))) for score in self.scores)
         kept = tuple(score for score in scores if score.value != ir.const(0.0))
         return replace(self, arrays=_tangent_of(self.arrays), scores=kept)
@@ -173,31 +177,53 @@ def each_entry(printer: LoopPrinter, stage: Stage, body: Callable[[Node, Node], 
             body(entry, row)
 
 
-def fill(printer: LoopPrinter, stage: Stage) -> None:
-    table = stage.arrays.values
-    clear(printer, stage, table)
-    for score in stage.scores:
+def fill(printer: LoopPrinter, whole: Stage) -> None:
+    table = whole.arrays.values
+    clear(printer, whole, table)
+    for score in whole.scores:
         _describe(printer, score)
+        stage = _as_read(whole, score)
         if row := _vector_form(stage, score):
             _add_rows(printer, stage, score, *row, pull=False)
             continue
-        for value in _nest(printer, stage, score, flat=True):
-            printer.line(f"{table}[{printer.text(stage.present)}] += {printer.text(value)}")
+        for part, states, unread in _by_states(stage, score):
+            for value in _nest(printer, stage, part, states, flat=True):
+                value = printer.held(value) if unread else value
+                printer.enter(unread)
+                printer.line(f"{table}[{printer.text(stage.present)}] += {printer.text(value)}")
 
 
-def pull(printer: LoopPrinter, stage: Stage, scores: Sequence[Score], belief: Node | None = None) -> None:
+def pull(printer: LoopPrinter, whole: Stage, scores: Sequence[Score], belief: Node | None = None) -> None:
     """Of those scores, which have the stage's states. The `belief` is by default the stage's gradient."""
     for score in (score for score in scores if not is_flat(score.value)):
         _describe(printer, score)
         score = score.having([_without_value_checks(part) for part in score.parts])
+        stage = whole if belief else _as_read(whole, score)
         if belief is None and (row := _vector_form(stage, score)):
             _add_rows(printer, stage, score, *row, pull=True)
             continue
-        for value in _nest(printer, stage, score, flat=False):
-            adjoint = printer.held(belief or stage.belief())
-            if not _is_linear(score.value):  # a state that is ruled out may have an infinite derivative
-                printer.open(f"if abs({printer.text(adjoint)}) > {NEGLIGIBLE}")
-            backward(printer, value, adjoint)
+        for part, states, unread in _by_states(stage, score):
+            for value in _nest(printer, stage, part, states, flat=False):
+                adjoint = belief or stage.belief()
+                adjoint = printer.held(ir.reduce("sum", unread, adjoint) if unread else adjoint)
+                if not _is_linear(score.value):  # a state that is ruled out may have an infinite derivative
+                    printer.open(f"if abs({printer.text(adjoint)}) > {NEGLIGIBLE}")
+                backward(printer, value, adjoint)
+
+
+def _by_states(stage: Stage, score: Score) -> list[tuple[Score, list[Node], tuple[Node, ...]]]:
+    """Scores that add up to it, each with the loops over the states that it reads, and those over the rest.
+
+    A normaliser is the same for every label of its child, so it is worked out once for them all.
+    """
+    states = _state_loops(stage)
+    if score.value.op == "-" and any(part.op in ir.REDUCTIONS for part in score.value.args[1].walk()):
+        own, normaliser = score.value.args
+        read = normaliser.indices.union(*(step.indices for step in score.steps))
+        if unread := tuple(loop for loop in states if loop.detail not in read):
+            shared = replace(score, value=ir.apply("neg", normaliser)), [s for s in states if s not in unread], unread
+            return [(replace(score, value=own), states, ()), shared]
+    return [(score, states, ())]
 
 
 def _describe(printer: LoopPrinter, score: Score) -> None:
@@ -247,6 +273,23 @@ def _add_rows(printer: LoopPrinter, stage: Stage, score: Score, coefficient: Nod
         printer.line(f"settle(pending, {own})")
 
 
+def fused(axes: Sequence[tuple[Node, Node]], adjoin: Callable[[Node, Node, Node], bool]) -> dict[Node, Node]:
+    """The counts of a deep nest of loops, by index, once each that can has taken the place of the one around it.
+
+    That compiles far sooner. `adjoin(outer, inner, its count)` tells whether they are read only as one number.
+    """
+    counts = dict(axes)
+    for (outer, _), (inner, count) in pairwise(axes if len(axes) > _DEEP else ()):
+        if counts[outer].op == count.op == "const" and adjoin(outer, inner, count):
+            counts[inner] = _times(counts.pop(outer), count)
+    return counts
+
+
+def _as_read(stage: Stage, score: Score) -> Stage:
+    """With the axes that the score does not read fused."""
+    return replace(stage, axes=tuple(fused(stage.axes, lambda a, b, _: not {a, b} & score.indices).items()))
+
+
 def _state_loops(stage: Stage) -> list[Node]:
     return [ir.loop(index, ir.ZERO, count) for index, count in stage.axes]
 
@@ -269,9 +312,9 @@ def _row_loop(stage: Stage, score: Score) -> list[Node]:
     return [ir.loop(index, low, high)]
 
 
-def _nest(printer: LoopPrinter, stage: Stage, score: Score, *, flat: bool) -> Iterator[Node]:
+def _nest(printer: LoopPrinter, stage: Stage, score: Score, states: list[Node], *, flat: bool) -> Iterator[Node]:
     """Opens the score's loops and yields its value once, for the caller to print the body. Then it closes them."""
-    depth, rows, steps = len(printer.blocks), _row_loop(stage, score), _in_order(score.steps, _state_loops(stage))
+    depth, rows, steps = len(printer.blocks), _row_loop(stage, score), _in_order(score.steps, states)
     if not rows or (stage.layout == "states" and (_is_linear(score.value) or not score.value.weighted)):
         printer.enter([*rows, *steps])
         printer.in_rows = bool(rows)

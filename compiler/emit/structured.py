@@ -23,14 +23,15 @@ from fgc.compiler.emit import recurrences, stages
 from fgc.compiler.emit.arguments import Lowering, argument
 from fgc.compiler.emit.loops import Derived, local
 from fgc.compiler.emit.passes import Passes
-from fgc.compiler.emit.recurrences import LOG, SUM, Semiring
+from fgc.compiler.emit.recurrences import LOG, MAX, SUM, Semiring
 from fgc.compiler.emit.stages import COUNT, Rows, Stage, flattened, product
 from fgc.compiler.ir import Node
 from fgc.compiler.ir.unrolling import short_sums_unrolled
+from fgc.compiler.schedule.gaps import rate
 from fgc.compiler.schedule.pieces import Move, Piece, is_fixed_width
 from fgc.compiler.schedule.placing import Score, Slot
 from fgc.compiler.schedule.plates import Schedule, shared_sizes
-from fgc.compiler.schedule.polynomials import extreme, shifted
+from fgc.compiler.schedule.polynomials import difference, extreme, shifted
 
 _plus, _minus = (partial(ir.apply, op) for op in "+-")
 
@@ -60,6 +61,23 @@ class _Edge:
     weights: tuple[tuple[Stage, Node], ...] = ()  # each table, and the address in it
     scale: int | None = None  # the number of the piece that it completes
 
+    def fused(self) -> _Edge:
+        whole = {loop.counter for loop in self.loops if loop.low == ir.ZERO and loop.step == 1}
+        places = self.start, self.end, *(place for _, place in self.weights)
+
+        def adjoin(outer: Node, inner: Node, count: Node) -> bool:
+            strides = [(rate(place, outer), rate(place, inner)) for place in places]
+            even = all(a and b and difference(a, ir.apply("*", b, count)) == 0 for a, b in strides)
+            return even and {outer, inner} <= whole
+
+        stops = stages.fused([(loop.counter, loop.stop) for loop in self.loops], adjoin)
+        if not (gone := {loop.counter: ir.ZERO for loop in self.loops if loop.counter not in stops}):
+            return self
+        start, end, *others = (ir.folded(place, gone) for place in places)
+        loops = tuple(loop._replace(stop=stops[loop.counter]) for loop in self.loops if loop.counter in stops)
+        weights = tuple((stage, place) for (stage, _), place in zip(self.weights, others, strict=True))
+        return replace(self, start=start, end=end, loops=loops, weights=weights)
+
 
 @dataclass
 class _Path:
@@ -77,7 +95,7 @@ class Structured:
 
     def __init__(self, passes: Passes, schedule: Schedule, lower: Lowering, rows: Rows, semiring: Semiring) -> None:
         assert schedule.split
-        self.passes, self.printer, self.semiring, self.tangent = passes, passes.printer, semiring, passes.curvature
+        self.passes, self.printer, self.semiring, self.tangent = passes, passes.printer, semiring, passes.tangent
         self.schedule, self.lower, self.rows, self.pieces = schedule, lower, rows, schedule.split.pieces
         self.reaches = {name: lower(node) for name, node in schedule.split.reaches.items()}
         self.sources = [*schedule.carried, *schedule.at(*range(schedule.order, 0, -1))]  # the axes of the message
@@ -328,7 +346,9 @@ class Structured:
         ]
 
         def sourced(target: _Arrays, edges: Sequence[_Edge]) -> list[tuple[_Edge, _Arrays]]:
-            return [(e, message if e.source is None else target if e.source < 0 else own[e.source]) for e in edges]
+            return [
+                (e.fused(), message if e.source is None else target if e.source < 0 else own[e.source]) for e in edges
+            ]
 
         printer.line("t = begin + r")
         with printer.block(f"if t < {self.schedule.order}"):
@@ -410,7 +430,7 @@ class Structured:
         for tensors in self._steps(message, ahead._replace(belief="ahead") if divided else ahead):
             for arrays, size in [(message, self.size), *((arrays, size) for arrays, size, _ in tensors[:-1])]:
                 for array in (arrays.belief, *[arrays.d_belief] * self.tangent):
-                    self._set(array, size, "0.0")
+                    self._set(array, size, MAX.zero if self.semiring is MAX else "0.0")
             for target, _, edges in tensors[::-1]:
                 for edge, source in edges[::-1]:
                     with self._within(edge.loops, -1 if source is target else 1):
@@ -421,6 +441,12 @@ class Structured:
     def _hand_back(self, edge: _Edge, source: _Arrays, target: _Arrays, *, divided: bool) -> None:
         printer = self.printer
         start, end = printer.text(edge.start), printer.text(edge.end)
+        if self.semiring is MAX:
+            own = f"{source.belief}[{start}]"
+            printer.line(f"term = {self._term(edge, source)}")
+            printer.line(f"loss = term - {target.value}[{end}] if term > -np.inf else term")
+            printer.line(f"{own} = higher({own}, {target.belief}[{end}] + loss)")
+            return
         pulled = [(stage, printer.text(at)) for stage, at in edge.weights if self.passes.wants_beliefs(stage)]
         if divided:
             printer.line(f"flow = {' * '.join([*self._factors(edge), f'{target.belief}[{end}]'])}")

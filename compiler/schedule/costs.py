@@ -15,6 +15,7 @@ from fgc.compiler.ir import Node
 from fgc.compiler.schedule.pieces import Move, in_pieces, is_fixed_width
 from fgc.compiler.schedule.placing import POSITION, Score, Slot, Unscheduled, plate_index
 from fgc.compiler.schedule.plates import MOST_SLOTS, Schedule, shared_sizes
+from fgc.compiler.schedule.polynomials import difference, shifted
 from fgc.compiler.schema import Field
 
 _JOINT, _JOINT_OF_A_SCAN = 16, 256  # entries, up to which a step's variables are taken together, however they link
@@ -89,7 +90,7 @@ def _edges(schedule: Schedule, labels: Labels, largest: Largest) -> float:
         through = entries(schedule.frontier, labels) / entries(schedule.at(0), labels)
         kept = entries([move.earlier for move in piece.moves if not move.is_total], labels)
         gathered = entries(sources, labels) * any(move.is_total or move.side for move in piece.moves)
-        own = gathered + kept * sum(_PER_RUN for move in piece.moves if move.side)
+        own: float = gathered + kept * sum(_PER_RUN for move in piece.moves if move.side)
         ends = entries([slot for slot in schedule.at(0) if slot not in piece.pinned], labels)
         for number, (moves, _) in enumerate(piece.joint or [((), ())], 1):
             widths = (_width(move, labels, sizes, largest) for move in moves)
@@ -104,7 +105,9 @@ def _width(move: Move, labels: Labels, sizes: frozenset[str], largest: Largest) 
     if not (move.low and move.high):
         return count
     if not is_fixed_width(move, sizes):
-        return min(count, _UNKNOWN_BAND)
+        last = shifted(move.later.count, -1)
+        whole = difference(move.high, last) == 0 or difference(ir.apply("neg", move.low), last) == 0
+        return count if whole else min(count, _UNKNOWN_BAND)
     return min(count, max(largest(ir.apply("-", move.high, move.low)) + 1, 0))
 
 
@@ -134,7 +137,7 @@ def cost(schedule: Schedule, labels: Labels, examples: int, steps: float, larges
     }
     bounds = {index: largest(ir.count(schedule.axes[number])) for number, index in indices.items()}
     bounds |= {slot.index: labels[slot.field.name] for slot in schedule.clique}
-    counts = {slot.index: labels[slot.field.name] for slot in schedule.clique}
+    counts: dict[Node, float] = {slot.index: labels[slot.field.name] for slot in schedule.clique}
     scores = [(score, counts) for score in schedule.scores if not (schedule.split and schedule.moves(score))]
     for piece in schedule.split.pieces if schedule.split else ():
         widths = {move.gap: _width(move, labels, shared_sizes(schedule), largest) for move in piece.moves}

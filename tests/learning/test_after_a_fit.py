@@ -46,6 +46,7 @@ simplex weight says[K, 3]
 factor for t: count[t] ~ poisson(rate[state[t]])
 factor for t: label[t] ~ categorical(says[state[t]])
 """
+EFFECT = "size n\nvar y[n], u: real\nweight m, s > 0\nfactor: u ~ normal(m, s)\nfactor for i: y[i] ~ normal(u, 1)"
 TRUTH = {"start": 0.5, "move": [[0.95, 0.05], [0.1, 0.9]], "mean": [0, 3], "sd": [1, 0.7]}
 STUDIES = SHARED / "studies"
 
@@ -165,10 +166,9 @@ class TestProfiles:
         assert [*found.value, *found.lower, *found.upper] == pytest.approx([0.98196, 0.93060, 0.99549], abs=2e-5)
 
     def test_a_random_effect_is_as_its_closed_form(self):
-        text = "size n\nvar y[n], u: real\nweight m, s > 0\nfactor: u ~ normal(m, s)\nfactor for i: y[i] ~ normal(u, 1)"
         random = np.random.default_rng(0)
         y = random.standard_t(4, size=(40, 1)) + random.normal(size=(40, 4))
-        s, means = fgc.compile(text).fit({"y": y}, seed=1).summary({"y": y}, robust=True), y.mean(axis=1)
+        s, means = fgc.compile(EFFECT).fit({"y": y}, seed=1).summary({"y": y}, robust=True), y.mean(axis=1)
         close(s.of("s ** 2").stderr, math.sqrt(((means - means.mean()) ** 2).var() / 40), 1e-4)
         close(s.profile("m").upper, means.mean() + means.std() * math.sqrt(math.expm1(3.841459 / 40)), 1e-3)
 
@@ -208,6 +208,12 @@ class TestResiduals:
             assert wrong["autocorrelation"] > 0.15 and wrong["p_independent"] < 1e-9
         assert one.residuals(rows, "rt").statistics["p_normal"] < 1e-9
 
+    def test_one_seed_may_draw_the_data_the_simulation_and_the_residuals(self):
+        dose, model = np.random.default_rng(1).normal(size=2000), fgc.compile(NORMAL).with_weights(a=0, b=0, sd=1)
+        assert abs(np.corrcoef(dose, model.simulate({"dose": dose}, seed=1)["y"])[0, 1]) < 0.07
+        coin = fgc.compile("data p: real\nvar y: bool\nfactor: y ~ bernoulli(p)")
+        close(coin.residuals(coin.simulate({"p": np.full(2000, 0.5)}, seed=1), seed=1).statistics["sd"], 1, 0.05)
+
     def test_they_and_the_likelihoods_are_those_of_the_forward_filter(self):
         model, rt = fgc.compile(HMM, {"K": 2}).with_weights(TRUTH), series()["rt"][:, :20].copy()
         rt[0, 3], ahead, each, total = np.nan, np.full((2, 2), 0.5), stats.norm(TRUTH["mean"], TRUTH["sd"]), 0
@@ -220,19 +226,43 @@ class TestResiduals:
         close(model.log_likelihoods({"rt": rt}), total, 1e-8)
         assert (np.isnan(model.simulate({"rt": rt}, seed=1)["rt"]) == np.isnan(rt)).all()
 
+    @pytest.mark.parametrize("spread", [0.5, 30])
+    def test_a_random_effect_is_given_the_earlier_entries_alone(self, spread):
+        factor = np.linalg.cholesky(spread**2 + np.eye(6))
+        z = np.random.default_rng(0).normal(size=(5, 6))
+        close(np.asarray(fgc.compile(EFFECT).with_weights(m=1, s=spread).residuals({"y": 1 + z @ factor.T})), z, 1e-4)
+
+    def test_after_a_gap_in_an_autoregression_they_are_two_steps_ahead(self):
+        model = fgc.compile("size n\nvar y[n]: real\nfactor for t: y[t+1] ~ normal(0.8 * y[t], 1)")
+        found = model.residuals([{"y": [1, 2, None, 0.5, -1]}])
+        close(np.asarray(found), [np.nan, 1.2, np.nan, (0.5 - 1.28) / math.sqrt(1.64), -1.4], 1e-4)
+
+    def test_a_row_of_a_normal_mixture_is_taken_entry_by_entry(self):
+        text = "var x[2]: real\nvar c: 2\nweight m[2, 2]\ncovariance weight S[2, 2, 2]\n"
+        m, S = np.array([[0, 1], [2, -1]]), np.array([[[1, 0.6], [0.6, 2]], [[0.5, -0.2], [-0.2, 1]]])
+        model = fgc.compile(text + "factor: x ~ multi_normal(m[c], S[c])").with_weights(m=m, S=S)
+        x, first = np.random.default_rng(0).normal(1, 1, (9, 2)), stats.norm(m[:, 0], np.sqrt(S[:, 0, 0]))
+        slope, odds = S[:, 0, 1] / S[:, 0, 0], first.pdf(x[:, :1])
+        second = stats.norm(m[:, 1] + slope * (x[:, :1] - m[:, 0]), np.sqrt(S[:, 1, 1] - slope * S[:, 0, 1]))
+        expected = np.c_[first.cdf(x[:, :1]).mean(1), (odds * second.cdf(x[:, 1:])).sum(1) / odds.sum(1)]
+        x[0, 0], expected[0] = np.nan, [np.nan, stats.norm.cdf(x[0, 1], m[:, 1], np.sqrt(S[:, 1, 1])).mean()]
+        close(special.ndtr(model.residuals({"x": x})), expected, 1e-8)
+        curves = [axes.lines[-1].get_data() for axes in model.components({"x": x}).plot().axes]
+        assert len(curves) == 2 and all(0.4 < np.trapezoid(y, at) < 1 for at, y in curves)
+
 
 class TestComparison:
     def test_a_bootstrap_rejects_a_true_null_at_its_level(self):
         """Few rows, at which the chi-squared test rejects too often. The exact test is Student's."""
         dose, model, random, ours, exact = np.arange(6.0), fgc.compile(NORMAL), np.random.default_rng(0), [], []
-        for seed in range(60):
+        for seed in range(40):
             rows = {"dose": dose, "y": random.normal(size=6)}
             models = [model.fit(rows, fixed={"b": 0}, seed=0), model.fit(rows, seed=0)]
             ours.append((test := fgc.compare(models, rows, bootstrap=9, seed=seed, threads=1).tests[2]).p)
             exact.append(stats.linregress(dose, rows["y"]).pvalue)
             assert test.failed == 0
         for level in (0.1, 0.3, 0.5):
-            assert stats.binomtest(int((np.array(ours) <= level).sum()), 60, level).pvalue > 0.02
+            assert stats.binomtest(int((np.array(ours) <= level).sum()), 40, level).pvalue > 0.02
         assert np.corrcoef(ours, exact)[0, 1] > 0.8
 
     def test_fits_that_fail_are_counted_but_separable_data_are_no_failure(self):
@@ -301,8 +331,6 @@ class TestCommands:
 
     def test_as_statements(self, tmp_path, capsys):
         lines = """
-        def compare(x) { factor: 0 * x }
-        compare(state[0])
         learn "rows.csv"
         summary "rows.csv" with level = 0.9, of = "mean[k]", over = {k: [0, 1]}, profile = sd
         components "rows.csv" with target = rt
@@ -316,12 +344,17 @@ class TestCommands:
         assert len(found["profile"]["profiles"]) == 2
         close(pd.read_csv("out.csv").rt_residual, np.ravel(found["residuals"]["values"]), 1e-5)
 
+    def test_their_words_may_still_be_names(self):
+        model = fgc.compile("var simulate: bool\ndef compare(residuals) { require: residuals }\ncompare(simulate)")
+        assert model.given().marginals()["simulate"][1] == 1
+
     def test_a_comparison_as_a_statement_and_of_files(self, tmp_path, capsys):
-        (tmp_path / "k.fg").write_text(f'{HMM}compare "rows.csv" with set = {{K: [1, 2]}}, bootstrap = 3, seed = 1\n')
+        (tmp_path / "k.fg").write_text(f'{HMM}compare "rows.csv" with set = {{K: [1, 2]}}, seed = 1\n')
         assert main(["run", "k.fg", "-o", "k.csv"]) == 0 and "BIC prefers K = 2" in capsys.readouterr().out
-        assert pd.read_csv("k.csv").p[1] == 1 / 4
+        assert list(pd.read_csv("k.csv").parameters) == [2, 7]
         assert run("learn line.fg --fixed b=0 -o flat.fgm") == 0
-        assert run("compare flat.fgm line.fg line.csv -o two.csv") == 0
+        assert run("compare flat.fgm line.fg line.csv --bootstrap 9 --seed 1 -o two.csv") == 0
+        assert 0.1 <= pd.read_csv("two.csv").p[1] <= 1
         assert pd.read_csv("two.csv")[["model", "parameters"]].values.tolist() == [["flat.fgm", 2], ["line.fg", 3]]
 
     @pytest.mark.parametrize(

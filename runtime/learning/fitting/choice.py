@@ -10,7 +10,6 @@ from functools import cache, partial
 
 import numpy as np
 
-from fgc.base.arrays import Array
 from fgc.base.errors import LimitError, ModelWarning, OptionError, listing
 from fgc.base.team import Team
 from fgc.compiler.grounding.ground import clamped
@@ -19,7 +18,7 @@ from fgc.runtime.core.options import Options
 from fgc.runtime.core.refusals import no_gpu_form
 from fgc.runtime.learning import inference
 from fgc.runtime.learning.losses.likelihood import Likelihood
-from fgc.runtime.learning.objective import Function, LossOf, Parts, Smooth, Step, Task
+from fgc.runtime.learning.objective import Function, LossOf, Parts, Step, Task
 from fgc.runtime.learning.optimisers import em
 from fgc.runtime.learning.optimisers.lbfgs import lbfgs
 from fgc.runtime.learning.optimisers.minibatch import PASSES, Stream, svrg
@@ -76,7 +75,7 @@ def _smooth(task: Task, loss: LossOf, name: str, reason: str) -> Learner:
     return Learner(steps, _ITERATIONS, loss, name, "exact", True, reason, lambda: function)
 
 
-def optimiser(task: Task) -> Callable[[Task, Smooth, Array], Iterator[Step]]:
+def optimiser(task: Task) -> em.Optimiser:
     return newton if task.is_small else lbfgs
 
 
@@ -90,7 +89,7 @@ def _likelihood(task: Task, options: Options) -> Learner:
         statistics = Statistics(task) if task.program.is_directed and not task.options.batch_size else None
         if statistics and statistics.applies and (statistics.closed or not task.counts.complete):
             function = cache(partial(task.mean, loss))
-            steps = em.em(task, statistics, exact, lambda: partial(optimiser(task), task, function()))
+            steps = em.em(task, statistics, exact, function, optimiser(task))
             return Learner(steps, em.ITERATIONS, loss, "likelihood", "exact", True, f"{reason}; steps by EM", function)
         return _smooth(task, loss, "likelihood", reason)
     except LimitError as refusal:
