@@ -124,7 +124,7 @@ class _Newton:
     def _product(self, directions: Array) -> Array:
         """With a curvature of 1 along the radius of each row of a simplex, which has no slope."""
         task, (x, gradient) = self._task, (self._measured.x, self._measured.gradient)
-        found = self._loss.hessian(x, gradient, directions) + task.penalty.l2 * directions
+        found: Array = self._loss.hessian(x, gradient, directions) + task.penalty.l2 * directions
         return found + task.space.coordinates.radial(x, directions) if len(task.space.coordinates.simplex) else found
 
     @np.errstate(all="ignore")
@@ -307,7 +307,7 @@ def _damping(axes: _Axes, radius: float) -> float:
         step = axes.slope / (axes.curvature + damping)
         if not (length := math.sqrt(step @ step)) > 1.1 * radius > 0:
             break
-        damping += (length / radius - 1) * length**2 / (step @ (step / (axes.curvature + damping)))
+        damping += (length / radius - 1) * length**2 / (step @ (step / (axes.curvature + damping))).item()
     return damping
 
 
