@@ -38,6 +38,7 @@ _AFTER_A_FIT = {
 }
 _SUMMARIES, _SWITCH = ("summary", "run"), {"action": "store_true"}
 _OWN_FLAGS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {  # with the commands that have them
+    "along": (("query", "run"), {"metavar": "AXIS", "help": "the axis of time in `filter`, if factors cross several"}),
     "observations": ((*_SUMMARIES, "compare"), {"metavar": "N", "help": "for BIC (the rows of a long table)"}),
     "level": (_SUMMARIES, {"metavar": "X", "help": "of the intervals (0.95)"}),
     "robust": (_SUMMARIES, {**_SWITCH, "help": "take standard errors from the sandwich over examples"}),
@@ -52,7 +53,7 @@ _OWN_FLAGS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {  # with the co
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    """`options` holds the query and fit options that were given, as text; and `own`, those of what follows a fit."""
+    """`options` holds the query and fit options that were given, as text; and `own`, those of single commands."""
     top = argparse.ArgumentParser(prog="fgc", description="A language and compiler for discrete factor graphs.")
     top.add_argument("--version", action="version", version=f"fgc {__version__}")
     commands = top.add_subparsers(dest="action", required=True, metavar="COMMAND")

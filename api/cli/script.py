@@ -89,6 +89,7 @@ class Script:
         scoring = arguments.action in ("evaluate", "summary") and "example_weights" in given  # of their own files
         self._weighting = {"example_weights": self.fit_flags.pop("example_weights")} if scoring else {}
         self._arguments, self._own = arguments, dict(arguments.own)
+        self._along = {"along": self._own.pop("along")} if "along" in self._own else {}
         if "over" in self._own:
             self._own["over"] = flags.by_name("--over", self._own["over"])
         query_options.checked(self._own, dict(ChainMap(*map(dict, COMMAND_READERS.values()))))
@@ -151,7 +152,8 @@ class Script:
                     return [getattr(self, command.verb)(command, sources or self._sources(command))]
             posterior = self.posterior()
             query = getattr(posterior, _METHODS.get(command.verb, command.verb))
-            result = query(*self._targets(command, posterior), **{**command.options, **self.query_flags})
+            options = {**command.options, **self.query_flags, **(self._along if command.verb == "filter" else {})}
+            result = query(*self._targets(command, posterior), **options)
             return [Outcome(command, result, posterior._variables)]
 
     def _targets(self, command: Command, posterior: Posterior) -> Sequence[Any]:

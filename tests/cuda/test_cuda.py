@@ -46,7 +46,7 @@ def test_no_gpu_is_an_error():
 
 def test_a_missing_extra_is_an_error(monkeypatch):
     monkeypatch.setitem(sys.modules, "numba_cuda", None)
-    with pytest.raises(OptionError, match="pip install .numba-cuda"):
+    with pytest.raises(OptionError, match=r"pip install .numba-cuda"):
         fgc.compile("var y: bool").given().marginals(device="cuda")
 
 

@@ -10,9 +10,11 @@ from places import ROOT, SHARED
 import fgc
 from fgc.base import limits
 from fgc.cli import main
+from fgc.cli.arguments import _OWN_FLAGS
 from fgc.runtime.core import options
 from fgc.runtime.learning import options as fitting
 from fgc.runtime.learning.posterior import options as drawing
+from fgc.runtime.predictive.options import COMMAND_READERS
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/**/README.md"))]
 STUDIES = ROOT / "docs/case-studies.md"
@@ -75,7 +77,7 @@ def test_every_statement_option_and_flag_has_a_line_that_runs():
     code = "".join(block for page in PAGES for kind in ("python", "console", "fg") for block in blocks(page, kind))
     words = re.findall(r"^\w+\.2: /(\w+)", (ROOT / "grammar/fg.lark").read_text(), re.M)
     assert "group" in words and [word for word in words if not re.search(rf"\b{word}\b", code)] == []
-    tables = [options.READERS, fitting.READERS, fitting.SUMMARY_READERS, drawing.READERS]
+    tables = [options.READERS, fitting.READERS, drawing.READERS, _OWN_FLAGS, *COMMAND_READERS.values()]
     flags = re.findall(r'"--([a-z-]+)"', (ROOT / "api/cli/arguments.py").read_text())
     names = {name.replace("-", "_") for name in chain(flags, *tables)} - {"client", "scheduler", "workers"}
     names -= {"version", "clear", "output"}  # the last is `-o`

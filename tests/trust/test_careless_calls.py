@@ -144,14 +144,14 @@ def test_commas_may_part_targets_on_the_command_line(folder, capsys, targets):
 def test_ctrl_c_in_a_fit_saves_the_weights_and_runs_no_later_command(folder, capsys, monkeypatch):
     def impatient(task):
         learner = choose(task)
-        steps = iter(learner.steps)
 
-        def two_steps():
+        def two_steps(start):
+            steps = learner.steps(start)
             yield next(steps)
             yield next(steps)
             raise KeyboardInterrupt
 
-        return replace(learner, steps=two_steps())
+        return replace(learner, steps=two_steps)
 
     choose = training.choose
     monkeypatch.setattr(training, "choose", impatient)
