@@ -77,7 +77,7 @@ def main():
         return fgc.compile(TEXT).sample_weights({"x": x}, draws=DRAWS, warmup=WARMUP, chains=CHAINS, seed=1, threads=1)
 
     with one_core(), tempfile.TemporaryDirectory() as os.environ["FGC_CACHE_DIR"]:
-        for work, target in (("from the model's text", 2), ("a second time", None)):
+        for work, target in (("from the model's text", 5), ("a second time", 10)):
             (rate, seconds, means), (peer_rate, peer_seconds, peer_means) = measured(ours), measured(theirs)
             np.testing.assert_allclose(means, peer_means, atol=0.03)
             note = f"{rate:.0f} a second in {seconds:.1f} s; NumPyro {peer_rate:.0f} in {peer_seconds:.1f} s"
