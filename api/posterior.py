@@ -269,6 +269,7 @@ class Posterior:
         return _estimate(self._answer("logz", settings))
 
     def entropy(self, **options: Any) -> results.Estimate:
+        self._named(())  # all variables are asked about
         if direct := self._in_pieces("entropy", settings := Options.of(**options)):
             return results.Estimate(value := max(float(direct.scores[0]), 0.0), value, value, None, direct.report)
         self._grounding(settings)

@@ -125,7 +125,7 @@ class Ground:
         """[examples]: log Z without evidence, if every factor is a `~`. An entry that has none is uniform."""
         if self._network:
             return np.zeros(self.batch.count)
-        return (self.families().orphans() * np.log(np.maximum(self.layout.cards[:-1], 1))).sum(axis=0)
+        return np.asarray((self.families().orphans() * np.log(np.maximum(self.layout.cards[:-1], 1))).sum(axis=0))
 
     def check(self) -> None:
         """What the checker had to leave until there was data."""

@@ -61,6 +61,7 @@ class Covariances:
         self._place = np.full(len(tree.size), size)
         self._place[steps] += 1 + ends[:-1] - ends[cuts[:-1]].repeat(np.diff(cuts))
         self.rows = len(varying) + 1 + room
+        self.sharing = int(np.clip(analysis.memory // (64 * self.rows), 1, 8))  # directions, in a quarter of `memory`
         reserve("a derivative of marginals", 40.0 * (size + room) + 24.0 * tree.size.max(), analysis.memory)
         self._row = np.concatenate([np.full(size, len(varying)), np.arange(len(varying) + 1, self.rows)])
         self._row[varying] = np.arange(len(varying))

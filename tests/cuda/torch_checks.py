@@ -94,8 +94,9 @@ def answers(text, where, **options):
     found = [crf.decode(**given)["y"]] if "method" not in options else []
     if found:
         losses += [crf.marginals(**given)["y"], crf.entropy(**given), crf.top(2, **given).scores]
-        torch.manual_seed(1)
-        found.append(crf.sample(2, **given)["y"])
+        draws = crf.sample(2000, **given)["y"]  # a seed gives other draws than on the CPU
+        assert draws.device == where
+        torch.testing.assert_close(draws.cpu().eq(1).float().mean(0), losses[1].cpu()[..., 1], atol=0.05, rtol=0)
     assert {tensor.device for tensor in losses + found} == {where}
     slopes = [torch.autograd.grad(loss.cpu().square().sum(), leaves, retain_graph=True) for loss in losses]
     return [tensor.cpu() for tensor in losses + found], [[slope.cpu() for slope in pair] for pair in slopes]

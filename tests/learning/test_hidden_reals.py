@@ -182,7 +182,7 @@ def test_only_the_exact_likelihood_integrates():
         fgc.compile(GROUPS).fit(groups()[1], method="gibbs")
 
 
-@pytest.mark.filterwarnings("ignore:.*the least effective sample size")  # a short run
+@pytest.mark.filterwarnings("ignore:nuts did not converge")  # too short a run to pass as converged
 def test_posterior_draws_of_a_mean_have_their_closed_form():
     model = fgc.compile("""
         var y[4]: real

@@ -148,7 +148,7 @@ def test_columns_that_determine_each_other_are_named():
         fgc.compile(NORMAL).fit({"x": np.c_[x[:, :2], x[:, 0] - x[:, 1]]})
 
 
-@pytest.mark.filterwarnings("ignore:.*the least effective sample size")  # a short run
+@pytest.mark.filterwarnings("ignore:nuts did not converge")  # too short a run to pass as converged
 def test_the_mode_and_the_draws_under_a_conjugate_prior():
     text = "var x[2]: real\nconst scale[2, 2] = [[2, 0.5], [0.5, 1]]\ncovariance weight S[2, 2]\n"
     model, x = fgc.compile(text + "factor: S ~ inv_wishart(4, scale)\nfactor: x ~ multi_normal(0, S)"), drawn(8)[:, ::2]

@@ -24,7 +24,7 @@ def objective(records):
 def logistic(run):
     days = pd.read_csv(EXAMPLES / "data/seattle_2015.csv")
     peer = LogisticRegression(C=np.inf, fit_intercept=False, tol=1e-10, max_iter=1000).fit(
-        np.c_[np.ones(365), days.iloc[:, :3]], days.rain
+        np.c_[np.ones(365), days[["temp_max", "temp_min", "wind"]]], days.rain
     )
     return list(run()[0]["value"].values()) == pytest.approx(peer.coef_[0], abs=1e-3)
 

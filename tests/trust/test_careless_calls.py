@@ -145,13 +145,14 @@ def test_ctrl_c_in_a_fit_saves_the_weights_and_runs_no_later_command(folder, cap
     def impatient(task):
         learner = choose(task)
 
-        def two_steps(start):
-            steps = learner.steps(start)
-            yield next(steps)
-            yield next(steps)
+        def one_move(start):
+            for step in learner.steps(start):
+                yield step
+                if step.iteration:
+                    break
             raise KeyboardInterrupt
 
-        return replace(learner, steps=two_steps)
+        return replace(learner, steps=one_move)
 
     choose = training.choose
     monkeypatch.setattr(training, "choose", impatient)

@@ -6,7 +6,8 @@
 the Hessian of `mu @ theta`, where mu is the loss's gradient in theta.
 
 For draws and pseudo-likelihood the covariance is a central difference of the beliefs, and so it is where the tables of
-its elimination would outgrow `memory`. That is taken in theta, whose scores have no units, so one step serves.
+its elimination would outgrow `memory`, or are so wide that an optimiser would wait for them. That is taken in theta,
+whose scores have no units, so one step serves.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace, field
 from functools import cached_property
 
 import numpy as np
@@ -32,6 +33,7 @@ from fgc.runtime.exact.select import ExactInference, Selection
 from fgc.runtime.learning.inference import Gradient, Inference
 
 _ENTRIES = 2**22  # of the directions that pass through the tables together
+_ENTRY_SECONDS, _NOTICED_SECONDS = 5e-8, 0.05  # of the covariances, for an entry of a table; and in all
 _SCORE = 2e-5  # the largest change of a score in a difference
 
 # (weights, team, take): hands each ground to `take`, with the loss's gradient in its theta.
@@ -49,10 +51,11 @@ class LogPartition:
 
     def add(self, weights: Weights, directions: Sequence[Weights], products: Sequence[Weights], team: Team) -> None:
         """Adds `pull(covariance(push v))` for each direction."""
-        ground, exact = self.ground, self._elimination
+        ground, exact = self.ground, None if self._is_too_wide(len(directions)) else self._elimination
         theta, varying, buffer = ground.fill(weights, team), ground.varying, np.zeros(ground.size)
         theta[self.ruled_out] = -np.inf
-        together, forbidden = max(_ENTRIES // (exact[1].rows if exact else ground.size), 1), theta[varying] == -np.inf
+        together = max(_ENTRIES // (exact[1].rows if exact else ground.size), exact[1].sharing if exact else 1)
+        forbidden = theta[varying] == -np.inf
         for first in range(0, len(directions), together):
             some = directions[first : first + together]
             changes = np.empty((len(some), len(varying)))
@@ -67,6 +70,14 @@ class LogPartition:
                 buffer[varying] = covariance
                 ground.pull(buffer, product, team, weights)
 
+    def _is_too_wide(self, directions: int) -> bool:
+        """Whether an optimiser is served sooner by two gradients for each direction, which run in vector lanes."""
+        own = self.inference
+        if not (isinstance(own, Inference) and own.steering and isinstance(own.engine, ExactInference)):
+            return False
+        found = own.engine.selection(Budget(own.options, Team(1))).analysis
+        return bool(found and found.entries * _ENTRY_SECONDS > max(2 * directions * found.seconds, _NOTICED_SECONDS))
+
     @cached_property
     def _exact(self) -> tuple[Inference, Selection] | None:
         """An engine that has covariances, and its program. The gradient's serves if it can."""
@@ -75,7 +86,7 @@ class LogPartition:
             return None
         chosen = own.engine.selection(budget := Budget(own.options, Team(1)))
         if chosen.analysis and not isinstance(chosen.analysis.plan, Elimination):
-            own = Inference(own.engine.problem, "exact", own.options, "covariance")
+            own = Inference(own.engine.problem, "exact", replace(own.options, device="cpu"), "covariance")
             assert isinstance(own.engine, ExactInference)
             chosen = own.engine.selection(budget)
         return (own, chosen) if chosen.seconds < math.inf else None
