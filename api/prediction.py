@@ -122,7 +122,7 @@ class Examples:
 
     def _refuse_unknown(self, names: Iterable[str] | None = None) -> None:
         """The best labels of the others would depend on the value that stands in the gap."""
-        for name in (name for name in names or self.hidden if name in self.batch.gaps):
+        for name in (name for name in self.batch.gaps if name in (names or self.hidden)):
             marks = self.batch.gaps[name]
             example = owners(marks.start)[marks.values & (names is not None or self.hidden[name])]
             for number in example[self.batch.kept[example]][:1].tolist():
@@ -326,7 +326,7 @@ class _Rows:
         else:
             labels = self._kinds[0].labelled(name, states)
         each: list[Any] = self._cut(name, labels) if field.axes else labels.tolist()
-        for number, own in enumerate(self._cut(name, states) if states.min(initial=0) == NO_ANSWER else ()):
+        for number, own in enumerate(self._cut(name, states) if name in self._batch.gaps else ()):
             if (own == NO_ANSWER).any():
                 each[number] = np.where(own == NO_ANSWER, np.array(None), each[number]) if field.axes else None
         return each

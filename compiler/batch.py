@@ -47,16 +47,19 @@ class Column:
     def take(self, examples: Array) -> Column:
         return self.of_cells(*self.cells_of(examples))
 
-    def cells_of(self, examples: Array) -> tuple[Array, Array]:
-        """(the cells of those examples, where each example's begin among them)."""
+    def cells_of(self, examples: Array | slice) -> tuple[Array | slice, Array]:
+        """(the cells of those examples, where each example's begin among them). A slice of them needs no copy."""
+        if isinstance(examples, slice):
+            start = self.start[examples.start : examples.stop + 1]
+            return slice(start[0], start[-1]), start - start[0]
         lengths = self.start[1:][examples] - self.start[:-1][examples]
         return runs(self.start[:-1][examples], lengths), offsets(lengths)
 
-    def of_cells(self, cells: Array, start: Array) -> Column:
+    def of_cells(self, cells: Array | slice, start: Array) -> Column:
         if self.item_start is None or self.items is None:
             return Column(self.values[cells], start)
         counts = np.diff(self.item_start)[cells]
-        items = runs(self.item_start[cells], counts)
+        items = runs(self.item_start[:-1][cells], counts)
         amounts = None if self.amounts is None else self.amounts[items]
         return Column(self.values[cells], start, offsets(counts), self.items[items], amounts)
 
@@ -109,15 +112,17 @@ class Batch:
     left_out: Array | None = None  # bool [count]: by `drop_incomplete`. Their variables are missing, and in `gaps`
 
     def take(self, examples: Array) -> Batch:
-        if len(examples) == self.count and np.array_equal(examples, np.arange(self.count)):
+        in_a_run = bool((np.diff(examples) == 1).all())
+        if in_a_run and len(examples) == self.count:
             return self
-        found: dict[int, tuple[Array, Array]] = {}  # columns that share their `start` go on sharing it
+        chosen = slice(examples[0], examples[-1] + 1) if in_a_run and len(examples) else examples
+        found: dict[int, tuple[Array | slice, Array]] = {}  # columns that share their `start` go on sharing it
 
         def taken(column: Column) -> Column:
             if isinstance(column, Repeated):
                 return column.take(examples)
             if id(column.start) not in found:
-                found[id(column.start)] = column.cells_of(examples)
+                found[id(column.start)] = column.cells_of(chosen)
             return column.of_cells(*found[id(column.start)])
 
         return replace(

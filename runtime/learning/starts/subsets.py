@@ -23,6 +23,7 @@ from fgc.compiler.schema import Axis, Field
 
 _LLOYD, _ROUNDS = 3, 10  # of k-means; of EM on the shares of the states
 _FEATURES = 2**24  # cells times features
+_BLOCK = 2**16  # scores or points that are worked on at once
 _THIN = 2.5  # observations
 _RUN = 8  # the mean length of a run of one random label
 
@@ -118,7 +119,7 @@ class Subsets:
         return frame.full(self._start[frame.columns["example"]] + values.value(slot.args[0], frame))
 
     def column(self, labels: Array) -> Column:
-        return Column(labels.astype(np.int64), self._start)
+        return Column(labels.astype(np.int64, copy=False), self._start)
 
     @cached_property
     def _ranks(self) -> Array:
@@ -147,21 +148,24 @@ class Subsets:
         if any(factor not in alone for factor in densities(self._program, self.field.name)):
             return None
         for factor in alone:
-            (slot,), label = factor.body.states, ir.index("")
-            frame = values.through(values.instances(factor), [ir.loop(label, ir.ZERO, ir.const(self.states))])
-            with np.errstate(all="ignore"):
-                each = frame.full(values.value(ir.substitute(factor.body, {slot: label}), frame))
-            at = self._cells(slot, values, frame) * self.states + frame.columns[label]
-            found += np.bincount(at, each, found.size).reshape(found.shape)
-        return np.nan_to_num(found, nan=-1e300, neginf=-1e300)
+            (slot,), label, every = factor.body.states, ir.index(""), values.instances(factor)
+            body, step = ir.substitute(factor.body, {slot: label}), _BLOCK // self.states + 1
+            for first in range(0, every.count, step):
+                some = every.take(np.arange(first, min(first + step, every.count)))
+                frame = values.through(some, [ir.loop(label, ir.ZERO, ir.const(self.states))])
+                with np.errstate(all="ignore"):
+                    at = self._cells(slot, values, frame) * self.states + frame.columns[label]
+                    np.add.at(found.reshape(-1), at, frame.full(values.value(body, frame)))
+        return np.nan_to_num(found, copy=False, nan=-1e300, neginf=-1e300)
 
     def thin(self, scores: Array) -> int | None:
         """A state that accounts for only an observation or two, for each dimension."""
         least = _THIN + 2 * (self._dimensions - 1)
-        odds = np.exp(scores - scores.max(axis=1, keepdims=True))
+        odds = scores - scores.max(axis=1, keepdims=True)
+        np.exp(odds, out=odds)
         shares = np.ones(self.states)
         for _ in range(_ROUNDS):
-            counts = self._counts @ (odds * shares / (odds @ shares)[:, None])
+            counts = (self._counts / (odds @ shares)) @ odds * shares
             shares = counts + 1e-300
             if counts.min() > 10 * least:
                 break
@@ -193,10 +197,13 @@ def _standard(features: Array) -> Array:
 
 def _k_means(points: Array, amounts: Array, count: int, random: np.random.Generator, *, greedy: bool) -> Array:
     """Each point's cluster. A `greedy` seed is the best of several; otherwise seeds are any points, and stay there."""
-    squares = (points**2).sum(axis=1)
+    blocks = np.split(points, range(_BLOCK, len(points), _BLOCK))
+    if len(blocks) > 1:  # a sample places the centres as well
+        chosen = random.integers(len(points), size=_BLOCK)
+        points, amounts = points[chosen], amounts[chosen]
 
-    def distances(centres: Array) -> Array:
-        return np.asarray(np.maximum(squares[:, None] - 2 * points @ centres.T + (centres**2).sum(axis=1), 0))
+    def distances(centres: Array, of: Array = points) -> Array:
+        return np.asarray(np.maximum((of**2).sum(axis=1)[:, None] - 2 * of @ centres.T + (centres**2).sum(axis=1), 0))
 
     seeds, nearest, odds = [], np.full(len(points), np.inf), amounts
     for number in range(count):
@@ -211,4 +218,4 @@ def _k_means(points: Array, amounts: Array, count: int, random: np.random.Genera
         members = (distances(centres).argmin(axis=1) == np.arange(count)[:, None]) * amounts
         mass = members.sum(axis=1, keepdims=True)
         centres = np.where(mass > 0, members @ points / np.maximum(mass, 1e-300), centres)
-    return np.asarray(distances(centres).argmin(axis=1))
+    return np.concatenate([distances(centres, block).argmin(axis=1) for block in blocks])
