@@ -287,8 +287,19 @@ class Posterior:
         ground = Ground(
             Compiled(self._program, [averaged]), self._batch, self._ground.keys, constants=self._shape.weights
         )
-        quantity = ground.problem({}, Team(settings.threads)).condition(self._variables.states)
-        return _estimate(inference.expect(self._problem(settings), quantity, settings))
+        quantity = ground.problem({}, Team(settings.threads))
+        if quantity.circuit is None and not quantity.graph.factors:  # a sum over single variables needs only marginals
+            names = [name for name in ground.layout.fields if quantity.theta[ground.layout.own_scores(name)].any()]
+            if names and (direct := self._possible(self.model._predictor.beliefs(self._batch, settings, names))):
+                mu = np.zeros(len(quantity.theta))
+                mu[quantity.graph.first] = 1.0  # which is right for the variable of one state that holds constants
+                for name in names:
+                    mu[ground.layout.own_scores(name)] = direct.values[name].ravel()
+                value = float(mu[mu > 0] @ quantity.theta[mu > 0])
+                return results.Estimate(value, value, value, None, direct.report)
+        return _estimate(
+            inference.expect(self._problem(settings), quantity.condition(self._variables.states), settings)
+        )
 
     def score(self, assignment: Mapping[str, Any]) -> float:
         """Its entries default to the evidence. It is -inf where the model forbids it."""

@@ -58,7 +58,7 @@ def interpret(source):
 
 @pytest.fixture(scope="module")
 def interpreted():
-    """Emitted kernels run uncompiled, for a module of tests that tries many small models."""
+    """Emitted kernels run uncompiled from here to the end of the module, which tries many small models."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("fgc.base.jit.load", interpret)
         yield

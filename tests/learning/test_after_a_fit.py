@@ -68,6 +68,13 @@ def series():
     return fgc.compile(HMM, {"K": 2}).with_weights(TRUTH).simulate([{"n": 150}] * 2, seed=1, complete=True)
 
 
+@needs_shared
+def test_speed_has_three_states_as_in_depmixs4():
+    found = fgc.compare({K: fgc.compile(HMM, {"K": K}) for K in (1, 2, 3, 4)}, STUDIES / "speed.csv", seed=1)
+    assert list(found.to_frame().bic) == pytest.approx([622.83, 211.27, 195.40, 205.09], abs=0.006)
+    assert found.best == 3 and "prefers K = 3" in str(found)
+
+
 class TestIntervals:
     @pytest.mark.parametrize("robust", [False, True])
     def test_a_grid_the_covariance_and_the_sandwich_are_those_of_a_glm(self, robust):
@@ -273,12 +280,6 @@ class TestComparison:
         with pytest.warns(fgc.ConvergenceWarning, match="5 of the 5 replicates for free failed"):
             found = fgc.compare(models, rows, bootstrap=5, seed=1, iterations=0)
         assert found.to_frame().failed[1] == 5 and math.isnan(found.tests["free"].p)
-
-    @needs_shared
-    def test_speed_has_three_states_as_in_depmixs4(self):
-        found = fgc.compare({K: fgc.compile(HMM, {"K": K}) for K in (1, 2, 3, 4)}, STUDIES / "speed.csv", seed=1)
-        assert list(found.to_frame().bic) == pytest.approx([622.83, 211.27, 195.40, 205.09], abs=0.006)
-        assert found.best == 3 and "prefers K = 3" in str(found)
 
 
 def test_each_result_prints_and_becomes_a_frame_json_and_a_picture():
