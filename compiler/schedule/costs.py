@@ -21,6 +21,7 @@ from fgc.compiler.schema import Field
 _JOINT, _JOINT_OF_A_SCAN = 16, 256  # entries, up to which a step's variables are taken together, however they link
 _CONSTRAINED = 32  # states of several variables, above which the transitions that constraints allow are listed
 _CACHED, _MANY = 5000, 4000  # entries of a transition; steps, from which a ground graph pays for itself
+_KEYED = 64  # entries of a transition, above which their exponentials cost more than the rest of a step
 _SMALL = 8  # states of a position, up to which a transition is dense in any case
 _PER_EDGE, _PER_FILL = 4, 16  # products of a dense table that cost as much as a term of a piece; as an entry's score
 _PER_RUN, _PER_PIECE = 4, 16  # terms that cost as much as a step of a running sum; as the loops of a piece
@@ -54,7 +55,9 @@ def with_transition(schedule: Schedule, labels: Labels, few: Labels, largest: La
         tried = [in_pieces(schedule, hidden, literal, dense) for dense in sorted({0, count - 1, count * (count > 1)})]
         split = [(_edges(each, labels, largest), each) for each in tried if not isinstance(each, str)]
         edges, found = min(split, key=itemgetter(0), default=(math.inf, schedule))
-        if _PER_EDGE * edges < _dense_products(schedule, labels):
+        filled = any(_varies(score) for score in schedule.scores if schedule.moves(score))  # anew at each position
+        spared = filled and edges < _dense_products(schedule, labels)  # a dense piece is filled as a dense table is
+        if _PER_EDGE * edges < _dense_products(schedule, labels) * (_PER_FILL if spared else 1):
             return found, str(found.split)
         obstacle = tried[0] if isinstance(tried[0], str) else tried[0].split and tried[0].split.obstacle
         obstacle = obstacle or "its pieces would cost more at these sizes"
@@ -68,8 +71,6 @@ def with_transition(schedule: Schedule, labels: Labels, few: Labels, largest: La
 
 def _dense_products(schedule: Schedule, labels: Labels) -> float:
     """Of a step: over its whole clique, or as the ground graph would take its variables, one at a time."""
-    moving = [score for score in schedule.scores if schedule.moves(score)]
-    fills = _PER_FILL if any(map(_varies, moving)) else 1
     linked: nx.Graph[Field] = nx.empty_graph(schedule.hidden)
     for score in schedule.scores:
         nx.add_path(linked, (slot.field for slot in score.slots))
@@ -78,7 +79,7 @@ def _dense_products(schedule: Schedule, labels: Labels) -> float:
         counts = sorted((labels[slot.field.name] for slot in schedule.clique if slot.field in fields), reverse=True)
         each = _PER_ELIMINATION + _PER_EDGE * math.prod(counts[: schedule.width + 1])
         total += min(math.prod(counts), len(fields) * each)
-    return fills * total
+    return total
 
 
 def _edges(schedule: Schedule, labels: Labels, largest: Largest) -> float:
@@ -113,6 +114,13 @@ def _width(move: Move, labels: Labels, sizes: frozenset[str], largest: Largest) 
 
 def _varies(score: Score) -> bool:
     return any(POSITION in part.indices for part in (*score.steps, score.value))
+
+
+def _is_keyed(score: Score) -> bool:
+    """Whether it is the same at all positions whose labels and text agree."""
+    read = [part for node in (*score.steps, score.value) for part in node.walk() if part.op in ("load", "bounds")]
+    varying = [part for part in read if POSITION in part.indices]
+    return bool(varying or not _varies(score)) and all(part.op == "load" and part.type != ir.REAL for part in varying)
 
 
 def _require_tight(schedule: Schedule, labels: Labels) -> None:
@@ -161,6 +169,8 @@ def cost(schedule: Schedule, labels: Labels, examples: int, steps: float, larges
         return Cost(seconds, 8.0 * (longest * 2 * frontier + 64 * frontier + 32 * tables), terms, longest)
     if schedule.order and clique > _CACHED and steps > _MANY and not varies:
         raise Unscheduled("its transitions outgrow the first cache, so that eight chains at once are faster")
+    if varies and clique > _KEYED and steps > _MANY and all(map(_is_keyed, filter(schedule.moves, schedule.scores))):
+        raise Unscheduled("labels or text choose its transitions, so that many positions can share each table")
     kept = longest * (2 * frontier + clique * varies) if schedule.order else 0
     seconds = _SECONDS_PER_TERM * (terms + steps * frontier) + _SECONDS_PER_PRODUCT * steps * clique
     return Cost(seconds, 8.0 * (kept + 16 * frontier + 4 * clique), terms, longest)
