@@ -92,7 +92,8 @@ def _fitting(costs: Mapping[Method, Cost], seconds: float, *, bounds: bool) -> t
 
     `costs` is in order of preference, with exact inference first. The choice is the first method that fits `seconds`,
     or else the cheapest. Others of its kind that fit are its rivals and, with `bounds`, those with a bound join it.
-    Where only a crude method fits, or none, it is the first search that can be cut short to fit.
+    Where only a crude method fits, or none, it is the first search that can be cut short to fit. Such a search also
+    keeps its place before one that fits but cannot be cut short, as coarse-to-fine TRW-S does before max-product.
     """
     (exact, (needed, *_)), *others = costs.items()
     applying = [method for method, cost in others if cost.seconds < math.inf and method.kind != "counter"]
@@ -108,8 +109,10 @@ def _fitting(costs: Mapping[Method, Cost], seconds: float, *, bounds: bool) -> t
     rivals = [m for m in fitting[1:] if (m.kind == first.kind and not m.crude) or (bounds and m.bound)]
     why = (costs[first].favoured or first.reason) if fitting else "nothing fits the time, and this costs least"
     allowed = max(seconds, costs[first].seconds)
-    if (first.crude or not fitting) and (anytime := [m for m in applying if costs[m].least <= allowed]):
-        first, why = anytime[0], "no search fits whole, but this one can be cut short"
+    is_blunt = costs[first].least == math.inf and not costs[first].favoured
+    better = applying if first.crude or not fitting else applying[: applying.index(first)] * is_blunt
+    if anytime := [m for m in better if costs[m].least <= allowed]:
+        first, why = anytime[0], "the best search does not fit whole, but can be cut short"
     how_far = "is out of reach" if needed == math.inf else f"would take {duration(needed)}"
     return [first, *rivals], f"exact inference {how_far}, and {why}"
 

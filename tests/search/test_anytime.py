@@ -131,3 +131,14 @@ def test_a_glass_is_trusted_only_if_its_state_is_found_twice():
     assert report.converged and not report.proved
     with pytest.warns(fgc.ConvergenceWarning, match="no second search"):
         inference.map(glass(600), Options(time=0.1, seed=1))
+
+
+def test_max_product_never_goes_before_a_search_that_can_be_cut_short():
+    """With linear messages it is the first to fit whole, and its state is far worse."""
+    model = fgc.compile(
+        "import grids\ndata U[40, 40, 64]: real\nvar y[40, 40]: 64\ngrid_scores(y, U)\ntruncated_linear(y, 1, 3)"
+    )
+    posterior = model.given(U=np.random.default_rng(0).normal(size=(40, 40, 64)))
+    costs = posterior.plan("map").costs
+    assert costs["bp"] < costs["trws"]
+    assert posterior.plan("map", time=(costs["bp"] + costs["trws"]) / 2).method == "trws"
