@@ -104,12 +104,18 @@ class Examples:
 
     def require_labels(self, *, discrete: bool = False) -> None:
         if not self.has_labels(discrete=discrete):
+            if discrete:
+                self._discrete()
             names = [*self.hidden, *(() if discrete else self.model._program.densities)]
             raise DataError(f"the examples give no label to {listing(f'`{name}`' for name in names)}")
 
     def _discrete(self) -> Batch:
+        """What is given, unless a target is a number or the model has only numbers."""
+        hint = "`given(...).expect`, or the query `expect`, gives the forecast of a number"
+        if not self._targets:
+            raise DataError("the model has no variable with labels to predict", hint=hint)
         for name in self._numeric:
-            raise DataError(f"`{name}` has no labels to predict", hint="`given(...).expect` gives its forecast")
+            raise DataError(f"`{name}` has no labels to predict", hint=hint)
         return self.given
 
     def decode(self, options: Options) -> list[Answers]:

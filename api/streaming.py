@@ -68,8 +68,8 @@ def _labels(read: Examples, options: Options) -> Predicted:
     """With no object for each example, unless the labels lie on a cluster."""
     if options.client is not None:
         return data.by_target(read.schema, read.predict(options), read.hidden)
-    found = {}
+    found, decoded = {}, read.decode(options)
     for name in read.hidden:
-        states = np.concatenate([answers.values[name] for answers in read.decode(options)])
+        states = np.concatenate([answers.values[name] for answers in decoded])
         found[name] = data.by_cell(read.schema.fields[name], read.batch, states)
     return found

@@ -215,3 +215,14 @@ def test_the_shared_models_give_the_figures_in_their_comments(fgc_):
     learned, december, july = fgc_("run", SHARED / "models/rain_month.fg", "--json")
     assert learned["report"]["objective"] == pytest.approx(16.209480, abs=1e-6)
     assert december["value"] > july["value"]
+
+
+@pytest.mark.parametrize("words", [["predict"], ["predict", "-o", "out.csv"], ["evaluate"]])
+@pytest.mark.parametrize(
+    ("target", "message"), [([], "no variable with labels to predict"), (["--target", "y"], "`y` has no labels")]
+)
+def test_a_number_is_not_predicted(fgc_, tmp_path, words, target, message):
+    (tmp_path / "line.fg").write_text("data x: real\nvar y: real\nfactor: y ~ normal(x, 1)\n")
+    (tmp_path / "line.csv").write_text("x,y\n1,2\n3,4\n")
+    assert message in fgc_(words[0], "line.fg", "line.csv", *words[1:], *target, code=1)
+    assert not (tmp_path / "out.csv").exists()
