@@ -332,7 +332,7 @@ class _Rows:
         else:
             labels = self._kinds[0].labelled(name, states)
         each: list[Any] = self._cut(name, labels) if field.axes else labels.tolist()
-        for number, own in enumerate(self._cut(name, states) if name in self._batch.gaps else ()):
+        for number, own in enumerate(self._cut(name, states) if states.min(initial=0) == NO_ANSWER else ()):
             if (own == NO_ANSWER).any():
                 each[number] = np.where(own == NO_ANSWER, np.array(None), each[number]) if field.axes else None
         return each
