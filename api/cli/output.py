@@ -77,8 +77,17 @@ class Output:
                 is_drawn = outcome.command.verb == "simulate"
                 print(f"[{outcome.result.report}]" if is_drawn else outcome.result, file=sys.stderr)
             elif not self._json:
-                print("\n" * bool(self._outcomes) + self._text(outcome), flush=True)
+                self._print("\n" * bool(self._outcomes) + self._text(outcome))
             self._outcomes.append(outcome)
+
+    def _print(self, text: str) -> None:
+        """A reader that has left, as `head` does, stops no work whose result goes to a file."""
+        try:
+            print(text, flush=True)
+        except BrokenPipeError:
+            if not (self._path or self._plot):
+                raise
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
     @contextmanager
     def keeping_weights(self) -> Iterator[None]:
@@ -93,7 +102,7 @@ class Output:
 
     def close(self, model: Model) -> None:
         if self._json:
-            print(self._as_json())
+            self._print(self._as_json())
         if self._ending in (".fgm", *NETWORKS):
             self._save(model)
         elif self._ending in _TAKES:

@@ -1,5 +1,7 @@
 """No output replaces an input, and a save leaves nothing behind."""
 
+import json
+import math
 import os
 import signal
 import subprocess
@@ -135,3 +137,13 @@ def test_packed_files(tmp_path, ending):
         path.write_bytes(damaged)
         with pytest.raises(fgc.DataError, match="cannot be read"):
             fgc.load(path)
+
+
+def test_a_closed_pipe_loses_no_file(tmp_path):
+    (tmp_path / "m.fg").write_text("var y: bool\nquery logz\n")
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([sys.executable, "-m", "fgc", "run", "m.fg", "-o", "z.json"], cwd=tmp_path, stdout=writer)
+    os.close(writer)
+    assert done.returncode == 0
+    assert json.loads((tmp_path / "z.json").read_text())[0]["value"] == pytest.approx(math.log(2))
