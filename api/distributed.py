@@ -87,6 +87,7 @@ class Spread(Examples):
         names, self._labelled = zip(*workers.ask(lambda own: (list(own.hidden), own.labelled), self._held), strict=True)
         self.batch = replace(self.batch, left_out=~np.concatenate(workers.ask(attrgetter("batch.kept"), self._held)))
         self.hidden = dict.fromkeys(names[0], np.zeros(0, bool))
+        self.given, self._targets, self._numeric = self.batch, targets or names[0], {}
 
     @property
     def labelled(self) -> bool:
