@@ -20,14 +20,17 @@ FAINT = 1e-115  # what a scan rounds a smaller factor up to, unless that is 0
 _REAL = ir.DoubleType()
 
 
-def _from(array: Any, offset: int) -> Any:
-    return array[offset:]
+def _checked_slice(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    view = context.make_array(signature.args[0])(context, builder, args[0])
+    view.data, view.nitems = builder.gep(view.data, [args[1]]), builder.sub(view.nitems, args[1])
+    view.shape = cgutils.pack_array(builder, [view.nitems])
+    return view._getvalue()
 
 
 def _pointer(_: Any, array: Any, offset: Any) -> Any:
     """`array[offset:]`, of an array or a pointer."""
     if config.BOUNDSCHECK and isinstance(array, types.Array):
-        return array(array, types.intp), lambda context, *rest: context.compile_internal(rest[0], _from, *rest[1:])
+        return array(array, types.intp), _checked_slice
 
     def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
         return builder.gep(data_of(context, builder, array, args[0]), [args[1]])
