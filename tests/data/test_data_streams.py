@@ -70,14 +70,17 @@ def test_a_fault_far_into_a_stream_has_its_row(save, monkeypatch):
 
 def test_memory_does_not_grow_with_the_stream(save, monkeypatch):
     monkeypatch.setattr(streaming, "BLOCK", 2**13)
-    peaks = []
-    for copies in (3, 30):
+
+    def peak(copies):
         save("a.conll", corpus(".conll") * copies)
         tracemalloc.start()
         assert sum(batch.count for batch in stream(MODEL, "a.conll", examples=50)) == 60 * copies
-        peaks.append(tracemalloc.get_traced_memory()[1])
+        found = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-    assert peaks[1] < 1.5 * peaks[0]
+        return found
+
+    # The least of several, since the threads that other tests leave, such as Dask's, allocate too.
+    assert min(map(peak, [30] * 5)) < 1.5 * min(map(peak, [3] * 5))
 
 
 @pytest.mark.parametrize(("most", "count"), [(None, 4), (3, 3), (1, 1)])
