@@ -108,7 +108,7 @@ class WeightDraws(Displayed, Mapping[str, Array], Generic[M]):
             draws, name = list(map(self._parameters, self._flat)), "_and_".join(given)
             each = posterior.log_likelihoods(compiled, draws, batch, options)
             groups["log_likelihood"] = {name: (np.where(self._example_weights, each, 0) * self._example_weights)}
-            with suppress(ModelError):  # a def gives a density, and no way to draw from it
+            with suppress(ModelError):  # a def cannot be drawn from, nor can what censoring records
                 groups["posterior_predictive"] = posterior.replicates(compiled, draws, batch, options)
             for group in groups.keys() - {"sample_stats", "observed_data"}:
                 groups[group] = {name: each.reshape(*shape, -1) for name, each in groups[group].items()}

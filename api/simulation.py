@@ -73,7 +73,7 @@ def simulate(model: ModelState, examples: Any, given: Mapping[str, Any]) -> Simu
     batch = read_examples(model, sources, read)
     complete = own.pop("complete", not any(name in batch.columns for name in program.random_variables))
     options = Options.of(**own)
-    if doubt := unrecorded(program):
+    if complete and (doubt := unrecorded(program)):
         warnings.warn(doubt, ModelWarning, caller_level())
     simulator = Simulator(model._compiled, model._parameters, batch, options)
     found, report = simulator.complete(model._parameters, options.seed)

@@ -16,6 +16,7 @@ import networkx as nx
 import numpy as np
 
 from fgc.base.arrays import Array, Integers, offsets
+from fgc.base.errors import ModelError
 from fgc.base.team import Team
 from fgc.compiler import ir
 from fgc.compiler.batch import MISSING, Batch, Column
@@ -149,6 +150,8 @@ class Simulator:
 
     def with_gaps(self, complete: Batch) -> Batch:
         """Without the entries that the given examples lack."""
+        if doubt := unrecorded(self._program):  # under the examples' own marks of censoring, they would bias a fit
+            raise ModelError(doubt, hint="`complete=True` gives those values, which you can then censor")
         columns = dict(complete.columns)
         for name in self._program.random_variables:
             if (given := self._given.columns.get(name)) is None:

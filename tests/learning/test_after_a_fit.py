@@ -371,3 +371,14 @@ class TestCommands:
     )
     def test_wrong_usage(self, words, message, capsys):
         assert run(words) == 2 and message in capsys.readouterr().err
+
+
+def test_censored_examples_are_not_drawn_anew_under_their_old_marks():
+    text = "data alive: bool\nvar weeks: real\n"
+    text += "factor: weeks ~ right_censored(exponential(2)) if alive else exponential(2)"
+    model, rows = fgc.compile(text), {"alive": [True, False] * 1000, "weeks": [0.1] * 2000}
+    with pytest.raises(fgc.ModelError, match="comes to be censored"):
+        model.simulate(rows, seed=1)
+    with pytest.warns(fgc.ModelWarning, match="true values"):
+        drawn = model.simulate(rows, seed=1, complete=True)["weeks"]
+    assert stats.kstest(drawn, stats.expon(scale=0.5).cdf).pvalue > 0.01
