@@ -54,7 +54,7 @@ class Compiled:
 
     @cached_property
     def _emitted(self) -> tuple[str, list[Kernels]]:
-        return emit(self.recipes, regression=self.is_regression)
+        return emit(self.recipes)
 
     @property
     def source(self) -> str:

@@ -11,8 +11,6 @@ Its second derivatives along a direction v of the weights are in a module of the
 
     push:  theta[entry] += d score(w; v)                     curve: g[address] += mu[entry] * d push / d w[address]
 
-In a regression, a term with a weight also has `design`, which writes its coefficients into the design matrix.
-
 Terms of one shape share their kernels.
 """
 
@@ -59,11 +57,11 @@ class Emitted:
     ]  # those after the table, as ("w", "log_w", "g", "v", "above" or "below"; a weight)
 
 
-Kernels = Mapping[str, Emitted]  # of one term: "fill", and perhaps "pull", "tally" and "design"; or "push" and "curve"
+Kernels = Mapping[str, Emitted]  # of one term: "fill", and perhaps "pull" and "tally"; or "push" and "curve"
 _STEMS = {"fill": [], "pull": ["g"], "tally": ["above", "below"], "push": ["v"], "curve": ["v", "g"]}
 
 
-def emit(recipes: Sequence[Recipe], *, regression: bool = False, second: bool = False) -> tuple[str, list[Kernels]]:
+def emit(recipes: Sequence[Recipe], *, second: bool = False) -> tuple[str, list[Kernels]]:
     """(the module's text, each recipe's kernels). With `second`, they are those of the second derivatives."""
     shapes: dict[tuple[tuple[str, str], ...], tuple[int, dict[str, None]]] = {}  # by the functions' texts
     kernels: list[Kernels] = []
@@ -71,8 +69,6 @@ def emit(recipes: Sequence[Recipe], *, regression: bool = False, second: bool = 
         kinds = ["fill", *["pull"] * bool(recipe.address or recipe.weights), *["tally"] * bool(recipe.statistics)]
         kinds = ["push", "curve"] * bool(recipe.weights) if second else kinds
         printed = {kind: (_nonlinear if recipe.weights else _linear)(recipe, kind) for kind in kinds}
-        if regression and recipe.own and recipe.address:
-            printed["design"] = _design(recipe, recipe.address)
         number, comments = shapes.setdefault(
             tuple((kind, text) for kind, (text, _) in printed.items()), (len(shapes), {})
         )
@@ -141,16 +137,6 @@ def _linear(recipe: Recipe, kind: str) -> tuple[str, Printer]:
         printer.close(0)
         printer.line("settle(pending, theta)")
     return _function(printer, recipe, [table, *["w"] * bool(recipe.address)])
-
-
-def _design(recipe: Recipe, address: Node) -> tuple[str, Printer]:
-    printer = Printer(recipe.term.factor.span)
-    _instances(printer, recipe)
-    entry = _states(printer, recipe.extents, skip_last=False)
-    printer.enter([recipe.condition])
-    coefficient = printer.text(recipe.coefficient)
-    printer.line(f"design[np.uint64(({entry}) * width + {printer.text(address)})] += {coefficient}")
-    return _function(printer, recipe, ["design", "width"])
 
 
 def _nonlinear(recipe: Recipe, kind: str) -> tuple[str, Printer]:

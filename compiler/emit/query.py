@@ -22,6 +22,7 @@ from fgc.compiler import ir
 from fgc.compiler.emit import arguments, recurrences, stages
 from fgc.compiler.emit.arguments import EXAMPLE, Literals, Lowering
 from fgc.compiler.emit.dense import Dense
+from fgc.compiler.emit.hessian import add_hessian
 from fgc.compiler.emit.loops import Derived, LoopPrinter, Output, Status, local
 from fgc.compiler.emit.passes import Passes
 from fgc.compiler.emit.recurrences import LOG, LONGEST, MAX, SUM, Frontier, Plate, Scan, Transition, is_few
@@ -35,7 +36,9 @@ from fgc.compiler.schedule.plates import Schedule
 from fgc.compiler.schedule.polynomials import difference
 
 OnlyInPieces = Literal["entropy", "max_marginals"]  # with a dense table, the ground graph costs no more
-Query = Literal["log_z", "gradient", "counts", "curvature", "marginals", "filter", "map", "draws", OnlyInPieces]
+Query = Literal[
+    "log_z", "gradient", "counts", "curvature", "hessian", "marginals", "filter", "map", "draws", OnlyInPieces
+]
 
 _HEADER = f'''"""A query that fgc emitted for one model.
 
@@ -106,7 +109,7 @@ class _Emitter:
         self.passes, self.again = Passes(self.printer, variant.query), variant.logarithms and bool(schedule.order)
         logarithms = self.again or (schedule.split and variant.query in ("draws", "entropy"))
         self.semiring = MAX if variant.query in ("map", "max_marginals") else LOG if logarithms else SUM
-        self.tabulate, self.tables = variant.tabulate, list[Stage]()
+        self.tabulate, self.tables = variant.tabulate and self.query != "hessian", list[Stage]()
         self.length = None if schedule.rows is None else self.lower(ir.count(schedule.axes[schedule.rows]))
         counts = [self.lower(slot.count) for slot in schedule.clique]
         self.wide = not is_few(self.lower(product([slot.count for slot in schedule.at(0) or schedule.carried])))
@@ -118,6 +121,8 @@ class _Emitter:
         entries = product(
             counts if not (shared or schedule.split) else [self.lower(slot.count) for slot in schedule.frontier]
         )
+        if self.query == "hessian":  # each entry has a row of the design matrix beside it
+            entries = ir.apply("*", entries, ir.const(8))
         # An odd number of cache lines, so that the states of one row lie in different sets of the cache.
         lines = ir.apply("//", ir.const(_BLOCK_ENTRIES // 16), ir.apply("max", entries, ir.ONE))
         block = ir.apply("+", ir.apply("*", ir.apply("min", lines, ir.const(16)), ir.const(16)), ir.const(8))
@@ -157,7 +162,7 @@ class _Emitter:
     def _level(self, name: str, slots: Sequence[Slot], scores: Sequence[Score]) -> list[Stage]:
         """The stages of a block's table, which is the last. In a large one, a term on fewer variables has its own."""
         small, groups = (
-            is_few(product([count for _, count in self._axes(slots)]), _SMALL),
+            self.query == "hessian" or is_few(product([count for _, count in self._axes(slots)]), _SMALL),
             dict[frozenset[Slot], list[Score]](),
         )
         for score in scores:
@@ -256,7 +261,8 @@ class _Emitter:
             yield
 
     def _share(self, example: str) -> str:
-        return f"{self.printer.argument(Node('shares', ir.REAL))}[{example}]" if self.passes.pulls else "1.0"
+        sums = self.passes.pulls or self.query == "hessian"
+        return f"{self.printer.argument(Node('shares', ir.REAL))}[{example}]" if sums else "1.0"
 
     @contextmanager
     def _blocks(self, low: str, stop: str, *, backward: bool = False) -> Iterator[None]:
@@ -279,6 +285,8 @@ class _Emitter:
             with self._draws(), printer.block(f"for {printer.text(self.rows.index)} in range(begin, end)"):
                 plate.choose() if stage.size != ir.ONE else printer.line("state = 0")
                 self._write_states()
+        elif self.query == "hessian":
+            add_hessian(printer, stage, share)
         elif self.query not in ("log_z", "map", "draws"):
             self._answer(plate.beliefs(share, stage.tangent() if self.passes.tangent else None))
 

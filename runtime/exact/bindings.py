@@ -23,8 +23,8 @@ from fgc.compiler.ir import Node
 from fgc.compiler.schedule.plates import Schedule
 from fgc.compiler.schema import Field
 
-_AS_GIVEN = ("weights", "direction", "shares", "draws")  # the arrays among these are flat and read-only
-_PER_CALL = (*_AS_GIVEN, "gradient", "above", "below", "marginals", "states", "streams")
+_AS_GIVEN = ("weights", "direction", "shares", "draws", "columns")  # the arrays among these are flat and read-only
+_PER_CALL = (*_AS_GIVEN, "gradient", "hessian", "above", "below", "marginals", "states", "streams")
 _OF_THE_BATCH = ("sizes", "starts", "cells", "evidence", "likelihoods", "given", "items", "amounts")
 _NO_LABELS, _NO_LIKELIHOODS, _ORIGIN = (read_only(np.zeros(1), kind) for kind in (np.int64, np.float64, np.int64))
 

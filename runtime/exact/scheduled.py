@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from fgc.base import rng
 from fgc.base.arrays import Array, Reals
 from fgc.base.simd import aligned
 from fgc.base.team import Team
+from fgc.compiler.emit.hessian import TILE
 from fgc.compiler.emit.loops import Status
 from fgc.compiler.emit.query import Query
 from fgc.compiler.grounding.calls import Prepared, Weights, prepared, unstacked
@@ -29,6 +30,9 @@ from fgc.runtime.exact.bindings import Function, Functions, cells
 
 _PIECE_SECONDS, _MOST_PIECES = 1e-3, 32
 _KEPT_ENTRIES = 2**20  # of a workspace that a thread keeps from one batch to the next
+_DESIGN_SECONDS, _PRODUCT_SECONDS, _CALL_SECONDS = 5e-10, 3e-11, 3e-5  # for an entry; times a column; of Python
+_DESIGN_ROW = 2**18  # entries of a design matrix for the states of one position
+_CANCELLED = 1e-8  # of the curvatures of a direction's entries: what is left has too few digits
 _NO_WORKSPACE = np.zeros(0)
 _threads = threading.local()
 
@@ -105,6 +109,43 @@ class Scheduled:
         )
 
     def curvature(self, weights: Weights, directions: Weights, products: Weights, shares: Reals, team: Team) -> Reals:
+        if not self._has_cheap_hessian(len(next(iter(directions.values()), ())), shares):
+            return self._along(weights, directions, products, shares, team)
+        sizes = {name: math.prod(shape) for name, shape in self.shapes.items()}
+        flat = np.hstack([directions[name].reshape(len(directions[name]), size) for name, size in sizes.items()])
+        totals, hessian = self._hessian(weights, sizes, abs(shares), team)
+        found = flat @ hessian
+        # Forming H squares the condition number, so a direction in which features nearly cancel has a pass of its own.
+        weak = (found * flat).sum(axis=1) < _CANCELLED * (flat**2 @ hessian.diagonal())
+        found *= np.where(weak, 0.0, np.sign(shares.sum()))[:, None]
+        for name, piece in zip(sizes, np.split(found, list(accumulate(sizes.values()))[:-1], axis=1), strict=True):
+            products[name][...] += piece.reshape(products[name].shape)
+        for k in np.flatnonzero(weak):
+            one = ({name: each[k : k + 1] for name, each in some.items()} for some in (directions, products))
+            self._along(weights, next(one), next(one), shares, team)
+        return totals
+
+    def _has_cheap_hessian(self, directions: int, shares: Reals) -> bool:
+        """Whether the query "hessian" applies, and costs less than a pass for each direction."""
+        schedule, side = self.schedule, sum(map(math.prod, self.shapes.values()))
+        if schedule.order or not (schedule.hidden and schedule.program.is_linear) or shares.min() < 0 < shares.max():
+            return False
+        states = math.prod(self.functions.labels[slot.field.name] for slot in schedule.frontier)
+        entries = max(map(self._cells, schedule.variables)) * states * side  # of the design matrix
+        seconds = entries * (_DESIGN_SECONDS + _PRODUCT_SECONDS * side)
+        return states > 1 and 0 < states * side <= _DESIGN_ROW and seconds < directions * (self.seconds + _CALL_SECONDS)
+
+    def _hessian(self, weights: Weights, sizes: Mapping[str, int], shares: Reals, team: Team) -> tuple[Reals, Reals]:
+        """(the examples' totals, the Hessian in the weights end to end)."""
+        *firsts, side = accumulate(sizes.values(), initial=0)
+        matrix = np.zeros((side + -side % TILE,) * 2)
+        columns = {None: len(matrix), **dict(zip(sizes, firsts, strict=True))}
+        arrays: Any = {"hessian": {None: matrix}, "columns": columns, "shares": _shares(shares)}
+        totals = self._run("hessian", {"weights": self._flat(weights), **arrays}, team, side)
+        return totals, np.where(np.tri(side, dtype=bool), matrix.T[:side, :side], matrix[:side, :side])
+
+    def _along(self, weights: Weights, directions: Weights, products: Weights, shares: Reals, team: Team) -> Reals:
+        """`curvature`, by a pass for each direction."""
         totals = np.zeros(self.batch.count)
         slopes = self.stage.slopes(weights, partial(self._gradient, shares=shares, team=team))
         for direction, product in zip(unstacked(directions), unstacked(products), strict=True):

@@ -9,7 +9,6 @@ from programs import directed_program
 
 import fgc
 from fgc.base.team import Team
-from fgc.compiler.grounding import design
 from fgc.fitting import task_in_memory
 from fgc.runtime.core.options import Options
 from fgc.runtime.exact import covariance
@@ -61,8 +60,7 @@ def assert_exact(model, examples, loss=LIKELIHOOD, spread=0.3, **options):
 @pytest.mark.parametrize("rows", [3, 128])
 @pytest.mark.parametrize("more", ["", "factor for i: shared * (y[i] == y[i+1])", "var hidden: 2"])
 def test_a_regression_and_its_neighbours(rows, more, monkeypatch):
-    for module, name, value in ((design, "_BLOCK", 1), (design, "_LEAST_ROWS", rows), (covariance, "_CACHED", rows)):
-        monkeypatch.setattr(module, name, value)
+    monkeypatch.setattr(covariance, "_CACHED", rows)
     monkeypatch.setattr(hessian, "_ENTRIES", rows**3)
     random = np.random.default_rng(0)
     examples = [example(random, n) for n in (1, 5, 40, 3)]

@@ -27,7 +27,6 @@ from fgc.runtime.core import scoring
 from fgc.runtime.exact.batches import Declined
 from fgc.runtime.learning.feature_counts import Entries
 from fgc.runtime.learning.inference import Exactly, Gradient
-from fgc.runtime.learning.losses import regression
 from fgc.runtime.learning.losses.batched import BatchLikelihood
 from fgc.runtime.learning.losses.hessian import GroundHessian, LogPartition
 from fgc.runtime.learning.losses.integrated import IntegratedLikelihood
@@ -35,8 +34,6 @@ from fgc.runtime.learning.objective import dot
 from fgc.runtime.learning.shard import ForbiddenExample, Labelled, Part
 
 InferenceOf = Callable[[Problem, Team], Gradient]  # given the problem at weights of 0, with its evidence
-
-_FEW_DIRECTIONS = 12  # that cost an emitted function less than a regression's ground and its closed form
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +55,6 @@ class Likelihood:
     def __init__(self, part: Part, team: Team, *, inference: InferenceOf) -> None:
         self._on_the_ground, self._started = partial(GroundLikelihood, part, team, inference=inference), False
         self._linear, batched = all(term.is_linear for term in part.compiled.terms), None
-        self._part, self._exact = part, isinstance(inference, Exactly) and not part.reals
         self.loss: BatchLikelihood | GroundLikelihood | IntegratedLikelihood
         if part.reals and isinstance(inference, Exactly):
             self.loss = IntegratedLikelihood(part, partial(Likelihood, team=team, inference=inference))
@@ -79,13 +75,6 @@ class Likelihood:
 
     def hessian(self, weights: Weights, directions: Weights, team: Team) -> Weights:
         """The Hessian times each direction. Directions and products have a first axis before each weight's shape."""
-        batched = isinstance(self.loss, BatchLikelihood)
-        if self._exact and len(next(iter(directions.values()), ())) > _FEW_DIRECTIONS * batched:
-            closed = regression.times_hessian(self._part, weights, directions, team)
-            if batched:
-                self._part.forget_ground()
-            if closed is not None:
-                return closed
         try:
             return self.loss.hessian(weights, directions, team)
         except Declined:
