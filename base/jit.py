@@ -19,9 +19,9 @@ from typing import Any, TypeVar, cast
 import llvmlite
 import numba
 import numpy
-from numba.core import caching, compiler, compiler_lock, serialize
+from numba.core import caching, compiler, compiler_lock, serialize, targetconfig
 
-from fgc.base import cache, one_pass
+from fgc.base import cache
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -65,6 +65,23 @@ class _Cache(caching.NullCache):  # type: ignore[misc]
         pass
 
 
+class _OnePass(compiler.CompilerBase):  # type: ignore[misc]
+    """numba's compiler, with `one_pass` for its front end."""
+
+    emitted = False
+
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
+        from fgc.base import pipeline
+
+        state = self.state
+        with targetconfig.ConfigStack().enter(state.flags.copy()):
+            return pipeline.compiled(function, tuple(state.args), state.targetctx, state.flags, emitted=self.emitted)
+
+
+class _Emitted(_OnePass):
+    emitted = True
+
+
 @contextmanager
 def _enabled() -> Iterator[None]:
     """NUMBA_DISABLE_JIT is for stepping through one's own code. fgc's kernels use vectors that Python cannot run."""
@@ -76,7 +93,9 @@ def _enabled() -> Iterator[None]:
             numba.config.DISABLE_JIT = disabled
 
 
-def _decorator(*, cached: bool, **options: object) -> Callable[[F], F]:
+def _decorator(front_end: type, *, cached: bool, **options: object) -> Callable[[F], F]:
+    options["pipeline_class"] = compiler.Compiler if numba.config.BOUNDSCHECK else front_end
+
     def decorate(function: F) -> F:
         with _enabled() if _DISABLED else nullcontext():
             compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(function)
@@ -94,22 +113,22 @@ def _decorator(*, cached: bool, **options: object) -> Callable[[F], F]:
 
 def kernel(function: F) -> F:
     """Called from Python. It cannot allocate, so it counts no references and compiles sooner."""
-    return _decorator(cached=True, _nrt=False)(function)
+    return _decorator(_OnePass, cached=True, _nrt=False)(function)
 
 
 def emitted_kernel(function: F) -> F:
-    """A `kernel` in the plain form that the compiler emits, which `one_pass` compiles several times sooner."""
-    return kernel(function if numba.config.BOUNDSCHECK else cast(F, one_pass.lowered(function)))
+    """A `kernel` whose pointers lie in separate regions, and whose loops LLVM unrolls only if they are short."""
+    return _decorator(_Emitted, cached=True, _nrt=False)(function)
 
 
 def allocating_kernel(function: F) -> F:
-    """Called from Python, and may create arrays."""
-    return _decorator(cached=True)(function)
+    """Called from Python, and may create arrays. numba's own front end compiles it, so it can call no `kernel`."""
+    return _decorator(compiler.Compiler, cached=True)(function)
 
 
 def inline(function: F) -> F:
     """Called only from kernels, into which LLVM copies it."""
-    return _decorator(cached=False, _nrt=False, forceinline=True, no_cpython_wrapper=True)(function)
+    return _decorator(_OnePass, cached=False, _nrt=False, forceinline=True, no_cpython_wrapper=True)(function)
 
 
 def module_path(source: str) -> Path:

@@ -21,6 +21,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model
 from fgc.base.arrays import Array
 
 LANES = 16
+DATA, SHAPE = 4, 5  # fields of numba's arrays
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _FUSED = ("contract",)
 
@@ -133,7 +134,7 @@ def _check(context: Any, builder: Any, array: Any, value: Any, offset: Any, coun
 
 def data_of(context: Any, builder: Any, kind: Any, value: Any) -> Any:
     """The address of the first entry of an array, or a pointer as it is."""
-    return value if isinstance(kind, types.CPointer) else context.make_array(kind)(context, builder, value).data
+    return value if isinstance(kind, types.CPointer) else builder.extract_value(value, DATA)
 
 
 def _address(context: Any, builder: Any, array: Any, value: Any, offset: Any, lanes: int, count: Any = None) -> Any:

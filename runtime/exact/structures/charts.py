@@ -204,7 +204,10 @@ def outside(steps: Array, goals: int, value: Array, semiring: int, room: Array, 
     best = semiring == BEST
     nothing = -math.inf if best else 0.0
     belief[:] = nothing
-    belief[len(belief) - goals :] = value[len(value) - goals :].sum() if best else 1.0
+    score = 0.0
+    for each in value[len(value) - goals :]:
+        score += each
+    belief[len(belief) - goals :] = score if best else 1.0
     for s in range(len(steps) - 1, -1, -1):
         kind, target, a, b, count, extra = _step(steps, s)
         if kind != DOT:
