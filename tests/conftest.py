@@ -14,19 +14,16 @@ def _add_row(target, to, source, at, coefficient, count):
     target[to : to + count] += coefficient * source[at : at + count]
 
 
-def _square(alpha, stride, table, count):
-    return alpha[: count * stride : stride, None], table[: count * count].reshape(count, count)
+def _product(plus, times, adds, out, out_row, a, a_row, a_step, b, b_row, rows, inner, columns):
+    m, i, j = np.ix_(range(rows), range(inner), range(columns))
+    terms, places = times(a[m * a_row + i * a_step], b[i * b_row + j]), (m * out_row + j)[:, 0]
+    out[places] = plus.reduce(terms, axis=1) + (out[places] if adds else 0)
 
 
-def _ahead(plus, times, ahead, alpha, stride, table, count):
-    ahead[:count] = plus.reduce(times(*_square(alpha, stride, table, count)))
-
-
-def _smooth(gamma, alpha, stride, table, ratio, count, pairs, kept):
-    xi = np.multiply(*_square(alpha, stride, table, count)) * ratio[:count]
-    gamma[: count * stride : stride] = xi.sum(axis=1)
-    if kept >= 0:
-        pairs[: count * count] = xi.ravel() + (pairs[: count * count] if kept else 0)
+def _smooth(back, alpha, stride, table, ratio, count):
+    square = table[: count * count].reshape(count, count)
+    back[:count] = square @ ratio[:count]
+    square *= np.outer(alpha[: count * stride : stride], ratio[:count])
 
 
 def _uniform(streams, stream):
@@ -46,8 +43,8 @@ def interpret(source):
     module.exp, module.decay, module.log, module.stopped = np.exp, np.exp, np.log, lambda stop: stop[0]
     module.faint_product = lambda x, y: max(x * y, FAINT) if x > 0 and y > 0 else 0.0
     module.math, module.uniform = np, _uniform
-    module.sum_product, module.smooth = partial(_ahead, np.add, np.multiply), _smooth
-    module.max_sum = partial(_ahead, np.maximum, np.add)
+    module.sum_product, module.add_product = (partial(_product, np.add, np.multiply, adds) for adds in (False, True))
+    module.max_sum, module.smooth = partial(_product, np.maximum, np.add, False), _smooth
     module.entry = lambda column, k: column[min(k, len(column) - 1)]
     exec(
         "\n".join(line for line in source.splitlines() if not line.startswith(("from fgc", "import math"))),

@@ -93,7 +93,7 @@ class Lowering:
                 return ir.const(node.detail) if node.type != ir.TEXT and (small or not node.named) else argument(node)
             case Node("size") if node.detail not in self._shared:
                 return ir.load(argument(Node("sizes", ir.INT, (), node.detail)), EXAMPLE)
-            case Node("size" | "count" | "length" | "given"):
+            case Node("size" | "count" | "key_count" | "length" | "given"):
                 return argument(node)
             case Node("origin"):
                 return self(Node("start", ir.INT, (), node.detail.name))

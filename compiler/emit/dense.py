@@ -1,108 +1,80 @@
-"""A transition as one table over a step's clique: the same for all steps, or filled for each."""
+"""A transition as a table over a step's clique.
+
+Tables that depend only on the weights, and perhaps on a few labels or keys at a position, are filled once. They follow
+table 0, which scores nothing and serves the positions that have too few before them. Any other is filled for each step.
+
+With many labels a step is a product of matrices: the messages of a tile's lanes times the table, and on the way back
+times its transpose. The beliefs of a block's steps are one more product, `alpha' ratios`, which the table multiplies
+at the end.
+"""
 
 from __future__ import annotations
 
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
+from fgc.base.transitions import ROWS
 from fgc.compiler import ir
-from fgc.compiler.emit import recurrences, stages
+from fgc.compiler.emit import recurrences
 from fgc.compiler.emit.loops import local
 from fgc.compiler.emit.passes import Passes
-from fgc.compiler.emit.recurrences import LOG, LONGEST, SUM, Frontier, Semiring, cell, is_few
-from fgc.compiler.emit.stages import Stage
+from fgc.compiler.emit.recurrences import LOG, LONGEST, MAX, SUM, Frontier, Semiring, is_few
+from fgc.compiler.emit.stages import BEGIN, COUNT, Rows, Stage, flattened, product
+from fgc.compiler.emit.tabulation import Key
+from fgc.compiler.emit.tiles import Across, Tile, padded
 from fgc.compiler.ir import Node
 
 _KEPT = 8  # labels, above which `ahead` is kept for the way back
-_times = partial(ir.apply, "*")
+_TILED = 2**18  # entries of a track's messages, up to which several tracks' are kept at once
+_ROW = local("r")
 
 
-class Dense:
-    """A `Transition`. The table is the last stage of `level`; one that has no rows is shared."""
+class _Dense:
+    """What both kinds of `Transition` here have in common. The table is the last of the `stages`."""
 
-    def __init__(self, passes: Passes, frontier: Frontier, level: list[Stage], semiring: Semiring) -> None:
+    def __init__(self, passes: Passes, frontier: Frontier, stages: list[Stage], semiring: Semiring) -> None:
         self.passes, self.printer, self.frontier, self.semiring = passes, passes.printer, frontier, semiring
-        self.stages, self.move, self.tangent, self.row = level, level[-1], passes.tangent, local("r")
-        self.is_shared = self.move.rows is None
-        self.fixed = [part for score in self.move.scores for part in (*score.steps, score.value) if self.is_shared]
+        self.stages, self.move, self.tangent, self.tile = stages, stages[-1], passes.tangent, Tile(passes.printer)
         self.vectors = not is_few(frontier.labels) and semiring is not LOG and not self.tangent
         self.keeps_ahead = self.vectors and not is_few(frontier.labels, _KEPT)
+        self.fixed: list[Node] = []
+        self.pitch = frontier.labels  # from one row of a table to the next
 
-    def open(self) -> None:
-        """`moves` is a table that scores nothing, and then the shared one. `pairs` gathers the beliefs of both."""
-        if not self.is_shared:
-            return
-        printer, stage, twice = self.printer, self.move, _times(ir.const(2), self.move.size)
-        size = printer.text(stage.size)
-        for prefix, each in zip(("", "d_"), self.passes.twins([stage]), strict=False):
-            printer.line(f"{prefix}move = pointer({printer.allocate(prefix + 'moves', twice)}, {size})")
-            stages.fill(printer, each)
-            with printer.loop("k", stage.size) as entry:
-                printer.line(f"{prefix}moves[{printer.text(entry)}] = {'0.0' if prefix else self.semiring.one}")
-            if self.passes.wants_beliefs(stage):
-                printer.line(f"{each.arrays.gradient} = pointer({printer.allocate(prefix + 'pairs', twice)}, {size})")
-                with printer.loop("k", twice):
-                    printer.line(f"{prefix}pairs[k] = 0.0")
-        recurrences.exponentiate(printer, stage, self.semiring)
-        printer.line("shift = peaks[0]")
+    def _select(self, *names: str) -> None:
+        """Points those arrays at the table of row r."""
 
-    def close(self) -> None:
-        if self.is_shared:
-            self.passes.close(self.stages)
+    def _place(self, entry: Node) -> Node:
+        """Of an entry of that table."""
+        return entry
 
-    def fill(self, *, keep: bool) -> None:
-        printer = self.printer
-        if self.is_shared:
-            printer.line(f"total += shift * max(end - max(begin, {self.frontier.order}), 0)")
-            return
-        self._locate(keep=keep)
-        self.passes.fill(self.stages, last_has_room=True)
-        recurrences.exponentiate(printer, self.move, self.semiring)
-        recurrences.add_peaks(printer)
+    def _pair(self, group: Node, i: Node, j: Node) -> Node:
+        return self._place(self.frontier.target(group, i) * self.pitch + j)
 
-    def restore(self) -> None:
-        if not self.is_shared:
-            self._locate(keep=True)
-
-    def _locate(self, *, keep: bool) -> None:
-        printer, move = self.printer, self.move
-        assert move.rows
-        room = _times(ir.apply("+", LONGEST, move.rows.block), move.size) if keep else move.room
-        for name in (stage.arrays.values for stage in self.passes.twins([move])):
-            offset = f"begin * {printer.text(move.size, 5)}" if keep else 0
-            printer.line(f"{name} = pointer({printer.allocate(f'{name}s', room)}, {offset})")
-
-    def pull(self) -> None:
-        if not self.is_shared:
-            self.passes.pull(self.stages)
-
-    def _pair(self, group: Node, i: Node, j: Node, array: str = "move") -> str:
-        entry = self.frontier.target(self.frontier.target(group, i), j)
-        return cell(self.printer, self.move, entry, self.row, array)
+    def _square(self, array: str, group: Node) -> str:
+        """One group's part of a table, as a matrix."""
+        place = self._place(group * self.frontier.labels * self.pitch if group != ir.ZERO else group)
+        return f"pointer({array}, {self.printer.text(place)}), {self.printer.text(self.pitch)}"
 
     def _term(self, before: str, group: Node, i: Node, j: Node) -> str:
-        source = self.printer.text(self.frontier.source(group, i))
-        return f"{before}[{source}] {self.semiring.times} {self._pair(group, i, j)}"
+        source, pair = map(self.printer.text, (self.frontier.source(group, i), self._pair(group, i, j)))
+        return f"{before}[{source}] {self.semiring.times} move[{pair}]"
 
-    def _square(self, group: Node, array: str) -> str:
-        """The table of one group, for a routine of `base/transitions.py`."""
-        entry = _times(group, _times(self.frontier.labels, self.frontier.labels)) if group != ir.ZERO else group
-        return f"pointer({array}, {self.printer.text(self.move.at(entry, self.row))})"
+    def _slope(self, mean: str, group: Node, i: Node, j: Node) -> str:
+        source, pair = map(self.printer.text, (self.frontier.source(group, i), self._pair(group, i, j)))
+        return f"{mean}[{source}] + d_move[{pair}]"
 
-    def _tables(self, *arrays: tuple[str, str]) -> None:
-        """A shared table comes after one that scores nothing, which serves the positions that have too few before."""
-        for name, whole in arrays if self.is_shared else ():
-            offset = f"{self.printer.text(self.move.size)} if begin + r >= {self.frontier.order} else 0"
-            self.printer.line(f"{name} = pointer({whole}, {offset})")
+    def _multiply(self, out: str, message: str, step: Node, table: str) -> None:
+        labels, lanes = self.printer.text(self.frontier.labels), "lanes" if self.tile.across else "1"
+        arguments = [out, message, self.printer.text(step), table, lanes, labels, labels]
+        self.printer.line(f"{'sum_product' if self.semiring is SUM else 'max_sum'}({', '.join(arguments)})")
 
     def forward(self, before: str, mean: str) -> None:
-        self._tables(("move", "moves"), *[("d_move", "d_moves")] * self.tangent)
-        printer, frontier = self.printer, self.frontier
+        self._select("move", *["d_move"] * self.tangent)
+        printer, frontier, matrix = self.printer, self.frontier, self.tile.matrix
         with printer.loop("group", frontier.groups) as group:
             if self.vectors:
-                target, source = map(printer.text, (frontier.target(group, ir.ZERO), frontier.source(group)))
-                ends = f"pointer(ahead, {target}), pointer({before}, {source})"
-                sizes = printer.text(frontier.middle), self._square(group, "move"), printer.text(frontier.labels)
-                printer.line(f"{'sum_product' if self.semiring is SUM else 'max_sum'}({ends}, {', '.join(sizes)})")
+                ends = matrix("ahead", frontier.target(group, ir.ZERO)), matrix(before, frontier.source(group))
+                self._multiply(*ends, frontier.middle, self._square("move", group))
                 return
             with printer.loop("j", frontier.labels) as j:
                 target = printer.text(frontier.target(group, j))
@@ -115,62 +87,232 @@ class Dense:
                         printer.line(f"moment += part * ({self._slope(mean, group, i, j)}) if part > 0 else 0.0")
                     printer.line(f"mean_ahead[{target}] = moment")
 
-    def _slope(self, mean: str, group: Node, i: Node, j: Node) -> str:
-        return f"{mean}[{self.printer.text(self.frontier.source(group, i))}] + {self._pair(group, i, j, 'd_move')}"
-
-    def backward(self) -> None:
-        """The beliefs of a table for each step replace its scores. Those of a shared one are summed in `pairs`."""
-        printer, frontier, pairs = self.printer, self.frontier, self.passes.wants_beliefs(self.move)
-        self._tables(
-            *[("move", "moves")] * self.keeps_ahead,
-            *[("pair", "pairs")] * pairs,
-            *[("d_pair", "d_pairs")] * self.tangent,
-        )
-        with printer.loop("group", frontier.groups) as group:
-            if self.vectors:
-                ends = [f"pointer({name}, {printer.text(frontier.source(group))})" for name in ("gamma", "kept")]
-                ratio = f"pointer(ahead, {printer.text(frontier.target(group, ir.ZERO))})"
-                shared = self.is_shared and pairs
-                out = self._square(group, "pair" if shared else "move"), "1.0" if shared else "0.0" if pairs else "-1.0"
-                parts = [
-                    *ends,
-                    printer.text(frontier.middle),
-                    self._square(group, "move"),
-                    ratio,
-                    printer.text(frontier.labels),
-                ]
-                printer.line(f"smooth({', '.join([*parts, *out])})")
-            else:
-                self._smooth(group, pairs)
-
-    def _smooth(self, group: Node, pairs: bool) -> None:
-        printer, frontier, shared = self.printer, self.frontier, self.is_shared
-        with printer.loop("i", frontier.labels) as i:
-            printer.line("belief = d_belief = 0.0" if self.tangent else "belief = 0.0")
+    def _step_back(self, beliefs: str, store: str) -> None:
+        """An entry at a time. It prints `beliefs[entry] store` that entry's, if they are wanted."""
+        printer, frontier, semiring = self.printer, self.frontier, self.semiring
+        with printer.loop("group", frontier.groups) as group, printer.loop("i", frontier.labels) as i:
+            printer.line(f"belief = {'d_belief = ' * self.tangent}{MAX.zero if semiring is MAX else 0.0}")
             with printer.loop("j", frontier.labels) as j:
                 target, term = printer.text(frontier.target(group, j)), self._term("kept", group, i, j)
-                if self.semiring is SUM and not self.tangent:
-                    printer.line(f"xi = {term} * ahead[{target}]")
+                if semiring is not LOG and not self.tangent:
+                    printer.line(f"xi = {term} {semiring.times} ahead[{target}]")
                 else:
-                    printer.line(f"part = {self.semiring.share(term, f'ahead[{target}]')}")
+                    printer.line(f"part = {semiring.share(term, f'ahead[{target}]')}")
                     printer.line(f"xi = part * alpha[{target}]")
-                printer.line("belief = plus(belief, xi)")
-                results = [("", "xi")] * pairs
+                printer.line(f"belief = {'higher' if semiring is MAX else 'plus'}(belief, xi)")
+                results = [("", "xi")] * self.passes.wants_beliefs(self.move)
                 if self.tangent:
                     gap = f"{self._slope('means', group, i, j)} - mean_ahead[{target}]"
                     printer.line(f"d_xi = part * d_ahead[{target}] + xi * ({gap}) if xi != 0 else 0.0")
                     printer.line("d_belief += d_xi")
                     results = [("d_", "xi"), ("", "d_xi")]
                 for prefix, value in results:
-                    place = self._pair(group, i, j, prefix + ("pair" if shared else "move"))
-                    printer.line(f"{place} {'+=' if shared else '='} {value}")
+                    printer.line(f"{prefix}{beliefs}[{printer.text(self._pair(group, i, j))}] {store} {value}")
             for prefix in ("", "d_")[: 1 + self.tangent]:
                 printer.line(f"{prefix}gamma[{printer.text(frontier.source(group, i))}] = {prefix}belief")
 
+    def _beliefs_before(self) -> None:
+        """From `alpha`, where a step back has left each group's table times its ratios."""
+        printer, frontier = self.printer, self.frontier
+        with printer.loop("group", frontier.groups) as group, printer.loop("i", frontier.labels) as i:
+            source, own = map(printer.text, (frontier.source(group, i), frontier.target(group, i)))
+            printer.line(f"gamma[{source}] = kept[{source}] {self.semiring.times} alpha[{own}]")
+
     def choose(self) -> None:
         printer, frontier, state = self.printer, self.frontier, local("state")
-        self._tables(("move", "moves"))
+        self._select("move")
         group = ir.apply("//", state, frontier.labels) if frontier.groups != ir.ONE else ir.ZERO
         j = ir.apply("%", state, frontier.labels) if frontier.groups != ir.ONE else state
         self.semiring.choose(printer, frontier.labels, lambda i: self._term("kept", group, i, j))
         printer.line(f"state = {printer.text(frontier.source(group, local('chosen')))}")
+
+
+class Tabulated(_Dense):
+    """A table for each value of the `keys`, whose scores are those of the `stage`.
+
+    `moves` holds them, `backs` their transposes, and `pairs` gathers their beliefs.
+    """
+
+    def __init__(
+        self, passes: Passes, frontier: Frontier, stage: Stage, keys: Sequence[Key], rows: Rows, semiring: Semiring
+    ) -> None:
+        super().__init__(passes, frontier, [stage], semiring)
+        self.keys, self.rows, self.counted = keys, rows, passes.pulls and passes.wants_beliefs(stage)
+        self.fixed = [part for score in stage.scores for part in (*score.steps, score.value)]
+        self.pitch = self.printer.define("pitch", padded(frontier.labels)) if self.vectors else frontier.labels
+        self.room = self.printer.define("table_room", frontier.size * self.pitch)
+        self.tables = product([key.choices for key in keys]) + 1
+
+    def share_among(self, across: Across) -> None:
+        """Makes tiles of neighbours that are known to have the same tables, if that pays."""
+        if self.keeps_ahead and not self.keys:
+            fits = ir.apply("//", ir.const(_TILED), ir.apply("max", LONGEST * self.frontier.size, ir.ONE))
+            self.tile = Tile(self.printer, across, ir.apply("min", fits, ir.ONE) * (ROWS - 1) + 1)
+
+    @contextmanager
+    def _each_table(self) -> Iterator[Node]:
+        """Yields its number."""
+        depth = len(self.printer.blocks)
+        self.printer.enter([ir.loop(key.counter, ir.ZERO, key.choices) for key in self.keys])
+        yield flattened([(key.counter, key.choices) for key in self.keys]) + 1
+        self.printer.close(depth)
+
+    def _number(self) -> Node:
+        """Of the table of row r, which has enough positions before it."""
+        if self.keys:
+            self.printer.line(f"{self.printer.text(self.rows.index)} = begin + r")
+        return flattened([(key.value, key.choices) for key in self.keys]) + 1
+
+    def _select(self, *names: str) -> None:
+        printer, enough = self.printer, ir.apply(">=", BEGIN + _ROW, ir.const(self.frontier.order))
+        printer.line(f"table = {printer.text(ir.choose(enough, self._number() * self.room, ir.ZERO))}")
+        for name in names:
+            printer.line(f"{name} = pointer({name}s, table)")
+
+    def _set(self, array: str, count: Node, value: str) -> None:
+        self.printer.allocate(array, self.tables * self.room)
+        with self.printer.loop("k", count) as entry:
+            self.printer.line(f"{array}[{self.printer.text(entry)}] = {value}")
+
+    def _copy(self, source: str, target: str, number: Node, *, transposed: bool = False) -> None:
+        """From the stage to one of the tables. A row's padding is cleared, as a subnormal number would be slow."""
+        printer, labels = self.printer, self.frontier.labels
+        with printer.loop("group", self.frontier.groups) as group, printer.loop("i", labels) as i:
+            row = self.frontier.target(group, i)
+            if self.vectors:
+                with printer.block(f"for j in range({printer.text(labels)}, {printer.text(self.pitch)})"):
+                    printer.line(f"{target}[{printer.text(number * self.room + row * self.pitch)} + j] = 0.0")
+            with printer.loop("j", labels) as j:
+                entry = self.frontier.target(group, j) * labels + i if transposed else row * labels + j
+                place = number * self.room + row * self.pitch + j
+                printer.line(f"{target}[{printer.text(place)}] = {source}[{printer.text(entry)}]")
+
+    def open(self) -> None:
+        """A table with a score that has no value gets the shift NaN, and so is a fault only where it is used."""
+        printer, stage, values = self.printer, self.move, self.move.arrays.values
+        goes_back = self.vectors and self.passes.goes_back
+        for array in ("moves", *["backs"] * goes_back):
+            self._set(array, self.room, self.semiring.one)
+        if self.tangent:
+            self._set("d_moves", self.room, "0.0")
+        for array in ("pairs", "d_pairs")[: self.counted + (self.counted and self.tangent)]:
+            self._set(array, self.tables * self.room, "0.0")
+        printer.allocate("shifts", self.tables)
+        with self._each_table() as number:
+            printer.line("was_sound, sound = sound, True")
+            self.passes.open([stage])
+            recurrences.exponentiate(printer, stage, self.semiring, refuse=False)
+            printer.line(f"shifts[{printer.text(number)}], sound = peaks[0] if sound else np.nan, was_sound")
+            self._copy(values, "moves", number)
+            if goes_back:
+                self._copy(values, "backs", number, transposed=True)
+            if self.tangent:
+                self._copy(f"d_{values}", "d_moves", number)
+
+    def close(self) -> None:
+        if not self.counted:
+            return
+        printer, labels = self.printer, self.frontier.labels
+        with self._each_table() as number:
+            for prefix, stage in zip(("", "d_"), self.passes.twins(self.stages), strict=False):
+                with printer.loop("i", self.frontier.size) as row, printer.loop("j", labels) as j:
+                    place = printer.text(number * self.room + row * self.pitch + j)
+                    belief = f"{prefix}pairs[{place}]" + f" * moves[{place}]" * self.vectors
+                    printer.line(f"{stage.arrays.gradient}[{printer.text(row * labels + j)}] = {belief}")
+            self.passes.close(self.stages)
+
+    @contextmanager
+    def _runs(self) -> Iterator[tuple[Node, Node]]:
+        """Over the rows of a block that move: yields (a table's number, the count of rows from r that have it)."""
+        first = ir.apply("max", self.frontier.order - BEGIN, ir.ZERO)
+        if not self.keys:
+            self.printer.line(f"r = {self.printer.text(first)}")
+        header = f"for r in range({self.printer.text(first)}, count)" if self.keys else "if r < count"
+        with self.printer.block(header):
+            yield self._number(), ir.ONE if self.keys else COUNT - _ROW
+
+    def fill(self, *, keep: bool) -> None:
+        printer = self.printer
+        with self._runs() as (number, count):
+            printer.line(f"total += shifts[{printer.text(number)}] * {printer.text(count, 5)}")
+        with printer.block("if total != total"):
+            printer.line("return UNDEFINED")
+
+    def prepare(self) -> None:
+        if self.vectors and self.counted:
+            self.tile.allocate("ratios", self.rows.block * self.frontier.size)
+
+    def restore(self) -> None:
+        pass
+
+    def backward(self) -> None:
+        printer, frontier = self.printer, self.frontier
+        if not self.vectors:
+            self._select(*["pair"] * self.counted, *["d_pair"] * self.tangent)
+            self._step_back("pair", "+=")
+            return
+        self._select("back")
+        with printer.loop("group", frontier.groups) as group:
+            out, ratios = (self.tile.matrix(name, frontier.target(group, ir.ZERO)) for name in ("alpha", "ahead"))
+            self._multiply(out, ratios, ir.ONE, self._square("back", group))
+        with self.tile.step():
+            self._beliefs_before()
+            if self.counted:
+                with printer.loop("k", frontier.size) as state:
+                    printer.line(f"ratios[{printer.text(_ROW * frontier.size + state)}] = ahead[k]")
+
+    def pull(self) -> None:
+        if not (self.vectors and self.counted):
+            return
+        printer, frontier, text = self.printer, self.frontier, self.printer.text
+        kept, labels = frontier.size * (1 + self.keeps_ahead), text(frontier.labels)
+        with self._runs() as (number, count), printer.loop("group", frontier.groups) as group:
+            printer.line(f"pair = pointer(pairs, {text(number * self.room)})")
+            alphas = f"pointer(history, {text((BEGIN + _ROW) * kept + frontier.source(group))})"
+            ratios = f"pointer(ratios, {text(_ROW * frontier.size + frontier.target(group, ir.ZERO))})"
+            matrices = self._square("pair", group), alphas, text(frontier.middle), text(kept), ratios
+            printer.line(f"add_product({', '.join([*matrices, text(frontier.size), labels, text(count), labels])})")
+
+
+class Stepwise(_Dense):
+    """A table for each step, which is kept for the way back, where its beliefs replace it."""
+
+    def _place(self, entry: Node) -> Node:
+        return self.move.at(entry, _ROW)
+
+    def open(self) -> None:
+        pass
+
+    close = prepare = open
+
+    def fill(self, *, keep: bool) -> None:
+        self._locate(keep=keep)
+        self.passes.fill(self.stages, last_has_room=True)
+        recurrences.exponentiate(self.printer, self.move, self.semiring)
+        recurrences.add_peaks(self.printer)
+
+    def restore(self) -> None:
+        self._locate(keep=True)
+
+    def _locate(self, *, keep: bool) -> None:
+        printer, move = self.printer, self.move
+        assert move.rows
+        room = (LONGEST + move.rows.block) * move.size if keep else move.room
+        for name in (stage.arrays.values for stage in self.passes.twins([move])):
+            offset = f"begin * {printer.text(move.size, 5)}" if keep else 0
+            printer.line(f"{name} = pointer({printer.allocate(f'{name}s', room)}, {offset})")
+
+    def backward(self) -> None:
+        printer, frontier, text = self.printer, self.frontier, self.printer.text
+        if not (self.vectors and self.semiring is SUM):
+            self._step_back("move", "=")
+            return
+        with printer.loop("group", frontier.groups) as group:
+            own, source = text(frontier.target(group, ir.ZERO)), text(frontier.source(group))
+            table = text(self._pair(group, ir.ZERO, ir.ZERO))
+            arguments = f"pointer(alpha, {own}), pointer(kept, {source}), {text(frontier.middle)}"
+            printer.line(f"smooth({arguments}, pointer(move, {table}), pointer(ahead, {own}), {text(frontier.labels)})")
+        self._beliefs_before()
+
+    def pull(self) -> None:
+        self.passes.pull(self.stages)

@@ -101,6 +101,13 @@ class LoopPrinter(Printer):
         self.workspace.append(f"{name}, used = pointer(work, used), used + ({length} + {2 * _SPARE - 1} & -{_SPARE})")
         return name
 
+    def define(self, name: str, size: Node) -> Node:
+        """Stands for a size that is the same throughout the call. A constant stays as it is."""
+        if size.op in _LEAVES:
+            return size
+        self.workspace.append(f"{name} = {self._whole(size)}")
+        return local(name)
+
     def _whole(self, node: Node) -> str:
         """An integer of arguments and constants, on one line and with no variable of the body."""
         if node.op in _LEAVES:

@@ -18,6 +18,7 @@ class Passes:
     def __init__(self, printer: LoopPrinter, query: str) -> None:
         self.printer, self._counts, self._entropy = printer, query == "counts", query == "entropy"
         self.tangent, self.pulls = query in ("curvature", "entropy"), query in ("gradient", "counts", "curvature")
+        self.goes_back = self.pulls or query in ("marginals", "max_marginals")  # by the backward pass
 
     def twins(self, some: Sequence[Stage]) -> Iterator[Stage]:
         """Each stage, and any tangent. That of the entropy is along the scores themselves, which gives their mean."""

@@ -12,7 +12,7 @@ Lengths are arguments. Nothing is kept for a position but its forward message, a
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Literal
@@ -21,14 +21,15 @@ from fgc.base.errors import Span
 from fgc.compiler import ir
 from fgc.compiler.emit import arguments, recurrences, stages
 from fgc.compiler.emit.arguments import EXAMPLE, Literals, Lowering
-from fgc.compiler.emit.dense import Dense
+from fgc.compiler.emit.dense import Stepwise, Tabulated
 from fgc.compiler.emit.hessian import add_hessian
 from fgc.compiler.emit.loops import Derived, LoopPrinter, Output, Status, local
 from fgc.compiler.emit.passes import Passes
-from fgc.compiler.emit.recurrences import LOG, LONGEST, MAX, SUM, Frontier, Plate, Scan, Transition, is_few
+from fgc.compiler.emit.recurrences import LOG, MAX, SUM, Frontier, Plate, Scan, Transition, is_few
 from fgc.compiler.emit.stages import Rows, Stage, product
 from fgc.compiler.emit.structured import Structured
-from fgc.compiler.emit.tabulation import tabulated
+from fgc.compiler.emit.tabulation import keyed, tabulated
+from fgc.compiler.emit.tiles import Across, Tile
 from fgc.compiler.ir import Node
 from fgc.compiler.ir.unrolling import short_sums_unrolled
 from fgc.compiler.schedule.placing import POSITION, Score, Slot, plate_index
@@ -56,7 +57,7 @@ from fgc.base.jit import emitted_kernel
 from fgc.base.rng import uniform
 from fgc.base.rows import add_row, fetch_row, nothing_pending, settle, sum_row
 from fgc.base.simd import stopped
-from fgc.base.transitions import max_sum, smooth, sum_product
+from fgc.base.transitions import add_product, max_sum, smooth, sum_product
 from fgc.base.special import {", ".join(name for name in ir.SPECIAL if name not in ("sigmoid", "softplus"))}
 from fgc.base.scalars import decay, exp, faint_product, higher, log, plus, pointer, registers, sigmoid, softplus
 
@@ -94,7 +95,10 @@ def table_sizes(schedule: Schedule, literals: Literals) -> list[Node]:
 def _table_sizes(schedule: Schedule, literals: tuple[tuple[Node, int], ...]) -> list[Node]:
     lower = Lowering(schedule, dict(literals))
     scores = [score for score in schedule.scores if not (schedule.split and schedule.moves(score))]
-    return [found[0].size for score in scores if (found := tabulated(schedule, score, lower, ""))]
+    sizes = [found[0].size for score in scores if (found := tabulated(schedule, score, lower, ""))]
+    if schedule.order and not schedule.split and (tables := keyed(schedule, lower)) and tables[0]:
+        sizes.append(product([*(key.choices for key in tables[0]), *(lower(slot.count) for slot in schedule.clique)]))
+    return sizes
 
 
 @lru_cache(256)
@@ -117,7 +121,8 @@ class _Emitter:
         scores = [*schedule.scores, *(arguments.evidence(schedule, s) for s in (*schedule.carried, *schedule.at(0)))]
         apart = [score for score in scores if not score.slots and self.length is not None]
         moving = [score for score in scores if schedule.moves(score)]
-        shared = all(stages.is_shared(self.lower.score(score), schedule.order, self.length) for score in moving)
+        tables = keyed(schedule, self.lower) if schedule.order and not schedule.split else None
+        shared = not schedule.order or (tables is not None and (self.tabulate or not tables[0]))
         entries = product(
             counts if not (shared or schedule.split) else [self.lower(slot.count) for slot in schedule.frontier]
         )
@@ -126,7 +131,7 @@ class _Emitter:
         # An odd number of cache lines, so that the states of one row lie in different sets of the cache.
         lines = ir.apply("//", ir.const(_BLOCK_ENTRIES // 16), ir.apply("max", entries, ir.ONE))
         block = ir.apply("+", ir.apply("*", ir.apply("min", lines, ir.const(16)), ir.const(16)), ir.const(8))
-        self.rows = Rows(EXAMPLE if self.length is None else POSITION, self.length, block)
+        self.rows = Rows(EXAMPLE if self.length is None else POSITION, self.length, self.printer.define("block", block))
         self.emit = self._level("emit", schedule.frontier, [s for s in scores if s not in apart and s not in moving])
         groups = schedule.carried, schedule.at(*range(1, schedule.order)), schedule.at(0)
         carried, middle, labels = (product([self.lower(slot.count) for slot in some]) for some in groups)
@@ -134,19 +139,22 @@ class _Emitter:
         self.transition: Transition | None = None
         if schedule.split:
             self.transition = Structured(self.passes, schedule, self.lower, self.rows, self.semiring)
+        elif tables and shared:
+            unrolled = tuple(replace(score, value=short_sums_unrolled(score.value)) for score in tables[1])
+            stage = Stage(Derived("scores", "g_scores"), self._axes(schedule.clique), unrolled)
+            self.transition = dense = Tabulated(self.passes, self.frontier, stage, tables[0], self.rows, self.semiring)
+            if self._tables_vary() is None or (self._tables_vary() == "example" and schedule.plates):
+                dense.share_among("track" if schedule.plates else "example")
         elif schedule.order:
-            level = (
-                [self._once("move", schedule.clique, moving)]
-                if shared
-                else self._level("move", schedule.clique, moving)
-            )
-            self.transition = Dense(self.passes, self.frontier, level, self.semiring)
-        self.constant = replace(self._once("constant", [], []), scores=tuple(map(self._lowered, apart)))
+            level = self._level("move", schedule.clique, moving)
+            self.transition = Stepwise(self.passes, self.frontier, level, self.semiring)
+        self.tile = self.transition.tile if self.transition else Tile(self.printer)
+        self.constant = Stage(Derived("constant", "g_constant"), (), tuple(map(self._lowered, apart)))
 
-    def _lowered(self, score: Score, *, tabulate: bool = True) -> Score:
+    def _lowered(self, score: Score) -> Score:
         name = f"lookup{len(self.tables)}"
         varies = self.length is None or (difference(score.stop, score.low) != 1 if score.slots else bool(score.steps))
-        if tabulate and varies and self.tabulate and (found := tabulated(self.schedule, score, self.lower, name)):
+        if varies and self.tabulate and (found := tabulated(self.schedule, score, self.lower, name)):
             self.tables.append(found[0])
             return found[1]
         score = self.lower.score(score)
@@ -155,9 +163,10 @@ class _Emitter:
     def _axes(self, slots: Sequence[Slot]) -> tuple[tuple[Node, Node], ...]:
         return tuple((slot.index, self.lower(slot.count)) for slot in slots)
 
-    def _once(self, name: str, slots: Sequence[Slot], scores: Sequence[Score]) -> Stage:
-        lowered = tuple(self._lowered(score, tabulate=False) for score in scores)
-        return Stage(Derived(name, f"g_{name}"), self._axes(slots), lowered)
+    def _tables_vary(self) -> Across | None:
+        """From what to what the tables change that a transition fills for all its steps."""
+        read = {index for part in (self.transition.fixed if self.transition else ()) for index in part.indices}
+        return "track" if read & {*map(plate_index, self.schedule.plates)} else "example" if EXAMPLE in read else None
 
     def _level(self, name: str, slots: Sequence[Slot], scores: Sequence[Score]) -> list[Stage]:
         """The stages of a block's table, which is the last. In a large one, a term on fewer variables has its own."""
@@ -270,7 +279,7 @@ class _Emitter:
         steps = f"({stop} - 1) // {block} * {block}, -1, -{block}" if backward else f"{low}, {stop}, {block}"
         with printer.block(f"for begin in range({steps})"):
             printer.line(f"end = min(begin + {block}, {stop})")
-            printer.line("count = end - begin")
+            printer.line(f"{self.tile.steps} = end - begin")
             if not backward:
                 with printer.block("if stopped(stop)"):
                     printer.line("return DONE")
@@ -295,43 +304,51 @@ class _Emitter:
         with self._blocks("first", "last"):
             self._plate(plate, "totals[begin + r] = {}", self._share("begin + r"))
 
+    @contextmanager
+    def _tables_for(self, level: Across | None) -> Iterator[None]:
+        """Around a loop's body, if the transition's tables are filled and pulled just that often."""
+        transition = self.transition if level == self._tables_vary() else None
+        transition.open() if transition else None
+        yield
+        transition.close() if transition else None
+
     def _examples(self) -> None:
-        printer, schedule, transition = self.printer, self.schedule, self.transition
-        assert self.length is not None
-        outer = {EXAMPLE, *map(plate_index, schedule.plates)}
-        varies = transition and any(part.indices & outer for part in transition.fixed)
-        if transition and not varies:
-            transition.open()
-        with printer.block("for example in range(first, last)"):
-            self._bind_sizes()
-            length = printer.text(printer.bind("length", self.length))
-            if not self.again:
-                self._constants()
-            counts = [self.lower(ir.count(schedule.axes[number])) for number in schedule.plates]
-            with printer.block(f"for track in range(finished[example], {printer.text(product(counts))})"):
-                for at, number in enumerate(schedule.plates):
-                    digit = (
-                        ir.apply("//", local("track"), product(counts[at + 1 :]))
-                        if counts[at + 1 :]
-                        else local("track")
-                    )
-                    printer.line(f"plate{number} = {printer.text(ir.apply('%', digit, counts[at]) if at else digit)}")
-                printer.line("total = 0.0")
-                self._check_ranges()
-                if transition and varies:
-                    transition.open()
-                if transition:
-                    self._scan(transition, length)
+        printer, tile, length = self.printer, self.tile, self.length
+        assert length is not None
+        counts, keep = self._plates(), self.query not in ("log_z", "filter", "entropy")
+        scan = self.transition and Scan(
+            self.passes, self.frontier, self.emit[-1], self.transition, self.semiring, keep=keep
+        )
+        with self._tables_for(None), tile.loop("example", "first", "last", self._bind_sizes):
+            if self.constant.scores and not self.again:
+                with tile.tracks() if tile.across == "example" else nullcontext():
+                    self._constants()
+            with (
+                self._tables_for("example"),
+                tile.loop("track", "finished[example]", printer.text(product(counts)), self._bind_plates),
+            ):
+                with tile.tracks():
+                    tile.begin_track(length)
+                    self._check_ranges()
+                if scan:
+                    with self._tables_for("track"):
+                        self._scan(scan, length)
                 else:
                     plate = Plate(printer, self.emit[-1], self.semiring)
-                    with self._blocks("0", length):
+                    with self._blocks("0", printer.text(length)):
                         self._plate(plate, "total = plus(total, {})", self._share("example"))
-                if transition and varies:
-                    transition.close()
-                printer.line("totals[example] += total")
-                printer.line("finished[example] = track + 1")
-        if transition and not varies:
-            transition.close()
+                with tile.tracks():
+                    printer.line("totals[example] += total")
+                    printer.line("finished[example] = track + 1")
+
+    def _plates(self) -> list[Node]:
+        return [self.lower(ir.count(self.schedule.axes[number])) for number in self.schedule.plates]
+
+    def _bind_plates(self) -> None:
+        counts = self._plates()
+        for at, number in enumerate(self.schedule.plates):
+            digit = ir.apply("//", local("track"), product(counts[at + 1 :])) if counts[at + 1 :] else local("track")
+            self.printer.line(f"plate{number} = {self.printer.text(ir.apply('%', digit, counts[at]) if at else digit)}")
 
     def _bind_sizes(self) -> None:
         every = [*self.emit, *(self.transition.stages if self.transition else ()), self.constant]
@@ -341,12 +358,12 @@ class _Emitter:
         ]
         for number, node in enumerate(dict.fromkeys(own)):
             self.printer.bind(f"n{number}", node)
+        assert self.length is not None
+        self.printer.bind("length", self.length)
 
     def _constants(self) -> None:
         """The terms that read no hidden variable."""
         printer, stage = self.printer, self.constant
-        if not stage.scores:
-            return
         printer.allocate("constant", ir.ONE, small=True)
         stages.fill(printer, stage)
         printer.line(
@@ -378,38 +395,41 @@ class _Emitter:
                     printer.line("return OUT_OF_RANGE")
                     printer.close(depth)
 
-    def _scan(self, transition: Transition, length: str) -> None:
-        printer, query = self.printer, self.query
-        scan = Scan(printer, self.frontier, self.emit[-1], transition, self.semiring, self.passes.tangent)
-        keep = query not in ("log_z", "filter", "entropy")
-        if keep:
-            printer.allocate("history", ir.apply("*", LONGEST, scan.history))
+    def _scan(self, scan: Scan, length: Node) -> None:
+        printer, query, tile, transition = self.printer, self.query, self.tile, scan.transition
+        span, block = "span" if tile.across else printer.text(length), partial(tile.block, length, self.rows.block)
         scan.start()
-        with self._blocks("0", length):
-            self.passes.fill(self.emit)
-            recurrences.exponentiate(printer, self.emit[-1], self.semiring)
-            recurrences.add_peaks(printer)
-            transition.fill(keep=keep)
+        with self._blocks("0", span):
+            with block():
+                self.passes.fill(self.emit, last_has_room=bool(tile.across))
+                recurrences.exponentiate(printer, self.emit[-1], self.semiring)
+                recurrences.add_peaks(printer)
+                transition.fill(keep=scan.keep)
             scan.leave_if_unsafe()
-            scan.forward(keep=keep, filtered=query == "filter")
+            scan.forward(filtered=query == "filter")
             if query == "filter":
-                self._answer()
+                with block():
+                    self._answer()
         scan.finish()
         if query == "entropy":
             scan.last_mean()
             printer.line("total -= moment")
-        if not keep:
-            return
-        with printer.block(f"if size > {self.semiring.zero}"), self._draws():
-            scan.last_state() if query in ("map", "draws") else scan.last_beliefs(self._share("example"))
-            with self._blocks("0", length, backward=True):
-                transition.restore()
-                if query in ("map", "draws"):
+        elif query in ("map", "draws"):
+            with tile.tracks(), printer.block(f"if size > {self.semiring.zero}"), self._draws():
+                scan.last_state()
+                with self._blocks("0", printer.text(length), backward=True):
+                    transition.restore()
                     scan.trace(partial(self._write_states_at, "t = begin + r"))
-                    return
-                scan.backward()
-                self._answer()
-                transition.pull()
+        elif scan.keep:
+            with printer.block("if possible"):
+                with tile.tracks():
+                    scan.last_beliefs(self._share("example"))
+                with self._blocks("0", span, backward=True):
+                    transition.restore()
+                    scan.backward()
+                    with block():
+                        self._answer()
+                        transition.pull()
 
     def _write_states_at(self, position: str) -> None:
         self.printer.line(position)

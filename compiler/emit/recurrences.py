@@ -23,7 +23,9 @@ from typing import Literal, Protocol
 from fgc.base.scalars import FAINT
 from fgc.compiler import ir
 from fgc.compiler.emit.loops import LoopPrinter, local
+from fgc.compiler.emit.passes import Passes
 from fgc.compiler.emit.stages import BEGIN, COUNT, NEGLIGIBLE, Stage, each_entry
+from fgc.compiler.emit.tiles import Tile
 from fgc.compiler.ir import Node
 
 _FLOOR = 1e-77  # of `ahead`: FAINT**2 times it is a normal number, and 1e16 * FAINT is lost beside it
@@ -106,11 +108,12 @@ def reduce_rows(printer: LoopPrinter, stage: Stage, array: str, start: str, fold
         each_entry(printer, stage, lambda entry, row: add(entry, row, f"{array}[{printer.text(row)}]"))
 
 
-def find_peaks(printer: LoopPrinter, stage: Stage) -> None:
-    """Prints `peaks[row] = ` each row's highest score, and the refusal of NaN and +inf."""
+def find_peaks(printer: LoopPrinter, stage: Stage, *, refuse: bool = True) -> None:
+    """Prints `peaks[row] = ` each row's highest score. NaN and +inf clear `sound`, which it may `refuse`."""
     reduce_rows(printer, stage, "peaks", "-1e308", "higher", "sound &= score < np.inf")
-    with printer.block("if not sound"):
-        printer.line("return UNDEFINED")
+    if refuse:
+        with printer.block("if not sound"):
+            printer.line("return UNDEFINED")
 
 
 def below_peaks(printer: LoopPrinter, stage: Stage, value: str) -> None:
@@ -129,9 +132,9 @@ def below_peaks(printer: LoopPrinter, stage: Stage, value: str) -> None:
             printer.line(f"{stage.arrays.values}[k] = {value}")
 
 
-def exponentiate(printer: LoopPrinter, stage: Stage, semiring: Semiring) -> None:
+def exponentiate(printer: LoopPrinter, stage: Stage, semiring: Semiring, *, refuse: bool = True) -> None:
     """Prints a scan's scores as the semiring's numbers, scaled by each row's `peaks`."""
-    find_peaks(printer, stage)
+    find_peaks(printer, stage, refuse=refuse)
     below_peaks(
         printer, stage, f"higher(decay(score), {FAINT}) if score > -np.inf else 0.0" if semiring is SUM else "score"
     )
@@ -170,6 +173,9 @@ class Plate:
         With a `tangent`, they are left there, and the stage gets their derivative along it.
         """
         printer, stage = self.printer, self.stage
+        if self.semiring is MAX:
+            below_peaks(printer, stage, "score")
+            return None
         if stage.size == ir.ONE:
             with printer.loop("r", COUNT):
                 for each, value in ((stage, "0.0"), (tangent, share)) if tangent else ((stage, share),):
@@ -246,6 +252,10 @@ class Transition(Protocol):
     stages: list[Stage]
     fixed: list[Node]  # what `open` works out
     keeps_ahead: bool  # whether `ahead` is kept for the way back, rather than worked out again
+    tile: Tile  # `forward` and `backward` are for all its lanes, and the rest for one
+
+    def prepare(self) -> None:
+        """Allocates what each lane needs."""
 
     def open(self) -> None:
         """Fills the tables that all steps share."""
@@ -268,7 +278,8 @@ class Transition(Protocol):
     def backward(self) -> None:
         """Gives `gamma` for the message in `kept`, and with a tangent `d_gamma`, from that after the step.
 
-        In a sum with no tangent that is in `ahead`, divided by what was there; otherwise in `alpha` and `d_ahead`.
+        Over sums or maxima, with no tangent, that is in `ahead`, divided by what was there. Otherwise it is in
+        `alpha` and `d_ahead`.
         """
 
     def choose(self) -> None:
@@ -276,22 +287,23 @@ class Transition(Protocol):
 
 
 class Scan:
-    """`emit` is over the frontier after a step."""
+    """`emit` is over the frontier after a step. With `keep`, the messages are kept for the way back."""
 
     def __init__(
-        self,
-        printer: LoopPrinter,
-        frontier: Frontier,
-        emit: Stage,
-        transition: Transition,
-        semiring: Semiring,
-        tangent: bool,
+        self, passes: Passes, frontier: Frontier, emit: Stage, transition: Transition, semiring: Semiring, *, keep: bool
     ) -> None:
-        self.printer, self.frontier, self.emit, self.transition = printer, frontier, emit, transition
-        self.semiring, self.tangent, self.row, self.keeps_ahead = semiring, tangent, local("r"), transition.keeps_ahead
-        self.history = _times(ir.const(1 + (self.keeps_ahead or tangent)), frontier.size)  # entries for each position
-        for name in ("alpha", "ahead", "gamma", *(("mean", "mean_ahead", "d_gamma", "d_ahead") if tangent else ())):
-            printer.allocate(name, frontier.size, small=True)
+        self.printer, self.frontier, self.emit, self.transition = passes.printer, frontier, emit, transition
+        self.semiring, self.tangent, self.keep, self.tile = semiring, passes.tangent, keep, transition.tile
+        self.keeps_ahead = transition.keeps_ahead and passes.goes_back
+        tangents = ("mean", "mean_ahead", "d_gamma", "d_ahead") if self.tangent else ()
+        for name in ("alpha", "ahead", "gamma", *tangents):
+            self.tile.allocate(name, frontier.size, small=True)
+        self.tile.allocate(emit.arrays.values, emit.room)
+        if keep:
+            each = frontier.size * (1 + (self.keeps_ahead or self.tangent))
+            self.tile.allocate("history", LONGEST * each)
+            self.tile.at_each_step.append(f"kept = pointer(history, (begin + r) * {self.printer.text(each, 5)})")
+        transition.prepare()
 
     def _states(self, *lines: str) -> None:
         """Prints the lines for each state `s` of the frontier."""
@@ -299,39 +311,42 @@ class Scan:
             for line in lines:
                 self.printer.line(line)
 
+    def _sum_alpha(self) -> None:
+        self.semiring.reduce(self.printer, "size", self.frontier.size, lambda i: f"alpha[{self.printer.text(i)}]")
+
     def start(self) -> None:
         """The positions before the first are in state 0."""
-        each, semiring = self.printer.text(_times(self.frontier.middle, self.frontier.labels), 5), self.semiring
-        self._states(
-            f"alpha[s] = {semiring.one} if s % {each} == 0 else {semiring.zero}", *["mean[s] = 0.0"] * self.tangent
-        )
-        self.printer.line(f"floor, safe = {_FLOOR}, True") if semiring is SUM else None
-
-    def forward(self, *, keep: bool, filtered: bool) -> None:
-        """Over one block. It may `keep` the history for the way back, or leave the `filtered` beliefs in `emit`."""
-        printer, semiring, size = self.printer, self.semiring, self.printer.text(self.frontier.size)
-        emit = cell(printer, self.emit, local("s"), self.row)
-        printer.comment("the forward pass")
-        with printer.block("for r in range(count)"):
-            self.transition.forward("alpha", "mean")
-            lines = []
-            if keep:
-                printer.line(f"kept = pointer(history, (begin + r) * {printer.text(self.history, 5)})")
-                second = "mean" if self.tangent else "ahead" if self.keeps_ahead else None
-                lines += ["kept[s] = alpha[s]", *[f"kept[{size} + s] = {second}[s]"] * bool(second)]
-            lines += ["safe &= (ahead[s] >= floor) | (ahead[s] == 0)"] * (semiring is SUM)
-            lines += [f"mean[s] = mean_ahead[s] + d_{emit}"] * self.tangent
-            printer.line(f"size = {semiring.zero}")
-            self._states(
-                *lines, f"alpha[s] = term = ahead[s] {semiring.times} {emit}", f"size = {semiring.fold}(size, term)"
-            )
-            self._rescale()
-            if filtered:
-                semiring.reduce(printer, "size", self.frontier.size, lambda i: f"alpha[{printer.text(i)}]")
-                self._states(
-                    f"belief = {semiring.share('alpha[s]', 'size')}",
-                    f"{emit} = belief if belief > {NEGLIGIBLE} else 0.0",
+        each, semiring = self.frontier.middle * self.frontier.labels, self.semiring
+        with self.tile.tracks():
+            self._states(f"alpha[s] = {semiring.zero}", *["mean[s] = 0.0"] * self.tangent)
+            with self.printer.loop("k", self.frontier.carried) as state:
+                self.printer.line(
+                    f"alpha[{self.printer.text(state * each if state != ir.ZERO else state)}] = {semiring.one}"
                 )
+        self.printer.line(f"raised, safe = {_FLOOR}, True") if semiring is SUM else None
+
+    def forward(self, *, filtered: bool) -> None:
+        """Over one block. It may leave the `filtered` beliefs in `emit`."""
+        printer, semiring, size = self.printer, self.semiring, self.printer.text(self.frontier.size)
+        emit, lines = cell(printer, self.emit, local("s"), local("r")), []
+        if self.keep:
+            second = "mean" if self.tangent else "ahead" if self.keeps_ahead else None
+            lines += ["kept[s] = alpha[s]", *[f"kept[{size} + s] = {second}[s]"] * bool(second)]
+        lines += ["safe &= (ahead[s] >= floor) | (ahead[s] == 0)"] * (semiring is SUM)
+        lines += [f"mean[s] = mean_ahead[s] + d_{emit}"] * self.tangent
+        lines += [f"alpha[s] = term = ahead[s] {semiring.times} {emit}", f"size = {semiring.fold}(size, term)"]
+        printer.comment("the forward pass")
+        with printer.block(f"for r in range({self.tile.steps})"):
+            self.transition.forward("alpha", "mean")
+            printer.line(f"floor, raised = raised, {_FLOOR}") if semiring is SUM else None
+            with self.tile.step():
+                printer.line(f"size = {semiring.zero}")
+                self._states(*lines)
+                self._rescale()
+                if filtered:
+                    self._sum_alpha()
+                    belief = f"belief = {semiring.share('alpha[s]', 'size')}"
+                    self._states(belief, f"{emit} = belief if belief > {NEGLIGIBLE} else 0.0")
 
     def leave_if_unsafe(self) -> None:
         """Prints an early end to the loop over blocks."""
@@ -342,25 +357,27 @@ class Scan:
     def _rescale(self) -> None:
         """Only when alpha drifts far, so that no division lies between one step and the next."""
         printer, semiring = self.printer, self.semiring
-        if semiring is SUM:
-            printer.line(f"floor = {_FLOOR}")
         with printer.block(
             f"if not {'1e-16 < size < 1e16' if semiring is SUM else '-64 < size < 64'} and size > {semiring.zero}"
         ):
             if semiring is SUM:  # what rounding up has added grows too
-                printer.line(f"safe, floor = safe & (size > 1e-80), higher({_FLOOR}, 1e-82 / size)")
+                printer.line("safe, raised = safe & (size > 1e-80), higher(raised, 1e-82 / size)")
             printer.line(f"total += {'math.log(size)' if semiring is SUM else 'size'}")
             self._states(f"alpha[s] {semiring.over}= size")
 
     def finish(self) -> None:
-        """Prints the last part of `total`, and leaves the sum of alpha in `size`."""
+        """Prints the last part of `total`. It leaves the sum of alpha in `size`, and whether a lane is `possible`."""
         printer, semiring = self.printer, self.semiring
-        semiring.reduce(printer, "size", self.frontier.size, lambda i: f"alpha[{printer.text(i)}]")
+        printer.line("possible = False")
+        with self.tile.tracks():
+            self._sum_alpha()
+            printer.line(f"total += {'math.log(size)' if semiring is SUM else 'size'}")
+            printer.line(f"possible |= size > {semiring.zero}")
+            self.tile.end_track_unless(f"size > {semiring.zero}")
         if semiring is SUM:
-            with printer.block("if not safe and size > 0"):
+            with printer.block("if possible and not safe"):
                 printer.line("status = UNDERFLOW")
                 printer.line("break")
-        printer.line(f"total += {'math.log(size)' if semiring is SUM else 'size'}")
 
     def last_mean(self) -> None:
         """Prints `moment = ` that of the tangent, over all paths."""
@@ -377,35 +394,33 @@ class Scan:
             self.last_mean()
             self._states("d_gamma[s] = gamma[s] * (mean[s] - moment) if gamma[s] != 0 else 0.0")
 
-    def _step_back(self) -> None:
-        self.printer.open("for r in range(count - 1, -1, -1)")
-        self.printer.line(f"kept = pointer(history, (begin + r) * {self.printer.text(self.history, 5)})")
-
     def backward(self) -> None:
         """Over one block, whose beliefs take the place of its scores.
 
         With a tangent, they take the place of the tangents, and their derivatives that of the scores.
         """
-        printer, frontier, depth = self.printer, self.frontier, len(self.printer.blocks)
-        emit, size = cell(printer, self.emit, local("s"), self.row), printer.text(frontier.size)
-        printer.comment("the backward pass")
-        self._step_back()
-        if self.tangent:
-            printer.line(f"means = pointer(kept, {size})")
-        if not self.keeps_ahead:
-            self.transition.forward("kept", "means")
+        printer, semiring = self.printer, self.semiring
+        emit, size = cell(printer, self.emit, local("s"), local("r")), printer.text(self.frontier.size)
+        reached = f"kept[{size} + s]" if self.keeps_ahead else "ahead[s]"
         lines = [f"belief = gamma[s] if abs(gamma[s]) > {NEGLIGIBLE} else 0.0"]
         lines += (
             [f"d_{emit}, {emit}, d_ahead[s] = belief, d_gamma[s], d_gamma[s]"] if self.tangent else [f"{emit} = belief"]
         )
-        if self.semiring is SUM and not self.tangent:
-            reached = f"kept[{size} + s]" if self.keeps_ahead else "ahead[s]"
+        if semiring is LOG or self.tangent:
+            lines.append("alpha[s] = gamma[s]")
+        elif semiring is SUM:
             lines.append(f"ahead[s] = gamma[s] * (1.0 / {reached} if {reached} > 0 else 0.0)")
         else:
-            lines.append("alpha[s] = gamma[s]")
-        self._states(*lines)
-        self.transition.backward()
-        printer.close(depth)
+            lines.append(f"ahead[s] = gamma[s] - {reached} if {reached} > -np.inf else -np.inf")
+        printer.comment("the backward pass")
+        with printer.block(f"for r in range({self.tile.steps} - 1, -1, -1)"):
+            with self.tile.step():
+                if self.tangent:
+                    printer.line(f"means = pointer(kept, {size})")
+                if not self.keeps_ahead:
+                    self.transition.forward("kept", "means")
+                self._states(*lines)
+            self.transition.backward()
 
     def last_state(self) -> None:
         self.semiring.choose(self.printer, self.frontier.size, lambda i: f"alpha[{self.printer.text(i)}]")
@@ -413,12 +428,10 @@ class Scan:
 
     def trace(self, write: Callable[[], None]) -> None:
         """Over one block: `write` prints what is done with `state` at row r, and then the state before is chosen."""
-        printer, depth = self.printer, len(self.printer.blocks)
-        printer.comment("the way back")
-        self._step_back()
-        write()
-        self.transition.choose()
-        printer.close(depth)
+        self.printer.comment("the way back")
+        with self.printer.block("for r in range(count - 1, -1, -1)"), self.tile.step():
+            write()
+            self.transition.choose()
 
 
 def is_few(count: Node, most: int = _FEW) -> bool:

@@ -25,6 +25,7 @@ from fgc.compiler.emit.loops import Derived, local
 from fgc.compiler.emit.passes import Passes
 from fgc.compiler.emit.recurrences import LOG, MAX, SUM, Semiring
 from fgc.compiler.emit.stages import COUNT, Rows, Stage, flattened, product
+from fgc.compiler.emit.tiles import Tile
 from fgc.compiler.ir import Node
 from fgc.compiler.ir.unrolling import short_sums_unrolled
 from fgc.compiler.schedule.gaps import rate
@@ -99,7 +100,7 @@ class Structured:
         self.schedule, self.lower, self.rows, self.pieces = schedule, lower, rows, schedule.split.pieces
         self.reaches = {name: lower(node) for name, node in schedule.split.reaches.items()}
         self.sources = [*schedule.carried, *schedule.at(*range(schedule.order, 0, -1))]  # the axes of the message
-        self.size = self._size(schedule.frontier)
+        self.size, self.tile = self._size(schedule.frontier), Tile(passes.printer)
         self._tables: dict[object, Stage] = {}
         self.tensors: list[tuple[Node, tuple[_Edge, ...]]] = []  # each one's size, and its edges
         self.slopes: list[Stage] = []
@@ -263,6 +264,9 @@ class Structured:
 
     # Its tables.
 
+    def prepare(self) -> None:
+        pass
+
     def open(self) -> None:
         for name, node in self.reaches.items():
             self.printer.line(f"{name.detail} = {self.printer.text(node)}")
@@ -421,8 +425,8 @@ class Structured:
         self.printer.line(f"share = {self.semiring.share('term', 'whole')}")
 
     def backward(self) -> None:
-        """In a sum with no tangent, what goes back is each belief divided by its entry, which takes only products."""
-        divided = self.semiring is SUM and not self.tangent
+        """With no logarithms or tangent, each belief goes back divided by its entry, which takes only products."""
+        divided = self.semiring is not LOG and not self.tangent
         message, ahead = (
             _Arrays("kept", "means", "gamma", "d_gamma"),
             _Arrays("ahead", "mean_ahead", "alpha", "d_ahead"),
@@ -436,20 +440,14 @@ class Structured:
                     with self._within(edge.loops, -1 if source is target else 1):
                         self._hand_back(edge, source, target, divided=divided)
         if divided:
-            self._set("gamma", self.size, "gamma[{0}] * kept[{0}]")
+            self._set("gamma", self.size, f"gamma[{{0}}] {self.semiring.times} kept[{{0}}]")
 
     def _hand_back(self, edge: _Edge, source: _Arrays, target: _Arrays, *, divided: bool) -> None:
         printer = self.printer
         start, end = printer.text(edge.start), printer.text(edge.end)
-        if self.semiring is MAX:
-            own = f"{source.belief}[{start}]"
-            printer.line(f"term = {self._term(edge, source)}")
-            printer.line(f"loss = term - {target.value}[{end}] if term > -np.inf else term")
-            printer.line(f"{own} = higher({own}, {target.belief}[{end}] + loss)")
-            return
         pulled = [(stage, printer.text(at)) for stage, at in edge.weights if self.passes.wants_beliefs(stage)]
         if divided:
-            printer.line(f"flow = {' * '.join([*self._factors(edge), f'{target.belief}[{end}]'])}")
+            printer.line(f"flow = {f' {self.semiring.times} '.join([*self._factors(edge), f'{target.belief}[{end}]'])}")
             sums = [(f"{source.belief}[{start}]", "flow")]
             sums += [(f"{stage.arrays.gradient}[{at}]", f"flow * {source.value}[{start}]") for stage, at in pulled]
         else:
@@ -465,7 +463,7 @@ class Structured:
                 *((f"{stage.arrays.gradient}[{at}]", "d_xi") for stage, at in pulled),
             ]
         for place, amount in sums:
-            printer.line(f"{place} = plus({place}, {amount})")
+            printer.line(f"{place} = {'higher' if self.semiring is MAX else 'plus'}({place}, {amount})")
 
     def choose(self) -> None:
         """`ahead` gets the score of each earlier state with the present one, which is -inf in all pieces but one."""

@@ -1,19 +1,21 @@
 """Terms that differ from row to row only by labels, as a table that is filled once and a lookup in it for each row.
 
-`x[t] ~ categorical(emit[z[t]])` takes a logarithm for each label and state, and none for each position.
+`x[t] ~ categorical(emit[z[t]])` takes a logarithm for each label and state, and none for each position. Likewise
+`by[pos[t], y[t-1], y[t]]` is a transition for each key, which is exponentiated once.
 """
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from fgc.compiler import ir
 from fgc.compiler.emit.arguments import EXAMPLE, Lowering
 from fgc.compiler.emit.loops import Derived
-from fgc.compiler.emit.stages import Stage, flattened
+from fgc.compiler.emit.stages import Stage, flattened, is_shared
 from fgc.compiler.ir import Node
-from fgc.compiler.schedule.placing import POSITION, Score
+from fgc.compiler.schedule.placing import POSITION, Score, plate_index
 from fgc.compiler.schedule.plates import Schedule
 from fgc.compiler.schema import Axis
 
@@ -62,6 +64,54 @@ def tabulated(schedule: Schedule, score: Score, lower: Lowering, name: str) -> t
     address = flattened([*own, *((lower(label), count) for label, (_, count) in labels.items()), *states])
     lookup = Node("weight", ir.REAL, (address,), table.arrays)
     return table, replace(score, steps=steps, value=lookup, low=lower(score.low), stop=lower(score.stop), statistics=())
+
+
+class Key(NamedTuple):
+    """A label, a text's row or a truth value, which the data give at each position."""
+
+    counter: Node  # stands for it in the tables' scores
+    value: Node
+    choices: Node
+
+
+def keyed(schedule: Schedule, lower: Lowering) -> tuple[list[Key], list[Score]] | None:
+    """The keys of a scan's transition, if it differs between positions only by those; and its scores, all lowered."""
+    keys: dict[Node, Key] = {}
+    plates = {*map(plate_index, schedule.plates)}
+
+    def stand_in(node: Node) -> Node | None:
+        field = schedule.program.schema.fields[node.args[0].detail] if _reads_a_cell(node) else None
+        if node.type == ir.BOOL:
+            choices = ir.const(2)
+        elif node.op == "row":
+            choices = Node("key_count", ir.INT, (), node.detail)
+        elif field and isinstance(field.type, Axis):
+            choices = ir.count(field.type)
+        else:
+            return None
+        if node.weighted or node.fallible or node.indices - plates != {POSITION} or not _reads_nearby(node):
+            return None
+        if node not in keys:  # a gap is below 0, and the guard that leaves it out is another key
+            keys[node] = Key(ir.index(""), ir.apply("max", ir.number(lower(node)), ir.ZERO), lower(choices))
+        return ir.apply("!=", keys[node].counter, ir.ZERO) if node.type == ir.BOOL else keys[node].counter
+
+    moving = [score for score in schedule.scores if schedule.moves(score)]
+    scores = [lower.score(score.having([ir.rewrite(part, stand_in) for part in score.parts])) for score in moving]
+    if not all(is_shared(score, schedule.order, lower(schedule.length)) for score in scores):
+        return None
+    # Tables for all keys must serve all examples, and a key that never occurs must put no subscript out of range.
+    parts = [part for score in scores for part in (*score.steps, score.value)] + [key.choices for key in keys.values()]
+    checked = any(p.op == "check" and p.type != ir.REAL for part in parts for p in part.walk())
+    if keys and (checked or any(part.indices & {EXAMPLE, *plates} for part in parts)):
+        return None
+    return list(keys.values()), scores
+
+
+def _reads_nearby(node: Node) -> bool:
+    """Whether it reads the position only to find cells of the data, so that it needs no guard."""
+    if _reads_a_cell(node):
+        return not node.args[1].reads_data
+    return node != POSITION and node.op not in ir.REDUCTIONS and all(map(_reads_nearby, node.args))
 
 
 def _reads_a_cell(node: Node) -> bool:

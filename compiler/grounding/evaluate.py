@@ -162,6 +162,8 @@ class Evaluator:
                 return of(inputs.sizes[node.detail], example)
             case Node("count"):
                 return len(inputs.batch.domains.get(node.detail, ()))
+            case Node("key_count"):
+                return len(inputs.keys.get(node.detail, ())) + 1
             case Node("start"):
                 return inputs.batch.columns[node.detail].start[example]
             case Node("origin"):

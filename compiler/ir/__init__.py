@@ -4,6 +4,7 @@
 | --- | --- | --- | --- |
 | const | | the value | |
 | size, count | | a name | a size; the number of labels of an open domain |
+| key_count | | a name | the number of rows of that weight: one for each key, and row 0 |
 | index | | (serial, name, axis) | a loop's present value |
 | start | | a name | where this example's cells of that data begin |
 | state | cell, and its subscripts if it has several | the `Field` | the position of a variable's label on its axis |

@@ -20,8 +20,6 @@ from fgc.compiler.schema import Field
 
 _JOINT, _JOINT_OF_A_SCAN = 16, 256  # entries, up to which a step's variables are taken together, however they link
 _CONSTRAINED = 32  # states of several variables, above which the transitions that constraints allow are listed
-_CACHED, _MANY = 5000, 4000  # entries of a transition; steps, from which a ground graph pays for itself
-_KEYED = 64  # entries of a transition, above which their exponentials cost more than the rest of a step
 _SMALL = 8  # states of a position, up to which a transition is dense in any case
 _PER_EDGE, _PER_FILL = 4, 16  # products of a dense table that cost as much as a term of a piece; as an entry's score
 _PER_RUN, _PER_PIECE = 4, 16  # terms that cost as much as a step of a running sum; as the loops of a piece
@@ -116,13 +114,6 @@ def _varies(score: Score) -> bool:
     return any(POSITION in part.indices for part in (*score.steps, score.value))
 
 
-def _is_keyed(score: Score) -> bool:
-    """Whether it is the same at all positions whose labels and text agree."""
-    read = [part for node in (*score.steps, score.value) for part in node.walk() if part.op in ("load", "bounds")]
-    varying = [part for part in read if POSITION in part.indices]
-    return bool(varying or not _varies(score)) and all(part.op == "load" and part.type != ir.REAL for part in varying)
-
-
 def _require_tight(schedule: Schedule, labels: Labels) -> None:
     """Refuses a schedule whose joint table of a step is far larger than variable elimination would need."""
     if len(schedule.clique) > MOST_SLOTS:
@@ -167,10 +158,6 @@ def cost(schedule: Schedule, labels: Labels, examples: int, steps: float, larges
         edges = _edges(schedule, labels, largest)
         seconds = _SECONDS_PER_TERM * (terms + steps * (frontier + edges / 2))
         return Cost(seconds, 8.0 * (longest * 2 * frontier + 64 * frontier + 32 * tables), terms, longest)
-    if schedule.order and clique > _CACHED and steps > _MANY and not varies:
-        raise Unscheduled("its transitions outgrow the first cache, so that eight chains at once are faster")
-    if varies and clique > _KEYED and steps > _MANY and all(map(_is_keyed, filter(schedule.moves, schedule.scores))):
-        raise Unscheduled("labels or text choose its transitions, so that many positions can share each table")
     kept = longest * (2 * frontier + clique * varies) if schedule.order else 0
     seconds = _SECONDS_PER_TERM * (terms + steps * frontier) + _SECONDS_PER_PRODUCT * steps * clique
     return Cost(seconds, 8.0 * (kept + 16 * frontier + 4 * clique), terms, longest)
