@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -111,7 +113,7 @@ def _chain(
 ) -> tuple[Array, Mapping[str, Array]]:
     """([draws, w], its statistics). nutpie does not say which chain a start is for, so each is a run of its own."""
     transform, size = Transform(density.layout, start), density.layout.size
-    failures: list[Exception] = []
+    failures, attachment = list[Exception](), _attached(options.warmup + options.draws)
     offers = _offers(density, transform, transform.free(start), np.random.default_rng(seed))
 
     def log_density(u: Array) -> tuple[float, Array]:
@@ -125,6 +127,7 @@ def _chain(
         w = np.empty(size)
         transform.declared(u, w)
         advance(1)
+        next(attachment, None)
         return {"w": w}
 
     model = nutpie.compiled_pyfunc.from_pyfunc(
@@ -152,6 +155,17 @@ def _chain(
         raise
     except RuntimeError as error:
         raise (failures[0] if failures else ModelError(f"NUTS failed: {str(error).splitlines()[0]}")) from None
+
+
+def _attached(calls: int) -> Iterator[None]:
+    """Keeps Python's state for the thread that advances it, from the first of that many calls to the last.
+
+    nutpie's thread has none of its own, so each gradient would make one, and map and unmap a stack for its frames.
+    """
+    thread, state = threading.get_ident(), ctypes.pythonapi.PyGILState_Ensure()
+    yield from itertools.repeat(None, calls - 1)
+    if threading.get_ident() == thread:
+        ctypes.pythonapi.PyGILState_Release(state)
 
 
 def _offers(density: Density, transform: Transform, u: Array, random: np.random.Generator) -> Iterator[Array]:
