@@ -113,5 +113,7 @@ pointer, registers = intrinsic(_pointer), intrinsic(prefer_literal=True)(_regist
 exp, log, softplus, sigmoid = map(_of_one, (_exp, _log, _softplus, _sigmoid))
 decay = _of_one(build_exp)  # exp of a number that is at most 0
 plus = _of_two(lambda builder, x, y: builder.fadd(x, y, flags=("reassoc", "nsz", "contract")))  # summed in any order
+# The same for a running total. Since 0 is not its identity, LLVM does not move it into the branch that made a term.
+accrue = _of_two(lambda builder, x, y: builder.fadd(x, y, flags=("reassoc",)))
 higher = _extremum("maxnum", "nnan", "nsz")  # of two numbers that are not NaN, in any order
 faint_product = _of_two(_faint_product)  # of two numbers that are not negative: 0 if one is, and else at least FAINT

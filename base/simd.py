@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,10 @@ from fgc.base.arrays import Array
 LANES = 16
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _FUSED = ("contract",)
+# 1 + r + r**2 * (the Chebyshev interpolant of the rest of exp), which is within 2e-17 for |r| <= log(2) / 2.
+_EXP = [1.0, 1.0, 0.5000000000000001, 0.16666666666666669, 0.041666666666624164, 0.008333333333330065]
+_EXP += [0.0013888888917196719, 0.00019841269863040545, 2.4801521322368428e-05, 2.755726848030982e-06]
+_EXP += [2.7620075880109014e-07, 2.510037583265786e-08]
 
 
 def aligned(count: int, dtype: Any = np.float64, make: Callable[..., Array] = np.zeros) -> Array:
@@ -152,6 +157,7 @@ def _leading(builder: Any, count: Any, lanes: int) -> Any:
     return builder.icmp_signed("<", numbers, _broadcast(builder, builder.trunc(capped, _I32), lanes))
 
 
+@cache
 def width(lanes: int) -> tuple[Any, Any, Any]:
     """`splat(scalar)`, `load(array, offset)` and `load_first(array, offset, count, rest)` for that many lanes."""
 
@@ -329,6 +335,17 @@ def _any_lane(_: Any, mask: Any) -> Any:
     return types.boolean(mask), build
 
 
+def _are_numbers(_: Any, vector: Any, count: Any) -> Any:
+    """Whether none of the first `count` lanes is NaN."""
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        faults = builder.and_(builder.fcmp_unordered("uno", args[0], args[0]), _leading(builder, args[1], vector.lanes))
+        bits = builder.bitcast(faults, ir.IntType(vector.lanes))
+        return builder.icmp_unsigned("==", bits, bits.type(0))
+
+    return types.boolean(vector, types.intp), build
+
+
 def _polynomial(builder: Any, x: Any, coefficients: list[float]) -> Any:
     total = _full(x.type, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
@@ -340,20 +357,24 @@ def _integers_like(kind: Any, integer: Any) -> Any:
     return ir.VectorType(integer, kind.count) if isinstance(kind, ir.VectorType) else integer
 
 
-def build_exp(builder: Any, x: Any, *, single: bool = False) -> Any:
-    """exp(x) = 2**n * exp(r) for |r| <= log(2) / 2. It is 0 below -87 (float32) or -708, and capped as far above."""
-    reach, mantissa, bias, degree = (87.0, 23, 127, 6) if single else (708.0, 52, 1023, 12)
+def build_exp(builder: Any, x: Any, *, single: bool = False, decaying: bool = False) -> Any:
+    """exp(x) = 2**n * exp(r) for |r| <= log(2) / 2. It is 0 below -87 (float32) or -708, and capped as far above.
+
+    A `decaying` x is at most 0, or NaN, which stays. It is a difference of scores, so log 2 need be no more exact.
+    """
+    reach, mantissa, bias = (87.0, 23, 127) if single else (708.0, 52, 1023)
     high = 0.693359375 if single else 0.6931471803691238  # log 2 in few bits, so that n * high is exact
     low = math.log(2) - high if single else 1.9082149292705877e-10
     kind, bits = x.type, _integers_like(x.type, _I32 if single else _I64)
     vanishes = builder.fcmp_ordered("<", x, _full(kind, -reach))
-    x = builder.select(builder.fcmp_ordered("<", x, _full(kind, reach)), x, _full(kind, reach))
+    if not decaying:
+        x = builder.select(builder.fcmp_ordered("<", x, _full(kind, reach)), x, _full(kind, reach))
     magic = 1.5 * 2**mantissa + bias  # adding it leaves n + bias in the low bits
     rounded = _polynomial(builder, x, [magic, 1 / math.log(2)])
     n = builder.fsub(rounded, _full(kind, magic))
-    for part in (high, low):
+    for part in (math.log(2),) if decaying else (high, low):
         x = builder.fsub(x, builder.fmul(n, _full(kind, part), flags=_FUSED), flags=_FUSED)
-    series = _polynomial(builder, x, [1 / math.factorial(k) for k in range(degree + 1)])
+    series = _polynomial(builder, x, [1 / math.factorial(k) for k in range(7)] if single else _EXP)
     power = builder.bitcast(builder.shl(builder.bitcast(rounded, bits), _full(bits, mantissa)), kind)
     return builder.select(vanishes, _full(kind, 0.0), builder.fmul(series, power))
 
@@ -402,8 +423,8 @@ def _stopped(_: Any, flag: Any) -> Any:
 
 
 store, store_first, gather, permute, select = map(intrinsic, (_store, _store_first, _gather, _permute, _select))
-convert, view, any_lane = map(intrinsic, (_convert, _view, _any_lane))
-exp, log = map(_by_lane, (build_exp, build_log))
+convert, view, any_lane, are_numbers = map(intrinsic, (_convert, _view, _any_lane, _are_numbers))
+exp, decay, log = map(_by_lane, (build_exp, partial(build_exp, decaying=True), build_log))
 fold, prefetch, stopped = map(intrinsic, (_fold, _prefetch, _stopped))
 maximum, minimum = _extremum(">"), _extremum("<")
 lane_sum = _across(lambda b, element, x, y: b.fadd(x, y) if isinstance(element, types.Float) else b.add(x, y))

@@ -34,6 +34,25 @@ def _uniform(streams, stream):
     return ((int(streams[stream]) >> 12) + 0.5) / 2**52
 
 
+def _width(lanes):
+    def load(array, at):
+        assert 0 <= at <= len(array) - lanes
+        return array[at : at + lanes].copy()
+
+    return partial(np.full, lanes), load, None
+
+
+_SIMD = types.SimpleNamespace(
+    width=_width,
+    store=lambda array, at, vector: operator.setitem(array, slice(at, at + len(vector)), vector),
+    maximum=lambda x, y: np.where(x > y, x, y),
+    are_numbers=lambda vector, count: not np.isnan(vector[:count]).any(),
+    select=np.where,
+    decay=np.exp,
+    log=np.log,
+)
+
+
 def interpret(source):
     """An emitted module as plain Python."""
     module = types.ModuleType("interpreted")
@@ -44,8 +63,9 @@ def interpret(source):
     module.emitted_kernel, module.pointer = np.errstate(all="ignore"), lambda array, at: array[at:]
     module.registers, module.plus, module.higher = lambda count: np.full(count, np.nan), operator.add, np.fmax
     module.exp, module.decay, module.log, module.stopped = np.exp, np.exp, np.log, lambda stop: stop[0]
+    module.accrue = operator.add
     module.faint_product = lambda x, y: max(x * y, FAINT) if x > 0 and y > 0 else 0.0
-    module.math, module.uniform = np, _uniform
+    module.math, module.uniform, module.simd = np, _uniform, _SIMD
     module.sum_product, module.smooth = partial(_ahead, np.add, np.multiply), _smooth
     module.max_sum = partial(_ahead, np.maximum, np.add)
     module.entry = lambda column, k: column[min(k, len(column) - 1)]

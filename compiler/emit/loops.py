@@ -136,7 +136,7 @@ class LoopPrinter(Printer):
     def accumulate(self, weight: Node, adjoint: Node) -> None:
         target, amount = weight.detail, self.text(adjoint)
         if isinstance(target, _Invariant):
-            self.line(f"{target.gradient} = plus({target.gradient}, {amount})")
+            self.line(f"{target.gradient}_row = plus({target.gradient}_row, {amount})")
         else:
             self.line(f"{self.array('g', weight)}[{self.text(weight.args[0])}] += {amount}")
 

@@ -52,17 +52,17 @@ import math
 
 import numpy as np
 
+from fgc.base import simd
 from fgc.base.jit import emitted_kernel
 from fgc.base.rng import uniform
 from fgc.base.rows import add_row, fetch_row, nothing_pending, settle, sum_row
 from fgc.base.simd import stopped
 from fgc.base.transitions import max_sum, smooth, sum_product
 from fgc.base.special import {", ".join(name for name in ir.SPECIAL if name not in ("sigmoid", "softplus"))}
-from fgc.base.scalars import decay, exp, faint_product, higher, log, plus, pointer, registers, sigmoid, softplus
+from fgc.base.scalars import decay, exp, faint_product, higher, log, plus, pointer, registers, sigmoid, softplus, accrue
 
 {", ".join(status.name for status in Status)} = range({len(Status)})
 '''
-_BLOCK_ENTRIES = 4096  # a block of them stays in the first cache
 _SMALL = 16  # entries of a table, up to which a term is worked out for the states that it does not read too
 
 
@@ -123,10 +123,7 @@ class _Emitter:
         )
         if self.query == "hessian":  # each entry has a row of the design matrix beside it
             entries = ir.apply("*", entries, ir.const(8))
-        # An odd number of cache lines, so that the states of one row lie in different sets of the cache.
-        lines = ir.apply("//", ir.const(_BLOCK_ENTRIES // 16), ir.apply("max", entries, ir.ONE))
-        block = ir.apply("+", ir.apply("*", ir.apply("min", lines, ir.const(16)), ir.const(16)), ir.const(8))
-        self.rows = Rows(EXAMPLE if self.length is None else POSITION, self.length, block)
+        self.rows = Rows.of(EXAMPLE if self.length is None else POSITION, self.length, entries)
         self.emit = self._level("emit", schedule.frontier, [s for s in scores if s not in apart and s not in moving])
         groups = schedule.carried, schedule.at(*range(1, schedule.order)), schedule.at(0)
         carried, middle, labels = (product([self.lower(slot.count) for slot in some]) for some in groups)
@@ -196,17 +193,26 @@ class _Emitter:
         self._plate_of_examples() if self.length is None else self._examples()
         self.passes.close(self.tables)
         names = printer.arguments
-        parameters = ["first", "last", "longest", "stop", "work", "totals", "finished"]
+        parameters = ["first", "last", "longest", "stop", "work", "totals_", "finished"]
         parameters += [f"{name}_" if node in printer.arrays else name for node, name in names.items()]
         opening = [f"{name} = pointer({name}_, 0)" for node, name in names.items() if node in printer.arrays]
         opening += [
+            "totals = pointer(totals_, 0)",
             "used, sound, status = 0, True, DONE",
             *printer.workspace,
             "if used > len(work):",
             "    return -used",
         ]
         lines = [f"def {self.query}({', '.join(parameters)}):", *(f"    {line}" for line in opening), *printer.lines]
-        source = "\n".join([_HEADER, "", "@emitted_kernel", *lines, "    return status\n"])
+        source = "\n".join(
+            [
+                _HEADER + f"splat, load, _ = simd.width({self.rows.lanes})\n",
+                "",
+                "@emitted_kernel",
+                *lines,
+                "    return status\n",
+            ]
+        )
         return EmittedQuery(source, tuple(names), frozenset(printer.arrays))
 
     def _answer(self, belief: Node | None = None) -> None:

@@ -89,52 +89,79 @@ def cell(printer: LoopPrinter, stage: Stage, entry: Node, row: Node, array: str 
     return f"{array or stage.arrays.values}[{printer.text(stage.at(entry, row))}]"
 
 
-def reduce_rows(printer: LoopPrinter, stage: Stage, array: str, start: str, fold: str, *lines: str) -> None:
-    """Prints `array[row] = ` the fold over the row's entries, each of which the lines may read as `score`."""
-
-    def add(entry: Node, row: Node, target: str) -> None:
-        for line in (f"score = {cell(printer, stage, entry, row)}", *lines, f"{target} = {fold}({target}, score)"):
-            printer.line(line)
-
-    with printer.loop("r", COUNT if stage.rows else ir.ONE) as row:
-        if stage.layout == "states":
-            printer.line(f"folded = {start}")
-            with printer.loop("k", stage.size) as entry:
-                add(entry, row, "folded")
-        printer.line(f"{array}[{printer.text(row)}] = {'folded' if stage.layout == 'states' else start}")
-    if stage.layout == "rows":
-        each_entry(printer, stage, lambda entry, row: add(entry, row, f"{array}[{printer.text(row)}]"))
+Scaled = Literal["scores", "lowered", "odds", "factors"]
+_OF_A_SCORE = {  # for one, and for a vector
+    "odds": ("decay(score)", "simd.decay(scores)"),
+    "factors": (
+        f"higher(decay(score), {FAINT}) if score > -np.inf else 0.0",
+        f"simd.select(scores > -np.inf, simd.maximum(simd.decay(scores), {FAINT}), 0.0)",
+    ),
+}
 
 
-def find_peaks(printer: LoopPrinter, stage: Stage) -> None:
-    """Prints `peaks[row] = ` each row's highest score, and the refusal of NaN and +inf."""
-    reduce_rows(printer, stage, "peaks", "-1e308", "higher", "sound &= score < np.inf")
+def _rescale_rows(printer: LoopPrinter, stage: Stage, scaled: Scaled) -> None:
+    """Prints `peaks[row] = ` each row's highest score, and the refusal of NaN and +inf.
+
+    The entries stay "scores", are "lowered" by the peak, or become the exponentials of that: "factors", which are
+    rounded up to FAINT, or "odds", whose `sums` are kept and whose log sums are added to the peaks.
+    """
+    (_rows_in_lanes if stage.layout == "rows" else _states_in_lanes)(printer, stage, scaled)
     with printer.block("if not sound"):
         printer.line("return UNDEFINED")
 
 
-def below_peaks(printer: LoopPrinter, stage: Stage, value: str) -> None:
-    """Prints each entry as a function of `score`, which is its own less its row's peak."""
+def _rows_in_lanes(printer: LoopPrinter, stage: Stage, scaled: Scaled) -> None:
+    """Whole vectors, of which the last may run past the rows. A fault leaves NaN in a row's `summed`."""
+    assert stage.rows
+    with printer.block(f"for r in range(0, count, {stage.rows.lanes})"):
+        printer.line("highest, summed = splat(-1e308), splat(0.0)")
+        with printer.loop("k", stage.size) as entry:
+            place = f"{stage.arrays.values}, {printer.text(stage.at(entry, local('r')))}"
+            printer.line(f"highest = simd.maximum(load({place}), highest)")
+        with printer.loop("k", stage.size):
+            printer.line(f"scores = load({place}) - highest")
+            printer.line(f"scores = {_OF_A_SCORE['odds'][1]}") if scaled == "odds" else None
+            printer.line("summed += scores")
+            if scaled != "scores":
+                printer.line(f"simd.store({place}, {_OF_A_SCORE[scaled][1] if scaled == 'factors' else 'scores'})")
+        printer.line("sound &= simd.are_numbers(summed, count - r)")
+        printer.line(f"simd.store(peaks, r, highest{' + simd.log(summed)' * (scaled == 'odds')})")
+        printer.line("simd.store(sums, r, summed)") if scaled == "odds" else None
 
-    def lowered(entry: Node, row: Node) -> None:
-        own = cell(printer, stage, entry, row)
-        printer.line(f"score = {own} - peaks[{printer.text(row)}]")
-        printer.line(f"{own} = {'score' if flat else value}")
 
-    flat = stage.rows is not None and stage.layout == "states" and value != "score"  # one loop then fills its vectors
-    each_entry(printer, stage, lowered)
-    if flat:
-        with printer.loop("k", _times(COUNT, stage.size)):
-            printer.line(f"score = {stage.arrays.values}[k]")
-            printer.line(f"{stage.arrays.values}[k] = {value}")
+def _states_in_lanes(printer: LoopPrinter, stage: Stage, scaled: Scaled) -> None:
+    rows, table = COUNT if stage.rows else ir.ONE, stage.arrays.values
+    with printer.loop("r", rows) as row:
+        printer.line("folded = -1e308")
+        with printer.loop("k", stage.size) as entry:
+            printer.line(f"score = {(own := cell(printer, stage, entry, row))}")
+            printer.line("sound &= score < np.inf")
+            printer.line("folded = higher(folded, score)")
+        printer.line(f"peaks[{printer.text(row)}] = folded")
+        if scaled != "scores":
+            with printer.loop("k", stage.size):
+                printer.line(f"{own} -= folded")
+    if scaled in _OF_A_SCORE:  # one loop over all rows, which fills its vectors
+        with printer.block(f"for k in range({printer.text(_times(rows, stage.size))})"):
+            printer.line(f"score = {table}[k]")
+            printer.line(f"{table}[k] = {_OF_A_SCORE[scaled][0]}")
+    if scaled == "odds":
+        with printer.loop("r", rows) as row:
+            printer.line("folded = 0.0")
+            with printer.loop("k", stage.size) as entry:
+                printer.line(f"folded = plus(folded, {cell(printer, stage, entry, row)})")
+            printer.line("sums[r] = folded")
+        with printer.loop("r", rows):
+            printer.line("peaks[r] += log(sums[r])")
+
+
+def find_peaks(printer: LoopPrinter, stage: Stage) -> None:
+    _rescale_rows(printer, stage, "scores")
 
 
 def exponentiate(printer: LoopPrinter, stage: Stage, semiring: Semiring) -> None:
     """Prints a scan's scores as the semiring's numbers, scaled by each row's `peaks`."""
-    find_peaks(printer, stage)
-    below_peaks(
-        printer, stage, f"higher(decay(score), {FAINT}) if score > -np.inf else 0.0" if semiring is SUM else "score"
-    )
+    _rescale_rows(printer, stage, "factors" if semiring is SUM else "lowered")
 
 
 def add_peaks(printer: LoopPrinter) -> None:
@@ -154,15 +181,10 @@ class Plate:
     def forward(self, add: Callable[[str], None]) -> None:
         """`add` prints what is done with the total of row r."""
         printer, stage = self.printer, self.stage
-        find_peaks(printer, stage)
-        if self.semiring is MAX or stage.size == ir.ONE:
-            with printer.loop("r", COUNT):
-                add("peaks[r] if peaks[r] > -1e308 else -np.inf")
-            return
-        below_peaks(printer, stage, "decay(score)")
-        reduce_rows(printer, stage, "sums", "0.0", "plus")
+        summed = self.semiring is not MAX and stage.size != ir.ONE
+        _rescale_rows(printer, stage, "odds" if summed else "scores")
         with printer.loop("r", COUNT):
-            add("peaks[r] + log(sums[r])")
+            add("peaks[r]" if summed else "peaks[r] if peaks[r] > -1e308 else -np.inf")
 
     def beliefs(self, share: str, tangent: Stage | None) -> Node | None:
         """Leaves them in the stage, each times the `share` of row r; or returns the node that works one out.

@@ -27,6 +27,7 @@ from fgc.compiler.schedule.polynomials import difference, polynomial
 BEGIN, END, COUNT = local("begin"), local("end"), local("count")  # of the present block of rows
 AHEAD = 8  # cells after the present one, whose keys' rows are fetched; an array of rows has as many to spare
 NEGLIGIBLE = 1e-100  # a belief below this may come of rounding up alone
+_BLOCK_ENTRIES, _BLOCK_ROWS = 4096, 256  # a block of them stays in the first cache
 _DEEP = 4  # loops in a nest, above which they are fused
 _plus, _times = (partial(ir.apply, op) for op in "+*")
 
@@ -48,6 +49,15 @@ class Rows:
     index: Node
     stop: Node | None  # of the positions; None if the rows are examples, of which a term covers all
     block: Node  # the most that are taken at once
+    lanes: int  # of a vector of rows; a block is a whole number of them
+
+    @staticmethod
+    def of(index: Node, stop: Node | None, entries: Node) -> Rows:
+        """With that many entries each. An odd number of vectors puts a row's states in different sets of the cache."""
+        lanes = 32 if entries.op == "const" and 32 * entries.detail <= _BLOCK_ENTRIES else 8
+        pairs = ir.apply("//", ir.const(_BLOCK_ENTRIES // (2 * lanes)), ir.apply("max", entries, ir.ONE))
+        pairs = ir.apply("min", pairs, ir.const(_BLOCK_ROWS // (2 * lanes)))
+        return Rows(index, stop, _plus(_times(pairs, ir.const(2 * lanes)), ir.const(lanes)), lanes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,8 +189,14 @@ def each_entry(printer: LoopPrinter, stage: Stage, body: Callable[[Node, Node], 
 
 def fill(printer: LoopPrinter, whole: Stage) -> None:
     table = whole.arrays.values
-    clear(printer, whole, table)
-    for score in whole.scores:
+    first, rest = _opening(printer, whole, whole.scores)
+    if first is None:
+        clear(printer, whole, table)
+    else:
+        stage = _as_read(whole, first)
+        for value in _nest(printer, stage, first, _state_loops(stage), flat=True):
+            printer.line(f"{table}[{printer.text(stage.present)}] = {printer.text(value)}")
+    for score in rest:
         _describe(printer, score)
         stage = _as_read(whole, score)
         if row := _vector_form(stage, score):
@@ -195,7 +211,8 @@ def fill(printer: LoopPrinter, whole: Stage) -> None:
 
 def pull(printer: LoopPrinter, whole: Stage, scores: Sequence[Score], belief: Node | None = None) -> None:
     """Of those scores, which have the stage's states. The `belief` is by default the stage's gradient."""
-    for score in (score for score in scores if not is_flat(score.value)):
+    first, rest = _opening(printer, whole, [score for score in scores if not is_flat(score.value)])
+    for score in [first, *rest] if first else rest:
         _describe(printer, score)
         score = score.having([_without_value_checks(part) for part in score.parts])
         stage = whole if belief else _as_read(whole, score)
@@ -206,9 +223,41 @@ def pull(printer: LoopPrinter, whole: Stage, scores: Sequence[Score], belief: No
             for value in _nest(printer, stage, part, states, flat=False):
                 adjoint = belief or stage.belief()
                 adjoint = printer.held(ir.reduce("sum", unread, adjoint) if unread else adjoint)
-                if not _is_linear(score.value):  # a state that is ruled out may have an infinite derivative
-                    printer.open(f"if abs({printer.text(adjoint)}) > {NEGLIGIBLE}")
-                backward(printer, value, adjoint)
+                _pull_entry(printer, part.value, value, adjoint)
+
+
+def _pull_entry(printer: LoopPrinter, written: Node, hoisted: Node, adjoint: Node) -> None:
+    """Of a value, as it is `written` and with its invariants `hoisted`. It leaves branches open."""
+    if written.op == hoisted.op == "+" and _is_linear(written.args[0]):
+        backward(printer, hoisted.args[0], adjoint)
+    elif written.op == hoisted.op == "if" and is_flat(written.args[2]):
+        printer.enter(hoisted.args[:1])
+    else:
+        if not _is_linear(written):  # a state that is ruled out may have an infinite derivative
+            printer.open(f"if abs({printer.text(adjoint)}) > {NEGLIGIBLE}")
+        backward(printer, hoisted, adjoint)
+        return
+    _pull_entry(printer, written.args[1], hoisted.args[1], adjoint)
+
+
+def _opening(printer: LoopPrinter, stage: Stage, scores: Sequence[Score]) -> tuple[Score | None, list[Score]]:
+    """(a score for every entry of a block, if there is one; the others). It saves passes over the block.
+
+    It is the sum of the terms that are the same for all rows, and of one term that only a guard keeps from some rows.
+    """
+    if stage.rows is None or stage.layout == "states":
+        return None, list(scores)
+    row, every = stage.rows.index, [ir.loop(stage.rows.index, BEGIN, END)]
+    whole = [s for s in scores if _row_loop(stage, s) == every and len(_by_states(stage, s)) == 1]
+    whole = [s for s in whole if all(step.op != "loop" and row in step.indices for step in s.steps)]
+    taken = [s for s in whole if row not in s.indices] + [s for s in whole if row in s.indices][:1]
+    if not taken:
+        return None, list(scores)
+    for score in taken:
+        _describe(printer, score)
+    value = reduce(_plus, [reduce(_within, score.steps[::-1], score.value) for score in taken])
+    rest = [score for score in scores if not any(score is each for each in taken)]
+    return replace(taken[-1], factor=None, steps=(), value=value, statistics=()), rest
 
 
 def _by_states(stage: Stage, score: Score) -> list[tuple[Score, list[Node], tuple[Node, ...]]]:
@@ -232,6 +281,8 @@ def _describe(printer: LoopPrinter, score: Score) -> None:
 
 
 def _is_linear(node: Node) -> bool:
+    if node.op == "+":
+        return all(map(_is_linear, node.args))
     if node.op == "*":
         return not node.args[0].weighted and node.args[1].op == "weight"
     return node.op == "weight"
@@ -337,10 +388,16 @@ def _nest(printer: LoopPrinter, stage: Stage, score: Score, states: list[Node], 
     inner = [printer.hoisted(step, fixed, guarded=at > 0, flat=True) for at, step in enumerate(inner)]
     value = printer.hoisted(score.value, fixed, guarded=bool(inner), flat=flat)
     invariants = printer.taken_invariants()
-    printer.enter([row, *inner])
+    printer.enter([row])
+    for _, adjoint in invariants:  # a row's part is added outside its branches, so no mask lies between two additions
+        printer.line(f"{printer.text(adjoint)}_row = 0.0")
+    printer.enter(inner)
     printer.in_rows = True
     yield value
     printer.in_rows = False
+    printer.close(around + 1)
+    for name in (printer.text(adjoint) for _, adjoint in invariants):
+        printer.line(f"{name} = accrue({name}, {name}_row)")
     printer.close(around)
     for node, adjoint in invariants:
         printer.enter([ir.apply("!=", adjoint, ir.const(0.0))] * (node.op != "weight"))
