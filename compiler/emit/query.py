@@ -139,7 +139,7 @@ class _Emitter:
             self.transition = Structured(self.passes, schedule, self.lower, self.rows, self.semiring)
         elif tables and shared:
             unrolled = tuple(replace(score, value=short_sums_unrolled(score.value)) for score in tables[1])
-            stage = Stage(Derived("scores", "g_scores"), self._axes(schedule.clique), unrolled)
+            stage = Stage(Derived("link", "g_link"), self._axes(schedule.clique), unrolled)
             self.transition = dense = Tabulated(self.passes, self.frontier, stage, tables[0], self.rows, self.semiring)
             if self._tables_vary() is None or (self._tables_vary() == "example" and schedule.plates):
                 dense.share_among("track" if schedule.plates else "example")
