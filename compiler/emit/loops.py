@@ -101,6 +101,13 @@ class LoopPrinter(Printer):
         self.workspace.append(f"{name}, used = pointer(work, used), used + ({length} + {2 * _SPARE - 1} & -{_SPARE})")
         return name
 
+    def define(self, name: str, size: Node) -> Node:
+        """Stands for a size that is the same throughout the call. A constant stays as it is."""
+        if size.op in _LEAVES:
+            return size
+        self.workspace.append(f"{name} = {self._whole(size)}")
+        return local(name)
+
     def _whole(self, node: Node) -> str:
         """An integer of arguments and constants, on one line and with no variable of the body."""
         if node.op in _LEAVES:
@@ -136,7 +143,7 @@ class LoopPrinter(Printer):
     def accumulate(self, weight: Node, adjoint: Node) -> None:
         target, amount = weight.detail, self.text(adjoint)
         if isinstance(target, _Invariant):
-            self.line(f"{target.gradient} = plus({target.gradient}, {amount})")
+            self.line(f"{target.gradient}_row = plus({target.gradient}_row, {amount})")
         else:
             self.line(f"{self.array('g', weight)}[{self.text(weight.args[0])}] += {amount}")
 
