@@ -88,9 +88,10 @@ def task_in_memory(model: ModelState, examples: Any, options: FitOptions, team: 
 
 def read_weighted(model: ModelState, examples: Any, options: FitOptions, *, grow: bool) -> tuple[Batch, Array]:
     """With the examples' weights. Open domains take in new labels if they may `grow`; otherwise one is an error."""
-    program, present, given = model._program, model._parameters, options.example_weights
-    known: dict[str, Any] = {"domains": present.domains, "sizes": present.sizes, **options.reading}
-    batch = data.read(example_weights.schema(program.schema, given), examples, grow=grow, **known)
+    program, given = model._program, options.example_weights
+    batch = model._binder.read(
+        examples, grow=grow, schema=example_weights.schema(program.schema, given), **options.reading
+    )
     for name, labels in batch.unseen.items():
         raise DataError(f"`{name}` has labels that training never saw: {listing(labels)}")
     batch, weights = example_weights.split(program.schema, batch, given)

@@ -45,6 +45,7 @@ class Examples:
     """Examples as a model reads them. `given` lacks the labels of the targets, unless they are to be kept."""
 
     has_others = False  # whether they are one block of several
+    _decoded: list[Answers]
 
     def __init__(
         self,
@@ -56,16 +57,16 @@ class Examples:
         keep: bool = False,
         weights: Any = None,
     ) -> None:
-        self.model, self.schema, parameters = model, model._program.schema, model._parameters
+        self.model, self.schema = model, model._program.schema
         model._warn_of_unset_weights()
-        self._predictor, self._decoded = model._predictor, list[Answers]()
-        known: dict[str, Any] = {"domains": parameters.domains, "sizes": parameters.sizes, **reading}
+        self._predictor, self._decoded = model._predictor, []
         weights = None if weights is None else example_weights.read("example_weights", weights)
-        sources = data.rereadable(sources)
-        self._read = partial(data.read, example_weights.schema(self.schema, weights), sources, **known)
-        batch = (None if reading or weights is not None else model._binder.read(sources)) or self._read()
-        self.batch, self._weights = example_weights.split(self.schema, batch, weights)
-        example_weights.require_some(weights is None or bool(self._weights.any()))
+        schema = example_weights.schema(self.schema, weights)
+        self._read = partial(model._binder.read, data.rereadable(sources), schema=schema, **reading)
+        self.batch = self._read()
+        if weights is not None:
+            self.batch, self._weights = example_weights.split(self.schema, self.batch, weights)
+            example_weights.require_some(bool(self._weights.any()))
         _warn_of_left_out(self.batch)
         self._targets, self._joint = targets or self._predictor.variables, not targets
         self._whole = all(target in self._predictor.router.variables for target in self._targets)
@@ -76,6 +77,11 @@ class Examples:
         self._numeric = {} if self._whole else {name: m for name, m in self._cells.items() if name not in self.hidden}
         for name in (name for name in self.batch.unseen if name in self.given.columns):
             _warn_of_unseen(self.batch, name)
+
+    @cached_property
+    def _weights(self) -> Array:
+        """Unless they were given."""
+        return self.batch.kept * 1.0
 
     @cached_property
     def _cells(self) -> Hidden:
@@ -168,14 +174,14 @@ class Examples:
 
     def predict(self, options: Options) -> list[results.Assignment]:
         return [
-            each for answers in self.decode(options) for each in _Rows(self.schema, answers.batch).assignments(answers)
+            each for answers in self.decode(options) for each in _Rows(self.model, answers.batch).assignments(answers)
         ]
 
     def top(self, count: int, options: Options) -> list[list[results.Assignment]]:
         found, bests = list[list[results.Assignment]](), []
         self._refuse_unknown(self._predictor.variables)
         for chunk in self._predictor.chunks(self._discrete(), options):
-            ranks, rows = chunk.top(count), _Rows(self.schema, chunk.ground.batch)
+            ranks, rows = chunk.top(count), _Rows(self.model, chunk.ground.batch)
             found += [
                 [y for y in each if y.score > -math.inf] for each in zip(*map(rows.assignments, ranks), strict=True)
             ]
@@ -185,7 +191,7 @@ class Examples:
 
     def marginals(self, options: Options) -> list[results.Marginals]:
         every = self._reported(self._predictor.marginals(self._discrete(), options))
-        return [each for answers in every for each in _Rows(self.schema, answers.batch).marginals(answers)]
+        return [each for answers in every for each in _Rows(self.model, answers.batch).marginals(answers)]
 
     def losses(self, options: Options, seconds: float = math.inf) -> Array:
         """The NLL of the targets given the rest, for each example that has no unseen label."""
@@ -220,8 +226,7 @@ class Examples:
 def read_examples(model: ModelState, sources: Any, reading: Mapping[str, Any], schema: Schema | None = None) -> Batch:
     """With the model's own labels. Any other counts as missing."""
     model._warn_of_unset_weights()
-    known: dict[str, Any] = {"domains": model._parameters.domains, "sizes": model._parameters.sizes, **reading}
-    batch = data.read(schema or model._program.schema, sources, **known)
+    batch = model._binder.read(sources, schema=schema, **reading)
     columns = dict(batch.columns)
     _warn_of_left_out(batch)
     for name in batch.unseen:
@@ -304,10 +309,10 @@ def _kinds(batch: Batch) -> tuple[Array, Array]:
 class _Rows:
     """Cuts flat arrays by variable into each example's result, of views."""
 
-    def __init__(self, schema: Schema, batch: Batch) -> None:
+    def __init__(self, model: ModelState, batch: Batch) -> None:
         firsts, kind = _kinds(batch)
-        self._schema, self._batch, self._kind = schema, batch, kind.tolist()
-        self._kinds = [Example.of(schema, batch, first) for first in firsts.tolist()]
+        self._schema, self._kind = model._program.schema, kind.tolist()
+        self._kinds = [model._example(batch, first) for first in firsts.tolist()]
         self._examples = [self._kinds[number] for number in self._kind]
 
     def assignments(self, answers: Answers) -> list[results.Assignment]:
@@ -332,7 +337,9 @@ class _Rows:
         else:
             labels = self._kinds[0].labelled(name, states)
         each: list[Any] = self._cut(name, labels) if field.axes else labels.tolist()
-        for number, own in enumerate(self._cut(name, states) if states.min(initial=0) == NO_ANSWER else ()):
+        for number, own in enumerate(
+            self._cut(name, states) if states.size and states[states.argmin()] == NO_ANSWER else ()
+        ):
             if (own == NO_ANSWER).any():
                 each[number] = np.where(own == NO_ANSWER, np.array(None), each[number]) if field.axes else None
         return each

@@ -12,7 +12,7 @@ import numpy as np
 from fgc.base.arrays import Array
 from fgc.base.errors import DataError, listing
 from fgc.compiler.grounding.layout import Layout, Run
-from fgc.compiler.schema import Schema, spelling
+from fgc.compiler.schema import Label, Schema, spelling
 from fgc.results.labelled import Example
 from fgc.runtime import data
 from fgc.runtime.queries.plan_cache import rule_out
@@ -74,6 +74,10 @@ class Variables:
                 labels.insert(0, spelling(along[at]))
             names.append(fields[row].name + (f"[{', '.join(labels)}]" if labels else ""))
         return names
+
+    def axes(self, numbers: Array) -> dict[str, Sequence[Label]]:
+        """The labels of each of those variables, by its name."""
+        return {name: self.example.labels(name) for name in self.names(numbers)}
 
     def by_state(self, mu: Array, targets: Targets, ruled_out: float) -> dict[str, Array]:
         """Views of mu, in which the other states of an observed variable are first set to `ruled_out`."""

@@ -35,7 +35,7 @@ def sampler(graph, theta, seed, team, chains, **options):
 
 
 def grounded(model, **data):
-    problem = fgc.load(MODELS / model).given(**data)._problem(Options())
+    problem = fgc.load(MODELS / model).given(**data)._grounded().problem(Options())
     return problem.graph, numba.cuda.to_device(problem.theta)
 
 

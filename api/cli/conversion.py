@@ -27,12 +27,13 @@ def convert(script: Script, path: str) -> None:
 
 
 def write(posterior: Posterior, path: str) -> None:
-    ending, network, variables = files.suffix(path), posterior.model._network, posterior._variables
+    ending, network = files.suffix(path), posterior.model._network
+    variables = (on := posterior._grounded()).variables
     if network is None or posterior._batch.columns.keys() - variables.layout.fields.keys():  # as an intervention adds
-        posterior._problem(Options())  # for its warning about weights that were never set
+        on.problem(Options())  # for its warning about weights that were never set
         names = variables.names()
         labels = [along if isinstance(along, range) else tuple(along) for along in map(variables.example.labels, names)]
-        network = networks.tabulate(posterior._free(Options()), names, labels)
+        network = networks.tabulate(on.free(Options()), names, labels)
         network = replace(network, bayesian=posterior._program.is_directed and ending == ".bif")
     states, ruled_out = variables.states, variables.ruled_out
     seen = np.flatnonzero((states >= 0) & (variables.layout.card > 1))

@@ -177,10 +177,11 @@ def _write_uai(path: str, outcome: Outcome) -> None:
     """Only an MMAP file says which variables it is about. The others hold all of them, in order."""
     from fgc.runtime.formats import uai
 
-    ending, result, variables = files.suffix(path), outcome.result, outcome.variables
+    ending, result = files.suffix(path), outcome.result
     if ending == ".pr":
         return uai.write_log_z(path, result.value)
-    assert variables
+    assert outcome.posterior
+    variables = outcome.posterior._grounded().variables
     numbers = variables.numbers(variables.targets(list(result)))
     if ending != ".mmap" and len(numbers) < variables.count:
         hint = "leave out the targets" if ending == ".mar" else "the result for some is a .MMAP file"

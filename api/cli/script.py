@@ -27,7 +27,6 @@ from fgc.runtime.queries.interventions import Intervention
 if TYPE_CHECKING:
     from fgc.model import Model
     from fgc.posterior import Posterior
-    from fgc.variables import Variables
 
 _METHODS = {"logz": "log_z", "maxmarginals": "max_marginals", "factor": "factor_marginals"}
 _SHARED = ("seed", "threads", "memory", "device", "client")  # other options that both take are the queries' alone
@@ -43,7 +42,7 @@ class Outcome:
 
     command: Command
     result: Any
-    variables: Variables | None = None  # of a query's example
+    posterior: Posterior | None = None  # that a query asked
 
 
 class FitInterrupted(KeyboardInterrupt):
@@ -154,7 +153,7 @@ class Script:
             query = getattr(posterior, _METHODS.get(command.verb, command.verb))
             options = {**command.options, **self.query_flags, **(self._along if command.verb == "filter" else {})}
             result = query(*self._targets(command, posterior), **options)
-            return [Outcome(command, result, posterior._variables)]
+            return [Outcome(command, result, posterior)]
 
     def _targets(self, command: Command, posterior: Posterior) -> Sequence[Any]:
         """Those of a UAI query file. As in the competitions, a query that takes none passes the file over."""
@@ -164,7 +163,7 @@ class Script:
 
         if command.arguments or self.query_files[1:]:
             raise OptionError(f"`{self.query_files[0]}` names the targets, and so no others may be given")
-        variables = posterior._variables
+        variables = posterior._grounded().variables
         return variables.names(uai.read_query(self.query_files[0], variables.count, self.reading.get("encoding")))
 
     def prepare(self, verbs: tuple[str, ...] = PREPARING) -> None:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from fgc.plots.canvas import Panel
 
 _MOST_CELLS = 40  # of a result that Jupyter shows as a table
+_KEPT = 1024  # sets of sizes
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Example:
     sizes: Mapping[str, int]
     domains: Domains
     names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # for each size whose positions have names
+    _shapes: dict[tuple[str, bool], tuple[int, ...]] = field(default_factory=dict, compare=False, repr=False)
+    _labels: dict[str, Array] = field(default_factory=dict, compare=False, repr=False)  # by variable
 
     @staticmethod
     def of(schema: Schema, batch: Batch, example: int = 0) -> Example:
@@ -55,8 +58,10 @@ class Example:
 
     def shape(self, name: str, *, labelled: bool = False) -> tuple[int, ...]:
         """Of a variable or of data; if `labelled`, with a last axis for its labels."""
-        axes = (*self.schema.fields[name].axes, *([self.type(name)] if labelled else ()))
-        return tuple([int(axis.extent(self.sizes, self.domains)) for axis in axes])
+        if (found := self._shapes.get((name, labelled))) is None:
+            axes = (*self.schema.fields[name].axes, *([self.type(name)] if labelled else ()))
+            found = self._shapes[name, labelled] = tuple(int(axis.extent(self.sizes, self.domains)) for axis in axes)
+        return found
 
     def entry(self, target: str) -> tuple[str, Array, tuple[int, ...]]:
         """(the name, the cells, their shape) of `y` or `y[3]`."""
@@ -85,18 +90,36 @@ class Example:
 
     def labelled(self, target: str, positions: Array) -> Any:
         """Labels: an array or, for one position, a plain value."""
-        labels = self.labels(target)
         if not positions.ndim:
-            return labels[int(positions)]
-        if isinstance(labels, range):
-            return positions.astype(np.int64) + labels.start
-        return _array(tuple(labels), tuple(map(type, labels)))[positions]
+            return self.labels(target)[int(positions)]
+        if (found := self._labels.get(name := self.field(target).name)) is None:
+            if isinstance(labels := self.labels(target), range):
+                return positions.astype(np.int64) + labels.start
+            found = self._labels[name] = _array(tuple(labels), tuple(map(type, labels)))
+        return found[positions]
 
 
 @lru_cache(16)
 def _array(labels: tuple[Label, ...], kinds: tuple[type, ...]) -> Array:
     """The kinds are part of the key, since True equals 1."""
     return np.array(labels, object if len(set(kinds)) > 1 else None)
+
+
+class ExampleCache:
+    """For one model's batches. Examples of the same sizes share an `Example`, unless their positions have names."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._schema, self._kept = schema, dict[tuple[Any, ...], Example]()
+
+    def __call__(self, batch: Batch, example: int = 0) -> Example:
+        if batch.names:
+            return Example.of(self._schema, batch, example)
+        key = tuple([(name, size.item(example)) for name, size in batch.sizes.items()])
+        if (found := self._kept.get(key)) is None:
+            if len(self._kept) >= _KEPT:
+                self._kept.clear()
+            found = self._kept[key] = Example.of(self._schema, batch, example)
+        return found
 
 
 class Displayed(ABC):

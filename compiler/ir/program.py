@@ -294,11 +294,11 @@ class Program:
     lookups: Mapping[str, Lookup] = field(default_factory=dict)  # the constants that have `text` axes
     lets: Mapping[str, Let] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def conditionals(self) -> list[Conditional]:
         return [factor.conditional for factor in self.factors if factor.conditional]
 
-    @property
+    @cached_property
     def is_directed(self) -> bool:
         """Whether every factor is a `~`, so that Z is known without inference."""
         if self.network:
@@ -311,7 +311,7 @@ class Program:
         directed = self.network and self.network.is_directed
         return self.schema.fields if directed else {conditional.child.name for conditional in self.conditionals}
 
-    @property
+    @cached_property
     def densities(self) -> list[str]:
         """The `real` and `int` variables that have a `~`."""
         return list(dict.fromkeys(c.child.name for c in self.conditionals if c.child.role == "observed"))
@@ -332,7 +332,7 @@ class Program:
         """Whether a factor reads a tree, which only exact inference takes."""
         return any(part.op in TREES for factor in self.factors for part in factor.body.walk())
 
-    @property
+    @cached_property
     def is_linear(self) -> bool:
         """Whether every score is linear in the weights."""
         return not any(weight.nonlinear for weight in self.weights.values())

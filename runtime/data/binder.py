@@ -1,21 +1,27 @@
-"""One example as columns, straight from a mapping of exact labels, words and arrays, in a few calls for each name.
+"""The one way from sources to a batch, for a model's schema, labels and sizes.
 
-It gives the batch that the general readers would. Whatever needs interpreting or a message, it leaves to them.
+A dict of exact labels, words and arrays is one example that needs no interpreting, and becomes columns in a few calls
+for each name. Whatever needs interpreting or a message goes on to the readers, which would give that same batch.
 """
 
 from __future__ import annotations
 
 import unicodedata
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, Integers
+from fgc.base.records import changed
 from fgc.compiler.batch import MISSING, Batch, Column
+from fgc.compiler.grounding.inputs import read_only
 from fgc.compiler.schema import Arithmetic, Axis, Domains, Extent, Field, Label, Schema
+from fgc.runtime.data.cells import Numbering, Place
+from fgc.runtime.data.evidence import example
+from fgc.runtime.data.sources import read
 
 _MOST_LABELS = 4096  # of an axis that gets a table
 
@@ -30,19 +36,45 @@ def _length(extent: Extent) -> _Length | None:
     return None
 
 
+@lru_cache(1024)
+def _constant(*numbers: int) -> Integers:
+    return read_only(numbers, np.int64)
+
+
+def _the_example(_: int) -> str:
+    return str(Place())
+
+
 class Binder:
     """For one schema, with the labels and sizes that a model knows."""
 
     def __init__(self, schema: Schema, domains: Domains, sizes: Mapping[str, int]) -> None:
         self._schema, self._domains, self._sizes = schema, domains, sizes
+        self._blank = Batch(1, {}, {}, (), domains, place=_the_example)
         self._needed = frozenset(name for name, field in schema.fields.items() if field.role == "data")
+        self._is_open = any(isinstance(field.type, Axis) and field.type.open for field in schema.fields.values())
 
-    def read(self, given: Any) -> Batch | None:
-        """Of a dict, or of a list that holds just one."""
-        given = given[0] if type(given) in (list, tuple) and len(given) == 1 else given
+    def read(self, sources: Any, *, grow: bool = False, schema: Schema | None = None, **options: Any) -> Batch:
+        """As `data.read`. A `schema` has more names than the model's."""
+        own = (schema or self._schema) is self._schema and not (options or (grow and self._is_open))
+        one = sources[0] if type(sources) in (list, tuple) and len(sources) == 1 else sources
+        return (own and self._exactly(one)) or read(
+            schema or self._schema, sources, domains=self._domains, grow=grow, sizes=self._sizes, **options
+        )
+
+    def example(self, sources: Sequence[Any], **options: Any) -> Batch:
+        """As `data.example`."""
+        merged: dict[Any, Any] | None = None if options else {}
+        for source in sources:
+            merged = merged | source if merged is not None and type(source) is dict else None
+        return self._exactly(merged) or example(
+            self._schema, sources, domains=self._domains, sizes=self._sizes, **options
+        )
+
+    def _exactly(self, given: Any) -> Batch | None:
         if type(given) is not dict or not self._needed <= given.keys() <= self._shapes.keys():
             return None
-        columns, sizes, words = {}, dict(self._sizes), dict[str, int]()
+        columns, sizes, words = {}, dict(self._sizes), Numbering()
         for name, value in given.items():
             field, wanted = self._schema.fields[name], self._shapes[name]
             if type(value) is np.ndarray and value.dtype.kind in "fiu":
@@ -57,10 +89,11 @@ class Binder:
             for length, (size, more) in zip(shape, wanted, strict=True):
                 if length < more or length - more != (sizes.setdefault(size, length - more) if size else 0):
                     return None
-            columns[name] = Column(values, np.array([0, len(values)]))
+            columns[name] = Column(values, _constant(0, len(values)))
         if len(sizes) != len(self._schema.sizes):
             return None
-        return Batch(1, {name: np.array([size]) for name, size in sizes.items()}, columns, list(words), self._domains)
+        lengths = {name: _constant(size) for name, size in sizes.items()}
+        return changed(self._blank, sizes=lengths, columns=columns, words=list(words))
 
     def _numbers(self, field: Field, array: Array) -> Array | None:
         """A copy, since the caller may write to its own later."""
@@ -75,11 +108,11 @@ class Binder:
             )
         return None
 
-    def _items(self, field: Field, items: Sequence[Any], words: dict[str, int]) -> Array | None:
+    def _items(self, field: Field, items: Sequence[Any], words: Numbering) -> Array | None:
         if field.type == "text":
             if set(map(type, items)) != {str} or not unicodedata.is_normalized("NFC", "\n".join(items)):
                 return None
-            return np.array([words.setdefault(text, len(words)) for text in items])
+            return words.codes(items)
         if field.type == "real":
             return self._numbers(field, np.array(items)) if set(map(type, items)) == {float} else None
         try:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import numpy as np
+
+from fgc.base.arrays import Flags
 from fgc.base.errors import DataError
-
-if TYPE_CHECKING:
-    from fgc.base.arrays import Array
-    from fgc.compiler.batch import Batch
-    from fgc.compiler.ir.program import Program
+from fgc.compiler.batch import AMONG, Batch
+from fgc.compiler.ir.program import Program
+from fgc.runtime import data
 
 
 class Intervention(dict[str, Any]):
@@ -19,12 +20,9 @@ class Intervention(dict[str, Any]):
 
 def intervened(program: Program, sources: Sequence[Any], read: Callable[[Sequence[Any]], Batch]) -> Batch:
     """The example that `read` makes of the sources, marked wherever it still holds the value of an intervention."""
-    import numpy as np
-
-    from fgc.compiler.batch import AMONG
-    from fgc.runtime import data
-
-    batch, marks = read(sources), dict[str, "Array"]()
+    batch, marks = read(sources), dict[str, Flags]()
+    if Intervention not in map(type, sources):
+        return batch
     names = {size: [batch.words[code] for code in column.values.tolist()] for size, column in batch.names.items()}
     for source in (source for source in sources if isinstance(source, Intervention)):
         wanted = batch if source is sources[-1] else read([*sources, source])

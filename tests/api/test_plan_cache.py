@@ -130,7 +130,7 @@ def test_the_binder_reads_as_the_general_readers_do():
         given = {name: draw.choice(pool) for name, pool in pools.items() if draw.random() < 0.4}
         given["w"] = draw.choices([*WORDS, 1], k=n)
         given |= {"y": draw.choices(["a", "b"] * 4 + [None, "a|b"], k=n + (draw.random() < 0.1))} if n % 2 else {}
-        if (quick := model._binder.read(given)) is None:
+        if (quick := model._binder._exactly(given)) is None:
             continue
         taken += 1
         with warnings.catch_warnings(action="error"):

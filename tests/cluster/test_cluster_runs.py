@@ -96,7 +96,7 @@ def test_ctrl_c_frees_the_workers(client, monkeypatch, method):
 
 def test_the_chains_of_a_killed_worker_are_made_again(client):
     def draws(kill):
-        problem, options = LOOSE._problem(Options()), Options.of(seed=0, client=client)
+        problem, options = LOOSE._grounded().problem(Options()), Options.of(seed=0, client=client)
         engine = planner.engine(problem, Want("marginals"), options, "gibbs").chains(problem, Budget(options))
         engine.burn(10, Team())
         engine.run(20, Team())

@@ -51,7 +51,7 @@ def gallager(n, noise, seed=0, degree=6):
 
 
 def problem_of(posterior):
-    return posterior._problem(Options())
+    return posterior._grounded().problem(Options())
 
 
 def enumerated(bit, s, llr):

@@ -41,7 +41,7 @@ def test_tables_hold_what_the_circuit_computes(line, seen):
     random = np.random.default_rng(0)
     evidence = np.where(np.arange(6) < seen, 1, None).reshape(2, 3).tolist()
     given = {"power": random.normal(size=3) * [1, 1e-9, 1e9], "meter": random.normal(size=2), "on": evidence}
-    problem = fgc.compile(HEAD + line).given(given)._problem(Options())
+    problem = fgc.compile(HEAD + line).given(given)._grounded().problem(Options())
     circuit, short = problem.circuit, ShortRoots(problem.circuit)
     states = random.integers(problem.graph.card, size=(200, problem.graph.variables))
     nodes = np.c_[node_values(circuit, states), np.full(200, -1.0)]
@@ -74,7 +74,7 @@ def test_a_factorial_hmm_is_exact(power, sharp):
 
 def test_counts_that_cross_keep_their_counters():
     text = "var x[8, 8]: bool\nfactor for i: count(x[i, j] for j) ** 2\nfactor for j: count(x[i, j] for i) ** 2"
-    assert not ShortRoots(fgc.compile(text).given()._problem(Options()).circuit).preferred().any()
+    assert not ShortRoots(fgc.compile(text).given()._grounded().problem(Options()).circuit).preferred().any()
 
 
 def test_lgamma_of_a_count_is_one_gate():
@@ -83,4 +83,4 @@ def test_lgamma_of_a_count_is_one_gate():
     assert posterior.log_z().value == pytest.approx(
         logsumexp(gammaln(k - 2.5) + gammaln(31) - gammaln(k + 1) - gammaln(31 - k))
     )
-    assert len(posterior._problem(Options()).circuit.gate) < 36
+    assert len(posterior._grounded().problem(Options()).circuit.gate) < 36

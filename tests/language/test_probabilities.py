@@ -30,7 +30,7 @@ def check_answers(made):
 def check_gradient(made):
     """`pull` of the beliefs is the derivative of log Z, here along one random direction for each weight."""
     product, _ = both(made)
-    ground, weights, team = product._ground, product._shape.weights, Team(1)
+    ground, weights, team = product._grounded().ground, product._grounded().weights, Team(1)
     mu = np.random.default_rng(0).random(ground.size) * np.isfinite(ground.fill(weights, team))
     gradient = {name: np.zeros(value.shape) for name, value in weights.items()}
     ground.pull(mu, gradient, team, weights)

@@ -20,7 +20,7 @@ from fgc.base import jit
 from fgc.runtime.core.options import Options
 {before}
 model = fgc.compile("var y[3]: 4\\nfactor for i: (i + 1) * y[i]")
-print(model.given()._problem(Options()).theta.sum())
+print(model.given()._grounded().problem(Options()).theta.sum())
 print(sum(model._compiled.module.fill_0.stats.cache_hits.values()))
 """
 
