@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from fgc import weights as by_label
 from fgc.base.arrays import Array
 from fgc.base.errors import DataError, OptionError
+from fgc.base.extras import Deferred
 from fgc.base.files import PathLike
 from fgc.compiler.schema import Label
 from fgc.results import display, markup
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     import networkx as nx
     from matplotlib.figure import Figure
 
+    from fgc import integrated, prediction
     from fgc.components import Components
     from fgc.draws import WeightDraws
     from fgc.evaluation import Evaluation
@@ -31,6 +33,8 @@ if TYPE_CHECKING:
     from fgc.results import Assignment, Marginals, Table
     from fgc.simulation import Simulation
     from fgc.summary import Summary
+else:  # an `import` in a method costs as much as a few tokens of a sentence do
+    integrated, prediction = Deferred("fgc.integrated"), Deferred("fgc.prediction")
 
 
 class Model(ModelState):
@@ -148,8 +152,6 @@ class Model(ModelState):
     def _read(
         self, examples: Any, targets: tuple[str, ...], keep: bool, options: dict[str, Any], weights: Any = None
     ) -> tuple[Examples, Options]:
-        from fgc.prediction import Examples
-
         reading, options = split(options) if options else ({}, options)
         settings = Options.of(**options)
         if settings.client is not None:
@@ -158,17 +160,15 @@ class Model(ModelState):
             if weights is not None:
                 raise OptionError("on a cluster, only `fit` takes `example_weights`", hint="leave out `client`")
             return Spread(self, examples, targets, reading, keep, settings.client), settings
-        return Examples(self, examples, targets, reading, keep=keep, weights=weights), settings
+        return prediction.Examples(self, examples, targets, reading, keep=keep, weights=weights), settings
 
     def given(self, /, *sources: Any, **values: Any) -> Posterior:
         """The distribution given data and evidence: mappings, paths and keywords. Later ones replace earlier.
 
         A keyword that is no name of the model's may be an option of reading, such as `encoding` or `missing`.
         """
-        from fgc.integrated import posterior_of
-
         values, reading = keywords(self._program.schema, values) if values else (values, {})
-        return posterior_of(self, (*sources, values) if values else sources, reading)
+        return integrated.posterior_of(self, (*sources, values) if values else sources, reading)
 
     def table(self, variable: str) -> Table:
         """The conditional table of a single variable: its parents' axes, then its own."""

@@ -38,7 +38,6 @@ from fgc.state import ModelState
 
 _IMPOSSIBLE = "no state fits the constraints and the evidence"
 _NAMED = 5  # impossible examples
-_FIRST = np.zeros(1, np.int64)
 
 
 class Examples:
@@ -69,14 +68,15 @@ class Examples:
             example_weights.require_some(bool(self._weights.any()))
         _warn_of_left_out(self.batch)
         self._targets, self._joint = targets or self._predictor.variables, not targets
-        self._whole = all(target in self._predictor.router.variables for target in self._targets)
-        if keep or (self._whole and not any(target in self.batch.columns for target in self._targets)):
+        self._whole = self._joint or all(map(self._predictor.router.variables.__contains__, map(str, targets)))
+        if keep or (self._whole and self.batch.columns.keys().isdisjoint(self._targets)):
             self.given = self.batch
         else:
             self.given = self.batch.without(self._targets) if self._whole else hiding(self.batch, self.hidden)
         self._numeric = {} if self._whole else {name: m for name, m in self._cells.items() if name not in self.hidden}
-        for name in (name for name in self.batch.unseen if name in self.given.columns):
-            _warn_of_unseen(self.batch, name)
+        for name in self.batch.unseen:
+            if name in self.given.columns:
+                _warn_of_unseen(self.batch, name)
 
     @cached_property
     def _weights(self) -> Array:
@@ -134,8 +134,9 @@ class Examples:
 
     def _refuse_unknown(self, names: Iterable[str] | None = None) -> None:
         """The best labels of the others would depend on the value that stands in the gap."""
-        for name in (name for name in self.batch.gaps if name in (names or self.hidden)):
-            marks = self.batch.gaps[name]
+        for name, marks in self.batch.gaps.items():
+            if name not in (names or self.hidden):
+                continue
             example = owners(marks.start)[marks.values & (names is not None or self.hidden[name])]
             for number in example[self.batch.kept[example]][:1].tolist():
                 raise unanswerable(name, self.batch.place(number))
@@ -291,55 +292,55 @@ def _cells(program: Program, batch: Batch, targets: Sequence[str]) -> Hidden:
         if target == name:
             mask.fill(True)
             continue
-        firsts, kind = _kinds(batch)
+        firsts, kinds = map(np.array, _kinds(batch))
         for number, first in enumerate(firsts.tolist()):
-            mask[start[:-1][kind == number, None] + Example.of(schema, batch, first).entry(target)[1]] = True
+            mask[start[:-1][kinds == number, None] + Example.of(schema, batch, first).entry(target)[1]] = True
     return hidden
 
 
-def _kinds(batch: Batch) -> tuple[Array, Array]:
+def _kinds(batch: Batch) -> tuple[list[int], list[int]]:
     """As `distinct`, by the examples' sizes and the names of their positions."""
     if batch.count == 1:
-        return _FIRST, _FIRST
-    if batch.names:
-        return examples.equal(replace(batch, columns=batch.names))
-    return distinct([np.zeros(batch.count, np.int64), *batch.sizes.values()])
+        return [0], [0]
+    sizes = [np.zeros(batch.count, np.int64), *batch.sizes.values()]
+    firsts, kind = examples.equal(replace(batch, columns=batch.names)) if batch.names else distinct(sizes)
+    return firsts.tolist(), kind.tolist()
 
 
 class _Rows:
     """Cuts flat arrays by variable into each example's result, of views."""
 
     def __init__(self, model: ModelState, batch: Batch) -> None:
-        firsts, kind = _kinds(batch)
-        self._schema, self._kind = model._program.schema, kind.tolist()
-        self._kinds = [model._example(batch, first) for first in firsts.tolist()]
-        self._examples = [self._kinds[number] for number in self._kind]
+        self._schema, (firsts, self._kind) = model._program.schema, _kinds(batch)
+        self._kinds = [model._example(batch, first) for first in firsts]
 
     def assignments(self, answers: Answers) -> list[results.Assignment]:
-        columns = [self._labels(name, states) for name, states in answers.values.items()]
-        rows = zip(self._examples, answers.scores.tolist(), *columns, strict=True)
-        return [
-            results.Assignment(dict(zip(answers.values, row, strict=True)), e, answers.report, s) for e, s, *row in rows
-        ]
+        found, report = [], answers.report
+        columns = {name: self._labels(name, states) for name, states in answers.values.items()}
+        for number, score in enumerate(answers.scores.tolist()):
+            labels = {name: column[number] for name, column in columns.items()}
+            found.append(results.Assignment(labels, self._kinds[self._kind[number]], report, score))
+        return found
 
     def marginals(self, answers: Answers) -> list[results.Marginals]:
-        columns = [self._cut(name, values, labelled=True) for name, values in answers.values.items()]
-        rows = zip(self._examples, *columns, strict=True)
-        return [results.Marginals(dict(zip(answers.values, row, strict=True)), e, answers.report) for e, *row in rows]
+        columns = {name: self._cut(name, values, labelled=True) for name, values in answers.values.items()}
+        rows = ({name: column[number] for name, column in columns.items()} for number in range(len(self._kind)))
+        return [
+            results.Marginals(row, self._kinds[kind], answers.report)
+            for row, kind in zip(rows, self._kind, strict=True)
+        ]
 
     def _labels(self, name: str, states: Array) -> list[Any]:
         """Each example's. An entry that has no answer is `None`."""
         field = self._schema.fields[name]
         if len(self._kinds) > 1 and isinstance(field.type, Axis) and field.type.sizes:
-            labels = np.concatenate(
-                [e.labelled(name, s.ravel()) for e, s in zip(self._examples, self._cut(name, states), strict=True)]
-            )
+            pieces = zip(self._kind, self._cut(name, states), strict=True)
+            labels = np.concatenate([self._kinds[kind].labelled(name, own.ravel()) for kind, own in pieces])
         else:
             labels = self._kinds[0].labelled(name, states)
         each: list[Any] = self._cut(name, labels) if field.axes else labels.tolist()
-        for number, own in enumerate(
-            self._cut(name, states) if states.size and states[states.argmin()] == NO_ANSWER else ()
-        ):
+        lacking = states.size and states.item(states.argmin()) == NO_ANSWER
+        for number, own in enumerate(self._cut(name, states) if lacking else ()):
             if (own == NO_ANSWER).any():
                 each[number] = np.where(own == NO_ANSWER, np.array(None), each[number]) if field.axes else None
         return each

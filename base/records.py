@@ -10,5 +10,5 @@ T = TypeVar("T")
 def changed(original: T, **attributes: Any) -> T:
     """As `dataclasses.replace`, in a tenth of the time. It runs no `__init__`, and keeps any cached properties."""
     copy = object.__new__(type(original))
-    copy.__dict__.update(original.__dict__, **attributes)
+    object.__setattr__(copy, "__dict__", original.__dict__ | attributes)
     return copy

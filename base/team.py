@@ -43,10 +43,15 @@ def _relay_interrupts() -> None:
 class Team:
     def __init__(self, threads: int | None = None, seconds: float = math.inf) -> None:
         _relay_interrupts()
-        self.threads = threads or all_cores()
+        self._threads = threads
         self.deadline = time.monotonic() + seconds
         self.struck = False  # whether `late` ever cut work short
         self.stop = np.zeros(1, np.uint8)  # raised on Ctrl-C: a long kernel polls it with `simd.stopped`, and returns
+
+    @property
+    def threads(self) -> int:
+        self._threads = self._threads or all_cores()
+        return self._threads
 
     def late(self) -> bool:
         """Asked between pieces of work that the clock may bound."""
@@ -74,7 +79,7 @@ class Team:
         Python cannot take Ctrl-C on a thread that is inside a kernel, so long work runs beside the calling thread.
         """
         pieces = list(pieces)
-        threads = min(self.threads, len(pieces))
+        threads = min(self.threads, len(pieces)) if len(pieces) > 1 else 1
         if not pieces or seconds < (_BRIEF if threads > 1 else _PATIENCE):
             return list(map(function, pieces))
         from concurrent.futures import ThreadPoolExecutor

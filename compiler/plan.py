@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 # What an engine can be asked for. Every query is made of these.
@@ -117,6 +118,7 @@ def _fitting(costs: Mapping[Method, Cost], seconds: float, *, bounds: bool) -> t
     return [first, *rivals], f"exact inference {how_far}, and {why}"
 
 
+@lru_cache(1024)
 def duration(seconds: float) -> str:
     if seconds == math.inf:
         return "out of reach"

@@ -155,6 +155,6 @@ class Inputs:
 
 def read_only(values: Any, dtype: Any) -> Array:
     """Flat and contiguous. numba compiles again for an array that differs from the last in being writable."""
-    view = np.ascontiguousarray(values, dtype).reshape(-1)
-    view.setflags(write=False)
+    view = np.asarray(values, dtype).ravel()
+    view.setflags(False)
     return view

@@ -11,8 +11,10 @@ import numpy as np
 
 from fgc.base.arrays import Array, offsets
 from fgc.base.jit import kernel
+from fgc.base.simd import prefetch
 
 _MIXER = 0x2545F4914F6CDD1D
+_BLOCK = 64  # cells
 _FEW_WORDS = 256  # to look them all up costs less than to find those that are used
 
 
@@ -146,23 +148,30 @@ def _probe(slots: Array, codes: Array, count: int, asked: Array, first: int, row
 def _probe_all(
     slots: Array, codes: Array, starts: Array, parts: Array, first: Array, known: Array, texts: Array, rows: Array
 ) -> None:
-    """As `_probe`, in tables that lie end to end."""
+    """As `_probe`, in tables that lie end to end. Few keys are in the cache, so a block's are all asked for first."""
     for column in range(len(rows)):
         low, axes = first[column], first[column + 1] - first[column]
-        mask, reach = starts[0, column + 1] - starts[0, column] - 1, 0
+        base, mask, cells = starts[0, column], starts[0, column + 1] - starts[0, column] - 1, texts.shape[1]
         for axis in range(axes):
-            reach = max(reach, parts[low + axis, 1])
-        for k in range(texts.shape[1] - reach):
-            mixed = 0
-            for axis in range(axes):
-                mixed = (mixed + known[texts[parts[low + axis, 0], k + parts[low + axis, 1]]]) * _MIXER
-            slot = (mixed >> 32) & mask
-            while slots[starts[0, column] + slot]:
-                row, same = slots[starts[0, column] + slot], True
+            cells = min(cells, texts.shape[1] - parts[low + axis, 1])
+        for begin in range(0, cells, _BLOCK):
+            end = min(begin + _BLOCK, cells)
+            for k in range(begin, end):
+                mixed = 0
                 for axis in range(axes):
-                    asked = known[texts[parts[low + axis, 0], k + parts[low + axis, 1]]]
-                    same &= codes[starts[1, column] + (row - 1) * axes + axis] == asked
-                if same:
-                    break
-                slot = (slot + 1) & mask
-            rows[column, k] = slots[starts[0, column] + slot]
+                    mixed = (mixed + known[texts[parts[low + axis, 0], k + parts[low + axis, 1]]]) * _MIXER
+                rows[column, k] = (mixed >> 32) & mask
+                prefetch(slots, base + rows[column, k])
+            for k in range(begin, end):
+                prefetch(codes, starts[1, column] + (slots[base + rows[column, k]] - 1) * axes)
+            for k in range(begin, end):
+                slot = rows[column, k]
+                while slots[base + slot]:
+                    row, same = slots[base + slot], True
+                    for axis in range(axes):
+                        asked = known[texts[parts[low + axis, 0], k + parts[low + axis, 1]]]
+                        same &= codes[starts[1, column] + (row - 1) * axes + axis] == asked
+                    if same:
+                        break
+                    slot = (slot + 1) & mask
+                rows[column, k] = slots[base + slot]

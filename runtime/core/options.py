@@ -46,7 +46,8 @@ class Options:
 
     @classmethod
     def of(cls, /, **given: Any) -> Options:
-        return changed(_DEFAULTS, **{"seed": _fresh_seed(), **checked(given, READERS)})
+        options = changed(_DEFAULTS, seed=_fresh_seed())
+        return changed(options, **checked(given, READERS)) if given else options
 
 
 _DEFAULTS = Options()

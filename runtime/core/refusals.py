@@ -29,7 +29,7 @@ def none_found(method: str) -> LimitError:
 
 def possible(values: Array) -> Array:
     """Each example's log Z or best score, none of which may be -inf."""
-    if values.min(initial=0) == -math.inf:
+    if len(values) and values.item(values.argmin()) == -math.inf:
         raise impossible(int(values.argmin()) if len(values) > 1 else None)
     return values
 

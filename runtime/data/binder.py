@@ -9,6 +9,7 @@ from __future__ import annotations
 import unicodedata
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from fgc.base.records import changed
 from fgc.compiler.batch import MISSING, Batch, Column
 from fgc.compiler.grounding.inputs import read_only
 from fgc.compiler.schema import Arithmetic, Axis, Domains, Extent, Field, Label, Schema
-from fgc.runtime.data.cells import Numbering, Place
+from fgc.runtime.data.cells import Place
 from fgc.runtime.data.evidence import example
 from fgc.runtime.data.sources import read
 
@@ -74,7 +75,8 @@ class Binder:
     def _exactly(self, given: Any) -> Batch | None:
         if type(given) is not dict or not self._needed <= given.keys() <= self._shapes.keys():
             return None
-        columns, sizes, words = {}, dict(self._sizes), Numbering()
+        words: dict[str, int] = {}
+        columns, sizes = {}, dict(self._sizes)
         for name, value in given.items():
             field, wanted = self._schema.fields[name], self._shapes[name]
             if type(value) is np.ndarray and value.dtype.kind in "fiu":
@@ -86,8 +88,8 @@ class Binder:
                 shape, values = (), self._items(field, [value], words) if name in self._positions else None
             if values is None or len(shape) != len(wanted) or not 0 < len(values) <= limits.CELLS:
                 return None
-            for length, (size, more) in zip(shape, wanted, strict=True):
-                if length < more or length - more != (sizes.setdefault(size, length - more) if size else 0):
+            for at, (size, more) in enumerate(wanted):
+                if (rest := shape[at] - more) < 0 or rest != (sizes.setdefault(size, rest) if size else 0):
                     return None
             columns[name] = Column(values, _constant(0, len(values)))
         if len(sizes) != len(self._schema.sizes):
@@ -108,11 +110,11 @@ class Binder:
             )
         return None
 
-    def _items(self, field: Field, items: Sequence[Any], words: Numbering) -> Array | None:
+    def _items(self, field: Field, items: Sequence[Any], words: dict[str, int]) -> Array | None:
         if field.type == "text":
             if set(map(type, items)) != {str} or not unicodedata.is_normalized("NFC", "\n".join(items)):
                 return None
-            return words.codes(items)
+            return np.fromiter(map(words.setdefault, items, map(len, repeat(words))), np.int64, len(items))
         if field.type == "real":
             return self._numbers(field, np.array(items)) if set(map(type, items)) == {float} else None
         try:

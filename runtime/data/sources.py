@@ -86,6 +86,8 @@ def read(
 
 def rereadable(sources: Any) -> Any:
     """With an iterator as a list, and a lazy frame computed."""
+    if type(sources) in (dict, list):
+        return sources
     sources = frames.eager(sources)
     return list(sources) if isinstance(sources, Iterator) else sources
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -92,8 +91,9 @@ class Function:
         for place, supply in self._of_batch:
             arguments[place] = supply(inputs)
         for places, keys in self._keyed:
-            for place, rows in zip(places, keys.rows(inputs), strict=True):
-                arguments[place] = rows
+            rows = keys.rows(inputs)
+            for number, place in enumerate(places):
+                arguments[place] = rows[number]
         return arguments
 
     def completed(self, bound: list[Any], given: Mapping[str, Mapping[Any, Any]]) -> list[Any]:
@@ -108,7 +108,10 @@ def cells(field: Field, inputs: Inputs) -> int:
     """How many it has in all examples."""
     if inputs.batch.count > 1:
         return int(inputs.batch.cells(field.axes).sum())
-    return math.prod([int(axis.extent(inputs.sizes, inputs.batch.domains)) for axis in field.axes])
+    count = 1
+    for axis in field.axes:
+        count *= int(axis.extent(inputs.sizes, inputs.batch.domains))
+    return count
 
 
 def _is_of_the_batch(node: Node) -> bool:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from fgc.base.arrays import Array, distinct
+from fgc.base.arrays import Array, Reals, distinct
 from fgc.compiler import ir
 from fgc.compiler.batch import AMONG, Batch, intervention
 from fgc.compiler.emit.arguments import Lowering
@@ -61,6 +60,14 @@ class _Route:
     form: str  # of its transition, in words
 
 
+class _Choice(NamedTuple):
+    """A route that has passed the checks for some examples. It holds none of their data."""
+
+    route: _Route
+    cost: costs.Cost
+    free_log_z: Reals | float
+
+
 class Router:
     """For one model, with its keys and labels. What it works out for some sizes is kept for other batches of them."""
 
@@ -70,18 +77,19 @@ class Router:
         self._leaves, self._sound = leaves(self._program), has_sound_families(self._program)
         self._routes: dict[tuple[Any, ...], _Route | str] = {}
         self._costs: dict[tuple[Any, ...], costs.Cost] = {}
-        self._measures: dict[tuple[Any, ...], tuple[costs.Cost, Array]] = {}
+        self._choices: dict[tuple[Any, ...], _Choice] = {}
 
     def engine(
         self, batch: Batch, options: Options, wanted: Collection[str] = (), *, hidden: Collection[str] = (), **how: bool
     ) -> BatchEngine | None:
         """None if there is none within the options' time and memory. The arguments are those of `scheduled`."""
         try:
-            with suppress(_UnlikeLabels):
-                return self.scheduled(batch, options, wanted, hidden=hidden, **how)
             found, filled, gappy = self._schedule(batch, options, wanted, hidden, **how)
-            bound = partial(self._bound, found, gappy=gappy, options=options, wanted=wanted)
-            return _grouped(bound, filled, [filled.sizes[name] for name in _shared(found)])
+            try:
+                return self._bound(found, filled, gappy=gappy, options=options, wanted=wanted)
+            except _UnlikeLabels:
+                bound = partial(self._bound, found, gappy=gappy, options=options, wanted=wanted)
+                return _grouped(bound, filled, [filled.sizes[name] for name in _shared(found)])
         except Unscheduled:
             return self.shared(batch, options, wanted, **how) if batch.count >= _MANY_EXAMPLES else None
 
@@ -145,8 +153,27 @@ class Router:
     ) -> Scheduled:
         """It runs the code of `like`, where only counts of labels that are not written into that differ."""
         inputs = Inputs(batch, self._keys)
-        route = self._route(found, inputs, like.functions if like else None)
-        cost, orphans = self._measured(route, inputs)
+        choose = partial(self._choice, found, inputs, like.functions if like else None, gappy, options, wanted)
+        if batch.count > 1 or like or self._checks_read_data:
+            route, cost, free = choose()
+        else:
+            key = (found, tuple(gappy), tuple(wanted), options.method, options.time, options.memory)
+            route, cost, free = _kept(self._choices, (*key, *inputs.sizes.items()), choose)
+        tabulate = like.tabulate if like else route.tabulated <= max(_TABLE, cost.terms / 8)
+        stage = Stage(self._compiled.derivations, inputs)
+        return Scheduled(route.functions, inputs, wanted, tabulate, cost.seconds, cost.longest, free, stage, route.form)
+
+    def _choice(
+        self,
+        found: Schedule,
+        inputs: Inputs,
+        like: Functions | None,
+        gappy: Collection[str],
+        options: Options,
+        wanted: Collection[str],
+    ) -> _Choice:
+        route, batch = self._route(found, inputs, like), inputs.batch
+        cost, orphans = self._cost(route, inputs), self._orphans(inputs)
         if cost.bytes > options.memory or (options.method == "auto" and cost.seconds > options.time * batch.count):
             raise Unscheduled("its steps would not fit `time` or `memory`")
         if gappy and any(orphans[number].any() for number, name in enumerate(self.variables) if name in gappy):
@@ -157,9 +184,7 @@ class Router:
             free = sum(count * each for count, each in zip(orphans, labels, strict=True))
         if any(name not in route.functions.labels for name in wanted):
             raise Unscheduled("the examples give a variable different labels")
-        tabulate = like.tabulate if like else route.tabulated <= max(_TABLE, cost.terms / 8)
-        stage = Stage(self._compiled.derivations, inputs)
-        return Scheduled(route.functions, inputs, wanted, tabulate, cost.seconds, cost.longest, free, stage, route.form)
+        return _Choice(route, cost, free)
 
     @cached_property
     def _singles(self) -> int:
@@ -225,13 +250,6 @@ class Router:
         shapes = {name: weight_shape(self._program, name, inputs) for name in self._program.weights}
         tabulated = sum(map(largest, table_sizes(found, literals)))
         return _Route(Functions(found, literals, labels, shapes), int(tabulated), form)
-
-    def _measured(self, route: _Route, inputs: Inputs) -> tuple[costs.Cost, Array]:
-        """After the checks that need data: (the cost, the entries that have no `~`)."""
-        if inputs.batch.count > 1 or self._checks_read_data:
-            return self._cost(route, inputs), self._orphans(inputs)
-        key = (route, *inputs.sizes.values())
-        return _kept(self._measures, key, lambda: (self._cost(route, inputs), self._orphans(inputs)))
 
     def _cost(self, route: _Route, inputs: Inputs) -> costs.Cost:
         """Batches of as many examples and the same largest sizes share one, if their steps agree to an eighth."""

@@ -6,7 +6,7 @@ import math
 import threading
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -217,8 +217,7 @@ class Scheduled:
             piece = partial(self._piece, function.call, team, arguments, keep=summing)
             # A sum over examples is taken by one thread, so that its order is fixed.
             pieces = 1 if summing else max(int(min(self.seconds / _PIECE_SECONDS, _MOST_PIECES, count)), 1)
-            cuts = [count * number // pieces for number in range(pieces + 1)]
-            statuses = team.map(piece, pairwise(cuts), self.seconds * passes)
+            statuses = team.map(piece, _spans(count, pieces), self.seconds * passes)
             if not any(statuses):
                 break
             if Status.UNDEFINED in statuses or Status.OUT_OF_RANGE in statuses:
@@ -237,6 +236,11 @@ class Scheduled:
         elif keep:
             self._spare.append(work)
         return status
+
+
+@lru_cache(64)
+def _spans(count: int, pieces: int) -> tuple[tuple[int, int], ...]:
+    return tuple(pairwise(count * number // pieces for number in range(pieces + 1)))
 
 
 def _shares(shares: Reals) -> dict[None, Reals]:

@@ -33,6 +33,7 @@ R = TypeVar("R")
 DETERMINED = 1000  # free weights, up to which the default is maximum likelihood
 SMALL = 200  # free weights, up to which Newton's method is used
 _KINKS = ("abs", "min", "max", "least", "greatest", "<", "<=", ">", ">=")
+_UNTHREADED = 1000  # entries of a product that no BLAS divides among threads
 _WAVE = 8  # parts for each thread whose gradients wait to be added
 
 # Of one part: (its weights, zeros that it adds the gradient to, team) -> the sum over its examples, each by its weight.
@@ -371,5 +372,5 @@ class Step:
 
 
 def dot(a: Array, b: Array) -> float:
-    """Not by BLAS, whose sum depends on its number of threads."""
-    return float(np.einsum("i,i", a, b))
+    """A long one is not taken by BLAS, whose sum would depend on its number of threads."""
+    return float(np.vdot(a, b) if len(a) <= _UNTHREADED else np.einsum("i,i", a, b))

@@ -54,7 +54,7 @@ class Answers(NamedTuple):
 
     @property
     def all_possible(self) -> bool:
-        return bool((self.scores[0] if len(self.scores) == 1 else self.scores.min(initial=0)) > -np.inf)
+        return not len(self.scores) or self.scores.item(self.scores.argmin()) > -math.inf
 
 
 def hiding(batch: Batch, hidden: Hidden) -> Batch:
@@ -148,8 +148,8 @@ class Predictor:
             values, scores = ask(engine, self.weights(engine), Team(options.threads))
         except Declined:
             return None
-        facts = {"seconds": time.perf_counter() - began, "reason": reason_for(engine, options), "width": engine.width}
-        report = changed(_PROVED if decoding else _EXACT, **facts)
+        seconds, reason = time.perf_counter() - began, reason_for(engine, options)
+        report = changed(_PROVED if decoding else _EXACT, seconds=seconds, reason=reason, width=engine.width)
         return Answers(batch, values, scores, report)
 
     def best(self, batch: Batch, options: Options, targets: Collection[str]) -> Answers | None:
