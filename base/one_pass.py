@@ -76,7 +76,9 @@ class Module:
         self.context, self.llvm = context, llvm
         self._lowered: dict[Hashable, tuple[Any, Any]] = {}
 
-    def function(self, function: Any, kinds: tuple[Any, ...], *, inline: bool, emitted: bool = False) -> tuple[Any, Any]:
+    def function(
+        self, function: Any, kinds: tuple[Any, ...], *, inline: bool, emitted: bool = False
+    ) -> tuple[Any, Any]:
         """(LLVM's function, the type of its result). It takes the places of a result and an exception, and leaves."""
         if (function, kinds) not in self._lowered:
             places = cgutils.voidptr_t, callconv.excinfo_ptr_t.as_pointer()
@@ -248,7 +250,9 @@ class _Lowering:
             counter = self._variable(node).llvm
             below = builder.icmp_signed("<", counter, stop)
             if step is not one:
-                below = builder.select(cgutils.is_neg_int(builder, step), builder.icmp_signed(">", counter, stop), below)
+                below = builder.select(
+                    cgutils.is_neg_int(builder, step), builder.icmp_signed(">", counter, stop), below
+                )
             return Value(below, types.boolean)
 
         def advance() -> None:
@@ -426,7 +430,9 @@ class _Lowering:
 
     def _compare(self, left: Value, ops: Sequence[ast.cmpop], others: Sequence[ast.expr]) -> Value:
         found = self._operate(ops[0], left, right := self._value(others[0]))
-        return self._either(found, lambda: self._compare(right, ops[1:], others[1:]), lambda: found) if ops[1:] else found
+        return (
+            self._either(found, lambda: self._compare(right, ops[1:], others[1:]), lambda: found) if ops[1:] else found
+        )
 
     def _either(self, test: Value, then: Callable[[], Value], otherwise: Callable[[], Value]) -> Value:
         """Only the one that is chosen is evaluated."""

@@ -102,7 +102,9 @@ class Operations:
             field: Value = owner.llvm[kind.fields.index(name)]
             return field
         own = self._typing.resolve_getattr(kind, name)
-        return self.typed(self._context.get_getattr(kind, name)(self._context, self._builder, kind, owner.llvm, name), own)
+        return self.typed(
+            self._context.get_getattr(kind, name)(self._context, self._builder, kind, owner.llvm, name), own
+        )
 
     def set_attribute(self, record: Value, name: str, value: Value) -> None:
         signature = self._typing.resolve_setattr(record.type, name, plain(value.type))
