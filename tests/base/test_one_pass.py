@@ -51,7 +51,7 @@ def retyped(ragged):
     x = ragged.start[3]
     half = x // 2
     x = ragged.items[x - 1]
-    if half:
+    if half:  # noqa: SIM108
         y = ragged.items
     else:
         y = 1
@@ -83,7 +83,7 @@ def expressions(table):
     for k in steps:
         for sign, entry in ((1, a), (-1, b)):
             total += sign * entry * table[:, k][1]
-    both = max(c, 2.5, np.nan), min(np.int32(c), 9), c and c - 4 or c + 3
+    both = max(c, 2.5, np.nan), min(np.int32(c), 9), (c and c - 4) or c + 3
     return total, 0 < a < b < 8, 0 < a < b <= 10, 2**-2, b**2, (a, b, c)[1:], both, ~c << 1 ^ 3, 7 // -c
 
 
