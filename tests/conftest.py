@@ -47,6 +47,7 @@ _SIMD = types.SimpleNamespace(
     store=lambda array, at, vector: operator.setitem(array, slice(at, at + len(vector)), vector),
     maximum=lambda x, y: np.where(x > y, x, y),
     are_numbers=lambda vector, count: not np.isnan(vector[:count]).any(),
+    prefetch=lambda *_: None,
     select=np.where,
     decay=np.exp,
     log=np.log,

@@ -286,7 +286,11 @@ class _Emitter:
         """One block of independent rows, from their scores to the answer."""
         printer, (*_, stage) = self.printer, self.emit
         self.passes.fill(self.emit)
-        plate.forward(lambda total: printer.line(add.format(total)))
+        columns = stages.columns(stage)
+        if self.length is None:
+            arrays = [local("totals", ir.REAL), *[arguments.argument(Node("shares", ir.REAL))] * self.passes.pulls]
+            columns += [ir.load(array, EXAMPLE) for array in arrays]
+        plate.forward(lambda total: printer.line(add.format(total)), columns)
         if self.query in ("map", "draws") and stage.axes:
             with self._draws(), printer.block(f"for {printer.text(self.rows.index)} in range(begin, end)"):
                 plate.choose() if stage.size != ir.ONE else printer.line("state = 0")

@@ -15,7 +15,7 @@ is not, the example is left unfinished, for the same query over logarithms.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal, Protocol
@@ -23,7 +23,7 @@ from typing import Literal, Protocol
 from fgc.base.scalars import FAINT
 from fgc.compiler import ir
 from fgc.compiler.emit.loops import LoopPrinter, local
-from fgc.compiler.emit.stages import BEGIN, COUNT, NEGLIGIBLE, Stage, each_entry
+from fgc.compiler.emit.stages import BEGIN, COUNT, END, NEGLIGIBLE, Stage, each_entry
 from fgc.compiler.ir import Node
 
 _FLOOR = 1e-77  # of `ahead`: FAINT**2 times it is a normal number, and 1e16 * FAINT is lost beside it
@@ -99,21 +99,30 @@ _OF_A_SCORE = {  # for one, and for a vector
 }
 
 
-def _rescale_rows(printer: LoopPrinter, stage: Stage, scaled: Scaled) -> None:
+def _rescale_rows(printer: LoopPrinter, stage: Stage, scaled: Scaled, columns: Sequence[Node] = ()) -> None:
     """Prints `peaks[row] = ` each row's highest score, and the refusal of NaN and +inf.
 
     The entries stay "scores", are "lowered" by the peak, or become the exponentials of that: "factors", which are
     rounded up to FAINT, or "odds", whose `sums` are kept and whose log sums are added to the peaks.
+    Memory is idle meanwhile, so the next block of the `columns` is fetched.
     """
-    (_rows_in_lanes if stage.layout == "rows" else _states_in_lanes)(printer, stage, scaled)
+    if stage.layout == "rows":
+        _rows_in_lanes(printer, stage, scaled, columns)
+    else:
+        _states_in_lanes(printer, stage, scaled)
     with printer.block("if not sound"):
         printer.line("return UNDEFINED")
 
 
-def _rows_in_lanes(printer: LoopPrinter, stage: Stage, scaled: Scaled) -> None:
+def _rows_in_lanes(printer: LoopPrinter, stage: Stage, scaled: Scaled, columns: Sequence[Node]) -> None:
     """Whole vectors, of which the last may run past the rows. A fault leaves NaN in a row's `summed`."""
     assert stage.rows
     with printer.block(f"for r in range(0, count, {stage.rows.lanes})"):
+        with printer.loop("k", ir.const(stage.rows.lanes // 8) if columns else ir.ONE) as line:
+            for array, address in (column.args for column in columns):
+                later = ir.substitute(address, {stage.rows.index: END + local("r") + line * 8})
+                name = printer.argument(array.detail) if array.op == "argument" else printer.text(array)
+                printer.line(f"simd.prefetch({name}, {printer.text(later)})")
         printer.line("highest, summed = splat(-1e308), splat(0.0)")
         with printer.loop("k", stage.size) as entry:
             place = f"{stage.arrays.values}, {printer.text(stage.at(entry, local('r')))}"
@@ -178,11 +187,11 @@ class Plate:
         self.offset = ir.apply("-", stage.rows.index, BEGIN)
         printer.allocate("sums", stage.rows.block)
 
-    def forward(self, add: Callable[[str], None]) -> None:
-        """`add` prints what is done with the total of row r."""
+    def forward(self, add: Callable[[str], None], columns: Sequence[Node]) -> None:
+        """`add` prints what is done with the total of row r. The `columns` are loads that step along with the rows."""
         printer, stage = self.printer, self.stage
         summed = self.semiring is not MAX and stage.size != ir.ONE
-        _rescale_rows(printer, stage, "odds" if summed else "scores")
+        _rescale_rows(printer, stage, "odds" if summed else "scores", columns)
         with printer.loop("r", COUNT):
             add("peaks[r]" if summed else "peaks[r] if peaks[r] > -1e308 else -np.inf")
 

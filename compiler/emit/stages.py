@@ -28,6 +28,7 @@ BEGIN, END, COUNT = local("begin"), local("end"), local("count")  # of the prese
 AHEAD = 8  # cells after the present one, whose keys' rows are fetched; an array of rows has as many to spare
 NEGLIGIBLE = 1e-100  # a belief below this may come of rounding up alone
 _BLOCK_ENTRIES, _BLOCK_ROWS = 4096, 256  # a block of them stays in the first cache
+_STREAMS = 6  # columns that are fetched ahead
 _DEEP = 4  # loops in a nest, above which they are fused
 _plus, _times = (partial(ir.apply, op) for op in "+*")
 
@@ -163,6 +164,21 @@ def as_row(score: Score, last: Node) -> tuple[Node, Node] | None:
     if moving != polynomial(last):
         return None
     return coefficient, read.having(*read.args[:-1], ir.folded(address, {last: ir.ZERO}))
+
+
+def columns(stage: Stage) -> list[Node]:
+    """Some loads of numbers that lie side by side, one for each row."""
+    assert stage.rows
+    row, found = stage.rows.index, dict[Node, Node]()
+    for score in (score for score in stage.scores if score.factor):
+        own = {loop.detail for part in score.parts for loop in part.walk() if loop.op == "loop"}
+        own |= {index for index, _ in stage.axes}
+        for load in (node for part in score.parts for node in part.walk() if node.op == "load"):
+            array, address = load.args
+            plain = load.type != ir.BOOL and not (load.indices & own or load.fallible)
+            if plain and difference(ir.substitute(address, {row: row + 1}), address) == 1:
+                found[array] = load
+    return list(found.values())[:_STREAMS]
 
 
 def clear(printer: LoopPrinter, stage: Stage, array: str) -> None:

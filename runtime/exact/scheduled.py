@@ -198,8 +198,10 @@ class Scheduled:
         return cells(variable, self.inputs)
 
     def _results(self) -> tuple[Reals, Array]:
-        """Zeros for each example's total, and for its count of finished tracks."""
-        return np.zeros(self.batch.count), np.zeros(1 if self.schedule.rows is None else self.batch.count, np.int64)
+        """For each example's total, and for its count of finished tracks. An example that is one row has no tracks."""
+        if self.schedule.rows is None:
+            return np.empty(self.batch.count), np.zeros(1, np.int64)
+        return np.zeros(self.batch.count), np.zeros(self.batch.count, np.int64)
 
     def _function(self, query: Query, logarithms: bool) -> tuple[Function, list[Any]]:
         """With the arguments that are the same in every call."""

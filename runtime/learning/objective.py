@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -120,12 +121,17 @@ class Parts:
         wave = _WAVE * self.team.threads
         waves = [terms[first : first + wave] for first in range(0, len(terms), wave)]
 
+        seconds = math.inf  # of the last call. A brief one is not worth the start of threads
+
         def function(w: Array) -> tuple[float, Array]:
-            value, gradient = 0.0, np.zeros(len(w))
+            nonlocal seconds
+            value, gradient, began = 0.0, np.zeros(len(w)), time.perf_counter()
             for some in waves:
-                for term, (more, slopes) in zip(some, self._each(lambda term, team: term(w, team), some), strict=True):
+                found = self._each(lambda term, team: term(w, team), some, seconds)
+                for term, (more, slopes) in zip(some, found, strict=True):
                     value += more
                     add_slopes(gradient, term.binding.places, slopes)
+            seconds = time.perf_counter() - began
             return value, gradient
 
         def hessian(w: Array, directions: Array) -> Array:
@@ -134,13 +140,13 @@ class Parts:
 
         return Total(function, hessian)
 
-    def _each(self, function: Callable[[T, Team], R], items: Sequence[T]) -> list[R]:
+    def _each(self, function: Callable[[T, Team], R], items: Sequence[T], seconds: float = math.inf) -> list[R]:
         """Threads take whole parts, and any that are left over work inside them."""
         if len(items) == 1:
             return [function(items[0], self.team)]
         inner = Team(max(self.team.threads // max(len(items), 1), 1))
         inner.stop = self.team.stop
-        return self.team.map(lambda item: function(item, inner), items)
+        return self.team.map(lambda item: function(item, inner), items, seconds)
 
 
 @dataclass(frozen=True, eq=False)
