@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 import threading
+from collections import deque
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -35,6 +38,7 @@ _DESIGN_ROW = 2**18  # entries of a design matrix for the states of one position
 _CANCELLED = 1e-8  # of the curvatures of a direction's entries: what is left has too few digits
 _NO_WORKSPACE = np.zeros(0)
 _threads = threading.local()
+_shared: WeakValueDictionary[str, deque[Reals]] = WeakValueDictionary()
 
 # For a caller that changes its weights in place: it adds the gradient and gives the value, or NaN where one pass of
 # scaled products does not do, and the gradient then means nothing.
@@ -55,11 +59,15 @@ class Scheduled:
     stage: Stage
     form: str  # of the transition, in words
     _bound: dict[tuple[Query, bool], tuple[Function, list[Any]]] = field(default_factory=dict)
-    _spare: list[Reals] = field(default_factory=list)  # large workspaces, for the next gradient
 
     def __post_init__(self) -> None:
         self.schedule, self.batch, self.shapes = self.functions.schedule, self.inputs.batch, self.functions.shapes
         self.width = self.schedule.width
+
+    @cached_property
+    def _spare(self) -> deque[Reals]:
+        """Large workspaces, for the next gradient. Engines share them, and they go with the last of those."""
+        return _shared.setdefault("workspaces", deque())
 
     def plan(self, title: str, query: Query, options: Options) -> Plan:
         columns, hidden = self.batch.columns, self.schedule.variables
@@ -231,14 +239,22 @@ class Scheduled:
         return totals
 
     def _piece(self, call: Callable[..., int], team: Team, arguments: Any, span: tuple[int, int], *, keep: bool) -> int:
-        work = self._spare.pop() if keep and self._spare else getattr(_threads, "work", _NO_WORKSPACE)
+        spare = self._spare if keep else deque[Reals]()
+        work = _taken(spare, getattr(_threads, "work", _NO_WORKSPACE))
         while (status := call(*span, self.longest, team.stop, work, *arguments)) < 0:
-            work = aligned(-status, make=np.empty)
+            work = _taken(spare, _NO_WORKSPACE)  # the one that was too small goes first
+            work = work if len(work) else aligned(-status, make=np.empty)
         if len(work) <= _KEPT_ENTRIES:
             _threads.work = work
-        elif keep:
-            self._spare.append(work)
+        else:
+            spare.append(work)
         return status
+
+
+def _taken(spare: deque[Reals], otherwise: Reals) -> Reals:
+    with suppress(IndexError):  # another thread may take the last
+        return spare.pop() if spare else otherwise
+    return otherwise
 
 
 def _shares(shares: Reals) -> dict[None, Reals]:

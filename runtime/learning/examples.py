@@ -38,7 +38,7 @@ def equal(batch: Batch) -> tuple[Array, Array]:
     for values, start in ragged if len(copies) else ():
         lengths = np.diff(start)[copies]
         differs = values[runs(start[copies], lengths)] != values[runs(start[first[copies]], lengths)]
-        collided = copies[_sums(differs, offsets(lengths)) > 0]
+        collided = copies[_counts(differs, offsets(lengths)) > 0]
         first[collided] = collided
     return distinct([first])
 
@@ -58,12 +58,12 @@ def _hashes(values: Array, start: Array) -> Array:
     for _ in range(2):
         mixed ^= mixed >> np.uint64(29)
         mixed *= _MIXER
-    return _sums(mixed.view(np.int64), start)
+    return np.diff(offsets(mixed.view(np.int64))[start])
 
 
-def _sums(values: Array, start: Array) -> Array:
-    """Of each run of integers or truth values."""
-    return np.diff(offsets(values)[start])
+def _counts(flags: Array, start: Array) -> Array:
+    """Of those that are true in each run."""
+    return np.diff(np.searchsorted(np.flatnonzero(flags), start))
 
 
 def complete(schema: Schema, batch: Batch) -> Array:
@@ -72,7 +72,7 @@ def complete(schema: Schema, batch: Batch) -> Array:
     for field in map(schema.fields.__getitem__, variable_names(schema)):
         assert isinstance(field.type, Axis)
         column = batch.columns.get(field.name)
-        gaps = batch.cells(field.axes) if column is None else _sums(column.values < 0, column.start)
+        gaps = batch.cells(field.axes) if column is None else _counts(column.values < 0, column.start)
         found &= (gaps == 0) | (field.type.extent(batch.sizes, batch.domains) == 1)
     return found
 
@@ -81,7 +81,7 @@ def with_unseen_labels(batch: Batch) -> Array:
     """bool [examples]."""
     found = np.zeros(batch.count, bool)
     for column in (batch.columns[name] for name in batch.unseen):
-        found |= _sums(column.values == UNSEEN, column.start) > 0
+        found |= _counts(column.values == UNSEEN, column.start) > 0
     return found
 
 

@@ -6,10 +6,11 @@ Those of a fitted model may have two states merged and a third split (Ueda and o
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fgc.base.arrays import Array, offsets
 from fgc.compiler import ir
@@ -76,9 +77,9 @@ class Subsets:
         self._program, self.field, self._inputs = program, field, inputs
         self.states = int(field.type.extent(inputs.sizes, inputs.batch.domains))
         lengths = inputs.batch.cells(field.axes).astype(np.int64)
-        self._start, self._amounts = offsets(lengths), amounts.repeat(lengths)
+        self._start, self._amounts = offsets(lengths), _compact(amounts.repeat(lengths))
         self._dimensions = 1  # of the longest row that a density takes whole
-        values, cells, features, numbers, width = Values(inputs, {}), [], [], [], 0
+        values, sources, width = Values(inputs, {}), [], 0
         for factor in densities(program, field.name):
             if (slot := self._slot(factor)) is None:
                 continue
@@ -90,24 +91,23 @@ class Subsets:
             # Observations that read other entries of a weight, in the same state, are other features.
             reads = (p.args[0] for p in factor.body.walk() if p.op == "weight" and slot in p.states)
             kind = next((a for a in reads if a.indices <= _loops(factor) and a.states == {slot}), ir.ZERO)
-            kind = row[0].detail if row else kind
-            kinds = np.unique(
-                frame.full(values.value(ir.substitute(kind, {slot: ir.ZERO}), frame)), return_inverse=True
-            )
+            kind = ir.substitute(row[0].detail if row else kind, {slot: ir.ZERO})
+            kinds = np.unique(values.value(kind, frame)) if frame.count else np.zeros(0)
             for observation in _observations(program, factor):
-                cells.append(self._cells(slot, values, frame))
-                features.append(width + kinds[1])
-                numbers.append(frame.full(values.value(observation, frame)))
-                width += len(kinds[0])
+                sources.append((frame, slot, observation, kind, kinds, width))
+                width += len(kinds)
         self.is_usable = 1 < self.states <= len(self._amounts) and 0 < width * len(self._amounts) <= _FEATURES
-        if self.is_usable:
-            at, shape = np.concatenate(cells) * width + np.concatenate(features), (len(self._amounts), width)
-            sums, counts = (
-                np.bincount(at, each, np.prod(shape)).reshape(shape) for each in (np.concatenate(numbers), None)
-            )
-            self._counts = counts.max(axis=1) * np.maximum(self._amounts, 1)  # of each cell's observations
-            means = sums.sum(axis=0) / np.maximum(counts.sum(axis=0), 1)
-            self._features = _standard(np.where(counts > 0, sums / np.maximum(counts, 1), means))
+        if not self.is_usable:
+            return
+        sums, counts = np.zeros((len(self._amounts), width)), np.zeros((len(self._amounts), width))
+        for frame, slot, observation, kind, kinds, first in sources:
+            for some in _frames(frame, _BLOCK):
+                at = self._cells(slot, values, some) * width + first + np.searchsorted(kinds, values.value(kind, some))
+                np.add.at(sums.reshape(-1), at, some.full(values.value(observation, some)))
+                np.add.at(counts.reshape(-1), at, 1.0)
+        self._counts = _compact(counts.max(axis=1) * np.maximum(self._amounts, 1))  # of each cell's observations
+        means = sums.sum(axis=0) / np.maximum(counts.sum(axis=0), 1)
+        self._features = _standard(np.where(counts > 0, sums / np.maximum(counts, 1), means))
 
     def _slot(self, factor: Factor) -> Node | None:
         """The entry of the variable that an instance belongs to."""
@@ -124,7 +124,10 @@ class Subsets:
     @cached_property
     def _ranks(self) -> Array:
         """Tied values share a rank."""
-        return _standard(np.stack([np.searchsorted(np.sort(each), each) for each in self._features.T], axis=1) * 1.0)
+        ranks = np.empty(self._features.shape, np.float32)
+        for column, feature in zip(ranks.T, self._features.T, strict=True):
+            column[:] = _by_blocks(partial(np.searchsorted, np.sort(feature)), feature, np.float32)
+        return _standard(ranks)
 
     def labels(self, number: int, random: np.random.Generator) -> Array:
         """For the start of that number. The kinds take turns."""
@@ -134,12 +137,14 @@ class Subsets:
             case 1:
                 return _k_means(self._ranks, self._amounts, self.states, random, greedy=True)
             case 2:  # shells about a point, for states that differ in their spread
-                distances = ((self._ranks - self._ranks[random.integers(len(self._ranks))] / 3) ** 2).sum(axis=1)
+                centre = self._ranks[random.integers(len(self._ranks))] / 3
+                distances = _by_blocks(lambda some: ((some - centre) ** 2).sum(axis=1), self._ranks, np.float32)
                 cuts = np.quantile(distances, np.cumsum(random.dirichlet(np.full(self.states, 4.0)))[:-1])
-                return np.asarray(np.searchsorted(cuts, distances))
-        length = max(min(_RUN, len(self._ranks) / (4 * self.states)), 1)
-        runs = np.cumsum(random.random(len(self._ranks)) < 1 / length)
-        return np.asarray(random.permutation(runs[-1] + 1)[runs] % self.states)
+                return _by_blocks(partial(np.searchsorted, cuts), distances, np.min_scalar_type(self.states))
+        length = max(min(_RUN, len(self._features) / (4 * self.states)), 1)
+        runs = _by_blocks(lambda some: random.random(len(some)) < 1 / length, self._features, np.int32)
+        labels = random.permutation(int(np.cumsum(runs, out=runs)[-1]) + 1) % self.states
+        return _by_blocks(labels.take, runs, np.min_scalar_type(self.states))
 
     def scores(self, weights: Mapping[str, Array]) -> Array | None:
         """[cells, states]: the sum of the factors that read just that cell. None if a density reads another too."""
@@ -148,28 +153,27 @@ class Subsets:
         if any(factor not in alone for factor in densities(self._program, self.field.name)):
             return None
         for factor in alone:
-            (slot,), label, every = factor.body.states, ir.index(""), values.instances(factor)
-            body, step = ir.substitute(factor.body, {slot: label}), _BLOCK // self.states + 1
-            for first in range(0, every.count, step):
-                some = every.take(np.arange(first, min(first + step, every.count)))
-                frame = values.through(some, [ir.loop(label, ir.ZERO, ir.const(self.states))])
+            (slot,), label = factor.body.states, ir.index("")
+            body = ir.substitute(factor.body, {slot: label})
+            for some in _frames(values.through(values.examples(), factor.steps[:1]), _BLOCK // self.states + 1):
+                frame = values.through(some, [*factor.steps[1:], ir.loop(label, ir.ZERO, ir.const(self.states))])
                 with np.errstate(all="ignore"):
                     at = self._cells(slot, values, frame) * self.states + frame.columns[label]
                     np.add.at(found.reshape(-1), at, frame.full(values.value(body, frame)))
         return np.nan_to_num(found, copy=False, nan=-1e300, neginf=-1e300)
 
     def thin(self, scores: Array) -> int | None:
-        """A state that accounts for only an observation or two, for each dimension."""
-        least = _THIN + 2 * (self._dimensions - 1)
-        odds = scores - scores.max(axis=1, keepdims=True)
-        np.exp(odds, out=odds)
-        shares = np.ones(self.states)
+        """A state that accounts for only an observation or two, for each dimension. It uses up the scores."""
+        least, shares, peaked = _THIN + 2 * (self._dimensions - 1), np.ones(self.states), np.zeros(self.states, bool)
+        blocks = list(zip(_blocks(scores), _blocks(self._counts), strict=True))
+        for odds, _ in blocks:
+            peaked[odds.argmax(axis=1)] = True  # and not merely empty
+            np.exp(odds - odds.max(axis=1, keepdims=True), out=odds)
         for _ in range(_ROUNDS):
-            counts = (self._counts / (odds @ shares)) @ odds * shares
+            counts = sum((own / (odds @ shares)) @ odds for odds, own in blocks) * shares
             shares = counts + 1e-300
             if counts.min() > 10 * least:
                 break
-        peaked = np.isin(np.arange(self.states), scores.argmax(axis=1))  # and not merely empty
         return next(iter(np.flatnonzero((counts < least) & peaked).tolist()), None)
 
     def moves(self, scores: Array, random: np.random.Generator) -> Iterator[Array]:
@@ -190,19 +194,45 @@ class Subsets:
                 yield labels
 
 
+def _blocks(array: Array) -> list[Array]:
+    return np.split(array, range(_BLOCK, len(array), _BLOCK))
+
+
+def _by_blocks(function: Callable[[Array], Array], array: Array, dtype: DTypeLike) -> Array:
+    """A number for each row. Several starts are made side by side, so none takes much room."""
+    found = np.empty(len(array), dtype)
+    for some, own in zip(_blocks(array), _blocks(found), strict=True):
+        own[:] = function(some)
+    return found
+
+
+def _frames(frame: Frame, step: int) -> Iterator[Frame]:
+    return (frame.take(np.arange(first, min(first + step, frame.count))) for first in range(0, frame.count, step))
+
+
+def _compact(numbers: Array) -> Array:
+    """If they are all equal, a view that takes no room."""
+    equal = len(numbers) > _BLOCK and numbers.min() == numbers.max()
+    return np.broadcast_to(numbers[0], numbers.shape) if equal else numbers
+
+
 def _standard(features: Array) -> Array:
-    centred = features - features.mean(axis=0)
-    return np.asarray(centred / np.where((spread := np.sqrt((centred**2).mean(axis=0))) > 0, spread, 1.0))
+    """Them, scaled in place."""
+    features -= features.mean(axis=0, dtype=np.float64)
+    spread = np.sqrt((features**2).mean(axis=0, dtype=np.float64))
+    features /= np.where(spread > 0, spread, 1.0)
+    return features
 
 
 def _k_means(points: Array, amounts: Array, count: int, random: np.random.Generator, *, greedy: bool) -> Array:
     """Each point's cluster. A `greedy` seed is the best of several; otherwise seeds are any points, and stay there."""
-    blocks = np.split(points, range(_BLOCK, len(points), _BLOCK))
-    if len(blocks) > 1:  # a sample places the centres as well
+    every = points
+    if len(points) > _BLOCK:  # a sample places the centres as well
         chosen = random.integers(len(points), size=_BLOCK)
         points, amounts = points[chosen], amounts[chosen]
 
     def distances(centres: Array, of: Array = points) -> Array:
+        centres, of = np.asarray(centres, np.float64), np.asarray(of, np.float64)
         return np.asarray(np.maximum((of**2).sum(axis=1)[:, None] - 2 * of @ centres.T + (centres**2).sum(axis=1), 0))
 
     seeds, nearest, odds = [], np.full(len(points), np.inf), amounts
@@ -218,4 +248,4 @@ def _k_means(points: Array, amounts: Array, count: int, random: np.random.Genera
         members = (distances(centres).argmin(axis=1) == np.arange(count)[:, None]) * amounts
         mass = members.sum(axis=1, keepdims=True)
         centres = np.where(mass > 0, members @ points / np.maximum(mass, 1e-300), centres)
-    return np.concatenate([distances(centres, block).argmin(axis=1) for block in blocks])
+    return _by_blocks(lambda some: distances(centres, some).argmin(axis=1), every, np.min_scalar_type(count))
