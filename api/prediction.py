@@ -38,13 +38,13 @@ from fgc.state import ModelState
 
 _IMPOSSIBLE = "no state fits the constraints and the evidence"
 _NAMED = 5  # impossible examples
-_FIRST = np.zeros(1, np.int64)
 
 
 class Examples:
     """Examples as a model reads them. `given` lacks the labels of the targets, unless they are to be kept."""
 
     has_others = False  # whether they are one block of several
+    _decoded: list[Answers]
 
     def __init__(
         self,
@@ -56,26 +56,32 @@ class Examples:
         keep: bool = False,
         weights: Any = None,
     ) -> None:
-        self.model, self.schema, parameters = model, model._program.schema, model._parameters
+        self.model, self.schema = model, model._program.schema
         model._warn_of_unset_weights()
-        self._predictor, self._decoded = model._predictor, list[Answers]()
-        known: dict[str, Any] = {"domains": parameters.domains, "sizes": parameters.sizes, **reading}
+        self._predictor, self._decoded = model._predictor, []
         weights = None if weights is None else example_weights.read("example_weights", weights)
-        sources = data.rereadable(sources)
-        self._read = partial(data.read, example_weights.schema(self.schema, weights), sources, **known)
-        batch = (None if reading or weights is not None else model._binder.read(sources)) or self._read()
-        self.batch, self._weights = example_weights.split(self.schema, batch, weights)
-        example_weights.require_some(weights is None or bool(self._weights.any()))
+        schema = example_weights.schema(self.schema, weights)
+        self._read = partial(model._binder.read, data.rereadable(sources), schema=schema, **reading)
+        self.batch = self._read()
+        if weights is not None:
+            self.batch, self._weights = example_weights.split(self.schema, self.batch, weights)
+            example_weights.require_some(bool(self._weights.any()))
         _warn_of_left_out(self.batch)
         self._targets, self._joint = targets or self._predictor.variables, not targets
-        self._whole = all(target in self._predictor.router.variables for target in self._targets)
-        if keep or (self._whole and not any(target in self.batch.columns for target in self._targets)):
+        self._whole = self._joint or all(map(self._predictor.router.variables.__contains__, map(str, targets)))
+        if keep or (self._whole and self.batch.columns.keys().isdisjoint(self._targets)):
             self.given = self.batch
         else:
             self.given = self.batch.without(self._targets) if self._whole else hiding(self.batch, self.hidden)
         self._numeric = {} if self._whole else {name: m for name, m in self._cells.items() if name not in self.hidden}
-        for name in (name for name in self.batch.unseen if name in self.given.columns):
-            _warn_of_unseen(self.batch, name)
+        for name in self.batch.unseen:
+            if name in self.given.columns:
+                _warn_of_unseen(self.batch, name)
+
+    @cached_property
+    def _weights(self) -> Array:
+        """Unless they were given."""
+        return self.batch.kept * 1.0
 
     @cached_property
     def _cells(self) -> Hidden:
@@ -128,8 +134,9 @@ class Examples:
 
     def _refuse_unknown(self, names: Iterable[str] | None = None) -> None:
         """The best labels of the others would depend on the value that stands in the gap."""
-        for name in (name for name in self.batch.gaps if name in (names or self.hidden)):
-            marks = self.batch.gaps[name]
+        for name, marks in self.batch.gaps.items():
+            if name not in (names or self.hidden):
+                continue
             example = owners(marks.start)[marks.values & (names is not None or self.hidden[name])]
             for number in example[self.batch.kept[example]][:1].tolist():
                 raise unanswerable(name, self.batch.place(number))
@@ -168,14 +175,14 @@ class Examples:
 
     def predict(self, options: Options) -> list[results.Assignment]:
         return [
-            each for answers in self.decode(options) for each in _Rows(self.schema, answers.batch).assignments(answers)
+            each for answers in self.decode(options) for each in _Rows(self.model, answers.batch).assignments(answers)
         ]
 
     def top(self, count: int, options: Options) -> list[list[results.Assignment]]:
         found, bests = list[list[results.Assignment]](), []
         self._refuse_unknown(self._predictor.variables)
         for chunk in self._predictor.chunks(self._discrete(), options):
-            ranks, rows = chunk.top(count), _Rows(self.schema, chunk.ground.batch)
+            ranks, rows = chunk.top(count), _Rows(self.model, chunk.ground.batch)
             found += [
                 [y for y in each if y.score > -math.inf] for each in zip(*map(rows.assignments, ranks), strict=True)
             ]
@@ -185,7 +192,7 @@ class Examples:
 
     def marginals(self, options: Options) -> list[results.Marginals]:
         every = self._reported(self._predictor.marginals(self._discrete(), options))
-        return [each for answers in every for each in _Rows(self.schema, answers.batch).marginals(answers)]
+        return [each for answers in every for each in _Rows(self.model, answers.batch).marginals(answers)]
 
     def losses(self, options: Options, seconds: float = math.inf) -> Array:
         """The NLL of the targets given the rest, for each example that has no unseen label."""
@@ -220,8 +227,7 @@ class Examples:
 def read_examples(model: ModelState, sources: Any, reading: Mapping[str, Any], schema: Schema | None = None) -> Batch:
     """With the model's own labels. Any other counts as missing."""
     model._warn_of_unset_weights()
-    known: dict[str, Any] = {"domains": model._parameters.domains, "sizes": model._parameters.sizes, **reading}
-    batch = data.read(schema or model._program.schema, sources, **known)
+    batch = model._binder.read(sources, schema=schema, **reading)
     columns = dict(batch.columns)
     _warn_of_left_out(batch)
     for name in batch.unseen:
@@ -286,53 +292,55 @@ def _cells(program: Program, batch: Batch, targets: Sequence[str]) -> Hidden:
         if target == name:
             mask.fill(True)
             continue
-        firsts, kind = _kinds(batch)
+        firsts, kinds = map(np.array, _kinds(batch))
         for number, first in enumerate(firsts.tolist()):
-            mask[start[:-1][kind == number, None] + Example.of(schema, batch, first).entry(target)[1]] = True
+            mask[start[:-1][kinds == number, None] + Example.of(schema, batch, first).entry(target)[1]] = True
     return hidden
 
 
-def _kinds(batch: Batch) -> tuple[Array, Array]:
+def _kinds(batch: Batch) -> tuple[list[int], list[int]]:
     """As `distinct`, by the examples' sizes and the names of their positions."""
     if batch.count == 1:
-        return _FIRST, _FIRST
-    if batch.names:
-        return examples.equal(replace(batch, columns=batch.names))
-    return distinct([np.zeros(batch.count, np.int64), *batch.sizes.values()])
+        return [0], [0]
+    sizes = [np.zeros(batch.count, np.int64), *batch.sizes.values()]
+    firsts, kind = examples.equal(replace(batch, columns=batch.names)) if batch.names else distinct(sizes)
+    return firsts.tolist(), kind.tolist()
 
 
 class _Rows:
     """Cuts flat arrays by variable into each example's result, of views."""
 
-    def __init__(self, schema: Schema, batch: Batch) -> None:
-        firsts, kind = _kinds(batch)
-        self._schema, self._batch, self._kind = schema, batch, kind.tolist()
-        self._kinds = [Example.of(schema, batch, first) for first in firsts.tolist()]
-        self._examples = [self._kinds[number] for number in self._kind]
+    def __init__(self, model: ModelState, batch: Batch) -> None:
+        self._schema, (firsts, self._kind) = model._program.schema, _kinds(batch)
+        self._kinds = [model._example(batch, first) for first in firsts]
 
     def assignments(self, answers: Answers) -> list[results.Assignment]:
-        columns = [self._labels(name, states) for name, states in answers.values.items()]
-        rows = zip(self._examples, answers.scores.tolist(), *columns, strict=True)
-        return [
-            results.Assignment(dict(zip(answers.values, row, strict=True)), e, answers.report, s) for e, s, *row in rows
-        ]
+        found, report = [], answers.report
+        columns = {name: self._labels(name, states) for name, states in answers.values.items()}
+        for number, score in enumerate(answers.scores.tolist()):
+            labels = {name: column[number] for name, column in columns.items()}
+            found.append(results.Assignment(labels, self._kinds[self._kind[number]], report, score))
+        return found
 
     def marginals(self, answers: Answers) -> list[results.Marginals]:
-        columns = [self._cut(name, values, labelled=True) for name, values in answers.values.items()]
-        rows = zip(self._examples, *columns, strict=True)
-        return [results.Marginals(dict(zip(answers.values, row, strict=True)), e, answers.report) for e, *row in rows]
+        columns = {name: self._cut(name, values, labelled=True) for name, values in answers.values.items()}
+        rows = ({name: column[number] for name, column in columns.items()} for number in range(len(self._kind)))
+        return [
+            results.Marginals(row, self._kinds[kind], answers.report)
+            for row, kind in zip(rows, self._kind, strict=True)
+        ]
 
     def _labels(self, name: str, states: Array) -> list[Any]:
         """Each example's. An entry that has no answer is `None`."""
         field = self._schema.fields[name]
         if len(self._kinds) > 1 and isinstance(field.type, Axis) and field.type.sizes:
-            labels = np.concatenate(
-                [e.labelled(name, s.ravel()) for e, s in zip(self._examples, self._cut(name, states), strict=True)]
-            )
+            pieces = zip(self._kind, self._cut(name, states), strict=True)
+            labels = np.concatenate([self._kinds[kind].labelled(name, own.ravel()) for kind, own in pieces])
         else:
             labels = self._kinds[0].labelled(name, states)
         each: list[Any] = self._cut(name, labels) if field.axes else labels.tolist()
-        for number, own in enumerate(self._cut(name, states) if states.min(initial=0) == NO_ANSWER else ()):
+        lacking = states.size and states.item(states.argmin()) == NO_ANSWER
+        for number, own in enumerate(self._cut(name, states) if lacking else ()):
             if (own == NO_ANSWER).any():
                 each[number] = np.where(own == NO_ANSWER, np.array(None), each[number]) if field.axes else None
         return each

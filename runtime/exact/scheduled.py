@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate, pairwise
 from typing import Any
 from weakref import WeakValueDictionary
@@ -227,8 +227,7 @@ class Scheduled:
             piece = partial(self._piece, function.call, team, arguments, keep=summing)
             # A sum over examples is taken by one thread, so that its order is fixed.
             pieces = 1 if summing else max(int(min(self.seconds / _PIECE_SECONDS, _MOST_PIECES, count)), 1)
-            cuts = [count * number // pieces for number in range(pieces + 1)]
-            statuses = team.map(piece, pairwise(cuts), self.seconds * passes)
+            statuses = team.map(piece, _spans(count, pieces), self.seconds * passes)
             if not any(statuses):
                 break
             if Status.UNDEFINED in statuses or Status.OUT_OF_RANGE in statuses:
@@ -255,6 +254,11 @@ def _taken(spare: deque[Reals], otherwise: Reals) -> Reals:
     with suppress(IndexError):  # another thread may take the last
         return spare.pop() if spare else otherwise
     return otherwise
+
+
+@lru_cache(64)
+def _spans(count: int, pieces: int) -> tuple[tuple[int, int], ...]:
+    return tuple(pairwise(count * number // pieces for number in range(pieces + 1)))
 
 
 def _shares(shares: Reals) -> dict[None, Reals]:
