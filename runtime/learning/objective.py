@@ -378,5 +378,10 @@ class Step:
 
 
 def dot(a: Array, b: Array) -> float:
-    """A long one is not taken by BLAS, whose sum would depend on its number of threads."""
-    return float(np.vdot(a, b) if len(a) <= _UNTHREADED else np.einsum("i,i", a, b))
+    """A long one goes to BLAS in pieces, since the sum of the whole would depend on its number of threads."""
+    if len(a) <= _UNTHREADED:
+        return float(np.vdot(a, b))
+    whole = len(a) - len(a) % _UNTHREADED
+    with np.errstate(all="ignore"):
+        pieces = np.vecdot(a[:whole].reshape(-1, _UNTHREADED), b[:whole].reshape(-1, _UNTHREADED))
+        return float(pieces.sum() + np.vdot(a[whole:], b[whole:]))
