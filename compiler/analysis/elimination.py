@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -24,7 +25,8 @@ from fgc.compiler.graph import Graph
 DEFAULT_MEMORY = 4 << 30
 _ORDER_SHARE, _TREE_SHARE = 0.01, 0.25  # of the time that inference would take, spent on finding a better plan
 _ORDER_REACH = 30.0  # seconds; on a dearer plan, annealing gains far more than further restarts
-_PLANNING_SECONDS = 2e-6  # the least that an order, a tree and their steps cost for each variable
+_VARIABLE_SECONDS, _ENTRY_SECONDS = 1.5e-6, 2e-9  # the least that elimination takes for each; for a factor's entry
+_WORTH_A_CHAIN, _WORTH_AN_ORDER = 1e-4, 1e-3  # its seconds, below which no function is compiled for chains; of order 2+
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,16 +88,20 @@ def analyse(
     `seconds` is the time that inference may take; it bounds the search for an order. `last` marks the variables that
     marginal MAP maximises over, which are eliminated after the others.
     """
-    found = chains(graph, theta) if last is None else None
-    if found is None or found.bytes > memory or found.entries > MOST_ENTRIES:
-        return eliminate(graph, theta, seconds=seconds, memory=memory, last=last)
-    component = found.sweep.steps.component
-    swept = Analysis(graph, component, found.costs(), found.width, found.entries, found.bytes, memory, found)
-    # No order does better than a sweep whose steps are no larger than their factors.
-    if found.tight or swept.seconds < _PLANNING_SECONDS * graph.variables:
+    general = partial(eliminate, graph, theta, seconds=seconds, memory=memory, last=last)
+    most = graph.variables * (_VARIABLE_SECONDS + _ENTRY_SECONDS * float(graph.card.max(initial=0)) ** 2)
+    found = chains(graph) if last is None and most > _WORTH_A_CHAIN else None
+    if found is None or found.entries > MOST_ENTRIES or found.bytes > memory:
+        return general()
+    sizes = np.multiply.reduceat(graph.card[graph.var], graph.start[:-1], dtype=float) if graph.factors else np.zeros(0)
+    least = _VARIABLE_SECONDS * graph.variables + _ENTRY_SECONDS * sizes.sum()
+    if found.order > 1 and least < _WORTH_AN_ORDER:
+        return general()
+    swept = Analysis(graph, found.chain, found.costs(), found.order, found.entries, found.bytes, memory, found)
+    if swept.seconds < least:
         return swept
-    ordered = eliminate(graph, theta, seconds=seconds, memory=memory)
-    return ordered if ordered.fits and ordered.seconds < 4 * swept.seconds else swept
+    ordered = general()
+    return ordered if ordered.fits and ordered.seconds < swept.seconds else swept
 
 
 def eliminate(

@@ -1,8 +1,9 @@
-"""Graphs that are narrow along one axis, as Markov chains over their frontiers: the plan, and what it costs.
+"""A ground graph that is narrow along one axis, as Markov chains of some order: the plan, and what it costs.
 
-Taggers of any order, hidden Markov and semi-Markov models, and coupled chains are all of this form. Chains whose steps
-are of the same kinds share a tile, and are solved side by side in the lanes of a vector. A chain that would leave
-lanes idle can be cut into overlapping windows, which share tiles as chains do.
+The variables are put in a line, in which no factor reaches back more than `order` places. Each has a row of own scores,
+and a table over itself and those before it: the sum of the factors that end at it. All have as many labels as the
+largest, and those that a variable lacks are forbidden. So taggers of any order, coupled chains, and chains that the
+data wire are all instances of one model, which `runtime/exact/linear_chain.py` compiles like any other.
 """
 
 from __future__ import annotations
@@ -13,227 +14,202 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, distinct, offsets, runs
+from fgc.base.arrays import Array, Integers, Reals, distinct, offsets, owners, runs
 from fgc.base.jit import kernel
-from fgc.compiler.analysis.frontiers import Sweep, sweep
-from fgc.compiler.analysis.transitions import WIDTH, Transitions, transitions
+from fgc.compiler.analysis.incidence import incidence
 from fgc.compiler.graph import Graph
 
-_SHORT = 256  # a chain up to this length may share a tile with any shorter one
-_REPEATS = 3  # steps for each kind, below which a graph is no sequence
-_PERIOD = 12  # windows begin at multiples of this, so that steps which recur every 2, 3, 4 or 6 line up
-_MARGINS = (
-    60,
-    240,
-    960,
-    3840,
-)  # steps by which a window overlaps its neighbours: the next is tried if one is too short
-_MANY_SEAMS = 2**16  # steps, past which the first margin is doubled: one bad seam spoils all the work
-_CORE, _LEAST_CORE, _CACHED = 16, 6, 1440  # margins; but fewer, if those would be more than so many steps
-_TILE_SECONDS = 2e-7
+_MOST_ORDER, _MOST_ENTRIES = 8, 2**24  # of a step's table
+_REPEATS = 32  # steps for each distinct table, from which all are filled beforehand
+# Of all marginals: for a step, each state that stays, each state, each product, and each entry that is read or filled.
+_STEP_SECONDS, _GROUP_SECONDS, _STATE_SECONDS, _PRODUCT_SECONDS, _ENTRY_SECONDS = 5e-8, 1.5e-8, 4e-9, 1.5e-10, 3e-9
 
 
-class Tiles(NamedTuple):
-    """A tile is up to WIDTH windows, longest first. A window is a chain, or a part of one.
+class Views(NamedTuple):
+    """For each v, and all y below `extent[v]`: `table[row[v], *y] += scale[v] * theta[base[v] + stride[v] @ y]`."""
 
-    Window w is the `length[w]` steps from `head[w]` on. It answers for its core, from `begin[w]` to `end[w] - 1` of
-    those; the rest are margins. The windows of a tile have the same `begin`.
-    """
-
-    bounds: Array  # int64 [tiles + 1]
-    head: Array  # int64 [windows], as are the rest
-    length: Array
-    begin: Array
-    end: Array
-    component: Array
+    row: Integers
+    base: Integers
+    scale: Reals
+    stride: Integers  # [views, axes]
+    extent: Integers  # likewise
 
 
 class SharedTable(NamedTuple):
     """First-order chains of consecutive variables, with the same tables on every link."""
 
     states: int
-    bounds: Array  # int64 [components + 1]: component c is the variables bounds[c]..bounds[c + 1] - 1
-    addresses: Array  # int64 [factors, states, states]: the entries of theta that a link reads
-    scales: Array  # float64 [factors]
+    bounds: Integers  # [components + 1]: component c is the variables bounds[c]..bounds[c + 1] - 1
+    addresses: Integers  # [factors, states, states]: the entries of theta that a link reads
+    scales: Reals  # [factors]
 
 
 @dataclass(frozen=True, eq=False)
 class Chains:
+    """A chain begins with `order - 1` rows that have no variable, so that its first link has enough before it."""
+
     graph: Graph
-    sweep: Sweep
-    kinds: list[Transitions]
+    order: int
+    labels: int
+    row: Integers  # [variables]
+    bounds: Integers  # [chains + 1]: within the rows
 
-    def factors(self, kind: int, steps: Array, *, varying: bool) -> Array:
-        """[steps, factors]: the shared or the varying factors of some steps of one kind."""
-        chosen, every = np.flatnonzero(self.kinds[kind].varies == varying), self.sweep.steps
-        found: Array = every.factors[np.add.outer(every.start[steps], chosen)]
+    @cached_property
+    def lengths(self) -> Integers:
+        return np.diff(self.bounds)
+
+    @cached_property
+    def chain(self) -> Array:
+        """int32 [variables]."""
+        found: Array = owners(self.bounds)[self.row]
         return found
 
-    @cached_property
-    def varies(self) -> bool:
-        return any(kind.shape.varying for kind in self.kinds)
+    def own(self) -> tuple[Views, Views]:
+        """Into the rows: of the variables' own scores, and of the factors over one variable."""
+        graph, ones = self.graph, np.ones((self.graph.variables, 1), np.int64)
+        unary, card = np.flatnonzero(np.diff(graph.start) == 1), graph.card.astype(np.int64)[:, None]
+        slot = graph.start[unary]
+        var = graph.var[slot]
+        factors = Views(self.row[var], graph.base[unary], graph.scale[unary], graph.stride[slot, None], card[var])
+        return Views(self.row, graph.first, np.ones(graph.variables), ones, card), factors
 
     @cached_property
-    def tables(self) -> tuple[Array, Array]:
-        """The distinct tables of the varying kinds, kind after kind: (a step of each; each step's table, or -1)."""
-        kinds, graph = self.sweep.steps.kind, self.graph
-        exemplars, table = [np.zeros(0, np.int64)], np.full(len(kinds), -1)
-        for number in (number for number, kind in enumerate(self.kinds) if kind.shape.varying):
-            steps = np.flatnonzero(kinds == number)
-            factors = self.factors(number, steps, varying=True).T
-            firsts, which = distinct([*graph.base[factors], *(row for row in graph.scale[factors] if np.ptp(row))])
-            table[steps] = which + sum(map(len, exemplars))
-            exemplars.append(steps[firsts])
-        return np.concatenate(exemplars), table
+    def tables(self) -> tuple[Views, Integers]:
+        """(into the distinct tables, [rows]: the number of each row's)."""
+        links = self.graph.with_factors(np.flatnonzero(np.diff(self.graph.start) > 1))
+        factor, rows = owners(links.start), self.row[links.var]
+        last = np.maximum.reduceat(rows, links.start[:-1]) if len(rows) else rows
+        stride, extent = np.zeros((2, self.order + 1, links.factors), np.int64)
+        at = (self.order + rows - last[factor]) * links.factors + factor
+        extent += self.labels
+        stride.reshape(-1)[at], extent.reshape(-1)[at] = links.stride, links.card[links.var]
+        alike = _numbered([links.base, links.scale, *stride, *extent])[1]
+
+        by_row, start = np.argsort(last, kind="stable"), offsets(counts := np.bincount(last, minlength=self.bounds[-1]))
+        listed = np.zeros((max(counts.max(), 1), len(counts)), np.int64)  # the factors of each row, as a column
+        listed[np.arange(len(last)) - start[last[by_row]], last[by_row]] = alike[by_row] + 1
+        moving = runs(self.bounds[:-1] + self.order, np.maximum(self.lengths - self.order, 0))
+        kind = np.zeros(len(counts), np.int64)
+        firsts, kind[moving] = _numbered(list(listed[:, moving]))
+        chosen = by_row[runs(start[moving[firsts]], counts[moving[firsts]])]
+        scopes = (np.ascontiguousarray(each[:, chosen].T) for each in (stride, extent))
+        return Views(kind[last[chosen]], links.base[chosen], links.scale[chosen], *scopes), kind
 
     @cached_property
-    def prices(self) -> Array:
-        """[5, kinds], for a step of a tile: the seconds for all marginals, and more for each window in it; then for
-        each window, the entries of its history, those of its own table, and the products of one pass."""
-        found = np.zeros((5, len(self.kinds)))
-        for column, kind in zip(found.T, self.kinds, strict=True):
-            varies, entries = bool(kind.shape.varying), WIDTH * kind.vectors
-            column[0] = 3e-8 + 1.4e-8 * kind.labels + 6e-9 * kind.states + 7e-10 * entries * (not varies)
-            column[1:] = 1e-9 * entries * varies, 2 * kind.states + kind.labels + 2, entries * varies, entries
-        return found
-
-    def totals(self, tiles: Tiles) -> Array:
-        """[5, tiles]: the `prices` of all of a tile's steps and windows."""
-        leaders, found = tiles.bounds[:-1], np.zeros((len(tiles.bounds) - 1, len(self.kinds)))
-        _count_kinds(self.sweep.steps.kind, tiles.head[leaders], tiles.length[leaders], found)
-        totals: Array = np.einsum("pk,tk->pt", self.prices, found)
-        totals[1:] *= tiles.bounds[1:] - leaders
-        totals[0] += totals[1] + _TILE_SECONDS
-        return totals
-
-    @cached_property
-    def whole(self) -> Tiles:
-        """With no chain cut."""
-        bounds = self.sweep.steps.bounds
-        chains = np.flatnonzero(bounds[1:] > bounds[:-1])
-        length = bounds[chains + 1] - bounds[chains]
-        return self._tiled(bounds[chains], length, np.zeros_like(length), length, chains)
-
-    @cached_property
-    def whole_totals(self) -> Array:
-        return self.totals(self.whole)
-
-    def cut(self, attempt: int) -> Tiles | None:
-        """With long chains cut into windows, whose margins grow with `attempt`. None if that would gain little."""
-        whole = self.whole
-        if attempt >= len(_MARGINS) or whole.length.max(initial=0) < 8 * (margin := _MARGINS[attempt]):
-            return None
-        margin *= 2 if not attempt and whole.length.max() > _MANY_SEAMS else 1
-        most = min(_CORE * margin, max(_CACHED, _LEAST_CORE * margin))
-        # The first window begins with steps of other kinds, and so has a tile to itself: it is kept short.
-        long, first = whole.length >= 8 * margin, margin + _PERIOD
-        rest = whole.length - first - margin  # the last core is longer by the margin that it does not need
-        core = np.minimum(-(-rest // (WIDTH * _PERIOD)) * _PERIOD, most)
-        count = np.where(long, 1 - -rest // np.maximum(core, 1), 1)
-        chain, number = np.arange(len(count)).repeat(count), runs(np.zeros_like(count), count)
-        length = whole.length[chain]
-        end = np.where(number + 1 < count[chain], first + number * core[chain], length)
-        begin = np.where(number > 0, np.roll(end, 1), 0)
-        low, high = np.maximum(begin - margin, 0), np.minimum(end + margin, length)
-        tiles = self._tiled(whole.head[chain] + low, high - low, begin - low, end - low, whole.component[chain])
-        return tiles if 1.5 * self.totals(tiles)[0].sum() < self.whole_totals[0].sum() else None
-
-    def _tiled(self, head: Array, length: Array, begin: Array, end: Array, component: Array) -> Tiles:
-        kind, keys = self.sweep.steps.kind, np.empty((2, len(head)), np.int64)
-        _sign(kind, head, length, keys)
-        order = np.lexsort((keys[0], -length, keys[1], begin))
-        tiles = Tiles(np.empty(len(head) + 1, np.int64), *(x[order] for x in (head, length, begin, end, component)))
-        return tiles._replace(bounds=tiles.bounds[: _tile(kind, tiles) + 1])
-
-    def costs(self) -> Array:
-        """[components]: each one's share of the seconds for all marginals, if none is cut."""
-        tiles, costs = self.whole, np.full(len(self.sweep.steps.bounds) - 1, 2e-8)
-        counts = tiles.bounds[1:] - tiles.bounds[:-1]
-        costs[tiles.component] = (self.whole_totals[0] / counts).repeat(counts)
-        return costs
+    def kinds(self) -> int:
+        return int(self.tables[1].max()) + 1 if self.order else 0
 
     @property
-    def bytes(self) -> float:
-        """Of the largest tile's history and tables, with their beliefs."""
-        shared = WIDTH * sum(kind.vectors for kind in self.kinds)
-        own = self.whole_totals[3].max(initial=0)
-        if self.varies:
-            own = min(own, self.prices[3][self.sweep.steps.kind[self.tables[0]]].sum())
-        return float(8 * self.whole_totals[2].max(initial=0) + 16 * own + 48 * shared)
+    def repeats(self) -> bool:
+        """Whether so many steps share each table that it pays to fill them all beforehand."""
+        return self.kinds <= 1 or _REPEATS * self.kinds <= int(self.bounds[-1])
+
+    @property
+    def clique(self) -> int:
+        return int(self.labels ** (self.order + 1))
 
     @property
     def entries(self) -> float:
-        return float(self.prices[4] @ self.sweep.counts)
+        return float(self.bounds[-1]) * self.clique
+
+    def costs(self) -> Reals:
+        """[chains]: the seconds for all marginals."""
+        states = self.labels ** max(self.order, 1)
+        step = _STEP_SECONDS + _GROUP_SECONDS * states / self.labels + _STATE_SECONDS * states
+        filled = (len(self.tables[0].row) + self.kinds) / self.bounds[-1] + (not self.repeats) if self.order else 0
+        found: Reals = self.lengths * (step + (_PRODUCT_SECONDS + _ENTRY_SECONDS * filled) * self.clique)
+        return found
 
     @property
-    def width(self) -> int:
-        return max((len(kind.shape.cards) - 1 for kind in self.kinds), default=0)
+    def bytes(self) -> float:
+        """Of the rows and the tables, with their beliefs, and of the longest chain's history."""
+        each = 2 * self.labels**self.order + self.clique * (not self.repeats)
+        tables = self.clique * (5 * self.kinds + 5 if self.repeats else 2 * self.kinds + 8)
+        return 8.0 * (2 * self.labels * int(self.bounds[-1]) + tables + each * int(self.lengths.max() + 32))
 
-    @property
-    def tight(self) -> bool:
-        """Whether every step that takes in a variable has a factor over its whole scope, or no other variable."""
-        shapes = (kind.shape for kind in self.kinds if kind.labels > 1)
-        return all(len(shape.cards) == 1 or any(map(all, shape.strides)) for shape in shapes)
 
-    def shared_table(self) -> SharedTable | None:
-        """The plan in that simpler form, if it has it."""
-        graph, linking = self.graph, [number for number, kind in enumerate(self.kinds) if kind.shape.strides]
-        cards = {card for kind in self.kinds for card in kind.shape.cards} or {2}
-        if self.width > 1 or self.varies or not self.sweep.natural or len(cards) > 1 or len(linking) > 1:
+def chains(graph: Graph) -> Chains | None:
+    """None if no line is found along which the factors are short."""
+    line = np.arange(graph.variables, dtype=np.int32)
+    order, joined = _band(graph, line)
+    if order >= np.diff(graph.start).max(initial=1) or (graph.example[1:] < graph.example[:-1]).any():
+        edges, rank = incidence(graph), np.full(graph.variables, -1, np.int32)
+        if not _cuthill_mckee(graph.start, graph.var, edges.start, edges.factor, line.copy(), rank):
             return None
-        states, factors, strides = cards.pop(), np.zeros(0, np.int64), np.zeros((0, 2), np.int64)
-        for number in linking:
-            factors = self.factors(number, self.sweep.exemplars[[number]], varying=False)[0]
-            strides = np.array(self.kinds[number].shape.strides)
-        addresses = graph.base[factors, None, None] + np.tensordot(strides, np.indices((states, states)), 1)
-        return SharedTable(states, offsets(np.bincount(self.sweep.steps.component)), addresses, graph.scale[factors])
-
-
-def chains(graph: Graph, theta: Array | None = None) -> Chains | None:
-    """With `theta`, the plan holds only for scores that forbid all that its shared tables do."""
-    found = sweep(graph)
-    if found is None or not (found.natural or len(found.steps.kind) >= _REPEATS * len(found.shapes)):
+        other = _band(graph, rank)
+        if other[0] < order or (graph.example[1:] < graph.example[:-1]).any():
+            line, (order, joined) = rank, other
+    labels = int(graph.card.max(initial=0))
+    if not labels or order > _MOST_ORDER or labels ** (order + 1) > _MOST_ENTRIES:
         return None
-    steps, kinds = found.steps, []
-    for shape, step in zip(found.shapes, found.exemplars.tolist(), strict=True):
-        bases = graph.base[steps.factors[steps.start[step] : steps.start[step + 1]]]
-        kinds.append(transitions(shape, bases.tolist(), theta))
-    return Chains(graph, found, kinds)
+    firsts, spare = np.append(np.flatnonzero(~joined), graph.variables), max(order - 1, 0)
+    row = line + spare * np.cumsum(~joined)[line]
+    return Chains(graph, order, labels, row, firsts + spare * np.arange(len(firsts)))
+
+
+def shared_table(graph: Graph) -> SharedTable | None:
+    """The graph in that simpler form, if it has it."""
+    found = chains(graph)
+    if found is None or found.order > 1 or found.kinds > 1 or (np.diff(found.row) != 1).any():
+        return None
+    if not np.isin(graph.card, (1, found.labels)).all():
+        return None
+    states = max(found.labels, 2)
+    if not found.order:
+        return SharedTable(states, found.bounds, np.zeros((0, states, states), np.int64), np.zeros(0))
+    views = found.tables[0]
+    addresses = views.base[:, None, None] + np.tensordot(views.stride, np.indices((states, states)), 1)
+    return SharedTable(states, found.bounds, addresses, views.scale)
+
+
+def _numbered(columns: list[Array]) -> tuple[Array, Array]:
+    """`distinct`, which is slow on a column of reals, though they be all the same."""
+    return distinct([np.zeros(len(columns[0]), np.int8), *(each for each in columns if (each != each[:1]).any())])
+
+
+def _band(graph: Graph, rank: Array) -> tuple[int, Array]:
+    """(how far back the factors reach; for each place in the line, whether a factor joins it to those before)."""
+    joined = np.zeros(graph.variables, np.bool_)
+    return _mark_joins(graph.start, graph.var, rank, joined), joined
 
 
 @kernel
-def _count_kinds(kind: Array, head: Array, length: Array, counts: Array) -> None:
-    for w in range(len(head)):
-        since = head[w]
-        for step in range(head[w] + 1, head[w] + length[w] + 1):
-            if step == head[w] + length[w] or kind[np.uint64(step)] != kind[np.uint64(since)]:
-                counts[w, kind[since]] += step - since
-                since = step
+def _mark_joins(start: Array, var: Array, rank: Array, joined: Array) -> int:
+    order = 0
+    for f in range(len(start) - 1):
+        low = high = rank[var[start[f]]]
+        for s in range(start[f] + 1, start[f + 1]):
+            low, high = min(low, rank[var[s]]), max(high, rank[var[s]])
+        order = max(order, high - low)
+        if order > _MOST_ORDER:
+            break
+        for place in range(low + 1, high + 1):
+            joined[place] = True
+    return order
 
 
 @kernel
-def _sign(kind: Array, head: Array, length: Array, keys: Array) -> None:
-    """For each window, a hash of its kinds in order, and a bit for each that it has."""
-    for w in range(len(head)):
-        mixed = seen = 0
-        for t, k in enumerate(kind[head[w] : head[w] + length[w]]):
-            mixed, seen = mixed + (t * t + 1) * k, seen | 1 << int(np.int64(k))
-        keys[0, w], keys[1, w] = mixed, seen
-
-
-@kernel
-def _tile(kind: Array, tiles: Tiles) -> int:
-    """Fills the bounds, and returns the number of tiles. A window's kinds must be the first of its tile's leader's."""
-    count = leader = 0
-    for w in range(len(tiles.head)):
-        length, most = tiles.length[w], tiles.length[leader]
-        fits = 0 < w - leader < WIDTH and tiles.begin[w] == tiles.begin[leader]
-        fits &= length <= tiles.length[w - 1] and most <= max(2 * length, _SHORT)
-        own, other, differs = kind[tiles.head[w] :], kind[tiles.head[leader] :], 0
-        for t in range(length if fits else 0):
-            differs |= own[t] ^ other[t]
-        if differs or not fits:
-            tiles.bounds[count] = leader = w
-            count += 1
-    tiles.bounds[count] = len(tiles.head)
-    return count
+def _cuthill_mckee(start: Array, var: Array, begin: Array, factor: Array, order: Array, rank: Array) -> bool:
+    """Breadth first, with each variable's new neighbours by rising degree. False as soon as the queue is long."""
+    filled = seed = 0
+    for head in range(len(order)):
+        if head == filled:
+            while rank[seed] >= 0:
+                seed += 1
+            order[filled], rank[seed] = seed, filled
+            filled += 1
+        fresh = filled
+        for f in factor[begin[order[head]] : begin[order[head] + 1]]:
+            for u in var[start[f] : start[f + 1]]:
+                if rank[u] >= 0:
+                    continue
+                at, degree = filled, begin[u + 1] - begin[u]
+                while at > fresh and begin[order[at - 1] + 1] - begin[order[at - 1]] > degree:
+                    order[at] = order[at - 1]
+                    rank[order[at]] = at
+                    at -= 1
+                order[at], rank[u] = u, at
+                filled += 1
+                if filled - head > 2 * _MOST_ORDER:
+                    return False
+    return True

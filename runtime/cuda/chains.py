@@ -17,7 +17,7 @@ from numba import cuda
 from fgc.base.arrays import Array
 from fgc.base.team import Team
 from fgc.compiler.analysis.elimination import Analysis
-from fgc.compiler.analysis.linear_chains import Chains
+from fgc.compiler.analysis.linear_chains import shared_table
 from fgc.runtime.core.refusals import no_gpu_form
 from fgc.runtime.cuda import device, graphs
 from fgc.runtime.cuda.device import DeviceArray, Each, GPUKernel, download, function, upload, zeros
@@ -42,7 +42,7 @@ class GPUChains:
     """Its workspace is on the device, so it serves one thread at a time."""
 
     def __init__(self, analysis: Analysis) -> None:
-        plan = analysis.plan.shared_table() if isinstance(analysis.plan, Chains) else None
+        plan = shared_table(analysis.graph)
         if plan is None:
             raise no_gpu_form("exact inference on anything but chains that share one transition table")
         self.analysis, self.graph = analysis, analysis.graph

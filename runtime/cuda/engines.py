@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fgc.base.errors import LimitError
 from fgc.compiler.analysis.elimination import analyse
-from fgc.compiler.analysis.linear_chains import Chains
+from fgc.compiler.analysis.linear_chains import shared_table
 from fgc.compiler.plan import Cost
 from fgc.compiler.problem import PlainForm, Problem
 from fgc.runtime.core.budget import Budget
@@ -22,7 +22,7 @@ class ExactOnGPU(ExactInference):
     def select(self, budget: Budget) -> Selection:
         form = PlainForm(self.problem.graph)
         analysis = analyse(form.graph, seconds=_ORDERING_SECONDS, memory=budget.options.memory)
-        plain = isinstance(analysis.plan, Chains) and analysis.plan.shared_table()
+        plain = shared_table(form.graph)
         if self.want.goal not in self.method.goals or not plain:
             message = "on a GPU exact inference takes only chains, and gives only marginals, log Z and MAP states"
             return refused(form, LimitError(message, hint='set `device` to "cpu"'), analysis)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
@@ -12,7 +12,9 @@ from fgc.compiler.analysis.elimination import Analysis
 from fgc.compiler.analysis.linear_chains import Chains
 from fgc.compiler.graph import Graph
 from fgc.runtime.exact.elimination import VariableElimination
-from fgc.runtime.exact.linear_chain import LinearChains
+
+if TYPE_CHECKING:
+    from fgc.runtime.exact.linear_chain import LinearChains
 
 
 class DynamicProgram(Protocol):
@@ -40,11 +42,13 @@ class Exact:
 
     def __init__(self, analysis: Analysis) -> None:
         self.analysis, self.graph = analysis, analysis.graph
-        self._method = (
-            LinearChains(analysis, analysis.plan)
-            if isinstance(analysis.plan, Chains)
-            else VariableElimination(analysis)
-        )
+        self._method: LinearChains | VariableElimination
+        if isinstance(analysis.plan, Chains):
+            from fgc.runtime.exact import linear_chain  # late, since it brings in the whole compiler
+
+            self._method = linear_chain.LinearChains(analysis.plan)
+        else:
+            self._method = VariableElimination(analysis)
 
     def log_z(self, theta: Array, team: Team) -> Array:
         return self._method.log_z(theta, team)

@@ -167,12 +167,17 @@ class Scheduled:
 
     def max_marginals(self, weights: Weights, team: Team) -> tuple[ByName, Reals]:
         """Of one example, laid out as the marginals are."""
+        losses, totals = self.losses(weights, team)
+        return {name: each + totals[0] for name, each in losses.items()}, totals
+
+    def losses(self, weights: Weights, team: Team) -> tuple[ByName, Reals]:
+        """For each label of each cell, the best score with it less the best of its example."""
         labels, columns, fields = self.functions.labels, self.batch.columns, self.schedule.program.schema.fields
         losses = {name: np.full(self._cells(fields[name]) * labels[name], -np.inf) for name in self.wanted}
         totals = self._run("max_marginals", {"weights": self._flat(weights), "marginals": losses}, team)
         for name in losses.keys() - {each.name for each in self.schedule.variables}:
             losses[name].reshape(-1, labels[name])[np.arange(len(known := columns[name].values)), known] = 0.0
-        return {name: each + totals[0] for name, each in losses.items()}, totals
+        return losses, totals
 
     def entropy(self, weights: Weights, team: Team) -> tuple[ByName, Reals]:
         """In place of log Z."""

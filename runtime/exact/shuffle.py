@@ -20,7 +20,7 @@ def _call(builder: Any, name: str, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.x86.{name}"), arguments)
 
 
-def pick(builder: Any, x: Any, y: Any, lanes: Sequence[int]) -> Any:
+def _pick(builder: Any, x: Any, y: Any, lanes: Sequence[int]) -> Any:
     return builder.shuffle_vector(x, y, ir.Constant(ir.VectorType(ir.IntType(32), len(lanes)), list(lanes)))
 
 
@@ -34,12 +34,12 @@ def _by_halves(builder: Any, vector: Any, indices: Any) -> Any:
     pairs = builder.add(builder.mul(indices, full(2 + (2 << 32))), full(1 << 32))  # the words 2i and 2i + 1
     halves, results = (range(4), range(4, 8)), []
     for source in halves:
-        floats = builder.bitcast(pick(builder, vector, vector, source), ir.VectorType(ir.FloatType(), WIDTH))
+        floats = builder.bitcast(_pick(builder, vector, vector, source), ir.VectorType(ir.FloatType(), WIDTH))
         low, high = (
-            _call(builder, "avx2.permps", floats, builder.bitcast(pick(builder, pairs, pairs, h), words))
+            _call(builder, "avx2.permps", floats, builder.bitcast(_pick(builder, pairs, pairs, h), words))
             for h in halves
         )
-        results.append(builder.bitcast(pick(builder, low, high, range(2 * WIDTH)), vector.type))
+        results.append(builder.bitcast(_pick(builder, low, high, range(2 * WIDTH)), vector.type))
     return builder.select(builder.icmp_unsigned("==", builder.and_(indices, full(4)), full(0)), *results)
 
 
@@ -63,14 +63,6 @@ def _shuffle(_: Any, vector: Any, indices: Any) -> Any:
         return result
 
     return vector(vector, indices), build
-
-
-def transposed_rows(builder: Any, rows: Sequence[Any]) -> Sequence[Any]:
-    """Of eight vectors. Each stage swaps one bit of the row with that bit of the lane."""
-    for bit in (1, 2, 4):
-        lanes = [[(j & ~bit | i & bit) + (WIDTH if j & bit else 0) for j in range(WIDTH)] for i in range(WIDTH)]
-        rows = [pick(builder, rows[i & ~bit], rows[i | bit], lanes[i]) for i in range(WIDTH)]
-    return rows
 
 
 shuffle = intrinsic(_shuffle)

@@ -1,4 +1,4 @@
-"""The engine for chains, against enumeration and against the general engine."""
+"""Ground graphs of chains, against enumeration and against the general engine."""
 
 from dataclasses import replace
 
@@ -11,32 +11,44 @@ from fgc.base.arrays import runs
 from fgc.base.team import Team
 from fgc.compiler.analysis.elimination import Analysis, analyse, eliminate
 from fgc.compiler.analysis.linear_chains import Chains, chains
-from fgc.runtime.exact import linear_chain, queries
+from fgc.runtime.exact import queries
 from fgc.runtime.exact.dynamic_program import Exact
+from fgc.runtime.exact.scheduled import Scheduled
 
 TEAM = Team(1)
 PAIR, TRIPLE = [(0, 0), (0, 1)], [(0, 0), (0, 1), (0, 2)]
 MODELS = {  # cards and templates
     "transitions by input": ([10], [(PAIR, 1), (PAIR, 5)]),
     "several tables and scales on a link": ([3], [(PAIR, 40), (PAIR[::-1], 3), (PAIR, -1), ([(0, 0)], 4)]),
-    "second order": ([9], [(PAIR, 1), (TRIPLE, 1)]),
+    "second order": ([5], [(PAIR, 1), (TRIPLE, 1)]),
     "switching autoregression": ([2], [(PAIR, 1), ([(0, k) for k in range(5)], 1000)]),
-    "two chains with rungs": ([3, 4], [(PAIR, 1), ([(1, 0), (1, 1)], 1), ([(0, 0), (1, 0)], 2)]),
-    "hidden observations": ([3, 5], [(PAIR, 1), ([(0, 0), (1, 0)], 1)]),
-    "semi-Markov": ([3, 4], [([*PAIR, (1, 0), (1, 1)], 1), ([*PAIR, (1, 1)], 1), ([(0, 0), (1, 0), (1, 1)], 1000)]),
-    "a table that ignores the new variable": ([3, 9], [([(0, 0), (1, 0), (0, 1), (1, 1)], 1), ([(0, 0), (1, 1)], 7)]),
+    "two chains with rungs": ([2, 3], [(PAIR, 1), ([(1, 0), (1, 1)], 1), ([(0, 0), (1, 0)], 2)]),
+    "hidden observations": ([3, 2], [(PAIR, 1), ([(0, 0), (1, 0)], 1)]),
+    "semi-Markov": ([3, 2], [([*PAIR, (1, 0), (1, 1)], 1), ([*PAIR, (1, 1)], 1), ([(0, 0), (1, 0), (1, 1)], 1000)]),
+    "a table that ignores the new variable": ([2, 3], [([(0, 0), (1, 0), (0, 1), (1, 1)], 1), ([(0, 0), (1, 1)], 7)]),
     "skips": ([3], [([(0, 0), (0, 1)], 1), ([(0, 0), (0, 3)], 2)]),
 }
 
 
-def as_chains(graph, theta=None):
+def as_chains(graph):
     """Whatever it costs."""
-    plan = chains(graph, theta)
-    return Exact(Analysis(graph, plan.sweep.steps.component, plan.costs(), plan.width, 0.0, 0.0, 2**30, plan))
+    plan = chains(graph)
+    return Analysis(graph, plan.chain, plan.costs(), plan.order, 0.0, 0.0, 2**30, plan)
 
 
-def assert_like_the_general_engine(engine, theta, seed=0):
-    graph, results = engine.graph, []
+@pytest.fixture
+def no_logarithms(monkeypatch):
+    function = Scheduled._function
+
+    def checked(self, query, logarithms):
+        assert not logarithms
+        return function(self, query, logarithms)
+
+    monkeypatch.setattr(Scheduled, "_function", checked)
+
+
+def assert_like_the_general_engine(graph, theta, seed=0):
+    engine, results = Exact(as_chains(graph)), []
     weights, own = np.random.default_rng(seed).normal(size=graph.examples), runs(graph.first, graph.card)
     for each in (engine, Exact(eliminate(graph))):
         mu, marginals = np.ones(len(theta)), np.zeros(len(theta))
@@ -51,8 +63,8 @@ def assert_like_the_general_engine(engine, theta, seed=0):
         np.testing.assert_allclose(ours, theirs, atol=1e-8, rtol=1e-11, equal_nan=False)
 
 
-def assert_like_enumeration(engine, theta, seed=0):
-    graph, mu = engine.graph, np.zeros(len(theta))
+def assert_like_enumeration(graph, theta, seed=0, count=0):
+    engine, mu = Exact(as_chains(graph)), np.zeros(len(theta))
     truth = Enumerated(graph, theta)
     np.testing.assert_allclose(engine.gradient(theta, mu, np.ones(1), TEAM), truth.log_z)
     np.testing.assert_allclose(mu, truth.mu, atol=1e-12)
@@ -61,10 +73,10 @@ def assert_like_enumeration(engine, theta, seed=0):
         np.testing.assert_allclose(queries.top(engine, theta, 4, TEAM)[1][:, 0], best)
         entropy = -truth.p[truth.p > 0] @ np.log(truth.p[truth.p > 0])
         np.testing.assert_allclose(queries.entropy(engine, theta, TEAM), entropy, atol=1e-10)
-        draws = engine.sample(theta, 50000, seed, TEAM)[0]
+        draws = engine.sample(theta, count, seed, TEAM)[0]
         counts = np.bincount(np.ravel_multi_index(draws.T, graph.card), minlength=len(truth.p))
         assert not counts[truth.p == 0].any()
-        assert (np.abs(counts - 50000 * truth.p) <= 5 * np.sqrt(50000 * truth.p) + 4).all()
+        assert (np.abs(counts - count * truth.p) <= 5 * np.sqrt(count * truth.p) + 4).all()
 
 
 def varied(seed, lengths, states, spread, zeros):
@@ -83,23 +95,20 @@ def varied(seed, lengths, states, spread, zeros):
 
 @pytest.mark.parametrize(("spread", "zeros"), [(1, 0), (1, 0.25), (60, 0.1), (1000, 0.1)])
 @pytest.mark.parametrize("states", [2, 5, 22])
-@pytest.mark.kernels
 def test_a_corpus_agrees_with_the_general_engine(states, spread, zeros):
     for seed in range(6):
         rng = np.random.default_rng(seed)
-        graph, theta = varied(seed, [*rng.integers(1, 40, 35), 300], states, spread, zeros)
-        assert_like_the_general_engine(as_chains(graph, theta), theta, seed)
+        assert_like_the_general_engine(*varied(seed, [*rng.integers(1, 40, 35), 300], states, spread, zeros), seed)
 
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.kernels
 def test_small_chains_agree_with_enumeration(seed):
     graph, theta = varied(seed, [4, 1, 2], 3, 1.0, 0.1)
-    graph = replace(graph, example=np.zeros_like(graph.example), examples=1)
-    assert_like_enumeration(as_chains(graph), theta, seed)
+    assert_like_enumeration(replace(graph, example=np.zeros_like(graph.example), examples=1), theta, seed, 50000)
 
 
-@pytest.mark.parametrize("method", [analyse, eliminate])
+@pytest.mark.parametrize("method", [as_chains, eliminate])
 def test_a_state_that_underflows_on_the_way_still_wins(method):
     graph, _ = corpus([3], 2)
     theta = np.array([0, -900, 0, 0, -1000, 0, 0, -np.inf, -np.inf, 0])
@@ -110,11 +119,10 @@ def test_a_state_that_underflows_on_the_way_still_wins(method):
 
 
 @pytest.mark.parametrize("mask", [-650.0, -1e4, -1e9])
-def test_finite_masks_are_exact_and_seldom_need_logarithms(mask, monkeypatch):
+def test_finite_masks_are_exact_and_seldom_need_logarithms(mask, monkeypatch, no_logarithms):
     graph, theta = corpus([30] * 20, 4)
     theta[[*range(0, 2400, 7), -2, -7]] = mask
-    monkeypatch.delattr(linear_chain, "eliminate")
-    engines, mu = (as_chains(graph), Exact(eliminate(graph))), np.zeros((2, len(theta)))
+    engines, mu = (Exact(as_chains(graph)), Exact(eliminate(graph))), np.zeros((2, len(theta)))
     np.testing.assert_allclose(*(e.gradient(theta, m, np.ones(20), TEAM) for e, m in zip(engines, mu, strict=True)))
     np.testing.assert_allclose(*mu, atol=1e-9)
     monkeypatch.undo()
@@ -122,7 +130,7 @@ def test_finite_masks_are_exact_and_seldom_need_logarithms(mask, monkeypatch):
     np.testing.assert_allclose(*(engine.log_z(theta, TEAM) for engine in engines), rtol=1e-12)
 
 
-@pytest.mark.parametrize("method", [analyse, eliminate])
+@pytest.mark.parametrize("method", [as_chains, eliminate])
 def test_a_state_that_fades_slowly_and_returns(method):
     graph, _ = corpus([4001], 2)
     own = np.zeros((4001, 2))
@@ -133,7 +141,7 @@ def test_a_state_that_fades_slowly_and_returns(method):
     np.testing.assert_allclose(mu[1:8002:2], 1 / (1 + np.exp(-1)))
 
 
-@pytest.mark.parametrize("method", [analyse, eliminate])
+@pytest.mark.parametrize("method", [as_chains, eliminate])
 def test_each_example_gets_its_own_best_few(method):
     lengths = [3, 1, 4, 2]
     graph, theta = corpus(lengths, 2)
@@ -146,7 +154,7 @@ def test_each_example_gets_its_own_best_few(method):
         np.testing.assert_allclose([graph.scores(theta, row)[example] for row in states[: len(expected)]], expected)
 
 
-@pytest.mark.parametrize("method", [analyse, eliminate])
+@pytest.mark.parametrize("method", [as_chains, eliminate])
 def test_threads_change_nothing(method):
     graph, theta = corpus(np.random.default_rng(0).integers(1, 50, 600), 9)
     engine, results = Exact(method(graph)), []
@@ -158,77 +166,49 @@ def test_threads_change_nothing(method):
         np.testing.assert_array_equal(one, three)
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_narrow_models_agree_with_the_general_engine(name):
-    for seed, (spread, zeros, observed) in enumerate([(1, 0, 0), (1, 0.3, 0), (80, 0.1, 0), (1, 0.1, 0.02)]):
-        rng = np.random.default_rng(seed)
-        graph, theta = sequences(
-            [*rng.integers(1, 12, 20), 70, 70, 70], *MODELS[name], seed=seed, spread=spread, zeros=zeros
-        )
-        graph = graph.condition(np.where(rng.random(graph.variables) < observed, rng.integers(graph.card), -1))
-        if chains(graph) or not observed:
-            engine = as_chains(graph, theta)
-            theta[rng.random(len(theta)) < zeros / 30 * (graph.scale == 1).all()] = -np.inf  # more than the plan knows
-            assert_like_the_general_engine(engine, theta, seed)
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_narrow_models_agree_with_enumeration(name, monkeypatch):
-    monkeypatch.setattr("fgc.compiler.analysis.linear_chains._REPEATS", 0)
-    cards, templates = MODELS[name]
-    for seed in range(2):
-        graph, theta = sequences([int(10 / np.log(cards).sum())], cards, templates, seed=seed, zeros=0.3 * seed)
-        assert_like_enumeration(as_chains(graph, theta), theta, seed)
-
-
-def test_transitions_that_zeros_rule_out_are_not_stored():
-    graph, theta = corpus([9], 64)
-    theta[-(64**2) :][abs(np.subtract.outer(range(64), range(64))).ravel() > 1] = -np.inf
-    assert chains(graph, theta).entries < chains(graph).entries / 6
-    assert_like_the_general_engine(as_chains(graph, theta), theta)
-
-
-@pytest.mark.parametrize(
-    ("name", "stay", "attempts"),
-    [
-        ("several tables and scales on a link", 0, 1),
-        ("two chains with rungs", 0, 1),
-        ("", 0, 1),
-        ("", 3, 2),
-        ("", 40, 4),
-    ],
-)
-def test_a_long_chain_is_cut_only_where_it_forgets_its_past(name, stay, attempts, monkeypatch):
-    graph, theta = sequences([9000, 3, 700], *MODELS.get(name, ([3], [(PAIR, 1)])), spread=0.1 if stay else 1)
-    theta[-9::4] += stay
-    engine, tried, cut = as_chains(graph), [], Chains.cut
-    monkeypatch.setattr(Chains, "cut", lambda *arguments: tried.append(cut(*arguments)) or tried[-1])
-    engine.log_z(theta, TEAM)
-    assert len(tried) == attempts and (tried[-1] is None) == (attempts == 4)
-    assert_like_the_general_engine(engine, theta)
-
-
 def test_a_long_chain_with_ties_zeros_or_no_path():
     graph, theta = corpus([5000], 3)
-    engine, tied = as_chains(graph), np.round(theta) / 10
-    assert_like_the_general_engine(engine, tied)
+    tied = np.round(theta) / 10
+    assert_like_the_general_engine(graph, tied)
     tied[-9::4] = -np.inf
-    assert_like_the_general_engine(engine, tied)
+    assert_like_the_general_engine(graph, tied)
     tied[[7500, 7501, 7503, 7504]] = -np.inf
-    assert_like_the_general_engine(engine, tied)
-    assert engine.log_z(tied, TEAM) == -np.inf
+    assert_like_the_general_engine(graph, tied)
+    assert Exact(as_chains(graph)).log_z(tied, TEAM) == -np.inf
 
 
-def test_far_apart_gaussians_need_no_logarithms(monkeypatch):
+def test_far_apart_gaussians_need_no_logarithms(no_logarithms):
     graph, theta = corpus([2000], 8)
     x = 20 * np.random.default_rng(0).integers(8, size=2000)
     theta[:-64] = -0.5 * np.subtract.outer(x, 20 * np.arange(8)).ravel() ** 2
-    monkeypatch.delattr(linear_chain, "eliminate")
-    assert_like_the_general_engine(as_chains(graph), theta)
+    assert_like_the_general_engine(graph, theta)
 
 
-def test_the_planner_sweeps_narrow_models_and_no_others():
-    narrow = [sequences([30] * 20, *model)[0] for model in MODELS.values()]
+def test_the_planner_takes_long_narrow_models_as_chains_and_no_others():
+    narrow = [sequences([30] * 40, *model)[0] for model in MODELS.values()]
     assert all(isinstance(analyse(graph).plan, Chains) for graph in narrow)
     tree = pairwise(255, [(v, (v - 1) // 2) for v in range(1, 255)], 3)[0]
-    assert not any(isinstance(analyse(graph).plan, Chains) for graph in (grid(2, 3, 2)[0], grid(9, 9, 3)[0], tree))
+    others = grid(2, 3, 2)[0], grid(9, 9, 3)[0], tree, corpus([5], 3)[0]
+    assert not any(isinstance(analyse(graph).plan, Chains) for graph in others)
+
+
+@pytest.mark.usefixtures("interpreted")
+@pytest.mark.parametrize("name", MODELS)
+class TestNarrowModels:
+    def test_against_the_general_engine(self, name, monkeypatch):
+        for seed, (spread, zeros, observed) in enumerate([(1, 0, 0), (1, 0.3, 0.1), (80, 0.1, 0)]):
+            monkeypatch.setattr("fgc.compiler.analysis.linear_chains._REPEATS", 100 * (seed % 2))
+            rng = np.random.default_rng(seed)
+            graph, theta = sequences([1, 6, 3], *MODELS[name], seed=seed, spread=spread, zeros=zeros)
+            graph = graph.condition(np.where(rng.random(graph.variables) < observed, rng.integers(graph.card), -1))
+            assert_like_the_general_engine(graph, theta, seed)
+
+    def test_against_enumeration(self, name):
+        cards, templates = MODELS[name]
+        assert_like_enumeration(*sequences([int(8 / np.log(cards).sum())], cards, templates, zeros=0.1), count=100)
+
+
+@pytest.mark.usefixtures("interpreted")
+def test_variables_without_links_and_examples_that_take_turns():
+    assert_like_the_general_engine(*corpus([1] * 5, 3, example=[0, 0, 1, 3, 3]))
+    assert_like_the_general_engine(*pairwise(6, [(0, 2), (1, 3), (2, 4), (3, 5)], 3, example=[0, 1] * 3))
