@@ -146,7 +146,7 @@ class Profiler:
 
     @cached_property
     def _loss(self) -> Total:
-        exact = replace(inference.for_likelihood(self._options), steering=True)
+        exact = inference.for_likelihood(self._options)
         return self._task.corpus.total(self._task.space, partial(Likelihood, inference=exact))
 
     def _quantity(self, written: Written) -> Quantity:

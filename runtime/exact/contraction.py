@@ -110,7 +110,7 @@ def _deal_lanes(axes: Array, count: int, lanes: Array) -> tuple[int, int, int, i
 
 
 @inline
-def _extend(loop: Array, filled: int, axes: Array, n: int, chunk: int) -> int:
+def extend(loop: Array, filled: int, axes: Array, n: int, chunk: int) -> int:
     """Adds axis n, a chunk at a time, as the slowest of a tile or burst. Returns the new number of positions."""
     end = filled
     for state in range(chunk, axes[n, CARD], chunk):
@@ -140,9 +140,9 @@ def _deal(tree: Tree, room: Scratch, tables: tuple[int, int, int]) -> tuple[int,
         near = near and positions * terms < _ENOUGH
         if axes[n, OUT]:
             if step > 1 or (near and positions * length <= _TILE):
-                positions = _extend(tile, positions, axes, n, step)
+                positions = extend(tile, positions, axes, n, step)
         elif step > 1 or terms * length <= (_BURST if near or terms == 1 else _STREAMS):
-            terms = _extend(burst, terms, axes, n, step)
+            terms = extend(burst, terms, axes, n, step)
     # The odometer turns summed axes fastest, then those along which the larger operand stays where it is.
     larger = A if tree.size[tables[1]] > tree.size[tables[2]] else B
     end, turns, summed = _MOST_AXES, 1, 1
@@ -201,6 +201,17 @@ def _fold(total: Any, layers: int, kept: int, numbers: Any, semiring: int) -> An
     return total
 
 
+@inline
+def scaling(work: Array, at_a: int, at_b: int, semiring: int) -> tuple[float, float]:
+    """(the level of a step's result; what its entries are multiplied by, in the semiring's sense)."""
+    peak_a, peak_b, level = work[at_a + PEAK], work[at_b + PEAK], work[at_a + LEVEL] + work[at_b + LEVEL]
+    if semiring == SUM:
+        peak = peak_a * peak_b
+        return (level, 1.0) if 1e-4 < peak < 1e4 or peak == 0 else (level + np.log(peak), 1 / peak)
+    peak = peak_a + peak_b if min(peak_a, peak_b) > -np.inf else 0.0
+    return level + peak, -peak
+
+
 @kernel
 def contract(
     tree: Tree, work: Array, room: Scratch, tables: tuple[int, int, int], places: tuple[int, int, int], semiring: int,
@@ -213,17 +224,10 @@ def contract(
     axes, lanes, tile, burst, sums = room
     at_out, at_a, at_b = places
     piece, pieces, partial = share
-    peak_a, peak_b = work[at_a + PEAK], work[at_b + PEAK]
-    level = work[at_a + LEVEL] + work[at_b + LEVEL]
-    if semiring == SUM:
-        zero, norm = 0.0, peak_a * peak_b
-        norm = 1.0 if 1e-4 < norm < 1e4 or norm == 0 else norm
-        if work[at_a + FLOOR] * work[at_b + FLOOR] < TINY * max(norm, 1.0):
-            return level, 0.0, 0.0
-        level, norm = level + np.log(norm) if norm != 1.0 else level, 1 / norm
-    else:
-        zero, norm = -np.inf, -(peak_a + peak_b) if min(peak_a, peak_b) > -np.inf else 0.0
-        level -= norm
+    level, norm = scaling(work, at_a, at_b, semiring)
+    zero = 0.0 if semiring == SUM else -np.inf
+    if semiring == SUM and work[at_a + FLOOR] * work[at_b + FLOOR] * min(norm, 1.0) < TINY:
+        return level, 0.0, 0.0
 
     used, kept, positions, terms, end, high, summed = _deal(tree, room, tables)
     numbers, regroup, layers = load(lanes, 0), load(lanes, OUT * WIDTH), used // kept

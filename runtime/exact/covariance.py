@@ -1,171 +1,135 @@
-"""The Hessian of log Z times directions: the covariance of each entry of theta with the statistic s(y) that a
-direction gives as a score. This is the expectation semiring (Li and Eisner), on a contraction tree.
+"""The Hessian of log Z times directions, as the derivative of the beliefs: the product rule on each contraction.
 
-A step makes table t from a and b. A term's share of its entry of t is r = exp(value[a] + value[b] - value[t]).
+It is the covariance of each entry of theta with the statistic s(y) that a direction gives as a score. Each entry of a
+workspace has a row of tangents, one for each direction. After `out = sum of a * b`, whether up the tree or down,
 
-    up      mean[t]        = sum of r * (mean[a] + mean[b])        the mean of the subtree's part of s, given the entry
-    down    belief[a]     += r * belief[t]
-            covariance[a] += r * (covariance[t] + belief[t] * (mean[a] + mean[b] - mean[t]))
+    in SUM       out' = sum of a' * b + a * b'
+    in LOG_SUM   out' = sum of exp(a + b - out) * (a' + b')
 
-Values are logarithms, and no belief is divided by, so a state of probability 1e-100 may have a direction of 1e100, as
-the gradient of a log marginal does. Differences of beliefs would lose that to rounding. The directions are the
-innermost axis, so they share each r.
+No belief is divided by, so a state of probability 1e-100 may have a direction of 1e100, as the gradient of a log
+marginal does. Differences of beliefs would lose that to rounding. Directions lie in the lanes of a vector.
 """
 
 from __future__ import annotations
 
-from functools import partial
-from itertools import pairwise
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets
+from fgc.base import simd
+from fgc.base.arrays import Integers, Reals
 from fgc.base.jit import inline, kernel
-from fgc.compiler.analysis.arc_consistency import Domains
-from fgc.compiler.analysis.elimination import Analysis
-from fgc.compiler.analysis.trees import Leaves, Tree
-from fgc.runtime.core.refusals import reserve
-from fgc.runtime.exact.contraction import CARD, DIGIT, OUT, A, B, merge_axes, scratch
-from fgc.runtime.exact.elimination import VariableElimination
-from fgc.runtime.exact.passes import addresses
+from fgc.compiler.analysis.schedule import Subtree
+from fgc.compiler.analysis.trees import Tree
+from fgc.runtime.exact.contraction import CARD, DIGIT, OUT, SUM, A, B, extend, merge_axes, scaling
 
-_RUN_WORK = 2**24  # products in one call of the kernel, so that Ctrl-C is heard
-_CACHED = 2**11  # entries of the tables of components that are passed over together
+LANES = 4
+_splat, _load, _ = simd.width(LANES)
+_TILE = 64  # terms whose offsets are listed
 _UNDERFLOW = -745.0  # the least score whose exponential is not 0
-_PEAK, _TOTAL, _DOWN = range(3)  # the visits to a step's terms
 
 
-class _Tables(NamedTuple):
-    """An address is in theta, for the leaves; then come the unit, and the tables of some components' steps."""
-
-    value: Array  # [addresses]
-    belief: Array
-    row: Array  # of `mean` and `covariance`, for each address
-    mean: Array  # [rows, directions]
-    covariance: Array
+class Directions(NamedTuple):
+    row: Integers  # for each entry of theta
+    along: Reals  # [rows, a multiple of LANES]
 
 
-class Covariances:
-    """For one graph. Directions have a row for each of the `varying` entries of theta, and are 0 at the others."""
+class Tangents(NamedTuple):
+    """Of one workspace. An entry's row begins at `width` times its place."""
 
-    def __init__(self, analysis: Analysis, size: int, varying: Array) -> None:
-        self._engine = engine = VariableElimination(analysis)
-        schedule, self._size, self._varying = engine.schedule, size, len(varying)
-        tree, steps, bounds = schedule.tree, schedule.steps, schedule.bounds
-        ends = offsets(tree.size[steps].astype(np.int64))
-        firsts = np.flatnonzero(np.diff(ends[bounds[:-1]] // _CACHED, prepend=-1))
-        self._groups = list(pairwise([*firsts.tolist(), len(bounds) - 1]))  # of components
-        cuts = bounds[np.append(firsts, len(bounds) - 1)]
-        room = 1 + int(np.diff(ends[cuts]).max(initial=0))
-        self._place = np.full(len(tree.size), size)
-        self._place[steps] += 1 + ends[:-1] - ends[cuts[:-1]].repeat(np.diff(cuts))
-        self.rows = len(varying) + 1 + room
-        self.sharing = int(np.clip(analysis.memory // (64 * self.rows), 1, 8))  # directions, in a quarter of `memory`
-        reserve("a derivative of marginals", 40.0 * (size + room) + 24.0 * tree.size.max(), analysis.memory)
-        self._row = np.concatenate([np.full(size, len(varying)), np.arange(len(varying) + 1, self.rows)])
-        self._row[varying] = np.arange(len(varying))
-
-    def __call__(self, theta: Array, directions: Array, weights: Array) -> tuple[Array, Array]:
-        """([examples, directions]: the means of s; like `directions`: the covariances, summed by `weights`).
-
-        Without any weights, only the means are worked out.
-        """
-        engine, place, count = self._engine, self._place, directions.shape[1]
-        schedule, tree = engine.schedule, engine.schedule.tree
-        value, belief = np.zeros((2, len(self._row)))
-        tables = _Tables(value, belief, self._row, np.zeros((self.rows, count)), np.zeros((self.rows, count)))
-        value[: self._size], tables.mean[: self._varying] = theta, directions
-        largest, means = int(tree.size.max()), np.zeros((engine.graph.examples, count))
-        room = scratch(0).axes, np.empty((2, largest), np.int64), np.empty(largest)
-        visit = partial(_pass, tree, schedule.leaves, engine.domains, place, tables, *room)
-        for first, stop in self._groups:
-            steps = schedule.steps[schedule.bounds[first] : schedule.bounds[stop]]
-            runs = np.split(steps, np.flatnonzero(np.diff(np.cumsum(tree.work[steps]) * count // _RUN_WORK)) + 1)
-            for run in runs:
-                visit(run, _PEAK, _DOWN)
-            roots = place[schedule.steps[schedule.bounds[first + 1 : stop + 1] - 1]]
-            if len(weights):
-                belief[roots] = weights[engine.example[first:stop]]
-                for run in runs[::-1]:
-                    visit(run[::-1].copy(), _DOWN, _DOWN + 1)
-            _add_rows(means, engine.example[first:stop], tables.mean, self._row[roots])
-        return means, tables.covariance[: self._varying]
+    rows: Reals
+    covariances: Reals  # beside the leaves' beliefs
+    width: int
+    tile: Integers  # [terms, 4], as that of `Scratch`
 
 
-def covariance(analysis: Analysis, theta: Array, direction: Array, weights: Array) -> tuple[Array, Array]:
-    """`Covariances` for one direction, which is like theta."""
-    means, products = Covariances(analysis, len(theta), np.arange(len(theta)))(theta, direction[:, None], weights)
-    return means[:, 0], products[:, 0].copy()
-
-
-@kernel
-def _add_rows(target: Array, to: Array, source: Array, rows: Array) -> None:
-    for k in range(len(rows)):
-        for d in range(target.shape[1]):
-            target[to[k], d] += source[rows[k], d]
+def tangents(part: Subtree, most_states: int, width: int) -> Tangents:
+    rows, covariances = simd.aligned(int(part.entries) * width, make=np.empty), simd.aligned(part.leaf_end * width)
+    return Tangents(rows, covariances, width, np.empty((max(_TILE, most_states), 4), np.int64))
 
 
 @inline
-def _locate(tree: Tree, leaves: Leaves, domains: Domains, place: Array, t: int, address: Array) -> float:
-    """Lists where a table's entries lie, and returns the scale by which they are multiplied."""
-    if t < len(leaves.base):
-        addresses(tree, leaves, domains, t, address)
-        return float(leaves.scale[t])
-    for i in range(int(tree.size[t])):
-        address[i] = place[t] + i
-    return 1.0
+def _mix(rows: Reals, to: int, p: float, x: int, q: float, y: int, width: int) -> None:
+    """Adds p times the row at x, and q times that at y, to the row at `to`."""
+    for d in range(0, width, LANES):
+        simd.store(rows, to + d, _load(rows, to + d) + p * _load(rows, x + d) + q * _load(rows, y + d))
+
+
+@inline
+def _clear(rows: Reals, at: int, count: int) -> None:
+    for d in range(at, at + count, LANES):
+        simd.store(rows, d, _splat(0.0))
+
+
+@inline
+def _term(x: float, y: float, norm: float, total: float, semiring: int) -> tuple[float, float]:
+    """The slopes of a sum in two entries that make one of its terms."""
+    if semiring == SUM:
+        return y * norm, x * norm
+    share = math.exp(x + y + norm - total) if x + y + norm - total > _UNDERFLOW else 0.0
+    return share, share
 
 
 @kernel
-def _pass(
-    tree: Tree, leaves: Leaves, domains: Domains, place: Array, tables: _Tables, axes: Array, address: Array,
-    total: Array, steps: Array, first: int, last: int,
+def differentiate(
+    tree: Tree, work: Reals, axes: Integers, tangents: Tangents, tables: tuple[int, int, int],
+    places: tuple[int, int, int], semiring: int, share: tuple[int, int, bool],
 ) -> None:  # fmt: skip
-    """Makes the visits from `first` to before `last` to each step."""
-    value, belief, row, mean, covariance = tables
-    for t in steps:
-        a, b, at, size = tree.operands[t, 0], tree.operands[t, 1], place[t], int(tree.size[t])
-        scale_a = _locate(tree, leaves, domains, place, a, address[0])
-        scale_b = _locate(tree, leaves, domains, place, b, address[1])
-        count = merge_axes(tree, t, a, b, axes)
-        for n in range(count):
-            axes[n, DIGIT] = 0
-        for k in range(size if first == _PEAK else 0):
-            value[at + k], belief[at + k], total[k] = -np.inf, 0.0, 0.0
-            for d in range(mean.shape[1]):
-                mean[row[at + k], d] = covariance[row[at + k], d] = 0.0
-        for visit in range(first, last):
-            k = i = j = 0  # the term's entries of t, a and b
-            for _ in range(int(tree.work[t])):
-                x, y, z = address[0, i], address[1, j], at + k
-                score = scale_a * value[x] + scale_b * value[y]
-                if visit == _PEAK:
-                    value[z] = max(value[z], score)
-                elif score - value[z] > _UNDERFLOW:
-                    share, of_a, of_b, own = np.exp(score - value[z]), mean[row[x]], mean[row[y]], mean[row[z]]
-                    if visit == _TOTAL:  # a running mean, taken from its heavier side: a light one may be huge
-                        so_far, total[k] = total[k], total[k] + share
-                        light = min(share, so_far) / total[k]
-                        for d in range(len(own)):
-                            term = scale_a * of_a[d] + scale_b * of_b[d]
-                            near, far = (own[d], term) if share < so_far else (term, own[d])
-                            own[d] = near + light * (far - near)
-                    else:
-                        mass, above = share * belief[z], covariance[row[z]]
-                        belief[x] += mass
-                        belief[y] += mass
-                        to_a, to_b = covariance[row[x]], covariance[row[y]]
-                        for d in range(len(own)):
-                            moment = share * above[d] + mass * (scale_a * of_a[d] + scale_b * of_b[d] - own[d])
-                            to_a[d] += scale_a * moment
-                            to_b[d] += scale_b * moment
-                for n in range(count):
-                    turn = 1 if axes[n, DIGIT] + 1 < axes[n, CARD] else -axes[n, DIGIT]
-                    axes[n, DIGIT] += turn
-                    k, i, j = k + turn * axes[n, OUT], i + turn * axes[n, A], j + turn * axes[n, B]
-                    if turn == 1:
-                        break
-        for k in range(size if first == _PEAK else 0):
-            if total[k] > 0:
-                value[at + k] += np.log(total[k])
+    """The tangents of what `contract` has just made. The pieces of a step must be taken in turn."""
+    rows, _, width, tile = tangents
+    (at_out, at_a, at_b), (piece, pieces, _) = places, share
+    norm, count = scaling(work, at_a, at_b, semiring)[1], merge_axes(tree, tables[0], tables[1], tables[2], axes)
+    if piece == 0:
+        _clear(rows, at_out * width, int(tree.size[tables[0]]) * width)
+    tile[0, OUT] = tile[0, A] = tile[0, B] = 0
+    listed, terms, turns = 0, 1, 1
+    while listed < count and (listed == 0 or terms * axes[listed, CARD] <= _TILE):
+        listed, terms = listed + 1, extend(tile, terms, axes, listed, 1)
+    for n in range(listed, count):
+        turns *= axes[n, CARD]
+    low = rest = turns * piece // pieces
+    for n in range(listed, count):
+        rest, digit = divmod(rest, axes[n, CARD]) if rest else (0, 0)
+        axes[n, DIGIT] = digit
+        at_out, at_a, at_b = at_out + digit * axes[n, OUT], at_a + digit * axes[n, A], at_b + digit * axes[n, B]
+    for _ in range(low, turns * (piece + 1) // pieces):
+        for i in range(terms):
+            z, x, y = at_out + tile[i, OUT], at_a + tile[i, A], at_b + tile[i, B]
+            p, q = _term(work[np.uint64(x)], work[np.uint64(y)], norm, work[np.uint64(z)], semiring)
+            _mix(rows, z * width, p, x * width, q, y * width, width)
+        for n in range(listed, count):
+            turn = 1 if axes[n, DIGIT] + 1 < axes[n, CARD] else -axes[n, DIGIT]
+            axes[n, DIGIT] += turn
+            at_out, at_a, at_b = at_out + turn * axes[n, OUT], at_a + turn * axes[n, A], at_b + turn * axes[n, B]
+            if turn == 1:
+                break
+
+
+@kernel
+def covary(work: Reals, tangents: Tangents, value: int, adjoint: int, size: int, weight: float, semiring: int) -> None:
+    """Before `believe`: adds the derivative of a leaf's belief, times `weight`.
+
+    A leaf's covariances sum to 0. Its likeliest entry takes what the others leave, which is accurate however little.
+    """
+    rows, covariances, width, _ = tangents
+    best, peak, total = 0, -np.inf, 0.0
+    for i in range(size):
+        mass = work[value + i] * work[adjoint + i] if semiring == SUM else work[value + i] + work[adjoint + i]
+        best, peak = (i, mass) if mass > peak else (best, peak)
+    inverse = 1 / peak if semiring == SUM else 0.0
+    whole = (adjoint - 1) * width  # the sum of the products' tangents, in the row of a header
+    _clear(rows, whole, width)
+    for i in range(size):
+        p, q = _term(work[value + i], work[adjoint + i], inverse, peak, semiring)
+        total += p * work[value + i] if semiring == SUM else p
+        _mix(rows, whole, p, (value + i) * width, q, (adjoint + i) * width, width)
+    for i in range(size):
+        p, q = _term(work[value + i], work[adjoint + i], inverse, peak, semiring)
+        belief = (p * work[value + i] if semiring == SUM else p) / total
+        own, other, heavy = (value + i) * width, (adjoint + i) * width, (value + best) * width
+        for d in range(0, width if i != best else 0, LANES):
+            change = p * _load(rows, own + d) + q * _load(rows, other + d) - belief * _load(rows, whole + d)
+            change *= weight / total
+            simd.store(covariances, own + d, _load(covariances, own + d) + change)
+            simd.store(covariances, heavy + d, _load(covariances, heavy + d) - change)

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
 
 from fgc.base import rng
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, Integers, Reals
 from fgc.base.team import Team, progress
 from fgc.compiler.analysis.arc_consistency import Domains
 from fgc.compiler.analysis.elimination import Analysis, Elimination
 from fgc.compiler.analysis.schedule import SPLIT_WORK, Subtree
 from fgc.runtime.exact.contraction import LOG_SUM, MAX, SUM
+from fgc.runtime.exact.covariance import LANES, Directions
 from fgc.runtime.exact.small_trees import SmallTree
-from fgc.runtime.exact.workspace import Underflow, Workspace, unload
+from fgc.runtime.exact.workspace import Underflow, Workspace, unload, unload_covariances
 
 R = TypeVar("R")
 
 _WAVE = 64  # parts whose results are held at once
+_CACHED = 2**24  # bytes of a part's tangents, beyond which more directions at once would gain nothing
+WITH_TANGENTS = 1 + LANES  # the least memory of a covariance, in times that of a gradient
 _BRIEF_PART = 0.5  # seconds: a longer one runs on the calling thread, which hears Ctrl-C between its kernels
 
 
@@ -62,6 +66,57 @@ class VariableElimination:
             self._believe(theta, beliefs, np.where(log_z > -np.inf, weights, 0)[self.example], wanted, SUM, team)
         mu += beliefs
         return log_z
+
+    def covariance(
+        self, theta: Reals, varying: Integers | slice, directions: Reals, weights: Reals, team: Team
+    ) -> tuple[Reals, Reals]:
+        """For directions that are [count, the `varying` entries of theta], and 0 at the others.
+
+        Returns ([count, examples]: the means of their scores; like `directions`: the covariances, summed by `weights`).
+        Without any weights, only the means are worked out.
+        """
+        (count, rows), largest = directions.shape, max((part.bytes for part in self.schedule.parts), default=1)
+        row = np.full(len(theta), rows)
+        row[varying] = np.arange(rows)
+        means, products = np.empty((count, self.graph.examples)), np.empty((count, rows))
+        most = LANES * max(int(min(_CACHED, self.memory - largest) / largest / LANES), 1)
+        for first in range(0, count, most):
+            some = directions[first : first + most]
+            along, into = np.zeros((2, rows + 1, len(some) + -len(some) % LANES))
+            along[:rows, : len(some)] = some.T
+            found = self._covary(theta, Directions(row, along), Directions(row, into), weights, team)
+            means[first : first + most], products[first : first + most] = found.T[: len(some)], into.T[: len(some), :-1]
+        return means, products
+
+    def _covary(self, theta: Reals, directions: Directions, products: Directions, weights: Reals, team: Team) -> Reals:
+        """Adds to `products`, in the parts' order, and returns the means."""
+
+        def add(part: Subtree, number: int, covariances: Reals) -> None:
+            unload_covariances(self.schedule, part, self._slice(part, number), covariances, products)
+
+        def solve(part: Subtree, team: Team) -> tuple[Reals, Reals | None]:
+            def run(number: int, then: Callable[[Workspace], R]) -> R:
+                return self._run(part, number, theta, SUM, team, then, directions)
+
+            weight = weights[self.example[part.components]] if len(weights) else weights
+            if part.slices == 1:
+                return run(0, lambda space: (space.means(), space.covariances(weight) if len(weight) else None))
+            slices = [run(number, lambda space: (space.values, space.means())) for number in range(part.slices)]
+            values, means = map(np.concatenate, zip(*slices, strict=True))
+            shares = np.exp(values - np.logaddexp.reduce(values)) if values.max() > -np.inf else np.zeros(len(values))
+            mean = shares @ means
+            for number in np.flatnonzero(shares).tolist() if len(weight) else ():
+                down = partial(Workspace.covariances, weights=weight * shares[number], excess=means[number] - mean)
+                add(part, number, run(number, down))
+            return mean[None], None
+
+        width = directions.along.shape[1]
+        means = np.zeros((self.graph.examples, width))
+        for part, (found, covariances) in self._each_part(solve, team, 1 + width):
+            np.add.at(means, self.example[part.components], found)
+            if covariances is not None:
+                add(part, 0, covariances)
+        return means
 
     def max_marginals(self, theta: Array, team: Team) -> tuple[Array, Array]:
         """(like theta: the loss against the best score that each state forces, the best scores)."""
@@ -141,8 +196,10 @@ class VariableElimination:
                 add(part, 0, beliefs)
         return self._by_example(totals)
 
-    def _each_part(self, solve: Callable[[Subtree, Team], R], team: Team) -> Iterator[tuple[Subtree, R]]:
-        """Small parts run side by side, as many as fit in memory; a large one has the whole team."""
+    def _each_part(
+        self, solve: Callable[[Subtree, Team], R], team: Team, times: int = 1
+    ) -> Iterator[tuple[Subtree, R]]:
+        """Small parts run side by side, as many as fit in memory `times` over; a large one has the whole team."""
 
         def small(part: Subtree) -> bool:
             brief = part.slices == 1 and part.seconds < _BRIEF_PART
@@ -153,7 +210,7 @@ class VariableElimination:
             while waiting:
                 wave = [waiting.pop()]
                 if waiting and small(wave[0]):
-                    room = self.memory - wave[0].bytes
+                    room = self.memory / times - wave[0].bytes
                     while waiting and len(wave) < _WAVE and small(waiting[-1]) and waiting[-1].bytes <= room:
                         wave.append(waiting.pop())
                         room -= wave[-1].bytes
@@ -163,15 +220,16 @@ class VariableElimination:
                 advance(seconds)
 
     def _run(
-        self, part: Subtree, number: int, theta: Array, semiring: int, team: Team, then: Callable[[Workspace], R]
-    ) -> R:
+        self, part: Subtree, number: int, theta: Array, semiring: int, team: Team, then: Callable[[Workspace], R],
+        directions: Directions | None = None,
+    ) -> R:  # fmt: skip
         """`then` of one slice's workspace, in logarithms if scaled products would underflow."""
         arguments = (self.schedule, part, self._slice(part, number), theta)
         try:
-            return then(Workspace(*arguments, semiring, self.semirings[semiring], team))
+            return then(Workspace(*arguments, semiring, self.semirings[semiring], team, directions))
         except Underflow:
             pass  # leaving the handler frees the first workspace
-        return then(Workspace(*arguments, LOG_SUM, self.semirings[LOG_SUM], team))
+        return then(Workspace(*arguments, LOG_SUM, self.semirings[LOG_SUM], team, directions))
 
     def _slice_values(self, part: Subtree, theta: Array, semiring: int, team: Team) -> Array:
         """[slices, components]."""

@@ -10,7 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from fgc.base import rng, simd
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, Integers, Reals
 from fgc.base.jit import inline, kernel
 from fgc.compiler.analysis.arc_consistency import Domains
 from fgc.compiler.analysis.schedule import Places
@@ -31,6 +31,7 @@ from fgc.runtime.exact.contraction import (
     contract,
     merge_axes,
 )
+from fgc.runtime.exact.covariance import Directions, Tangents, covary, differentiate
 from fgc.runtime.exact.shuffle import WIDTH, load, load_first, splat
 
 WHOLE = (0, 1, False)  # the share of a step that one thread does alone
@@ -82,20 +83,65 @@ def unload_beliefs(
 
 
 @kernel
-def upward(tree: Tree, places: Places, work: Array, room: Scratch, steps: Array, semirings: Array) -> bool:
+def load_tangents(
+    tree: Tree, views: Leaves, domains: Domains, leaves: Integers, place: Integers, directions: Directions, work: Reals,
+    rows: Reals, address: Integers, semiring: int,
+) -> None:  # fmt: skip
+    """After `load_leaves`. A forbidden entry has none, whatever its direction."""
+    for t in leaves:
+        for i in range(addresses(tree, views, domains, t, address)):
+            value, own = work[place[t] + i], directions.along[directions.row[address[i]]]
+            slope = views.scale[t] * (value if semiring == SUM else value > -np.inf)
+            for d in range(len(own)):
+                rows[place[t] + i, d] = slope * own[d] if slope else 0.0
+
+
+@kernel
+def unload_covariances(
+    tree: Tree, views: Leaves, domains: Domains, leaves: Integers, place: Integers, covariances: Reals,
+    products: Directions, address: Integers,
+) -> None:  # fmt: skip
+    for t in leaves:
+        for i in range(addresses(tree, views, domains, t, address)):
+            own = products.along[products.row[address[i]]]
+            for d in range(len(own)):
+                own[d] += views.scale[t] * covariances[place[t] + i, d]
+
+
+@inline
+def _make(
+    tree: Tree, work: Reals, room: Scratch, tangents: Tangents | None, tables: tuple[int, int, int],
+    places: tuple[int, int, int], semiring: int,
+) -> bool:  # fmt: skip
+    """One whole contraction, with its header and any tangents. False if it is refused."""
+    at, header = places[0], contract(tree, work, room, tables, places, semiring, WHOLE)
+    work[at + LEVEL], work[at + PEAK], work[at + FLOOR] = header
+    if tangents is not None:
+        differentiate(tree, work, room.axes, tangents, tables, places, semiring, WHOLE)
+    return header[2] != 0
+
+
+@kernel
+def upward(
+    tree: Tree, places: Places, work: Array, room: Scratch, tangents: Tangents | None, steps: Array, semirings: Array
+) -> bool:
     """Makes the tables `steps`, each in its semiring. False if one is refused."""
+    value = places.value
     for t in steps:
-        a, b, at = tree.operands[t, 0], tree.operands[t, 1], places.value[t]
-        header = contract(tree, work, room, (t, a, b), (at, places.value[a], places.value[b]), semirings[t], WHOLE)
-        work[at + LEVEL], work[at + PEAK], work[at + FLOOR] = header
-        if header[2] == 0:
+        a, b = tree.operands[t, 0], tree.operands[t, 1]
+        if not _make(tree, work, room, tangents, (t, a, b), (value[t], value[a], value[b]), semirings[t]):
             return False
     return True
 
 
 @kernel
-def believe(work: Array, value: int, adjoint: int, size: int, weight: float, beliefs: Array, semiring: int) -> bool:
+def believe(
+    work: Array, tangents: Tangents | None, value: int, adjoint: int, size: int, weight: float, beliefs: Array,
+    semiring: int,
+) -> bool:  # fmt: skip
     """Adds a leaf's belief times `weight`; in MAX, `weight` is its best entry. False if the products underflow."""
+    if tangents is not None:
+        covary(work, tangents, value, adjoint, size, weight, semiring)
     high, total = splat(-np.inf), splat(0.0)
     for i in range(0, 0 if semiring == SUM else size, WIDTH):
         high = simd.maximum(
@@ -123,8 +169,8 @@ def believe(work: Array, value: int, adjoint: int, size: int, weight: float, bel
 
 @kernel
 def downward(
-    tree: Tree, places: Places, work: Array, room: Scratch, steps: Array, weights: Array, wanted: int, beliefs: Array,
-    semiring: int,
+    tree: Tree, places: Places, work: Array, room: Scratch, tangents: Tangents | None, steps: Array, weights: Array,
+    wanted: int, beliefs: Array, semiring: int,
 ) -> bool:  # fmt: skip
     """Passes adjoints from `steps`, last first, to their operands, and believes the leaves before `wanted`.
 
@@ -138,11 +184,9 @@ def downward(
             leaf, at = tree.operands[a, 0] < 0, adjoint[a]
             if leaf and a >= wanted:
                 continue
-            header = contract(tree, work, room, (a, t, b), (at, adjoint[t], value[b]), semiring, WHOLE)
-            work[at + LEVEL], work[at + PEAK], work[at + FLOOR] = header
-            if header[2] == 0:
+            if not _make(tree, work, room, tangents, (a, t, b), (at, adjoint[t], value[b]), semiring):
                 return False
-            if leaf and not believe(work, value[a], at, int(tree.size[a]), weights[i], beliefs, semiring):
+            if leaf and not believe(work, tangents, value[a], at, int(tree.size[a]), weights[i], beliefs, semiring):
                 return False
     return True
 

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, Integers, Reals
 from fgc.base.errors import LimitError, amount
+from fgc.base.team import Team
 from fgc.compiler.analysis.components import components
 from fgc.compiler.analysis.elimination import Analysis, analyse, eliminate
 from fgc.compiler.circuit import Circuit
@@ -22,8 +23,8 @@ from fgc.runtime.core.engine import Algorithm, Result, Statistic, Want
 from fgc.runtime.core.refusals import possible
 from fgc.runtime.core.report import Report
 from fgc.runtime.exact import queries
-from fgc.runtime.exact.covariance import covariance
 from fgc.runtime.exact.dynamic_program import DynamicProgram, Exact
+from fgc.runtime.exact.elimination import WITH_TANGENTS, VariableElimination
 
 if TYPE_CHECKING:
     from fgc.runtime.exact.structures.program import Structured
@@ -51,6 +52,22 @@ class Selection:
     @cached_property
     def program(self) -> DynamicProgram:
         return self.build()
+
+    @cached_property
+    def _elimination(self) -> VariableElimination | None:
+        return self.analysis and VariableElimination(self.analysis)
+
+    def covariance(
+        self, theta: Reals, varying: Integers | slice, directions: Reals, weights: Reals, team: Team
+    ) -> tuple[Reals, Reals]:
+        """As `VariableElimination.covariance`. A tree, an assignment or a trellis takes one direction at a time."""
+        if self._elimination:
+            return self._elimination.covariance(theta, varying, directions, weights, team)
+        program, along, found = cast("Structured | Trellises", self.program), np.zeros(len(theta)), []
+        for direction in directions:
+            along[varying] = direction
+            found.append(program.covariance(theta, along, weights, team))
+        return np.array([means for means, _ in found]), np.array([product[varying] for _, product in found])
 
 
 class ExactInference(Algorithm):
@@ -129,9 +146,10 @@ class ExactInference(Algorithm):
         seconds = math.inf if budget.options.method == "exact" else budget.left / passes
         marginal = want.goal == "marginal_map" and want.targets is not None
         last = np.isin(np.arange(form.graph.variables), np.asarray(want.targets)) if marginal else None
-        analysis = (eliminate if want.goal == "covariance" else analyse)(
-            form.graph, form.theta(problem.theta), seconds=seconds, memory=budget.options.memory, last=last
-        )
+        plan, copies = (eliminate, WITH_TANGENTS) if want.goal == "covariance" else (analyse, 1)
+        memory = budget.options.memory / copies
+        analysis = plan(form.graph, form.theta(problem.theta), seconds=seconds, memory=memory, last=last)
+        analysis = replace(analysis, bytes=copies * analysis.bytes, memory=budget.options.memory)
         if not analysis.fits:
             return refused(form, analysis.refusal(), analysis)
         return Selection(form, passes * analysis.seconds, lambda: Exact(analysis), analysis)
@@ -174,12 +192,8 @@ class ExactInference(Algorithm):
                 return Result(report, want.statistic.read(mu) if want.statistic else log_z, mu[: len(theta)])
             case "covariance":
                 along = lifted if want.direction is None else form.tangent(want.direction)
-                means, product = (
-                    covariance(chosen.analysis, lifted, along, want.weights)
-                    if chosen.analysis
-                    else cast("Structured | Trellises", program).covariance(lifted, along, want.weights, team)
-                )
-                return Result(report, means, form.mu(product))
+                means, products = chosen.covariance(lifted, slice(None), along[None], want.weights, team)
+                return Result(report, means[0], form.mu(products[0]))
             case "entropy":
                 return Result(report, queries.entropy(program, lifted, team))
             case "draws":

@@ -70,7 +70,7 @@ def _gradient(
 ) -> bool:  # fmt: skip
     _make_one(own.work, UNIT_PLACE)
     passes.load_leaves(tree, views, domains, leaves, places.value, theta, own.work, own.address, SUM)
-    if not passes.upward(tree, places, own.work, room, steps, semirings):
+    if not passes.upward(tree, places, own.work, room, None, steps, semirings):
         return False
     for component in range(len(example)):
         root = places.value[steps[bounds[component + 1] - 1]]
@@ -80,7 +80,7 @@ def _gradient(
         own.weights[bounds[component] : bounds[component + 1]] = weights[example[component]]
         _make_one(own.work, root)
     own.beliefs[:] = 0.0
-    if not passes.downward(tree, places, own.work, room, steps, own.weights, wanted, own.beliefs, SUM):
+    if not passes.downward(tree, places, own.work, room, None, steps, own.weights, wanted, own.beliefs, SUM):
         return False
     passes.unload_beliefs(tree, views, domains, leaves, places.value, own.beliefs, wanted, mu, own.address, SUM)
     return True

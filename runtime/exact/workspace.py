@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, Reals
 from fgc.base.team import Team
 from fgc.compiler.analysis.arc_consistency import Domains
 from fgc.compiler.analysis.schedule import (
@@ -25,6 +25,7 @@ from fgc.compiler.analysis.schedule import (
 )
 from fgc.runtime.exact import passes
 from fgc.runtime.exact.contraction import LEVEL, LOG_SUM, MAX, SUM, contract, scratch
+from fgc.runtime.exact.covariance import Directions, differentiate, tangents
 from fgc.runtime.exact.shuffle import WIDTH
 
 _RUN_WORK = 2**27  # products in one call of a kernel, so that Ctrl-C is heard
@@ -45,6 +46,7 @@ class Workspace:
     """Building it makes the pass up to the roots; `values` then holds each component's log Z or best score.
 
     `domains` is by rank. `semirings` gives each step's, and `semiring` is that of the leaves and of the way down.
+    With `directions`, both passes carry tangents.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class Workspace:
         semiring: int,
         semirings: Array,
         team: Team,
+        directions: Directions | None = None,
     ) -> None:
         self.schedule, self.part, self.domains, self.team = schedule, part, domains, team
         self.semiring, self.semirings = semiring, semirings
@@ -67,10 +70,33 @@ class Workspace:
         self.work[UNIT_PLACE - HEADER : UNIT_PLACE + 1] = self._one
         views = (tree, schedule.leaves, domains, part.leaves, places.value)
         passes.load_leaves(*views, theta, self.work, self._address_room(), semiring)
+        self.tangents = directions and tangents(part, schedule.most_states, directions.along.shape[1])
+        if directions:
+            self._rows[UNIT_PLACE] = 0.0
+            passes.load_tangents(*views, directions, self.work, self._rows, self._address_room(), semiring)
         self._upward(part.steps)
         with np.errstate(divide="ignore"):
             entries = np.log(self.work[self.roots]) if semiring == SUM else self.work[self.roots]
         self.values: Array = entries + self.work[self.roots + LEVEL]
+
+    @property
+    def _rows(self) -> Reals:
+        assert self.tangents
+        return self.tangents.rows.reshape(-1, self.tangents.width)
+
+    def means(self) -> Reals:
+        """[components, directions]: the tangents of `values`, or 0 where it is -inf."""
+        rows, sizes = self._rows[self.roots], self.work[self.roots, None] if self.semiring == SUM else 1.0
+        means: Reals = np.divide(rows, sizes, out=np.zeros_like(rows), where=self.values[:, None] > -np.inf)
+        return means
+
+    def covariances(self, weights: Reals, excess: Reals | None = None) -> Reals:
+        """The tangents of `beliefs`. `excess` is by how much the means of a slice exceed those of the whole."""
+        assert self.tangents
+        self._rows[self.roots] = 0.0
+        beliefs = self.beliefs(weights, len(self.schedule.leaves.base))
+        found = self.tangents.covariances.reshape(-1, self.tangents.width)
+        return found if excess is None else found + beliefs[: len(found), None] * excess
 
     def beliefs(self, weights: Array, wanted: int) -> Array:
         """The beliefs of the leaves before `wanted`, each times its component's weight. It uses the tables up."""
@@ -81,7 +107,7 @@ class Workspace:
         for run, large in self._runs_from_the_root():
             steps = self.part.steps[run]
             if not large:
-                arguments = (self.work, self.room, steps, weights[run], wanted, beliefs, self.semiring)
+                arguments = (self.work, self.room, self.tangents, steps, weights[run], wanted, beliefs, self.semiring)
                 _check(passes.downward(tree, places, *arguments))
             elif not np.isnan(weights[run.start]):
                 self._large_step_down(int(steps[0]), float(weights[run.start]), wanted, beliefs)
@@ -124,7 +150,8 @@ class Workspace:
                 a, b = self.tree.operands[t].tolist()
                 self._contract((t, a, b), self.places.value[[t, a, b]], int(self.semirings[t]), self.tree.work[t])
             else:
-                _check(passes.upward(self.tree, self.places, self.work, self.room, steps[run], self.semirings))
+                arguments = (self.work, self.room, self.tangents, steps[run], self.semirings)
+                _check(passes.upward(self.tree, self.places, *arguments))
 
     def _large_step_down(self, t: int, weight: float, wanted: int, beliefs: Array) -> None:
         value, adjoint, _ = self.places
@@ -135,8 +162,8 @@ class Workspace:
                     (a, t, b), np.array([adjoint[a], adjoint[t], value[b]]), self.semiring, self.tree.work[t]
                 )
             if leaf and a < wanted:
-                size = int(self.tree.size[a])
-                _check(passes.believe(self.work, value[a], adjoint[a], size, weight, beliefs, self.semiring))
+                arguments = (value[a], adjoint[a], int(self.tree.size[a]), weight, beliefs, self.semiring)
+                _check(passes.believe(self.work, self.tangents, *arguments))
 
     def _contract(self, tables: tuple[int, int, int], places: Array, semiring: int, products: float) -> None:
         """One step, in pieces whose number depends only on its size."""
@@ -161,6 +188,9 @@ class Workspace:
             plus = {SUM: np.add, LOG_SUM: np.logaddexp, MAX: np.maximum}[semiring]
             peak = plus.reduce(partials.reshape(pieces, size), out=self.work[at : at + size]).max()
         self.work[at - HEADER : at] = levels[0], peak, min(floors)
+        for number in range(pieces if self.tangents else 0):
+            arguments = (tables, (at, at_a, at_b), semiring, (number, pieces, partial))
+            differentiate(self.tree, self.work, self.room.axes, self.tangents, *arguments)
 
 
 def unload(
@@ -169,6 +199,12 @@ def unload(
     """Adds to mu what `Workspace.beliefs` returned."""
     views = (schedule.tree, schedule.leaves, domains, part.leaves, schedule.places.value)
     passes.unload_beliefs(*views, beliefs, wanted, mu, np.empty(part.largest_leaf, np.int64), semiring)
+
+
+def unload_covariances(schedule: Schedule, part: Subtree, domains: Domains, found: Reals, products: Directions) -> None:
+    """Adds to `products` what `Workspace.covariances` returned."""
+    views = (schedule.tree, schedule.leaves, domains, part.leaves, schedule.places.value)
+    passes.unload_covariances(*views, found, products, np.empty(part.largest_leaf, np.int64))
 
 
 def _check(safe: bool) -> None:

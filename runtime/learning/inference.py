@@ -31,8 +31,6 @@ class Gradient(Protocol):
 class Inference:
     """One method's engine. Later thetas must forbid all that the problem's does."""
 
-    steering = False  # whether its Hessians only steer an optimiser, and so may be a little off
-
     def __init__(self, problem: Problem, method: str, options: Options, goal: Goal = "gradient") -> None:
         self.engine, self.options = planner.engine(problem, Want(goal), options, method), options
 
@@ -83,12 +81,9 @@ class Exactly:
     options: Options
     seconds: float = math.inf
     sweeps: int = 0
-    steering: bool = False
 
     def __call__(self, problem: Problem, team: Team) -> Inference:
-        found = exact(problem, team, options=self.options, seconds=self.seconds, sweeps=self.sweeps)
-        found.steering = self.steering
-        return found
+        return exact(problem, team, options=self.options, seconds=self.seconds, sweeps=self.sweeps)
 
     @property
     def limits(self) -> Options:

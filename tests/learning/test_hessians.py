@@ -11,7 +11,7 @@ import fgc
 from fgc.base.team import Team
 from fgc.fitting import task_in_memory
 from fgc.runtime.core.options import Options
-from fgc.runtime.exact import covariance
+from fgc.runtime.exact import elimination
 from fgc.runtime.learning import inference
 from fgc.runtime.learning.losses import hessian
 from fgc.runtime.learning.losses.likelihood import Likelihood
@@ -60,7 +60,7 @@ def assert_exact(model, examples, loss=LIKELIHOOD, spread=0.3, **options):
 @pytest.mark.parametrize("rows", [3, 128])
 @pytest.mark.parametrize("more", ["", "factor for i: shared * (y[i] == y[i+1])", "var hidden: 2"])
 def test_a_regression_and_its_neighbours(rows, more, monkeypatch):
-    monkeypatch.setattr(covariance, "_CACHED", rows)
+    monkeypatch.setattr(elimination, "_CACHED", rows**3)
     monkeypatch.setattr(hessian, "_ENTRIES", rows**3)
     random = np.random.default_rng(0)
     examples = [example(random, n) for n in (1, 5, 40, 3)]

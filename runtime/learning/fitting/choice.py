@@ -82,7 +82,7 @@ def optimiser(task: Task) -> em.Optimiser:
 def _likelihood(task: Task, options: Options) -> Learner:
     if options.method not in ("auto", "exact"):
         return _approximately(task, options, options.method, "it was asked for")
-    exact = replace(inference.for_likelihood(options), steering=True)
+    exact = inference.for_likelihood(options)
     try:
         reason = "exact inference fits" if options.method == "auto" else "it was asked for"
         loss = partial(Likelihood, inference=exact)

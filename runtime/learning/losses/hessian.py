@@ -5,35 +5,31 @@
 `push` is the derivative of theta, and `pull` its transpose; the covariance is the Hessian of log Z in theta; `curve` is
 the Hessian of `mu @ theta`, where mu is the loss's gradient in theta.
 
-For draws and pseudo-likelihood the covariance is a central difference of the beliefs, and so it is where the tables of
-its elimination would outgrow `memory`, or are so wide that an optimiser would wait for them. That is taken in theta,
-whose scores have no units, so one step serves.
+For draws and pseudo-likelihood the covariance is a central difference of the beliefs, and so it is where no plan of
+elimination leaves room in `memory` for tangents. That is taken in theta, whose scores have no units, so one step serves.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
-from fgc.base.arrays import Array
-from fgc.base.errors import LimitError
+from fgc.base.arrays import Array, Reals
 from fgc.base.team import Team
 from fgc.compiler.analysis.elimination import Elimination
 from fgc.compiler.grounding.calls import Weights, prepared, unstacked
 from fgc.compiler.grounding.ground import Ground
-from fgc.compiler.problem import PlainForm
 from fgc.runtime.core.budget import Budget
-from fgc.runtime.exact.covariance import Covariances
+from fgc.runtime.exact.covariance import LANES
+from fgc.runtime.exact.elimination import WITH_TANGENTS
 from fgc.runtime.exact.select import ExactInference, Selection
 from fgc.runtime.learning.inference import Gradient, Inference
 
 _ENTRIES = 2**22  # of the directions that pass through the tables together
-_ENTRY_SECONDS, _NOTICED_SECONDS = 5e-8, 0.05  # of the covariances, for an entry of a table; and in all
 _SCORE = 2e-5  # the largest change of a score in a difference
 
 # (weights, team, take): hands each ground to `take`, with the loss's gradient in its theta.
@@ -51,10 +47,10 @@ class LogPartition:
 
     def add(self, weights: Weights, directions: Sequence[Weights], products: Sequence[Weights], team: Team) -> None:
         """Adds `pull(covariance(push v))` for each direction."""
-        ground, exact = self.ground, None if self._is_too_wide(len(directions)) else self._elimination
+        ground, exact = self.ground, self._exact
         theta, varying, buffer = ground.fill(weights, team), ground.varying, np.zeros(ground.size)
         theta[self.ruled_out] = -np.inf
-        together = max(_ENTRIES // (exact[1].rows if exact else ground.size), exact[1].sharing if exact else 1)
+        together = LANES * max(_ENTRIES // ground.size // LANES, 1) if exact else 1
         forbidden = theta[varying] == -np.inf
         for first in range(0, len(directions), together):
             some = directions[first : first + together]
@@ -64,59 +60,39 @@ class LogPartition:
                 ground.push(weights, direction, buffer)
                 np.take(buffer, varying, out=change)
             changes[:, forbidden] = 0.0
-            each = (self._covariance(theta, change, team) for change in changes)
-            found = self._covariances(theta, changes, *exact) if exact else each
+            found = (
+                self._covariances(exact, theta, changes, team) if exact else [self._difference(theta, changes[0], team)]
+            )
             for covariance, product in zip(found, products[first:], strict=False):
                 buffer[varying] = covariance
                 ground.pull(buffer, product, team, weights)
 
-    def _is_too_wide(self, directions: int) -> bool:
-        """Whether an optimiser is served sooner by two gradients for each direction, which run in vector lanes."""
-        own = self.inference
-        if not (isinstance(own, Inference) and own.steering and isinstance(own.engine, ExactInference)):
-            return False
-        found = own.engine.selection(Budget(own.options, Team(1))).analysis
-        return bool(found and found.entries * _ENTRY_SECONDS > max(2 * directions * found.seconds, _NOTICED_SECONDS))
-
     @cached_property
-    def _exact(self) -> tuple[Inference, Selection] | None:
-        """An engine that has covariances, and its program. The gradient's serves if it can."""
+    def _exact(self) -> Selection | None:
+        """A dynamic program that has covariances. The gradient's serves if it can."""
         own = self.inference
         if not (isinstance(own, Inference) and isinstance(own.engine, ExactInference)):
             return None
         chosen = own.engine.selection(budget := Budget(own.options, Team(1)))
-        if chosen.analysis and not isinstance(chosen.analysis.plan, Elimination):
+        plan = chosen.analysis
+        if plan and not (isinstance(plan.plan, Elimination) and WITH_TANGENTS * plan.bytes <= plan.memory):
             own = Inference(own.engine.problem, "exact", replace(own.options, device="cpu"), "covariance")
             assert isinstance(own.engine, ExactInference)
             chosen = own.engine.selection(budget)
-        return (own, chosen) if chosen.seconds < math.inf else None
+        return chosen if chosen.seconds < math.inf else None
 
-    @cached_property
-    def _elimination(self) -> tuple[PlainForm, Covariances] | None:
-        """The form of the problem that elimination reads, and its covariances, which take many directions at once."""
-        if self._exact and (chosen := self._exact[1]).analysis:
-            size = len(chosen.form.theta(np.zeros(self.ground.size)))
-            varying = self.ground.varying if self.ground.circuit is None else np.arange(size)
-            with suppress(LimitError):
-                return chosen.form, Covariances(chosen.analysis, size, varying)
-        return None
-
-    def _covariances(self, theta: Array, changes: Array, form: PlainForm, covariances: Covariances) -> Array:
+    def _covariances(self, exact: Selection, theta: Reals, changes: Reals, team: Team) -> Reals:
+        form, varying = exact.form, self.ground.varying
         if self.ground.circuit is None:
-            return covariances(theta, changes.T, self.weights)[1].T
+            return exact.covariance(theta, varying, changes, self.weights, team)[1]
         lifted = np.array([form.tangent(self._like_theta(change)) for change in changes])
-        found = covariances(form.theta(theta), lifted.T, self.weights)[1].T
-        return np.array([form.mu(each.copy())[self.ground.varying] for each in found])
+        found = exact.covariance(form.theta(theta), slice(None), lifted, self.weights, team)[1]
+        return np.array([form.mu(each)[varying] for each in found])
 
-    def _covariance(self, theta: Array, change: Array, team: Team) -> Array:
-        """Of a tree, an assignment or a trellis; or else by differences."""
+    def _difference(self, theta: Reals, change: Reals, team: Team) -> Reals:
         own, varying, largest = self.inference, self.ground.varying, abs(change).max(initial=0)
         if not largest:
             return change
-        if self._exact and self._exact[1].analysis is None:
-            return np.asarray(
-                self._exact[0].covariance(theta, self._like_theta(change), self.weights, team)[1][varying]
-            )
         step, beliefs = self._like_theta(change * (_SCORE / largest)), np.zeros((2, len(theta)))
         for mu, moved in zip(beliefs, (theta + step, theta - step), strict=True):
             own.gradient(moved, mu, self.weights, team)
