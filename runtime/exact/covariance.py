@@ -22,11 +22,11 @@ from fgc.base.arrays import Integers, Reals
 from fgc.base.jit import inline, kernel
 from fgc.compiler.analysis.schedule import Subtree
 from fgc.compiler.analysis.trees import Tree
-from fgc.runtime.exact.contraction import CARD, DIGIT, OUT, SUM, A, B, extend, merge_axes, scaling
+from fgc.runtime.exact.contraction import CARD, DIGIT, OUT, SUM, A, B, Scratch, extend, merge_axes, scaling
 
 LANES = 4
 _splat, _load, _ = simd.width(LANES)
-_TILE = 64  # terms whose offsets are listed
+_TILE, _STREAMS = 64, 8  # positions of a tile or a burst; of a burst whose terms lie far apart
 _UNDERFLOW = -745.0  # the least score whose exponential is not 0
 
 
@@ -41,12 +41,13 @@ class Tangents(NamedTuple):
     rows: Reals
     covariances: Reals  # beside the leaves' beliefs
     width: int
-    tile: Integers  # [terms, 4], as that of `Scratch`
+    tile: Integers  # [positions, 4], as in `Scratch`
+    burst: Integers
 
 
 def tangents(part: Subtree, most_states: int, width: int) -> Tangents:
     rows, covariances = simd.aligned(int(part.entries) * width, make=np.empty), simd.aligned(part.leaf_end * width)
-    return Tangents(rows, covariances, width, np.empty((max(_TILE, most_states), 4), np.int64))
+    return Tangents(rows, covariances, width, *np.empty((2, max(_TILE, most_states), 4), np.int64))
 
 
 @inline
@@ -71,34 +72,53 @@ def _term(x: float, y: float, norm: float, total: float, semiring: int) -> tuple
     return share, share
 
 
+@inline
+def _sweep(
+    work: Reals, rows: Reals, width: int, places: tuple[int, int, int], tile: Integers, burst: Integers, norm: float,
+    fresh: bool, semiring: int,
+) -> None:  # fmt: skip
+    """Adds the terms of a burst at each position of a tile."""
+    for i in range(len(tile)):
+        z, at_a, at_b = places[0] + tile[i, OUT], places[1] + tile[i, A], places[2] + tile[i, B]
+        for d in range(0, width, LANES):
+            total = _splat(0.0) if fresh else _load(rows, z * width + d)
+            for k in range(len(burst)):
+                x, y = at_a + burst[k, A], at_b + burst[k, B]
+                p, q = _term(work[np.uint64(x)], work[np.uint64(y)], norm, work[np.uint64(z)], semiring)
+                total += p * _load(rows, x * width + d) + q * _load(rows, y * width + d)
+            simd.store(rows, z * width + d, total)
+
+
 @kernel
 def differentiate(
-    tree: Tree, work: Reals, axes: Integers, tangents: Tangents, tables: tuple[int, int, int],
+    tree: Tree, work: Reals, room: Scratch, tangents: Tangents, tables: tuple[int, int, int],
     places: tuple[int, int, int], semiring: int, share: tuple[int, int, bool],
 ) -> None:  # fmt: skip
-    """The tangents of what `contract` has just made. The pieces of a step must be taken in turn."""
-    rows, _, width, tile = tangents
+    """The tangents of what `contract` has just made, by the same loops without lanes. Pieces must be taken in turn."""
+    axes, (rows, _, width, tile, burst) = room.axes, tangents
     (at_out, at_a, at_b), (piece, pieces, _) = places, share
     norm, count = scaling(work, at_a, at_b, semiring)[1], merge_axes(tree, tables[0], tables[1], tables[2], axes)
-    if piece == 0:
+    for column in range(OUT, DIGIT):
+        tile[0, column] = burst[0, column] = 0
+    positions, terms, turns, fresh = 1, 1, 1, True
+    for n in range(count):
+        length = axes[n, CARD]
+        if axes[n, OUT] and turns == 1 and positions * length <= len(tile):
+            positions = extend(tile, positions, axes, n, 1)
+        elif not axes[n, OUT] and terms * length <= (len(burst) if turns == 1 or terms == 1 else _STREAMS):
+            terms = extend(burst, terms, axes, n, 1)
+        else:
+            turns, fresh = turns * length, fresh and axes[n, OUT] > 0
+    if piece == 0 and not fresh:
         _clear(rows, at_out * width, int(tree.size[tables[0]]) * width)
-    tile[0, OUT] = tile[0, A] = tile[0, B] = 0
-    listed, terms, turns = 0, 1, 1
-    while listed < count and (listed == 0 or terms * axes[listed, CARD] <= _TILE):
-        listed, terms = listed + 1, extend(tile, terms, axes, listed, 1)
-    for n in range(listed, count):
-        turns *= axes[n, CARD]
     low = rest = turns * piece // pieces
-    for n in range(listed, count):
+    for n in range(count):
         rest, digit = divmod(rest, axes[n, CARD]) if rest else (0, 0)
         axes[n, DIGIT] = digit
         at_out, at_a, at_b = at_out + digit * axes[n, OUT], at_a + digit * axes[n, A], at_b + digit * axes[n, B]
     for _ in range(low, turns * (piece + 1) // pieces):
-        for i in range(terms):
-            z, x, y = at_out + tile[i, OUT], at_a + tile[i, A], at_b + tile[i, B]
-            p, q = _term(work[np.uint64(x)], work[np.uint64(y)], norm, work[np.uint64(z)], semiring)
-            _mix(rows, z * width, p, x * width, q, y * width, width)
-        for n in range(listed, count):
+        _sweep(work, rows, width, (at_out, at_a, at_b), tile[:positions], burst[:terms], norm, fresh, semiring)
+        for n in range(count):
             turn = 1 if axes[n, DIGIT] + 1 < axes[n, CARD] else -axes[n, DIGIT]
             axes[n, DIGIT] += turn
             at_out, at_a, at_b = at_out + turn * axes[n, OUT], at_a + turn * axes[n, A], at_b + turn * axes[n, B]
@@ -112,7 +132,7 @@ def covary(work: Reals, tangents: Tangents, value: int, adjoint: int, size: int,
 
     A leaf's covariances sum to 0. Its likeliest entry takes what the others leave, which is accurate however little.
     """
-    rows, covariances, width, _ = tangents
+    rows, covariances, width, _, _ = tangents
     best, peak, total = 0, -np.inf, 0.0
     for i in range(size):
         mass = work[value + i] * work[adjoint + i] if semiring == SUM else work[value + i] + work[adjoint + i]

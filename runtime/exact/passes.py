@@ -117,7 +117,7 @@ def _make(
     at, header = places[0], contract(tree, work, room, tables, places, semiring, WHOLE)
     work[at + LEVEL], work[at + PEAK], work[at + FLOOR] = header
     if tangents is not None:
-        differentiate(tree, work, room.axes, tangents, tables, places, semiring, WHOLE)
+        differentiate(tree, work, room, tangents, tables, places, semiring, WHOLE)
     return header[2] != 0
 
 

@@ -190,7 +190,7 @@ class Workspace:
         self.work[at - HEADER : at] = levels[0], peak, min(floors)
         for number in range(pieces if self.tangents else 0):
             arguments = (tables, (at, at_a, at_b), semiring, (number, pieces, partial))
-            differentiate(self.tree, self.work, self.room.axes, self.tangents, *arguments)
+            differentiate(self.tree, self.work, self.room, self.tangents, *arguments)
 
 
 def unload(
