@@ -89,11 +89,16 @@ class _Lazy(dict[str, Array]):
 
 
 class Prepared(dict[str, Array]):
-    """Weights that keep the forms in which kernels take them, and so must not change while this is in use."""
+    """Weights that keep the forms in which kernels take them. After they change in place, call `forget`."""
 
     def __init__(self, weights: Weights) -> None:
         super().__init__(weights)
-        self.forms: dict[str, Weights] = {"w": _Lazy(weights, _flat), "log_w": _Lazy(weights, _log)}
+        self._logs = _Lazy(weights, _log)
+        self.forms: dict[str, Weights] = {"w": _Lazy(weights, _flat), "log_w": self._logs}
+
+    def forget(self) -> None:
+        """The forms that are not views."""
+        self._logs.clear()
 
 
 def prepared(weights: Weights) -> Prepared:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 
 import numpy as np
@@ -52,7 +53,7 @@ def weight_shape(program: Program, name: str, inputs: Inputs) -> tuple[int, ...]
         if np.ndim(inputs.sizes[size]):
             raise DataError(f"`{size}` shapes the weight `{name}`, so it cannot differ between examples")
     shape = weight.shape(inputs.sizes, inputs.batch.domains, len(inputs.keys.get(name, ())))
-    if (entries := np.prod(shape, dtype=float)) > limits.WEIGHT_ENTRIES:
+    if (entries := math.prod(map(float, shape))) > limits.WEIGHT_ENTRIES:
         message = f"`{name}` would have {entries:.3g} entries, and the limit is {limits.WEIGHT_ENTRIES:,}"
         raise LimitError(message, weight.span)
     return shape

@@ -57,10 +57,13 @@ def frame_table(frame: Any, file: str = FRAME, before: int = 0) -> Table:
     frame = eager(frame)
     if hasattr(frame, "iloc"):
         levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-        width, header = frame.shape[1], [*frame.columns, *levels]
+        width, header = frame.shape[1], [*frame.columns.tolist(), *levels]
+        by_name = set(map(type, header)) == {str} and len(set(header)) == len(header)  # which is quicker
 
         def column(k: int) -> TableColumn:
-            return _pandas(frame.iloc[:, k] if k < width else frame.index.get_level_values(header[k]))
+            if k >= width:
+                return _pandas(frame.index.get_level_values(header[k]))
+            return _pandas(frame[header[k]] if by_name else frame.iloc[:, k])
     elif hasattr(frame, "to_series"):
         header = frame.columns
 
@@ -83,7 +86,8 @@ def _pandas(series: Any) -> TableColumn:
     """Python's objects stay what they are: Arrow would make a list of a set, and a record of an interval."""
     if series.dtype != object:
         with suppress(pa.ArrowException, TypeError, ValueError):
-            column = whole(pa.array(series))
+            numeric = isinstance(series.dtype, np.dtype) and series.dtype.kind in "biuf"  # Arrow asks much of a series
+            column = whole(pa.array(series.values, from_pandas=True) if numeric else pa.array(series))
             if "extension" not in str(column.type):
                 return column
     return plain(series)

@@ -72,6 +72,8 @@ def complete(schema: Schema, batch: Batch) -> Array:
     for field in map(schema.fields.__getitem__, variable_names(schema)):
         assert isinstance(field.type, Axis)
         column = batch.columns.get(field.name)
+        if column and column.values.min(initial=0) >= 0:
+            continue
         gaps = batch.cells(field.axes) if column is None else _sums(column.values < 0, column.start)
         found &= (gaps == 0) | (field.type.extent(batch.sizes, batch.domains) == 1)
     return found

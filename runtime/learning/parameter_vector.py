@@ -20,7 +20,7 @@ from fgc.base import limits
 from fgc.base.arrays import Array, distinct, offsets, runs
 from fgc.base.errors import LimitError, OptionError
 from fgc.base.jit import kernel
-from fgc.compiler.grounding.calls import Weights
+from fgc.compiler.grounding.calls import Prepared, Weights
 from fgc.compiler.grounding.keys import Keys
 from fgc.compiler.ir.program import Program, Weight
 from fgc.compiler.schema import Domains, spelling
@@ -29,7 +29,27 @@ from fgc.runtime.learning.feature_counts import Census, Entries, aligned, summed
 from fgc.runtime.learning.fixed import Fixed, completed
 from fgc.runtime.learning.transforms import SIMPLEX, Coordinates, Freedom, is_mapped
 
+_NO_SPANS: list[tuple[str, slice, tuple[int, ...]]] = []
 _BLOCK = 2**12  # stored entries that stay in cache between being cleared and being written or read
+
+
+class _Workspace:
+    """Room for a part's weights and its gradient, with the views of them that the last part took."""
+
+    def __init__(self) -> None:
+        self._room, self._spans = np.zeros((2, 0)), _NO_SPANS
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Workspace, ()  # copies of views would share no memory
+
+    def lend(self, binding: Binding) -> None:
+        if self._spans is binding._spans:
+            return self.weights.forget()
+        if self._room.shape[1] < binding.size:
+            self._room = np.zeros((2, binding.size + binding.size // 8))
+        self.stored, self.zeros = self._room[:, : binding.size]
+        self.weights: Prepared = Prepared(binding.arrays(self.stored))
+        self.gradient, self._spans = binding.arrays(self.zeros), binding._spans
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +59,7 @@ class Binding:
     shapes: Mapping[str, tuple[int, ...]]
     at: Array  # uint32, in order
     places: Array  # uint32
-    spare: list[Array]  # unused [weights, zeros], which all bindings of a space share
+    spare: list[_Workspace]  # unused ones, which all bindings of a space share
     fixed_at: Array  # `stored[fixed_at] = fixed`
     fixed: Array
 
@@ -50,18 +70,16 @@ class Binding:
     def differentiate(self, function: Callable[[Weights, Weights], float], w: Array) -> tuple[float, Array]:
         """(`function(weights, zeros)`, the free entries of what it adds to the zeros, which belong at `places`)."""
         try:
-            buffers = self.spare.pop()  # new ones would fault in each page
+            work = self.spare.pop()  # a new one would fault in each page
         except IndexError:
-            buffers = np.zeros((2, 0))
-        if buffers.shape[1] < self.size:
-            buffers = np.zeros((2, self.size + self.size // 8))
-        (stored, gradient), slopes = buffers[:, : self.size], np.empty(len(self.at))
-        _spread(stored, self.at, w, self.places)
+            work = _Workspace()
+        work.lend(self)
+        _spread(work.stored, self.at, w, self.places)
         if len(self.fixed):
-            stored[self.fixed_at] = self.fixed
-        value = function(self.arrays(stored), self.arrays(gradient))
-        _drain(gradient, self.at, slopes)
-        self.spare.append(buffers)
+            work.stored[self.fixed_at] = self.fixed
+        value = function(work.weights, work.gradient)
+        _drain(work.zeros, self.at, slopes := np.empty(len(self.at)))
+        self.spare.append(work)
         return value, slopes
 
     def arrays(self, stored: Array) -> dict[str, Array]:
@@ -85,8 +103,8 @@ class Binding:
         stored = np.empty((len(vectors), self.size))
         for name, span, _ in self._spans:
             stored[:, span] = stacked[name].reshape(len(vectors), span.stop - span.start)
-        for vector, slopes in zip(vectors, np.take(stored, self.at, axis=1), strict=True):
-            add_slopes(vector, self.places, slopes)
+        places = (np.arange(len(vectors))[:, None] * vectors.shape[1] + self.places).ravel()
+        vectors += np.bincount(places, stored[:, self.at].ravel(), vectors.size).reshape(vectors.shape)
 
     @cached_property
     def _spans(self) -> list[tuple[str, slice, tuple[int, ...]]]:
@@ -136,7 +154,7 @@ class Space:
     unset: frozenset[str] = frozenset()  # the weights that have neither a value nor a declared start
     warm: bool = False  # whether any has a value
     fixed: Mapping[str, Entries] = field(default_factory=dict)  # with their values, under the keys of `places`
-    _spare: list[Array] = field(default_factory=list)
+    _spare: list[_Workspace] = field(default_factory=list)
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_spare": []}

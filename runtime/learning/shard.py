@@ -57,9 +57,9 @@ class Part:
 
     left_out = 0  # incomplete examples, which the first part of a batch counts
 
-    def __init__(self, compiled: Compiled, batch: Batch, weights: Array) -> None:
+    def __init__(self, compiled: Compiled, batch: Batch, weights: Array, groups: tuple[Array, Array] | None = None) -> None:
         self.compiled, self.batch, self.weights, program = compiled, batch, weights, compiled.program
-        self.firsts, self.group = _groups(program, batch)
+        self.firsts, self.group = groups or _groups(program, batch)
         distinct = len(self.firsts) == batch.count
         self.inputs = batch if distinct else batch.take(self.firsts)
         self.totals = weights if distinct else np.bincount(self.group, weights)
@@ -73,6 +73,11 @@ class Part:
     def ground(self) -> Ground:
         """Of the `inputs`. The exact likelihood of plates and scans does without it."""
         return Ground(self.compiled, self.inputs, self.keys, grow=True)
+
+    @cached_property
+    def is_complete(self) -> bool:
+        """Whether every variable with labels has one in every example."""
+        return bool(examples.complete(self.compiled.program.schema, self.batch).all())
 
     @cached_property
     def reals(self) -> HiddenReals | None:
@@ -189,7 +194,7 @@ class Part:
             self.batch.count,
             total,
             frozenset(seen),
-            bool(examples.complete(program.schema, self.batch).all()) and not self.reals,
+            self.is_complete and not self.reals,
             self.left_out,
         )
 
@@ -264,7 +269,7 @@ def _parts(compiled: Compiled, batch: Batch, weights: Array, team: Team) -> list
     )
     pieces = examples.pieces(examples.states(program.schema, batch)[firsts], max(_PART_STATES, 4 * shared))
     if len(pieces) == 1:
-        return [Part(compiled, batch, weights)]
+        return [Part(compiled, batch, weights, (firsts, group))]
     order = np.argsort(group, kind="stable")
     members = np.split(order, np.searchsorted(group[order], [piece[0] for piece in pieces]))[1:]
     return team.map(lambda numbers: Part(compiled, batch.take(numbers), weights[numbers]), members)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,7 @@ class Maximum(NamedTuple):
     unclipped: Array  # w, if there were no bounds
 
 
+@lru_cache(64)
 def kinds(program: Program) -> tuple[dict[str, str], bool]:
     """(the kind of each weight that has statistics, whether those give the whole M-step of the likelihood)."""
     if program.network:

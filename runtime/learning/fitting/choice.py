@@ -45,7 +45,8 @@ class Learner:
     function: Callable[[], Function] | None = None  # makes the mean loss, where that is exact and quick
 
 
-def choose(task: Task) -> Learner:
+def choose(task: Task, statistics: Statistics | None = None) -> Learner:
+    """`statistics` are those of a task that differs only in its examples."""
     given = task.options
     if given.method not in METHODS[given.objective]:
         message = f"the objective `{given.objective}` cannot use the method `{given.method}`"
@@ -54,8 +55,10 @@ def choose(task: Task) -> Learner:
         raise no_gpu_form(f"the objective `{given.objective}`")
     inside = ("method", "memory", "seed", "chains", "sweeps", "blocks", "device")
     options = Options(**{name: getattr(given, name) for name in inside})
-    learners = {"likelihood": _likelihood, "pseudolikelihood": _pseudolikelihood, "ssvm": _structured_svm}
-    learner = learners[given.objective](task, options)
+    if given.objective == "likelihood":
+        learner = _likelihood(task, options, statistics)
+    else:
+        learner = (_structured_svm if given.objective == "ssvm" else _pseudolikelihood)(task, options)
     sampling = learner.method in ("gibbs", "anneal", "auto")
     used = {"chains": sampling, "sweeps": sampling, "blocks": sampling or learner.method == "meanfield"}
     unused = [f"`{name}`" for name in used if not used[name] and getattr(given, name) not in (None, "auto")]
@@ -79,14 +82,14 @@ def optimiser(task: Task) -> em.Optimiser:
     return newton if task.is_small else lbfgs
 
 
-def _likelihood(task: Task, options: Options) -> Learner:
+def _likelihood(task: Task, options: Options, known: Statistics | None) -> Learner:
     if options.method not in ("auto", "exact"):
         return _approximately(task, options, options.method, "it was asked for")
     exact = replace(inference.for_likelihood(options), steering=True)
     try:
         reason = "exact inference fits" if options.method == "auto" else "it was asked for"
         loss = partial(Likelihood, inference=exact)
-        statistics = Statistics(task) if task.program.is_directed and not task.options.batch_size else None
+        statistics = (known or Statistics(task)) if task.program.is_directed and not task.options.batch_size else None
         if statistics and statistics.applies and (statistics.closed or not task.counts.complete):
             function = cache(partial(task.mean, loss))
             steps = em.em(task, statistics, exact, function, optimiser(task))

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -30,6 +30,7 @@ from fgc.runtime.learning.parameter_vector import Space
 from fgc.runtime.learning.record import Training
 from fgc.runtime.learning.shard import ForbiddenExample
 from fgc.runtime.learning.starts import restarts
+from fgc.runtime.learning.sufficient import Statistics
 
 Checkpoint = Callable[[Parameters, Training], object]
 
@@ -65,7 +66,8 @@ def task_of(
 def starts_of(task: Task) -> restarts.Starts:
     """Where an exact learner starts. It fits labelled subsets with that same learner."""
     options = replace(task.options, batch_size=None, client=None)
-    return restarts.Starts(task, lambda labelled, start: choose(replace(labelled, options=options)).steps(start))
+    statistics = cache(lambda: Statistics(task) if task.program.is_directed else None)
+    return restarts.Starts(task, lambda own, start: choose(replace(own, options=options), statistics()).steps(start))
 
 
 @dataclass

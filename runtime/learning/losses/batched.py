@@ -45,7 +45,7 @@ class BatchLikelihood:
             if (engine := router.engine(part.inputs, options)) is None:
                 return None
             return BatchLikelihood([_Sum(engine, -part.totals)], dot(part.totals, engine.directed_log_z()), {})
-        inputs, complete = integrated(program, part.inputs), examples.complete(program.schema, part.batch).all()
+        inputs, complete = integrated(program, part.inputs), part.is_complete
         free = router.engine(inputs, options, hidden=router.variables)
         if free is None and inputs.count == 1 < part.batch.count and not complete:
             free = router.shared(inputs, options)  # alone in its lanes, it costs little beside the labelled examples

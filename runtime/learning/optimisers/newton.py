@@ -159,7 +159,10 @@ class _Newton:
             axes, curvature = axes / np.sqrt(metric), values / metric
             self._flattening *= metric.min()
         self._basis, self._curvature = axes, np.diag(curvature * 1.0)
-        self._inverse = np.linalg.pinv(axes / found.scale[:, None], 0) / found.scale
+        try:
+            self._inverse = np.linalg.inv(axes / found.scale[:, None]) / found.scale
+        except np.linalg.LinAlgError:
+            return False
         return bool(np.isfinite(self._inverse).all())
 
     def _noise(self, directions: Array) -> Array:
