@@ -278,10 +278,9 @@ class Router:
         batch, number = inputs.batch, None
         if self._sound and not any(factor.alike for factor in self._program.factors):
             children = self._program.children
-            bare = [
-                batch.cells(f.axes) if self._program.is_directed and name not in children else 0
-                for name, f in self.variables.items()
-            ]
+            if not self._program.is_directed or self.variables.keys() <= set(children):
+                return np.zeros((len(self.variables), 1))
+            bare = [0 if name in children else batch.cells(f.axes) for name, f in self.variables.items()]
             return np.array(np.broadcast_arrays(*bare, [0]))[:-1]
         if batch.count > 1 and not self._checks_read_data:
             firsts, number = distinct([np.zeros(batch.count, np.int8), *batch.sizes.values()])

@@ -117,9 +117,9 @@ class Scheduled:
         found = flat @ hessian
         # Forming H squares the condition number, so a direction in which features nearly cancel has a pass of its own.
         weak = (found * flat).sum(axis=1) < _CANCELLED * (flat**2 @ hessian.diagonal())
-        found *= np.where(weak, 0.0, np.sign(shares.sum()))[:, None]
-        for name, piece in zip(sizes, np.split(found, list(accumulate(sizes.values()))[:-1], axis=1), strict=True):
-            products[name][...] += piece.reshape(products[name].shape)
+        found[weak], sign = 0.0, -1.0 if shares.min() < 0 else 1.0
+        for name, stop in zip(sizes, accumulate(sizes.values()), strict=True):
+            products[name][...] += sign * found[:, stop - sizes[name] : stop].reshape(products[name].shape)
         for k in np.flatnonzero(weak):
             one = ({name: each[k : k + 1] for name, each in some.items()} for some in (directions, products))
             self._along(weights, next(one), next(one), shares, team)

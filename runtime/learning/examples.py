@@ -29,16 +29,18 @@ def equal(batch: Batch) -> tuple[Array, Array]:
         if len(equal(batch.take(sample))[0]) == len(sample):
             return (each := np.arange(batch.count)), each
     ragged = [array for c in batch.columns.values() if not isinstance(c, Repeated) for array in _ragged(c)]
-    proposal = [np.zeros(batch.count, np.int64), *batch.sizes.values()]
-    for values, start in ragged:
-        proposal += [np.diff(start), _hashes(values, start)]
-    firsts, group = distinct(proposal)
+    lengths, mixed = [*batch.sizes.values(), *(np.diff(start) for _, start in ragged)], np.zeros(batch.count, np.int64)
+    for each in (*lengths, *(_hashes(*array) for array in ragged)):
+        mixed = mixed * _MIXER.view(np.int64) + each
+    every, (firsts, group) = np.arange(batch.count), distinct([mixed])
     first = firsts[group]
-    copies = np.flatnonzero(first != np.arange(batch.count))
+    for each in lengths:
+        first = np.where(each == each[first], first, every)
+    copies = np.flatnonzero(first != every)
     for values, start in ragged if len(copies) else ():
-        lengths = np.diff(start)[copies]
-        differs = values[runs(start[copies], lengths)] != values[runs(start[first[copies]], lengths)]
-        collided = copies[_sums(differs, offsets(lengths)) > 0]
+        length = np.diff(start)[copies]
+        differs = values[runs(start[copies], length)] != values[runs(start[first[copies]], length)]
+        collided = copies[_sums(differs, offsets(length)) > 0]
         first[collided] = collided
     return distinct([first])
 

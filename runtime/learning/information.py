@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -36,7 +37,7 @@ class Information:
     flat: Array  # [x, the other directions]
     size: Array  # the root of each diagonal entry's magnitude
 
-    @property
+    @cached_property
     def scale(self) -> Array:
         """Each weight's standard error if all the others were known; 1 where it has no curvature."""
         return np.asarray(1 / np.where(self.size > 0, self.size, 1.0))
@@ -72,7 +73,7 @@ def _sizes(matrix: Array) -> Array:
     """The root of each diagonal entry. At a saddle one may vanish beside its row, which then gives the size."""
     size = np.sqrt(abs(matrix.diagonal()))
     known = np.flatnonzero(size)
-    scaled = abs(matrix[np.ix_(known, known)]) / size[known] / size[known, None]
+    scaled = abs(matrix[known][:, known]) / size[known] / size[known, None]
     if scaled.max(initial=0) > _LOST:
         typical = np.nanmedian(np.where(scaled > 0, scaled, np.nan), axis=1)
         size[known] *= np.where(typical > _LOST, typical, 1.0)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol, TypeVar, runtime_checkable
+from typing import Protocol, TypeVar, cast
 
 import numpy as np
 
@@ -43,7 +43,6 @@ LossOf = Callable[[Part, Team], Loss]  # it should pickle: a class, or a `partia
 Function = Callable[[Array], tuple[float, Array]]  # x -> (value, gradient)
 
 
-@runtime_checkable
 class TwiceDifferentiable(Protocol):
     """A `Loss` that has a Hessian."""
 
@@ -92,9 +91,9 @@ class PartLoss:
 
     def hessian(self, w: Array, directions: Array, team: Team) -> Array:
         """The Hessian times each direction."""
-        assert isinstance(self.loss, TwiceDifferentiable)
+        loss = cast(TwiceDifferentiable, self.loss)
         weights, products = self.binding.weights(w), np.zeros(directions.shape)
-        self.binding.add_stacked(products, self.loss.hessian(weights, self.binding.stacked(directions), team))
+        self.binding.add_stacked(products, loss.hessian(weights, self.binding.stacked(directions), team))
         return products
 
 
@@ -124,9 +123,9 @@ class Parts:
         def function(w: Array) -> tuple[float, Array]:
             value, gradient = 0.0, np.zeros(len(w))
             for some in waves:
-                for term, (more, slopes) in zip(some, self._each(lambda term, team: term(w, team), some), strict=True):
+                for number, (more, slopes) in enumerate(self._each(lambda term, team: term(w, team), some)):
                     value += more
-                    add_slopes(gradient, term.binding.places, slopes)
+                    add_slopes(gradient, some[number].binding.places, slopes)
             return value, gradient
 
         def hessian(w: Array, directions: Array) -> Array:

@@ -44,7 +44,8 @@ class _Workspace:
 
     def lend(self, binding: Binding) -> None:
         if self._spans is binding._spans:
-            return self.weights.forget()
+            self.weights.forget()
+            return
         if self._room.shape[1] < binding.size:
             self._room = np.zeros((2, binding.size + binding.size // 8))
         self.stored, self.zeros = self._room[:, : binding.size]

@@ -57,7 +57,9 @@ class Part:
 
     left_out = 0  # incomplete examples, which the first part of a batch counts
 
-    def __init__(self, compiled: Compiled, batch: Batch, weights: Array, groups: tuple[Array, Array] | None = None) -> None:
+    def __init__(
+        self, compiled: Compiled, batch: Batch, weights: Array, groups: tuple[Array, Array] | None = None
+    ) -> None:
         self.compiled, self.batch, self.weights, program = compiled, batch, weights, compiled.program
         self.firsts, self.group = groups or _groups(program, batch)
         distinct = len(self.firsts) == batch.count

@@ -9,9 +9,11 @@ from programs import directed_program
 
 import fgc
 from fgc.base.team import Team
+from fgc.compiler.grounding.ground import Ground
 from fgc.fitting import task_in_memory
 from fgc.runtime.core.options import Options
 from fgc.runtime.exact import covariance
+from fgc.runtime.exact.scheduled import Scheduled
 from fgc.runtime.learning import inference
 from fgc.runtime.learning.losses import hessian
 from fgc.runtime.learning.losses.likelihood import Likelihood
@@ -65,6 +67,37 @@ def test_a_regression_and_its_neighbours(rows, more, monkeypatch):
     random = np.random.default_rng(0)
     examples = [example(random, n) for n in (1, 5, 40, 3)]
     assert_exact(fgc.compile(MIXED + more), [*examples, examples[1]], example_weights=[1, 2.5, 1, 0.5, 3])
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        lambda y: y,
+        lambda y: [None if label == 1 else label for label in y],
+        lambda y: [{0, int(label)} for label in y],
+    ],
+    ids=["known", "gaps", "sets"],
+)
+@pytest.mark.parametrize("lengths", [[1] * 90, [150, 2, 7]], ids=["rows", "plates"])
+def test_a_linear_plate_has_its_whole_hessian_emitted(labels, lengths, monkeypatch):
+    text = """
+        size n
+        data x[n, 2]: real
+        var y[n]: 4
+        weight slope[2, 4], shared, unread
+        symmetric weight pair[2, 2]
+        factor for i, c: slope[c, y[i]] * x[i, c] + 0.3 * x[i, 0] * y[i]
+        factor for i, c, d: pair[c, d] * x[i, c] * x[i, d] * (y[i] == 1)
+        factor for i: shared * x[i, 1] if y[i] > 1 else unread * 0
+        require for i: y[i] != 3 or x[i, 0] > 0
+    """
+    model, random = fgc.compile(text), np.random.default_rng(0)
+    examples = [{"x": random.normal(size=(n, 2)), "y": labels(random.integers(3, size=n))} for n in lengths]
+    monkeypatch.setattr(Scheduled, "_has_cheap_hessian", lambda *_: True)
+    monkeypatch.delattr(Scheduled, "_along")
+    monkeypatch.delattr(Ground, "__init__")
+    weights = random.uniform(0, 2, len(examples))
+    assert_exact(model, examples, partial(Likelihood, inference=inference.Exactly(Options())), example_weights=weights)
 
 
 @on_programs(20, weights=True)

@@ -38,6 +38,7 @@ _CHECKPOINT_SECONDS = 5.0  # the least between two
 _CHECKPOINT_SPACING = 20.0  # and at least that many times as long as the last took
 _CRAWL = 0.1  # of what is left to gain: an optimiser that gained less in `patience` iterations has not overfitted
 _SAME, _SAME_TOTAL = 1e-5, 1e-2  # of the objective, and of a small fit's total: starts this close have one optimum
+_SYMMETRIC = 1e-12  # of the objective: the rounding that a permutation of the states brings
 _COMPILED_SECONDS = 4e-3  # of an iteration; shorter ones are mostly Python, which threads would only slow
 _OUTDONE = "another start ended lower"
 _PROBATION, _PATIENCE = 30, 20  # iterations that a start is given; and times its length, to catch up at its pace
@@ -176,14 +177,19 @@ class _Trainer:
                 return
 
     def _order_states(self, states: States, advance: Callable[..., None], *, several: bool) -> None:
-        """Descends once more from the best fit with those states in order, and keeps that if it ends as low."""
+        """Puts the best fit's states in order. Unless that is a symmetry, it descends again, and must end as low."""
         task, leader, loss = self._task, self._leader(), _lazily(self._learner)
         assert leader.best is not None and loss is not None
         if leader.doubt is not None or (start := in_order(states, task.space, leader.best.x)) is None:
             return
         highest = leader.score + self._same(leader.score) / 10
         with np.errstate(all="ignore"):
-            if not loss(start)[0] + task.penalty(start) <= highest:
+            value = loss(start)[0] + task.penalty(start)
+            flagged = any(each is not None and each.any() for each in (leader.best.idle, leader.best.bounded))
+            if abs(value - leader.score) <= _SYMMETRIC * abs(leader.score) and not flagged:
+                leader.best = replace(leader.best, x=start)  # the same optimum, with its states under other names
+                return
+            if not value <= highest:
                 start = np.where(task.space.among(states.logits), 0.0, start)  # they may be against a reference state
                 if not (several and math.isfinite(loss(start)[0])):
                     return

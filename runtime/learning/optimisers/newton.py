@@ -176,8 +176,9 @@ class _Newton:
         point = self._point
         s, y = self._inverse @ (trial.x - point.x), (trial.gradient - point.gradient) @ self._basis
         expected = self._curvature @ s + _FLOOR * s
-        if math.inf > s @ y > 1e-6 * (s @ expected) > 0 and math.isfinite(y @ y):
-            self._curvature += np.outer(y, y / (s @ y)) - np.outer(expected, expected / (s @ expected))
+        found, modelled = dot(s, y), dot(s, expected)
+        if math.inf > found > 1e-6 * modelled > 0 and math.isfinite(dot(y, y)):
+            self._curvature += y[:, None] * (y / found) - expected[:, None] * (expected / modelled)
 
     def _box(self) -> Box | None:
         point, penalty = self._point, self._task.penalty
@@ -195,10 +196,11 @@ class _Newton:
             vectors = allowed @ vectors
         else:
             values, vectors = np.linalg.eigh(self._curvature)
-        still = resting | (self._apart & (point.gradient == 0))
-        directions = basis @ vectors * ~still[:, None]
+        directions = basis @ vectors
+        directions[resting | (self._apart & (point.gradient == 0))] = 0.0
         slope = self._task.penalty.slope(point.x, point.gradient) @ directions
-        slope *= (values > _FLOOR) | (abs(slope) > self._noise(directions))
+        if flat := np.count_nonzero(values <= _FLOOR):  # the first
+            slope[:flat] *= abs(slope[:flat]) > self._noise(directions[:, :flat])
         return _Axes(np.maximum(values, _FLOOR), slope, vectors, directions)
 
     def _gain(self) -> float:
@@ -318,7 +320,7 @@ def _within(axes: _Axes, damping: float, x: Array, box: Box | None) -> tuple[Arr
     """(the step to the least of the damped model, what that would gain). A weight that meets the box stays there."""
     roots = np.sqrt(axes.curvature + damping)
     directions, along = axes.directions / roots, axes.slope / roots
-    step, gain = -directions @ along, float(along @ along) / 2
+    step, gain = directions @ -along, dot(along, along) / 2
     if box is None or ((box[0] <= x + step) & (x + step <= box[1])).all():
         return step, gain
     step, gain = np.zeros(len(x)), 0.0

@@ -115,6 +115,8 @@ class Starts:
 
     def moves(self, x: Array, loss: Function, *, several: bool) -> Iterator[Array]:
         """Starts near a fit. Those that rearrange states are made only if there have been `several` starts."""
+        if not (several or self._task.has_kinks):
+            return
         task, random = self._task, np.random.default_rng([self._task.options.seed, 1, 0])
         if task.has_kinks and task.is_small and (moved := self._scanned(x, loss, random)) is not x:
             yield moved
