@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 import threading
+from collections import deque
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate, pairwise
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -35,6 +38,7 @@ _DESIGN_ROW = 2**18  # entries of a design matrix for the states of one position
 _CANCELLED = 1e-8  # of the curvatures of a direction's entries: what is left has too few digits
 _NO_WORKSPACE = np.zeros(0)
 _threads = threading.local()
+_shared: WeakValueDictionary[str, deque[Reals]] = WeakValueDictionary()
 
 # For a caller that changes its weights in place: it adds the gradient and gives the value, or NaN where one pass of
 # scaled products does not do, and the gradient then means nothing.
@@ -55,11 +59,15 @@ class Scheduled:
     stage: Stage
     form: str  # of the transition, in words
     _bound: dict[tuple[Query, bool], tuple[Function, list[Any]]] = field(default_factory=dict)
-    _spare: list[Reals] = field(default_factory=list)  # large workspaces, for the next gradient
 
     def __post_init__(self) -> None:
         self.schedule, self.batch, self.shapes = self.functions.schedule, self.inputs.batch, self.functions.shapes
         self.width = self.schedule.width
+
+    @cached_property
+    def _spare(self) -> deque[Reals]:
+        """Large workspaces, for the next gradient. Engines share them, and they go with the last of those."""
+        return _shared.setdefault("workspaces", deque())
 
     def plan(self, title: str, query: Query, options: Options) -> Plan:
         columns, hidden = self.batch.columns, self.schedule.variables
@@ -167,12 +175,17 @@ class Scheduled:
 
     def max_marginals(self, weights: Weights, team: Team) -> tuple[ByName, Reals]:
         """Of one example, laid out as the marginals are."""
+        losses, totals = self.losses(weights, team)
+        return {name: each + totals[0] for name, each in losses.items()}, totals
+
+    def losses(self, weights: Weights, team: Team) -> tuple[ByName, Reals]:
+        """For each label of each cell, the best score with it less the best of its example."""
         labels, columns, fields = self.functions.labels, self.batch.columns, self.schedule.program.schema.fields
         losses = {name: np.full(self._cells(fields[name]) * labels[name], -np.inf) for name in self.wanted}
         totals = self._run("max_marginals", {"weights": self._flat(weights), "marginals": losses}, team)
         for name in losses.keys() - {each.name for each in self.schedule.variables}:
             losses[name].reshape(-1, labels[name])[np.arange(len(known := columns[name].values)), known] = 0.0
-        return {name: each + totals[0] for name, each in losses.items()}, totals
+        return losses, totals
 
     def entropy(self, weights: Weights, team: Team) -> tuple[ByName, Reals]:
         """In place of log Z."""
@@ -198,8 +211,10 @@ class Scheduled:
         return cells(variable, self.inputs)
 
     def _results(self) -> tuple[Reals, Array]:
-        """Zeros for each example's total, and for its count of finished tracks."""
-        return np.zeros(self.batch.count), np.zeros(1 if self.schedule.rows is None else self.batch.count, np.int64)
+        """For each example's total, and for its count of finished tracks. An example that is one row has no tracks."""
+        if self.schedule.rows is None:
+            return np.empty(self.batch.count), np.zeros(1, np.int64)
+        return np.zeros(self.batch.count), np.zeros(self.batch.count, np.int64)
 
     def _function(self, query: Query, logarithms: bool) -> tuple[Function, list[Any]]:
         """With the arguments that are the same in every call."""
@@ -228,14 +243,22 @@ class Scheduled:
         return totals
 
     def _piece(self, call: Callable[..., int], team: Team, arguments: Any, span: tuple[int, int], *, keep: bool) -> int:
-        work = self._spare.pop() if keep and self._spare else getattr(_threads, "work", _NO_WORKSPACE)
+        spare = self._spare if keep else deque[Reals]()
+        work = _taken(spare, getattr(_threads, "work", _NO_WORKSPACE))
         while (status := call(*span, self.longest, team.stop, work, *arguments)) < 0:
-            work = aligned(-status, make=np.empty)
+            work = _taken(spare, _NO_WORKSPACE)  # the one that was too small goes first
+            work = work if len(work) else aligned(-status, make=np.empty)
         if len(work) <= _KEPT_ENTRIES:
             _threads.work = work
-        elif keep:
-            self._spare.append(work)
+        else:
+            spare.append(work)
         return status
+
+
+def _taken(spare: deque[Reals], otherwise: Reals) -> Reals:
+    with suppress(IndexError):  # another thread may take the last
+        return spare.pop() if spare else otherwise
+    return otherwise
 
 
 @lru_cache(64)
