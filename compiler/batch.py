@@ -15,6 +15,7 @@ from fgc.base.errors import LimitError
 from fgc.compiler.schema import Axis, Domains, Field, Schema
 
 T = TypeVar("T")
+Position = tuple[Axis, int]
 
 MISSING = -1  # an entry of a variable that was not observed
 UNSEEN = -2  # one whose label an open domain does not hold
@@ -85,13 +86,13 @@ def intervention(name: str) -> str:
     return f"do {name}"
 
 
-def _numbered(example: int) -> str:
+def _numbered(example: int, *_: Position) -> str:
     return f"example {example + 1}"
 
 
-def among(place: Callable[[int], T], examples: Array, example: int) -> T:
+def among(place: Callable[..., T], examples: Array, example: int, *at: Position) -> T:
     """The place of one of some chosen examples. Unlike a closure, a partial of this pickles."""
-    return place(int(examples[example]))
+    return place(int(examples[example]), *at)
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,8 @@ class Batch:
     domains: Domains = field(default_factory=dict)  # the labels that positions on open domains refer to
     names: Mapping[str, Column] = field(default_factory=dict)  # for `size n from "id"`: each position's name, as text
     unseen: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # by variable: its UNSEEN labels, counted
-    place: Callable[[int], str] = _numbered  # names an example in a message, as in "train.txt, row 120"
+    # Names an example in a message, as in "train.txt, row 120". Any positions after it may tell one of its rows.
+    place: Callable[..., str] = _numbered
     # Bools: for data, the cells in which another value stands for a missing one; for a variable, the entries whose
     # distribution depends on such a cell. No likelihood does, but no answer can be given about them.
     gaps: Mapping[str, Column] = field(default_factory=dict)

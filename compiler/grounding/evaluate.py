@@ -245,14 +245,16 @@ class Evaluator:
     def place(self, frame: Frame, row: int) -> str | None:
         """Names an instance."""
         batch, example, parts = self.inputs.batch, int(of(frame.columns["example"], row)), []
+        positions = []
         for index, column in frame.columns.items():
             if isinstance(index, Node) and index.detail[1]:
                 _, name, axis = index.detail
-                at = int(of(column, row))
+                positions.append((axis, at := int(of(column, row))))
                 parts.append(
                     f"{name} = {spelling(axis.labels_for(batch.sizes_of(example), batch.domains)[at]) if axis else at}"
                 )
-        places = [f"at {', '.join(parts)}"] * bool(parts) + [f"in {batch.place(example)}"] * (batch.count > 1)
+        places = [f"at {', '.join(parts)}"] * bool(parts)
+        places += [f"in {batch.place(example, *positions)}"] * (batch.count > 1)
         return " ".join(places) or None
 
     def fault(self, check: Node, frame: Frame, row: int) -> Error:

@@ -28,8 +28,8 @@ class Origin(NamedTuple):
             error.file, error.row = self.name, error.row and error.row + self.rows
         return error
 
-    def place(self, within: Callable[[int], str], example: int) -> str:
-        place = within(example).removeprefix(f"{FRAME}, ")
+    def place(self, within: Callable[..., str], example: int, *at: object) -> str:
+        place = within(example, *at).removeprefix(f"{FRAME}, ")
         row = place.removeprefix("row ")
         return f"{self.name}, {f'row {int(row) + self.rows}' if row.isdecimal() else place}"
 

@@ -13,7 +13,7 @@ import numpy as np
 from fgc.base import limits
 from fgc.base.arrays import Array, distinct, offsets, owners, runs
 from fgc.base.errors import LimitError, ModelWarning, caller_level, listing, nearest
-from fgc.compiler.batch import MISSING, Batch, Column, Repeated
+from fgc.compiler.batch import MISSING, Batch, Column, Position, Repeated
 from fgc.compiler.schema import Axis, Domains, Field, Schema, composed, spelling
 from fgc.runtime.core.reading import ReadOptions
 from fgc.runtime.data import cleaning, labels, scalars
@@ -173,8 +173,8 @@ def _despite_gaps(schema: Schema, part: SourcePart, batch: Batch, drop: bool) ->
     return data_gaps.without_labels(batch, incomplete, cells) if incomplete.any() else batch
 
 
-def _described(place: Callable[[int], Place], example: int) -> str:
-    return str(place(example))
+def _described(place: Callable[..., Place], example: int, *at: Position) -> str:
+    return str(place(example, *at))
 
 
 def _column(field: Field, given: Given, context: Context, start: Array | None = None) -> Column:

@@ -42,7 +42,7 @@ def _constant(*numbers: int) -> Integers:
     return read_only(numbers, np.int64)
 
 
-def _the_example(_: int) -> str:
+def _the_example(*_: object) -> str:
     return str(Place())
 
 

@@ -20,7 +20,7 @@ from fgc.runtime.data.cells import CellFault, Cells, Given, Place, shown
 from fgc.runtime.data.lists import as_lists
 from fgc.runtime.data.nesting import depth, flatten, stacked
 from fgc.runtime.data.notation import NUMBER, interpreted
-from fgc.runtime.data.parts import SourcePart, Unused, names_key, numbered, on_rows
+from fgc.runtime.data.parts import SourcePart, Unused, along_rows, names_key, numbered, on_rows
 from fgc.runtime.data.scalars import GAPS, reals
 from fgc.runtime.data.sizes import declaration
 from fgc.runtime.data.tables import Table, find_columns, is_pattern
@@ -130,7 +130,7 @@ def table_part(fields: Mapping[str, Field], layout: RowLayout) -> SourcePart:
     used = {column for columns in layout.columns.values() for column in columns}
     others = {name: column for column, name in enumerate(table.header) if name and column not in used}
     spare = Unused(partial(_other, table, others), next(iter(layout.along.values()), None))
-    place = on_rows(table.file, np.append(table.rows, 0)[start[:-1]])
+    place = along_rows(table.file, table.rows, start, spare.axis) if spare.axis else on_rows(table.file, table.rows)
     return SourcePart(len(start) - 1, values, place, list(others), ids=layout.ids, spare=spare, layout=layout)
 
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
-from fgc.base.arrays import Array
-from fgc.compiler.batch import among
+from fgc.base.arrays import Array, Integers
+from fgc.compiler.batch import Position, among
 from fgc.compiler.schema import Axis, Field, Schema
 from fgc.runtime.data.cells import Cells, Given, Place, chained
 from fgc.runtime.data.nesting import flatten
@@ -49,7 +49,7 @@ class Unused(NamedTuple):
 class SourcePart:
     count: int
     values: dict[str, Given]  # by the keys of `inputs`
-    place: Callable[[int], Place]  # outlives the cells, in the batch: it holds little, and pickles
+    place: Callable[..., Place]  # outlives the cells, in the batch: it holds little, and pickles
     unused: Sequence[str] = ()  # the source's other columns, for hints
     stems: Sequence[str] | None = None  # where a glob found the examples: the stem of each one's file
     ids: Given | None = None  # each example's cell in the column to group by
@@ -72,20 +72,34 @@ def on_rows(file: str, rows: Array) -> Callable[[int], Place]:
     return partial(_on_row, file, rows)
 
 
+def along_rows(file: str, rows: Integers, start: Integers, axis: Axis) -> Callable[..., Place]:
+    """The places of examples whose `rows[start[e]:start[e + 1]]` run along that axis. It keeps only their runs."""
+    runs = np.append(0, np.flatnonzero(np.diff(rows) != 1) + 1)
+    return partial(_along_rows, file, runs, rows[runs], start, axis) if len(rows) else on_rows(file, rows)
+
+
+def _along_rows(
+    file: str, runs: Integers, firsts: Integers, start: Integers, axis: Axis, example: int, *at: Position
+) -> Place:
+    row = start[example] + next((position for own, position in at if own == axis), 0)
+    run = np.searchsorted(runs, row, "right") - 1
+    return Place(file, int(firsts[run] + row - runs[run]))
+
+
 def whole(place: Callable[[int], Place]) -> Callable[[int, int], Place]:
     """The places of cells, where no more is known than their example's."""
     return lambda example, _cell: place(example)
 
 
-def _numbered(file: str | None, count: int, before: int, example: int) -> Place:
+def _numbered(file: str | None, count: int, before: int, example: int, *_: Position) -> Place:
     return Place(file, example=before + example + 1 if count > 1 else None)
 
 
-def _on_row(file: str, rows: Array, example: int) -> Place:
+def _on_row(file: str, rows: Array, example: int, *_: Position) -> Place:
     return Place(file, int(rows[example]) or None if len(rows) else None)
 
 
-def in_turn(starts: Sequence[int], places: Sequence[Callable[..., T]], example: int, *cell: int) -> T:
+def in_turn(starts: Sequence[int], places: Sequence[Callable[..., T]], example: int, *cell: int | Position) -> T:
     """The place of an example, where source k holds those from `starts[k]` on."""
     source = bisect_right(starts, example) - 1
     return places[source](example - starts[source], *cell)

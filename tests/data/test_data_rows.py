@@ -163,6 +163,21 @@ def test_an_id_in_only_the_first_row_of_each_example(save):
     assert cells(series, read(series, save("a.csv", "id,y\na,1\n,\na,2\n,\nb,3\n")), "y") == [[1, None, 2], [3]]
 
 
+@pytest.mark.parametrize(
+    ("rows", "options", "row"),
+    [
+        ("a,1\na,2\nb,1\nb,2\nb,-5\nb,1\n", {}, 6),
+        ("a,1\n\nb,1\n\n\nb,-5\nb,1\n", {}, 7),
+        ("b,1\na,1\nb,2\na,2\nb,-5\na,3\n", {"regroup": True}, 6),
+    ],
+)
+def test_a_value_that_the_model_refuses_is_reported_at_its_own_row(save, rows, options, row):
+    model = fgc.compile('size n\ngroup by "id"\nvar y[n]: int\nfactor for i: y[i] ~ poisson(2)')
+    sources = [save("good.csv", "id,y\nc,1\nc,2\n"), save("bad.csv", "id,y\n" + rows)]
+    with pytest.raises(fgc.DataError, match=rf"in bad.csv, row {row}\b"):
+        model.nll(sources, **options)
+
+
 def test_an_id_that_comes_back(save, monkeypatch):
     save("a.csv", "id,x\n" + "".join(f"p{k},{day}\n" for day in range(2) for k in range(40)))
     assert refusal(read, GROUPED, "a.csv").startswith("a.csv, row 42, column id: `p0` comes back after other values")
