@@ -48,7 +48,14 @@ class Enumerated:
         for f in range(graph.factors):
             slots = slice(graph.start[f], graph.start[f + 1])
             reads.append((graph.base[f] + self.states[:, graph.var[slots]] @ graph.stride[slots], graph.scale[f]))
+        self._reads = reads
         self.scores = sum((scale * theta[at] for at, scale in reads), np.zeros(len(self.states)))
         self.log_z = np.logaddexp.reduce(self.scores)
         self.p = np.exp(self.scores - self.log_z) if self.log_z > -np.inf else np.zeros(len(self.states))
         self.mu = sum((scale * np.bincount(at, self.p, len(theta)) for at, scale in reads), np.zeros(len(theta)))
+
+    def covariance(self, direction):
+        """(the mean of the score that a direction gives; its covariance with each entry of theta)."""
+        scores = sum(scale * direction[at] for at, scale in self._reads)
+        excess = self.p * (scores - self.p @ scores)
+        return self.p @ scores, sum(scale * np.bincount(at, excess, len(direction)) for at, scale in self._reads)

@@ -22,7 +22,7 @@ from fgc.runtime.exact.workspace import Underflow, Workspace, unload, unload_cov
 R = TypeVar("R")
 
 _WAVE = 64  # parts whose results are held at once
-_CACHED = 2**24  # bytes of a part's tangents, beyond which more directions at once would gain nothing
+_MOST_TANGENTS = 2**27  # bytes for one part, unless it takes the fewest directions at a time
 WITH_TANGENTS = 1 + LANES  # the least memory of a covariance, in times that of a gradient
 _BRIEF_PART = 0.5  # seconds: a longer one runs on the calling thread, which hears Ctrl-C between its kernels
 
@@ -79,7 +79,7 @@ class VariableElimination:
         row = np.full(len(theta), rows)
         row[varying] = np.arange(rows)
         means, products = np.empty((count, self.graph.examples)), np.empty((count, rows))
-        most = LANES * max(int(min(_CACHED, self.memory - largest) / largest / LANES), 1)
+        most = LANES * max(int(min(_MOST_TANGENTS, self.memory - largest) / largest / LANES), 1)
         for first in range(0, count, most):
             some = directions[first : first + most]
             along, into = np.zeros((2, rows + 1, len(some) + -len(some) % LANES))

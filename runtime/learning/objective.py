@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol, TypeVar, runtime_checkable
+from typing import Protocol, TypeVar, cast
 
 import numpy as np
 
@@ -44,7 +44,6 @@ LossOf = Callable[[Part, Team], Loss]  # it should pickle: a class, or a `partia
 Function = Callable[[Array], tuple[float, Array]]  # x -> (value, gradient)
 
 
-@runtime_checkable
 class TwiceDifferentiable(Protocol):
     """A `Loss` that has a Hessian."""
 
@@ -93,9 +92,9 @@ class PartLoss:
 
     def hessian(self, w: Array, directions: Array, team: Team) -> Array:
         """The Hessian times each direction."""
-        assert isinstance(self.loss, TwiceDifferentiable)
+        loss = cast(TwiceDifferentiable, self.loss)
         weights, products = self.binding.weights(w), np.zeros(directions.shape)
-        self.binding.add_stacked(products, self.loss.hessian(weights, self.binding.stacked(directions), team))
+        self.binding.add_stacked(products, loss.hessian(weights, self.binding.stacked(directions), team))
         return products
 
 

@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 from graphs import Enumerated, random_graph
+from shapes import pairwise
 
 from fgc.base.arrays import runs
 from fgc.base.team import Team
 from fgc.compiler.analysis.elimination import analyse, eliminate
 from fgc.runtime.exact import queries
 from fgc.runtime.exact.dynamic_program import Exact
+from fgc.runtime.exact.elimination import VariableElimination
 
 TEAM = Team(1)
 KINDS = {
@@ -38,6 +40,25 @@ def test_log_z_and_beliefs(kind):
         mu, own = np.zeros(len(theta)), runs(graph.first, graph.card)
         engine.gradient(theta, mu, np.ones(1), TEAM, tables=False)
         np.testing.assert_allclose(mu[own], truth.mu[own], atol=1e-9)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.kernels
+def test_covariances(kind):
+    for graph, theta, truth, engine in cases(kind):
+        directions = np.random.default_rng(0).normal(size=(graph.factors % 9 + 1, len(theta)))
+        found = VariableElimination(engine.analysis).covariance(theta, slice(None), directions, np.array([-2.0]), TEAM)
+        for direction, mean, product in zip(directions, *found, strict=True) if truth.log_z > -np.inf else ():
+            np.testing.assert_allclose(np.r_[mean, product / -2], np.hstack(truth.covariance(direction)), atol=1e-9)
+
+
+@pytest.mark.parametrize("score", [-200.0, -690.0])
+def test_the_covariances_of_a_state_that_is_all_but_certain_keep_their_digits(score):
+    graph, theta = pairwise(2, np.array([[0, 1]]), 2)
+    theta[:], theta[1] = 0.0, score
+    engine = VariableElimination(eliminate(graph))
+    product = engine.covariance(theta, slice(0, 2), np.array([[1.0, 0.0]]), np.ones(1), TEAM)[1]
+    np.testing.assert_allclose(product, [[np.exp(score), -np.exp(score)]], 1e-12)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -12,6 +12,7 @@ from fgc.compiler.analysis import elimination, tree_optimizer
 from fgc.compiler.analysis.elimination import analyse, eliminate
 from fgc.compiler.analysis.schedule import SPLIT_WORK
 from fgc.runtime.exact.dynamic_program import Exact
+from fgc.runtime.exact.elimination import VariableElimination
 
 TEAM = Team(1)
 
@@ -30,11 +31,16 @@ def by_rows(theta, rows, columns, states, plus=logsumexp):
     return plus(front)
 
 
+def direction(theta):
+    return np.cos(np.arange(len(theta)))
+
+
 def answers(analysis, theta, team=TEAM):
     engine, mu = Exact(analysis), np.zeros(len(theta))
     log_z = engine.gradient(theta, mu, np.ones(1), team)
     states, best = engine.map(theta, team)
-    return log_z, mu, best, analysis.graph.scores(theta, states), engine.max_marginals(theta, team)
+    moments = VariableElimination(analysis).covariance(theta, slice(None), direction(theta)[None], np.ones(1), team)
+    return log_z, mu, best, analysis.graph.scores(theta, states), engine.max_marginals(theta, team), *moments
 
 
 @pytest.mark.parametrize(("side", "states", "spread"), [(10, 2, 1), (10, 2, 300), (6, 3, 1), (4, 7, 300)])
@@ -67,16 +73,17 @@ def test_large_steps_are_right_on_any_number_of_threads(spread):
     analysis = analyse(graph)
     assert analysis.plan.schedule.tree.work.max() >= SPLIT_WORK
     axes = np.ogrid[(slice(states),) * count]
-    scores = sum(theta[states * v + axes[v]] for v in range(count))
-    for a, b in zip(*np.triu_indices(count, 1), strict=True):
-        scores += theta[count * states + axes[a] * states + axes[b]]
+    reads = [states * v + axes[v] for v in range(count)]
+    reads += [count * states + axes[a] * states + axes[b] for a, b in zip(*np.triu_indices(count, 1), strict=True)]
+    scores, along = (sum(values[at] for at in reads) for values in (theta, direction(theta)))
     one, three = answers(analysis, theta), answers(analysis, theta, Team(3))
     for ours, theirs in zip(one, three, strict=True):
         np.testing.assert_array_equal(ours, theirs)
     np.testing.assert_allclose([one[0][0], one[2][0], one[3][0]], [logsumexp(scores), scores.max(), scores.max()])
     p = np.exp(scores - one[0])
-    marginals = [np.moveaxis(p, v, 0).reshape(states, -1).sum(1) for v in range(count)]
-    np.testing.assert_allclose(one[1][: count * states], np.ravel(marginals), atol=1e-9)
+    for found, terms in ((one[1], p), (one[6][0], p * (along - (p * along).sum()))):
+        sums = [np.moveaxis(terms, v, 0).reshape(states, -1).sum(1) for v in range(count)]
+        np.testing.assert_allclose(found[: count * states], np.ravel(sums), atol=1e-9)
 
 
 def test_marginal_map_under_conditioning():

@@ -6,7 +6,7 @@
 the Hessian of `mu @ theta`, where mu is the loss's gradient in theta.
 
 For draws and pseudo-likelihood the covariance is a central difference of the beliefs, and so it is where no plan of
-elimination leaves room in `memory` for tangents. That is taken in theta, whose scores have no units, so one step serves.
+elimination leaves room in `memory` for tangents. It is taken in theta, whose scores have no units, so one step serves.
 """
 
 from __future__ import annotations

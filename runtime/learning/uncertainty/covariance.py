@@ -118,7 +118,15 @@ def _measured(task: Task, loss: Smooth) -> Uncertainty:
         report = report.doubting("the weights are at a saddle of the likelihood of these examples")
     tolerance, distance = _ALONG if task.convex else _ALONG_A_CURVE, float(np.linalg.norm(gradient @ found.axes))
     return Uncertainty(
-        x, found, found.axes, bounded, tolerance, distance, -value, report, "the exact observed information"
+        x,
+        found,
+        found.axes,
+        bounded,
+        tolerance,
+        distance,
+        -value,
+        report,
+        "the observed information of the exact likelihood",
     )
 
 
