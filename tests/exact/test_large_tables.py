@@ -102,7 +102,7 @@ def test_annealed_trees_agree_with_enumeration(monkeypatch):
     monkeypatch.setattr(tree_optimizer.Effort, "allowed", lambda *_: 2e-4)
     for seed in range(20):
         graph, theta = random_graph(seed, variables=11, factors=18, zeros=0.05)
-        truth, (log_z, mu, best, reached, _) = Enumerated(graph, theta), answers(eliminate(graph, theta), theta)
+        truth, (log_z, mu, best, reached, *_) = Enumerated(graph, theta), answers(eliminate(graph, theta), theta)
         np.testing.assert_allclose([log_z[0], best[0], reached[0]], [truth.log_z, *[truth.scores.max()] * 2])
         np.testing.assert_allclose(mu, truth.mu, atol=1e-9)
 

@@ -178,6 +178,7 @@ def test_standard_errors_are_the_same_in_little_memory(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(hessian, "_SCORE", 10.0)  # a difference would now be far off
         np.testing.assert_allclose(fitted.summary(field, memory=300_000).covariance, expected, 1e-10)
+    monkeypatch.setattr(elimination.VariableElimination, "covariance", None)
     found = fitted.summary(field, memory=70_000)
     np.testing.assert_allclose(found.covariance, expected, 1e-7)
     assert "the observed information of the exact likelihood" in str(found)
