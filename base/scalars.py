@@ -14,10 +14,10 @@ from llvmlite import ir
 from numba.core import cgutils, config, types
 from numba.extending import intrinsic
 
-from fgc.base.simd import build_exp, build_log, data_of
+from fgc.base.simd import address, broadcast, build_exp, build_log, data_of
 
 FAINT = 1e-115  # what a scan rounds a smaller factor up to, unless that is 0
-_REAL = ir.DoubleType()
+_REAL, _INTEGER = ir.DoubleType(), ir.IntType(64)
 
 
 def _checked_slice(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -46,6 +46,25 @@ def _registers(_: Any, count: Any) -> Any:
         return builder.bitcast(whole, _REAL.as_pointer())
 
     return (types.CPointer(types.float64)(count), build) if isinstance(count, types.IntegerLiteral) else None
+
+
+def _add_constant_row(_: Any, target: Any, to: Any, source: Any, at: Any, coefficient: Any, count: Any) -> Any:
+    """`add_row` for a constant count, in vectors that do not overlap, so that no load waits for a store."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        done = 0
+        while left := count.literal_value - done:
+            lanes = min(1 << left.bit_length() - 1, 8)
+            own, other = (
+                address(context, builder, signature.args[k], args[k], builder.add(args[k + 1], _INTEGER(done)), lanes)
+                for k in (0, 2)
+            )
+            term = builder.fmul(broadcast(builder, args[4], lanes), builder.load(other, align=8), flags=("contract",))
+            builder.store(builder.fadd(builder.load(own, align=8), term, flags=("contract",)), own, align=8)
+            done += lanes
+
+    kinds = target, types.intp, source, types.intp, types.float64, count
+    return (types.none(*kinds), build) if isinstance(count, types.IntegerLiteral) else None
 
 
 def _of_one(build: Callable[[Any, Any], Any]) -> Any:
@@ -82,12 +101,17 @@ def _log(builder: Any, x: Any) -> Any:
     return _where(builder, x, ">=", 0.0, _where(builder, x, "<", math.inf, found, x), math.nan)
 
 
-def _softplus(builder: Any, x: Any) -> Any:
-    """max(x, 0) + log(1 + y) for y = exp(-|x|). The last term puts back what 1 + y rounds away."""
-    y = build_exp(builder, _where(builder, x, ">", 0.0, builder.fneg(x), x))
+def _log1p(builder: Any, y: Any, log: Callable[[Any, Any], Any] = _log) -> Any:
+    """The second term puts back what 1 + y rounds away. Where it is NaN, the logarithm is infinite."""
     whole = builder.fadd(_REAL(1.0), y)
     lost = builder.fdiv(builder.fsub(y, builder.fsub(whole, _REAL(1.0))), whole)
-    return builder.fadd(_where(builder, x, "<=", 0.0, 0.0, x), builder.fadd(build_log(builder, whole), lost))
+    return builder.fadd(log(builder, whole), _where(builder, lost, "<", math.inf, lost, 0.0))
+
+
+def _softplus(builder: Any, x: Any) -> Any:
+    """max(x, 0) + log(1 + exp(-|x|))"""
+    y = build_exp(builder, _where(builder, x, ">", 0.0, builder.fneg(x), x))
+    return builder.fadd(_where(builder, x, "<=", 0.0, 0.0, x), _log1p(builder, y, build_log))
 
 
 def _sigmoid(builder: Any, x: Any) -> Any:
@@ -110,7 +134,8 @@ def _faint_product(builder: Any, x: Any, y: Any) -> Any:
 
 
 pointer, registers = intrinsic(_pointer), intrinsic(prefer_literal=True)(_registers)
-exp, log, softplus, sigmoid = map(_of_one, (_exp, _log, _softplus, _sigmoid))
+add_constant_row = intrinsic(prefer_literal=True)(_add_constant_row)
+exp, log, log1p, softplus, sigmoid = map(_of_one, (_exp, _log, _log1p, _softplus, _sigmoid))
 decay = _of_one(build_exp)  # exp of a number that is at most 0
 plus = _of_two(lambda builder, x, y: builder.fadd(x, y, flags=("reassoc", "nsz", "contract")))  # summed in any order
 # The same for a running total. Since 0 is not its identity, LLVM does not move it into the branch that made a term.

@@ -52,7 +52,7 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.element).get_value_type(), vector.lanes))
 
 
-def _broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
+def broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
     first = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, lanes), ir.Undefined), scalar, _I32(0))
     return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(_I32, lanes), None))
 
@@ -60,7 +60,7 @@ def _broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
 def _as(context: Any, builder: Any, value: Any, kind: Any, vector: Vector) -> Any:
     if isinstance(kind, Vector):
         return value
-    return _broadcast(builder, context.cast(builder, value, kind, vector.element), vector.lanes)
+    return broadcast(builder, context.cast(builder, value, kind, vector.element), vector.lanes)
 
 
 def _common(*kinds: Any) -> Vector | None:
@@ -142,7 +142,7 @@ def data_of(context: Any, builder: Any, kind: Any, value: Any) -> Any:
     return value if isinstance(kind, types.CPointer) else builder.extract_value(value, DATA)
 
 
-def _address(context: Any, builder: Any, array: Any, value: Any, offset: Any, lanes: int, count: Any = None) -> Any:
+def address(context: Any, builder: Any, array: Any, value: Any, offset: Any, lanes: int, count: Any = None) -> Any:
     """Of a vector, of which all lanes are used, or the first `count`."""
     whole = _I64(lanes)
     used = whole if count is None else builder.select(builder.icmp_signed("<", count, whole), count, whole)
@@ -155,7 +155,7 @@ def _leading(builder: Any, count: Any, lanes: int) -> Any:
     """The mask of the lanes before `count`."""
     numbers = ir.Constant(ir.VectorType(_I32, lanes), list(range(lanes)))
     capped = builder.select(builder.icmp_signed("<", count, _I64(lanes)), count, _I64(lanes))
-    return builder.icmp_signed("<", numbers, _broadcast(builder, builder.trunc(capped, _I32), lanes))
+    return builder.icmp_signed("<", numbers, broadcast(builder, builder.trunc(capped, _I32), lanes))
 
 
 @cache
@@ -164,11 +164,11 @@ def width(lanes: int) -> tuple[Any, Any, Any]:
 
     def splat(_: Any, scalar: Any) -> Any:
         kind = types.unliteral(scalar)
-        return Vector(kind, lanes)(kind), lambda _, builder, __, args: _broadcast(builder, args[0], lanes)
+        return Vector(kind, lanes)(kind), lambda _, builder, __, args: broadcast(builder, args[0], lanes)
 
     def load(_: Any, array: Any, offset: Any) -> Any:
         def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
-            return builder.load(_address(context, builder, array, args[0], args[1], lanes), align=1)
+            return builder.load(address(context, builder, array, args[0], args[1], lanes), align=1)
 
         return Vector(array.dtype, lanes)(array, types.intp), build
 
@@ -177,7 +177,7 @@ def width(lanes: int) -> tuple[Any, Any, Any]:
 
         def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             others = _as(context, builder, args[3], signature.args[3], vector)
-            where = _address(context, builder, array, args[0], args[1], lanes, args[2])
+            where = address(context, builder, array, args[0], args[1], lanes, args[2])
             return llvm(builder, "masked.load", others.type, where, _I32(1), _leading(builder, args[2], lanes), others)
 
         return vector(array, types.intp, types.intp, types.unliteral(rest)), build
@@ -190,14 +190,14 @@ splat, load, load_first = width(LANES)
 
 def _store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
     def build(context: Any, builder: Any, _: Any, args: Any) -> None:
-        builder.store(args[2], _address(context, builder, array, args[0], args[1], vector.lanes), align=1)
+        builder.store(args[2], address(context, builder, array, args[0], args[1], vector.lanes), align=1)
 
     return (types.none(array, types.intp, vector), build) if vector.element == array.dtype else None
 
 
 def _store_first(_: Any, array: Any, offset: Any, count: Any, vector: Any) -> Any:
     def build(context: Any, builder: Any, _: Any, args: Any) -> None:
-        where = _address(context, builder, array, args[0], args[1], vector.lanes, args[2])
+        where = address(context, builder, array, args[0], args[1], vector.lanes, args[2])
         with builder.if_else(builder.icmp_signed(">=", args[2], _I64(vector.lanes))) as (whole, part):
             with whole:  # on AMD's processors before Zen 4, a masked store costs twenty plain ones
                 builder.store(args[3], where, align=1)

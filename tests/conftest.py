@@ -55,13 +55,14 @@ def interpret(source):
     """An emitted module as plain Python."""
     module = types.ModuleType("interpreted")
     module.kernel, module.add_row = np.errstate(all="ignore"), _add_row
+    module.add_constant_row = _add_row
     module.sum_row = lambda _, *arguments: _add_row(*arguments)
     module.fetch_ahead = module.fetch_row = module.nothing_pending = module.settle = lambda *_: None
     vars(module).update({name: ir.FUNCTIONS[name] for name in ir.SPECIAL})
     module.emitted_kernel, module.pointer = np.errstate(all="ignore"), lambda array, at: array[at:]
     module.registers, module.plus, module.higher = lambda count: np.full(count, np.nan), operator.add, np.fmax
     module.exp, module.decay, module.log, module.stopped = np.exp, np.exp, np.log, lambda stop: stop[0]
-    module.accrue = operator.add
+    module.accrue, module.log1p = operator.add, np.log1p
     module.faint_product = lambda x, y: max(x * y, FAINT) if x > 0 and y > 0 else 0.0
     module.math, module.uniform, module.simd = np, _uniform, _SIMD
     module.sum_product, module.add_product = (partial(_product, np.add, np.multiply, adds) for adds in (False, True))

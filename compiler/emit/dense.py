@@ -315,4 +315,5 @@ class Stepwise(_Dense):
         self._beliefs_before()
 
     def pull(self) -> None:
+        self.passes.restore(self.stages)
         self.passes.pull(self.stages)

@@ -30,7 +30,10 @@ class Status(IntEnum):
 
 @dataclass(frozen=True)
 class Derived:
-    """The detail of a `weight` node that reads an array of the workspace, and has another for its gradient."""
+    """The detail of a `weight` node that reads an array of the workspace, and has another for its gradient.
+
+    That is "" for an array of constants, which is read by `load`.
+    """
 
     values: str
     gradient: str
@@ -208,7 +211,7 @@ class LoopPrinter(Printer):
                 self.line(f"if not {self.text(condition, 7)}:")
                 self.line("    return OUT_OF_RANGE")
                 return self.text(value, 7)
-            case Node("exp" | "log", (operand,)):
+            case Node("exp" | "log" | "log1p", (operand,)):
                 return f"{'math.' * (not self.in_rows)}{node.op}({self.text(operand)})"
             case Node("min" | "max", (a, b)) if node.type != ir.REAL:
                 return f"{node.op}({self.text(a)}, {self.text(b)})"

@@ -23,7 +23,9 @@ class Passes:
     def twins(self, some: Sequence[Stage]) -> Iterator[Stage]:
         """Each stage, and any tangent. That of the entropy is along the scores themselves, which gives their mean."""
         for stage in some:
-            yield from (stage, stage.tangent(itself=self._entropy)) if self.tangent else (stage,)
+            yield stage
+            if self.tangent and stage.arrays.gradient and not (self._entropy and stage.is_part):
+                yield stage.tangent(itself=self._entropy)
 
     def pulled(self, stage: Stage) -> list[Score]:
         scores = map(stages.counted, stage.scores) if self._counts else stage.scores
@@ -40,7 +42,7 @@ class Passes:
         self.clear_gradients(some)
 
     def clear_gradients(self, some: Sequence[Stage]) -> None:
-        for stage in self.twins(some) if self.pulls else ():
+        for stage in self.twins([each for each in some if each.arrays.gradient]) if self.pulls else ():
             stages.clear(self.printer, stage, self.printer.allocate(stage.arrays.gradient, stage.room))
 
     def close(self, some: Sequence[Stage]) -> None:
@@ -53,10 +55,14 @@ class Passes:
                 self.printer.allocate(stage.arrays.values, stage.room)
             stages.fill(self.printer, stage)
 
+    def restore(self, level: Sequence[Stage]) -> None:
+        """Fills again, on a scan's way back, the stages whose values the pull reads."""
+        self.fill([stage for stage in level if stage.is_part and self.pulls])
+
     def pull(self, level: Sequence[Stage], belief: Node | None = None) -> None:
         """From the last stage's beliefs back through the others."""
         *earlier, last = level
         self.clear_gradients(earlier)
         for stage in self.twins([last]):
             stages.pull(self.printer, stage, self.pulled(stage), belief)
-        self.close(earlier)
+        self.close(earlier[::-1])

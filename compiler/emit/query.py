@@ -23,6 +23,7 @@ from fgc.compiler.emit import arguments, recurrences, stages
 from fgc.compiler.emit.arguments import EXAMPLE, Literals, Lowering
 from fgc.compiler.emit.dense import Stepwise, Tabulated
 from fgc.compiler.emit.hessian import add_hessian
+from fgc.compiler.emit.lifting import lifted
 from fgc.compiler.emit.loops import Derived, LoopPrinter, Output, Status, local
 from fgc.compiler.emit.passes import Passes
 from fgc.compiler.emit.recurrences import LOG, MAX, SUM, Frontier, Plate, Scan, Transition, is_few
@@ -60,10 +61,13 @@ from fgc.base.rows import add_row, fetch_row, nothing_pending, settle, sum_row
 from fgc.base.simd import stopped
 from fgc.base.transitions import add_product, max_sum, smooth, sum_product
 from fgc.base.special import {", ".join(name for name in ir.SPECIAL if name not in ("sigmoid", "softplus"))}
-from fgc.base.scalars import decay, exp, faint_product, higher, log, plus, pointer, registers, sigmoid, softplus, accrue
+from fgc.base.scalars import accrue, add_constant_row, faint_product, higher, plus, pointer, registers
+from fgc.base.scalars import decay, exp, log, log1p, sigmoid, softplus
 
 {", ".join(status.name for status in Status)} = range({len(Status)})
 '''
+_SPILL = 16  # times the room of a block's scores, that their parts may take in the second cache
+_MANY = 3  # terms that each look up a row of weights, from which even a few states go in the lanes
 _SMALL = 16  # entries of a table, up to which a term is worked out for the states that it does not read too
 
 
@@ -128,9 +132,14 @@ class _Emitter:
         )
         if self.query == "hessian":  # each entry has a row of the design matrix beside it
             entries = ir.apply("*", entries, ir.const(8))
-        rows = Rows.of(EXAMPLE if self.length is None else POSITION, self.length, entries)
+        self.rows = Rows.of(EXAMPLE if self.length is None else POSITION, self.length, entries)
+        levels = {"emit": (schedule.frontier, [self._lowered(s) for s in scores if s not in apart and s not in moving])}
+        if schedule.order and not (shared or schedule.split):
+            levels["move"] = schedule.clique, list(map(self._lowered, moving))
+        parts = [each.size for name in levels for each in self._level(name, *levels[name]) if each.is_part]
+        rows = Rows.of(self.rows.index, self.length, entries + ir.apply("//", sum(parts, ir.ZERO), ir.const(_SPILL)))
         self.rows = replace(rows, block=self.printer.define("block", rows.block))
-        self.emit = self._level("emit", schedule.frontier, [s for s in scores if s not in apart and s not in moving])
+        self.emit = self._level("emit", *levels["emit"])
         groups = schedule.carried, schedule.at(*range(1, schedule.order)), schedule.at(0)
         carried, middle, labels = (product([self.lower(slot.count) for slot in some]) for some in groups)
         self.frontier = Frontier(carried, middle, labels, schedule.order)
@@ -144,7 +153,7 @@ class _Emitter:
             if self._tables_vary() is None or (self._tables_vary() == "example" and schedule.plates):
                 dense.share_among("track" if schedule.plates else "example")
         elif schedule.order:
-            level = self._level("move", schedule.clique, moving)
+            level = self._level("move", *levels["move"])
             self.transition = Stepwise(self.passes, self.frontier, level, self.semiring)
         self.tile = self.transition.tile if self.transition else Tile(self.printer)
         self.constant = Stage(Derived("constant", "g_constant"), (), tuple(map(self._lowered, apart)))
@@ -173,21 +182,26 @@ class _Emitter:
             dict[frozenset[Slot], list[Score]](),
         )
         for score in scores:
-            groups.setdefault(frozenset(slots) if small else score.slots, []).append(self._lowered(score))
+            groups.setdefault(frozenset(slots) if small else score.slots, []).append(score)
         whole, found = groups.pop(frozenset(slots), []), list[Stage]()
         for number, (some, own) in enumerate(groups.items()):
             arrays = Derived(f"{name}{number}", f"g_{name}{number}")
-            found.append(self._stage(arrays, [slot for slot in slots if slot in some], own))
+            found += lifted(self._stage(arrays, [slot for slot in slots if slot in some], own))
             whole.append(Score(None, (), found[-1].entry(), stop=self.length or ir.ONE))
         last = self._stage(Derived(name, name), slots, whole)
-        return [*found, replace(last, layout="states" if self.wide else "rows") if name == "move" else last]
+        last = replace(last, layout="states" if self.wide else "rows") if name == "move" else last
+        return [last] if self.query == "hessian" else [*found, *lifted(last)]
 
     def _stage(self, arrays: Derived, slots: Sequence[Slot], scores: Sequence[Score]) -> Stage:
         axes = self._axes(slots)
         varying = [score for score in scores if score.factor and self.rows.index in score.value.indices]
         varying += [score for score in scores if isinstance(score.value.detail, Derived) and not score.factor]
         rows = sum(1 if axes and stages.as_row(score, axes[-1][0]) else -int(score.value.weighted) for score in varying)
-        along = bool(axes) and not is_few(axes[-1][1], 7) and (rows > 0 or self.schedule.split is not None)
+        gathered = [
+            s for s in varying if axes and (row := stages.as_row(s, axes[-1][0])) and self.rows.index in row[1].indices
+        ]
+        many = sum(_MANY if any(step.op == "loop" for step in s.steps) else 1 for s in gathered if s.factor) >= _MANY
+        along = bool(axes) and (many or not is_few(axes[-1][1], 7)) and (rows > 0 or self.schedule.split is not None)
         return Stage(arrays, axes, tuple(scores), self.rows, "states" if along else "rows")
 
     def emitted(self) -> EmittedQuery:
@@ -439,6 +453,7 @@ class _Emitter:
                     transition.restore()
                     scan.backward()
                     with block():
+                        self.passes.restore(self.emit)
                         self._answer()
                         transition.pull()
 

@@ -28,6 +28,7 @@ BEGIN, END, COUNT = local("begin"), local("end"), local("count")  # of the prese
 AHEAD = 8  # cells after the present one, whose keys' rows are fetched; an array of rows has as many to spare
 NEGLIGIBLE = 1e-100  # a belief below this may come of rounding up alone
 _BLOCK_ENTRIES, _BLOCK_ROWS = 4096, 256  # a block of them stays in the first cache
+_HELD = 32  # the longest row that is summed in registers
 _STREAMS = 6  # columns that are fetched ahead
 _DEEP = 4  # loops in a nest, above which they are fused
 _plus, _times = (partial(ir.apply, op) for op in "+*")
@@ -70,6 +71,7 @@ class Stage:
     scores: tuple[Score, ...]
     rows: Rows | None = None
     layout: Literal["rows", "states"] = "states"
+    is_part: bool = False  # of a later stage's scores, whose pull reads its values. Its gradient is no belief
 
     @property
     def size(self) -> Node:
@@ -166,6 +168,11 @@ def as_row(score: Score, last: Node) -> tuple[Node, Node] | None:
     return coefficient, read.having(*read.args[:-1], ir.folded(address, {last: ir.ZERO}))
 
 
+def stride(load: Node, row: Node) -> int | None:
+    """How far its address moves from one row to the next, if that is a constant."""
+    return difference(ir.substitute(load.args[1], {row: row + 1}), load.args[1])
+
+
 def columns(stage: Stage) -> list[Node]:
     """Some loads of numbers that lie side by side, one for each row."""
     assert stage.rows
@@ -174,10 +181,9 @@ def columns(stage: Stage) -> list[Node]:
         own = {loop.detail for part in score.parts for loop in part.walk() if loop.op == "loop"}
         own |= {index for index, _ in stage.axes}
         for load in (node for part in score.parts for node in part.walk() if node.op == "load"):
-            array, address = load.args
             plain = load.type != ir.BOOL and not (load.indices & own or load.fallible)
-            if plain and difference(ir.substitute(address, {row: row + 1}), address) == 1:
-                found[array] = load
+            if plain and load.args[0].op == "argument" and stride(load, row) == 1:
+                found[load.args[0]] = load
     return list(found.values())[:_STREAMS]
 
 
@@ -239,10 +245,10 @@ def pull(printer: LoopPrinter, whole: Stage, scores: Sequence[Score], belief: No
             for value in _nest(printer, stage, part, states, flat=False):
                 adjoint = belief or stage.belief()
                 adjoint = printer.held(ir.reduce("sum", unread, adjoint) if unread else adjoint)
-                _pull_entry(printer, part.value, value, adjoint)
+                _pull_entry(printer, part.value, value, adjoint, 0.0 if stage.is_part else NEGLIGIBLE)
 
 
-def _pull_entry(printer: LoopPrinter, written: Node, hoisted: Node, adjoint: Node) -> None:
+def _pull_entry(printer: LoopPrinter, written: Node, hoisted: Node, adjoint: Node, negligible: float) -> None:
     """Of a value, as it is `written` and with its invariants `hoisted`. It leaves branches open."""
     if written.op == hoisted.op == "+" and _is_linear(written.args[0]):
         backward(printer, hoisted.args[0], adjoint)
@@ -250,10 +256,10 @@ def _pull_entry(printer: LoopPrinter, written: Node, hoisted: Node, adjoint: Nod
         printer.enter(hoisted.args[:1])
     else:
         if not _is_linear(written):  # a state that is ruled out may have an infinite derivative
-            printer.open(f"if abs({printer.text(adjoint)}) > {NEGLIGIBLE}")
+            printer.open(f"if not abs({printer.text(adjoint)}) <= {negligible}")
         backward(printer, hoisted, adjoint)
         return
-    _pull_entry(printer, written.args[1], hoisted.args[1], adjoint)
+    _pull_entry(printer, written.args[1], hoisted.args[1], adjoint, negligible)
 
 
 def _opening(printer: LoopPrinter, stage: Stage, scores: Sequence[Score]) -> tuple[Score | None, list[Score]]:
@@ -320,23 +326,31 @@ def _add_rows(printer: LoopPrinter, stage: Stage, score: Score, coefficient: Nod
     """Several rows in turn, as of a window or of dense features, are summed in registers."""
     depth, (last, count) = len(printer.blocks), stage.axes[-1]
     summing = not pull and len(stage.axes) == 1 and any(step.op == "loop" for step in score.steps)
-    if summing:
+    fixed, own = count.op == "const" and count.detail <= _HELD, stage.arrays.gradient if pull else stage.arrays.values
+    add, place = "add_constant_row" if fixed else "add_row", ir.folded(stage.present, {last: ir.ZERO})
+    if summing and not fixed:
         printer.line("pending = nothing_pending()")
-    printer.enter([*_row_loop(stage, score), *_in_order(score.steps, _state_loops(stage)[:-1])])
+    printer.enter(_row_loop(stage, score))
+    if summing and fixed:
+        held = printer.allocate(f"held{count.detail}", count, small=True)
+        printer.line(" = ".join([*(f"{held}[{k}]" for k in range(count.detail)), "0.0"]))
+    printer.enter(_in_order(score.steps, _state_loops(stage)[:-1]))
     array = printer.array("g" if pull else "w", read) if read.op == "weight" else printer.argument(read.args[0].detail)
     for row in (p for p in read.args[-1].walk() if p.op == "load" and p.args[0].detail.op == "rows"):
         if not read.args[-1].fallible:  # the rows of keys lie anywhere in a large array
             later = ir.substitute(read.args[-1], {row: row.having(row.args[0], _plus(row.args[1], ir.const(AHEAD)))})
             printer.line(f"fetch_row({array}, {printer.text(later)}, {printer.text(count)})")
-    own = stage.arrays.gradient if pull else stage.arrays.values
     ends = [
-        f"{own}, {printer.text(ir.folded(stage.present, {last: ir.ZERO}))}",
+        f"{held}, 0" if summing and fixed else f"{own}, {printer.text(place)}",
         f"{array}, {printer.text(read.args[-1])}",
     ]
     arguments = ", ".join([*(ends[::-1] if pull else ends), printer.text(coefficient), printer.text(count)])
-    printer.line(f"pending = sum_row(pending, {arguments})" if summing else f"add_row({arguments})")
+    printer.line(f"pending = sum_row(pending, {arguments})" if summing and not fixed else f"{add}({arguments})")
+    if summing and fixed:
+        printer.close(depth + 1)
+        printer.line(f"{add}({own}, {printer.text(place)}, {held}, 0, 1.0, {count.detail})")
     printer.close(depth)
-    if summing:
+    if summing and not fixed:
         printer.line(f"settle(pending, {own})")
 
 

@@ -2,10 +2,28 @@ import numba
 import numpy as np
 import pytest
 
-from fgc.base import simd
+from fgc.base import scalars, simd
 from fgc.base.jit import kernel
 
 pytestmark = pytest.mark.kernels
+
+
+@kernel
+def decays_and_logs(x, decays, y, logs):
+    for at in range(0, len(x), simd.LANES):
+        simd.store_first(decays, at, len(x) - at, simd.decay(simd.load_first(x, at, len(x) - at, 0)))
+    for k in range(len(y)):
+        logs[k] = scalars.log1p(y[k])
+
+
+def test_decay_and_log1p_are_as_exact_as_their_arguments():
+    x = np.append(-np.geomspace(1e-20, 700, 2000), [0, -710, -1e308, -np.inf, np.nan])
+    y = np.concatenate([np.geomspace(1e-300, 1e308, 2000), -np.geomspace(1e-20, 2, 2000), [0, -1, np.inf, np.nan]])
+    decays_and_logs(x, decays := np.empty(len(x)), y, logs := np.empty(len(y)))
+    assert (abs(decays[:-5] / np.exp(x[:-5]) - 1) < 3e-16 - 1.2e-16 * x[:-5]).all()
+    np.testing.assert_array_equal(decays[-5:], [1, 0, 0, 0, np.nan])
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(logs, np.log1p(y), rtol=1e-15)
 
 
 @kernel
