@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fgc.base.arrays import Array, Integers, Reals
+from fgc.base.arrays import Integers, Reals
 from fgc.base.errors import DataError, ImpossibleError
 from fgc.compiler.batch import Batch
 from fgc.compiler.grounding.checks import weight_shape
@@ -128,7 +128,7 @@ def components(model: ModelState, examples: Any, target: str | None, given: Mapp
     )
 
 
-def _columns(model: ModelState, field: Field, batch: Batch) -> dict[str, Array]:
+def _columns(model: ModelState, field: Field, batch: Batch) -> dict[str, Integers]:
     """Its cells, apart for each label of a last axis that runs across the columns of a table."""
     cells, known = np.arange(len(batch.columns[field.name].values)), model._parameters
     if not (field.axes and is_columns(field.axes[-1], model._program)):

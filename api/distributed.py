@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fgc import results
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 from fgc.base.errors import DataError, OptionError
 from fgc.compiler.batch import Batch
 from fgc.evaluation import Evaluation, mean_loss, summed
@@ -105,10 +105,10 @@ class Spread(Examples):
     def marginals(self, options: Options) -> list[results.Marginals]:
         return [*chain(*self._ask("marginals", options))]
 
-    def losses(self, options: Options, seconds: float = np.inf) -> Array:
+    def losses(self, options: Options, seconds: float = np.inf) -> Reals:
         return np.concatenate(self._ask("losses", options, seconds=seconds))
 
-    def _mean(self, losses: Array) -> float:
+    def _mean(self, losses: Reals) -> float:
         kept = self._workers.ask(lambda own: own.batch.kept[~with_unseen_labels(own.batch)], self._held)
         return mean_loss(losses, np.concatenate(kept) * 1.0)
 

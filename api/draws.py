@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Generic
 import numpy as np
 
 from fgc import fitting
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 from fgc.base.errors import ConvergenceWarning, ModelError, ModelWarning, caller_level, nearest
 from fgc.base.team import Team
 from fgc.compiler.batch import Batch
@@ -58,16 +58,16 @@ def sample_weights(model: M, examples: Any, options: DrawOptions) -> WeightDraws
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class WeightDraws(Displayed, Mapping[str, Array], Generic[M]):
+class WeightDraws(Displayed, Mapping[str, Reals], Generic[M]):
     """By weight, draws [chains, draws, its axes] from the posterior. It prints their summary."""
 
     _model: M
     _found: Draws
     _batch: Batch
-    _example_weights: Array
+    _example_weights: Reals
     report: Report
 
-    def __getitem__(self, name: str) -> Array:
+    def __getitem__(self, name: str) -> Reals:
         arrays = self._found.layout.arrays(self._found.values)
         if name not in arrays:
             raise UnknownName(f"the model has no weight `{name}`", hint=nearest(str(name), arrays))
@@ -114,10 +114,10 @@ class WeightDraws(Displayed, Mapping[str, Array], Generic[M]):
                 groups[group] = {name: each.reshape(*shape, -1) for name, each in groups[group].items()}
         return inference_data(self, {name: self._axes(name) for name in self}, groups)
 
-    def _parameters(self, w: Array) -> Parameters:
+    def _parameters(self, w: Reals) -> Parameters:
         return replace(self._model._parameters, values=self._found.layout.arrays(w))
 
-    def as_dict(self) -> dict[str, Array]:
+    def as_dict(self) -> dict[str, Reals]:
         return dict(self)
 
     def rows(self) -> tuple[list[str], list[tuple[Any, ...]]]:
@@ -128,7 +128,7 @@ class WeightDraws(Displayed, Mapping[str, Array], Generic[M]):
         ]
 
     @property
-    def _flat(self) -> Array:
+    def _flat(self) -> Reals:
         return self._found.values.reshape(-1, self._found.layout.size)
 
     @property

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fgc.base.arrays import Array, owners
+from fgc.base.arrays import Flags, Integers, Reals, owners
 from fgc.base.errors import ModelWarning, caller_level, listing
 from fgc.compiler.batch import AMONG, MISSING, Batch, Column
 from fgc.compiler.schema import Axis, Domains, Label, Schema, spelling
@@ -115,10 +115,10 @@ def evaluate(
     schema: Schema,
     known: Batch,
     batch: Batch,
-    hidden: Mapping[str, Array],
+    hidden: Mapping[str, Flags],
     decoded: Sequence[Answers],
-    losses: Array,
-    weights: Array,
+    losses: Reals,
+    weights: Reals,
 ) -> Evaluation:
     """`known` has the examples over the model's labels, and `batch` over domains grown to hold the unseen ones."""
     names = [name for name in hidden if name in known.columns]
@@ -199,7 +199,7 @@ def _added(tables: Sequence[Mapping[Any, Scores]], keys: Iterable[Any]) -> dict[
     return {key: total(scores) for key, scores in found.items() if scores}
 
 
-def mean_loss(losses: Array, weights: Array) -> float:
+def mean_loss(losses: Reals, weights: Reals) -> float:
     """An example of weight 0 is left out, even if its loss is infinite."""
     return float(np.average(losses[weights > 0], weights=weights[weights > 0])) if weights.any() else math.nan
 
@@ -216,7 +216,7 @@ def combined(reports: Iterable[Report]) -> Report:
     return replace(worst, seconds=sum(report.seconds for report in distinct))
 
 
-def _resolved(column: Column, truth: Array, guess: Array) -> Array:
+def _resolved(column: Column, truth: Integers, guess: Integers) -> Integers:
     """With each set that holds the guess replaced by it."""
     if column.item_start is None:
         return truth
@@ -227,7 +227,7 @@ def _resolved(column: Column, truth: Array, guess: Array) -> Array:
     return truth
 
 
-def _by_label(labels: Sequence[Label], truth: Array, guess: Array, weights: Array) -> dict[Label, Scores]:
+def _by_label(labels: Sequence[Label], truth: Integers, guess: Integers, weights: Reals) -> dict[Label, Scores]:
     tallied = (
         (guess, (truth == guess) & (guess >= 0)),
         (guess, (truth != MISSING) & (guess >= 0)),

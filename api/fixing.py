@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fgc import weights as by_label
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 from fgc.base.errors import DataError, OptionError, nearest
 from fgc.compiler.grounding.keys import Keys
 from fgc.compiler.ir.program import Program, Weight
@@ -80,7 +80,7 @@ def _of_weight(weight: Weight, known: Parameters, items: list[_Item]) -> Fixed:
     return Fixed(Entries.of(keys, values, named & passes), whole)
 
 
-def _numbers(weight: Weight, known: Parameters, labels: list[str], value: Any) -> Array:
+def _numbers(weight: Weight, known: Parameters, labels: list[str], value: Any) -> Reals:
     """NaN stands for the present value."""
     if value is None:
         return np.array(np.nan)

@@ -252,7 +252,7 @@ class Covariance(Displayed):
     def shape(self) -> tuple[int, ...]:
         return self.values.shape
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Reals:
         return self.values.astype(dtype or float)
 
     def __len__(self) -> int:

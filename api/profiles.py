@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, Reals
+from fgc.base.arrays import Reals
 from fgc.base.errors import ConvergenceWarning, caller_level, listing
 from fgc.base.processes import spread
 from fgc.base.team import Team
@@ -116,7 +116,7 @@ class Profile(Displayed):
 
 class _Job(NamedTuple):
     written: Written
-    top: Array  # x
+    top: Reals  # x
     way: int
     stderr: float
     cut: float
@@ -128,7 +128,7 @@ class Profiler:
     def __init__(self, model: ModelState, task: Task, options: Options) -> None:
         assert isinstance(task.corpus, Parts)
         self._model, self._options = model, options
-        self._parts: list[tuple[Batch, Array]] = [(part.batch, part.weights) for part in task.corpus.parts]
+        self._parts: list[tuple[Batch, Reals]] = [(part.batch, part.weights) for part in task.corpus.parts]
         self._rest = task.counts, task.space, unpenalised(task).penalty, replace(task.options, reading={})
         self._team = Team(options.threads)
 
@@ -158,7 +158,7 @@ class Profiler:
         top = point_at(self._loss, quantity, job.top)
         return Walk(task, self._loss, quantity, top, job.way, bound, job.cut).side(job.stderr)
 
-    def profile(self, wanted: Sequence[tuple[str, Written, float]], x: Array, level: float) -> Profile:
+    def profile(self, wanted: Sequence[tuple[str, Written, float]], x: Reals, level: float) -> Profile:
         """Of (a title, an expression, its standard error), about the maximum that is nearest to x."""
         began, doubts = time.perf_counter(), list[str]()
         if (top := least(self._task, [self._loss], [x])) is None:

@@ -55,7 +55,7 @@ class Residuals(Beside, np.lib.mixins.NDArrayOperatorsMixin):
     def shape(self) -> tuple[int, ...]:
         return self.values.shape
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Reals:
         return self.values.astype(dtype or float)
 
     def __array_ufunc__(self, function: np.ufunc, method: str, *inputs: Any, **more: Any) -> Any:
@@ -81,7 +81,7 @@ class Residuals(Beside, np.lib.mixins.NDArrayOperatorsMixin):
         """(the autocorrelations, the count of pairs of each)."""
         axes, batch = self._schema.fields[self.variable].axes, self._batch
         cells = np.arange(len(self._flat))
-        sequence: Array = np.zeros_like(cells)
+        sequence: Integers = np.zeros_like(cells)
         if self._axis is not None:
             start, at = batch.columns[self.variable].start, axes.index(self._axis)
             example = owners(start)

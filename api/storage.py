@@ -16,7 +16,7 @@ import numpy as np
 
 import fgc
 from fgc.base import files, limits
-from fgc.base.arrays import Array, distinct
+from fgc.base.arrays import Array, Flags, Integers32, Reals, Unsigned32, distinct
 from fgc.base.errors import DataError, LimitError, ModelError, OptionError, Source
 from fgc.compiler.checker.lookups import Declaration, LookupEntries, entries_of
 from fgc.compiler.checker.statements import check, of_network
@@ -240,7 +240,7 @@ def _domains(record: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
     return {name: tuple(labels) for name, labels in record.items()}
 
 
-def _keys(weight: Weight, words: list[Any], codes: Array) -> Any:
+def _keys(weight: Weight, words: list[Any], codes: Integers32) -> Any:
     from fgc.compiler.grounding.keys import Keys
 
     proper = set(map(type, words)) <= {str} and len(set(words)) == len(words) and not len(codes) % weight.text_axes
@@ -251,7 +251,7 @@ def _keys(weight: Weight, words: list[Any], codes: Array) -> Any:
     raise _Damaged(f"the keys of `{weight.name}` are not distinct tuples of its words")
 
 
-def _stored(weight: Weight, passes: Array, gaps: Array, values: Array) -> Array:
+def _stored(weight: Weight, passes: Flags, gaps: Unsigned32, values: Reals) -> Reals:
     shape = passes.shape
     at, first = np.cumsum(gaps, dtype=np.int64), math.prod(shape[1:]) if weight.text_axes else 0
     if len(at) != len(values) or not gaps[1:].all() or (len(at) and not first <= at[0] <= at[-1] < math.prod(shape)):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import AnyIntegers, Integers, Reals
 from fgc.base.errors import DataError, listing
 from fgc.compiler.grounding.layout import Layout, Run
 from fgc.compiler.schema import Label, Schema, spelling
@@ -33,7 +33,7 @@ class Variables:
         self.count = int(layout.start[-1, 0])
         self.states, self.ruled_out = layout.observed()
 
-    def read(self, assignment: Mapping[str, Any]) -> tuple[Array, Array]:
+    def read(self, assignment: Mapping[str, Any]) -> tuple[Integers, Integers]:
         """(states, what is ruled out), as for the evidence. Any data in the assignment is passed over."""
         if not isinstance(assignment, Mapping):
             raise DataError(f"an assignment is a mapping from names to labels, not {type(assignment).__name__}")
@@ -56,13 +56,13 @@ class Variables:
             chosen[target] = Run(int(layout.variables(name, 0, cells[0] if len(cells) else 0)), shape)
         return chosen
 
-    def numbers(self, targets: Targets) -> Array:
+    def numbers(self, targets: Targets) -> Integers:
         numbers = np.concatenate([np.zeros(0, np.int64), *(np.arange(run.first, run.stop) for run in targets.values())])
         if len(np.unique(numbers)) < len(numbers):
             raise DataError(f"the targets {listing(targets)} overlap")
         return numbers
 
-    def names(self, numbers: Array | None = None) -> list[str]:
+    def names(self, numbers: AnyIntegers | None = None) -> list[str]:
         """Such as "y[3]"; by default, of all."""
         numbers = np.arange(self.count) if numbers is None else numbers
         fields, starts, names = list(self.layout.fields.values()), self.layout.start[:, 0], []
@@ -75,11 +75,11 @@ class Variables:
             names.append(fields[row].name + (f"[{', '.join(labels)}]" if labels else ""))
         return names
 
-    def axes(self, numbers: Array) -> dict[str, Sequence[Label]]:
+    def axes(self, numbers: Integers) -> dict[str, Sequence[Label]]:
         """The labels of each of those variables, by its name."""
         return {name: self.example.labels(name) for name in self.names(numbers)}
 
-    def by_state(self, mu: Array, targets: Targets, ruled_out: float) -> dict[str, Array]:
+    def by_state(self, mu: Reals, targets: Targets, ruled_out: float) -> dict[str, Reals]:
         """Views of mu, in which the other states of an observed variable are first set to `ruled_out`."""
         layout = self.layout
         rule_out(mu, layout.first, layout.card, self.states, ruled_out)
@@ -92,7 +92,7 @@ class Variables:
             values[target] = mu[at : at + cells * card].reshape(*run.shape, card)
         return values
 
-    def by_label(self, states: Array, targets: Targets) -> dict[str, Any]:
+    def by_label(self, states: AnyIntegers, targets: Targets) -> dict[str, Any]:
         """`states` are [..., variables], as positions in the graph that the evidence leaves."""
         states, rows = states + np.maximum(self.states, 0), states.shape[:-1]
         return {

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fgc.base.arrays import Array, floats
+from fgc.base.arrays import Integers, Reals, floats
 from fgc.base.errors import DataError, nearest
 from fgc.compiler import indexes
 from fgc.compiler.grounding import guards
@@ -22,11 +22,11 @@ class UnknownName(DataError, KeyError):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class View(Mapping[str, Array]):
+class View(Mapping[str, Reals]):
     _program: Program
     _parameters: Parameters
 
-    def __getitem__(self, name: str) -> Array:
+    def __getitem__(self, name: str) -> Reals:
         weight = declared(self._program, name)
         stored = _stored(weight, self._parameters)
         view = stored[1:] if weight.text_axes else stored.view()
@@ -49,7 +49,7 @@ def declared(program: Program, name: str) -> Weight:
     return program.weights[name]
 
 
-def _stored(weight: Weight, parameters: Parameters) -> Array:
+def _stored(weight: Weight, parameters: Parameters) -> Reals:
     """An axis whose size or labels are not known yet is empty."""
     if weight.name in parameters.values:
         return parameters.values[weight.name]
@@ -106,7 +106,7 @@ def in_order(weight: Weight, parameters: Parameters, given: Any) -> Any:
     return indexes.aligned(weight.name, given, orders)
 
 
-def as_numbers(weight: Weight, given: Any) -> Array:
+def as_numbers(weight: Weight, given: Any) -> Reals:
     try:
         numbers = floats(given)
     except (TypeError, ValueError):
@@ -115,7 +115,7 @@ def as_numbers(weight: Weight, given: Any) -> Array:
     return numbers
 
 
-def check_bounds(weight: Weight, numbers: Array) -> None:
+def check_bounds(weight: Weight, numbers: Reals) -> None:
     if not weight.allows(numbers).all():
         within = "strictly within" if any(weight.strict) else "within"
         raise DataError(
@@ -149,7 +149,7 @@ def _changed(program: Program, parameters: Parameters, weight: Weight, given: An
 
 
 def _with_entries(
-    program: Program, parameters: Parameters, weight: Weight, stored: Array, entries: list[Any], numbers: Array
+    program: Program, parameters: Parameters, weight: Weight, stored: Reals, entries: list[Any], numbers: Reals
 ) -> Parameters:
     if numbers.ndim > 1:
         raise DataError(f"each entry of `{weight.name}` takes one number")
@@ -169,7 +169,7 @@ def _with_entries(
 
 def located(
     weight: Weight, parameters: Parameters, entries: list[tuple[Any, ...]]
-) -> tuple[list[str], list[Array], list[Array]]:
+) -> tuple[list[str], list[Integers], list[AnyIntegers]]:
     """(words, a column of codes into them for each text axis, a column of positions for each other axis)."""
     for labels in entries:
         if len(labels) != len(weight.axes):

@@ -7,10 +7,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Array = NDArray[Any]  # of any type, or of a narrow one that its comment gives
 Reals = NDArray[np.float64]
+Reals32 = NDArray[np.float32]
+AnyReals = NDArray[np.floating[Any]]
 Integers = NDArray[np.int64]
+Integers32 = NDArray[np.int32]
+Integers8 = NDArray[np.int8]
+AnyIntegers = NDArray[np.integer[Any]]  # of any width, signed or not
+Unsigned32 = NDArray[np.uint32]  # indices in kernels, where a signed one costs a test for a negative value
+Unsigned64 = NDArray[np.uint64]  # bit sets, hashes and the states of random streams
+Bytes = NDArray[np.uint8]
 Flags = NDArray[np.bool_]
+Objects = NDArray[np.object_]
+Array = NDArray[Any]  # the user's data or the model's types decide its dtype
 TIMES = (np.datetime64, np.timedelta64)  # numpy takes these for integers, in whatever unit they happen to have
 
 
@@ -42,13 +51,13 @@ def plain(value: Any) -> Any:
     return plain(array)
 
 
-def _time_objects(times: Array) -> Array:
+def _time_objects(times: Array) -> Objects:
     objects = np.fromiter(times.flat, object, times.size).reshape(times.shape)
     objects[np.isnat(times)] = None
     return objects
 
 
-def floats(value: Any) -> Array:
+def floats(value: Any) -> Reals:
     """A copy in float64. It raises TypeError or ValueError unless the value is numbers, which times are not."""
     array = plain(np.asarray(plain(value)))
     if array.dtype == object and any(isinstance(item, TIMES) for item in array.flat):
@@ -56,33 +65,38 @@ def floats(value: Any) -> Array:
     return np.array(array, np.float64)
 
 
-def offsets(lengths: Array) -> Array:
+def binned(bins: AnyIntegers, values: Array, count: int = 0) -> Reals:
+    """The sum of the values in each of at least `count` bins. `np.bincount` alone gives integers if there are none."""
+    return np.bincount(bins, values, count).astype(np.float64, copy=False)
+
+
+def offsets(lengths: Array) -> Integers:
     """[0, l0, l0 + l1, ...]: where each of several runs starts, and where the last ends."""
     result = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=result[1:])
     return result
 
 
-def runs(starts: Array, lengths: Array) -> Array:
+def runs(starts: AnyIntegers, lengths: AnyIntegers) -> Integers:
     """The concatenation of `arange(start, start + length)` for each start and length."""
     bounds = offsets(lengths)
-    result: Array = np.repeat(starts - bounds[:-1], lengths)
+    result: Integers = np.repeat(starts - bounds[:-1], lengths)
     result += np.arange(bounds[-1])
     return result
 
 
-def put_runs(target: Array, starts: Array, lengths: Array, values: Array) -> None:
+def put_runs(target: Array, starts: Integers, lengths: AnyIntegers, values: Array) -> None:
     """`target[runs(starts, lengths)] = values`, which is one copy where the runs lie end to end from 0."""
     adjacent = np.array_equal(starts, offsets(lengths)[:-1])
     target[slice(len(values)) if adjacent else runs(starts, lengths)] = values
 
 
-def owners(start: Array) -> Array:
+def owners(start: Integers) -> Integers32:
     """For each element of the runs that `start` delimits, the number of its run."""
     return np.repeat(np.arange(len(start) - 1, dtype=np.int32), np.diff(start))
 
 
-def distinct(columns: list[Array]) -> tuple[Array, Array]:
+def distinct(columns: list[Array]) -> tuple[Integers, Integers]:
     """Numbers the distinct rows of equally long columns: (one row for each number, each row's number)."""
     count = len(columns[0])
     code, codes = np.zeros(count, np.int64), 1

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from fgc.base.arrays import Array, Integers, Reals
+from fgc.base.arrays import Array, Flags, Integers, Reals
 
 Reverse = Callable[[Array], Array]
 MatrixFunction = Callable[[Array, Integers, Array], tuple[Array, Reverse]]
@@ -23,7 +23,7 @@ _SINGULAR = 1e14  # an entry of the inverse of a matrix whose own are about 1
 _ASYMMETRY = 1e-9  # of a correlation
 
 
-def transitions(rates: Array, which: Integers, times: Array) -> tuple[Array, Reverse]:
+def transitions(rates: Array, which: Integers, times: Reals) -> tuple[Array, Reverse]:
     """[arguments, side, side]: exp(t Q), where Q has those rates off its diagonal. By uniformisation and squaring.
 
     With m the greatest rate of leaving, R = I + Q / m is a table of probabilities. For m t = n + f with f in [0, 1),
@@ -38,7 +38,7 @@ def transitions(rates: Array, which: Integers, times: Array) -> tuple[Array, Rev
     pace = np.maximum(_paces(q), 1 / max(longest, 1e-300))
     part, whole = np.modf(times * pace[which])
     part, terms = np.r_[part, np.ones(count)], _TERMS + side  # the last are exp(Q / m) itself
-    poisson = np.cumprod(np.c_[np.exp(-part), part[:, None] / np.arange(1, terms)], axis=1)
+    poisson = np.cumprod(np.c_[np.exp(-part), part[:, None] / np.arange(1, terms)], axis=1, dtype=np.float64)
     mixing = _sparse(poisson, np.r_[which, :count][:, None] + count * np.arange(terms), terms * count)
     step, powers = np.eye(side) + q / pace[:, None, None], np.empty((terms, *q.shape), q.dtype)
     powers[0] = np.eye(side)
@@ -71,7 +71,7 @@ def transitions(rates: Array, which: Integers, times: Array) -> tuple[Array, Rev
     return found, reverse
 
 
-def stationary(tables: Array, which: Integers, _: Array) -> tuple[Array, Reverse]:
+def stationary(tables: Array, which: Integers, _: Reals) -> tuple[Array, Reverse]:
     """[arguments, side]: the row p with p table = p and a sum of 1.
 
     It solves p (1 - Q / m) = 1, where Q = table - I, m is its greatest rate of leaving and 1 is all ones.
@@ -137,7 +137,7 @@ def _of_rates(slopes: Array) -> Array:
     return np.asarray(slopes - slopes.diagonal(0, 1, 2)[:, :, None])
 
 
-def _has_rates(q: Array) -> Array:
+def _has_rates(q: Array) -> Flags:
     return np.asarray((np.isfinite(q) & ((q.real >= 0) | np.eye(q.shape[-1], dtype=bool))).all(axis=(1, 2)))
 
 
@@ -154,7 +154,7 @@ def _permuted(matrices: Array, order: Integers) -> Array:
     return np.asarray(matrices[np.arange(len(order))[:, None, None], order[:, :, None], order[:, None]])
 
 
-def _sparse(values: Array, columns: Integers, width: int) -> Any:
+def _sparse(values: Reals, columns: Integers, width: int) -> Any:
     """The matrix with those values in each row, at those columns."""
     from scipy.sparse import csr_array
 

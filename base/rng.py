@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Unsigned32, Unsigned64
 from fgc.base.jit import inline
 from fgc.base.simd import LANES, aligned, convert, load, store
 
@@ -21,12 +21,12 @@ def fresh_seed() -> int:
     return secrets.randbits(32)
 
 
-def streams(seed: int, count: int, *key: int) -> Array:
-    """uint64 [count]: scalar streams. The first ones are the same whatever the count."""
-    return np.random.SeedSequence(seed, spawn_key=key).generate_state(count, np.uint64)
+def streams(seed: int, count: int, *key: int) -> Unsigned64:
+    """[count]: scalar streams. The first ones are the same whatever the count."""
+    return np.random.SeedSequence(seed, spawn_key=key).generate_state(count, np.uint64).view(np.uint64)
 
 
-def lane_stream(seed: int, *key: int) -> Array:
+def lane_stream(seed: int, *key: int) -> Unsigned32:
     """uint32 [4 * LANES]."""
     state = aligned(4 * LANES, np.uint32)
     state[:] = np.random.SeedSequence(seed, spawn_key=key).generate_state(4 * LANES, np.uint32)
@@ -34,7 +34,7 @@ def lane_stream(seed: int, *key: int) -> Array:
 
 
 @inline
-def uniform(state: Array, stream: int) -> float:
+def uniform(state: Unsigned64, stream: int) -> float:
     """A float64 strictly between 0 and 1. Threads should not advance neighbouring streams of one array."""
     bits = state[stream] + np.uint64(0x9E3779B97F4A7C15)
     state[stream] = bits
@@ -44,13 +44,13 @@ def uniform(state: Array, stream: int) -> float:
 
 
 @inline
-def below(state: Array, stream: int, count: int) -> int:
+def below(state: Unsigned64, stream: int, count: int) -> int:
     """One of 0..count - 1."""
     return int(uniform(state, stream) * count)
 
 
 @inline
-def lane_uniform(state: Array) -> Any:
+def lane_uniform(state: Unsigned32) -> Any:
     """A float32 strictly between 0 and 1 in every lane, so `u * total < total`."""
     a, b, c, d = load(state, 0), load(state, LANES), load(state, 2 * LANES), load(state, 3 * LANES)
     odd = convert(((a + d) >> 8) | 1, np.int32)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fgc.base import simd
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, Integers32, Reals
 from fgc.base.jit import inline
 
 _LANES = 8
@@ -25,20 +25,20 @@ def entry(column: Array, k: int) -> Any:
 
 
 @inline
-def fetch_row(array: Array, at: int, count: int) -> None:
+def fetch_row(array: Reals, at: int, count: int) -> None:
     """Asks the cache for the start of a row."""
     for step in (0, _LANES, 2 * _LANES, 3 * _LANES):
         simd.prefetch(array, at + min(step, count - 1))
 
 
 @inline
-def fetch_ahead(array: Array, column: Array, k: int, count: int) -> None:
+def fetch_ahead(array: Reals, column: Integers32, k: int, count: int) -> None:
     """Asks the cache for the start of the row that a later instance reads. Keys' rows lie anywhere in a large array."""
     fetch_row(array, column[np.uint64(min(k + _AHEAD, len(column) - 1))], count)
 
 
 @inline
-def add_row(target: Array, to: int, source: Array, at: int, coefficient: float, count: int) -> None:
+def add_row(target: Reals, to: int, source: Reals, at: int, coefficient: float, count: int) -> None:
     """target[to:to + count] += coefficient * source[at:at + count]"""
     if count < _LANES:  # neighbouring rows would share a vector, and each load would wait for the last store
         for k in range(count):
@@ -62,7 +62,7 @@ def nothing_pending() -> Pending:
 
 @inline
 def sum_row(
-    pending: Pending, target: Array, to: int, source: Array, at: int, coefficient: float, count: int
+    pending: Pending, target: Reals, to: int, source: Reals, at: int, coefficient: float, count: int
 ) -> Pending:
     """`add_row` for many in turn to one place. Their sum waits in registers until the place changes, or `settle`."""
     if not _LANES <= count <= _HELD:
@@ -83,7 +83,7 @@ def sum_row(
 
 
 @inline
-def settle(pending: Pending, target: Array) -> None:
+def settle(pending: Pending, target: Reals) -> None:
     to, count, a, b, c, d = pending
     if count:
         last = to + count - _LANES

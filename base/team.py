@@ -18,7 +18,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Bytes
 from fgc.base.errors import LimitError
 
 T = TypeVar("T")
@@ -59,7 +59,7 @@ class Team:
         return self.struck
 
     @contextmanager
-    def bounding(self) -> Iterator[Array]:
+    def bounding(self) -> Iterator[Bytes]:
         """A flag like `stop`, which the clock raises too. It is for a kernel whose work cannot be counted ahead."""
         flag, ended = np.zeros(1, np.uint8), threading.Event()
 

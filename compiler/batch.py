@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.arrays import Array, offsets, runs
+from fgc.base.arrays import AnyIntegers, Array, Flags, Integers, Reals, offsets, runs
 from fgc.base.errors import LimitError
 from fgc.compiler.schema import Axis, Domains, Field, Schema
 
@@ -39,15 +39,15 @@ class Column:
     """
 
     values: Array
-    start: Array
-    item_start: Array | None = None
-    items: Array | None = None
-    amounts: Array | None = None
+    start: Integers
+    item_start: Integers | None = None
+    items: Integers | None = None
+    amounts: Reals | None = None
 
-    def take(self, examples: Array) -> Column:
+    def take(self, examples: Integers) -> Column:
         return self.of_cells(*self.cells_of(examples))
 
-    def cells_of(self, examples: Array | slice) -> tuple[Array | slice, Array]:
+    def cells_of(self, examples: Integers | slice) -> tuple[Integers | slice, Integers]:
         """(the cells of those examples, where each example's begin among them). A slice of them needs no copy."""
         if isinstance(examples, slice):
             start = self.start[examples.start : examples.stop + 1]
@@ -55,7 +55,7 @@ class Column:
         lengths = self.start[1:][examples] - self.start[:-1][examples]
         return runs(self.start[:-1][examples], lengths), offsets(lengths)
 
-    def of_cells(self, cells: Array | slice, start: Array) -> Column:
+    def of_cells(self, cells: AnyIntegers | slice, start: Integers) -> Column:
         if self.item_start is None or self.items is None:
             return Column(self.values[cells], start)
         counts = np.diff(self.item_start)[cells]
@@ -76,7 +76,7 @@ class Repeated(Column):
     def values(self) -> Array:
         return np.tile(self.one, len(self.start) - 1)
 
-    def take(self, examples: Array) -> Column:
+    def take(self, examples: Integers) -> Column:
         return Repeated(self.one, len(examples))
 
 
@@ -89,7 +89,7 @@ def _numbered(example: int) -> str:
     return f"example {example + 1}"
 
 
-def among(place: Callable[[int], T], examples: Array, example: int) -> T:
+def among(place: Callable[[int], T], examples: Integers, example: int) -> T:
     """The place of one of some chosen examples. Unlike a closure, a partial of this pickles."""
     return place(int(examples[example]))
 
@@ -99,7 +99,7 @@ class Batch:
     """Every size and every `data` name is present; a variable that no example observes may have no column."""
 
     count: int
-    sizes: Mapping[str, Array]  # int64 [count]
+    sizes: Mapping[str, Integers]  # [count]
     columns: Mapping[str, Column]
     words: Sequence[str] = ()  # distinct
     domains: Domains = field(default_factory=dict)  # the labels that positions on open domains refer to
@@ -109,14 +109,14 @@ class Batch:
     # Bools: for data, the cells in which another value stands for a missing one; for a variable, the entries whose
     # distribution depends on such a cell. No likelihood does, but no answer can be given about them.
     gaps: Mapping[str, Column] = field(default_factory=dict)
-    left_out: Array | None = None  # bool [count]: by `drop_incomplete`. Their variables are missing, and in `gaps`
+    left_out: Flags | None = None  # [count]: by `drop_incomplete`. Their variables are missing, and in `gaps`
 
-    def take(self, examples: Array) -> Batch:
+    def take(self, examples: Integers) -> Batch:
         in_a_run = bool((np.diff(examples) == 1).all())
         if in_a_run and len(examples) == self.count:
             return self
         chosen = slice(examples[0], examples[-1] + 1) if in_a_run and len(examples) else examples
-        found: dict[int, tuple[Array | slice, Array]] = {}  # columns that share their `start` go on sharing it
+        found: dict[int, tuple[Integers | slice, Integers]] = {}  # columns that share their `start` go on sharing it
 
         def taken(column: Column) -> Column:
             if isinstance(column, Repeated):
@@ -141,7 +141,7 @@ class Batch:
         return replace(self, columns={name: column for name, column in self.columns.items() if name not in names})
 
     @property
-    def kept(self) -> Array:
+    def kept(self) -> Flags:
         """bool [count]: the examples that were not left out."""
         return np.ones(self.count, bool) if self.left_out is None else ~self.left_out
 
@@ -157,7 +157,7 @@ class Batch:
         columns = (self.columns.get(name) for name, declared in schema.fields.items() if declared.role == "var")
         return any(column and column.amounts is not None for column in columns)
 
-    def cells(self, axes: Sequence[Axis]) -> Array:
+    def cells(self, axes: Sequence[Axis]) -> Reals:
         """float64 [examples]: the product of the axes' lengths."""
         product = np.ones(self.count)
         for axis in axes:
@@ -175,7 +175,7 @@ class Batch:
                 added[name] = Column(np.full(int(cells.sum()), gap), offsets(cells.astype(np.int64)))
         return replace(self, columns={**self.columns, **added}) if added else self
 
-    def intervening(self, schema: Schema, marks: Mapping[str, Array | bool]) -> Batch:
+    def intervening(self, schema: Schema, marks: Mapping[str, Flags | bool]) -> Batch:
         """With the `~` of the marked entries of those variables left out."""
         added = {}
         for name, marked in marks.items():

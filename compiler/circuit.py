@@ -14,7 +14,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import Integers, Integers8, Integers32, Reals, offsets
 from fgc.base.errors import Span
 from fgc.compiler.graph import Graph
 
@@ -66,16 +66,16 @@ class Circuit:
     """
 
     leaves: Graph  # over the model's variables; only its factors count, as views of `values`
-    values: Array  # float64
-    gate: Array  # int8 [nodes]
-    constant: Array  # float64 [nodes]
-    start: Array  # int64 [nodes + 1]: the children of n are child[start[n]:start[n + 1]]
-    child: Array  # int32
-    example: Array  # int32 [nodes]
-    factor: Array  # int32 [terms]: a node
-    address: Array  # int32 [terms]: a node, or -1
-    required: Array  # int32: nodes
-    term_origin: Array  # int32 [terms]
+    values: Reals
+    gate: Integers8  # [nodes]
+    constant: Reals  # [nodes]
+    start: Integers  # [nodes + 1]: the children of n are child[start[n]:start[n + 1]]
+    child: Integers32
+    example: Integers32  # [nodes]
+    factor: Integers32  # [terms]: a node
+    address: Integers32  # [terms]: a node, or -1
+    required: Integers32  # nodes
+    term_origin: Integers32  # [terms]
     origins: tuple[Span, ...] = ()
 
     @cached_property
@@ -87,7 +87,7 @@ class Circuit:
         """Whether it has no terms, and requires nothing but trees."""
         return not len(self.factor) and bool((self.gate[self.required] >= Gate.SPANNING_TREE).all())
 
-    def condition(self, states: Array) -> Circuit:
+    def condition(self, states: Integers) -> Circuit:
         """The counterpart of `Graph.condition`."""
         return replace(self, leaves=self.leaves.condition(states))
 

@@ -15,7 +15,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets, runs
+from fgc.base.arrays import binned, AnyIntegers, Flags, Integers, Integers32, Reals, offsets, runs
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,14 +27,14 @@ class Graph:
     Strides may be negative, and a table need not be contiguous.
     """
 
-    card: Array  # int32 [variables], at least 1
-    first: Array  # int64 [variables]
-    start: Array  # int64 [factors + 1]: the slots of f are start[f]..start[f + 1] - 1
-    var: Array  # int32 [slots]
-    stride: Array  # int64 [slots]
-    base: Array  # int64 [factors]
-    scale: Array  # float64 [factors]
-    example: Array  # int32 [variables]; no factor joins two examples
+    card: Integers32  # [variables], at least 1
+    first: Integers  # [variables]
+    start: Integers  # [factors + 1]: the slots of f are start[f]..start[f + 1] - 1
+    var: Integers32  # [slots]
+    stride: Integers  # [slots]
+    base: Integers  # [factors]
+    scale: Reals  # [factors]
+    example: Integers32  # [variables]; no factor joins two examples
     examples: int = 1
 
     @property
@@ -46,31 +46,30 @@ class Graph:
         return len(self.base)
 
     @cached_property
-    def degree(self) -> Array:
+    def degree(self) -> Integers:
         """[variables]: the number of factors that each is in."""
         return np.bincount(self.var, minlength=self.variables)
 
     @property
-    def factor_example(self) -> Array:
+    def factor_example(self) -> Integers32:
         """int32 [factors]: the example of each."""
-        example: Array = self.example[self.var[self.start[:-1]]]
+        example: Integers32 = self.example[self.var[self.start[:-1]]]
         return example
 
-    def addresses(self, states: Array) -> Array:
+    def addresses(self, states: AnyIntegers) -> Integers:
         """[..., factors]: the entry of theta that each factor reads, for states [..., variables]."""
         if not self.factors:
             return np.zeros((*states.shape[:-1], 0), np.int64)
-        reached: Array = np.add.reduceat(states[..., self.var] * self.stride, self.start[:-1], axis=-1)
+        reached: Integers = np.add.reduceat(states[..., self.var] * self.stride, self.start[:-1], axis=-1)
         return np.add(reached, self.base, out=reached)
 
-    def scores(self, theta: Array, states: Array) -> Array:
+    def scores(self, theta: Reals, states: AnyIntegers) -> Reals:
         """[examples]: the score of one assignment of all the variables."""
-        own = np.bincount(self.example, theta[self.first + states], self.examples)
+        own = binned(self.example, theta[self.first + states], self.examples)
         values = self.scale * theta[self.addresses(states)]
-        total: Array = own + np.bincount(self.factor_example, values, self.examples)
-        return total.astype(np.float64)
+        return own + binned(self.factor_example, values, self.examples)
 
-    def condition(self, states: Array) -> Graph:
+    def condition(self, states: AnyIntegers) -> Graph:
         """With each variable whose state is not negative left only that state. Variables keep their numbers.
 
         A state y of the result is the state `y + result.first - self.first` here.
@@ -91,14 +90,14 @@ class Graph:
         keep[self.start[:-1][kept == 0]] = True
         return replace(self, start=offsets(np.maximum(kept, 1)), var=self.var[keep], stride=self.stride[keep])
 
-    def with_factors(self, chosen: Array) -> Graph:
+    def with_factors(self, chosen: AnyIntegers) -> Graph:
         """With only the factors of those numbers, in that order."""
         arity = self.start[1:][chosen] - self.start[:-1][chosen]
         slots = runs(self.start[chosen], arity)
         var, stride, base, scale = self.var[slots], self.stride[slots], self.base[chosen], self.scale[chosen]
         return replace(self, start=offsets(arity), var=var, stride=stride, base=base, scale=scale)
 
-    def restricted(self, keep: Array) -> Graph:
+    def restricted(self, keep: Flags) -> Graph:
         """The whole components that the mask `keep` holds, with their variables renumbered in order."""
         part = self.with_factors(np.flatnonzero(keep[self.var[self.start[:-1]]]))
         var = (np.cumsum(keep, dtype=np.int32) - 1)[part.var]
@@ -108,7 +107,9 @@ class Graph:
         part = self.restricted(self.example == example)
         return replace(part, example=np.zeros_like(part.example), examples=1)
 
-    def extended(self, start: Array, var: Array, stride: Array, base: Array, scale: Array | None = None) -> Graph:
+    def extended(
+        self, start: Integers, var: AnyIntegers, stride: Integers, base: Integers, scale: Reals | None = None
+    ) -> Graph:
         """With more factors after the present ones."""
         return replace(
             self,
@@ -120,7 +121,7 @@ class Graph:
         ).trimmed()
 
 
-def layout(card: Array, start: Array, var: Array) -> tuple[Array, Array]:
+def layout(card: AnyIntegers, start: Integers, var: AnyIntegers) -> tuple[Integers, Integers]:
     """(each slot's stride, each table's size) for dense tables over those scopes, which may be empty."""
     arity = np.diff(start)
     stride, size, chosen = np.empty(len(var), np.int64), np.ones(len(arity), np.int64), np.arange(len(arity))
@@ -132,7 +133,7 @@ def layout(card: Array, start: Array, var: Array) -> tuple[Array, Array]:
     return stride, size
 
 
-def tabular(card: Array, start: Array, scope: Array, log_values: Array) -> tuple[Graph, Array]:
+def tabular(card: AnyIntegers, start: Integers, scope: Integers, log_values: Reals) -> tuple[Graph, Reals]:
     """(graph, theta) for factors whose tables follow each other in `log_values`, the last variable changing fastest.
 
     Factor f is over `scope[start[f]:start[f + 1]]`; one over no variable is given a one-state variable, after the rest.

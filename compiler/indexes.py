@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, plain
+from fgc.base.arrays import Array, Integers, plain
 from fgc.base.errors import DataError, listing
 from fgc.compiler.schema import Axis, Label, composed, spelling
 
@@ -46,7 +46,7 @@ class Index(NamedTuple):
         return [composed(spelling(_whole(label))) for label in self.labels]
 
 
-Order = Callable[[Index], Array | None]  # for each position of a declared axis, that in the index; None keeps them
+Order = Callable[[Index], Integers | None]  # for each position of a declared axis, that in the index; None keeps them
 
 
 def _whole(label: Any) -> Any:
@@ -143,7 +143,7 @@ def order_on(name: str, axis: Axis, labels: Sequence[Label] | None = None) -> Or
     return partial(on_labels, name, axis, (axis.labels or ()) if labels is None else labels)
 
 
-def _on_range(name: str, axis: Axis, index: Index) -> Array | None:
+def _on_range(name: str, axis: Axis, index: Index) -> Integers | None:
     """Only integers can be labels of a range. Row numbers that increase, and any unbroken run, are in its order."""
     if not (index.labels and index.is_integer and isinstance(axis.low, int)):
         return None
@@ -153,7 +153,7 @@ def _on_range(name: str, axis: Axis, index: Index) -> Array | None:
     return on_labels(name, axis, range(axis.low, axis.low + count), index)
 
 
-def on_labels(name: str, axis: Axis, labels: Sequence[Label], index: Index) -> Array | None:
+def on_labels(name: str, axis: Axis, labels: Sequence[Label], index: Index) -> Integers | None:
     """For each label, its position in the index; None if the index only numbers rows."""
     known = {composed(spelling(label)): at for at, label in enumerate(labels)}
     known |= {"0": 0, "1": 1} if axis.is_bool else {}

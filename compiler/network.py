@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import Integers, Reals, offsets
 from fgc.compiler.schema import Label
 
 ROUNDING = 0.02  # how far from 1 the sum of a row of rounded probabilities can plausibly be
@@ -27,10 +27,10 @@ class Network:
 
     names: tuple[str, ...]
     labels: tuple[tuple[Label, ...] | range, ...]  # for each variable
-    start: Array  # int64
-    scope: Array  # int64
-    table_start: Array  # int64
-    log_values: Array  # float64
+    start: Integers
+    scope: Integers
+    table_start: Integers
+    log_values: Reals
     bayesian: bool = False
 
     @cached_property
@@ -61,7 +61,7 @@ class Network:
         """The last variable of each table."""
         return list(self.scope[self.start[1:] - 1].tolist())
 
-    def with_tables(self, tables: Iterable[Array]) -> Network:
+    def with_tables(self, tables: Iterable[Reals]) -> Network:
         """With those probabilities, one array for each factor."""
         with np.errstate(divide="ignore"):
             return replace(self, log_values=np.log(np.concatenate([table.ravel() for table in tables])))
@@ -74,7 +74,7 @@ class BayesNode:
     name: str
     states: tuple[str, ...]
     parents: tuple[str, ...]
-    table: Array  # float64 [the parents' states, the last changing fastest; its own state]
+    table: Reals  # [the parents' states, the last changing fastest; its own state]
 
 
 BayesNet = tuple[BayesNode, ...]  # in the file's order, so a parent may come after its child; there is no cycle

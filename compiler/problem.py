@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Flags, Integers, Reals
 from fgc.compiler.circuit import Circuit
 from fgc.compiler.graph import Graph
 
@@ -16,14 +16,14 @@ class Problem:
     """The graph's score plus the circuit's. Engines never write to `theta`."""
 
     graph: Graph
-    theta: Array
+    theta: Reals
     circuit: Circuit | None = None
 
-    def restricted(self, keep: Array) -> Problem:
+    def restricted(self, keep: Flags) -> Problem:
         """The whole components that the mask `keep` holds, of a problem without global factors."""
         return Problem(self.graph.restricted(keep), self.theta)
 
-    def condition(self, states: Array) -> Problem:
+    def condition(self, states: Integers) -> Problem:
         """With each variable whose state is not negative left only that state, as in `Graph.condition`."""
         return Problem(self.graph.condition(states), self.theta, self.circuit and self.circuit.condition(states))
 
@@ -44,19 +44,19 @@ class PlainForm:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
 
-    def theta(self, theta: Array) -> Array:
+    def theta(self, theta: Reals) -> Reals:
         """The graph's theta, from the problem's."""
         return theta
 
-    def tangent(self, direction: Array) -> Array:
+    def tangent(self, direction: Reals) -> Reals:
         """The change in the graph's theta for this change in the problem's; 0 where the graph forbids a state."""
         origin = self.theta(np.zeros_like(direction))
-        change: Array = np.subtract(self.theta(direction), origin, out=np.zeros_like(origin), where=origin > -np.inf)
+        change: Reals = np.subtract(self.theta(direction), origin, out=np.zeros_like(origin), where=origin > -np.inf)
         return change
 
-    def mu(self, beliefs: Array) -> Array:
+    def mu(self, beliefs: Reals) -> Reals:
         """The problem's beliefs, from the graph's: the transpose of `theta`."""
         return beliefs
 
-    def problem(self, theta: Array) -> Problem:
+    def problem(self, theta: Reals) -> Problem:
         return Problem(self.graph, self.theta(theta))

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 from fgc.base.jit import inline, kernel
 from fgc.compiler.circuit import Gate
 
 
 @inline
-def _spans_all(parent: Array) -> bool:
+def _spans_all(parent: Reals) -> bool:
     """Parents are counted from 1. Exactly one is 0, and every word leads up to it."""
     n, roots = len(parent), 0
     for i in range(n):
@@ -27,7 +27,7 @@ def _spans_all(parent: Array) -> bool:
 
 
 @inline
-def _crosses(parent: Array) -> bool:
+def _crosses(parent: Reals) -> bool:
     """Whether a word under an arc has its parent outside that arc. The root stands before the first word."""
     for i in range(len(parent)):
         low, high = min(i + 1, int(parent[i])), max(i + 1, int(parent[i]))
@@ -38,7 +38,7 @@ def _crosses(parent: Array) -> bool:
 
 
 @inline
-def _brackets(on: Array) -> bool:
+def _brackets(on: Reals) -> bool:
     """The whole is on, each span that is on splits into two that are, and no more are on than those 2n - 1."""
     n, count = int(math.sqrt(2 * len(on))), 0
     for i in range(n):
@@ -57,7 +57,7 @@ def _span(n: int, i: int, j: int) -> int:
 
 
 @kernel
-def is_tree(gate: int, terms: Array) -> bool:
+def is_tree(gate: int, terms: Reals) -> bool:
     """For one term or more."""
     if gate == Gate.BRACKETING:
         return _brackets(terms)

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from fgc.base import files
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, Reals
 from fgc.compiler.schema import spelling
 
 Scale = tuple[str, Sequence[Any]]  # an axis's title, and its labels
@@ -147,7 +147,7 @@ def heat_map(
     return Panel(title, height, paint)
 
 
-def bin_edges(values: Array) -> Array:
+def bin_edges(values: Reals) -> Reals:
     """For a histogram. Whole numbers lie at the centres of bins of a whole width."""
     count = int(np.clip(2 * len(values) ** (1 / 3) + 5, 10, 60))
     if (values != values.round()).any():
@@ -156,7 +156,7 @@ def bin_edges(values: Array) -> Array:
     return np.asarray(np.arange(values.min(), values.max() + width + 1, width) - 0.5)
 
 
-def histograms(title: str, samples: Mapping[str, Array], labels: Sequence[Any] | None) -> Panel:
+def histograms(title: str, samples: Mapping[str, Reals], labels: Sequence[Any] | None) -> Panel:
     """The first sample in outline, over any other. With `labels`, the values are positions among those."""
 
     def paint(axes: Axes) -> None:
@@ -173,7 +173,7 @@ def histograms(title: str, samples: Mapping[str, Array], labels: Sequence[Any] |
     return Panel(title, 1.8, paint)
 
 
-def curves(title: str, x: Sequence[float], lines: Array, across: str, up: str) -> Panel:
+def curves(title: str, x: Sequence[float], lines: Reals, across: str, up: str) -> Panel:
     """`lines` is [points] or [points, lines]."""
 
     def paint(axes: Axes) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, Integers, Reals
 from fgc.base.errors import ModelWarning, caller_level
 from fgc.base.extras import optional
 from fgc.compiler.schema import Label
@@ -57,7 +57,7 @@ class Samples(ByVariable):
 
     _leading = 1
 
-    def by_chain(self, draws: Array) -> Array:
+    def by_chain(self, draws: Integers) -> Integers:
         """[chains, draws of each, ...]. Chains take turns to give a draw, and an unfinished last round is left out."""
         chains = min(self.report.chains or 1, len(draws))
         return draws[: len(draws) // chains * chains].reshape(-1, chains, *draws.shape[1:]).swapaxes(0, 1)
@@ -107,11 +107,11 @@ class Assignment(ByVariable):
 class Table(Displayed):
     """Probabilities, with the labels along each axis."""
 
-    table: Array
+    table: Reals
     axes: Mapping[str, Sequence[Label]]
     report: Report
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Reals:
         return self.table.astype(dtype or float)
 
     def __getitem__(self, positions: Any) -> Any:

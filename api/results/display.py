@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, Reals
 from fgc.compiler.ir.program import Program
 from fgc.compiler.schema import Axis, Label, spelling
 from fgc.results.labelled import ByVariable
@@ -53,7 +53,7 @@ def weights(model: ModelState) -> str:
     return "\n".join(aligned(rows))
 
 
-def table(labels: Mapping[str, Sequence[Label]], values: Array) -> list[str]:
+def table(labels: Mapping[str, Sequence[Label]], values: Reals) -> list[str]:
     axes, flat = list(labels.values()), values.ravel()
     rows = [[*map(_word, _labels_at(axes, k)), f"{flat[k]:.6f}"] for k in _some(len(flat))]
     return _with_gap(aligned([[*labels, "p"], *rows]), len(flat), "rows")
@@ -85,7 +85,7 @@ def _distribution(result: ByVariable, target: str, form: str) -> list[str]:
     axes, values = list(result.example.axes(target).values()), result[target]
     rows = values.reshape(math.prod(values.shape[:-1]), len(labels))
 
-    def spelt(row: Array) -> str:
+    def spelt(row: Reals) -> str:
         kept = range(len(row)) if len(row) <= _COLUMNS else np.argsort(-row, kind="stable")[:4]
         return "  ".join(f"{_word(labels[k])} {form.format(row[k])}" for k in kept) + "  ..." * (len(row) > _COLUMNS)
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, Integers
 from fgc.base.errors import DataError, nearest
 from fgc.base.extras import optional
 from fgc.base.files import PathLike
@@ -63,7 +63,7 @@ class Example:
             found = self._shapes[name, labelled] = tuple(int(axis.extent(self.sizes, self.domains)) for axis in axes)
         return found
 
-    def entry(self, target: str) -> tuple[str, Array, tuple[int, ...]]:
+    def entry(self, target: str) -> tuple[str, Integers, tuple[int, ...]]:
         """(the name, the cells, their shape) of `y` or `y[3]`."""
         return data.entry(self.schema, target, self.sizes, self.domains, self.names)
 
@@ -88,7 +88,7 @@ class Example:
             found[f"{title}_{number}" if title in found else title] = self.along(axis)
         return found
 
-    def labelled(self, target: str, positions: Array) -> Any:
+    def labelled(self, target: str, positions: AnyIntegers) -> Any:
         """Labels: an array or, for one position, a plain value."""
         if not positions.ndim:
             return self.labels(target)[int(positions)]
@@ -213,7 +213,7 @@ class ByVariable(Displayed, Mapping[str, Any]):
     def labels(self, target: str) -> list[Label]:
         return list(self.example.labels(target))
 
-    def positions(self, target: str) -> Array:
+    def positions(self, target: str) -> Integers:
         """The labels of an assignment or of draws, as their places in `labels(target)`."""
         place = {label: at for at, label in enumerate(self.labels(target))}
         labels = np.asarray(self[target])

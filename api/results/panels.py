@@ -8,7 +8,7 @@ from itertools import islice, product
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, Integers, Reals
 from fgc.compiler.schema import Axis, Domains, Schema, spelling
 from fgc.plots.canvas import Panel, Scale, bars, curves, heat_map, histograms
 from fgc.results.labelled import ByVariable
@@ -29,7 +29,7 @@ def _flat(scales: Sequence[Scale]) -> Scale:
     ] if count < 10_000 else range(count)
 
 
-def table(values: Array, scales: list[Scale], title: str, unit: str) -> Panel:
+def table(values: Reals, scales: list[Scale], title: str, unit: str) -> Panel:
     if values.ndim < 2 and values.size <= _MOST_BARS:
         along, labels = _flat(scales)
         return bars(title, dict(zip(map(spelling, labels), values.ravel().tolist(), strict=True)), unit, along)
@@ -69,7 +69,7 @@ def marginals(result: ByVariable, unit: str) -> Iterator[Panel]:
             )
 
 
-def _labelled(result: ByVariable, rows: Scale, stacked: dict[str, Array]) -> Iterator[Panel]:
+def _labelled(result: ByVariable, rows: Scale, stacked: dict[str, Integers]) -> Iterator[Panel]:
     """Each variable's positions, with a first axis over `rows`."""
     singles, arrays = _by_shape(result)
     singles, arrays = [n for n in singles if n in stacked], {n: v for n, v in arrays.items() if n in stacked}
@@ -122,7 +122,7 @@ def samples(result: ByVariable, by_chain: Callable[[Array], Array]) -> Iterator[
 
 
 def simulated(
-    schema: Schema, domains: Domains, given: Mapping[str, Array], drawn: Mapping[str, Array]
+    schema: Schema, domains: Domains, given: Mapping[str, Reals], drawn: Mapping[str, Reals]
 ) -> Iterator[Panel]:
     """The distribution of each variable's draws, beside that of the values which they replace."""
     for name, cells in drawn.items():

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, Integers
 from fgc.compiler.schema import Axis, Field, Label, Schema
 from fgc.runtime import data
 from fgc.runtime.core.parameters import Parameters
@@ -20,7 +20,7 @@ class Classes:
     """`values` are sorted, and `values[k]` is the label at `positions[k]` of the model's `labels`."""
 
     values: Array
-    positions: Array
+    positions: Integers
     labels: Array
 
     @staticmethod

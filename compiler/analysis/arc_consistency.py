@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets, runs
+from fgc.base.arrays import AnyIntegers, Flags, Integers, Integers32, Reals, offsets, runs
 from fgc.base.jit import kernel
 from fgc.compiler.analysis.incidence import incidence
 from fgc.compiler.graph import Graph
@@ -21,14 +21,19 @@ _MOST_READS = 2**24  # of table entries; stopping early only leaves more states
 class Domains(NamedTuple):
     """Variable v keeps the `card[v]` states `states[begin[v]:begin[v] + card[v]]`, in rising order."""
 
-    card: Array  # int32 [variables]
-    begin: Array  # int64 [variables]; 0 for a variable that keeps all of its states
-    states: Array  # int32
+    card: Integers32  # [variables]
+    begin: Integers  # [variables]; 0 for a variable that keeps all of its states
+    states: Integers32
 
 
 @kernel
 def _propagate(
-    graph: tuple[Array, ...], edges: tuple[Array, Array], theta: Array, cell: Array, kept: Array, work: Array
+    graph: tuple[AnyIntegers, ...],
+    edges: tuple[Integers, Integers32],
+    theta: Reals,
+    cell: Integers,
+    kept: Flags,
+    work: Integers32,
 ) -> None:
     """Clears `kept[cell[v] + k]` where a factor does not support state k of v, until none is left to clear."""
     card, start, var, stride, base = graph
@@ -75,10 +80,10 @@ def _propagate(
         waiting[f] = 0
 
 
-def possible_states(graph: Graph, theta: Array) -> Array:
+def possible_states(graph: Graph, theta: Reals) -> Flags:
     """bool [sum of card]: whether zeros leave each state of each variable. Every variable keeps at least one."""
     cell = offsets(graph.card)
-    kept: Array = theta[runs(graph.first, graph.card)] > -np.inf
+    kept: Flags = theta[runs(graph.first, graph.card)] > -np.inf
     kept[cell[:-1]] |= ~np.logical_or.reduceat(kept, cell[:-1])
     if graph.factors:  # only a factor with a zero between its first and its last entry can rule a state out
         zeros, spans = np.flatnonzero(theta == -np.inf), graph.stride * (graph.card[graph.var] - 1)
@@ -91,7 +96,7 @@ def possible_states(graph: Graph, theta: Array) -> Array:
     return kept
 
 
-def domains(graph: Graph, theta: Array | None) -> Domains:
+def domains(graph: Graph, theta: Reals | None) -> Domains:
     """The states that the zeros of `theta` leave; without it, all."""
     every = np.arange(graph.card.max(initial=1), dtype=np.int32)
     if theta is None or not graph.variables or theta.min() > -np.inf:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import Flags, Integers, Integers8, Integers32, Reals, offsets
 from fgc.base.jit import inline, kernel
 from fgc.compiler.graph import Graph
 
@@ -23,10 +23,10 @@ _MODERATE = 256.0  # a stronger 2 x 2 table would cancel against the own scores,
 
 
 class Split(NamedTuple):
-    kind: Array  # int8 [factors]
-    weight: Array  # float64 [factors]: with the factor's scale; 0 unless it is POTTS
-    own: Array  # float64 [sum of card]
-    constant: Array  # float64 [examples]
+    kind: Integers8  # [factors]
+    weight: Reals  # [factors]: with the factor's scale; 0 unless it is POTTS
+    own: Reals  # [sum of card]
+    constant: Reals  # [examples]
 
 
 class Edges:
@@ -40,7 +40,7 @@ class Edges:
         views = _number_views(graph.card, graph.start, graph.var, graph.stride, graph.base, buckets, self.view, shown)
         self.shown = shown[:views].copy()  # [views]: the first factor that has each
 
-    def split(self, theta: Array, *, potts: bool = True) -> Split:
+    def split(self, theta: Reals, *, potts: bool = True) -> Split:
         """Without `potts`, every pair is a PAIR."""
         graph, is_potts = self.graph, np.zeros(len(self.shown), bool)
         factors = (graph.card, graph.start, graph.var, graph.stride, graph.base)
@@ -53,7 +53,9 @@ class Edges:
 
 
 @inline
-def _same_view(card: Array, start: Array, var: Array, stride: Array, base: Array, f: int, g: int) -> bool:
+def _same_view(
+    card: Integers32, start: Integers, var: Integers32, stride: Integers, base: Integers, f: int, g: int
+) -> bool:
     if base[f] != base[g] or start[f + 1] - start[f] != start[g + 1] - start[g]:
         return False
     for s in range(start[f], start[f + 1]):
@@ -65,7 +67,14 @@ def _same_view(card: Array, start: Array, var: Array, stride: Array, base: Array
 
 @kernel
 def _number_views(
-    card: Array, start: Array, var: Array, stride: Array, base: Array, buckets: Array, view: Array, shown: Array
+    card: Integers32,
+    start: Integers,
+    var: Integers32,
+    stride: Integers,
+    base: Integers,
+    buckets: Integers32,
+    view: Integers32,
+    shown: Integers32,
 ) -> int:
     """`buckets` is a hash table, with linear probing, of view numbers plus one."""
     views, mask = 0, len(buckets) - 1
@@ -86,7 +95,14 @@ def _number_views(
 
 @kernel
 def _find_potts(
-    card: Array, start: Array, var: Array, stride: Array, base: Array, theta: Array, shown: Array, is_potts: Array
+    card: Integers32,
+    start: Integers,
+    var: Integers32,
+    stride: Integers,
+    base: Integers,
+    theta: Reals,
+    shown: Integers32,
+    is_potts: Flags,
 ) -> None:
     for view in range(len(shown)):
         s, at = start[shown[view]], base[shown[view]]
@@ -103,22 +119,22 @@ def _find_potts(
 
 @kernel
 def _split(
-    card: Array,
-    start: Array,
-    var: Array,
-    stride: Array,
-    base: Array,
-    scale: Array,
-    source: Array,
-    example: Array,
-    theta: Array,
-    first: Array,
-    view: Array,
-    is_potts: Array,
-    kind: Array,
-    weight: Array,
-    own: Array,
-    constant: Array,
+    card: Integers32,
+    start: Integers,
+    var: Integers32,
+    stride: Integers,
+    base: Integers,
+    scale: Reals,
+    source: Integers,
+    example: Integers32,
+    theta: Reals,
+    first: Integers,
+    view: Integers32,
+    is_potts: Flags,
+    kind: Integers8,
+    weight: Reals,
+    own: Reals,
+    constant: Reals,
 ) -> None:
     for v in range(len(card)):
         for k in range(card[v]):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import Flags, Integers, Integers32, Reals, offsets
 from fgc.base.jit import inline, kernel
 from fgc.compiler.analysis.edges import Edges
 from fgc.compiler.analysis.incidence import Incidence, incidence
@@ -24,21 +24,21 @@ _SMALL = 16
 
 
 class Forest(NamedTuple):
-    tree: Array  # int32 [variables]: one variable of its tree
-    colour: Array  # int32 [variables]: its tree's
-    inside: Array  # bool [factors]: whether it is over several variables of one tree
+    tree: Integers32  # [variables]: one variable of its tree
+    colour: Integers32  # [variables]: its tree's
+    inside: Flags  # [factors]: whether it is over several variables of one tree
 
 
-def strengths(graph: Graph, theta: Array) -> Array:
+def strengths(graph: Graph, theta: Reals) -> Reals:
     """[factors]: the root mean square of a table, less the part that is a sum of one term for each variable."""
     edges = Edges(graph)
     of_views, sums = np.zeros(len(edges.shown)), np.zeros(int(graph.card.max(initial=1)))
     _interactions(graph.card, graph.start, graph.var, graph.stride, graph.base, theta, edges.shown, sums, of_views)
-    scaled: Array = of_views[edges.view] * np.abs(graph.scale)
+    scaled: Reals = of_views[edges.view] * np.abs(graph.scale)
     return scaled
 
 
-def forest(graph: Graph, theta: Array) -> Forest:
+def forest(graph: Graph, theta: Reals) -> Forest:
     several = np.diff(graph.start) > 1
     around, order = incidence(graph, several), np.argsort(-strengths(graph, theta), kind="stable")
     tree, ring = np.tile(np.arange(graph.variables, dtype=np.int32), (2, 1))
@@ -49,12 +49,12 @@ def forest(graph: Graph, theta: Array) -> Forest:
     return Forest(tree, colour, several & (joined[graph.start[:-1] + 1] > joined[graph.start[:-1]]))
 
 
-def colours(graph: Graph, around: Incidence) -> Array:
+def colours(graph: Graph, around: Incidence) -> Integers32:
     """int32 [variables]: those of the forest in which every variable is a tree by itself."""
     return _colours(graph, around, np.arange(graph.variables, dtype=np.int32))
 
 
-def _colours(graph: Graph, around: Incidence, ring: Array) -> Array:
+def _colours(graph: Graph, around: Incidence, ring: Integers32) -> Integers32:
     colour = np.full(graph.variables, -1, np.int32)
     _colour(graph.start, graph.var, around, ring, np.full(graph.variables + 1, -1), colour)
     return colour
@@ -62,15 +62,15 @@ def _colours(graph: Graph, around: Incidence, ring: Array) -> Array:
 
 @kernel
 def _interactions(
-    card: Array,
-    start: Array,
-    var: Array,
-    stride: Array,
-    base: Array,
-    theta: Array,
-    shown: Array,
-    sums: Array,
-    out: Array,
+    card: Integers32,
+    start: Integers,
+    var: Integers32,
+    stride: Integers,
+    base: Integers,
+    theta: Reals,
+    shown: Integers32,
+    sums: Reals,
+    out: Reals,
 ) -> None:
     """The variance of a table under uniform states, less that of its mean given each variable."""
     for view, f in enumerate(shown):
@@ -95,7 +95,9 @@ def _interactions(
 
 
 @inline
-def _bridges(start: Array, var: Array, tree: Array, in_scope: Array, joining: Array, f: int, g: int) -> bool:
+def _bridges(
+    start: Integers, var: Integers32, tree: Integers32, in_scope: Integers, joining: Integers, f: int, g: int
+) -> bool:
     """Whether g is over two of the trees that f would join, and over some variable that f is not."""
     trees, foreign = 0, False
     for s in range(start[g], start[g + 1]):
@@ -106,15 +108,15 @@ def _bridges(start: Array, var: Array, tree: Array, in_scope: Array, joining: Ar
 
 @kernel
 def _grow(
-    start: Array,
-    var: Array,
+    start: Integers,
+    var: Integers32,
     around: Incidence,
-    order: Array,
-    tree: Array,
-    ring: Array,
-    size: Array,
-    in_scope: Array,
-    joining: Array,
+    order: Integers,
+    tree: Integers32,
+    ring: Integers32,
+    size: Integers32,
+    in_scope: Integers,
+    joining: Integers,
 ) -> None:
     """`ring` links each tree's variables in a circle. Only the smaller trees of a factor are searched and renamed."""
     budget = _PATIENCE * len(around.factor)
@@ -143,7 +145,9 @@ def _grow(
 
 
 @kernel
-def _colour(start: Array, var: Array, around: Incidence, ring: Array, taken: Array, colour: Array) -> None:
+def _colour(
+    start: Integers, var: Integers32, around: Incidence, ring: Integers32, taken: Integers, colour: Integers32
+) -> None:
     """Greedy. `taken[c]` is the last tree that had a neighbour of colour c."""
     for v in range(len(ring)):
         u, free = v, 0

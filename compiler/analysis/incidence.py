@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Flags, Integers, Integers32, Unsigned64
 from fgc.base.jit import kernel
 from fgc.compiler.graph import Graph
 
@@ -14,13 +14,13 @@ from fgc.compiler.graph import Graph
 class Incidence(NamedTuple):
     """The edges of variable v are start[v]..start[v + 1] - 1, in the order of their factors."""
 
-    start: Array  # int64 [variables + 1]
-    factor: Array  # int32 [edges]
-    slot: Array  # int32 [edges]: v's slot in that factor
-    other: Array  # int32 [edges]: the variable of the factor's next slot, cyclically; in a pair, the neighbour
+    start: Integers  # [variables + 1]
+    factor: Integers32  # [edges]
+    slot: Integers32  # [edges]: v's slot in that factor
+    other: Integers32  # [edges]: the variable of the factor's next slot, cyclically; in a pair, the neighbour
 
 
-def incidence(graph: Graph, chosen: Array | None = None) -> Incidence:
+def incidence(graph: Graph, chosen: Flags | None = None) -> Incidence:
     """Of the factors that the mask `chosen` marks, or of all."""
     chosen = np.ones(graph.factors, bool) if chosen is None else chosen
     start = np.zeros(graph.variables + 2, np.int64)
@@ -31,7 +31,7 @@ def incidence(graph: Graph, chosen: Array | None = None) -> Incidence:
 
 
 @kernel
-def _count(slots: Array, var: Array, chosen: Array, start: Array) -> None:
+def _count(slots: Integers, var: Integers32, chosen: Flags, start: Integers) -> None:
     """Leaves in start[v + 1] where v's edges begin; `_place` moves that to where they end."""
     for f in range(len(chosen)):
         if chosen[f]:
@@ -42,7 +42,15 @@ def _count(slots: Array, var: Array, chosen: Array, start: Array) -> None:
 
 
 @kernel
-def _place(slots: Array, var: Array, chosen: Array, start: Array, factor: Array, slot: Array, other: Array) -> None:
+def _place(
+    slots: Integers,
+    var: Integers32,
+    chosen: Flags,
+    start: Integers,
+    factor: Integers32,
+    slot: Integers32,
+    other: Integers32,
+) -> None:
     for f in range(len(chosen)):
         if chosen[f]:
             for s in range(slots[f], slots[f + 1]):
@@ -51,7 +59,7 @@ def _place(slots: Array, var: Array, chosen: Array, start: Array, factor: Array,
                 factor[e], slot[e], other[e] = f, s, var[s + 1 if s + 1 < slots[f + 1] else slots[f]]
 
 
-def sweep_order(card: Array, edges: Incidence) -> Array:
+def sweep_order(card: Integers32, edges: Incidence) -> Integers32:
     """int32: the variables that have a choice, so ordered that an update seldom waits for the one before it.
 
     Each run of a few thousand variables, which fits the cache, is taken one greedy colour after another. The colouring
@@ -66,7 +74,7 @@ _TILE = 2048
 
 
 @kernel
-def _by_colour(card: Array, start: Array, other: Array, colour: Array, order: Array) -> None:
+def _by_colour(card: Integers32, start: Integers, other: Integers32, colour: Unsigned64, order: Integers32) -> None:
     """A colour is one bit; a variable that finds every bit taken has the first."""
     placed, one = 0, np.uint64(1)
     for low in range(0, len(card), _TILE):

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, Flags, Integers, Integers32, Reals
 from fgc.base.jit import inline, kernel
 from fgc.compiler.analysis.components import Neighbourhoods
 from fgc.compiler.graph import Graph
@@ -30,24 +30,24 @@ _HEAD, _DEGREE, _STALE, _STALE_LIST, _CLIQUE = range(5)  # a degree of -1 marks 
 class Order(NamedTuple):
     """`variables` in the order of elimination, without those of components that were given up."""
 
-    variables: Array  # int64
-    entries: Array  # float64 [components]: of all tables; at least the limit if given up
-    width: Array  # int64 [components]
+    variables: Integers
+    entries: Reals  # [components]: of all tables; at least the limit if given up
+    width: Integers  # [components]
     seconds: float  # the estimated time that finding it took
 
 
 class _Filled(NamedTuple):
     """The graph as elimination fills it."""
 
-    sums: Array  # float64 [variables, 5]
-    marks: Array  # int64 [variables, 5]
-    arcs: Array  # int32 [2 * edges, 2]: linked lists of (neighbour, next arc); eliminated neighbours drop out late
-    edges: Array  # int64: an open-addressed set
-    counts: Array  # int64 [3]: arcs, stale variables, steps
+    sums: Reals  # [variables, 5]
+    marks: Integers  # [variables, 5]
+    arcs: Integers32  # [2 * edges, 2]: linked lists of (neighbour, next arc); eliminated neighbours drop out late
+    edges: Integers  # an open-addressed set
+    counts: Integers  # [3]: arcs, stale variables, steps
 
 
 @inline
-def _probe(edges: Array, a: int, b: int) -> tuple[int, int]:
+def _probe(edges: Integers, a: int, b: int) -> tuple[int, int]:
     """The place where an edge is or would go, and its key, which is never 0."""
     key = (min(a, b) << 32) + max(a, b)
     at = (key * 0x1E3779B97F4A7C15 >> 32) & (len(edges) - 1)
@@ -57,14 +57,14 @@ def _probe(edges: Array, a: int, b: int) -> tuple[int, int]:
 
 
 @inline
-def _touch(marks: Array, counts: Array, v: int) -> None:
+def _touch(marks: Integers, counts: Integers, v: int) -> None:
     if not marks[v, _STALE]:
         marks[v, _STALE], marks[counts[1], _STALE_LIST] = 1, v
         counts[1] += 1
 
 
 @kernel
-def _join(filled: _Filled, bits: Array, count: int) -> bool:
+def _join(filled: _Filled, bits: Reals, count: int) -> bool:
     """Joins pairwise the first `count` variables of the clique column. False if the edges do not fit."""
     sums, marks, arcs, edges, counts = filled
     for i in range(count):
@@ -108,7 +108,7 @@ def _join(filled: _Filled, bits: Array, count: int) -> bool:
 
 
 @inline
-def _enter(keys: Array, winner: Array, v: int, key: float) -> None:
+def _enter(keys: Reals, winner: Integers, v: int, key: float) -> None:
     """Changes a key in a tournament tree, whose leaves are the second half of `winner`."""
     keys[v] = key
     node = (len(keys) + v) >> 1
@@ -123,12 +123,12 @@ def _enter(keys: Array, winner: Array, v: int, key: float) -> None:
 
 @kernel
 def _eliminate(
-    scopes: tuple[Array, Array, Array],
+    scopes: tuple[Integers32, Integers, Integers32],
     filled: _Filled,
-    rule: Array,
+    rule: Reals,
     limit: float,
-    component: Array,
-    queue: tuple[Array, Array],
+    component: Integers32,
+    queue: tuple[Reals, Integers],
     out: Order,
 ) -> int:
     """Returns how many variables were ordered, or -1 if the edges do not fit.
@@ -194,13 +194,13 @@ def _eliminate(
 
 def greedy(
     graph: Graph,
-    component: Array | None = None,
-    last: Array | None = None,
+    component: Integers32 | None = None,
+    last: Flags | None = None,
     *,
     limit: float = 2**HOPELESS_BITS,
     weight: Array | None = None,
-    noise: Array | float = 1.0,
-    priority: Array | float = 0.0,
+    noise: Reals | float = 1.0,
+    priority: Reals | float = 0.0,
 ) -> Order:
     """Takes variables that add no edge first, and otherwise the one of least `noise * fill + priority`.
 
@@ -228,7 +228,7 @@ def greedy(
         room *= 4
 
 
-def sweep(graph: Graph, last: Array | None = None, *, limit: float = 2**HOPELESS_BITS, begin: int = 0) -> Order:
+def sweep(graph: Graph, last: Flags | None = None, *, limit: float = 2**HOPELESS_BITS, begin: int = 0) -> Order:
     """For one component: level by level towards the variable farthest from `begin`, and within a level by fill."""
     around, count = Neighbourhoods(graph), graph.variables
     level = around.levels(around.ball(begin, count)[-1])

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets, runs
+from fgc.base.arrays import Flags, Integers, Reals, offsets, runs
 from fgc.base.jit import inline, kernel
 from fgc.compiler.analysis.trees import Leaves, Tree
 
@@ -37,9 +37,9 @@ _CHEAP_ENTRIES = 2**22  # storing so many costs less than computing them again
 class Places(NamedTuple):
     """Offsets into the workspace of a table's part."""
 
-    value: Array  # int64 [tables]
-    adjoint: Array  # int64 [tables]
-    segment: Array  # int64 [tables]: of the step that makes it; -1 if it is kept from one pass to the other
+    value: Integers  # [tables]
+    adjoint: Integers  # [tables]
+    segment: Integers  # [tables]: of the step that makes it; -1 if it is kept from one pass to the other
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,14 @@ class Subtree:
     """A run of components that are solved together."""
 
     components: slice
-    steps: Array  # their tables, in the order of making
-    segments: Array  # bounds within `steps`
-    leaves: Array  # one for each shared table
+    steps: Integers  # their tables, in the order of making
+    segments: Integers  # bounds within `steps`
+    leaves: Integers  # one for each shared table
     leaf_end: int  # the leaves lie before this offset
     largest_leaf: int
     partials: int  # the offset of the room for partial results
     entries: float  # of the workspace
-    cut: Array  # ranks of the variables that are conditioned on; the part then has one component
+    cut: Integers  # ranks of the variables that are conditioned on; the part then has one component
     slices: int
     seconds: float
     products: float  # of one pass over one slice
@@ -72,7 +72,7 @@ def _room(size: float) -> float:
 
 @kernel
 def _place_leaves(
-    tree: Tree, views: Leaves, begin: Array, steps: Array, value: Array, recent: Array, distinct: Array
+    tree: Tree, views: Leaves, begin: Integers, steps: Integers, value: Integers, recent: Integers, distinct: Integers
 ) -> tuple[int, float, float]:
     """Returns the number of distinct leaves, where they end, and the room that the largest takes."""
     card, start, scope, operands, size, _ = tree
@@ -101,7 +101,7 @@ def _place_leaves(
 
 @kernel
 def _place_steps(
-    tree: Tree, steps: Array, capacity: float, scratch: float, end: float, places: Places, bounds: Array
+    tree: Tree, steps: Integers, capacity: float, scratch: float, end: float, places: Places, bounds: Integers
 ) -> tuple[int, float]:
     """Cuts segments of about `capacity` entries. Returns their number and where the last table ends.
 
@@ -139,9 +139,9 @@ def _place_steps(
     return count, end
 
 
-def run_seconds(tree: Tree, steps: Array, starts: Array) -> Array:
+def run_seconds(tree: Tree, steps: Integers, starts: Integers) -> Reals:
     """For each run of `steps` that begins at one of `starts`."""
-    seconds: Array = SECONDS_PER_PRODUCT * tree.work[steps] + SECONDS_PER_ENTRY * tree.size[steps] + SECONDS_PER_STEP
+    seconds: Reals = SECONDS_PER_PRODUCT * tree.work[steps] + SECONDS_PER_ENTRY * tree.size[steps] + SECONDS_PER_STEP
     return np.add.reduceat(seconds, starts) if len(steps) else seconds
 
 
@@ -153,7 +153,7 @@ class Schedule:
     """
 
     def __init__(
-        self, tree: Tree, leaves: Leaves, steps: Array, bounds: Array, begin: Array, free: Array, memory: float
+        self, tree: Tree, leaves: Leaves, steps: Integers, bounds: Integers, begin: Integers, free: Flags, memory: float
     ) -> None:
         self.tree, self.leaves, self.steps, self.bounds, self._begin = tree, leaves, steps, bounds, begin
         self.places = Places(*np.empty((3, len(tree.size)), np.int64))
@@ -178,7 +178,7 @@ class Schedule:
         """The products of one pass."""
         return part.products * part.slices
 
-    def _lay_out(self, components: slice, cut: Array, slices: int, memory: float) -> Subtree:
+    def _lay_out(self, components: slice, cut: Integers, slices: int, memory: float) -> Subtree:
         tree, places = self.tree, self.places
         steps = self.steps[self.bounds[components.start] : self.bounds[components.stop]]
         distinct, bounds = np.empty(2 * len(steps), np.int64), np.empty(len(steps) + 1, np.int64)
@@ -213,7 +213,7 @@ class Schedule:
             float(tree.work[steps].sum()),
         )
 
-    def _conditioned(self, part: Subtree, free: Array, memory: float) -> Subtree:
+    def _conditioned(self, part: Subtree, free: Flags, memory: float) -> Subtree:
         """Fixes, one after another, the variable that is in most of the largest tables."""
         card, start, scope, operands, size, work = self.tree
         tables = np.append(operands[part.steps].ravel(), part.steps[-1])

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets, owners, runs
+from fgc.base.arrays import AnyIntegers, Flags, Integers, Reals, Unsigned32, offsets, owners, runs
 from fgc.compiler.analysis.components import components
 from fgc.compiler.analysis.tree_optimizer import annealed
 from fgc.compiler.analysis.trees import bucket_tree, post_order
@@ -36,11 +36,11 @@ _SHARED, _MASKED, _GATHERED = range(3)
 class Tape(NamedTuple):
     """What the kernels read."""
 
-    steps: Array  # int64 [steps, 2]: the number of entries that each makes, and of terms in an entry
-    operands: Array  # uint32 [products, 2]: slots
-    masks: Array  # int64 [hidden variables, 2]: the variable, its number of states
-    gathers: Array  # int64 [gathered tables, 4]: its first score, its slots, the scores for each, its `selectors`' end
-    selectors: Array  # int64 [..., 2]: an observed variable, its stride among the scores
+    steps: Integers  # [steps, 2]: the number of entries that each makes, and of terms in an entry
+    operands: Unsigned32  # [products, 2]: slots
+    masks: Integers  # [hidden variables, 2]: the variable, its number of states
+    gathers: Integers  # [gathered tables, 4]: its first score, its slots, the scores for each, its `selectors`' end
+    selectors: Integers  # [..., 2]: an observed variable, its stride among the scores
     masked: int  # the first slot of that kind
     gathered: int
     made: int
@@ -54,7 +54,7 @@ class Contraction:
     `products`, `entries` and `steps` count the work of one pass; `products` is inf if no order comes near the limit.
     """
 
-    def __init__(self, graph: Graph, observed: Array, blank: Array, examples: int) -> None:
+    def __init__(self, graph: Graph, observed: Flags, blank: Flags, examples: int) -> None:
         self._graph, self._observed, self._blank, count = graph, observed, blank, graph.variables
         start = np.concatenate([np.arange(count), graph.start + count])  # the leaves: own scores, then factors
         var, owner = np.concatenate([np.arange(count), graph.var]), owners(start)
@@ -77,7 +77,7 @@ class Contraction:
         if hidden.variables:
             self._plan(hidden, min(_SEARCH_SECONDS_PER_NODE * examples * (count + graph.factors), _MOST_SEARCH_SECONDS))
 
-    def _over_hidden_variables(self) -> tuple[Graph, Array]:
+    def _over_hidden_variables(self) -> tuple[Graph, Integers]:
         """(the graph of those variables, whose tables are views of the slots; how many of them each leaf is over)."""
         hidden, owner = ~self._observed, owners(self._start)
         arity, own = np.bincount(owner, hidden[self._var], len(self._kind)).astype(np.int64), self._kind == _MASKED
@@ -102,7 +102,7 @@ class Contraction:
         self.products += self._tree.work[self._order].sum() + len(self._roots)
         self.entries += self._tree.size[self._order].sum() + len(self._roots)
 
-    def _skip_blanks(self, order: Array) -> None:
+    def _skip_blanks(self, order: Integers) -> None:
         """Own scores that are left out read the unit. A step that only multiplies by them is its other operand."""
         tree, blank = self._tree, np.flatnonzero(self._blank[~self._observed])
         self._views.stride[blank] = 0
@@ -116,12 +116,12 @@ class Contraction:
         self._order = order[stands_for[order] == order]
         tree.operands[self._order] = stands_for[tree.operands[self._order]]
 
-    def reads(self) -> tuple[Array, Array]:
+    def reads(self) -> tuple[Integers, Reals]:
         """(address, scale): score k + 1 is `scale[k] * theta[address[k]]`. Score 0 is the unit's."""
         graph, ones = self._graph, np.ones(self._graph.variables, np.int64)
         base, stride = np.append(graph.first, graph.base)[self._leaves], np.append(ones, graph.stride)[self._axes]
         address = _addresses(self._start, graph.card[self._var], base[:, None], stride[:, None])[:, 0]
-        return address, np.append(ones, graph.scale)[self._leaves].repeat(np.diff(self.bounds[1:]))
+        return address, np.append(np.ones(graph.variables), graph.scale)[self._leaves].repeat(np.diff(self.bounds[1:]))
 
     def tape(self) -> Tape:
         """Z is the product of the components' sums and of the tables that the labels leave one entry."""
@@ -147,7 +147,7 @@ class Contraction:
             end + len(scalars),
         )
 
-    def _written_out(self, made: int) -> tuple[Array, Array, Array]:
+    def _written_out(self, made: int) -> tuple[Integers, Integers, Integers]:
         """(the tree's steps and their operands, as in `Tape`; the slots of its roots). Results start at `made`."""
         tree, order, ranks = self._tree, self._order, len(self._tree.card)
         table, lengths = owners(tree.start), np.diff(tree.start)
@@ -157,7 +157,7 @@ class Contraction:
         slot = np.zeros(len(size), np.int64)
         slot[: len(self._views.base)], slot[order] = self._views.base, made + offsets(size[order])[:-1]
 
-        def axes_of(tables: Array) -> tuple[Array, Array]:
+        def axes_of(tables: Integers) -> tuple[Integers, Integers]:
             """(the axes of one table for each step, a key for each that tells its step and its variable)."""
             axes = runs(tree.start[tables], lengths[tables])
             return axes, np.arange(len(order)).repeat(lengths[tables]) * ranks + scope[axes]
@@ -175,7 +175,7 @@ class Contraction:
         return np.stack([size[order], terms], axis=1), operands, slot[self._roots]
 
 
-def _addresses(start: Array, card: Array, base: Array, stride: Array) -> Array:
+def _addresses(start: Integers, card: AnyIntegers, base: Integers, stride: Integers) -> Integers:
     """[entries, columns]: `base + sum of stride * state`, for each joint state of each run of axes, in C order."""
     run, found = np.arange(len(base)), base
     for behind in range(int(np.diff(start).max(initial=0)), 0, -1):

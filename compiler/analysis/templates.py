@@ -10,7 +10,7 @@ from typing import Any
 
 import networkx as nx
 
-from fgc.base.arrays import Array, owners
+from fgc.base.arrays import Integers, owners
 from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.grounding import instances
 from fgc.compiler.grounding.ground import Ground
@@ -36,7 +36,7 @@ def templates(compiled: Compiled) -> nx.Graph[Any]:
     return graph
 
 
-def ground_graph(ground: Ground, names: Sequence[str], states: Array) -> nx.Graph[Any]:
+def ground_graph(ground: Ground, names: Sequence[str], states: Integers) -> nx.Graph[Any]:
     """A node for each variable of one example, such as "y[3]", and ("factor", k) for each instance of each term."""
     graph: nx.Graph[Any] = nx.Graph()
     for name, card, state in zip(names, ground.layout.card.tolist(), states.tolist(), strict=False):
@@ -50,7 +50,7 @@ def ground_graph(ground: Ground, names: Sequence[str], states: Array) -> nx.Grap
     return graph
 
 
-def _add(graph: nx.Graph[Any], titles: list[str], factor: Array, variable: Array, names: Sequence[str]) -> None:
+def _add(graph: nx.Graph[Any], titles: list[str], factor: Integers32, variable: Integers, names: Sequence[str]) -> None:
     first = graph.graph.setdefault("factors", 0)
     graph.graph["factors"] += len(titles)
     graph.add_nodes_from(

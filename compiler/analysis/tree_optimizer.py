@@ -7,13 +7,14 @@ Beyond what any order gives, it learns to multiply small tables together first, 
 
 from __future__ import annotations
 
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
 from numba.extending import intrinsic
 
 from fgc.base import rng, simd
-from fgc.base.arrays import Array, offsets, owners, runs
+from fgc.base.arrays import Flags, Integers, Integers32, Reals, Unsigned64, offsets, owners, runs
 from fgc.base.jit import inline, kernel
 from fgc.compiler.analysis.components import sorted_set
 from fgc.compiler.analysis.schedule import SECONDS_PER_ENTRY, SECONDS_PER_PRODUCT, SECONDS_PER_STEP, run_seconds
@@ -30,10 +31,10 @@ _LEVELS = 32
 
 
 class _State(NamedTuple):
-    operands: Array  # int64 [nodes, 2]: the steps come first, the root last of them
-    sets: Array  # int64 [nodes * words]
-    work: Array  # float64 [steps]
-    size: Array  # float64 [steps]
+    operands: Integers  # [nodes, 2]: the steps come first, the root last of them
+    sets: Integers  # [nodes * words]
+    work: Reals  # [steps]
+    size: Reals  # [steps]
 
 
 def _population(_: Any, vector: Any) -> Any:
@@ -44,13 +45,13 @@ _ones = intrinsic(_population)
 
 
 @inline
-def _entries(bits: Any, table: Array) -> float:
+def _entries(bits: Any, table: Reals) -> float:
     entries: float = table[np.uint64(min(simd.lane_sum(bits), len(table) - 1))]
     return entries
 
 
 @kernel
-def _anneal(state: _State, bits: Array, table: Array, tolerances: Array, sweeps: int, stream: Array) -> None:
+def _anneal(state: _State, bits: Integers, table: Reals, tolerances: Reals, sweeps: int, stream: Unsigned64) -> None:
     """`bits[word]` is the size of each variable in that word; a move may raise its cost by one of the `tolerances`."""
     operands, sets, work, size = state
     steps, words, write = len(work), len(bits), SECONDS_PER_ENTRY / SECONDS_PER_PRODUCT
@@ -79,7 +80,7 @@ def _anneal(state: _State, bits: Array, table: Array, tolerances: Array, sweeps:
 
 
 @kernel
-def _settle(tree: Tree, steps: Array, open_: Array) -> None:
+def _settle(tree: Tree, steps: Integers, open_: Flags) -> None:
     """Marks the steps worth moving: those that enlarge a table, and all above them."""
     for t in steps:
         a, b = tree.operands[t, 0], tree.operands[t, 1]
@@ -90,13 +91,13 @@ def _seconds(state: _State) -> float:
     return float(SECONDS_PER_PRODUCT * state.work.sum() + SECONDS_PER_ENTRY * state.size.sum())
 
 
-def _search(best: _State, bits: Array, effort: Effort) -> _State:
+def _search(best: _State, bits: Integers, effort: Effort) -> _State:
     """Coolings of doubling length, each from the best tree so far."""
     sweep_seconds = len(best.work) * (2e-8 + 1e-9 * len(bits))
     quantiles = -np.log((np.arange(256) + 0.5) / 256)
     stream, spent, sweeps = rng.streams(0, 1), 0.0, 2
     while spent + sweeps * _LEVELS * sweep_seconds < effort.allowed(_seconds(best)):
-        state = _State(*map(np.copy, best))
+        state = deepcopy(best)
         for power in np.linspace(_HOT, _COLD, _LEVELS):
             _anneal(state, bits, _ENTRIES, np.exp(quantiles / power), sweeps, stream)
         best = min(best, state, key=_seconds)
@@ -104,7 +105,7 @@ def _search(best: _State, bits: Array, effort: Effort) -> _State:
     return best
 
 
-def annealed(tree: Tree, steps: Array, bounds: Array, effort: Effort) -> Tree:
+def annealed(tree: Tree, steps: Integers, bounds: Integers, effort: Effort) -> Tree:
     """With the steps of the dearer components rearranged; the same object if none is worth it."""
     counts = np.diff(bounds)
     saving = run_seconds(tree, steps, bounds[:-1]) - SECONDS_PER_STEP * counts
@@ -114,7 +115,7 @@ def annealed(tree: Tree, steps: Array, bounds: Array, effort: Effort) -> Tree:
     return tree
 
 
-def _annealed(tree: Tree, steps: Array, effort: Effort) -> Tree:
+def _annealed(tree: Tree, steps: Integers, effort: Effort) -> Tree:
     open_ = np.zeros(len(tree.size), np.bool_)
     _settle(tree, steps, open_)
     steps = steps[open_[steps]]
@@ -145,7 +146,7 @@ def _annealed(tree: Tree, steps: Array, effort: Effort) -> Tree:
     return _with_steps(tree, nodes, nodes[best.operands], node[held], rank_at[64 * word[held] + within])
 
 
-def _with_steps(tree: Tree, nodes: Array, operands: Array, node: Array, rank: Array) -> Tree:
+def _with_steps(tree: Tree, nodes: Integers, operands: Integers, node: Integers, rank: Integers32) -> Tree:
     """With new operands for the first of `nodes`, which hold the variables `rank`; their scopes are left unsorted."""
     steps, moved = nodes[: len(operands)], node < len(operands)
     lengths = np.diff(tree.start)
@@ -153,7 +154,7 @@ def _with_steps(tree: Tree, nodes: Array, operands: Array, node: Array, rank: Ar
     lengths[steps] = np.bincount(node[moved], minlength=len(steps))
     begin[steps] = len(tree.scope) + offsets(lengths[steps])[:-1]
     scope = np.concatenate([tree.scope, rank[moved]])[runs(begin, lengths)]
-    result = Tree(tree.card, offsets(lengths), scope, *map(np.copy, tree[3:]))
+    result = Tree(tree.card, offsets(lengths), scope, tree.operands.copy(), tree.size.copy(), tree.work.copy())
     result.size[steps] = 1
     np.multiply.at(result.size, steps[node[moved]], tree.card[rank[moved]].astype(np.float64))
     result.operands[steps] = np.take_along_axis(operands, np.argsort(result.size[operands], 1), 1)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets, runs
+from fgc.base.arrays import Integers, Integers32, Reals, offsets, runs
 from fgc.base.jit import inline, kernel
 from fgc.compiler.graph import Graph
 
@@ -21,24 +21,24 @@ _WINDOW = 32  # tables of one bucket among which the best pair is sought
 class Tree(NamedTuple):
     """Table t is over `scope[start[t]:start[t + 1]]`. Tables after the unit are made by steps."""
 
-    card: Array  # int64 [ranks]
-    start: Array  # int64 [tables + 1]
-    scope: Array  # int32
-    operands: Array  # int64 [tables, 2]: the smaller table first; -1 for a leaf
-    size: Array  # float64 [tables]
-    work: Array  # float64 [tables]: the products that its step takes; 0 for a leaf
+    card: Integers  # [ranks]
+    start: Integers  # [tables + 1]
+    scope: Integers32
+    operands: Integers  # [tables, 2]: the smaller table first; -1 for a leaf
+    size: Reals  # [tables]
+    work: Reals  # [tables]: the products that its step takes; 0 for a leaf
 
 
 class Leaves(NamedTuple):
     """Leaf t is `scale[t] * theta[base[t] + sum of stride * state]`, with `stride` beside the tree's `scope`."""
 
-    base: Array  # int64 [leaves], without the unit
-    scale: Array  # float64 [leaves]
-    stride: Array  # int64
+    base: Integers  # [leaves], without the unit
+    scale: Reals  # [leaves]
+    stride: Integers
 
 
 @kernel
-def _sort_scopes(start: Array, scope: Array, stride: Array) -> None:
+def _sort_scopes(start: Integers, scope: Integers32, stride: Integers) -> None:
     """By insertion. The leaves' strides move with their variables."""
     for t in range(len(start) - 1):
         for s in range(start[t], start[t + 1]):
@@ -64,7 +64,7 @@ def _union(tree: Tree, a: int, b: int, at: int) -> tuple[int, float]:
 
 
 @kernel
-def _join_buckets(tree: Tree, unit: int, head: Array, link: Array, held: Array) -> int:
+def _join_buckets(tree: Tree, unit: int, head: Integers, link: Integers, held: Integers) -> int:
     """Returns the number of tables, or -1 if their scopes do not fit."""
     card, start, scope, operands, size, work = tree
     for t in range(unit):
@@ -106,7 +106,7 @@ def _join_buckets(tree: Tree, unit: int, head: Array, link: Array, held: Array) 
     return t
 
 
-def bucket_tree(graph: Graph, order: Array, component: Array) -> tuple[Tree, Leaves, Array]:
+def bucket_tree(graph: Graph, order: Integers, component: Integers32) -> tuple[Tree, Leaves, Integers]:
     """The tree in which each variable is summed over by the last step of its bucket, and its components' roots."""
     variables = graph.variables
     rank = np.empty(variables, np.int32)
@@ -128,14 +128,15 @@ def bucket_tree(graph: Graph, order: Array, component: Array) -> tuple[Tree, Lea
             break
         room *= 4
     views = (np.concatenate([graph.first, graph.base]), np.concatenate([np.ones(variables), graph.scale]), stride)
-    tree = Tree(card, start[: tables + 1], scope[: start[tables]], *(column[:tables] for column in tree[3:]))
+    steps = tree.operands[:tables], tree.size[:tables], tree.work[:tables]
+    tree = Tree(card, start[: tables + 1], scope[: start[tables]], *steps)
     roots = np.flatnonzero(tree.start[unit + 2 :] == tree.start[unit + 1 : -1]) + unit + 1
     summed = order[scope[start[tree.operands[roots].min(1)]]]  # the unit is never the earlier operand
     return tree, Leaves(*views), roots[np.argsort(component[summed])]
 
 
 @kernel
-def _post_order(operands: Array, roots: Array, steps: Array, lengths: Array, stack: Array) -> None:
+def _post_order(operands: Integers, roots: Integers, steps: Integers, lengths: Integers, stack: Integers) -> None:
     end = len(steps)
     for c in range(len(roots) - 1, -1, -1):
         stack[0], depth, lengths[c] = roots[c], 1, end
@@ -149,14 +150,14 @@ def _post_order(operands: Array, roots: Array, steps: Array, lengths: Array, sta
         lengths[c] -= end
 
 
-def post_order(tree: Tree, roots: Array) -> tuple[Array, Array]:
+def post_order(tree: Tree, roots: Integers) -> tuple[Integers, Integers]:
     """(steps, bounds): `steps[bounds[c]:bounds[c + 1]]` make `roots[c]`, the larger operand's subtree first."""
     steps, lengths = np.empty(np.count_nonzero(tree.work), np.int64), np.empty(len(roots), np.int64)
     _post_order(tree.operands, roots, steps, lengths, np.empty(len(steps), np.int64))
     return steps, offsets(lengths)
 
 
-def in_order_of_use(tree: Tree, leaves: Leaves, steps: Array) -> tuple[Tree, Leaves, Array]:
+def in_order_of_use(tree: Tree, leaves: Leaves, steps: Integers) -> tuple[Tree, Leaves, Integers]:
     """Renumbered, so that a pass reads every array from end to end. Also returns each new rank's old one.
 
     Steps come in the order of `steps`, the leaves of each kind as those use them, and variables as they are summed

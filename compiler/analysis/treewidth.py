@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import Flags, Integers, Integers32, offsets
 from fgc.compiler.analysis.components import Neighbourhoods
 from fgc.compiler.analysis.ordering import HOPELESS_BITS, Order, greedy, sweep
 from fgc.compiler.graph import Graph
@@ -28,7 +28,7 @@ class Effort(NamedTuple):
         return float(self.share * min(self.reach, 8.0) * (self.reach / seconds) ** (1 / 8))
 
 
-def best_order(graph: Graph, component: Array, last: Array | None, effort: Effort) -> Order:
+def best_order(graph: Graph, component: Integers32, last: Flags | None, effort: Effort) -> Order:
     sizes, around = np.bincount(component), Neighbourhoods(graph)
     entries, width = np.zeros(len(sizes)), np.zeros(len(sizes), np.int64)
     large = np.flatnonzero(sizes >= 4 * _FIRST_BALL)
@@ -57,7 +57,7 @@ def best_order(graph: Graph, component: Array, last: Array | None, effort: Effor
     return Order(variables[position[variables] >= 0], entries, width, order.seconds)
 
 
-def _at(mask: Array | None, variables: Array) -> Array | None:
+def _at(mask: Flags | None, variables: Integers) -> Flags | None:
     return None if mask is None else mask[variables]
 
 
@@ -72,7 +72,7 @@ def _probe(around: Neighbourhoods, centre: int, count: int) -> tuple[float, int]
     return 0.0, 0
 
 
-def _restart(graph: Graph, last: Array | None, best: Order, effort: Effort) -> Order:
+def _restart(graph: Graph, last: Flags | None, best: Order, effort: Effort) -> Order:
     """For one component: the best of `best`, sweeps and randomised min-fill."""
     rng, count = np.random.default_rng(0), graph.variables
     weights = (graph.card, np.ones(count), 1 + np.log2(graph.card).round())

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import Flags, Integers, offsets
 from fgc.base.errors import DataError
 from fgc.compiler import ir
 from fgc.compiler.batch import MISSING, Batch, Column
@@ -23,11 +23,12 @@ from fgc.compiler.ir.program import Factor
 from fgc.compiler.schema import Schema
 
 
-def traced(schema: Schema, factors: Sequence[Factor], batch: Batch) -> tuple[dict[str, Array], dict[str, Column]]:
+def traced(schema: Schema, factors: Sequence[Factor], batch: Batch) -> tuple[dict[str, Flags], dict[str, Column]]:
     """(by data: the gaps that are needed; by variable: the entries whose distribution depends on some gap)."""
     inputs = Inputs(batch.with_gaps(schema), {})
     families, needed = Families(schema, factors, inputs), {n: np.zeros_like(c.values) for n, c in batch.gaps.items()}
-    counts, readers = np.zeros(families.count, bool), list[tuple[str, Array, Array]]()  # (data, gaps, their children)
+    counts = np.zeros(families.count, bool)
+    readers: list[tuple[str, Integers, Integers]] = []  # (data, gaps, their children)
     for name in (name for name in families.start if name in batch.columns):
         values = batch.columns[name].values
         given = ~np.isnan(values) if values.dtype.kind == "f" else values != MISSING
@@ -72,7 +73,7 @@ def refuse_gaps(factor: Factor, inputs: Inputs) -> None:
             raise unanswerable(name)
 
 
-def without_labels(batch: Batch, examples: Array, names: Mapping[str, Array]) -> Batch:
+def without_labels(batch: Batch, examples: Flags, names: Mapping[str, Integers]) -> Batch:
     """With those variables, whose cells by example are given, missing and unknown in the marked examples."""
     columns, gaps = dict(batch.columns), dict(batch.gaps)
     for name, cells in names.items():
@@ -84,7 +85,7 @@ def without_labels(batch: Batch, examples: Array, names: Mapping[str, Array]) ->
     return replace(batch, columns=columns, gaps=gaps, left_out=examples)
 
 
-def _gaps_among(batch: Batch, name: str, rows: Frame, cell: Array) -> tuple[Array, Array]:
+def _gaps_among(batch: Batch, name: str, rows: Frame, cell: Integers) -> tuple[Integers, Integers]:
     """(the rows that read a gap, its place in the column). No state that is allowed reads a cell out of range."""
     marks, example = batch.gaps[name], rows.full(rows.columns["example"])
     at = marks.start[example] + cell
@@ -107,7 +108,7 @@ def _for_all_states(node: Node, names: Collection[str]) -> Node:
     return ir.rewrite(node, change)
 
 
-def _reached(marked: Array, tail: Array, head: Array) -> Array:
+def _reached(marked: Flags, tail: Integers, head: Integers) -> Flags:
     """The marked entries, and all that a path of arcs leads to from one."""
     from scipy.sparse import csgraph, csr_array
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.arrays import Array, distinct, offsets, runs
+from fgc.base.arrays import Array, Integers, Reals, distinct, offsets, runs
 from fgc.base.errors import DataError, Error, LimitError, ModelError, Span
 from fgc.compiler import ir
 from fgc.compiler.batch import Batch
@@ -33,7 +33,7 @@ class Frame:
     def full(self, values: Any) -> Array:
         return values if isinstance(values, np.ndarray) and values.ndim else np.full(self.count, values)
 
-    def take(self, rows: Array) -> Frame:
+    def take(self, rows: Integers) -> Frame:
         return Frame(len(rows), {key: of(column, rows) for key, column in self.columns.items()})
 
     def repeat(self, times: Any, total: int) -> Frame:
@@ -43,7 +43,7 @@ class Frame:
         """With each row as its own origin."""
         return Frame(self.count, {**self.columns, "origin": np.arange(self.count)})
 
-    def narrowed(self, node: Node) -> tuple[Frame, Array] | None:
+    def narrowed(self, node: Node) -> tuple[Frame, Integers] | None:
         """(the rows that differ in what the node reads, each row's place among them), if they may be fewer."""
         read = [*node.indices, "example"]
         if self.count < 2 or all(key in read or key == "origin" for key in self.columns):
@@ -51,7 +51,7 @@ class Frame:
         rows, number = distinct([self.full(self.columns[key]) for key in read])
         return Frame(len(rows), {key: of(self.columns[key], rows) for key in read}), number
 
-    def alike(self, *nodes: Node) -> tuple[Frame, Array]:
+    def alike(self, *nodes: Node) -> tuple[Frame, Integers]:
         """(the rows that differ in more than indices which the nodes do not read, each row's place among them)."""
         read = frozenset().union(*(node.indices for node in nodes))
         kept = [key for key in self.columns if key in read or not (isinstance(key, Node) or key == "origin")]
@@ -196,7 +196,7 @@ class Evaluator:
             return of(self._reduced(node, narrowed[0]), narrowed[1])
         return self._reduced(node, frame)
 
-    def _derived(self, node: Node, frame: Frame) -> Array:
+    def _derived(self, node: Node, frame: Frame) -> Reals:
         place, matrix, key, _ = node.args
         if not frame.count:
             return np.zeros(0)
@@ -205,7 +205,7 @@ class Evaluator:
         entries, which = np.unique(entries, axis=0, return_inverse=True)
         with np.errstate(all="ignore"):
             values, _ = node.detail.call(entries.reshape(-1, side, side), which.ravel(), self.terms(key, some))
-        found: Array = values.reshape(some.count, -1)[number, self.value(place, frame)]
+        found: Reals = values.reshape(some.count, -1)[number, self.value(place, frame)]
         return found
 
     def terms(self, node: Node, frame: Frame) -> Array:

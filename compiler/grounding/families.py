@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import Array, Flags, Integers, offsets
 from fgc.base.errors import DataError, ModelError
 from fgc.compiler import ir
 from fgc.compiler.batch import Batch, intervention
@@ -39,7 +39,7 @@ def unless_set(factor: Factor, batch: Batch) -> list[Node]:
     return kept(conditional, batch) if conditional and conditional.child.role == "var" else []
 
 
-def entries_read(evaluator: Evaluator, node: Node, frame: Frame) -> Iterator[tuple[str, Frame, Array]]:
+def entries_read(evaluator: Evaluator, node: Node, frame: Frame) -> Iterator[tuple[str, Frame, Integers]]:
     """For each reading of a variable or of data: (its name, the rows that read it, the cell within their example)."""
     match node:
         case _ if not (frame.count and (node.states or node.reads_data)):
@@ -77,7 +77,7 @@ def read_by_steps(
     yield from entries_read(evaluator, body, evaluator.through(frame, steps))
 
 
-def _reads_gap(evaluator: Evaluator, test: Node, frame: Frame) -> Array:
+def _reads_gap(evaluator: Evaluator, test: Node, frame: Frame) -> Flags:
     """bool [rows]: whether a static expression reads a missing entry of a `real` or `int` variable."""
     found = np.zeros(frame.count, bool)
     for name, rows, cell in entries_read(evaluator, test, frame.marked()) if test.fallible else ():
@@ -123,7 +123,7 @@ class Families:
         self.start = dict(zip((f.name for f in self.fields), self._starts[:-1].reshape(self.cells.shape), strict=True))
         self.count = int(self._starts[-1])
 
-    def instances(self, factor: Factor, conditional: Conditional) -> tuple[Evaluator, Frame, Array]:
+    def instances(self, factor: Factor, conditional: Conditional) -> tuple[Evaluator, Frame, Integers]:
         """With the child of each. Those whose child is missing are among them."""
         evaluator = Evaluator(self._inputs, factor.span)
         frame = evaluator.through(evaluator.examples(), [*conditional.steps, *kept(conditional, self._inputs.batch)])
@@ -131,7 +131,7 @@ class Families:
         return evaluator, frame, frame.full(first + evaluator.value(conditional.cell, frame))
 
     @cached_property
-    def children(self) -> Array:
+    def children(self) -> Integers:
         """The entries that have a `~`. One that has two is an error."""
         each = [self.instances(*pair)[2] for pair in self.factors]
         children = np.concatenate([np.zeros(0, np.int64), *each])
@@ -143,13 +143,13 @@ class Families:
             raise ModelError(f"`{self.name(entry)}` has more than one `~`", holders[-1].span, hint)
         return children
 
-    def orphans(self) -> Array:
+    def orphans(self) -> Integers:
         """[discrete variables, examples]: how many entries have no `~`."""
         runs = np.searchsorted(self._starts, self.children, "right") - 1
-        found: Array = self.cells - np.bincount(runs, minlength=self.cells.size).reshape(self.cells.shape)
+        found: Integers = self.cells - np.bincount(runs, minlength=self.cells.size).reshape(self.cells.shape)
         return found[: sum(field.role == "var" for field in self.fields)]
 
-    def arcs(self, factors: Sequence[tuple[Factor, Conditional]] | None = None) -> Array:
+    def arcs(self, factors: Sequence[tuple[Factor, Conditional]] | None = None) -> Integers:
         """[2, arcs]: parents and children."""
         found = [np.zeros((2, 0), np.int64)]
         for factor, conditional in self.factors if factors is None else factors:
@@ -215,7 +215,7 @@ class Families:
         return field.name + (f"[{', '.join(labels)}]" if labels else "")
 
 
-def _cycle(parent: Array, child: Array, count: int) -> list[int]:
+def _cycle(parent: Integers, child: Integers, count: int) -> list[int]:
     """The entries of one, each a parent of the next; or none."""
     from scipy.sparse import csgraph, csr_array
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Integers, Reals
 from fgc.base.errors import ModelError
 from fgc.base.records import changed
 from fgc.base.team import Team
@@ -70,7 +70,7 @@ class Ground:
         self.tables: list[Tables] = []
         ends = np.cumsum((self.layout.cells * self.layout.cards).sum(axis=0))
         cuts = sorted(set(np.searchsorted(ends, np.arange(0, self.size, _TILE)[1:]).tolist()))
-        tiles: list[Array] = []  # for each term, where its rows are cut; only own scores are cut by example
+        tiles: list[Integers] = []  # for each term, where its rows are cut; only own scores are cut by example
         for number, recipe in enumerate(compiled.recipes):
             evaluator, frame = self.instances(number)
             tables, factors = lay(recipe, evaluator, frame, self.layout, self.size)
@@ -121,7 +121,7 @@ class Ground:
     def families(self) -> Families:
         return Families(self.compiled.program.schema, self.compiled.factors, self.inputs)
 
-    def directed_log_z(self) -> Array:
+    def directed_log_z(self) -> Reals:
         """[examples]: log Z without evidence, if every factor is a `~`. An entry that has none is uniform."""
         if self._network:
             return np.zeros(self.batch.count)
@@ -145,7 +145,7 @@ class Ground:
             self.size = self.copies[name].stop + 1  # an empty weight still has an address
         return int(self.copies[name].start)
 
-    def fill(self, weights: Weights, team: Team, theta: Array | None = None, *, linear_only: bool = False) -> Array:
+    def fill(self, weights: Weights, team: Team, theta: Reals | None = None, *, linear_only: bool = False) -> Reals:
         """theta for these weights, written into the one given. It is not searched for NaN: `problem` does that."""
         if theta is None:
             theta = np.zeros(self.size)
@@ -166,7 +166,7 @@ class Ground:
         team.map(partial(self._run, theta, arrays), tiles, self.size * _SECONDS_PER_ENTRY)
         return theta
 
-    def pull(self, mu: Array, gradient: Weights, team: Team, weights: Weights | None = None) -> None:
+    def pull(self, mu: Reals, gradient: Weights, team: Team, weights: Weights | None = None) -> None:
         """Adds to each weight's array the derivative of `mu @ theta`. Each is summed by one thread, in one order.
 
         It is taken at `weights`, which only a linear model can do without.
@@ -179,7 +179,7 @@ class Ground:
             with self.stage.pulling(weights, gradient) as (every, slopes):
                 self._run(mu, {**every.forms, "g": writable(slopes)}, calls)
 
-    def pull_linear(self, mu: Array, gradient: Weights, team: Team) -> None:
+    def pull_linear(self, mu: Reals, gradient: Weights, team: Team) -> None:
         """`pull` for just the terms that are linear in the weights."""
         if calls := self._calls.pull_linear:
             team.map(partial(self._run, mu, {"g": writable(gradient)}), calls, self.size * _SECONDS_PER_ENTRY)
@@ -187,14 +187,14 @@ class Ground:
             gradient[name].reshape(-1)[:] += mu[place]
 
     @cached_property
-    def varying(self) -> Array:
+    def varying(self) -> Integers:
         """The entries of theta that weights may bear on: all but the own scores to which no term adds."""
         held = np.ones(self.size, bool)
         for name in self._unscored:
             held[self.layout.own_scores(name)] = False
         return np.flatnonzero(held)
 
-    def push(self, weights: Weights, direction: Weights, change: Array) -> None:
+    def push(self, weights: Weights, direction: Weights, change: Reals) -> None:
         """Adds the derivative of theta along that direction of the weights. It is the transpose of `pull`."""
         along, calls = self.stage.direction(weights, direction).forms["w"], self._calls.second
         self._run(change, {"w": along}, calls["fill"])
@@ -204,7 +204,7 @@ class Ground:
         if self._network:
             self._network.push(weights, direction, change)
 
-    def curve(self, mu: Array, weights: Weights, direction: Weights, product: Weights) -> None:
+    def curve(self, mu: Reals, weights: Weights, direction: Weights, product: Weights) -> None:
         """Adds the derivative of `pull` along that direction: the Hessian of `mu @ theta` times it."""
 
         def pull(every: Prepared, zeros: Weights) -> None:
@@ -215,14 +215,14 @@ class Ground:
         if self._network:
             self._network.curve(mu, weights, direction, product)
 
-    def tally(self, mu: Array, weights: Weights, above: Weights, below: Weights) -> None:
+    def tally(self, mu: Reals, weights: Weights, above: Weights, below: Weights) -> None:
         """Adds the expected sums of each `Statistic`, under those beliefs, at the entries of its weight."""
         arrays = {**self.stage.weights(weights).forms, "above": writable(above), "below": writable(below)}
         self._run(mu, arrays, self._calls.nonlinear["tally"])
         if self._network:
             self._network.tally(mu, above)
 
-    def _run(self, table: Array, arrays: Mapping[str, Weights], calls: Sequence[Call]) -> None:
+    def _run(self, table: Reals, arrays: Mapping[str, Weights], calls: Sequence[Call]) -> None:
         for term, first, last, emitted, function in calls:
             if first == last:
                 continue
@@ -247,7 +247,7 @@ class Ground:
             raise self._culprit(weights, linear_only)
         return Problem(self.graph, theta, self.circuit)
 
-    def clamped(self, problem: Problem, states: Array, ruled_out: Array) -> Problem:
+    def clamped(self, problem: Problem, states: Integers, ruled_out: Integers) -> Problem:
         """The problem given that evidence. Its beliefs are valid only as `pull` and `tally` read them.
 
         Where a declaration is all observed and has no scores of its own, their zeros are read from adjacent entries.
@@ -274,7 +274,7 @@ class Ground:
         return UndefinedScore("the scores add up to more than a real number can hold")
 
 
-def clamped(problem: Problem, states: Array, ruled_out: Array) -> Problem:
+def clamped(problem: Problem, states: Integers, ruled_out: Integers) -> Problem:
     """With the evidence that `Layout.observed` gives."""
     if len(ruled_out):
         problem = Problem(problem.graph, problem.theta.copy(), problem.circuit)

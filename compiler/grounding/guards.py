@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Flags, Reals
 from fgc.base.errors import DataError, ModelError
 from fgc.compiler.batch import Batch
 from fgc.compiler.grounding.evaluate import Evaluator, Frame
@@ -15,7 +15,7 @@ from fgc.compiler.ir.program import Weight
 from fgc.compiler.schema import Domains
 
 
-def passing(weight: Weight, shape: tuple[int, ...], sizes: Mapping[str, int], domains: Domains) -> Array:
+def passing(weight: Weight, shape: tuple[int, ...], sizes: Mapping[str, int], domains: Domains) -> Flags:
     """bool, in that stored shape and read-only: the entries that are weights. The others are 0."""
     row = shape[len(shape) - len(weight.label_axes) :]
     if not (weight.is_guarded and all(row)):
@@ -37,7 +37,7 @@ def passing(weight: Weight, shape: tuple[int, ...], sizes: Mapping[str, int], do
     return np.broadcast_to(found, shape)
 
 
-def misfit(weight: Weight, values: Array, passes: Array) -> str | None:
+def misfit(weight: Weight, values: Reals, passes: Flags) -> str | None:
     """What those values must be, and are not, to suit the guard and the order. NaN stands for any value."""
     if weight.is_guarded and (abs(values[~passes]) > 0).any():
         return "0 where its guard fails"

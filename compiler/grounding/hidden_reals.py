@@ -10,7 +10,7 @@ from itertools import combinations
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Flags, Integers, Reals
 from fgc.base.errors import ModelError, listing
 from fgc.compiler.batch import MISSING, Batch, Column
 from fgc.compiler.emit.compiled import Compiled
@@ -29,7 +29,7 @@ class HiddenReals:
 
     program: Program
     batch: Batch
-    marks: Mapping[str, Array]
+    marks: Mapping[str, Flags]
     linked: int  # the most that one sum runs over together
 
     @staticmethod
@@ -80,7 +80,7 @@ class HiddenReals:
         """The program in which the nodes are labels."""
         return _compiled(self.program, tuple((name, not marks.all()) for name, marks in self.marks.items()))
 
-    def filled(self, values: Mapping[str, Array | float]) -> Batch:
+    def filled(self, values: Mapping[str, Reals | float]) -> Batch:
         """The batch with those numbers at the hidden entries, as if they were observed."""
         columns = dict(self.batch.columns)
         for name, marks in self.marks.items():
@@ -105,7 +105,7 @@ def _compiled(program: Program, partly: tuple[tuple[str, bool], ...]) -> Compile
     return Compiled(names.discretised(program, dict(partly)))
 
 
-def _readings(program: Program, families: Families, inputs: Inputs, wanted: list[str]) -> Array:
+def _readings(program: Program, families: Families, inputs: Inputs, wanted: list[str]) -> Integers:
     """[2, readings]: an entry of those variables, and its reader. That is a child, or a number past all entries."""
     found, free = [np.zeros((2, 0), np.int64)], families.count
     for factor in program.factors:
@@ -125,7 +125,7 @@ def _readings(program: Program, families: Families, inputs: Inputs, wanted: list
     return np.concatenate(found, axis=1)
 
 
-def _linked(entries: Array, readers: Array) -> int:
+def _linked(entries: Integers, readers: Integers) -> int:
     """The treewidth plus 1 of the graph in which a reader's entries are a clique; or any number past the limit.
 
     A graph has treewidth w <= 2 just if it can be emptied by eliminating vertices of degree w or less.

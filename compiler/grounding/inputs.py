@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.arrays import Array, distinct
+from fgc.base.arrays import Array, Integers, Integers32, Reals, distinct
 from fgc.base.errors import LimitError
 from fgc.compiler import ir
 from fgc.compiler.batch import AMONG, Batch, intervention
@@ -42,7 +42,7 @@ class Lexicon:
             self._own.append(word)
         return code
 
-    def codes(self, words: Sequence[str]) -> Array:
+    def codes(self, words: Sequence[str]) -> Integers:
         return np.array([self.code(word) for word in words], np.int64)
 
     def mapped(self, node: Node, arguments: Sequence[Any]) -> Array:
@@ -68,7 +68,7 @@ class Inputs:
     most = math.inf  # instances of one factor line
 
     def __init__(
-        self, batch: Batch, keys: Mapping[str, Keys], weights: Mapping[str, Array] | None = None, *, grow: bool = False
+        self, batch: Batch, keys: Mapping[str, Keys], weights: Mapping[str, Reals] | None = None, *, grow: bool = False
     ) -> None:
         self.batch, self.keys, self.weights, self.grow = batch, dict(keys), weights or {}, grow
         self.lexicon = Lexicon(batch.words)
@@ -83,7 +83,7 @@ class Inputs:
         self._arrays: dict[Node, Array] = {}
         self.derived: dict[object, Any] = {}  # what `Derived.of` keeps
 
-    def rows(self, weight: str, texts: Iterable[Array]) -> Array:
+    def rows(self, weight: str, texts: Iterable[Integers]) -> Integers32:
         if self.grow:
             self.keys[weight], rows = self.keys[weight].grown(self.lexicon.words, texts)
             return rows
@@ -156,5 +156,5 @@ class Inputs:
 def read_only(values: Any, dtype: Any) -> Array:
     """Flat and contiguous. numba compiles again for an array that differs from the last in being writable."""
     view = np.asarray(values, dtype).ravel()
-    view.setflags(False)
+    view.setflags(write=False)
     return view

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fgc.base.arrays import Array, distinct
+from fgc.base.arrays import Array, Integers, Reals, distinct
 from fgc.base.errors import LimitError, OptionError
 from fgc.compiler import ir
 from fgc.compiler.circuit import Gate
@@ -29,7 +29,7 @@ from fgc.compiler.tree_rules import is_tree
 class Assigned(Evaluator):
     """With a state for every variable, and the weights."""
 
-    def __init__(self, ground: Ground, weights: Weights, states: Array) -> None:
+    def __init__(self, ground: Ground, weights: Weights, states: Integers) -> None:
         super().__init__(Inputs(ground.batch, ground.keys, weights))
         self._layout, self._weights, self._states = ground.layout, weights, states
 
@@ -56,14 +56,14 @@ class Assigned(Evaluator):
         return super()._special(node, frame)
 
 
-def _values(ground: Ground, factor: Factor, weights: Weights, states: Array) -> tuple[Evaluator, Frame, Array]:
+def _values(ground: Ground, factor: Factor, weights: Weights, states: Integers) -> tuple[Evaluator, Frame, Array]:
     evaluator = Assigned(ground, weights, states)
     guard = unless_set(factor, ground.batch)
     frame = evaluator.through(evaluator.examples(), [*factor.steps, *guard])
     return evaluator, frame, frame.full(evaluator.value(factor.body, frame))
 
 
-def score(ground: Ground, factor: Factor, weights: Weights, states: Array) -> float:
+def score(ground: Ground, factor: Factor, weights: Weights, states: Integers) -> float:
     """The sum over the factor's instances."""
     evaluator, frame, values = _values(ground, factor, weights, states)
     if factor.hard:
@@ -73,13 +73,13 @@ def score(ground: Ground, factor: Factor, weights: Weights, states: Array) -> fl
     return float(values.sum())
 
 
-def broken(ground: Ground, factor: Factor, weights: Weights, states: Array) -> str | None:
+def broken(ground: Ground, factor: Factor, weights: Weights, states: Integers) -> str | None:
     """Names the first instance of a factor whose `score` is -inf."""
     evaluator, frame, values = _values(ground, factor, weights, states)
     return evaluator.place(frame, int(values.argmin()))
 
 
-def reads(ground: Ground, term: Term, steps: tuple[Node, ...]) -> tuple[int, Array, Array]:
+def reads(ground: Ground, term: Term, steps: tuple[Node, ...]) -> tuple[int, Integers, Integers]:
     """(the number of instances, an instance, a variable that it reads), the last two as columns."""
     evaluator = Evaluator(ground.inputs, term.factor.span)
     instances, layout = evaluator.through(evaluator.examples(), steps).marked(), ground.layout
@@ -124,7 +124,7 @@ def own_tables(ground: Ground, factor: Factor) -> tuple[Views, dict[str, Sequenc
 
 def conditional_tables(
     ground: Ground, factor: Factor, weights: Weights, offset: int, guard: Node = ir.TRUE
-) -> tuple[Views, Array, Array]:
+) -> tuple[Views, Reals, Integers]:
     """The instances of a `~`, with a table each from `offset` on: (their views, their scores, each child's cell)."""
     assert factor.conditional
     (term,) = split(replace(factor, body=ir.with_constant_weights(factor.body)))
@@ -138,7 +138,7 @@ def conditional_tables(
 
 def term_tables(
     ground: Ground, term: Term, weights: Weights, offset: int, *, share: bool = True
-) -> tuple[Views, Array, Frame]:
+) -> tuple[Views, Reals, Frame]:
     """(views, scores, instances) of a local term that has a factor for each instance, with tables from `offset` on."""
     evaluator = Evaluator(Inputs(ground.batch, ground.keys, ground.stage.weights(weights)), term.factor.span)
     frame = evaluator.through(evaluator.examples(), [*term.steps, *unless_set(term.factor, ground.batch)])

@@ -9,7 +9,7 @@ from itertools import repeat
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import AnyIntegers, Integers, Integers32, offsets
 from fgc.base.jit import kernel
 from fgc.base.simd import prefetch
 
@@ -23,7 +23,7 @@ class Keys:
     """Row r + 1 of the weight belongs to the key `words[codes[r, 0]], words[codes[r, 1]], ...`."""
 
     words: tuple[str, ...]
-    codes: Array  # int32 [keys, text axes]
+    codes: Integers32  # [keys, text axes]
 
     @staticmethod
     def empty(axes: int) -> Keys:
@@ -38,7 +38,7 @@ class Keys:
     def texts(self) -> list[tuple[str, ...]]:
         return list(zip(*([self.words[code] for code in column] for column in self.codes.T.tolist()), strict=True))
 
-    def rows(self, words: Sequence[str], columns: Iterable[Array]) -> Array:
+    def rows(self, words: Sequence[str], columns: Iterable[AnyIntegers]) -> Integers32:
         """int32, for the keys whose parts are `words[column]`; 0 for one that is not here."""
         if len(words) < _FEW_WORDS:
             asked = np.fromiter(map(self._code.get, words, repeat(-1)), np.int32, len(words)).take(np.asarray(columns))
@@ -48,7 +48,7 @@ class Keys:
         _probe(*self._table, len(self), asked, 0, rows, False)
         return rows
 
-    def grown(self, words: Sequence[str], columns: Iterable[Array]) -> tuple[Keys, Array]:
+    def grown(self, words: Sequence[str], columns: Iterable[Integers]) -> tuple[Keys, Integers32]:
         """(these keys and then the new ones among those, their rows)."""
         code = dict(self._code)
         asked = _recoded(words, columns, lambda used: (code.setdefault(word, len(code)) for word in used))
@@ -59,7 +59,7 @@ class Keys:
             codes = room[:count].copy()
         return Keys(tuple(code), codes), rows
 
-    def take(self, rows: Array) -> Keys:
+    def take(self, rows: Integers) -> Keys:
         """With only the keys of those rows."""
         used, codes = np.unique(self.codes[rows - 1], return_inverse=True)
         return Keys(
@@ -71,7 +71,7 @@ class Keys:
         return dict(zip(self.words, range(len(self.words)), strict=True))
 
     @cached_property
-    def _table(self) -> tuple[Array, Array]:
+    def _table(self) -> tuple[Integers32, Integers32]:
         return _hashed(self.codes, len(self))
 
 
@@ -93,7 +93,7 @@ class KeyColumns:
         self._parts = np.array([part for _, parts in wanted for part in parts], np.int64)
         self._first = offsets(np.array([len(parts) for _, parts in wanted]))
 
-    def rows(self, words: Sequence[str], arrays: Sequence[Array]) -> Array:
+    def rows(self, words: Sequence[str], arrays: Sequence[Integers]) -> Integers:
         """int64 [columns, cells + spare], for equally long arrays of the texts `words[array]`. Unknown is 0."""
         known = np.fromiter(map(self._code.get, words, repeat(-1)), np.int32, len(words))
         found = np.zeros((len(self._first) - 1, len(arrays[0]) + self._spare), np.int64)
@@ -101,7 +101,9 @@ class KeyColumns:
         return found
 
 
-def _recoded(words: Sequence[str], columns: Iterable[Array], codes: Callable[[Iterable[str]], Iterable[int]]) -> Array:
+def _recoded(
+    words: Sequence[str], columns: Iterable[AnyIntegers], codes: Callable[[Iterable[str]], Iterable[int]]
+) -> Integers32:
     """int32 [columns, rows]. `codes` is asked once for each word that the columns use, and for no other."""
     columns, used, own = list(columns), np.zeros(len(words), bool), np.empty(len(words), np.int32)
     for column in columns:
@@ -110,7 +112,7 @@ def _recoded(words: Sequence[str], columns: Iterable[Array], codes: Callable[[It
     return np.stack([own[column] for column in columns])
 
 
-def _hashed(codes: Array, capacity: int) -> tuple[Array, Array]:
+def _hashed(codes: Integers32, capacity: int) -> tuple[Integers32, Integers32]:
     """(slots, the codes with room for `capacity`). At most half of the slots are ever taken."""
     slots, room = np.zeros(2 << capacity.bit_length(), np.int32), np.empty((capacity, codes.shape[1]), np.int32)
     _probe(slots, room, 0, np.array(codes.T, order="C"), 0, np.empty(len(codes), np.int32), True)
@@ -118,7 +120,9 @@ def _hashed(codes: Array, capacity: int) -> tuple[Array, Array]:
 
 
 @kernel
-def _probe(slots: Array, codes: Array, count: int, asked: Array, first: int, rows: Array, add: bool) -> tuple[int, int]:
+def _probe(
+    slots: Integers32, codes: Integers32, count: int, asked: Integers32, first: int, rows: Integers32, add: bool
+) -> tuple[int, int]:
     """Linear probing; a slot holds a row. Returns (the first key not done, for want of room; the number of keys)."""
     axes, mask = len(asked), len(slots) - 1
     for k in range(first, len(rows)):
@@ -146,7 +150,14 @@ def _probe(slots: Array, codes: Array, count: int, asked: Array, first: int, row
 
 @kernel
 def _probe_all(
-    slots: Array, codes: Array, starts: Array, parts: Array, first: Array, known: Array, texts: Array, rows: Array
+    slots: Integers32,
+    codes: Integers32,
+    starts: Integers,
+    parts: Integers,
+    first: Integers,
+    known: Integers32,
+    texts: Integers,
+    rows: Integers,
 ) -> None:
     """As `_probe`, in tables that lie end to end. Few keys are in the cache, so a block's are all asked for first."""
     for column in range(len(rows)):

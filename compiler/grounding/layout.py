@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.arrays import Array, offsets, owners, runs
+from fgc.base.arrays import Integers, Reals, offsets, owners, runs
 from fgc.base.errors import DataError, LimitError
 from fgc.compiler.batch import AMONG, Batch
 from fgc.compiler.schema import Axis, Schema
@@ -51,7 +51,7 @@ class Layout:
         first = offsets(self.card)
         self.first, self.size = first[:-1], int(first[-1])
 
-    def _refuse_extremes(self, cells: Array, card: Array) -> None:
+    def _refuse_extremes(self, cells: Reals, card: Reals) -> None:
         if cells.sum() > limits.INSTANCES:
             raise LimitError(f"this would be {cells.sum():.3g} variables, and the limit is {limits.INSTANCES:,}")
         if (most := card[cells > 0].max(initial=0)) > limits.STATES:
@@ -88,12 +88,12 @@ class Layout:
         return {name: Run(first, self.shape(name) if field.axes else ()) for (name, field), first in firsts}
 
     @cached_property
-    def anchor(self) -> Array:
+    def anchor(self) -> Integers:
         """[examples]: a variable of each."""
-        first: Array = self.start[(self.cells > 0).argmax(axis=0), np.arange(self.batch.count)]
+        first: Integers = self.start[(self.cells > 0).argmax(axis=0), np.arange(self.batch.count)]
         return first
 
-    def observed(self, batch: Batch | None = None) -> tuple[Array, Array]:
+    def observed(self, batch: Batch | None = None) -> tuple[Integers, Integers]:
         """(each variable's state, negative where it is not known; the own scores that sets of labels rule out).
 
         `batch` may be other examples of the same sizes.
@@ -113,7 +113,7 @@ class Layout:
                 ruled_out.append(np.setdiff1d(runs(first[among], self.card[span][among]), allowed))
         return states, np.concatenate(ruled_out) if ruled_out[1:] else ruled_out[0]
 
-    def soft_evidence(self) -> Iterator[tuple[Array, Array]]:
+    def soft_evidence(self) -> Iterator[tuple[Integers, Reals]]:
         """For each variable that has any: (the own scores of the labels that it names, their log likelihoods)."""
         for name, column in self.batch.columns.items():
             if column.amounts is not None and name in self.fields:

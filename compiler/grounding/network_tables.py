@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 from fgc.compiler.batch import intervention
 from fgc.compiler.graph import tabular
 from fgc.compiler.grounding.layout import Layout
@@ -35,33 +35,33 @@ class NetworkTables:
             var, stride, arity, base = var[kept.repeat(arity)], stride[kept.repeat(arity)], arity[kept], base[kept]
         return Views(arity, var, stride, base, np.ones(len(base)))
 
-    def fill(self, theta: Array, weights: Mapping[str, Array] | None) -> None:
+    def fill(self, theta: Reals, weights: Mapping[str, Reals] | None) -> None:
         """Without `weights`, tables that are weights are left out."""
         if not self._names:
             theta[self.place] = self._network.log_values
         elif weights is not None:
             theta[self.place] = self._network.with_tables(weights[name] for name in self._names).log_values
 
-    def pull(self, mu: Array, gradient: Mapping[str, Array], weights: Mapping[str, Array]) -> None:
+    def pull(self, mu: Reals, gradient: Mapping[str, Reals], weights: Mapping[str, Reals]) -> None:
         for name, beliefs in self._by_table(mu):
             slopes = np.divide(beliefs, weights[name].ravel(), out=np.zeros(len(beliefs)), where=beliefs != 0)
             gradient[name].reshape(-1)[:] += slopes
 
-    def push(self, weights: Mapping[str, Array], direction: Mapping[str, Array], change: Array) -> None:
+    def push(self, weights: Mapping[str, Reals], direction: Mapping[str, Reals], change: Reals) -> None:
         for name, own in self._by_table(change):
             own += np.divide(direction[name], weights[name], out=0 * direction[name], where=weights[name] > 0).ravel()
 
     def curve(
-        self, mu: Array, weights: Mapping[str, Array], direction: Mapping[str, Array], product: Mapping[str, Array]
+        self, mu: Reals, weights: Mapping[str, Reals], direction: Mapping[str, Reals], product: Mapping[str, Reals]
     ) -> None:
         for name, beliefs in self._by_table(mu):
             w = np.where(beliefs != 0, weights[name].ravel(), 1.0)
             product[name].reshape(-1)[:] -= beliefs / w * direction[name].ravel() / w
 
-    def tally(self, mu: Array, counts: Mapping[str, Array]) -> None:
+    def tally(self, mu: Reals, counts: Mapping[str, Reals]) -> None:
         for name, beliefs in self._by_table(mu):
             counts[name].reshape(-1)[:] += beliefs
 
-    def _by_table(self, mu: Array) -> Iterator[tuple[str, Array]]:
+    def _by_table(self, mu: Reals) -> Iterator[tuple[str, Reals]]:
         ends = pairwise((self.place.start + self._network.table_start).tolist())
         return ((name, mu[first:stop]) for name, (first, stop) in zip(self._names, ends, strict=False))

@@ -9,7 +9,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Flags, Integers
 from fgc.base.errors import ModelError
 from fgc.base.team import Team
 from fgc.compiler import ir
@@ -58,14 +58,14 @@ class Priors:
         self.ground.pull(np.full(self.ground.size, scale), gradient, self._team, weights)
         return value
 
-    def lacking(self, name: str, free: Array) -> str | None:
+    def lacking(self, name: str, free: Flags) -> str | None:
         """The weight, or the first of those entries of it, that has no prior."""
         if name not in self._entries:
             return name if free.any() else None
         held = self._covered[entries := self._entries[name][free]]
         return None if held.all() else self._title(int(entries[~held][0])) if held.any() else name
 
-    def _checked(self, count: int) -> Array:
+    def _checked(self, count: int) -> Flags:
         """bool [entries]: which have a prior. None may have two, or be its own ancestor."""
         covered, arcs = np.zeros(count, np.int64), [np.zeros((2, 0), np.int64)]
         for prior in self._program.priors:
@@ -82,11 +82,11 @@ class Priors:
         self._refuse_cycle(np.concatenate(arcs, axis=1))
         return covered > 0
 
-    def _read(self, evaluator: Evaluator, weight: Node, frame: Frame) -> Array:
-        entries: Array = self._entries[weight.detail].ravel()[frame.full(evaluator.value(weight.args[0], frame))]
+    def _read(self, evaluator: Evaluator, weight: Node, frame: Frame) -> Integers:
+        entries: Integers = self._entries[weight.detail].ravel()[frame.full(evaluator.value(weight.args[0], frame))]
         return entries
 
-    def _arcs(self, evaluator: Evaluator, node: Node, frame: Frame) -> Iterator[Array]:
+    def _arcs(self, evaluator: Evaluator, node: Node, frame: Frame) -> Iterator[Integers]:
         """[2, arcs]: from each entry that the expression reads, to the frame's child."""
         if node.op == "weight":
             yield np.stack([self._read(evaluator, node, frame), frame.columns["child"]])
@@ -99,7 +99,7 @@ class Priors:
             for argument in node.args:
                 yield from self._arcs(evaluator, argument, frame)
 
-    def _refuse_cycle(self, arcs: Array) -> None:
+    def _refuse_cycle(self, arcs: Integers) -> None:
         if not arcs.size:
             return
         import networkx as nx

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.arrays import Array, distinct, offsets
+from fgc.base.arrays import AnyIntegers, Array, Integers, Integers32, Reals, distinct, offsets
 from fgc.base.errors import LimitError, ModelError
 from fgc.base.records import changed
 from fgc.compiler import ir
@@ -29,11 +29,11 @@ _LONG = 4096
 class Views:
     """Factors, as the arrays of a `Graph`."""
 
-    arity: Array
-    var: Array
-    stride: Array
-    base: Array
-    scale: Array
+    arity: AnyIntegers
+    var: AnyIntegers
+    stride: Integers
+    base: Integers
+    scale: Reals
 
 
 def graph_of(layout: Layout, views: Sequence[Views], *, trim: bool = True) -> Graph:
@@ -108,7 +108,7 @@ def lay(
 
 def _scopes(
     recipe: Recipe, frame: Frame, variables: list[Any], strides: list[Any], layout: Layout
-) -> tuple[Array, Array, Array]:
+) -> tuple[AnyIntegers, Integers32, Integers]:
     """(arity, var, stride), with two slots that are one variable made one, and with a slot in every factor."""
     shape = (frame.count, max(len(variables), 1))
     var, stride = np.full(shape, -1, np.int32), np.zeros(shape, np.int64)
@@ -129,7 +129,7 @@ class Tables:
     """The arguments of a term's kernels. Row k is a table at `at[k]`; rows are in the order of their examples."""
 
     def __init__(
-        self, recipe: Recipe, evaluator: Evaluator, frame: Frame, at: Array, values: dict[int, Any], size: int
+        self, recipe: Recipe, evaluator: Evaluator, frame: Frame, at: Integers, values: dict[int, Any], size: int
     ):
         self.recipe, self.size = recipe, size  # size: the entries that it adds to theta
         self.at = read_only(at, np.int32)
@@ -145,7 +145,7 @@ class Tables:
         pairs = zip(self.recipe.inputs, self.inputs, strict=True)
         return changed(self, inputs=tuple(inputs.array(node) if node.op == "data" else kept for node, kept in pairs))
 
-    def entries(self) -> tuple[Frame, Array, ir.Node]:
+    def entries(self) -> tuple[Frame, AnyIntegers, ir.Node]:
         """What `fill` runs over: (a row for each addition to theta, its address, the expression that it adds)."""
         recipe, evaluator = self.recipe, self.evaluator
         assert self.frame is not None
@@ -153,7 +153,7 @@ class Tables:
         entries = evaluator.through(self.frame.marked(), [*recipe.inner_steps, *loops, condition])
         return entries, self.at[entries.columns["origin"]] + evaluator.value(entry, entries), value
 
-    def evaluate(self, theta: Array) -> None:
+    def evaluate(self, theta: Reals) -> None:
         """`fill` in numpy, for a term with no weight: it compiles nothing."""
         entries, addresses, value = self.entries()
         with np.errstate(all="ignore"):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 from fgc.compiler import ir
 from fgc.compiler.grounding.evaluate import Evaluator, Frame
 from fgc.compiler.grounding.inputs import Inputs
@@ -19,7 +19,7 @@ class Values(Evaluator):
     """Weights and directions are [candidates or 1, stored entries]. A label that is not known is an arbitrary one."""
 
     def __init__(
-        self, inputs: Inputs, weights: Mapping[str, Array], directions: Mapping[str, Array] | None = None
+        self, inputs: Inputs, weights: Mapping[str, Reals], directions: Mapping[str, Reals] | None = None
     ) -> None:
         super().__init__(inputs)
         self._arrays = {"weight": weights, "direction": directions or {}}

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fgc.base.arrays import Array, distinct, offsets, runs
+from fgc.base.arrays import AnyIntegers, Array, Integers, Reals, distinct, offsets, runs
 from fgc.base.errors import ModelError
 from fgc.compiler import ir
 from fgc.compiler.circuit import Circuit, Gate
@@ -55,7 +55,7 @@ def wire(terms: Sequence[Term], inputs: Inputs, layout: Layout, weight_at: Calla
     """`weight_at` gives the place in theta of a copy of a whole weight."""
     wiring = _Wiring(inputs, layout)
     frames: dict[tuple[Node, ...], Frame] = {}
-    roots: dict[str, list[Array]] = {
+    roots: dict[str, list[AnyIntegers]] = {
         name: [np.zeros(0, np.int32)] for name in ("factor", "address", "required", "term_origin")
     }
     addresses = []
@@ -121,10 +121,12 @@ class _Wiring:
         self.evaluator, self.layout = Evaluator(inputs), layout
         self.layers: list[tuple[Array, ...]] = [(np.zeros(0, np.int64),) * 5]
         self.leaves: list[Views] = []
-        self.values: list[Array] = [np.zeros(0)]
+        self.values: list[Reals] = [np.zeros(0)]
         self._count = 0
 
-    def layer(self, gate: Gate, frame: Frame, children: Any, constant: Any = 0.0, arity: Array | None = None) -> Array:
+    def layer(
+        self, gate: Gate, frame: Frame, children: Any, constant: Any = 0.0, arity: Integers | None = None
+    ) -> Integers:
         """`children` is a column for each argument or, with `arity`, all nodes' children one after another."""
         if arity is None:
             arity, children = frame.full(len(children)), np.array(children, np.int64).T.ravel()
@@ -134,10 +136,10 @@ class _Wiring:
         self._count += frame.count
         return np.arange(self._count - frame.count, self._count)
 
-    def constant(self, value: Any, frame: Frame) -> Array:
+    def constant(self, value: Any, frame: Frame) -> Integers:
         return self.layer(Gate.CONSTANT, frame, [], value)
 
-    def nodes(self, node: Node, frame: Frame) -> Array:
+    def nodes(self, node: Node, frame: Frame) -> Integers:
         if not frame.count:
             return np.zeros(0, np.int64)
         if ("wired", node) not in frame.known:
@@ -145,10 +147,10 @@ class _Wiring:
             frame.known["wired", node] = (
                 self._made(node, narrowed[0])[narrowed[1]] if narrowed else self._made(node, frame)
             )
-        found: Array = frame.known["wired", node]
+        found: Integers = frame.known["wired", node]
         return found
 
-    def _made(self, node: Node, frame: Frame) -> Array:
+    def _made(self, node: Node, frame: Frame) -> Integers:
         if node.is_static:
             return self.constant(self.evaluator.value(node, frame), frame)
         if not node.is_global:
@@ -198,7 +200,7 @@ class _Wiring:
             return self._reduction(node, frame)
         return self.layer(_GATES[node.op], frame, [self.nodes(argument, frame) for argument in node.args])
 
-    def _reduction(self, node: Node, frame: Frame) -> Array:
+    def _reduction(self, node: Node, frame: Frame) -> Integers:
         terms = self.evaluator.through(frame.marked(), node.args[:-1])
         children, arity = self.nodes(node.args[-1], terms), np.bincount(terms.columns["origin"], minlength=frame.count)
         if node.op == "bracketing" and terms.count:
@@ -218,7 +220,7 @@ class _Wiring:
             hint = "write `for i, j if i <= j`; to rule spans out, add a `require`"
             raise ModelError(message, self.evaluator.span, hint)
 
-    def _leaf(self, node: Node, frame: Frame) -> Array:
+    def _leaf(self, node: Node, frame: Frame) -> Integers:
         term = replace(self.term, steps=(), coefficient=ir.real(node), weight=None, condition=ir.TRUE)
         recipe = Recipe(term, [key for key in frame.columns if isinstance(key, Node)], as_is=True)
         tables, views = lay(recipe, self.evaluator, frame, self.layout, 0)

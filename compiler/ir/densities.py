@@ -15,7 +15,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, Reals
 from fgc.compiler import ir
 from fgc.compiler.ir import Node
 from fgc.compiler.ir.program import SufficientStatistic
@@ -97,11 +97,11 @@ class Family:
             below, above = ir.choose(inside, below, _ZERO), ir.choose(inside, above, NEVER)
         return below, above
 
-    def draw(self, random: np.random.Generator, *arguments: Array) -> Array:
+    def draw(self, random: np.random.Generator, *arguments: Reals) -> Array:
         """One draw for each entry of the arguments. One that is out of its range raises ValueError."""
         return self._wrapped(self._frozen(arguments).rvs(size=arguments[0].shape, random_state=random), arguments)
 
-    def log_side(self, side: int, x: Array, *arguments: Array, censored: str | None = None) -> Array:
+    def log_side(self, side: int, x: Array, *arguments: Reals, censored: str | None = None) -> Reals:
         """log P(X < x), log P(X = x) or log P(X > x), as `side` is 0, 1 or 2. An angle is counted from -pi.
 
         A censored x stands for its whole tail.
@@ -120,12 +120,12 @@ class Family:
             return np.asarray(frozen.logpmf(x) if atoms else -np.inf)
         return np.asarray(frozen.logsf(x) if side else frozen.logcdf(np.nextafter(x, -np.inf) if atoms else x))
 
-    def _frozen(self, arguments: tuple[Array, ...]) -> Any:
+    def _frozen(self, arguments: tuple[Reals, ...]) -> Any:
         pairs = zip(arguments, self.arguments, strict=True)
         with np.errstate(all="ignore"):
             return self.scipy(_Stats(), *(x.astype(int) if a.whole else x for x, a in pairs))
 
-    def _wrapped(self, x: Array, arguments: tuple[Array, ...]) -> Array:
+    def _wrapped(self, x: Array, arguments: tuple[Reals, ...]) -> Array:
         return np.asarray((x - arguments[0] + math.pi) % math.tau + arguments[0] - math.pi if self.circular else x)
 
 
@@ -492,18 +492,18 @@ FAMILIES: Mapping[str, Family] = {
 class _Point:
     """The distribution that SciPy lacks: all of it is at one value."""
 
-    value: Array
+    value: Reals
 
-    def rvs(self, **_: Any) -> Array:
+    def rvs(self, **_: Any) -> Reals:
         return self.value
 
-    def logcdf(self, x: Array) -> Array:
+    def logcdf(self, x: Reals) -> Reals:
         return np.where(x >= self.value, 0.0, -np.inf)
 
-    def logsf(self, x: Array) -> Array:
+    def logsf(self, x: Reals) -> Reals:
         return np.where(x < self.value, 0.0, -np.inf)
 
-    def logpmf(self, x: Array) -> Array:
+    def logpmf(self, x: Reals) -> Reals:
         return np.where(x == self.value, 0.0, -np.inf)
 
 

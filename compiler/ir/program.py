@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, Flags, Reals
 from fgc.base.errors import ModelError, Source, Span
 from fgc.compiler.ir import TREES, TRUE, ZERO, Node, apply, count, folded, rewrite, weights_in
 from fgc.compiler.network import Network
@@ -58,7 +58,7 @@ class Weight:
     span: Span
     sparse: bool = False
     symmetric: bool = False
-    start: Array | None = None  # broadcasts to the stored shape
+    start: Reals | None = None  # broadcasts to the stored shape
     lower: float = float("-inf")
     upper: float = float("inf")
     strict: tuple[bool, bool] = (False, False)  # whether the lower and the upper bound are themselves ruled out
@@ -85,11 +85,11 @@ class Weight:
             positions[index], address = apply("%", address, count(axis)), apply("//", address, count(axis))
         return (folded(self.guard, positions),) if self.is_guarded else ()
 
-    def allows(self, values: Array) -> Array:
+    def allows(self, values: Reals) -> Flags:
         """Whether each value is finite and within the bounds."""
         above = values > self.lower if self.strict[0] else values >= self.lower
         below = values < self.upper if self.strict[1] else values <= self.upper
-        allowed: Array = np.isfinite(values) & above & below
+        allowed: Flags = np.isfinite(values) & above & below
         return allowed
 
     def interior(self, shape: tuple[int, ...]) -> float:
@@ -102,7 +102,7 @@ class Weight:
             return (self.lower + self.upper) / 2
         return self.lower + 1 if self.lower >= 0 else self.upper - 1
 
-    def first_value(self, shape: tuple[int, ...]) -> Array | float:
+    def first_value(self, shape: tuple[int, ...]) -> Reals | float:
         """The declared start. Else 0 or the nearest bound; but a weight that is not linear starts on no bound."""
         if self.start is not None:
             return self.start
@@ -130,7 +130,7 @@ class Weight:
         return (keys + 1, *extents) if self.text_axes else extents
 
 
-def sums_to_one(values: Array) -> bool:
+def sums_to_one(values: Reals) -> bool:
     """Whether each row, along the last axis, is a distribution."""
     return not values.size or bool((values >= 0).all() and (abs(values.sum(axis=-1) - 1) <= ROUNDING).all())
 
@@ -147,7 +147,7 @@ class Let:
     value: Node
 
 
-def is_positive_definite(matrices: Array) -> bool:
+def is_positive_definite(matrices: Reals) -> bool:
     """Whether each is, along the last two axes. They must be symmetric."""
     try:
         np.linalg.cholesky(matrices)

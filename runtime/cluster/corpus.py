@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 from fgc.base.team import Team
 from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.schema import Domains
@@ -55,7 +55,7 @@ class Shards:
     def map(self, function: Callable[[Part, Team], R]) -> list[R]:
         return [*chain.from_iterable(self.workers.ask(partial(Parts.map, function=function), self.held))]
 
-    def sum(self, function: Callable[[Part, Team], Array]) -> Array:
+    def sum(self, function: Callable[[Part, Team], Reals]) -> Reals:
         return sum(self.workers.ask(partial(Parts.sum, function=function), self.held), np.zeros(()))
 
     def total(self, space: Space, loss: LossOf) -> Total:
@@ -63,11 +63,11 @@ class Shards:
         totals = workers.keep(partial(Parts.total, loss=loss), self.held, workers.send(space))
         workers.ask(callable, totals)  # makes them, so that a loss that cannot be made says so now
 
-        def summed(x: Array) -> tuple[float, Array]:
+        def summed(x: Reals) -> tuple[float, Reals]:
             value, gradient = workers.reduce(call, totals, x, _added)
             return value, np.array(gradient)  # what arrives may be read-only, or not aligned
 
-        def hessian(w: Array, directions: Array) -> Array:
+        def hessian(w: Reals, directions: Reals) -> Reals:
             return np.array(workers.reduce(_times_hessian, totals, (w, directions), _added)[1])
 
         return Total(summed, hessian)
@@ -88,10 +88,10 @@ def _census(parts: Parts) -> list[Census]:
     return [Census.merged(parts.map(Part.census))] if parts.parts else []
 
 
-def _times_hessian(total: Total, given: tuple[Array, Array]) -> tuple[float, Array]:
+def _times_hessian(total: Total, given: tuple[Reals, Reals]) -> tuple[float, Reals]:
     return 0.0, total.hessian(*given)
 
 
-def _added(*terms: tuple[float, Array]) -> tuple[float, Array]:
+def _added(*terms: tuple[float, Reals]) -> tuple[float, Reals]:
     values, gradients = zip(*terms, strict=True)
     return sum(values), sum(gradients[1:], gradients[0])

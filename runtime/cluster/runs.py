@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Integers32, Reals
 from fgc.base.team import Team
 from fgc.compiler.plan import Method
 from fgc.compiler.problem import Problem
@@ -36,17 +36,17 @@ _teams = WeakValueDictionary[tuple[bytes, int], Team]()  # on a worker: those of
 
 
 class SpreadMCMC(MCMC):
-    def chains(self, problem: Problem, budget: Budget, states: Array | None = None) -> Ensemble:
+    def chains(self, problem: Problem, budget: Budget, states: Integers32 | None = None) -> Ensemble:
         return _Ensemble(_Runs(partial(_Replica, self.method, states), problem, budget, budget.left))
 
 
 class SpreadAIS(AnnealedImportanceSampling):
-    def weights(self, theta: Array, budget: Budget, pilot: bool = False) -> Weights:
+    def weights(self, theta: Reals, budget: Budget, pilot: bool = False) -> Weights:
         return Weights.joined(_Runs(partial(_weights, self.method, pilot), self.at(theta), budget, budget.take()).ask())
 
 
 class SpreadAnnealing(SimulatedAnnealing):
-    def cooled(self, theta: Array, start: Array | None, budget: Budget) -> tuple[Array, int]:
+    def cooled(self, theta: Reals, start: Integers32 | None, budget: Budget) -> tuple[Integers32, int]:
         runs = _Runs(partial(_cooled, self.method, start), self.at(theta), budget, budget.take())
         ends, sweeps = zip(*runs.ask(), strict=True)
         return np.concatenate(ends), sweeps[0]
@@ -56,7 +56,7 @@ def _weights(method: Method, pilot: bool, problem: Problem, budget: Budget) -> W
     return AnnealedImportanceSampling(method, problem, Want("log_z")).weights(problem.theta, budget, pilot)
 
 
-def _cooled(method: Method, start: Array | None, problem: Problem, budget: Budget) -> tuple[Array, int]:
+def _cooled(method: Method, start: Integers32 | None, problem: Problem, budget: Budget) -> tuple[Integers32, int]:
     return SimulatedAnnealing(method, problem, Want("map")).cooled(problem.theta, start, budget)
 
 
@@ -105,9 +105,9 @@ class _Call(NamedTuple):
 
 class _State(NamedTuple):
     summary: ChainSummary
-    ladder: Array
+    ladder: Reals
     seconds: float  # of a sweep
-    draws: Array | None  # [kept, chains, variables], of the last call
+    draws: Integers32 | None  # [kept, chains, variables], of the last call
 
 
 class _Ensemble:
@@ -128,12 +128,12 @@ class _Ensemble:
         self._advance(_Call(sweeps))
         return sweeps
 
-    def run(self, sweeps: int, team: Team, *, draws: int = 0, function: Function | None = None) -> Array:
+    def run(self, sweeps: int, team: Team, *, draws: int = 0, function: Function | None = None) -> Integers32:
         kept = -(-draws // self.chains)
         states = np.concatenate(self._advance(_Call(max(sweeps, kept), kept, function)), axis=1)
         return states.reshape(kept * self.chains, states.shape[2])[:draws]
 
-    def _advance(self, *calls: _Call) -> Sequence[Array]:
+    def _advance(self, *calls: _Call) -> Sequence[Integers32]:
         self._calls += calls
         states = self._runs.ask(partial(_Replica.after, calls=self._calls))
         summaries, ladders, seconds, draws = zip(*states, strict=True)
@@ -145,13 +145,13 @@ class _Ensemble:
 class _Replica:
     """One worker's chains."""
 
-    def __init__(self, method: Method, states: Array | None, problem: Problem, budget: Budget) -> None:
+    def __init__(self, method: Method, states: Integers32 | None, problem: Problem, budget: Budget) -> None:
         self._engine, self._team, self._done = (
             MCMC(method, problem, Want("marginals")).chains(problem, budget, states),
             budget.team,
             0,
         )
-        self._draws: Array | None = None
+        self._draws: Integers32 | None = None
 
     def after(self, calls: Sequence[_Call]) -> _State:
         engine = self._engine

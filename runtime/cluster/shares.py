@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fgc.base import files
-from fgc.base.arrays import Array
+from fgc.base.arrays import Integers
 from fgc.base.errors import DataError, OptionError
 from fgc.compiler.batch import Batch
 from fgc.compiler.schema import Domains, Schema
@@ -161,7 +161,7 @@ def _one(reading: Reading, source: Any, origin: Origin | None) -> Share:
 def _fraction(share: Share, begin: float, end: float) -> Share | None:
     """The source's unseen labels are counted with its first example."""
     count, unseen = share.batch.count, share.batch.unseen
-    numbers: Array = np.arange(round(begin * count), round(end * count))
+    numbers: Integers = np.arange(round(begin * count), round(end * count))
     if len(numbers) in (0, count):
         return share if len(numbers) else None
     if numbers[0]:

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Bytes
 from fgc.base.errors import ConvergenceWarning, ModelWarning, OptionError
 from fgc.runtime.cluster import memory
 
@@ -33,7 +33,7 @@ def other_version(worker: str, found: str | None, wanted: str) -> OptionError:
     )
 
 
-def run(wanted: str, function: Array, *inputs: Any) -> Any:
+def run(wanted: str, function: Bytes, *inputs: Any) -> Any:
     """The version is checked each time, since workers may join at any."""
     if version() != wanted:
         raise other_version("a worker", version(), wanted)

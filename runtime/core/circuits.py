@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import AnyIntegers, Integers, Integers8, Integers32, Reals
 from fgc.base.errors import ModelError
 from fgc.base.jit import kernel
 from fgc.compiler.circuit import Circuit, Gate
@@ -17,11 +17,11 @@ from fgc.runtime.core.gates import compute
 class Wiring(NamedTuple):
     """The arrays of `Circuit` that have these names."""
 
-    gate: Array
-    constant: Array
-    start: Array
-    child: Array
-    values: Array
+    gate: Integers8
+    constant: Reals
+    start: Integers
+    child: Integers32
+    values: Reals
 
 
 def wiring_of(circuit: Circuit) -> Wiring:
@@ -38,7 +38,7 @@ def fault(circuit: Circuit, origin: int, *, subscript: bool) -> ModelError:
 
 
 @kernel
-def _forward(wiring: Wiring, leaves: Factors, states: Array, operands: Array, nodes: Array) -> None:
+def _forward(wiring: Wiring, leaves: Factors, states: Integers32, operands: Reals, nodes: Reals) -> None:
     """Fills nodes[assignment, node]."""
     gate, constant, start, child, values = wiring
     for row in range(len(nodes)):
@@ -58,7 +58,7 @@ def _forward(wiring: Wiring, leaves: Factors, states: Array, operands: Array, no
                 own[node] = compute(np.int64(gate[node]), operands, start[node], start[node + 1], values)  # type: ignore[arg-type]
 
 
-def node_values(circuit: Circuit, states: Array) -> Array:
+def node_values(circuit: Circuit, states: AnyIntegers) -> Reals:
     """[assignments, nodes], for states [assignments, variables]."""
     nodes = np.empty((len(states), len(circuit.gate)))
     leaves, operands = factors_of(circuit.leaves), np.empty(len(circuit.child))
@@ -66,9 +66,9 @@ def node_values(circuit: Circuit, states: Array) -> Array:
     return nodes
 
 
-def term_values(circuit: Circuit, theta: Array, nodes: Array) -> Array:
+def term_values(circuit: Circuit, theta: Reals, nodes: Reals) -> Reals:
     """[assignments, terms]: each term's score, given `node_values`."""
-    terms: Array = nodes[:, circuit.factor]
+    terms: Reals = nodes[:, circuit.factor]
     weighted = circuit.address >= 0
     address = nodes[:, circuit.address[weighted]]
     known = ~np.isnan(address)

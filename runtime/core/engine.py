@@ -9,34 +9,38 @@ from typing import Protocol
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import AnyIntegers, Integers, Integers32, Reals
 from fgc.compiler.plan import Cost, Goal, Method
 from fgc.compiler.problem import Problem
 from fgc.runtime.core.budget import Budget
 from fgc.runtime.core.report import Report
 
-_NONE = np.zeros(0)
+_NONE, _NO_STATES = np.zeros(0), np.zeros(0, np.int32)
 _ROUNDING = 1e-10  # of a score, relative to its size
 
 
-def _none() -> Array:
+def _none() -> Reals:
     return _NONE
+
+
+def _no_states() -> Integers32:
+    return _NO_STATES
 
 
 class Statistic(Protocol):
     """What a query wants averaged, in the two forms that engines can give: from beliefs, and from draws."""
 
     seconds: float  # to read one draw, beyond counting its states
-    variables: Array  # those that it reads
+    variables: AnyIntegers  # those that it reads
     has_counters: bool  # whether `pose` adds variables
 
     def pose(self, plain: Problem) -> Problem:
         """The same distribution, with any tables that `read` needs as more factors."""
 
-    def read(self, mu: Array) -> Array:
+    def read(self, mu: Reals) -> Reals:
         """The mean, from the beliefs of the problem that `pose` last gave."""
 
-    def mean(self, states: Array) -> Array:
+    def mean(self, states: AnyIntegers) -> Reals:
         """The mean over the draws `states[draws, variables]`."""
 
 
@@ -64,11 +68,11 @@ class Want:
     goal: Goal
     statistic: Statistic | None = None
     count: int = 0
-    start: Array | None = None  # an assignment to begin from; for a sampler, [rows, variables] for its first chains
-    targets: Array | None = None  # variables
-    mu: Array = field(default_factory=_none)
-    weights: Array = field(default_factory=_none)
-    direction: Array | None = None  # laid out as theta; without one, the score itself
+    start: AnyIntegers | None = None  # where to begin; for a sampler, [rows, variables] for its first chains
+    targets: Integers | None = None  # variables
+    mu: Reals = field(default_factory=_none)
+    weights: Reals = field(default_factory=_none)
+    direction: Reals | None = None  # laid out as theta; without one, the score itself
     pilot: float | None = None  # a sampler pauses after so many seconds and gives `mu`; the next `solve` goes on
 
 
@@ -77,13 +81,14 @@ class Result:
     """An engine's answer. States are positions among those that the problem's graph leaves."""
 
     report: Report
-    values: Array = field(default_factory=_none)  # [examples], and -inf for one that is proved impossible; see `Want`
-    mu: Array = field(default_factory=_none)  # laid out as theta, and valid at the variables' own entries
-    states: Array = field(default_factory=_none)
+    values: Reals = field(default_factory=_none)  # [examples], and -inf for one that is proved impossible; see `Want`
+    mu: Reals = field(default_factory=_none)  # laid out as theta, and valid at the variables' own entries
+    states: AnyIntegers = field(default_factory=_no_states)
     stderr: float | None = None  # of `value`
     lower: float = -math.inf  # bounds on `value` that always hold; they are not a confidence interval
     upper: float = math.inf
-    finds: Array = field(default_factory=_none)  # [runs, variables]: where searches ended that owe nothing to `start`
+    # [runs, variables]: where searches ended that owe nothing to `start`
+    finds: AnyIntegers = field(default_factory=_no_states)
     settled: bool = False  # whether no search or sampler is likely to do better, though nothing is proved
     collapsed: bool = False  # whether a sampler's runs are so far apart that more time is unlikely to help
     seconds: float = 0.0  # that a sampler's estimate has cost, by the count of its work
@@ -97,7 +102,7 @@ class Engine(ABC):
     """Inference on one structure. Each theta must forbid all that the problem's own does, and is never written to."""
 
     @abstractmethod
-    def solve(self, theta: Array, want: Want, budget: Budget) -> Result: ...
+    def solve(self, theta: Reals, want: Want, budget: Budget) -> Result: ...
 
 
 class Algorithm(Engine):
@@ -112,7 +117,7 @@ class Algorithm(Engine):
     def cost(self, budget: Budget) -> Cost:
         """Estimated from the structure, without allocating anything large."""
 
-    def at(self, theta: Array) -> Problem:
+    def at(self, theta: Reals) -> Problem:
         return Problem(self.problem.graph, theta, self.problem.circuit)
 
     def affordable(self, budget: Budget) -> float:

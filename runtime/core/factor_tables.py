@@ -7,29 +7,29 @@ from dataclasses import replace
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.arrays import Array, distinct, offsets, owners, runs
+from fgc.base.arrays import binned, AnyIntegers, Flags, Integers, Reals, distinct, offsets, owners, runs
 from fgc.base.errors import LimitError
 from fgc.compiler.graph import Graph, layout
 
 
-def sizes(graph: Graph) -> Array:
+def sizes(graph: Graph) -> Reals:
     """[factors]: the number of entries that each reads, as floats, which cannot overflow."""
     if not graph.factors:
         return np.zeros(0)
-    product: Array = np.multiply.reduceat(graph.card[graph.var].astype(np.float64), graph.start[:-1])
+    product: Reals = np.multiply.reduceat(graph.card[graph.var].astype(np.float64), graph.start[:-1])
     return product
 
 
-def forbidding(graph: Graph, theta: Array) -> Array:
+def forbidding(graph: Graph, theta: Reals) -> Flags:
     """bool [factors]: whether -inf lies between the first and the last entry that each reads."""
     reach = graph.stride * (graph.card[graph.var] - 1)
     low, high = (graph.base + np.add.reduceat(end(reach, 0), graph.start[:-1]) for end in (np.minimum, np.maximum))
     before = offsets(theta == -np.inf)
-    found: Array = before[high + 1] > before[low]
+    found: Flags = before[high + 1] > before[low]
     return found
 
 
-def entries(graph: Graph) -> tuple[Array, Array]:
+def entries(graph: Graph) -> tuple[Integers, Integers]:
     """(start, address): the table of f is `scale[f] * theta[address[start[f]:start[f + 1]]]`."""
     start = offsets(sizes(graph).astype(np.int64))
     factor = owners(start)
@@ -44,7 +44,7 @@ def entries(graph: Graph) -> tuple[Array, Array]:
     return start, address
 
 
-def values(graph: Graph, theta: Array) -> tuple[Array, Array]:
+def values(graph: Graph, theta: Reals) -> tuple[Integers, Reals]:
     """(start, scores): the table of f is `scores[start[f]:start[f + 1]]`."""
     start, address = entries(graph)
     return start, theta[address] * np.repeat(graph.scale, np.diff(start))
@@ -56,7 +56,7 @@ def own_factors(graph: Graph) -> Graph:
     return graph.extended(np.arange(count + 1), np.arange(count), np.ones(count, np.int64), graph.first)
 
 
-def blank(graph: Graph, start: Array, var: Array) -> tuple[Graph, Array]:
+def blank(graph: Graph, start: Integers, var: AnyIntegers) -> tuple[Graph, Integers]:
     """(the graph with just those scopes for factors, where each one's table starts): dense tables, from address 0."""
     scopes = replace(graph, start=start, var=var.astype(np.int32), base=start[:-1])
     if (count := sizes(scopes).sum()) > limits.INSTANCES:
@@ -66,7 +66,7 @@ def blank(graph: Graph, start: Array, var: Array) -> tuple[Graph, Array]:
     return replace(scopes, stride=stride, base=table[:-1], scale=np.ones(len(size))), table
 
 
-def merged(graph: Graph, theta: Array) -> tuple[Graph, Array, Array, Array]:
+def merged(graph: Graph, theta: Reals) -> tuple[Graph, Reals, Integers, Integers]:
     """The same scores with one table for each distinct scope: (graph, theta, address, target).
 
     Own scores keep their places. Entry `address[i]` of the old theta is a term of entry `target[i]` of the new one.
@@ -81,6 +81,6 @@ def merged(graph: Graph, theta: Array) -> tuple[Graph, Array, Array, Array]:
     start, address = entries(graph)
     table = table + len(theta)
     target = runs(table[scope], np.diff(start))
-    total = np.bincount(target, theta[address] * np.repeat(graph.scale, np.diff(start)), table[-1]).astype(np.float64)
+    total = binned(target, theta[address] * np.repeat(graph.scale, np.diff(start)), table[-1])
     total[: len(theta)] = theta
     return replace(kept, base=table[:-1]), total, address, target

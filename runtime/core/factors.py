@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets, put_runs, runs
+from fgc.base.arrays import binned, AnyIntegers, Array, Flags, Integers, Integers32, Reals, offsets, put_runs, runs
 from fgc.base.jit import kernel
 from fgc.compiler.analysis.incidence import Incidence
 from fgc.compiler.graph import Graph
@@ -24,13 +24,13 @@ signed: Callable[[Any], int] = np.int64  # type: ignore[assignment]  # in a kern
 class Factors(NamedTuple):
     """The arrays of `Graph` that have these names."""
 
-    card: Array
-    first: Array
-    start: Array
-    var: Array
-    stride: Array
-    base: Array
-    scale: Array
+    card: Integers32
+    first: Integers
+    start: Integers
+    var: Integers32
+    stride: Integers
+    base: Integers
+    scale: Reals
 
 
 def plain(array: Array, dtype: type = np.float64) -> Array:
@@ -43,7 +43,7 @@ def factors_of(graph: Graph) -> Factors:
     return Factors(*(plain(getattr(graph, name), dtype) for name, dtype in zip(Factors._fields, dtypes, strict=True)))
 
 
-def constrained(graph: Graph, theta: Array) -> bool:
+def constrained(graph: Graph, theta: Reals) -> bool:
     """Whether a zero lies within the reach of a factor over several variables."""
     if not graph.factors or theta.min() > -np.inf:
         return False
@@ -55,15 +55,15 @@ def forbids(problem: Problem) -> bool:
     return bool(problem.circuit and len(problem.circuit.required)) or constrained(problem.graph, problem.theta)
 
 
-def by_example(graph: Graph, of_variables: Array, of_factors: Array | None = None) -> Array:
+def by_example(graph: Graph, of_variables: Array, of_factors: Reals | None = None) -> Reals:
     """[examples]: the sums of one term for each variable and one for each factor."""
-    total = np.bincount(graph.example, of_variables, graph.examples).astype(np.float64)
+    total = binned(graph.example, of_variables, graph.examples)
     if of_factors is not None:
         total += np.bincount(graph.factor_example, of_factors, graph.examples)
     return total
 
 
-def scores(graph: Graph, theta: Array, states: Array) -> Array:
+def scores(graph: Graph, theta: Reals, states: AnyIntegers) -> Reals:
     """[..., examples]: `Graph.scores` of states [..., variables], in one pass over each."""
     rows = plain(states, np.int32).reshape(math.prod(states.shape[:-1]), graph.variables)
     total = np.zeros((len(rows), graph.examples))
@@ -72,7 +72,7 @@ def scores(graph: Graph, theta: Array, states: Array) -> Array:
 
 
 @kernel
-def _score_rows(factors: Factors, example: Array, theta: Array, rows: Array, totals: Array) -> None:
+def _score_rows(factors: Factors, example: Integers32, theta: Reals, rows: Integers32, totals: Reals) -> None:
     for row in range(len(rows)):
         states, total = rows[row], totals[row]
         for v in range(len(states)):
@@ -84,19 +84,19 @@ def _score_rows(factors: Factors, example: Array, theta: Array, rows: Array, tot
             total[example[factors.var[factors.start[f]]]] += factors.scale[f] * theta[address]
 
 
-def like_theta(problem: Problem, marginals: Array) -> Array:
+def like_theta(problem: Problem, marginals: Reals) -> Reals:
     """A vector over all states, laid out as theta. States past the problem's own are left out."""
     mu, graph = np.zeros(len(problem.theta)), problem.graph
     put_runs(mu, graph.first, graph.card, marginals[: graph.card.sum()])
     return mu
 
 
-def add_own(graph: Graph, mu: Array, marginals: Array, weights: Array) -> None:
+def add_own(graph: Graph, mu: Reals, marginals: Reals, weights: Reals) -> None:
     """Adds weighted marginals to the variables' own entries of mu."""
     mu[runs(graph.first, graph.card)] += marginals * np.repeat(weights[graph.example], graph.card)
 
 
-def add_unary(graph: Graph, mu: Array, marginals: Array, weights: Array) -> None:
+def add_unary(graph: Graph, mu: Reals, marginals: Reals, weights: Reals) -> None:
     """Adds weighted marginals to the entries of mu that the factors over one variable read."""
     unary = graph.with_factors(np.flatnonzero(np.diff(graph.start) == 1))
     card, weight = graph.card[unary.var], unary.scale * weights[unary.factor_example]
@@ -104,7 +104,7 @@ def add_unary(graph: Graph, mu: Array, marginals: Array, weights: Array) -> None
     np.add.at(mu, unary.base[f] + k * unary.stride[f], weight[f] * marginals[offsets(graph.card)[unary.var[f]] + k])
 
 
-def most_likely(card: Array, values: Array) -> Array:
+def most_likely(card: Integers32, values: Reals) -> Integers32:
     """int32 [variables]: the first state of each variable that has its largest value."""
     states = np.zeros(len(card), np.int32)
     _argmax(plain(card, np.int32), plain(values), states)
@@ -112,7 +112,7 @@ def most_likely(card: Array, values: Array) -> Array:
 
 
 @kernel
-def _argmax(card: Array, values: Array, states: Array) -> None:
+def _argmax(card: Integers32, values: Reals, states: Integers32) -> None:
     at = 0
     for v in range(len(card)):
         for k in range(1, card[v]):
@@ -121,7 +121,7 @@ def _argmax(card: Array, values: Array, states: Array) -> None:
         at += card[v]
 
 
-def breadth_first(around: Incidence) -> Array:
+def breadth_first(around: Incidence) -> Integers32:
     """int32: all variables, so ordered that each but the first of its component has a neighbour before it."""
     order = np.empty(len(around.start) - 1, np.int32)
     _search(around.start, around.other, np.zeros(len(order), np.bool_), order)
@@ -129,7 +129,7 @@ def breadth_first(around: Incidence) -> Array:
 
 
 @kernel
-def _search(start: Array, other: Array, seen: Array, order: Array) -> None:
+def _search(start: Integers, other: Integers32, seen: Flags, order: Integers32) -> None:
     head = tail = 0
     for root in range(len(order)):
         if not seen[root]:

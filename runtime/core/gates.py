@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, Reals
 from fgc.base.jit import inline, kernel
 from fgc.base.special import Phi, lgamma
 from fgc.compiler.circuit import Gate
@@ -30,7 +30,7 @@ accumulate = inline(add_exactly)
 
 
 @inline
-def summed(operands: Array, begin: int, end: int) -> tuple[float, float]:
+def summed(operands: Reals, begin: int, end: int) -> tuple[float, float]:
     """(high, low) of the sum of operands[begin:end]."""
     plain = high = low = 0.0
     for k in range(begin, end):
@@ -40,7 +40,7 @@ def summed(operands: Array, begin: int, end: int) -> tuple[float, float]:
 
 
 @inline
-def _reduced(gate: int, operands: Array, begin: int, end: int) -> float:
+def _reduced(gate: int, operands: Reals, begin: int, end: int) -> float:
     if gate == Gate.SUM:
         return summed(operands, begin, end)[0]
     if gate == Gate.CLASHES:
@@ -60,7 +60,7 @@ def _reduced(gate: int, operands: Array, begin: int, end: int) -> float:
 
 
 @kernel
-def compute(gate: int, operands: Array, begin: int, end: int, values: Array) -> float:
+def compute(gate: int, operands: Reals, begin: int, end: int, values: Reals) -> float:
     """The value of a gate, other than a leaf or a constant, whose children are operands[begin:end]."""
     if gate <= Gate.CLASHES:
         return _reduced(gate, operands, begin, end)
@@ -116,12 +116,12 @@ def compute(gate: int, operands: Array, begin: int, end: int, values: Array) -> 
 
 
 @kernel
-def _compute_rows(gate: int, operands: Array, arity: int, values: Array, out: Array) -> None:
+def _compute_rows(gate: int, operands: Reals, arity: int, values: Reals, out: Reals) -> None:
     for row in range(len(out)):
         out[row] = compute(gate, operands, row * arity, (row + 1) * arity, values)
 
 
-def apply(gate: int, children: list[Array], values: Array) -> Array:
+def apply(gate: int, children: list[Reals], values: Reals) -> Reals:
     """The gate, elementwise over arrays that broadcast."""
     operands = np.stack(np.broadcast_arrays(*children), axis=-1, dtype=np.float64)
     out = np.empty(operands.shape[:-1])

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fgc.base import simd
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import AnyIntegers, AnyReals, Integers, Integers32, Reals, offsets
 from fgc.base.jit import kernel
 from fgc.compiler.analysis.incidence import Incidence
 from fgc.compiler.graph import Graph
@@ -24,13 +24,13 @@ splat, load, load_first = simd.width(LANES)
 class Links(NamedTuple):
     """Where messages lie: a variable's incoming ones end to end, in the order of its links."""
 
-    place: Array  # int64 [variables + 1]: where its states lie in a vector over all states
+    place: Integers  # [variables + 1]: where its states lie in a vector over all states
     inbox: Array  # [variables + 1]
     target: Array  # [links]: the message that goes out along the link
     of_slot: Array  # [slots]: the message that a pair factor sends to that slot's variable
 
 
-def links_of(graph: Graph, around: Incidence, length: Array, dtype: type = np.int64) -> Links:
+def links_of(graph: Graph, around: Incidence, length: Integers32, dtype: type = np.int64) -> Links:
     """For the incidence of the pair factors, and messages to v that have `length[v]` entries."""
     inbox: Array = offsets(np.diff(around.start) * length).astype(dtype, copy=False)
     links = Links(offsets(length), inbox, np.empty(len(around.other), dtype), np.empty(len(graph.var), dtype))
@@ -39,7 +39,7 @@ def links_of(graph: Graph, around: Incidence, length: Array, dtype: type = np.in
 
 
 @kernel
-def _address(start: Array, around: Incidence, links: Links) -> None:
+def _address(start: Integers, around: Incidence, links: Links) -> None:
     for v in range(len(links.place) - 1):
         at, length = np.int64(links.inbox[v]), links.place[v + 1] - links.place[v]
         for e in range(around.start[v], around.start[v + 1]):
@@ -48,18 +48,18 @@ def _address(start: Array, around: Incidence, links: Links) -> None:
         links.target[e] = links.of_slot[2 * start[around.factor[e]] + 1 - around.slot[e]]
 
 
-def aligned(count: int, dtype: type) -> Array:
+def aligned(count: int, dtype: type) -> AnyReals:
     """Aligned zeros, with LANES more than asked for, so that a vector may be read at any entry."""
     return simd.aligned(count + LANES, dtype)
 
 
-def table_places(factors: Factors, chosen: Array) -> Array:
+def table_places(factors: Factors, chosen: AnyIntegers) -> Integers:
     """[2 * len(chosen) + 1]: table 2i + j is that of `chosen[i]`, with the states of its slot j along a row."""
     slot = factors.start[chosen]
     return offsets(np.repeat(factors.card[factors.var[slot]].astype(np.int64) * factors.card[factors.var[slot + 1]], 2))
 
 
-def pair_tables(factors: Factors, theta: Array, chosen: Array) -> tuple[Array, Array]:
+def pair_tables(factors: Factors, theta: Reals, chosen: AnyIntegers) -> tuple[Integers, Reals]:
     """(places, entries) of those pair factors' tables, without their scales, as `table_places` lays them out."""
     places = table_places(factors, chosen)
     entries = np.empty(places[-1])
@@ -68,7 +68,7 @@ def pair_tables(factors: Factors, theta: Array, chosen: Array) -> tuple[Array, A
 
 
 @kernel
-def _copy(factors: Factors, theta: Array, chosen: Array, entries: Array) -> None:
+def _copy(factors: Factors, theta: Reals, chosen: Integers, entries: Reals) -> None:
     at = 0
     for f in chosen:
         for side in range(2):

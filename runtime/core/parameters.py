@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Flags, Integers, Reals
 from fgc.compiler.grounding import guards
 from fgc.compiler.ir.program import Program, Weight
 from fgc.compiler.schema import Domains, Label, spelling
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class Parameters:
     """Nothing in it is ever written to."""
 
-    values: Mapping[str, Array] = field(default_factory=dict)  # float64, in the stored shape; only those fitted or set
+    values: Mapping[str, Reals] = field(default_factory=dict)  # in the stored shape; only those fitted or set
     keys: Mapping[str, Keys] = field(default_factory=dict)  # of those with `text` axes
     domains: Domains = field(default_factory=dict)
     sizes: Mapping[str, int] = field(default_factory=dict)  # those that the caller fixed, or that shape `values`
@@ -33,7 +33,7 @@ class Parameters:
         keyed = [weight for weight in program.weights.values() if weight.text_axes]
         return {weight.name: self.keys.get(weight.name, Keys.empty(weight.text_axes)) for weight in keyed}
 
-    def arrays(self, program: Program, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
+    def arrays(self, program: Program, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Reals]:
         """Every weight: its value, or else its start."""
         return {
             name: self.values[name] if name in self.values else self.start(weight, shapes[name])
@@ -43,11 +43,11 @@ class Parameters:
     def unset(self, program: Program) -> list[str]:
         return [name for name, weight in program.weights.items() if name not in self.values and weight.start is None]
 
-    def passing(self, weight: Weight, shape: tuple[int, ...]) -> Array:
+    def passing(self, weight: Weight, shape: tuple[int, ...]) -> Flags:
         """bool, in that stored shape: the entries that pass the weight's guard."""
         return guards.passing(weight, shape, self.sizes, self.domains)
 
-    def start(self, weight: Weight, shape: tuple[int, ...]) -> Array:
+    def start(self, weight: Weight, shape: tuple[int, ...]) -> Reals:
         values = np.full(shape, weight.first_value(shape))
         if weight.text_axes:
             values[0] = 0.0
@@ -69,7 +69,9 @@ class Entry(NamedTuple):
         return f"{self.name}[{', '.join(map(spelling, self.labels))}]" if self.labels else self.name
 
 
-def labelled(weight: Weight, keys: Keys | None, at: Array, sizes: Mapping[str, int], domains: Domains) -> list[Entry]:
+def labelled(
+    weight: Weight, keys: Keys | None, at: Integers, sizes: Mapping[str, int], domains: Domains
+) -> list[Entry]:
     """The entries at those flat places of the stored array."""
     if not (len(at) and weight.axes):
         return [Entry(weight.name, (), 0)] * len(at)

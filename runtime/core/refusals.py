@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 from fgc.base.errors import ImpossibleError, LimitError, OptionError, amount
 
 
@@ -27,7 +27,7 @@ def none_found(method: str) -> LimitError:
     )
 
 
-def possible(values: Array) -> Array:
+def possible(values: Reals) -> Reals:
     """Each example's log Z or best score, none of which may be -inf."""
     if len(values) and values.item(values.argmin()) == -math.inf:
         raise impossible(int(values.argmin()) if len(values) > 1 else None)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import binned, AnyIntegers, Array, Integers32, Reals
 from fgc.compiler.problem import Problem
 from fgc.runtime.core import factors
 from fgc.runtime.core.circuits import fault, node_values, term_values
@@ -15,7 +15,7 @@ from fgc.runtime.core.circuits import fault, node_values, term_values
 _ENTRIES = 2**21  # in the arrays of one batch of assignments
 
 
-def _batches(problem: Problem, states: Array) -> Iterator[Array]:
+def _batches(problem: Problem, states: AnyIntegers) -> Iterator[AnyIntegers]:
     """The assignments as rows, a few at a time."""
     graph, circuit = problem.graph, problem.circuit
     width = 1 + graph.variables + len(graph.var) + (len(circuit.gate) + len(circuit.leaves.var) if circuit else 0)
@@ -25,13 +25,13 @@ def _batches(problem: Problem, states: Array) -> Iterator[Array]:
         yield rows[begin : begin + step]
 
 
-def _by_example(values: Array, example: Array, examples: int) -> Array:
+def _by_example(values: Array, example: Integers32, examples: int) -> Reals:
     """[rows, examples]: the sums of values[rows, k] over the k of each example."""
     bins = np.arange(len(values))[:, None] * examples + example
-    return np.bincount(bins.ravel(), values.ravel(), len(values) * examples).reshape(-1, examples).astype(np.float64)
+    return binned(bins.ravel(), values.ravel(), len(values) * examples).reshape(-1, examples)
 
 
-def _scores(problem: Problem, states: Array) -> Array:
+def _scores(problem: Problem, states: AnyIntegers) -> Reals:
     graph, theta, circuit = problem.graph, problem.theta, problem.circuit
     total = factors.scores(graph, theta, states)
     if circuit is None:
@@ -47,7 +47,7 @@ def _scores(problem: Problem, states: Array) -> Array:
     return total
 
 
-def scores(problem: Problem, states: Array) -> Array:
+def scores(problem: Problem, states: AnyIntegers) -> Reals:
     """[..., examples], for states [..., variables]. A term that is NaN or +inf in an allowed state is a ModelError."""
     if problem.circuit is None:
         return factors.scores(problem.graph, problem.theta, states)
@@ -62,7 +62,7 @@ def seconds_to_score(problem: Problem) -> float:
     return 3e-9 * (reads + 4 + (1.5 * len(circuit.gate) + 4 if circuit else 0))
 
 
-def tally(problem: Problem, mu: Array, states: Array, weights: Array) -> None:
+def tally(problem: Problem, mu: Reals, states: AnyIntegers, weights: Reals) -> None:
     """Adds to mu the gradient in theta of `sum(scores(problem, states) * weights)`, for weights [..., examples]."""
     graph, circuit, done = problem.graph, problem.circuit, 0
     for rows in _batches(problem, states):

@@ -169,7 +169,7 @@ def positions(declared: Field, axis: Axis, cells: Cells, start: Array, context: 
                 hint = f"{hint}; if {shown(label)} means no label, name it in the option `missing`"
             raise CellFault(at, message, hint)
         member = np.arange(len(found)) if member is None else member
-        cell = np.arange(len(found)) if cell is None else cell
+        cell = np.arange(len(found), dtype=np.int32) if cell is None else cell
         lost = np.bincount(cell[found >= 0], minlength=len(cells))[cell] == 0
         if lost.any():
             context.unseen[declared.name] = dict(Counter(map(labels.__getitem__, member[lost].tolist())))

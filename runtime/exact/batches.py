@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Protocol
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, Reals
 from fgc.base.team import Team
 from fgc.compiler.grounding.calls import Weights
 from fgc.compiler.plan import duration
@@ -28,24 +28,24 @@ class BatchEngine(Protocol):
     shapes: Mapping[str, tuple[int, ...]]  # of the weights
     seconds: float  # roughly, of a gradient on one core
 
-    def directed_log_z(self) -> Array:
+    def directed_log_z(self) -> Reals:
         """Each example's log Z without evidence, if every factor is a `~`."""
 
-    def log_z(self, weights: Weights, team: Team) -> Array: ...
+    def log_z(self, weights: Weights, team: Team) -> Reals: ...
 
-    def gradient(self, weights: Weights, gradient: Weights, shares: Array, team: Team) -> Array:
+    def gradient(self, weights: Weights, gradient: Weights, shares: Reals, team: Team) -> Reals:
         """Adds the gradient of `shares @ log Z`."""
 
-    def counts(self, weights: Weights, above: Weights, below: Weights, shares: Array, team: Team) -> Array:
+    def counts(self, weights: Weights, above: Weights, below: Weights, shares: Reals, team: Team) -> Reals:
         """Adds the expected sums of each `SufficientStatistic`, by those shares."""
 
-    def curvature(self, weights: Weights, directions: Weights, products: Weights, shares: Array, team: Team) -> Array:
+    def curvature(self, weights: Weights, directions: Weights, products: Weights, shares: Reals, team: Team) -> Reals:
         """Adds the Hessian of `shares @ log Z` times each direction. Those are stacked along a first axis."""
 
-    def marginals(self, weights: Weights, team: Team) -> tuple[ByName, Array]:
+    def marginals(self, weights: Weights, team: Team) -> tuple[ByName, Reals]:
         """With the probability of each label of each cell, of the variables that were wanted."""
 
-    def map(self, weights: Weights, team: Team) -> tuple[ByName, Array]:
+    def map(self, weights: Weights, team: Team) -> tuple[ByName, Reals]:
         """With the best state of each cell, of the variables that were wanted; its score takes the place of log Z."""
 
 

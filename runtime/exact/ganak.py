@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 from fgc.base.errors import LimitError, OptionError
 from fgc.base.extras import optional
 from fgc.compiler.plan import Cost
@@ -54,7 +54,7 @@ class ModelCounting(Algorithm):
         applies = importlib.util.find_spec("pyganak") and self._score(self.problem.theta, budget) is not None
         return Cost(_START_SECONDS if applies else math.inf)
 
-    def solve(self, theta: Array, want: Want, budget: Budget) -> Result:
+    def solve(self, theta: Reals, want: Want, budget: Budget) -> Result:
         optional("pyganak", "ganak")
         if (score := self._score(theta, budget)) is None:
             raise OptionError("ganak counts the states of a model that has only constraints, one example at a time")
@@ -62,7 +62,7 @@ class ModelCounting(Algorithm):
         count = _counted(Formula(plain.graph, plain.theta), budget)
         return Result(Report("ganak", True), np.array([score + math.log(count) if count else -math.inf]))
 
-    def _score(self, theta: Array, budget: Budget) -> float | None:
+    def _score(self, theta: Reals, budget: Budget) -> float | None:
         try:
             plain = plain_form(self.problem, budget).problem(theta)
         except LimitError:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets, put_runs
+from fgc.base.arrays import Array, Integers, Reals, offsets, put_runs
 from fgc.base.team import Team
 from fgc.compiler.grounding.calls import Weights
 from fgc.runtime.exact.batches import ByName
@@ -16,7 +16,7 @@ from fgc.runtime.exact.scheduled import Scheduled
 class Groups:
     """A `BatchEngine`. Each engine comes with the numbers of its examples."""
 
-    def __init__(self, groups: Sequence[tuple[Scheduled, Array]]) -> None:
+    def __init__(self, groups: Sequence[tuple[Scheduled, Integers]]) -> None:
         self._groups, self._count, first = groups, sum(len(numbers) for _, numbers in groups), groups[0][0]
         self.width, self.shapes, self._fields = first.width, first.shapes, first.schedule.program.schema.fields
         self.seconds = sum(engine.seconds for engine, _ in groups)
@@ -28,30 +28,30 @@ class Groups:
             found[numbers] = ask(engine, numbers)
         return found
 
-    def directed_log_z(self) -> Array:
+    def directed_log_z(self) -> Reals:
         return self._each(lambda engine, _: engine.directed_log_z())
 
-    def log_z(self, weights: Weights, team: Team) -> Array:
+    def log_z(self, weights: Weights, team: Team) -> Reals:
         return self._each(lambda engine, _: engine.log_z(weights, team))
 
-    def gradient(self, weights: Weights, gradient: Weights, shares: Array, team: Team) -> Array:
+    def gradient(self, weights: Weights, gradient: Weights, shares: Reals, team: Team) -> Reals:
         return self._each(lambda engine, own: engine.gradient(weights, gradient, shares[own], team))
 
-    def counts(self, weights: Weights, above: Weights, below: Weights, shares: Array, team: Team) -> Array:
+    def counts(self, weights: Weights, above: Weights, below: Weights, shares: Reals, team: Team) -> Reals:
         return self._each(lambda engine, own: engine.counts(weights, above, below, shares[own], team))
 
-    def curvature(self, weights: Weights, directions: Weights, products: Weights, shares: Array, team: Team) -> Array:
+    def curvature(self, weights: Weights, directions: Weights, products: Weights, shares: Reals, team: Team) -> Reals:
         return self._each(lambda engine, own: engine.curvature(weights, directions, products, shares[own], team))
 
-    def marginals(self, weights: Weights, team: Team) -> tuple[ByName, Array]:
+    def marginals(self, weights: Weights, team: Team) -> tuple[ByName, Reals]:
         return self._joined({engine: engine.marginals(weights, team) for engine, _ in self._groups}, by_label=True)
 
-    def map(self, weights: Weights, team: Team) -> tuple[ByName, Array]:
+    def map(self, weights: Weights, team: Team) -> tuple[ByName, Reals]:
         return self._joined({engine: engine.map(weights, team) for engine, _ in self._groups}, by_label=False)
 
-    def _joined(self, answers: dict[Scheduled, tuple[ByName, Array]], *, by_label: bool) -> tuple[ByName, Array]:
+    def _joined(self, answers: dict[Scheduled, tuple[ByName, Reals]], *, by_label: bool) -> tuple[ByName, Reals]:
         def joined(name: str, kind: np.dtype[np.generic]) -> Array:
-            def entries(engine: Scheduled, _: Array) -> Array:
+            def entries(engine: Scheduled, _: Integers) -> Reals:
                 return engine.batch.cells(self._fields[name].axes) * (engine.functions.labels[name] if by_label else 1)
 
             starts = offsets(lengths := self._each(entries, np.int64))

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import binned, Flags, Integers, Integers32, Reals
 from fgc.base.simd import LANES
 from fgc.base.team import Team
 from fgc.compiler.analysis.tape import MOST_PRODUCTS, Contraction, Tape
@@ -32,16 +32,16 @@ _MOMENT_ENTRIES, _MOMENT_PIECES = 2**21, 4
 class Evidence(NamedTuple):
     """What some examples know of the variables of one graph."""
 
-    variables: Array  # those that any may know of
-    codes: Array  # int32 [those variables, examples]: a state, MISSING, or -2 - k
-    soft: Array  # from k on, the log likelihood of each state of that variable; the greatest is 0
-    level: Array | float  # [examples]: what was taken from those logarithms
+    variables: Integers  # those that any may know of
+    codes: Integers32  # [those variables, examples]: a state, MISSING, or -2 - k
+    soft: Reals  # from k on, the log likelihood of each state of that variable; the greatest is 0
+    level: Reals | float  # [examples]: what was taken from those logarithms
 
 
 class _Scores:
     """The leaves' tables for one theta, each less its peak. `level` is the sum of the peaks."""
 
-    def __init__(self, logs: Array, bounds: Array, evidence: Evidence, row: Array, least_soft: float) -> None:
+    def __init__(self, logs: Reals, bounds: Integers, evidence: Evidence, row: Integers, least_soft: float) -> None:
         peaks = np.maximum.reduceat(logs, bounds[:-1])
         peaks[peaks == -np.inf] = 0.0
         logs -= peaks.repeat(np.diff(bounds))
@@ -49,7 +49,9 @@ class _Scores:
         safe = _least(logs) + least_soft > math.log(FLOOR)
         self._linear = (np.exp(logs), np.exp(evidence.soft)) if safe else None
 
-    def run(self, kernel: Callable[[Inputs, Array, int | None], int], examples: slice, logs: int | None = None) -> None:
+    def run(
+        self, kernel: Callable[[Inputs, Integers, int | None], int], examples: slice, logs: int | None = None
+    ) -> None:
         """Calls a kernel on the blocks of those examples, and again in logarithms on any that it refuses."""
         blocks = np.arange(examples.start, examples.stop, LANES) // LANES
         if logs is None and self._linear:
@@ -58,7 +60,7 @@ class _Scores:
             kernel(Inputs(*self._codes, *self._logs), blocks, LOG_SUM if logs is None else logs)
 
 
-def _least(logs: Array) -> float:
+def _least(logs: Reals) -> float:
     return float(logs.min(initial=0.0, where=logs > -np.inf))
 
 
@@ -69,7 +71,7 @@ class Lanes:
     query returns each example's log Z, which is -inf if it is impossible. It then adds to no sum.
     """
 
-    def __init__(self, graph: Graph, evidence: Evidence, blank: Array | bool = False) -> None:
+    def __init__(self, graph: Graph, evidence: Evidence, blank: Flags | bool = False) -> None:
         self.graph, self.evidence, self.count = graph, evidence, evidence.codes.shape[1]
         self._row, self._observed = np.full(graph.variables, -1), np.zeros(graph.variables, bool)
         self._row[evidence.variables] = np.arange(len(evidence.codes))
@@ -90,25 +92,25 @@ class Lanes:
         return self._plan.tape()
 
     @cached_property
-    def _reads(self) -> tuple[Array, Array]:
+    def _reads(self) -> tuple[Integers, Reals]:
         return self._plan.reads()
 
-    def log_z(self, theta: Array, team: Team) -> Array:
+    def log_z(self, theta: Reals, team: Team) -> Reals:
         return self._solve(theta, None, team)[0]
 
-    def gradient(self, theta: Array, mu: Array, shares: Array, team: Team) -> Array:
+    def gradient(self, theta: Reals, mu: Reals, shares: Reals, team: Team) -> Reals:
         """Adds each example's beliefs, times its share, to mu."""
         log_z, sums = self._solve(theta, np.ascontiguousarray(shares, np.float64), team)
         mu += self._to_theta(sums, len(mu))
         return log_z
 
-    def marginals(self, theta: Array, team: Team) -> tuple[Array, Array]:
+    def marginals(self, theta: Reals, team: Team) -> tuple[Reals, Reals]:
         """([examples, the variables' own entries of theta]: the probability of each state; log Z)."""
         graph, tape, seen = self.graph, self._tape, np.flatnonzero(self._observed)
         found = np.zeros((self.count, int((graph.first + graph.card).max())))
         hidden = self._reads[0][tape.masked - 1 : tape.gathered - 1]
 
-        def take(examples: slice, beliefs: Array) -> None:
+        def take(examples: slice, beliefs: Reals) -> None:
             found[examples, hidden] = beliefs
             states = self.evidence.codes[self._row[seen], examples].T
             np.put_along_axis(found[examples], graph.first[seen] + states, 1.0, axis=1)
@@ -117,19 +119,19 @@ class Lanes:
         found[log_z == -np.inf] = 0.0
         return found, log_z
 
-    def map(self, theta: Array, team: Team) -> tuple[Array, Array]:
+    def map(self, theta: Reals, team: Team) -> tuple[Integers, Reals]:
         """([examples, variables]: the best states; their scores)."""
         states, (hidden, card) = np.empty((self.count, self.graph.variables), np.int64), self._tape.masks.T
         first = np.cumsum(card) - card
         state = np.arange(card.sum()) - first.repeat(card)
 
-        def take(examples: slice, chosen: Array) -> None:
+        def take(examples: slice, chosen: Reals) -> None:
             states[examples, self.evidence.variables] = self.evidence.codes[:, examples].T
             states[examples, hidden] = np.add.reduceat(chosen * state, first, axis=1)
 
         return states, self._solve(theta, np.ones(self.count), team, take, MAX)[0]
 
-    def covariance(self, theta: Array, directions: Array, shares: Array, team: Team) -> Array:
+    def covariance(self, theta: Reals, directions: Reals, shares: Reals, team: Team) -> Reals:
         """The Hessian of `sum(shares * log Z)` in theta, times each row of `directions`."""
         from fgc.runtime.exact.tape_covariance import covary, moments
 
@@ -137,13 +139,13 @@ class Lanes:
         shares, rows = np.ascontiguousarray(shares, np.float64), len(address) + 1
         width = max(_MOMENT_ENTRIES // (rows + tape.slots - tape.made) // LANES, 1) * LANES
 
-        def solve(along: Array, examples: slice) -> Array:
+        def solve(along: Reals, examples: slice) -> Reals:
             space, work = tape_passes.room(tape), moments(tape, along, self._blank)
             scores.run(lambda i, b, logs: covary(tape, i, space, b, logs, shares, work, team.stop), examples)
-            found: Array = work.covariance.reshape(-1, work.width)[:rows, : along.shape[1]].T
+            found: Reals = work.covariance.reshape(-1, work.width)[:rows, : along.shape[1]].T
             return found
 
-        def of_some(some: Array) -> list[Array]:
+        def of_some(some: Reals) -> list[Reals]:
             along = np.pad(some[:, address] * scale, ((0, 0), (1, 0))).T
             sums = self._each(lambda examples: solve(along, examples), team, LANES * len(some), _MOMENT_PIECES)
             return [self._to_theta(row, len(theta)) for row in sum(sums[1:], sums[0])]
@@ -153,17 +155,17 @@ class Lanes:
 
     def _solve(
         self,
-        theta: Array,
-        shares: Array | None,
+        theta: Reals,
+        shares: Reals | None,
         team: Team,
-        take: Callable[[slice, Array], None] | None = None,
+        take: Callable[[slice, Reals], None] | None = None,
         logs: int | None = None,
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Reals, Reals]:
         """(log Z, the scores' beliefs). `take` is given the beliefs of the masked slots, a piece at a time."""
         tape, scores, log_z = self._tape, self._scores(theta), np.empty(self.count)
         own = threading.local()
 
-        def solve(examples: slice) -> Array:
+        def solve(examples: slice) -> Reals:
             space = own.space = getattr(own, "space", None) or tape_passes.room(tape)
             sums, count = np.zeros(self._plan.bounds[-1]), len(log_z[examples])
             blocks, masked = -(-count // LANES), tape.gathered - tape.masked
@@ -187,11 +189,11 @@ class Lanes:
             solve, (slice(k, min(k + size, self.count)) for k in range(0, self.count, size)), blocks * seconds
         )
 
-    def _scores(self, theta: Array) -> _Scores:
+    def _scores(self, theta: Reals) -> _Scores:
         address, scale = self._reads
         logs = np.append(0.0, scale * theta[address])
         return _Scores(logs, self._plan.bounds, self.evidence, self._row, self._least_soft)
 
-    def _to_theta(self, sums: Array, size: int) -> Array:
+    def _to_theta(self, sums: Reals, size: int) -> Reals:
         address, scale = self._reads
-        return np.bincount(address, scale * sums[1:], size)
+        return binned(address, scale * sums[1:], size)

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import Integers32, Reals, offsets
 from fgc.base.errors import LimitError
 from fgc.base.team import Team
 from fgc.compiler.analysis.elimination import analyse
@@ -57,7 +57,7 @@ def _expanded(problem: Problem, circuit: Circuit, memory: int, team: Team) -> Pl
     return expansion
 
 
-def _probe(expansion: Expansion, theta: Array, memory: int, team: Team) -> None:
+def _probe(expansion: Expansion, theta: Reals, memory: int, team: Team) -> None:
     """Looks for an allowed state with a fault. Where that is out of reach, any fault is taken to be one."""
     graph, probe = expansion.graph, expansion.probe(theta)
     analysis = analyse(graph, probe, seconds=_PROBING_SECONDS, memory=memory)
@@ -67,7 +67,7 @@ def _probe(expansion: Expansion, theta: Array, memory: int, team: Team) -> None:
     expansion.check(graph.addresses(states)[faults[graph.factor_example] > 0])
 
 
-def _solutions(problem: Problem, memory: int, team: Team) -> Array | None:
+def _solutions(problem: Problem, memory: int, team: Team) -> Integers32 | None:
     """All allowed states, if they are few and soon found, as a puzzle's are. Crossing alldiffs are too wide for DP."""
     most = min(_LISTED_ENTRIES, memory // 64) // int(problem.graph.card.sum())
     try:
@@ -80,7 +80,7 @@ def _solutions(problem: Problem, memory: int, team: Team) -> Array | None:
 class _Listing(PlainForm):
     """With one more variable, the number of the solution, in place of the circuit."""
 
-    def __init__(self, problem: Problem, solutions: Array) -> None:
+    def __init__(self, problem: Problem, solutions: Integers32) -> None:
         graph, size, self._problem = problem.graph, len(problem.theta), problem
         self._solutions = solutions[scores(problem, solutions)[:, 0] > -np.inf]
         count, cell, model = max(len(self._solutions), 1), offsets(graph.card), np.arange(graph.variables)
@@ -91,12 +91,12 @@ class _Listing(PlainForm):
         var, stride = np.insert(model, model, graph.variables), np.tile([cell[-1], 1], graph.variables)
         super().__init__(wider.extended(2 * np.arange(graph.variables + 1), var, stride, size + count + cell[:-1]))
 
-    def theta(self, theta: Array) -> Array:
+    def theta(self, theta: Reals) -> Reals:
         finite = replace(self._problem, theta=np.where(theta > -np.inf, theta, 0.0))
         of_circuit = scores(finite, self._solutions) - scores(replace(finite, circuit=None), self._solutions)
         return np.concatenate([theta, of_circuit[:, 0] if len(of_circuit) else [-np.inf], self._tables.ravel()])
 
-    def mu(self, beliefs: Array) -> Array:
+    def mu(self, beliefs: Reals) -> Reals:
         size = len(self._problem.theta)
         mu, shares = beliefs[:size].copy(), beliefs[size : size + len(self._solutions), None]
         tally(self._problem, mu, self._solutions, shares)

@@ -18,7 +18,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets, runs
+from fgc.base.arrays import Integers, Integers32, Reals, offsets, runs
 from fgc.base.errors import LimitError, OptionError
 from fgc.base.jit import kernel
 from fgc.compiler.analysis.elimination import Analysis, analyse, eliminate
@@ -40,7 +40,7 @@ _PLANNING_SECONDS = 5e-6  # for each variable
 class Pruning(Algorithm):
     _program: Exact | None = None  # of the coarse model
     _random: np.random.Generator | None = None  # for a learner, with the state of its chain
-    _states: Array | None = None
+    _states: Integers32 | None = None
 
     @cached_property
     def _coarse(self) -> Graph:
@@ -48,7 +48,7 @@ class Pruning(Algorithm):
         return graph.with_factors(np.flatnonzero(np.diff(graph.start) <= 2))
 
     @cached_property
-    def _own(self) -> Array:
+    def _own(self) -> Integers:
         return runs(self.problem.graph.first, self.problem.graph.card)
 
     def cost(self, budget: Budget) -> Cost:
@@ -62,7 +62,7 @@ class Pruning(Algorithm):
         fine = eliminate(graph, kept, seconds=budget.left, memory=memory)
         return Cost(coarse.seconds + 2 * self._seconds(fine) if fine.fits else math.inf)
 
-    def solve(self, theta: Array, want: Want, budget: Budget) -> Result:
+    def solve(self, theta: Reals, want: Want, budget: Budget) -> Result:
         graph, team = self.problem.graph, budget.team
         if self.problem.circuit:
             raise OptionError("pruning cannot take a global factor", hint="leave the method to the planner")
@@ -93,7 +93,7 @@ class Pruning(Algorithm):
         doubt = "the labels that it dropped may matter; raise `time`" if change > _SETTLED else None
         return replace(found, report=found.report.doubting(doubt))
 
-    def _answer(self, fine: Exact, kept: Array, coarse: Array, log_z: Array, want: Want, budget: Budget) -> Result:
+    def _answer(self, fine: Exact, kept: Reals, coarse: Reals, log_z: Reals, want: Want, budget: Budget) -> Result:
         """`coarse` and `log_z` are the coarse model's, with all labels. A dropped label keeps its belief there."""
         graph, team, report = self.problem.graph, budget.team, Report("pruning", False)
         if want.goal == "map":
@@ -110,7 +110,7 @@ class Pruning(Algorithm):
         mu[own] = dropped + mu[own] * (1 - np.add.reduceat(dropped, offsets(graph.card)[:-1])).repeat(graph.card)
         return Result(report, values, mu)
 
-    def _gradient(self, coarse: Exact, theta: Array, want: Want, budget: Budget) -> Result:
+    def _gradient(self, coarse: Exact, theta: Reals, want: Want, budget: Budget) -> Result:
         graph, team, own, mu = self.problem.graph, budget.team, self._own, np.zeros(len(theta))
         random = self._random = self._random or np.random.default_rng(budget.options.seed)
         coarse.gradient(theta, mu, np.ones(graph.examples), team, False)
@@ -128,7 +128,7 @@ class Pruning(Algorithm):
         self._states = states[0] if log_z.min() > -np.inf else None  # a wide factor forbade the whole lattice
         return Result(Report("pruning", False), np.full(graph.examples, np.nan))
 
-    def _pruned(self, theta: Array, beliefs: Array, count: int) -> Array:
+    def _pruned(self, theta: Reals, beliefs: Reals, count: int) -> Reals:
         """With all but each variable's `count` likeliest labels forbidden, and the unlikely ones among those."""
         graph, kept = self.problem.graph, theta.copy()
         _prune(offsets(graph.card), graph.first, beliefs, _UNLIKELY ** (count / _FIRST), np.empty(count), kept)
@@ -145,7 +145,7 @@ class Pruning(Algorithm):
 
 
 @kernel
-def _prune(begin: Array, first: Array, beliefs: Array, share: float, best: Array, theta: Array) -> None:
+def _prune(begin: Integers, first: Integers, beliefs: Reals, share: float, best: Reals, theta: Reals) -> None:
     for v in range(len(first)):
         own = beliefs[begin[v] : begin[v + 1]]
         best[:] = 0.0  # the highest so far, in falling order

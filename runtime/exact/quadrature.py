@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 from fgc.compiler.batch import Batch
 from fgc.compiler.grounding.hidden_reals import HiddenReals
 from fgc.compiler.ir import hidden_reals as names
@@ -36,8 +36,8 @@ _STRETCH = 3.0  # spreads, beyond which the nodes of an even rule thin out
 class Rule(NamedTuple):
     """For an integral over the whole line, of a function that is about as wide as a standard normal density."""
 
-    z: Array
-    log_weights: Array
+    z: Reals
+    log_weights: Reals
 
 
 @cache
@@ -55,7 +55,7 @@ def even(count: int, reach: float = 25.0) -> Rule:
     return Rule(_STRETCH * np.sinh(u / _STRETCH), np.log(step * np.cosh(u / _STRETCH)))
 
 
-def onto(t: Array, low: float, high: float) -> tuple[Array, Any]:
+def onto(t: Reals, low: float, high: float) -> tuple[Reals, Any]:
     """(h, log dh/dt), for an interval that is the line, a half-line above `low`, or finite."""
     if low == -math.inf:
         return t, 0.0
@@ -65,7 +65,7 @@ def onto(t: Array, low: float, high: float) -> tuple[Array, Any]:
     return np.maximum(inside, low + 1e-150), math.log(high - low) - np.logaddexp(0, t) - np.logaddexp(0, -t)
 
 
-Moments = Mapping[str, tuple[Array, Array]]  # for each hidden entry of a variable, a centre and a spread of t
+Moments = Mapping[str, tuple[Reals, Reals]]  # for each hidden entry of a variable, a centre and a spread of t
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +81,7 @@ class Grid:
         return len(self.rule.z)
 
     @cached_property
-    def weights(self) -> dict[str, Array]:
+    def weights(self) -> dict[str, Reals]:
         """Those that the rewritten program adds."""
         found = {}
         for name, (centre, spread) in self.moments.items():
@@ -90,7 +90,7 @@ class Grid:
             found[names.mass(name)] = np.log(spread * self.count)[:, None] + self.rule.log_weights + log_slope
         return found
 
-    def posterior(self, beliefs: Mapping[str, Array]) -> Moments:
+    def posterior(self, beliefs: Mapping[str, Reals]) -> Moments:
         """Where the nodes should lie. Beliefs that pile up on one node, or at an end, only tell which way to go."""
         found, z = {}, self.rule.z
         for name, (centre, spread) in self.moments.items():
@@ -107,8 +107,8 @@ class Grid:
 class Measurement(NamedTuple):
     """One pass of inference on a grid."""
 
-    log_z: Array  # of each example, or their total
-    beliefs: Mapping[str, Array]  # [hidden entries, nodes], each row in proportion to its posterior
+    log_z: Reals  # of each example, or their total
+    beliefs: Mapping[str, Reals]  # [hidden entries, nodes], each row in proportion to its posterior
     extra: Any = None  # whatever else the caller wants of that pass
 
 
@@ -125,7 +125,7 @@ class Quadrature:
     error: float = math.inf  # by how much the log likelihood moved with more nodes
 
     @staticmethod
-    def of(reals: HiddenReals, weights: Array | None = None) -> Quadrature:
+    def of(reals: HiddenReals, weights: Reals | None = None) -> Quadrature:
         """Before any pass. `weights` are those of the examples in a total."""
         moments = {name: (np.zeros(marks.sum()), np.ones(marks.sum())) for name, marks in reals.marks.items()}
         scale = math.sqrt(reals.batch.count) if weights is None else math.sqrt(np.square(weights).sum())

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets, owners, runs
+from fgc.base.arrays import Flags, Integers, Integers32, Reals, offsets, owners, runs
 from fgc.base.team import Team
 from fgc.runtime.exact.dynamic_program import DynamicProgram
 
 
-def top(engine: DynamicProgram, theta: Array, count: int, team: Team) -> tuple[Array, Array]:
+def top(engine: DynamicProgram, theta: Reals, count: int, team: Team) -> tuple[Integers32, Reals]:
     """(states [found, variables], scores [found, examples]): each example's best assignments, best first.
 
     An example with fewer than the others has -inf for the rest. The assignments are kept apart in cells, one for each
@@ -21,12 +21,12 @@ def top(engine: DynamicProgram, theta: Array, count: int, team: Team) -> tuple[A
     example, state = graph.example[variable], own - graph.first[variable]
     entry, every = np.arange(len(own)), np.arange(graph.examples)
 
-    def within(allowed: Array) -> Array:
+    def within(allowed: Flags) -> Reals:
         narrowed = theta.copy()
         narrowed[own[~allowed]] = -np.inf
         return narrowed
 
-    def runner_up(allowed: Array, winner: Array) -> tuple[Array, Array]:
+    def runner_up(allowed: Flags, winner: Integers32) -> tuple[Reals, Integers]:
         """For each example, its score and the entry of `own` that sets it apart."""
         rivals = np.where(state == winner[variable], -np.inf, engine.max_marginals(within(allowed), team)[own])
         score, where = np.full(graph.examples, -np.inf), np.zeros(graph.examples, np.int64)
@@ -42,9 +42,7 @@ def top(engine: DynamicProgram, theta: Array, count: int, team: Team) -> tuple[A
     found = 1
     while found < count and rivals[:found].max(initial=-np.inf) > -np.inf:
         if found == len(scores):
-            winners, scores, cells, rivals, splits = (
-                np.concatenate([x, x]) for x in (winners, scores, cells, rivals, splits)
-            )
+            winners, scores, cells, rivals, splits = (np.r_[x, x] for x in (winners, scores, cells, rivals, splits))
         cell = rivals[:found].argmax(0)
         split, alive = splits[cell, every][example], rivals[cell, every] > -np.inf
         old = cells[cell[example], entry]
@@ -61,7 +59,7 @@ def top(engine: DynamicProgram, theta: Array, count: int, team: Team) -> tuple[A
     return winners[:found], scores[:found]
 
 
-def entropy(engine: DynamicProgram, theta: Array, team: Team) -> Array:
+def entropy(engine: DynamicProgram, theta: Reals, team: Team) -> Reals:
     """[examples]: log Z less the expected score; -inf for an impossible example."""
     graph = engine.graph
     result = np.empty(graph.examples)

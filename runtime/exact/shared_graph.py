@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fgc.base.arrays import Array, owners
+from fgc.base.arrays import Array, Integers, Integers32, Reals, owners
 from fgc.base.errors import ModelError
 from fgc.base.jit import kernel
 from fgc.base.simd import LANES
@@ -52,25 +52,25 @@ class SharedGraph:
     def _decoder(self) -> Lanes:
         return Lanes(self.lanes.graph, self.lanes.evidence)
 
-    def directed_log_z(self) -> Array:
+    def directed_log_z(self) -> Reals:
         return self.ground.directed_log_z().repeat(self.lanes.count)
 
-    def log_z(self, weights: Weights, team: Team) -> Array:
+    def log_z(self, weights: Weights, team: Team) -> Reals:
         return self.lanes.log_z(self._theta(weights, team), team)
 
-    def gradient(self, weights: Weights, gradient: Weights, shares: Array, team: Team) -> Array:
+    def gradient(self, weights: Weights, gradient: Weights, shares: Reals, team: Team) -> Reals:
         mu = np.zeros(self.ground.size)
         log_z = self.lanes.gradient(self._theta(weights, team), mu, shares, team)
         self.ground.pull(mu, gradient, team, weights)
         return log_z
 
-    def counts(self, weights: Weights, above: Weights, below: Weights, shares: Array, team: Team) -> Array:
+    def counts(self, weights: Weights, above: Weights, below: Weights, shares: Reals, team: Team) -> Reals:
         mu = np.zeros(self.ground.size)
         log_z = self.lanes.gradient(self._theta(weights, team), mu, shares, team)
         self.ground.tally(mu, weights, above, below)
         return log_z
 
-    def curvature(self, weights: Weights, directions: Weights, products: Weights, shares: Array, team: Team) -> Array:
+    def curvature(self, weights: Weights, directions: Weights, products: Weights, shares: Reals, team: Team) -> Reals:
         """H v = pull(covariance(push v)) + curve(mu, v)."""
         ground, weights, mu = self.ground, prepared(weights), np.zeros(self.ground.size)
         theta, count = self._theta(weights, team), len(next(iter(directions.values()), ()))
@@ -90,15 +90,15 @@ class SharedGraph:
                 ground.curve(mu, weights, direction, product)
         return log_z
 
-    def marginals(self, weights: Weights, team: Team) -> tuple[dict[str, Array], Array]:
+    def marginals(self, weights: Weights, team: Team) -> tuple[dict[str, Reals], Reals]:
         layout, (found, log_z) = self.ground.layout, self._decoder.marginals(self._theta(weights, team), team)
         return {name: found[:, layout.own_scores(name)].ravel() for name in self._wanted}, log_z
 
-    def map(self, weights: Weights, team: Team) -> tuple[dict[str, Array], Array]:
+    def map(self, weights: Weights, team: Team) -> tuple[dict[str, Integers], Reals]:
         layout, (states, scores) = self.ground.layout, self._decoder.map(self._theta(weights, team), team)
         return {name: states[:, layout.span(name)].ravel() for name in self._wanted}, scores
 
-    def _theta(self, weights: Weights, team: Team) -> Array:
+    def _theta(self, weights: Weights, team: Team) -> Reals:
         try:
             return self.ground.problem(weights, team).theta
         except ModelError:
@@ -153,7 +153,7 @@ def _repeats(values: Array, count: int) -> bool:
 
 
 @kernel
-def _transpose(values: Array, codes: Array) -> None:
+def _transpose(values: Integers, codes: Integers32) -> None:
     """From a column's values to [cells, examples], a cache line at a time. Whatever is not a state becomes MISSING."""
     cells, count = codes.shape
     for first in range(0, count, LANES):
@@ -178,7 +178,7 @@ def _evidence(layout: Layout, batch: Batch) -> Evidence:
     return Evidence(variables, codes, soft, level)
 
 
-def _likelihoods(column: Column, among: Array, labels: int) -> Array:
+def _likelihoods(column: Column, among: Integers, labels: int) -> Reals:
     """[those cells, labels], in logarithms."""
     assert column.item_start is not None and column.items is not None
     cell, found = owners(column.item_start), np.zeros((len(among), labels))

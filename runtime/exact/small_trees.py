@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Integers, Integers32, Reals
 from fgc.base.jit import inline, kernel
 from fgc.compiler.analysis.arc_consistency import Domains
 from fgc.compiler.analysis.schedule import HEADER, SPLIT_WORK, UNIT_PLACE, Places, Schedule
@@ -20,16 +20,16 @@ _ENTRIES = 2**15  # of a workspace, which is kept
 
 
 class _Room(NamedTuple):
-    work: Array
-    beliefs: Array
-    address: Array
-    weights: Array  # beside the steps
+    work: Reals
+    beliefs: Reals
+    address: Integers
+    weights: Reals  # beside the steps
 
 
 class SmallTree:
     """For a schedule that `fits`. `example` is that of each component."""
 
-    def __init__(self, schedule: Schedule, domains: Domains, example: Array, semirings: Array) -> None:
+    def __init__(self, schedule: Schedule, domains: Domains, example: Integers32, semirings: Integers) -> None:
         (self._part,), self._most_states = schedule.parts, schedule.most_states
         self._structure = schedule.tree, schedule.leaves, domains, schedule.places
         self._order = self._part.leaves, self._part.steps, schedule.bounds, example, semirings
@@ -42,7 +42,7 @@ class SmallTree:
         (part,) = schedule.parts
         return part.slices == 1 and len(part.segments) == 2 and part.entries <= _ENTRIES and part.products < SPLIT_WORK
 
-    def gradient(self, theta: Array, mu: Array, weights: Array, wanted: int) -> Array | None:
+    def gradient(self, theta: Reals, mu: Reals, weights: Reals, wanted: int) -> Reals | None:
         """As `VariableElimination.gradient`. If an example is impossible or would underflow, it adds nothing."""
         try:
             rooms = self._spare.pop()
@@ -51,22 +51,23 @@ class SmallTree:
             arrays = np.empty(part.leaf_end + WIDTH), np.empty(part.largest_leaf, np.int64), np.empty(len(part.steps))
             rooms = _Room(aligned(int(part.entries)), *arrays), scratch(self._most_states)
         log_z = np.zeros(len(weights))
-        done = _gradient(*self._structure, *self._order, *rooms, theta, weights, wanted, mu, log_z)
+        fixed = self._structure + self._order
+        done = _gradient(*fixed, *rooms, theta, weights, wanted, mu, log_z)
         self._spare.append(rooms)
         return log_z if done else None
 
 
 @inline
-def _make_one(work: Array, at: int) -> None:
+def _make_one(work: Reals, at: int) -> None:
     for k in range(-HEADER, 1):
         work[at + k] = k != LEVEL
 
 
 @kernel
 def _gradient(
-    tree: Tree, views: Leaves, domains: Domains, places: Places, leaves: Array, steps: Array, bounds: Array,
-    example: Array, semirings: Array, own: _Room, room: Scratch, theta: Array, weights: Array, wanted: int, mu: Array,
-    log_z: Array,
+    tree: Tree, views: Leaves, domains: Domains, places: Places, leaves: Integers, steps: Integers, bounds: Integers,
+    example: Integers32, semirings: Integers, own: _Room, room: Scratch, theta: Reals, weights: Reals,
+    wanted: int, mu: Reals, log_z: Reals,
 ) -> bool:  # fmt: skip
     _make_one(own.work, UNIT_PLACE)
     passes.load_leaves(tree, views, domains, leaves, places.value, theta, own.work, own.address, SUM)

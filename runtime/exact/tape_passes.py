@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fgc.base import simd
-from fgc.base.arrays import Array
+from fgc.base.arrays import Bytes, Integers, Integers32, Reals
 from fgc.base.jit import inline, kernel
 from fgc.base.simd import LANES, load, load_first, splat, store
 from fgc.compiler.analysis.tape import Tape
@@ -35,19 +35,19 @@ _LEAST = -1e308  # stands for -inf where it is subtracted
 class Inputs(NamedTuple):
     """`scores` and `soft` are in the semiring's form: in SUM, exponentiated and at most 1."""
 
-    codes: Array  # int32 [rows, examples]
-    row: Array  # int64 [variables]: that of its codes; -1 if it has none
-    scores: Array
-    soft: Array
+    codes: Integers32  # [rows, examples]
+    row: Integers  # [variables]: that of its codes; -1 if it has none
+    scores: Reals
+    soft: Reals
 
 
 class Room(NamedTuple):
     """One thread's workspace."""
 
-    value: Array  # float64 [slots * LANES]; shared slots are read from the scores instead
-    belief: Array  # float64 [slots * LANES]
-    scale: Array  # float64 [steps * LANES]: what a step's table was multiplied by; in logarithms, what was added
-    selected: Array  # int64 [gathered tables * LANES]: each example's choice among the scores for a slot
+    value: Reals  # [slots * LANES]; shared slots are read from the scores instead
+    belief: Reals  # [slots * LANES]
+    scale: Reals  # [steps * LANES]: what a step's table was multiplied by; in logarithms, what was added
+    selected: Integers  # [gathered tables * LANES]: each example's choice among the scores for a slot
 
 
 def room(tape: Tape) -> Room:
@@ -100,12 +100,12 @@ def _enter(tape: Tape, inputs: Inputs, space: Room, block: int, linear: bool) ->
 
 
 @inline
-def _slot(value: Array, scores: Array, shared: int, slot: int) -> Any:
+def _slot(value: Reals, scores: Reals, shared: int, slot: int) -> Any:
     return splat(scores[slot]) if slot < shared else load(value, slot * LANES)
 
 
 @inline
-def _up_scaled(tape: Tape, scores: Array, space: Room) -> tuple[Any, bool]:
+def _up_scaled(tape: Tape, scores: Reals, space: Room) -> tuple[Any, bool]:
     """(log Z, whether it is safe from underflow)."""
     operands, shared, value = tape.operands, tape.masked, space.value
     slot, p, level = tape.made, np.uint64(0), splat(0.0)
@@ -132,14 +132,14 @@ def _up_scaled(tape: Tape, scores: Array, space: Room) -> tuple[Any, bool]:
 
 
 @inline
-def _term(tape: Tape, scores: Array, value: Array, p: int) -> Any:
+def _term(tape: Tape, scores: Reals, value: Reals, p: int) -> Any:
     """Product p, in logarithms."""
     a, b = tape.operands[p, 0], tape.operands[p, 1]
     return _slot(value, scores, tape.masked, a) + _slot(value, scores, tape.masked, b)
 
 
 @inline
-def _up_in_logs(tape: Tape, scores: Array, space: Room, semiring: int) -> tuple[Any, bool]:
+def _up_in_logs(tape: Tape, scores: Reals, space: Room, semiring: int) -> tuple[Any, bool]:
     value, slot, first, level = space.value, tape.made, 0, splat(0.0)
     for step in range(len(tape.steps)):
         end, terms, peak = slot + tape.steps[step, 0], tape.steps[step, 1], splat(-np.inf)
@@ -172,13 +172,13 @@ def up(tape: Tape, inputs: Inputs, space: Room, block: int, logs: int | None) ->
 
 
 @inline
-def _believe(belief: Array, a: int, b: int, mass: Any) -> None:
+def _believe(belief: Reals, a: int, b: int, mass: Any) -> None:
     store(belief, a * LANES, load(belief, a * LANES) + mass)
     store(belief, b * LANES, load(belief, b * LANES) + mass)
 
 
 @inline
-def _down(tape: Tape, scores: Array, space: Room, logs: int | None) -> None:
+def _down(tape: Tape, scores: Reals, space: Room, logs: int | None) -> None:
     """Hands the last slot's belief down to the leaves, and leaves those of made slots 0."""
     operands, shared, value, belief = tape.operands, tape.masked, space.value, space.belief
     t, p = tape.slots, np.uint64(len(operands))
@@ -209,7 +209,7 @@ def _down(tape: Tape, scores: Array, space: Room, logs: int | None) -> None:
 
 
 @kernel
-def _scatter(tape: Tape, space: Room, sums: Array) -> None:
+def _scatter(tape: Tape, space: Room, sums: Reals) -> None:
     """Moves the beliefs of the gathered slots to the scores that they were read from."""
     slot = tape.gathered
     for n in range(len(tape.gathers)):
@@ -224,8 +224,8 @@ def _scatter(tape: Tape, space: Room, sums: Array) -> None:
 
 @kernel
 def solve(
-    tape: Tape, inputs: Inputs, space: Room, blocks: Array, logs: int | None, log_z: Array, shares: Array | None,
-    sums: Array, marginals: Array | None, origin: int, stop: Array,
+    tape: Tape, inputs: Inputs, space: Room, blocks: Integers, logs: int | None, log_z: Reals, shares: Reals | None,
+    sums: Reals, marginals: Reals | None, origin: int, stop: Bytes,
 ) -> int:  # fmt: skip
     """Writes log Z of those blocks. Returns how many it refused, which it moves to the front of `blocks`.
 

@@ -18,7 +18,7 @@ from functools import reduce
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import binned, Integers, Integers32, Reals
 from fgc.base.errors import LimitError
 from fgc.base.team import Team
 from fgc.compiler.graph import Graph
@@ -59,16 +59,16 @@ def trellis(problem: Problem, memory: int) -> Trellis | None:
         return None
 
 
-def _log_sum(scores: Array) -> Array:
+def _log_sum(scores: Reals) -> Reals:
     top = scores.max(axis=0)
     top[top == -np.inf] = 0
     with np.errstate(divide="ignore"):
-        total: Array = top + np.log(np.exp(scores - top).sum(axis=0))
+        total: Reals = top + np.log(np.exp(scores - top).sum(axis=0))
     return total
 
 
-def _most(scores: Array) -> Array:
-    top: Array = scores.max(axis=0)
+def _most(scores: Reals) -> Reals:
+    top: Reals = scores.max(axis=0)
     return top
 
 
@@ -84,32 +84,32 @@ class Trellis:
             )
             for layer in layers
         ]
-        self._observed: Array = self.graph.first[self.graph.card == 1]
+        self._observed: Integers = self.graph.first[self.graph.card == 1]
         numbers = sum(layer.following.size * (1 + len(layer.factors)) + LAYER_NUMBERS for layer in layers)
         self.seconds = _SECONDS * numbers
 
-    def _own(self, layer: Layer) -> Array:
+    def _own(self, layer: Layer) -> Integers:
         """The entries of theta of the layer's variable, [card, 1]; for the first layer, those of the observed ones."""
         if layer.variable < 0:
             return np.atleast_2d(self._observed)
-        own: Array = self.graph.first[layer.variable] + np.arange(len(layer.following))[:, None]
+        own: Integers = self.graph.first[layer.variable] + np.arange(len(layer.following))[:, None]
         return own
 
-    def _ahead(self, layer: Layer, theta: Array, beta: Array) -> Array:
+    def _ahead(self, layer: Layer, theta: Reals, beta: Reals) -> Reals:
         """w + beta[following], for an expanded theta."""
-        scores: Array = beta[layer.following] + theta[self._own(layer)].sum(axis=1, keepdims=True)
+        scores: Reals = beta[layer.following] + theta[self._own(layer)].sum(axis=1, keepdims=True)
         for f, at in zip(layer.factors, layer.addresses, strict=True):
             scores += self._expansion.graph.scale[f] * theta[at]
         return scores
 
-    def _spread(self, layer: Layer, flow: Array, beliefs: Array, *, tables: bool = True) -> Array:
+    def _spread(self, layer: Layer, flow: Reals, beliefs: Reals, *, tables: bool = True) -> Reals:
         """Adds the flow through each move to the expanded beliefs, and returns that into each following state."""
         beliefs[self._own(layer)] += flow.sum(axis=1, keepdims=True)
         for f, at in zip(layer.factors, layer.addresses, strict=True) if tables else ():
             np.add.at(beliefs, at.ravel(), self._expansion.graph.scale[f] * flow.ravel())
-        return np.bincount(layer.following.ravel(), flow.ravel())
+        return binned(layer.following.ravel(), flow.ravel())
 
-    def _backward(self, theta: Array, combine: Callable[[Array], Array]) -> tuple[list[Array], Array]:
+    def _backward(self, theta: Reals, combine: Callable[[Reals], Reals]) -> tuple[list[Reals], Reals]:
         """(for each layer, w + beta[following] - beta[s]; beta of the first state)."""
         theta, beta, shortfalls = self._expansion.theta(theta), np.zeros(1), []
         for layer in reversed(self._layers):
@@ -117,7 +117,7 @@ class Trellis:
             shortfalls.append(scores - np.where(beta > -np.inf, beta, 0))
         return shortfalls[::-1], beta
 
-    def _follow(self, shortfalls: list[Array], count: int, noise: Callable[[tuple[int, ...]], Array]) -> Array:
+    def _follow(self, shortfalls: list[Reals], count: int, noise: Callable[[tuple[int, ...]], Reals]) -> Integers32:
         """States [count, variables] that take the best move, after noise is added to each."""
         states, at = np.zeros((count, self.graph.variables), np.int32), np.zeros(count, np.int64)
         for layer, shortfall in zip(self._layers[1:], shortfalls[1:], strict=True):
@@ -125,10 +125,10 @@ class Trellis:
             at = layer.following[chosen, at]
         return states
 
-    def log_z(self, theta: Array, team: Team) -> Array:
+    def log_z(self, theta: Reals, team: Team) -> Reals:
         return self._backward(theta, _log_sum)[1]
 
-    def gradient(self, theta: Array, mu: Array, weights: Array, team: Team, tables: bool = True) -> Array:
+    def gradient(self, theta: Reals, mu: Reals, weights: Reals, team: Team, tables: bool = True) -> Reals:
         """log Z [1]; adds the weighted beliefs to mu, without `tables` only at the variables' own entries."""
         shortfalls, log_z = self._backward(theta, _log_sum)
         beliefs, mass = np.zeros(self._expansion.size), weights
@@ -137,7 +137,7 @@ class Trellis:
         mu += self._expansion.mu(beliefs)
         return log_z
 
-    def covariance(self, theta: Array, direction: Array, weights: Array, team: Team) -> tuple[Array, Array]:
+    def covariance(self, theta: Reals, direction: Reals, weights: Reals, team: Team) -> tuple[Reals, Reals]:
         """(the mean of the direction [1], the weighted Hessian of log Z times it)."""
         along, mean, steps = self._expansion.tangent(np.where(theta > -np.inf, direction, 0.0)), np.zeros(1), []
         for layer, shortfall in zip(self._layers[::-1], self._backward(theta, _log_sum)[0][::-1], strict=True):
@@ -147,20 +147,20 @@ class Trellis:
         changes, mass, moved = np.zeros(self._expansion.size), weights, np.zeros(1)
         for layer, share, gap in steps[::-1] if len(weights) else ():
             moved = self._spread(layer, share * (moved + mass * gap), changes)
-            mass = np.bincount(layer.following.ravel(), (mass * share).ravel())
+            mass = binned(layer.following.ravel(), (mass * share).ravel())
         return mean, self._expansion.mu(changes)
 
-    def map(self, theta: Array, team: Team) -> tuple[Array, Array]:
+    def map(self, theta: Reals, team: Team) -> tuple[Integers32, Reals]:
         """(states [variables], score [1])."""
         shortfalls, best = self._backward(theta, _most)
         return self._follow(shortfalls, 1, np.zeros)[0], best
 
-    def sample(self, theta: Array, count: int, seed: int, team: Team) -> tuple[Array, Array]:
+    def sample(self, theta: Reals, count: int, seed: int, team: Team) -> tuple[Integers32, Reals]:
         """(states [count, variables], log Z [1])."""
         (shortfalls, log_z), random = self._backward(theta, _log_sum), np.random.default_rng(seed)
         return self._follow(shortfalls, count, lambda shape: random.gumbel(size=shape)), log_z
 
-    def max_marginals(self, theta: Array, team: Team) -> Array:
+    def max_marginals(self, theta: Reals, team: Team) -> Reals:
         """Like theta: at each own entry, the best score with the variable in that state."""
         shortfalls, best = self._backward(theta, _most)
         result = np.full(len(theta), -np.inf)
@@ -179,28 +179,28 @@ class Trellises:
         self.graph, self._each, self.seconds = graph, each, sum(one.seconds for one in each)
         self._order = np.argsort(np.argsort(graph.example, kind="stable"))
 
-    def log_z(self, theta: Array, team: Team) -> Array:
+    def log_z(self, theta: Reals, team: Team) -> Reals:
         return np.concatenate([one.log_z(theta, team) for one in self._each])
 
-    def gradient(self, theta: Array, mu: Array, weights: Array, team: Team, tables: bool = True) -> Array:
+    def gradient(self, theta: Reals, mu: Reals, weights: Reals, team: Team, tables: bool = True) -> Reals:
         return np.concatenate([one.gradient(theta, mu, weights[[k]], team, tables) for k, one in enumerate(self._each)])
 
-    def covariance(self, theta: Array, direction: Array, weights: Array, team: Team) -> tuple[Array, Array]:
+    def covariance(self, theta: Reals, direction: Reals, weights: Reals, team: Team) -> tuple[Reals, Reals]:
         means, product = np.zeros(len(self._each)), np.zeros(len(theta))
         for k, one in enumerate(self._each):
             means[k : k + 1], more = one.covariance(theta, direction, weights[k : k + 1], team)
             product += more
         return means, product
 
-    def map(self, theta: Array, team: Team) -> tuple[Array, Array]:
+    def map(self, theta: Reals, team: Team) -> tuple[Integers32, Reals]:
         return self._joined([one.map(theta, team) for one in self._each])
 
-    def sample(self, theta: Array, count: int, seed: int, team: Team) -> tuple[Array, Array]:
+    def sample(self, theta: Reals, count: int, seed: int, team: Team) -> tuple[Integers32, Reals]:
         return self._joined([one.sample(theta, count, seed + k, team) for k, one in enumerate(self._each)])
 
-    def max_marginals(self, theta: Array, team: Team) -> Array:
+    def max_marginals(self, theta: Reals, team: Team) -> Reals:
         return reduce(np.maximum, (one.max_marginals(theta, team) for one in self._each))
 
-    def _joined(self, parts: list[tuple[Array, Array]]) -> tuple[Array, Array]:
+    def _joined(self, parts: list[tuple[Integers32, Reals]]) -> tuple[Integers32, Reals]:
         states, values = zip(*parts, strict=True)
         return np.concatenate(states, axis=-1)[..., self._order], np.concatenate(values)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Integers, Integers32, Reals, Unsigned64
 from fgc.base.team import Team
 from fgc.compiler.analysis.arc_consistency import Domains
 from fgc.compiler.analysis.schedule import (
@@ -35,7 +35,7 @@ class Underflow(Exception):
     """Scaled products would lose a state that may matter later; logarithms lose none."""
 
 
-def aligned(entries: int) -> Array:
+def aligned(entries: int) -> Reals:
     """Room in which the entries after a header start a cache line, and a vector may be read from any entry."""
     room = np.empty(entries + 3 * WIDTH)
     return room[-(room.ctypes.data // 8 + HEADER) % WIDTH :]
@@ -52,9 +52,9 @@ class Workspace:
         schedule: Schedule,
         part: Subtree,
         domains: Domains,
-        theta: Array,
+        theta: Reals,
         semiring: int,
-        semirings: Array,
+        semirings: Integers,
         team: Team,
     ) -> None:
         self.schedule, self.part, self.domains, self.team = schedule, part, domains, team
@@ -70,9 +70,9 @@ class Workspace:
         self._upward(part.steps)
         with np.errstate(divide="ignore"):
             entries = np.log(self.work[self.roots]) if semiring == SUM else self.work[self.roots]
-        self.values: Array = entries + self.work[self.roots + LEVEL]
+        self.values: Reals = entries + self.work[self.roots + LEVEL]
 
-    def beliefs(self, weights: Array, wanted: int) -> Array:
+    def beliefs(self, weights: Reals, wanted: int) -> Reals:
         """The beliefs of the leaves before `wanted`, each times its component's weight. It uses the tables up."""
         tree, places = self.tree, self.places
         weights = np.where(self.values > -np.inf, weights, np.nan).repeat(self.bounds[1:] - self.bounds[:-1])
@@ -87,7 +87,7 @@ class Workspace:
                 self._large_step_down(int(steps[0]), float(weights[run.start]), wanted, beliefs)
         return beliefs
 
-    def trace(self, states: Array, stream: Array, semiring: int) -> None:
+    def trace(self, states: Integers32, stream: Unsigned64, semiring: int) -> None:
         """Fills this part's rows of `states[rank, draw]`."""
         steps = self.part.steps
         lists = np.empty((3, states.shape[1]), np.int64)
@@ -96,10 +96,10 @@ class Workspace:
             arguments = (self.room.axes, steps[run], states, lists, terms, stream, semiring)
             passes.trace(self.tree, self.places.value, self.work, *arguments)
 
-    def _address_room(self) -> Array:
+    def _address_room(self) -> Integers:
         return np.empty(self.part.largest_leaf, np.int64)
 
-    def _runs(self, steps: Array, overhead: int = 256) -> list[tuple[slice, bool]]:
+    def _runs(self, steps: Integers, overhead: int = 256) -> list[tuple[slice, bool]]:
         """Cuts steps into runs of small ones, and large ones alone."""
         if self.part.products + overhead * len(steps) < SPLIT_WORK:
             return [(slice(0, len(steps)), False)]
@@ -117,7 +117,7 @@ class Workspace:
             for run, large in reversed(self._runs(steps, overhead)):
                 yield slice(low + run.start, low + run.stop), large
 
-    def _upward(self, steps: Array) -> None:
+    def _upward(self, steps: Integers) -> None:
         for run, large in self._runs(steps):
             if large:
                 t = int(steps[run.start])
@@ -126,7 +126,7 @@ class Workspace:
             else:
                 _check(passes.upward(self.tree, self.places, self.work, self.room, steps[run], self.semirings))
 
-    def _large_step_down(self, t: int, weight: float, wanted: int, beliefs: Array) -> None:
+    def _large_step_down(self, t: int, weight: float, wanted: int, beliefs: Reals) -> None:
         value, adjoint, _ = self.places
         for a, b in itertools.permutations(self.tree.operands[t].tolist()):
             leaf = self.tree.operands[a, 0] < 0
@@ -138,7 +138,7 @@ class Workspace:
                 size = int(self.tree.size[a])
                 _check(passes.believe(self.work, value[a], adjoint[a], size, weight, beliefs, self.semiring))
 
-    def _contract(self, tables: tuple[int, int, int], places: Array, semiring: int, products: float) -> None:
+    def _contract(self, tables: tuple[int, int, int], places: Integers, semiring: int, products: float) -> None:
         """One step, in pieces whose number depends only on its size."""
         (at, at_a, at_b), size = places.tolist(), int(self.tree.size[tables[0]])
         partial = size <= SMALL_RESULT
@@ -164,7 +164,7 @@ class Workspace:
 
 
 def unload(
-    schedule: Schedule, part: Subtree, domains: Domains, beliefs: Array, wanted: int, mu: Array, semiring: int
+    schedule: Schedule, part: Subtree, domains: Domains, beliefs: Reals, wanted: int, mu: Reals, semiring: int
 ) -> None:
     """Adds to mu what `Workspace.beliefs` returned."""
     views = (schedule.tree, schedule.leaves, domains, part.leaves, schedule.places.value)

@@ -13,7 +13,7 @@ import math
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 from fgc.base.errors import ImpossibleError, LimitError
 from fgc.compiler.network import Network
 from fgc.runtime.formats import networks
@@ -34,7 +34,7 @@ class _Elimination:
         for scope, table in networks.factors(network, network.log_values):
             self.add(scope, table)
 
-    def add(self, scope: list[int], table: Array) -> None:
+    def add(self, scope: list[int], table: Reals) -> None:
         if table.max() == -np.inf:
             raise ImpossibleError("the model forbids every state, so it has no distribution to write")
         for variable in scope:
@@ -78,7 +78,7 @@ class _Elimination:
             return False
         return bool(np.abs(np.logaddexp.reduce(self.product(variable), axis=1)).max() < _TOLERANCE)
 
-    def product(self, variable: int) -> Array:
+    def product(self, variable: int) -> Reals:
         """[the states of the rest of its family, its own], in logs."""
         family = [v for v in self.family(variable) if self.card[v] > 1]  # numpy allows only so many axes
         total = np.zeros([self.card[v] for v in family])

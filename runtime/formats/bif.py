@@ -14,7 +14,7 @@ from urllib.parse import quote, unquote
 import numpy as np
 from lark import Token
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 from fgc.base.errors import ModelWarning, listing
 from fgc.base.files import PathLike, read_text, write_text
 from fgc.compiler.network import BayesNet, BayesNode
@@ -74,7 +74,7 @@ def _family(tokens: list[Token], declared: Container[str]) -> list[str]:
     return names
 
 
-def _table(net: Builder, block: bif.Probability, child: str, parents: list[str]) -> Array:
+def _table(net: Builder, block: bif.Probability, child: str, parents: list[str]) -> Reals:
     rows, card = net.shape(child, parents, block.row)
     table, default = np.full((rows, card), np.nan), None
     for head, states, numbers in block.rows:

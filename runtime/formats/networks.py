@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import Integers, Reals, offsets
 from fgc.base.errors import DataError, LimitError
 from fgc.compiler.graph import tabular
 from fgc.compiler.network import BayesNet, BayesNode, Network
@@ -15,13 +15,13 @@ from fgc.compiler.problem import Problem
 from fgc.compiler.schema import Label, spelling
 from fgc.runtime.core import factor_tables
 
-Factor = tuple[list[int], Array]  # its variables, and its table
+Factor = tuple[list[int], Reals]  # its variables, and its table
 Labels = tuple[tuple[Label, ...] | range, ...]
 
 _REACH = 708.0  # past it, exp overflows or loses digits
 
 
-def cardinalities(network: Network) -> Array:
+def cardinalities(network: Network) -> Integers:
     return np.fromiter(map(len, network.labels), np.int64, len(network.labels))
 
 
@@ -70,14 +70,14 @@ def as_nodes(network: Network) -> BayesNet:
     return tuple(nodes)
 
 
-def factors(network: Network, values: Array) -> Iterator[Factor]:
+def factors(network: Network, values: Reals) -> Iterator[Factor]:
     """Each factor, with its flat part of `values`, which is laid out as `log_values` is."""
     for f in range(len(network.start) - 1):
         scope = network.scope[network.start[f] : network.start[f + 1]]
         yield scope.tolist(), values[network.table_start[f] : network.table_start[f + 1]]
 
 
-def potentials(network: Network) -> Array:
+def potentials(network: Network) -> Reals:
     """exp(log_values), to the 15 digits that give back the 0.1 whose logarithm was taken."""
     finite = np.abs(network.log_values[network.log_values > -np.inf])
     if finite.max(initial=0) > _REACH:

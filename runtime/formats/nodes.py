@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 from fgc.base.errors import DataError, LimitError, ModelWarning, listing, nearest
 from fgc.compiler.network import ROUNDING, BayesNet, BayesNode
 
@@ -19,7 +19,7 @@ Row = int | None  # of the file, for messages
 EXACT = 1e-13  # a row whose sum is this near to 1 keeps its digits
 
 
-def normalised(table: Array) -> Array:
+def normalised(table: Reals) -> Reals:
     """A conditional table [rows, states] with each row divided by its sum, if rounding is all that kept it from 1.
 
     A table with some other row, but for one of zeros, may be a likelihood, and stays as it is.
@@ -85,7 +85,7 @@ class Builder:
             raise self.error(f"`{state}` is not a state of `{name}`", row, hint)
         return known[state]
 
-    def numbers(self, text: str, count: int, row: Row) -> Array:
+    def numbers(self, text: str, count: int, row: Row) -> Reals:
         try:
             values = np.array(text.replace(",", " ").split(), np.float64)
         except ValueError as error:
@@ -97,7 +97,7 @@ class Builder:
             raise self.error("a probability must be finite and not negative", row)
         return values
 
-    def add(self, child: str, parents: Sequence[str], table: Array) -> None:
+    def add(self, child: str, parents: Sequence[str], table: Reals) -> None:
         self._nodes[child] = BayesNode(child, tuple(self.states[child]), tuple(parents), normalised(table))
 
     def add_listed(self, child: str, parents: Sequence[str], text: str, row: Row) -> None:

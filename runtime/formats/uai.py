@@ -21,7 +21,7 @@ from dataclasses import replace
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.arrays import Array, distinct, offsets, owners, runs
+from fgc.base.arrays import Array, Flags, Integers, Reals, distinct, offsets, owners, runs
 from fgc.base.errors import DataError, LimitError
 from fgc.base.files import PathLike, read_text, write_text
 from fgc.base.jit import kernel
@@ -44,7 +44,7 @@ class _Numbers:
         self.file, self.text, self.begin, self.at = file, text, begin, 0
         line = text[begin:].replace("\n", " ").strip()
         try:
-            self.values: Array = np.loadtxt([line], ndmin=1, comments=None) if line else np.zeros(0)
+            self.values: Reals = np.loadtxt([line], ndmin=1, comments=None) if line else np.zeros(0)
         except ValueError:
             self.values = np.array([math.nan])
         if not (np.isfinite(self.values) | (logs & (self.values == -np.inf))).all():
@@ -65,17 +65,17 @@ class _Numbers:
         if self.at + count > len(self.values):
             raise self.error(f"the file ends before the end of {what}", len(self.values))
 
-    def check(self, positions: Array, good: Array, what: str) -> None:
+    def check(self, positions: Integers, good: Flags, what: str) -> None:
         if not good.all():
             position = int(positions[np.argmin(good)])
             raise self.error(f"expected {what}, but found {self.values[position]:g}", position)
 
-    def integers(self, positions: Array, low: int, high: float, what: str) -> Array:
+    def integers(self, positions: Integers, low: int, high: float, what: str) -> Integers:
         found = self.values[positions]
         self.check(positions, (found >= low) & (found <= high) & (found == np.floor(found)), what)
         return found.astype(np.int64)
 
-    def take(self, count: int, low: int, what: str) -> Array:
+    def take(self, count: int, low: int, what: str) -> Integers:
         self.need(count, what)
         self.at += count
         return self.integers(np.arange(self.at - count, self.at), low, limits.INTEGER, what)
@@ -86,7 +86,7 @@ class _Numbers:
 
 
 @kernel
-def _walk(values: Array, at: int, heads: Array) -> int:
+def _walk(values: Reals, at: int, heads: Integers) -> int:
     """Finds the heads of consecutive lists, each led by its length. Returns how many are whole."""
     for k in range(len(heads) - 1):
         heads[k] = at
@@ -124,7 +124,7 @@ def read(path: PathLike, encoding: str | None = None, *, logs: bool = False) -> 
     return _normalised(network, card, file) if bayesian else network
 
 
-def _agrum_families(text: str, start: Array, scope: Array) -> Array:
+def _agrum_families(text: str, start: Integers, scope: Integers) -> Integers:
     """The scopes of a BAYES file, slowest variable first. In pyAgrum's tables the first parent is the fastest one."""
     if not len(_AGRUM_FAMILY.findall(text)) == len(_AGRUM_TABLE.findall(text)) == len(start) - 1:
         return scope
@@ -132,7 +132,7 @@ def _agrum_families(text: str, start: Array, scope: Array) -> Array:
     return np.asarray(scope[np.where(slot == last, slot, first + last - 1 - slot)])
 
 
-def _agrum_factors(text: str, start: Array, scope: Array, file: str) -> Array:
+def _agrum_factors(text: str, start: Integers, scope: Integers, file: str) -> Integers:
     """The scopes of a MARKOV file, slowest variable first.
 
     pyAgrum writes a scope in no order, and a table's variables in a comment after its length, the fastest first.
@@ -146,7 +146,7 @@ def _agrum_factors(text: str, start: Array, scope: Array, file: str) -> Array:
     return np.fromiter(itertools.chain.from_iterable(axes), np.int64)
 
 
-def _normalised(network: Network, card: Array, file: str) -> Network:
+def _normalised(network: Network, card: Integers, file: str) -> Network:
     """A BAYES model whose rounded rows sum to 1. It warns of other rows, and refuses tables that are transposed."""
     factors = np.flatnonzero(np.diff(network.start))
     children = network.scope[network.start[factors + 1] - 1].tolist()
@@ -168,7 +168,7 @@ def _normalised(network: Network, card: Array, file: str) -> Network:
     return replace(network, log_values=log_values)
 
 
-def _scopes(numbers: _Numbers, variables: int) -> tuple[Array, Array]:
+def _scopes(numbers: _Numbers, variables: int) -> tuple[Integers, Integers]:
     factors = int(numbers.take(1, 0, "the number of factors")[0])
     numbers.need(factors, "the factors' variables")
     heads = np.empty(factors + 1, np.int64)
@@ -184,7 +184,7 @@ def _scopes(numbers: _Numbers, variables: int) -> tuple[Array, Array]:
     return start, scope
 
 
-def _tables(numbers: _Numbers, slot_card: Array, start: Array, *, logs: bool) -> tuple[Array, Array]:
+def _tables(numbers: _Numbers, slot_card: Integers, start: Integers, *, logs: bool) -> tuple[Integers, Reals]:
     # Lengths are floats until the file is known to hold them: a product of many cardinalities overflows an integer.
     lengths = np.ones(len(start) - 1)
     with np.errstate(over="ignore"):
@@ -216,10 +216,10 @@ def read_evidence(path: PathLike, encoding: str | None = None) -> dict[int, int]
     first, variable = distinct([pairs[:, 0]])
     positions = numbers.at - 2 * count + 2 * np.arange(count)
     numbers.check(positions, pairs[first[variable], 1] == pairs[:, 1], "a variable not yet observed in another state")
-    return dict(pairs.tolist())
+    return dict(zip(*pairs.T.tolist(), strict=True))
 
 
-def read_query(path: PathLike, variables: int, encoding: str | None = None) -> Array:
+def read_query(path: PathLike, variables: int, encoding: str | None = None) -> Integers:
     """The variables of a marginal MAP query, from `count variable ...`, for a model with that many."""
     numbers = _Numbers(os.fspath(path), _COMMENT.sub("", read_text(path, encoding)))
     count = int(numbers.take(1, 1, "the number of query variables")[0])
@@ -255,17 +255,17 @@ def write_log_z(path: PathLike, log_z: float) -> None:
     write_text(path, f"PR\n{log_z / math.log(10)}\n")
 
 
-def write_marginals(path: PathLike, marginals: list[Array]) -> None:
+def write_marginals(path: PathLike, marginals: list[Reals]) -> None:
     """A MAR file, from every variable's distribution."""
     write_text(path, f"MAR\n{_spaced([len(marginals), *(_spaced([len(p), *p.tolist()]) for p in marginals)])}\n")
 
 
-def write_map(path: PathLike, states: Array, task: str = "MAP") -> None:
+def write_map(path: PathLike, states: Integers, task: str = "MAP") -> None:
     """Every variable's state. The competitions have called this task both MAP and MPE."""
     write_text(path, f"{task}\n{_spaced([len(states), *states.tolist()])}\n")
 
 
-def write_marginal_map(path: PathLike, variables: Array, states: Array) -> None:
+def write_marginal_map(path: PathLike, variables: Integers, states: Integers) -> None:
     """An MMAP file, with each query variable's number and state."""
     write_text(path, f"MMAP\n{_spaced([len(states), *np.column_stack([variables, states]).ravel().tolist()])}\n")
 
@@ -274,6 +274,6 @@ def _spaced(items: Iterable[object]) -> str:
     return " ".join(map(str, items))
 
 
-def _counted(values: Array, start: Array) -> list[str]:
+def _counted(values: Array, start: Integers) -> list[str]:
     items = values.tolist()
     return [_spaced([end - begin, *items[begin:end]]) for begin, end in itertools.pairwise(start.tolist())]

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, Integers, Reals
 from fgc.base.errors import LimitError
 from fgc.base.jit import kernel
 from fgc.compiler.circuit import Gate
@@ -24,7 +24,7 @@ MOST_VALUES = 2**22  # of one node
 _MOST_MOVES = 2**21  # (state, value of a term) pairs that a layered automaton lists before it merges any
 _FRACTION = 2**10  # sums of multiples of its inverse are exact, and counted as integers
 
-Letters = Callable[[int], Array]  # the sorted distinct values of the terms of one kind
+Letters = Callable[[int], Reals]  # the sorted distinct values of the terms of one kind
 
 
 def too_large(what: str) -> LimitError:
@@ -32,7 +32,7 @@ def too_large(what: str) -> LimitError:
     return LimitError(f"a global factor {what}", hint=advice)
 
 
-def row_classes(rows: Array) -> tuple[Array, Array]:
+def row_classes(rows: Array) -> tuple[Integers, Integers]:
     """(one row of each class, each row's class), where equal rows of a matrix are one class."""
     rows = np.ascontiguousarray(rows)
     keys = rows.view(np.dtype((np.void, rows.itemsize * rows.shape[1])))[:, 0]
@@ -47,22 +47,22 @@ class CounterChain:
     Steps that share a move are of one kind; each reads only the rows below its own `card`.
     """
 
-    terms: Array  # [steps]; terms that never change the state are left out
-    card: Array  # [steps + 1]
-    move: Array  # [steps]
-    moves: list[Array]
-    outcome: Array  # [card[-1]]: for each last state, the number of one of the values that it stands for
+    terms: Integers  # [steps]; terms that never change the state are left out
+    card: Integers  # [steps + 1]
+    move: Integers  # [steps]
+    moves: list[Integers]
+    outcome: Integers  # [card[-1]]: for each last state, the number of one of the values that it stands for
 
 
 class Automaton(ABC):
-    values: Array
+    values: Reals
 
     @abstractmethod
-    def minimised(self, classes: Array) -> CounterChain:
+    def minimised(self, classes: Integers) -> CounterChain:
         """The chain that tells the class of the reduction's value, given the class of each of `values`."""
 
 
-def automaton(gate: int, kind: Array, letters: Letters) -> Automaton:
+def automaton(gate: int, kind: Integers, letters: Letters) -> Automaton:
     """For a reduction whose term k has the values `letters(kind[k])`, with kinds numbered from 0."""
     kinds = range(kind.max() + 1)
     if gate in (Gate.MIN, Gate.MAX):
@@ -78,7 +78,9 @@ def automaton(gate: int, kind: Array, letters: Letters) -> Automaton:
     return _real_sum(kind, letters)
 
 
-def _stationary(kind: Array, letters: list[Array], combine: np.ufunc, wrap: Array, outcome: Array) -> CounterChain:
+def _stationary(
+    kind: Integers, letters: list[Integers], combine: np.ufunc, wrap: Integers, outcome: Integers
+) -> CounterChain:
     """The chain of state = wrap[combine(state, letter)], in which the letter 0 changes nothing."""
     states = len(outcome)
     if states * sum(map(len, letters)) > 8 * MOST_VALUES:
@@ -93,7 +95,7 @@ def _stationary(kind: Array, letters: list[Array], combine: np.ufunc, wrap: Arra
 
 
 @kernel
-def _borders(word: Array, border: Array) -> None:
+def _borders(word: Integers, border: Integers) -> None:
     """border[k] = the length of the longest proper prefix of word[:k + 1] that also ends it (Morris and Pratt)."""
     length = 0
     for k in range(1, len(word)):
@@ -103,7 +105,7 @@ def _borders(word: Array, border: Array) -> None:
         border[k] = length
 
 
-def _lasso(classes: Array) -> tuple[int, int]:
+def _lasso(classes: Integers) -> tuple[int, int]:
     """(tail + period, tail), the first as small as can be, such that classes[x] == classes[x + period] from tail on."""
     border = np.zeros(len(classes), np.int64)
     _borders(classes[::-1].astype(np.int64), border)
@@ -114,7 +116,7 @@ def _lasso(classes: Array) -> tuple[int, int]:
 class _Counter(Automaton):
     """A sum on a lattice: it counts units up from the least total, or down from the greatest, and then cycles."""
 
-    def __init__(self, kind: Array, letters: list[Array]) -> None:
+    def __init__(self, kind: Integers, letters: list[Reals]) -> None:
         whole = [(row * _FRACTION).astype(np.int64) for row in letters]
         repeats = np.bincount(kind).tolist()
         self.kind = kind
@@ -124,7 +126,7 @@ class _Counter(Automaton):
         self.top = sum(int(row[-1]) * times for row, times in zip(self.letters, repeats, strict=True))
         self.log_sums = float(np.log([len(row) for row in letters]) @ repeats)
 
-    def minimised(self, classes: Array) -> CounterChain:
+    def minimised(self, classes: Integers) -> CounterChain:
         up, down = _lasso(classes), _lasso(classes[::-1])
         states, tail = min(up, down)
         count = np.arange(self.top + 1)
@@ -137,14 +139,14 @@ class _Counter(Automaton):
 class _Extreme(Automaton):
     """A maximum (sign 1) or minimum (sign -1). Neighbouring values of one class are one state; NaN beats them all."""
 
-    def __init__(self, sign: int, kind: Array, letters: list[Array]) -> None:
+    def __init__(self, sign: int, kind: Integers, letters: list[Reals]) -> None:
         ordered = np.unique(sign * np.concatenate(letters))
         ranks = [np.searchsorted(ordered, sign * row) for row in letters]
         floor = max(row.min() for row in ranks)
         self.kind, self.ranks = kind, [np.maximum(row - floor, 0) for row in ranks]
         self.values = sign * ordered[floor:] + 0.0
 
-    def minimised(self, classes: Array) -> CounterChain:
+    def minimised(self, classes: Integers) -> CounterChain:
         opens = np.append(True, classes[1:] != classes[:-1])
         run = np.cumsum(opens) - 1
         letters = [run[row] for row in self.ranks]
@@ -155,9 +157,9 @@ class _Layered(Automaton):
     """Any reduction, with the states after each term listed: an ordered decision diagram."""
 
     def __init__(
-        self, kind: Array, states: Array, step: Callable[[Array, int], Array], result: Callable[[Array], Array]
+        self, kind: Integers, states: Array, step: Callable[[Array, int], Array], result: Callable[[Array], Array]
     ) -> None:
-        self.moves: list[Array] = []
+        self.moves: list[Integers] = []
         listed = 0
         for k in kind:
             reached = step(states[:, None], k)
@@ -168,10 +170,10 @@ class _Layered(Automaton):
                 raise too_large(f"has a counter with too many values ({len(states):,} after {len(self.moves)} terms)")
         self.values, self.last = np.unique(result(states), return_inverse=True)
 
-    def minimised(self, classes: Array) -> CounterChain:
+    def minimised(self, classes: Integers) -> CounterChain:
         _, first, merged = np.unique(classes[self.last], return_index=True, return_inverse=True)
         outcome = self.last[first]
-        moves: list[Array] = []
+        moves: list[Integers] = []
         for move in reversed(self.moves):
             rows = merged[move]
             first, merged = row_classes(rows)
@@ -180,7 +182,7 @@ class _Layered(Automaton):
         return CounterChain(steps, np.array([*map(len, moves), len(outcome)]), steps, moves, outcome)
 
 
-def _real_sum(kind: Array, letters: Letters) -> Automaton:
+def _real_sum(kind: Integers, letters: Letters) -> Automaton:
     """A state is the pair (high, low), as a complex number."""
 
     def step(states: Array, k: int) -> Array:
@@ -192,17 +194,17 @@ def _real_sum(kind: Array, letters: Letters) -> Automaton:
     return _Layered(kind, np.zeros(1, complex), step, np.real)
 
 
-def _used_set(kind: Array, letters: list[Array]) -> Automaton:
+def _used_set(kind: Integers, letters: list[Reals]) -> Automaton:
     """A state has a bit for each value used so far, and above those the number of NaNs, which equal nothing."""
     known = np.unique(np.concatenate(letters))
     width = len(known)
     dtype = np.int64 if width + len(kind).bit_length() < 63 else object
 
-    def step(states: Array, k: int) -> Array:
+    def step(states: Integers, k: int) -> Integers:
         bits = 1 << np.searchsorted(known, letters[k]).astype(dtype)
         return np.where(np.isnan(letters[k]), states + (1 << width), states | bits)
 
-    def clashes(states: Array) -> Array:
+    def clashes(states: Integers) -> Reals:
         return np.array([len(kind) - (s % (1 << width)).bit_count() - (s >> width) for s in states.tolist()], float)
 
     return _Layered(kind, np.zeros(1, dtype), step, clashes)

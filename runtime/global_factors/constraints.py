@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, distinct, offsets, owners, runs
+from fgc.base.arrays import AnyIntegers, Array, Flags, Integers, Integers32, Reals, distinct, offsets, owners, runs
 from fgc.compiler.circuit import Circuit, Gate
 
 # Two more gates, for the roots. A term's children are its factor and its address, if any; its constant is its origin.
@@ -15,7 +15,7 @@ TERM, REQUIRE = -1, -2
 _PAIR_BYTES = 512  # while an inequality is expanded
 
 
-def with_roots(circuit: Circuit, required: Array) -> tuple[Array, Array, Array, Array, Array]:
+def with_roots(circuit: Circuit, required: AnyIntegers) -> tuple[Integers, Reals, Integers, AnyIntegers, Integers32]:
     """(gate, constant, start, child, example), with a node for each term, then one over each row of `required`."""
     pairs = np.stack([circuit.factor, circuit.address], axis=1)
     arity = np.concatenate([np.diff(circuit.start), (pairs >= 0).sum(axis=1), (required >= 0).sum(axis=1)])
@@ -28,12 +28,12 @@ def with_roots(circuit: Circuit, required: Array) -> tuple[Array, Array, Array, 
     )
 
 
-def children(circuit: Circuit, nodes: Array) -> Array:
+def children(circuit: Circuit, nodes: AnyIntegers) -> Integers32:
     """Those of all the nodes, one after another."""
     return circuit.child[runs(circuit.start[nodes], circuit.start[nodes + 1] - circuit.start[nodes])]
 
 
-def _zero_of(circuit: Circuit, nodes: Array, gate: Gate) -> Array:
+def _zero_of(circuit: Circuit, nodes: Integers32, gate: Gate) -> Integers:
     """For each node, the x of that gate if the node is EQUAL(x, 0), or else -1."""
     found = np.full(len(nodes), -1)
     equal = np.flatnonzero(circuit.gate[nodes] == Gate.EQUAL)
@@ -43,12 +43,12 @@ def _zero_of(circuit: Circuit, nodes: Array, gate: Gate) -> Array:
     return found
 
 
-def alldiffs(circuit: Circuit) -> Array:
+def alldiffs(circuit: Circuit) -> Integers:
     """For each required node, its CLASHES node if it is an `alldiff`, or else -1."""
     return _zero_of(circuit, circuit.required, Gate.CLASHES)
 
 
-def each_state(card: Array) -> tuple[Array, Array]:
+def each_state(card: Integers32) -> tuple[Integers32, Integers]:
     """For each state of some variables: (the variable's place among them, the state)."""
     return owners(offsets(card)), runs(np.zeros_like(card), card)
 
@@ -56,13 +56,13 @@ def each_state(card: Array) -> tuple[Array, Array]:
 class Terms(NamedTuple):
     """A row for each state of each term of some `alldiff`s."""
 
-    group: Array  # the number of the alldiff
-    var: Array
-    state: Array
-    value: Array
+    group: Integers  # the number of the alldiff
+    var: Integers32
+    state: Integers
+    value: Reals
 
 
-def plain_terms(circuit: Circuit, nodes: Array) -> tuple[Array, Terms]:
+def plain_terms(circuit: Circuit, nodes: Integers) -> tuple[Flags, Terms]:
     """(which of `alldiffs(circuit)` are plain, the terms of those).
 
     Each term of a plain one is a one-to-one function of a variable of its own.
@@ -85,9 +85,9 @@ def plain_terms(circuit: Circuit, nodes: Array) -> tuple[Array, Terms]:
     return plain, Terms((np.cumsum(plain) - 1)[group[row[kept]]], var[row[kept]], state[kept], value[kept])
 
 
-def _repeated(columns: list[Array]) -> Array:
+def _repeated(columns: list[Array]) -> Flags:
     number = distinct(columns)[1]
-    repeated: Array = np.bincount(number)[number] > 1
+    repeated: Flags = np.bincount(number)[number] > 1
     return repeated
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, distinct, owners
+from fgc.base.arrays import Integers, Reals, distinct, owners
 from fgc.compiler.circuit import Circuit, Gate
 from fgc.compiler.graph import Graph
 from fgc.runtime.global_factors.automata import too_large
@@ -26,15 +26,15 @@ _MOST_KEPT = 256
 class Diagrams(NamedTuple):
     """States are numbered across all diagrams. Layer k reads `variable[k]` in the states low[k]..high[k] - 1."""
 
-    variable: Array  # rising
-    low: Array
-    high: Array
-    at: Array  # [layers]: the state after `low + s` reads y is following[at + s * card + y]
-    following: Array
-    roots: Array  # [diagrams]: the first state
-    ends: Array  # the last states
-    address: Array  # [ends]: the entry of the expanded theta that is the term's value there
-    example: Array  # [ends]
+    variable: Integers  # rising
+    low: Integers
+    high: Integers
+    at: Integers  # [layers]: the state after `low + s` reads y is following[at + s * card + y]
+    following: Integers
+    roots: Integers  # [diagrams]: the first state
+    ends: Integers  # the last states
+    address: Integers  # [ends]: the entry of the expanded theta that is the term's value there
+    example: Integers  # [ends]
 
 
 def in_variable_order(circuit: Circuit) -> Circuit:
@@ -61,14 +61,14 @@ class Layer(NamedTuple):
 
     variable: int
     factors: list[int]
-    addresses: list[Array]  # [moves] for each factor
-    following: Array  # [states, card]: the next layer's state
+    addresses: list[Integers]  # [moves] for each factor
+    following: Integers  # [states, card]: the next layer's state
 
 
 class Unroller:
     """Reads factors of an expanded graph in the order of the model's variables."""
 
-    def __init__(self, expansion: Expansion, theta: Array, memory: int) -> None:
+    def __init__(self, expansion: Expansion, theta: Reals, memory: int) -> None:
         self._graph, self._allowed = expansion.graph, np.flatnonzero(theta > -np.inf)
         self._definition = np.full(self._graph.variables, -1)
         self._definition[expansion.output[expansion.output >= 0]] = np.flatnonzero(expansion.output >= 0)
@@ -108,7 +108,7 @@ class Unroller:
 
     def layers(self, steps: list[DiagramStep]) -> Iterator[Layer]:
         """With only the states that are reached, from one first state to one last."""
-        live: dict[int, Array] = {}  # each remembered variable's state, in each of the layer's states
+        live: dict[int, Integers] = {}  # each remembered variable's state, in each of the layer's states
         states = 1
         for done, (v, counters, factors, kept) in enumerate(steps):
             card = int(self._graph.card[v]) if v >= 0 else 1
@@ -126,14 +126,14 @@ class Unroller:
             yield Layer(v, factors, addresses, following.reshape(states, card))
             live, states = {u: live[u][first] for u in kept}, len(first)
 
-    def _address(self, f: int, live: dict[int, Array], moves: int) -> Array:
+    def _address(self, f: int, live: dict[int, Integers], moves: int) -> Integers:
         """The entry that factor f reads, with the variables that are not live in state 0."""
         graph = self._graph
         slots = range(graph.start[f], graph.start[f + 1])
         return sum((graph.stride[s] * live.get(graph.var[s], 0) for s in slots), np.full(moves, graph.base[f]))
 
 
-def diagrams(model: Graph, expansion: Expansion, theta: Array, memory: int) -> Diagrams:
+def diagrams(model: Graph, expansion: Expansion, theta: Reals, memory: int) -> Diagrams:
     """One for each term of the expansion of a circuit over `model`. Only the transitions of `theta` are read."""
     graph, unroller = expansion.graph, Unroller(expansion, theta, memory)
     layers: list[tuple[int, ...]] = []

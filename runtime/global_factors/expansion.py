@@ -15,7 +15,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fgc.base.arrays import Array, distinct, offsets, owners, runs
+from fgc.base.arrays import AnyIntegers, Array, Flags, Integers, Reals, distinct, offsets, owners, runs
 from fgc.base.errors import LimitError, amount
 from fgc.compiler.circuit import Circuit, Gate
 from fgc.compiler.graph import Graph
@@ -31,7 +31,7 @@ from fgc.runtime.global_factors.templates import groups, leaf_tables, templates
 _BYTES = 32  # for each new entry of theta: it is held here, in a theta, in an engine and in its beliefs
 _SMALL_BYTES = 2**29  # of tables that may stand in for all the counters
 
-View = tuple[Array, Array]  # variables [..., slots], and a table with an axis for each slot
+View = tuple[AnyIntegers, Array]  # variables [..., slots], and a table with an axis for each slot
 
 
 class _Draft:
@@ -40,10 +40,12 @@ class _Draft:
     def __init__(self, graph: Graph, circuit: Circuit, size: int, memory: int) -> None:
         self.circuit, self.size, self._memory, self._begin = circuit, size, memory, size
         self.card, self.first, self.example = [graph.card], [graph.first], [graph.example]
-        self.factors: list[tuple[Array, Array, Array | int]] = []  # variables [factors, slots], strides, bases
+        self.factors: list[
+            tuple[AnyIntegers, Integers, Integers | int]
+        ] = []  # variables [factors, slots], strides, bases
         self.outputs = [np.full(graph.factors, -1)]
-        self.moves: dict[tuple[tuple[int, ...], bytes], tuple[int, Array]] = {}  # base, and each row's allowed entry
-        self.tables: list[tuple[int, Array, int]] = []  # base, (coefficient, address) for each entry, origin
+        self.moves: dict[tuple[tuple[int, ...], bytes], tuple[int, Integers]] = {}  # base, and each row's allowed entry
+        self.tables: list[tuple[int, Reals, int]] = []  # base, (coefficient, address) for each entry, origin
         self._variables = graph.variables
 
     def with_counters(self) -> _Draft:
@@ -63,7 +65,7 @@ class _Draft:
                 self._add_root(root)
         return self
 
-    def with_tables(self, short: ShortRoots, chosen: Array) -> _Draft:
+    def with_tables(self, short: ShortRoots, chosen: Flags) -> _Draft:
         """With those roots as tables over their variables. They leave the circuit."""
         self._check(int(short.entries[chosen].sum()))
         for var, stride, values, origin in short.tables(chosen):
@@ -84,7 +86,7 @@ class _Draft:
         self.size += entries
         return self.size - entries
 
-    def _new_variables(self, card: Array) -> Array:
+    def _new_variables(self, card: Integers) -> Integers:
         """[instances, len(card)]."""
         instances = len(self._template.example)
         base = self._reserve(instances * int(card.sum()))
@@ -94,10 +96,10 @@ class _Draft:
         self._variables += instances * len(card)
         return np.arange(self._variables - instances * len(card), self._variables).reshape(instances, len(card))
 
-    def _add_factors(self, var: Array, shape: tuple[int, ...], base: int) -> None:
+    def _add_factors(self, var: AnyIntegers, shape: tuple[int, ...], base: int) -> None:
         self.factors.append((var.reshape(-1, len(shape)), np.cumprod([1, *shape[:0:-1]])[::-1], base))
 
-    def _add_function(self, inputs: list[Array], table: Array, output: Array, states: int) -> None:
+    def _add_function(self, inputs: list[AnyIntegers], table: Integers, output: Integers, states: int) -> None:
         """Factors that say `output = table[inputs]`, where the output has at most that many states."""
         shape = (*table.shape, states)
         key = (shape, table.tobytes())
@@ -106,7 +108,7 @@ class _Draft:
         self._add_factors(np.concatenate([*inputs, output[..., None]], axis=-1), shape, self.moves[key][0])
         self.outputs.append(output.ravel())
 
-    def _leaves(self, nodes: Array) -> View:
+    def _leaves(self, nodes: Integers) -> View:
         """Of leaves with one table: their variables [instances, nodes, slots], and the number of each entry's value."""
         number = self._alphabet(int(self._template.constant[nodes[0]]))[1]
         return self.circuit.leaves.var[self._template.slots[:, nodes, None] + np.arange(number.ndim)], number
@@ -147,7 +149,7 @@ class _Draft:
             values = np.stack([values, np.full(values.shape, -1.0)], axis=-1)
         self._add_table(var, values, int(self._template.constant[root]))
 
-    def _add_table(self, var: Array, values: Array, origin: int) -> None:
+    def _add_table(self, var: AnyIntegers, values: Reals, origin: int) -> None:
         """`values` is [the slots' states..., (coefficient, address)]."""
         base = self._reserve(values.size // 2)
         self.tables.append((base, values.reshape(-1, 2), origin))
@@ -219,31 +221,31 @@ class Expansion(PlainForm):
         self._origin = np.repeat([origin for _, _, origin in draft.tables], lengths)[faulty]
         self._subscript = np.isnan(address[faulty])
 
-    def theta(self, theta: Array) -> Array:
+    def theta(self, theta: Reals) -> Reals:
         """The expanded theta. It forbids the `faults`: the entries where a term is NaN or +inf."""
         expanded = self._fixed.copy()
         expanded[: self._size] = theta
         expanded[self._at] = self._coefficient * theta[self._address]
         return expanded
 
-    def mu(self, beliefs: Array) -> Array:
-        mu: Array = beliefs[: self._size] + np.bincount(
+    def mu(self, beliefs: Reals) -> Reals:
+        mu: Reals = beliefs[: self._size] + np.bincount(
             self._address, self._coefficient * beliefs[self._at], self._size
         )
         return mu
 
-    def probe(self, theta: Array) -> Array:
+    def probe(self, theta: Reals) -> Reals:
         """An expanded theta that scores a state which nothing else forbids by the number of its faults."""
         probe = np.where(self.theta(theta) > -np.inf, 0, -np.inf)
         probe[self.faults] = 1
         return probe
 
-    def check(self, reached: Array) -> None:
+    def check(self, reached: Integers) -> None:
         """Raises the ModelError of a fault, if any is among the entries of the expanded theta that are `reached`."""
         for k in np.flatnonzero(np.isin(self.faults, reached))[:1]:
             raise fault(self._circuit, self._origin[k], subscript=self._subscript[k])
 
-    def split(self, theta: Array) -> tuple[Array, Array]:
+    def split(self, theta: Reals) -> tuple[Reals, Reals]:
         """The expanded theta in two parts: (the counters' transitions, the terms)."""
         transitions, terms = self.theta(theta), np.zeros(self.size)
         terms[self._terms], transitions[self._terms] = transitions[self._terms], 0

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets, owners, runs
+from fgc.base.arrays import AnyIntegers, Reals, offsets, owners, runs
 from fgc.compiler.problem import Problem
 from fgc.runtime.core.scoring import scores, seconds_to_score
 from fgc.runtime.global_factors.expansion import Expansion
@@ -37,7 +37,7 @@ class Expectation:
             theta, values = transitions, terms
         self.problem, self._values = Problem(graph, theta), values
 
-    def mean(self, mu: Array) -> float:
+    def mean(self, mu: Reals) -> float:
         """From the beliefs of `problem`, those of its factors included."""
         reached = np.flatnonzero(mu)
         if self._expansion:
@@ -59,12 +59,12 @@ class Expected:
         self._expectation = Expectation(plain, self._quantity, self._memory)
         return self._expectation.problem
 
-    def read(self, mu: Array) -> Array:
+    def read(self, mu: Reals) -> Reals:
         return np.array([self._expectation.mean(mu)])
 
-    def mean(self, states: Array) -> Array:
+    def mean(self, states: AnyIntegers) -> Reals:
         return np.array([self.values(states).mean()])
 
-    def values(self, states: Array) -> Array:
-        values: Array = scores(self._quantity, states).sum(axis=1)
+    def values(self, states: AnyIntegers) -> Reals:
+        values: Reals = scores(self._quantity, states).sum(axis=1)
         return values

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Bytes, Integers, Integers32, Reals
 from fgc.base.jit import inline, kernel
 from fgc.compiler.circuit import Gate
 from fgc.compiler.problem import Problem
@@ -26,10 +26,10 @@ _CLUSTERS, _RADIUS = 128, 16  # of the minor that bounds the treewidth
 class Code(NamedTuple):
     """Check c says that the bits `var[start[c]:start[c + 1]]` add up to `odd[c]`, modulo 2."""
 
-    start: Array  # int64 [checks + 1]
-    var: Array  # int64 [edges]
-    odd: Array  # int64 [checks]
-    llr: Array  # [variables]: the log odds of state 0, apart from the checks; +inf for a variable with one state
+    start: Integers  # [checks + 1]
+    var: Integers  # [edges]
+    odd: Integers  # [checks]
+    llr: Reals  # [variables]: the log odds of state 0, apart from the checks; +inf for a variable with one state
 
 
 def code_of(problem: Problem) -> Code | None:
@@ -72,7 +72,7 @@ def _close(code: Code, count: int, end: int, even: float, odd: float) -> int:
 
 
 @kernel
-def _read_tables(factors: Factors, theta: Array, code: Code) -> int:
+def _read_tables(factors: Factors, theta: Reals, code: Code) -> int:
     """Sets the log odds, and lists the tables as checks. Returns their number, or -1 if one is no check."""
     for v in range(len(factors.card)):
         code.llr[v] = theta[factors.first[v]] - (theta[factors.first[v] + 1] if factors.card[v] > 1 else -math.inf)
@@ -101,13 +101,13 @@ def _read_tables(factors: Factors, theta: Array, code: Code) -> int:
 
 
 class _Scratch(NamedTuple):
-    value: Array  # [nodes]
-    operands: Array
-    nodes: Array  # those of one root, down to its counts
-    least: Array  # by place in `nodes`: a count takes the values least + step * (0 .. steps)
-    step: Array
-    steps: Array
-    member: Array  # [variables]: 1 while it is in the present check
+    value: Reals  # [nodes]
+    operands: Reals
+    nodes: Integers  # those of one root, down to its counts
+    least: Integers  # by place in `nodes`: a count takes the values least + step * (0 .. steps)
+    step: Integers
+    steps: Integers
+    member: Integers  # [variables]: 1 while it is in the present check
 
 
 @inline
@@ -132,7 +132,7 @@ def _term(wiring: Wiring, leaves: Factors, node: int) -> tuple[int, float, float
 
 
 @inline
-def _read_count(wiring: Wiring, leaves: Factors, scratch: _Scratch, k: int, var: Array, end: int) -> tuple[int, int]:
+def _read_count(wiring: Wiring, leaves: Factors, scratch: _Scratch, k: int, var: Integers, end: int) -> tuple[int, int]:
     """Finds the range of the count at place k, and lists from `var[end]` the bits that move it by odd steps.
 
     Returns (the list's end, or -1 if a term is no integer of one bit; the steps up from the least when all bits are 0).
@@ -157,7 +157,7 @@ def _read_count(wiring: Wiring, leaves: Factors, scratch: _Scratch, k: int, var:
 
 
 @inline
-def _gather(wiring: Wiring, root: int, nodes: Array) -> int:
+def _gather(wiring: Wiring, root: int, nodes: Integers) -> int:
     """Lists the root's nodes down to its counts, parents first. Returns their number, or -1 if they are too many."""
     nodes[0], size, k = root, 1, 0
     while k < size:
@@ -180,7 +180,7 @@ def _gather(wiring: Wiring, root: int, nodes: Array) -> int:
 
 @kernel
 def _read_roots(
-    wiring: Wiring, leaves: Factors, roots: Array, required: int, scratch: _Scratch, code: Code, count: int
+    wiring: Wiring, leaves: Factors, roots: Integers32, required: int, scratch: _Scratch, code: Code, count: int
 ) -> int:
     """Lists the roots as checks after the first `count`. Returns the number of all, or -1 if a root is no check."""
     nodes, value, operands = scratch.nodes, scratch.value, scratch.operands
@@ -239,7 +239,7 @@ def least_width(code: Code) -> int:
 
 
 @kernel
-def _cluster(code: Code, of_check: Array, of_bit: Array, joined: Array) -> None:
+def _cluster(code: Code, of_check: Integers, of_bit: Integers, joined: Bytes) -> None:
     for _ in range(_RADIUS):
         grown = False
         for c in range(len(of_check)):
@@ -257,7 +257,7 @@ def _cluster(code: Code, of_check: Array, of_bit: Array, joined: Array) -> None:
 
 
 @kernel
-def _contract(joined: Array, degree: Array) -> int:
+def _contract(joined: Bytes, degree: Integers) -> int:
     size, width = len(degree), 0
     while True:
         v, into, fewest = -1, -1, size

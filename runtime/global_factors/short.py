@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, distinct, offsets
+from fgc.base.arrays import Flags, Integers, Integers32, Reals, distinct, offsets
 from fgc.base.jit import inline, kernel
 from fgc.compiler.circuit import Circuit, Gate
 from fgc.runtime.core.circuits import Wiring, wiring_of
@@ -29,14 +29,14 @@ _PIECE = 2**22  # values computed in one call
 class _Walk(NamedTuple):
     """The nodes under one root."""
 
-    seen: Array  # [all nodes]: the last root that reached each
-    period: Array  # [all nodes]
-    at: Array  # [all nodes]: where its values lie
-    order: Array  # children first
-    path: Array
-    edge: Array  # for each node of the path, the next of its edges
-    var: Array
-    stride: Array
+    seen: Integers  # [all nodes]: the last root that reached each
+    period: Integers  # [all nodes]
+    at: Integers  # [all nodes]: where its values lie
+    order: Integers  # children first
+    path: Integers
+    edge: Integers  # for each node of the path, the next of its edges
+    var: Integers
+    stride: Integers
 
 
 class ShortRoots:
@@ -54,7 +54,7 @@ class ShortRoots:
         every, own = np.full((3, len(self._circuit.gate)), -1), np.zeros((3, _NODES + 2), np.int64)
         return _Walk(*every, *own, *np.zeros((2, _SLOTS), np.int64))
 
-    def preferred(self) -> Array:
+    def preferred(self) -> Flags:
         """bool [roots]: those that a table serves better than counters.
 
         They hold a sum with so many values that its counter would be no smaller, or are many small terms that share no
@@ -63,16 +63,16 @@ class ShortRoots:
         readers = np.append(np.bincount(self._var[self._var >= 0], minlength=self._circuit.leaves.variables), 0)
         small = (self.entries <= _FEW_ENTRIES) & (readers[self._var].max(axis=1) == 1)
         small[len(self._circuit.factor) :] = False
-        chosen: Array = self._uneven | (small & (np.count_nonzero(small) >= _MANY))
+        chosen: Flags = self._uneven | (small & (np.count_nonzero(small) >= _MANY))
         return chosen
 
-    def without(self, chosen: Array) -> Circuit:
+    def without(self, chosen: Flags) -> Circuit:
         """The circuit without the roots that the mask holds."""
         circuit, (terms, required) = self._circuit, np.split(~chosen, [len(self._circuit.factor)])
         kept = {name: getattr(circuit, name)[terms] for name in ("factor", "address", "term_origin")}
         return replace(circuit, required=circuit.required[required], **kept)
 
-    def tables(self, chosen: Array) -> Iterator[tuple[Array, Array, Array, int]]:
+    def tables(self, chosen: Flags) -> Iterator[tuple[Integers32, Integers, Reals, int]]:
         """For each group of roots: (variables [roots, slots], their strides, the tables end to end, the origin).
 
         An entry is (coefficient, address), where -1 is no address. A requirement's coefficient is 0 or -inf.
@@ -84,14 +84,15 @@ class ShortRoots:
             card, table = circuit.leaves.card[var].astype(np.int64), np.empty((start[-1], 2))
             room = (np.empty(self._work[own].max()), np.empty(_NODES), np.empty(_NODES, np.int64))
             for piece in groups(np.cumsum(self._work[own]) // _PIECE):
-                _tabulate(*self._arguments, self._roots, own[piece], walk, *room, table[start[piece[0]] :])
+                arguments = *self._arguments, self._roots, own[piece], walk, *room
+                _tabulate(*arguments, table[start[piece[0]] :])
             if origin[own[0]] < 0:
                 table[:, 0] = np.where(table[:, 0] == 0, -np.inf, 0.0)
             yield var, np.cumprod(card, axis=1) // card, table, max(int(origin[own[0]]), 0)
 
 
 @inline
-def _descend(wiring: Wiring, leaves: Factors, roots: Array, r: int, walk: _Walk) -> tuple[int, int, int, int]:
+def _descend(wiring: Wiring, leaves: Factors, roots: Integers, r: int, walk: _Walk) -> tuple[int, int, int, int]:
     """Lists the nodes and variables of a root. Returns the numbers of (nodes, variables, entries, values).
 
     There are no variables if it is too long. One that has a single state is listed only for want of any other.
@@ -157,7 +158,14 @@ def _is_uneven(wiring: Wiring, leaves: Factors, node: int, entries: int) -> bool
 
 @kernel
 def _survey(
-    wiring: Wiring, leaves: Factors, roots: Array, walk: _Walk, entries: Array, work: Array, var: Array, uneven: Array
+    wiring: Wiring,
+    leaves: Factors,
+    roots: Integers,
+    walk: _Walk,
+    entries: Reals,
+    work: Integers,
+    var: Integers32,
+    uneven: Flags,
 ) -> None:
     for r in range(len(roots)):
         size, slots, count, values = _descend(wiring, leaves, roots, r, walk)
@@ -170,7 +178,7 @@ def _survey(
 
 
 @inline
-def _read_leaf(wiring: Wiring, leaves: Factors, f: int, walk: _Walk, out: Array) -> None:
+def _read_leaf(wiring: Wiring, leaves: Factors, f: int, walk: _Walk, out: Reals) -> None:
     out[:] = leaves.base[f]  # the addresses, and then what they hold
     for slot in range(leaves.start[f], leaves.start[f + 1]):
         card, k = leaves.card[leaves.var[slot]], 0
@@ -185,7 +193,7 @@ def _read_leaf(wiring: Wiring, leaves: Factors, f: int, walk: _Walk, out: Array)
 
 
 @inline
-def _add_up(wiring: Wiring, node: int, walk: _Walk, values: Array, high: Array, low: Array) -> None:
+def _add_up(wiring: Wiring, node: int, walk: _Walk, values: Reals, high: Reals, low: Reals) -> None:
     """The sum as the gate has it, in two floats, with each partial sum over its own period."""
     high[0], low[0], filled = 0.0, 0.0, 1
     for edge in range(wiring.start[node], wiring.start[node + 1]):
@@ -203,13 +211,13 @@ def _add_up(wiring: Wiring, node: int, walk: _Walk, values: Array, high: Array, 
 def _tabulate(
     wiring: Wiring,
     leaves: Factors,
-    roots: Array,
-    chosen: Array,
+    roots: Integers,
+    chosen: Integers,
     walk: _Walk,
-    values: Array,
-    operands: Array,
-    phase: Array,
-    table: Array,
+    values: Reals,
+    operands: Reals,
+    phase: Integers,
+    table: Reals,
 ) -> None:
     begin = 0
     for r in chosen:

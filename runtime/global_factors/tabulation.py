@@ -13,17 +13,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fgc.base.arrays import Array, distinct
+from fgc.base.arrays import Array, Integers, Reals, distinct
 from fgc.compiler.circuit import Gate
 from fgc.runtime.core.gates import apply
 from fgc.runtime.global_factors.automata import MOST_VALUES, Automaton, CounterChain, automaton, row_classes, too_large
 from fgc.runtime.global_factors.constraints import REQUIRE, TERM
 from fgc.runtime.global_factors.templates import Template
 
-Alphabet = tuple[Array, Array]  # of a table: its sorted distinct values, and the number of each entry's value
+Alphabet = tuple[Reals, Integers]  # of a table: its sorted distinct values, and the number of each entry's value
 
 
-def alphabet(table: Array) -> Alphabet:
+def alphabet(table: Reals) -> Alphabet:
     values, number = np.unique(table, return_inverse=True)
     return values, number.reshape(table.shape)
 
@@ -37,11 +37,11 @@ class CounterTable:
 class Tabulation:
     """`chains` has the reductions that something reads, children first, and `roots` the terms and requirements."""
 
-    def __init__(self, template: Template, leaf_alphabet: Callable[[int], Alphabet], values: Array) -> None:
+    def __init__(self, template: Template, leaf_alphabet: Callable[[int], Alphabet], values: Reals) -> None:
         self._template, self._leaf_alphabet, self._values = template, leaf_alphabet, values
         self._tables: dict[int, CounterTable] = {}
         self._automata: dict[int, Automaton] = {}
-        self._classes: dict[int, Array] = {}
+        self._classes: dict[int, Integers] = {}
         self.roots: list[int] = np.flatnonzero(template.gate < 0).tolist()
         for node in np.flatnonzero(template.gate != Gate.LEAF).tolist():
             self._tables[node] = self._forward(node)
@@ -55,13 +55,13 @@ class Tabulation:
             return self._tables[node]
         return _source(node, self.letters(node))
 
-    def letters(self, node: int) -> Array:
+    def letters(self, node: int) -> Reals:
         """The node's sorted distinct values."""
         if self._template.gate[node] == Gate.LEAF:
             return self._leaf_alphabet(int(self._template.constant[node]))[0]
         return np.unique(self._tables[node].values)
 
-    def kinds(self, nodes: Array) -> tuple[Array, Array]:
+    def kinds(self, nodes: Integers) -> tuple[Integers, Integers]:
         """As `distinct`: leaves with one table are of one kind, and every other node of its own."""
         leaf = self._template.gate[nodes] == Gate.LEAF
         return distinct([np.where(leaf, -1 - self._template.constant[nodes], nodes).astype(np.int64)])
@@ -85,7 +85,7 @@ class Tabulation:
             return CounterTable(tuple(sizes), np.stack(np.broadcast_arrays(*[*operands, np.array(-1.0)][:2]), axis=-1))
         return CounterTable(tuple(sizes), apply(gate, operands, self._values))
 
-    def _has_few_sources(self, children: Array) -> bool:
+    def _has_few_sources(self, children: Integers) -> bool:
         """Whether a table beats a counter, as it does for the difference of two counts."""
         return len(children) <= 8 and len(_sizes([self.table(child) for child in children.tolist()])) <= 2
 
@@ -107,7 +107,7 @@ class Tabulation:
                 self._classes[source] = distinct([self._classes.get(source, classes), classes])[1]
 
 
-def _source(node: int, values: Array) -> CounterTable:
+def _source(node: int, values: Reals) -> CounterTable:
     return CounterTable((node,), values) if len(values) > 1 else CounterTable((), values.reshape(()))
 
 

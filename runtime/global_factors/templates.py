@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fgc.base.arrays import Array, distinct, offsets, owners, runs
+from fgc.base.arrays import AnyIntegers, Array, Integers, Integers32, Reals, Unsigned64, distinct, offsets, owners, runs
 from fgc.compiler.circuit import Circuit, Gate
 from fgc.compiler.graph import Graph
 from fgc.runtime.global_factors.automata import row_classes
@@ -22,26 +22,26 @@ from fgc.runtime.global_factors.constraints import with_roots
 class Template:
     """Nodes as in a circuit, but a leaf's constant is the number of its table."""
 
-    gate: Array
-    constant: Array
-    start: Array
-    child: Array
-    slots: Array  # [instances, nodes]: where each leaf's variables start in `leaves.var`
-    example: Array  # [instances]
+    gate: Integers
+    constant: Reals
+    start: Integers
+    child: Integers
+    slots: Integers  # [instances, nodes]: where each leaf's variables start in `leaves.var`
+    example: Integers32  # [instances]
 
-    def children(self, node: int) -> Array:
+    def children(self, node: int) -> Integers:
         return self.child[self.start[node] : self.start[node + 1]]
 
 
-def groups(number: Array) -> list[Array]:
+def groups(number: AnyIntegers) -> list[Integers]:
     """The positions of each distinct number, in the order of the numbers."""
     order = np.argsort(number, kind="stable")
     return np.split(order, np.flatnonzero(np.diff(number[order])) + 1) if len(order) else []
 
 
-def leaf_tables(leaves: Graph, values: Array) -> tuple[list[Array], Array]:
+def leaf_tables(leaves: Graph, values: Reals) -> tuple[list[Reals], Integers]:
     """(the distinct tables, with an axis for each slot; the number of each leaf's table)."""
-    tables: list[Array] = []
+    tables: list[Reals] = []
     number, arity = np.empty(leaves.factors, np.int64), np.diff(leaves.start)
     for alike in groups(arity):
         slots = leaves.start[alike, None] + np.arange(arity[alike[0]])
@@ -56,7 +56,7 @@ def leaf_tables(leaves: Graph, values: Array) -> tuple[list[Array], Array]:
     return tables, number
 
 
-def connected(count: int, a: Array, b: Array) -> Array:
+def connected(count: int, a: Integers32, b: Integers32) -> Integers:
     """For each of `count` items, the least item that the links (a, b) join it to, by hooking and pointer jumping."""
     root = np.arange(count)
     while (root[a] != root[b]).any():
@@ -66,7 +66,7 @@ def connected(count: int, a: Array, b: Array) -> Array:
     return root
 
 
-def _hashed(*columns: Array) -> Array:
+def _hashed(*columns: Array) -> Unsigned64:
     """One well-mixed 64-bit word for each row (the finaliser of SplitMix64)."""
     word = np.zeros(len(columns[0]), np.uint64)
     for column in columns:
@@ -77,7 +77,7 @@ def _hashed(*columns: Array) -> Array:
     return word
 
 
-def templates(circuit: Circuit, table_number: Array) -> Iterator[Template]:
+def templates(circuit: Circuit, table_number: Integers) -> Iterator[Template]:
     """Covers every term and requirement once, and leaves out the nodes that none of them reads."""
     gate, constant, start, child, example = with_roots(circuit, circuit.required[:, None])
     parent, used = owners(start), gate < 0

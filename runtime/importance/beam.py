@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 from fgc.base.errors import LimitError
 from fgc.compiler.plan import Cost
 from fgc.runtime.core.budget import Budget
@@ -27,7 +27,7 @@ class BeamSearch(Algorithm):
         except LimitError:
             return Cost(math.inf)
 
-    def solve(self, theta: Array, want: Want, budget: Budget) -> Result:
+    def solve(self, theta: Reals, want: Want, budget: Budget) -> Result:
         team, plain = budget.team, plain_form(self.problem, budget).problem(theta)
         with budget.share(_TIGHTENING_SHARE):
             buckets, report = minibuckets.tightened(plain, budget, maximum=True)

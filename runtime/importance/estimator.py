@@ -13,7 +13,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets, runs
+from fgc.base.arrays import Integers32, Reals, offsets, runs
 from fgc.base.errors import LimitError
 from fgc.base.team import progress
 from fgc.compiler.plan import Cost
@@ -70,7 +70,7 @@ class ImportanceSampling(Algorithm):
         trapping = seconds <= budget.left and problem.circuit is None and constrained(graph, problem.theta)
         return Cost(seconds, favoured="hard constraints can trap a chain" * trapping)
 
-    def solve(self, theta: Array, want: Want, budget: Budget) -> Result:
+    def solve(self, theta: Reals, want: Want, budget: Budget) -> Result:
         problem = self.at(theta)
         if self._populations is None or self._populations.problem.theta is not theta:
             proposal = self._proposal(problem, budget)
@@ -214,7 +214,7 @@ class _Populations:
             if means is not None:
                 self._keep(population.states, self._sums.add(population.value, means))
 
-    def _run(self, key: int) -> tuple[Population, Array | None]:
+    def _run(self, key: int) -> tuple[Population, Reals | None]:
         draw = self.proposal.propose if self.method == "rejection" else self.proposal.sample
         population = draw(self._particles, self._budget.options.seed, key, self._budget.team)
         states = population.states[:, : self._graph.variables]
@@ -224,7 +224,7 @@ class _Populations:
         marginals = np.bincount((states + cell[:-1]).ravel("K"), minlength=cell[-1]) / len(states)
         return population, np.append(marginals, self._statistic.mean(states) if self._statistic else [])
 
-    def _keep(self, states: Array, share: float) -> None:
+    def _keep(self, states: Integers32, share: float) -> None:
         """Accepted draws are all kept. A population takes over each place with its share of the weight so far."""
         if self.method == "rejection":
             places = np.arange(self._filled, min(self._filled + len(states), len(self._kept)))
@@ -242,7 +242,7 @@ class _Populations:
         """Whether one population outweighs all the others, which more of them seldom mend."""
         return self._sums.effective() < _COLLAPSED
 
-    def draws(self) -> Array:
+    def draws(self) -> Integers32:
         while self._filled < len(self._kept) and self._budget.left > 0 and not self._budget.team.late():
             self._more()
         if self._filled < len(self._kept):
@@ -252,12 +252,12 @@ class _Populations:
             )
         return self._kept
 
-    def marginals(self) -> Array:
+    def marginals(self) -> Reals:
         if not self.found:
             raise none_found(self.method)
         return self._sums.mean()[: self._graph.card.sum()]
 
-    def average(self) -> tuple[Array, Array]:
+    def average(self) -> tuple[Reals, Reals]:
         """The statistic's mean and standard error."""
         own = len(self.marginals())
         return self._sums.mean()[own:], np.sqrt(self._sums.variance()[own:])
@@ -311,7 +311,7 @@ class _Sums:
         self._scale, self.weight, self._square = -math.inf, 0.0, 0.0
         self._moments = np.zeros((3, 1))
 
-    def add(self, log_weight: float, mean: Array) -> float:
+    def add(self, log_weight: float, mean: Reals) -> float:
         """Returns the new one's share of the weight."""
         scale = max(self._scale, log_weight)
         old, new, self._scale = math.exp(self._scale - scale), math.exp(log_weight - scale), scale
@@ -326,15 +326,15 @@ class _Sums:
     def effective(self) -> float:
         return self.weight**2 / self._square if self.weight else 0.0
 
-    def mean(self) -> Array:
-        mean: Array = self._moments[0] / self.weight
+    def mean(self) -> Reals:
+        mean: Reals = self._moments[0] / self.weight
         return mean
 
-    def variance(self) -> Array:
+    def variance(self) -> Reals:
         """Of the mean. One population alone tells nothing of it."""
         shift, effective = self.mean() - self._first, self.effective()
         if effective < 1.01:
             return np.full(len(shift), np.inf)
         spread = np.maximum(self._moments[2] - 2 * shift * self._moments[1] + shift**2 * self._square, 0)
-        variance: Array = spread / self.weight**2 * effective / (effective - 1)
+        variance: Reals = spread / self.weight**2 * effective / (effective - 1)
         return variance

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import Reals, offsets
 from fgc.base.errors import ImpossibleError, LimitError
 from fgc.compiler.analysis.arc_consistency import possible_states
 from fgc.compiler.problem import Problem
@@ -22,7 +22,7 @@ _PROBE_SHARE, _MOST_PROBES = 0.05, 64
 
 
 def missed_log_z(
-    problem: Problem, beliefs: Array, log_z: Callable[[Problem], float], enough: float, budget: Budget
+    problem: Problem, beliefs: Reals, log_z: Callable[[Problem], float], enough: float, budget: Budget
 ) -> float:
     """The log of some of the mass that `beliefs` [sum of card] leave out. It stops once that is above `enough`."""
     graph, seconds, best = problem.graph, _PROBE_SHARE * budget.left, -math.inf

@@ -13,7 +13,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import Integers32, Reals, offsets
 from fgc.base.simd import LANES
 from fgc.base.team import Team
 from fgc.runtime.mcmc.ais import COLLAPSE, FEWEST_CHAINS, MOST_CHAINS, SETTLING, Weights
@@ -30,7 +30,7 @@ _MOST_SWEEPS = 8
 class ModeWeights:
     """`ends[mode]` is int32 [rows, variables]: where those of its last chains ended that stayed in it."""
 
-    def __init__(self, kernel: AnnealingKernel, marginals: Sequence[Array], team: Team) -> None:
+    def __init__(self, kernel: AnnealingKernel, marginals: Sequence[Reals], team: Team) -> None:
         self._kernel, self._team, self._groups = kernel, team, 0
         card, q = kernel.graph.card, np.array(marginals)
         self._cell = offsets(card)[:-1]
@@ -39,7 +39,7 @@ class ModeWeights:
         overhead = _CALL_SECONDS * (1 if kernel.lanes > 1 else 3)
         self._sweeps = int(np.clip(overhead / kernel.seconds, 1, _MOST_SWEEPS))  # in a step
         self._seconds = overhead + (self._sweeps + _MEASURING) * kernel.seconds
-        self.ends = dict[int, Array]()
+        self.ends = dict[int, Integers32]()
 
     def weigh(self, mode: int, seconds: float, spread: float | None, forward_only: bool) -> Weights:
         """In about so many seconds. Without the `spread` of an earlier run, it is a short one."""
@@ -59,14 +59,14 @@ class ModeWeights:
         self.ends[mode] = ends[:FEWEST_CHAINS]
         return Weights(forward, reverse, steps)
 
-    def _anneal(self, mode: int, number: int, steps: int, both_ways: bool) -> tuple[Array, Array, Array]:
+    def _anneal(self, mode: int, number: int, steps: int, both_ways: bool) -> tuple[Reals, Reals, Integers32]:
         """(log w forward; that of the chains that stayed in the mode, in reverse; some of their states)."""
         kernel, log_q, team = self._kernel, self._log_q[mode], self._team
         group, ratio = kernel.scatter(number), kernel.tilted(-log_q)
         random = np.random.default_rng([kernel.seed, number])
         group.rows()[:] = independent_draws(kernel.graph.card, np.exp(log_q), kernel.lanes, random)
 
-        def walk(path: Array) -> Array:
+        def walk(path: Reals) -> Reals:
             """Once the clock strikes, it goes to the end in one step."""
             total = np.zeros(kernel.lanes)
             for before, t in pairwise(path):

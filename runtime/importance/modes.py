@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 from fgc.base.errors import LimitError, OptionError
 from fgc.base.simd import LANES
 from fgc.compiler.plan import Cost
@@ -44,7 +44,7 @@ class WeighedModes(Algorithm):
         groups = LANES if self.want.goal in ("log_z", "entropy") else budget.options.chains
         return Cost(search + cost_of_chains(self.method, self.problem, budget, _USEFUL_SWEEPS, groups).seconds)
 
-    def solve(self, theta: Array, want: Want, budget: Budget) -> Result:
+    def solve(self, theta: Reals, want: Want, budget: Budget) -> Result:
         problem, before = self.at(theta), budget.left
         if forbids(problem):
             raise OptionError("the method `modes` cannot take hard constraints", hint='use `method="tempering"`')
@@ -69,7 +69,7 @@ class WeighedModes(Algorithm):
 class _Strata:
     """The modes of one query: their log Z and their chains."""
 
-    def __init__(self, problem: Problem, marginals: list[Array], complete: bool, want: Want, budget: Budget) -> None:
+    def __init__(self, problem: Problem, marginals: list[Reals], complete: bool, want: Want, budget: Budget) -> None:
         self.problem, self._complete, self._want = problem, complete, want
         self._kernel, count = kernels.kernel_for(problem, budget.options), min(len(marginals), MOST_MODES)
         self._weights = ModeWeights(self._kernel, marginals[:count], budget.team)
@@ -117,7 +117,7 @@ class _Strata:
             with budget.share(parts[k] / parts[k:].sum()):
                 run, count = self._run(mode, budget), int((chosen == k).sum()) if want.pilot is None else 0
                 run.advance(budget.left / (2 if count else 1), AMPLE if want.pilot or count else budget.enough)
-                found.append(run.result(run.draws(count) if count else np.zeros(0)))
+                found.append(run.result(run.draws(count) if count else None))
         states = np.zeros((want.count * (want.pilot is None), self.problem.graph.variables), np.int32)
         for k, own in enumerate(found):
             if len(own.states):
@@ -132,7 +132,7 @@ class _Strata:
             stderr = float(np.linalg.norm(shares * each))
         return Result(self._report(modes, shares, [own.report for own in found]), values, mu, states, stderr)
 
-    def _report(self, modes: list[int], shares: Array, reports: list[Report]) -> Report:
+    def _report(self, modes: list[int], shares: Reals, reports: list[Report]) -> Report:
         # The variance of a share s is s**2 * ((1 - s)**2 * its own error**2 + the others' (share * error)**2).
         squares = (shares * self._errors[modes]) ** 2
         variance = shares**2 * (squares.sum() - squares) + (1 - shares) ** 2 * squares
@@ -153,8 +153,8 @@ class _Strata:
         doubts = [f"in weighing its modes, {self._doubts[mode]}" for mode in modes if self._doubts[mode]]
         return _UNFOUND if not self._complete else next(iter(doubts), None)
 
-    def _shares(self) -> Array:
-        shares: Array = np.exp(self._values - np.logaddexp.reduce(self._values))
+    def _shares(self) -> Reals:
+        shares: Reals = np.exp(self._values - np.logaddexp.reduce(self._values))
         return shares
 
     def _run(self, mode: int, budget: Budget) -> ChainRun:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets, runs
+from fgc.base.arrays import Integers32, Reals, offsets, runs
 from fgc.base.team import Team
 from fgc.compiler.problem import Problem
 from fgc.runtime.core.scoring import scores
@@ -21,7 +21,7 @@ _DEFENCE = 0.5  # the mass that a proposal spreads over all states, so that none
 class ProductProposal:
     """The proposal that draws each variable by itself, such as mean field's."""
 
-    def __init__(self, problem: Problem, marginals: Array) -> None:
+    def __init__(self, problem: Problem, marginals: Reals) -> None:
         graph = problem.graph
         own, self._card, self.bound = runs(graph.first, graph.card), graph.card, math.inf
         mixed = np.where(problem.theta[own] > -np.inf, marginals + _DEFENCE / max(len(marginals), 1), 0.0)
@@ -49,7 +49,7 @@ class ProductProposal:
         kept = weights > self.bound - random.exponential(size=particles)
         return accepted(states[kept], particles, self.bound, particles * self._seconds)
 
-    def _draw(self, particles: int, seed: int, key: int) -> tuple[Array, Array, np.random.Generator]:
+    def _draw(self, particles: int, seed: int, key: int) -> tuple[Integers32, Reals, np.random.Generator]:
         random = np.random.default_rng([seed, key])
         states = independent_draws(self._card, self._proposal, particles, random)
         return states, scores(self.ratio, states).sum(axis=1), random

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fgc.base import rng
-from fgc.base.arrays import Array, owners
+from fgc.base.arrays import Integers, Integers32, owners
 from fgc.base.jit import kernel
 from fgc.base.team import Team
 from fgc.runtime.importance import smc
@@ -27,7 +27,7 @@ class Population:
 
     value: float
     upper: float  # a bound, which is -inf if it is proved that no state is allowed
-    states: Array  # int32 [draws, variables]; no rows if it died out
+    states: Integers32  # [draws, variables]; no rows if it died out
     seconds: float  # by the count of its work
 
 
@@ -95,8 +95,8 @@ class MiniBucketProposal:
         seconds = work + draws * self._drawing
         return Population(value, value if dropped == -math.inf else upper, self._assignments(people, draws), seconds)
 
-    def _assignments(self, people: smc.Particles, draws: int) -> Array:
-        states: Array = people.states[self._buckets.parts.rank, :draws].T
+    def _assignments(self, people: smc.Particles, draws: int) -> Integers32:
+        states: Integers32 = people.states[self._buckets.parts.rank, :draws].T
         kept = people.weights[:draws] > -np.inf
         return states if kept.all() else states[kept]
 
@@ -118,13 +118,15 @@ class MiniBucketProposal:
         )
 
 
-def accepted(states: Array, proposals: int, bound: float, seconds: float) -> Population:
+def accepted(states: Integers32, proposals: int, bound: float, seconds: float) -> Population:
     value = bound + math.log(len(states) / proposals) if len(states) else -math.inf
     return Population(value, bound, states, seconds)
 
 
 @kernel
-def _elimination_tree(later: Array, earlier: Array, members: Array, parent: Array, root: Array, size: Array) -> None:
+def _elimination_tree(
+    later: Integers, earlier: Integers, members: Integers, parent: Integers, root: Integers, size: Integers
+) -> None:
     """Liu's algorithm, on pairs sorted by the later variable.
 
     `size[v]` counts the variables of v's subtree that have a split bucket at or below them.
@@ -145,7 +147,7 @@ def _elimination_tree(later: Array, earlier: Array, members: Array, parent: Arra
 
 
 @kernel
-def _depth_first(largest_first: Array, parent: Array, size: Array, position: Array, end: Array) -> None:
+def _depth_first(largest_first: Integers, parent: Integers, size: Integers, position: Integers, end: Integers) -> None:
     """Each variable's place in a depth-first walk that leaves the largest subtree for last."""
     roots_end = len(largest_first)
     for variable in largest_first:

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Bytes, Integers, Integers32, Reals, Reals32, Unsigned64
 from fgc.base.jit import inline, kernel
 from fgc.base.rng import below, uniform
 from fgc.base.simd import LANES, exp, lane_max, lane_sum, load_first, maximum, select, splat, stopped, store_first
@@ -32,23 +32,23 @@ _HALVINGS = 40
 class Particles(NamedTuple):
     """Variables are ranks. Rows with a step hold the particles as that step left them."""
 
-    states: Array  # int32 [variables, room]
-    weights: Array  # float64 [room]: logs
-    children: Array  # float64 [states * room]: child k of particle i is at k * count + i
-    shares: Array  # float64 [states * room]: the children's weights, out of the logarithm
-    counts: Array  # int64 [steps + 1]: the particles before each step
-    ancestors: Array  # int32 [steps, room]: which child each particle is
-    heads: Array  # int32 [steps, room]: the particle that it was merged into
-    parts: Array  # float32 [steps, room]: its part of that one's weight
-    spare: Array  # int32 [4, room]
-    hashes: Array  # int64 [room]
-    slots: Array  # int32 [a power of two, at least 2 * room]
-    live: Array  # int64 [variables]: those that a later step reads
-    stream: Array  # uint64 [1]
+    states: Integers32  # [variables, room]
+    weights: Reals  # [room]: logs
+    children: Reals  # [states * room]: child k of particle i is at k * count + i
+    shares: Reals  # [states * room]: the children's weights, out of the logarithm
+    counts: Integers  # [steps + 1]: the particles before each step
+    ancestors: Integers32  # [steps, room]: which child each particle is
+    heads: Integers32  # [steps, room]: the particle that it was merged into
+    parts: Reals32  # [steps, room]: its part of that one's weight
+    spare: Integers32  # [4, room]
+    hashes: Integers  # [room]
+    slots: Integers32  # [a power of two, at least 2 * room]
+    live: Integers  # [variables]: those that a later step reads
+    stream: Unsigned64  # [1]
 
 
 @kernel
-def _expand(tree: BucketTree, tables: Array, people: Particles, variable: int, count: int) -> None:
+def _expand(tree: BucketTree, tables: Reals, people: Particles, variable: int, count: int) -> None:
     """Each child's log weight: its particle's, plus the variable's c_r."""
     address, weights, card = people.spare[0], people.weights, tree.card[variable]
     for r in range(tree.bucket[variable], tree.bucket[variable + 1]):
@@ -73,7 +73,7 @@ def _exponentiate(people: Particles, total: int, shift: float) -> None:
 
 
 @inline
-def _split(values: Array, total: int, threshold: float) -> tuple[float, float]:
+def _split(values: Reals, total: int, threshold: float) -> tuple[float, float]:
     """(how many are above the threshold, the sum of the others)."""
     count, rest = splat(0.0), splat(0.0)
     for i in range(0, total, LANES):
@@ -84,7 +84,7 @@ def _split(values: Array, total: int, threshold: float) -> tuple[float, float]:
 
 
 @inline
-def _extremes(values: Array, total: int) -> tuple[float, float]:
+def _extremes(values: Reals, total: int) -> tuple[float, float]:
     """The least and the greatest finite value."""
     negated, tops = splat(-np.inf), splat(-np.inf)
     for i in range(0, total, LANES):
@@ -100,7 +100,7 @@ def _add(a: float, b: float, best: bool) -> float:
 
 
 @kernel
-def _resample(people: Particles, card: int, count: int, ancestors: Array) -> int:
+def _resample(people: Particles, card: int, count: int, ancestors: Integers32) -> int:
     """Pivotal sampling (Deville and Tillé), in the particles' order, so that relatives share out their chances.
 
     One offset for all, as in systematic resampling, would give particles of equal weight the same state.
@@ -133,7 +133,7 @@ def _resample(people: Particles, card: int, count: int, ancestors: Array) -> int
 
 
 @kernel
-def _keep_heaviest(people: Particles, card: int, count: int, best: bool, ancestors: Array) -> tuple[int, float]:
+def _keep_heaviest(people: Particles, card: int, count: int, best: bool, ancestors: Integers32) -> tuple[int, float]:
     """Returns the new count, and the total (if `best`, the greatest) log weight of the children that it dropped."""
     children, total, room = people.children, card * count, len(people.weights)
     low = high = -np.inf
@@ -164,7 +164,7 @@ def _keep_heaviest(people: Particles, card: int, count: int, best: bool, ancesto
 
 
 @kernel
-def _inherit(people: Particles, variable: int, lives: int, before: int, count: int, ancestors: Array) -> None:
+def _inherit(people: Particles, variable: int, lives: int, before: int, count: int, ancestors: Integers32) -> None:
     """Gives each new particle its own state of the variable, and its parent's of the live ones."""
     parents, copy, own = people.spare[0], people.spare[1], people.states[variable]
     for i in range(count):
@@ -179,7 +179,9 @@ def _inherit(people: Particles, variable: int, lives: int, before: int, count: i
 
 
 @kernel
-def _merge(people: Particles, keys: Array, lives: int, count: int, best: bool, heads: Array, parts: Array) -> None:
+def _merge(
+    people: Particles, keys: Integers, lives: int, count: int, best: bool, heads: Integers32, parts: Reals32
+) -> None:
     """Of particles that agree on the live variables, one is left with all their weight; if `best`, the heaviest."""
     hashes, slots, weights, own = people.hashes, people.slots, people.weights, people.shares
     for i in range(count):
@@ -212,15 +214,15 @@ def _merge(people: Particles, keys: Array, lives: int, count: int, best: bool, h
 @kernel
 def grow(
     tree: BucketTree,
-    tables: Array,
-    route: Array,
-    last: Array,
-    keys: Array,
-    effort: Array,
+    tables: Reals,
+    route: Integers,
+    last: Integers,
+    keys: Integers,
+    effort: Reals,
     people: Particles,
     beam: bool,
     best: bool,
-    stop: Array,
+    stop: Bytes,
 ) -> tuple[float, float, float]:
     """Takes the variables of `route`, of which v is last read at step `last[v]`.
 
@@ -254,7 +256,7 @@ def grow(
 
 
 @kernel
-def _unmerge(people: Particles, draws: int, count: int, heads: Array, parts: Array) -> None:
+def _unmerge(people: Particles, draws: int, count: int, heads: Integers32, parts: Reals32) -> None:
     """Shares the draws that stand at a merged particle among its parts, systematically and in a random order."""
     at, first, after, shuffled = people.spare[0], people.spare[1], people.spare[2], people.spare[3]
     waiting, credit = people.children, people.shares
@@ -276,7 +278,7 @@ def _unmerge(people: Particles, draws: int, count: int, heads: Array, parts: Arr
 
 
 @kernel
-def trace(route: Array, people: Particles, draws: int, best: bool) -> None:
+def trace(route: Integers, people: Particles, draws: int, best: bool) -> None:
     """Fills the first columns of the route's rows of `states`, after `grow` has left a particle."""
     at, survivor = people.spare[0], 0
     while people.weights[survivor] == -np.inf:
@@ -295,7 +297,7 @@ def trace(route: Array, people: Particles, draws: int, best: bool) -> None:
 
 @kernel
 def follow(
-    tree: BucketTree, tables: Array, route: Array, people: Particles, draws: int, best: bool, stop: Array
+    tree: BucketTree, tables: Reals, route: Integers, people: Particles, draws: int, best: bool, stop: Bytes
 ) -> None:
     """Gives each variable in turn its best state, or a state with probability exp(the sum of its c_r).
 

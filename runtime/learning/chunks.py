@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Integers, Reals
 from fgc.compiler.tags import parsed
 
 
@@ -31,7 +31,7 @@ def strays(labels: Sequence[object]) -> list[object]:
 
 
 def counts(
-    tags: Sequence[str], truth: Array, guess: Array, start: Array, weights: Array
+    tags: Sequence[str], truth: Integers, guess: Integers, start: Integers, weights: Reals
 ) -> dict[str, tuple[float, float, float]]:
     """(correct, predicted, true) by type, for positions among the tags. A token with no truth is O in both.
 
@@ -42,7 +42,7 @@ def counts(
     prefix = np.array([mark for mark, _ in found])
     kind = np.array([-1 if mark == "O" else types.index(name) for mark, name in found])
 
-    def chunks(positions: Array) -> Array:
+    def chunks(positions: Integers) -> Integers:
         """[tokens, 2]: at a chunk's first token, its type and last token; elsewhere -1."""
         own, continued = kind[positions], np.zeros(len(positions) + 1, bool)
         opened, follows = np.isin(prefix, ("B", "I"))[positions], np.isin(prefix, ("I", "E"))[positions]

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from fgc.base import files
-from fgc.base.arrays import Array, floats
+from fgc.base.arrays import Flags, Reals, floats
 from fgc.base.errors import DataError, OptionError
 from fgc.compiler.batch import Batch
 from fgc.compiler.schema import Field, Schema
 
-Given = Array | str | None  # numbers, a column's name, or 1 for each example
+Given = Reals | str | None  # numbers, a column's name, or 1 for each example
 
 
 def is_column(value: Any, folder: str = "") -> bool:
@@ -24,7 +24,7 @@ def is_column(value: Any, folder: str = "") -> bool:
     return not (os.path.isfile(os.path.join(folder, value)) or files.suffix(value) in (".npy", ".txt", ".csv"))
 
 
-def read(name: str, value: Any) -> Array | str:
+def read(name: str, value: Any) -> Reals | str:
     if is_column(value):
         return str(value)
     if isinstance(value, str | os.PathLike) and files.suffix(value) == ".npy":
@@ -42,7 +42,7 @@ def read(name: str, value: Any) -> Array | str:
     return weights
 
 
-def _allowed(weights: Array) -> Array:
+def _allowed(weights: Reals) -> Flags:
     return np.asarray((weights >= 0) & (weights < 1e100))
 
 
@@ -60,7 +60,7 @@ def schema(own: Schema, given: Given) -> Schema:
     return own
 
 
-def split(own: Schema, batch: Batch, given: Given) -> tuple[Batch, Array]:
+def split(own: Schema, batch: Batch, given: Given) -> tuple[Batch, Reals]:
     """(a batch that was read by `schema`, as the model takes it; the weights of its examples, 0 if left out)."""
     if isinstance(given, str):
         weights = batch.blanked(schema(own, given).fields[given], batch.columns[given].values)
@@ -70,10 +70,10 @@ def split(own: Schema, batch: Batch, given: Given) -> tuple[Batch, Array]:
                 f"{batch.place(example)}: the example weight `{given}` is not a finite number of at least 0"
             )
         return batch if given in own.fields else batch.without([given]), weights
-    return batch, batch.kept * (1.0 if given is None else matching(given, batch.count))
+    return batch, np.where(batch.kept, 1.0 if given is None else matching(given, batch.count), 0.0)
 
 
-def matching(weights: Array, count: int) -> Array:
+def matching(weights: Reals, count: int) -> Reals:
     if len(weights) != count:
         raise OptionError(f"`example_weights` has {len(weights):,} numbers, for {count:,} examples")
     return weights

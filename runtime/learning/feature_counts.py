@@ -9,7 +9,7 @@ from itertools import chain
 
 import numpy as np
 
-from fgc.base.arrays import Array, distinct, runs
+from fgc.base.arrays import binned, Array, Integers, Reals, distinct, runs
 from fgc.base.errors import DataError
 from fgc.compiler.graph import Graph
 from fgc.compiler.grounding.keys import Keys
@@ -22,7 +22,7 @@ class Entries:
 
     keys: Keys | None
     row: tuple[int, ...]  # the shape of a row
-    at: Array  # flat places in the stored array
+    at: Integers  # flat places in the stored array
     values: Array
 
     @property
@@ -34,7 +34,7 @@ class Entries:
         return self.row if self.keys is None else (len(self.keys) + 1, *self.row)
 
     @staticmethod
-    def of(keys: Keys | None, stored: Array, chosen: Array | None = None) -> Entries:
+    def of(keys: Keys | None, stored: Reals, chosen: Array | None = None) -> Entries:
         """Where `chosen`, or else the array itself, is not 0."""
         at = np.flatnonzero((stored if chosen is None else chosen) != 0)
         return Entries(keys, stored.shape[keys is not None :], at, stored.ravel()[at])
@@ -56,10 +56,10 @@ def aligned(parts: Sequence[Entries]) -> list[Entries]:
     return moved
 
 
-def summed(at: Array, values: Array) -> tuple[Array, Array]:
+def summed(at: Integers, values: Reals) -> tuple[Integers, Reals]:
     """(the distinct places, in order; the sum at each)."""
     firsts, number = distinct([at])
-    return at[firsts], np.bincount(number, values, len(firsts)).astype(np.float64)
+    return at[firsts], binned(number, values, len(firsts))
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +97,7 @@ class Census:
         )
 
 
-def reach(graph: Graph, size: int, ruled_out: Array, weights: Array) -> Array:
+def reach(graph: Graph, size: int, ruled_out: Integers, weights: Reals) -> Reals:
     """Like mu, under even odds for the states that evidence leaves, but with each factor's scale taken as positive."""
     allowed = np.ones(size, bool)
     allowed[ruled_out] = False

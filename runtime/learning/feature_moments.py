@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Flags, Integers, Reals
 from fgc.base.team import Team
 from fgc.compiler import ir
 from fgc.compiler.grounding.calls import Weights
@@ -36,9 +36,9 @@ _DENSE, _RARE = 0.05, 0.01  # the least variance of an indicator: for each varia
 
 
 class Probes(NamedTuple):
-    variance: Array  # of each weight's statistic, in one example
+    variance: Reals  # of each weight's statistic, in one example
     variables: float  # in one example
-    rows: Array  # [probes, block]: `rows.T @ rows` estimates the covariance in one example
+    rows: Reals  # [probes, block]: `rows.T @ rows` estimates the covariance in one example
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +46,7 @@ class FeatureMoments:
     """At the point `start`. The corpus is probed at the first use."""
 
     task: Task
-    start: Array
+    start: Reals
 
     @property
     def space(self) -> Space:
@@ -62,13 +62,13 @@ class FeatureMoments:
         return len(self.space) <= _FEW and (self.task.program.is_linear or bool(self.curved.any()))
 
     @cached_property
-    def curved(self) -> Array:
+    def curved(self) -> Flags:
         """bool, like x: whether a score is not linear in the weight, and its coordinate has the weight's own units."""
         nonlinear = self.space.among([w.name for w in self.task.program.weights.values() if w.nonlinear])
         return np.asarray(nonlinear & (self.space.coordinates.kind == IDENTITY))
 
     @cached_property
-    def indicators(self) -> Array:
+    def indicators(self) -> Flags:
         """bool, like x: whether the feature only counts, and so has no units."""
         measured, weights = set[str](), self.task.program.weights
         for term in self.task.compiled.terms:
@@ -79,13 +79,13 @@ class FeatureMoments:
         return (self.space.by_name({name: name not in measured for name in self.space.spans}) > 0) & ~self.curved
 
     @cached_property
-    def _keyed(self) -> Array:
+    def _keyed(self) -> Flags:
         return (
             self.space.by_name({name: bool(weight.text_axes) for name, weight in self.task.program.weights.items()}) > 0
         )
 
     @cached_property
-    def block(self) -> Array:
+    def block(self) -> Integers:
         """The places whose covariance is measured: those of small tables first, and then the most frequent keys."""
         if self.whole:
             return np.arange(len(self.space))
@@ -108,7 +108,7 @@ class FeatureMoments:
             variance, rows = np.ones(size), np.zeros_like(rows)
         return Probes(variance, max(float(sums[size]) / self.total, 1e-9), rows)
 
-    def units(self, l2: Array) -> Array:
+    def units(self, l2: Reals) -> Reals:
         """A moderate change in each weight: about 1 over the size of its feature where that is not 0.
 
         Each is a power of 2, so that bounds survive a change of units exactly.
@@ -118,7 +118,7 @@ class FeatureMoments:
         variance = np.where(variance > 0, variance, missed) + l2
         least = np.where(self._keyed, _RARE / self.total, _DENSE * variables) * ~self.indicators
         ratio = np.divide(variance.clip(least, variables), variance, out=np.ones(len(l2)), where=variance > 0)
-        units: Array = 2.0 ** np.round(np.log2(ratio) / 2)
+        units: Reals = 2.0 ** np.round(np.log2(ratio) / 2)
         return units
 
 
@@ -129,7 +129,7 @@ def _is_indicator(node: ir.Node) -> bool:
     return node.type == ir.BOOL or (passes_on and all(map(_is_indicator, node.args)))
 
 
-def _probe(part: Part, team: Team, *, space: Space, x: Array, block: Array, count: int, curved: bool) -> Array:
+def _probe(part: Part, team: Team, *, space: Space, x: Reals, block: Integers, count: int, curved: bool) -> Reals:
     """End to end: each weight's sum of squared probes, the weighted count of variables, and the block's probes."""
     part = part.completed
     problem, binding, graph = part.problem(team), space.bind(part.ground.keys), part.ground.graph
@@ -139,7 +139,7 @@ def _probe(part: Part, team: Team, *, space: Space, x: Array, block: Array, coun
     draws = min(max(_LEAST_STATES // max(graph.variables, 1), 1), _DRAWS)
     shares = np.repeat([[1], [-1]], draws, axis=0) * np.sqrt(part.totals / (2 * draws))
     mu, size = np.empty(part.ground.size), np.sqrt(part.totals.mean())
-    allowed: Array | None = None
+    allowed: Flags | None = None
     w = space.coordinates.declared(x)
 
     def difference(weights: Weights, gradient: Weights) -> float:

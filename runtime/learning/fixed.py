@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Flags, Reals
 from fgc.base.errors import OptionError
 from fgc.compiler.grounding import guards
 from fgc.compiler.ir.program import ROUNDING, Weight, is_positive_definite
@@ -20,7 +20,7 @@ class Fixed(NamedTuple):
     whole: bool = False  # of a weight with `text` axes: every other entry keeps its present value too
 
 
-def completed(weight: Weight, values: Array, passes: Array) -> Array:
+def completed(weight: Weight, values: Reals, passes: Flags) -> Reals:
     """The values of a simplex, covariance or ordered weight, NaN where it is free, with those that the others imply."""
     name, free = weight.name, np.isnan(values) & passes
     if wanted := guards.misfit(weight, values, passes):

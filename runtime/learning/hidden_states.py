@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fgc.base.arrays import Array, Integers
+from fgc.base.arrays import Integers, Reals
 from fgc.compiler import ir
 from fgc.compiler.grounding.families import names_read
 from fgc.compiler.ir import Node
@@ -28,13 +28,13 @@ class States:
     ]  # the stored axes of each weight. Those that describe what is seen are first
     logits: tuple[str, ...]  # the weights without bounds that describe only what is hidden
 
-    def order(self, values: Mapping[str, Array]) -> Integers:
+    def order(self, values: Mapping[str, Reals]) -> Integers:
         """That in which the first weight rises. Ties go to its later entries, and then to later weights.
 
         A table of probabilities counts by its mean label. If its labels are the states' own, as in a table of
         misreadings, each state is the label that it mostly gives.
         """
-        keys = list[Array]()
+        keys = list[Reals]()
         for weight, axes in self.along.items():
             table, along_rows = values[weight.name], weight.simplex and values[weight.name].ndim - 1 not in axes
             rows = np.moveaxis(table, axes, range(len(axes)))[(np.arange(self.count),) * len(axes)]
@@ -49,7 +49,7 @@ class States:
             keys += list(np.round(rows.reshape(self.count, -1).T[:100] / (_TIE * np.ptp(table) or 1.0)))
         return np.asarray(np.lexsort(keys[::-1]))
 
-    def permuted(self, values: Mapping[str, Array], order: Array) -> dict[str, Array]:
+    def permuted(self, values: Mapping[str, Integers], order: Integers) -> dict[str, Integers]:
         found = dict(values)
         for weight, axes in self.along.items():
             for axis in axes:
@@ -85,7 +85,7 @@ def hidden_states(program: Program, observed: Container[str], shapes: Mapping[st
     return found
 
 
-def in_order(states: States, space: Space, x: Array) -> Array | None:
+def in_order(states: States, space: Space, x: Reals) -> Reals | None:
     """x with those states in their order, or in that of the first weight's given values. None if they are so already.
 
     A weight whose free entries would change places with others, such as one with a reference state, is left as it is.

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets, runs
+from fgc.base.arrays import Array, Flags, Integers, Reals, offsets, runs
 from fgc.base.errors import ConvergenceWarning, ImpossibleError, caller_level
 from fgc.base.records import changed
 from fgc.base.team import Team, progress
@@ -41,7 +41,7 @@ NO_ANSWER = -1  # the state of an entry that was summed out, or of an impossible
 _CHUNK_STATES = 2**19
 _EXACT, _PROVED = Report("exact", True), Report("exact", True, proved=True, gap=0.0)
 
-Hidden = Mapping[str, Array]  # for each target, bool over the cells of its column
+Hidden = Mapping[str, Flags]  # for each target, bool over the cells of its column
 
 
 class Answers(NamedTuple):
@@ -49,7 +49,7 @@ class Answers(NamedTuple):
 
     batch: Batch
     values: ByName  # each cell's state, or the probability of each of its labels
-    scores: Array  # of the states; of marginals, anything but -inf for a possible example
+    scores: Reals  # of the states; of marginals, anything but -inf for a possible example
     report: Report
 
     @property
@@ -134,7 +134,7 @@ class Predictor:
         batch: Batch,
         options: Options,
         wanted: Collection[str],
-        ask: Callable[..., tuple[ByName, Array]],
+        ask: Callable[..., tuple[ByName, Reals]],
         decoding: bool = False,
     ) -> Answers | None:
         """What `ask(engine, weights, team)` gives, unless the batch has no engine, or a fault to explain."""
@@ -181,12 +181,12 @@ class Predictor:
             return [self._blanked(found)]
         return [self._where_possible(chunk, Chunk.marginals) for chunk in self.chunks(batch, options)]
 
-    def log_z(self, batch: Batch, options: Options, seconds: float, *, directed: bool = False) -> Array:
+    def log_z(self, batch: Batch, options: Options, seconds: float, *, directed: bool = False) -> Reals:
         """Each example's, given its evidence; if `directed`, less that without. An exact one may take `seconds`."""
         if inner := self._integrating(batch, options):
             return inner[0].log_z(inner[1], options, seconds, directed=directed)
 
-        def ask(engine: BatchEngine, weights: Weights, team: Team) -> tuple[ByName, Array]:
+        def ask(engine: BatchEngine, weights: Weights, team: Team) -> tuple[ByName, Reals]:
             return {}, engine.log_z(weights, team) - (engine.directed_log_z() if directed else 0.0)
 
         limited = options if seconds == math.inf else replace(options, method="auto", time=seconds)
@@ -197,7 +197,7 @@ class Predictor:
         )
         return np.concatenate([np.zeros(0), *each])
 
-    def losses(self, batch: Batch, given: Batch | None, options: Options, seconds: float = math.inf) -> Array:
+    def losses(self, batch: Batch, given: Batch | None, options: Options, seconds: float = math.inf) -> Reals:
         """Each example's `log Z(given) - log Z(batch)`; inf if its labels are forbidden. Equal inputs share a log Z.
 
         If `given` is None, nothing is given that the model has a distribution for.
@@ -208,7 +208,7 @@ class Predictor:
         firsts, group = examples.equal(given)
         free = self.log_z(given if len(firsts) == given.count else given.take(firsts), options, seconds)
         labelled = self.log_z(batch, options, seconds)
-        found: Array = np.subtract(free[group], labelled, out=np.full(batch.count, np.inf), where=labelled > -np.inf)
+        found: Reals = np.subtract(free[group], labelled, out=np.full(batch.count, np.inf), where=labelled > -np.inf)
         return found
 
     def chunks(self, batch: Batch, options: Options) -> Iterator[Chunk]:
@@ -218,7 +218,7 @@ class Predictor:
                 yield self._chunk(batch if len(pieces) == 1 else batch.take(numbers), numbers, options)
                 advance(len(numbers))
 
-    def _chunk(self, batch: Batch, numbers: Array, options: Options) -> Chunk:
+    def _chunk(self, batch: Batch, numbers: Integers, options: Options) -> Chunk:
         ground = Ground(self._compiled, batch, self._keys)
         free = ground.problem(self._parameters.arrays(self._program, ground.shapes), Team(options.threads))
         return Chunk(numbers, ground, free, options)
@@ -257,7 +257,7 @@ class Predictor:
             )
         return found._replace(values=values)
 
-    def _starts(self, batch: Batch, name: str, values: Array) -> Array:
+    def _starts(self, batch: Batch, name: str, values: Array) -> Integers:
         """Where each example begins among a variable's states, or its probabilities."""
         field = self.router.variables[name]
         assert isinstance(field.type, Axis)
@@ -268,25 +268,25 @@ class Predictor:
 class Chunk:
     """Examples on the ground, as one problem."""
 
-    numbers: Array  # of its examples
+    numbers: Integers  # of its examples
     ground: Ground
     free: Problem
     options: Options
 
     @cached_property
-    def _evidence(self) -> tuple[Array, Array]:
+    def _evidence(self) -> tuple[Integers, Integers]:
         return self.ground.layout.observed()
 
     @cached_property
     def _problem(self) -> Problem:
         return clamped(self.free, *self._evidence)
 
-    def possible(self) -> Array:
+    def possible(self) -> Flags:
         """bool [examples]."""
-        found: Array = inference.log_z_each(self._problem, self.options).values > -np.inf
+        found: Flags = inference.log_z_each(self._problem, self.options).values > -np.inf
         return found
 
-    def map(self, targets: Mapping[str, Array | None]) -> Answers:
+    def map(self, targets: Mapping[str, Flags | None]) -> Answers:
         """The likeliest labels of the marked cells of those variables, or of all their cells."""
         layout, known = self.ground.layout, self._evidence[0]
         asked = known >= 0
@@ -316,7 +316,7 @@ class Chunk:
         values = {name: mu[layout.own_scores(name)] for name in layout.fields}
         return Answers(self.ground.batch, values, np.zeros(len(self.numbers)), found.report)
 
-    def log_z(self, seconds: float) -> Array:
+    def log_z(self, seconds: float) -> Reals:
         """Of each example, given its evidence. Exact inference takes `seconds` for each, or raises."""
         if (states := self._evidence[0]).min(initial=0) >= 0:
             return scoring.scores(self.free, states)

@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import Integers, Reals, offsets
 from fgc.compiler.ir.program import ROUNDING, Weight
 from fgc.runtime.learning.covariances import Covariances
 
@@ -64,7 +64,7 @@ def log_slope_rate(kind: int, w: Any, lower: Any, upper: Any) -> Any:
     return (lower + upper - 2 * w) / (upper - lower) if kind == BETWEEN else 1.0
 
 
-def unconstrained(kind: int, w: Array, lower: Any, upper: Any) -> Array:
+def unconstrained(kind: int, w: Reals, lower: Any, upper: Any) -> Reals:
     """x at w."""
     if kind == SIMPLEX:
         return np.asarray(np.sqrt(w))
@@ -75,14 +75,14 @@ def unconstrained(kind: int, w: Array, lower: Any, upper: Any) -> Array:
 class Ranges(NamedTuple):
     """Free entries in order, each with its bounds. Where `previous` is a place, the weight there is the lower bound."""
 
-    places: Array
-    lower: Array
-    upper: Array
-    previous: Array  # -1 for none
-    depth: Array  # how many entries lead to it in that way
+    places: Integers
+    lower: Reals
+    upper: Reals
+    previous: Integers  # -1 for none
+    depth: Integers  # how many entries lead to it in that way
 
     @property
-    def kinds(self) -> Array:
+    def kinds(self) -> Integers:
         """The rows of the table, if every bound is transformed."""
         return np.asarray(ABOVE * (np.isfinite(self.lower) | (self.previous >= 0)) + BELOW * np.isfinite(self.upper))
 
@@ -91,8 +91,8 @@ class Freedom(NamedTuple):
     """How one weight may vary. The arrays have its shape."""
 
     weight: Weight
-    places: Array  # -1 for an entry that is fixed, or that fails the guard
-    fixed: Array  # NaN for an entry that is not
+    places: Integers  # -1 for an entry that is fixed, or that fails the guard
+    fixed: Reals  # NaN for an entry that is not
 
     def ranges(self) -> Ranges:
         """A free entry of an ordered row lies above the entry before it, and below the next one that is fixed."""
@@ -108,9 +108,9 @@ class Freedom(NamedTuple):
                     free[..., k - 1], places[..., k - 1], np.where(linked, previous[..., k - 1], -1)
                 )
                 depth[..., k] = (depth[..., k - 1] + free[..., k - 1]) * linked
-        return Ranges(*(each[free] for each in (places, lower, upper, previous, depth)))
+        return Ranges(places[free], lower[free], upper[free], previous[free], depth[free])
 
-    def rows(self) -> tuple[Array, Array]:
+    def rows(self) -> tuple[Integers, Reals]:
         """Of each row of a simplex that has free entries: (their count, what the fixed ones leave them)."""
         lengths = (self.places >= 0).sum(axis=-1).ravel()
         return lengths[lengths > 0], (1 - np.nansum(self.fixed, axis=-1)).ravel()[lengths > 0]
@@ -120,15 +120,15 @@ class Stage(NamedTuple):
     """Places of one kind, whose lower bounds are numbers or else the weights at the places of earlier stages."""
 
     kind: int
-    places: Array
-    bound: Array
-    upper: Array
-    previous: Array | None
+    places: Integers
+    bound: Reals
+    upper: Reals
+    previous: Integers | None
 
-    def lower(self, w: Array) -> Array:
+    def lower(self, w: Reals) -> Reals:
         return self.bound if self.previous is None else w[self.previous]
 
-    def carry(self, w: Array) -> Any:
+    def carry(self, w: Reals) -> Any:
         """dw/dlower."""
         return (self.upper - w[self.places]) / (self.upper - self.lower(w)) if self.kind == BETWEEN else 1.0
 
@@ -168,22 +168,22 @@ class Coordinates:
         self.logarithmic = np.concatenate([self.variances, *(each.places for each in self.stages)])  # without units
 
     @property
-    def rows(self) -> list[Array]:
+    def rows(self) -> list[Integers]:
         """The places of each row of a simplex."""
         return np.split(self.simplex, self._firsts)[1:]
 
-    def row_sums(self, entries: Array) -> Array:
+    def row_sums(self, entries: Reals) -> Reals:
         """For numbers [..., simplex places]: at each, the sum of its row."""
         if not len(self._firsts):
             return entries
         return np.add.reduceat(entries, self._firsts, axis=-1).repeat(self._lengths, axis=-1)
 
-    def normalised(self, w: Array) -> Array:
+    def normalised(self, w: Reals) -> Reals:
         """With each row of a simplex scaled to its total, in place."""
         w[self.simplex] /= self.row_sums(w[self.simplex]) / self.totals
         return w
 
-    def repaired(self, w: Array) -> Array:
+    def repaired(self, w: Reals) -> Reals:
         """With the rows of a simplex at their totals, and ordered ones sorted and without ties, in place."""
         if (abs((sums := self.row_sums(w[self.simplex])) - self.totals) > ROUNDING).any():
             w[self.simplex] += sums == 0
@@ -198,7 +198,7 @@ class Coordinates:
             w[stage.places] = np.where((lower < own) & (own < stage.upper), own, inside)
         return w
 
-    def declared(self, x: Array) -> Array:
+    def declared(self, x: Reals) -> Reals:
         """w at x."""
         if self.is_identity:
             return x
@@ -214,7 +214,7 @@ class Coordinates:
                 each.declared(x, w)
         return w
 
-    def fitted(self, x: Array) -> Array:
+    def fitted(self, x: Reals) -> Reals:
         """`declared`, with the probabilities that are negligible made 0."""
         w = self.declared(x)
         if not len(self.simplex):
@@ -222,7 +222,7 @@ class Coordinates:
         w[self.simplex] *= w[self.simplex] >= _NEGLIGIBLE
         return self.normalised(w)
 
-    def free(self, w: Array) -> Array:
+    def free(self, w: Reals) -> Reals:
         """x at w."""
         if self.is_identity:
             return w
@@ -234,11 +234,11 @@ class Coordinates:
             each.free(w, x)
         return x
 
-    def start(self, w: Array) -> Array:
+    def start(self, w: Reals) -> Reals:
         """`free`, with each probability of 0 moved to where it has a slope."""
         return self.free(w if self.is_identity else np.where((self.kind == SIMPLEX) & (w == 0), _REVIVED, w))
 
-    def push(self, x: Array, w: Array, directions: Array) -> Array:
+    def push(self, x: Reals, w: Reals, directions: Reals) -> Reals:
         """The changes in w along those directions in x."""
         found = directions.copy()
         for stage in self.stages:
@@ -252,7 +252,7 @@ class Coordinates:
             each.push(x, directions, found)
         return found
 
-    def pull(self, x: Array, w: Array, gradients: Array) -> Array:
+    def pull(self, x: Reals, w: Reals, gradients: Reals) -> Reals:
         """Turns gradients in w into ones in x, in place. It is the transpose of `push`."""
         if self.is_identity:
             return gradients
@@ -269,7 +269,7 @@ class Coordinates:
                 matrices.pull(x, gradients, gradients)
         return gradients
 
-    def curve(self, x: Array, w: Array, gradient: Array, directions: Array) -> Array:
+    def curve(self, x: Reals, w: Reals, gradient: Reals, directions: Reals) -> Reals:
         """What the map's own curvature adds to a Hessian times directions, given the gradient in x.
 
         For a simplex it is that on the sphere through x: a move along the radius changes nothing.
@@ -289,13 +289,13 @@ class Coordinates:
             each.curve(x, gradient, directions, found)
         return found
 
-    def radial(self, x: Array, directions: Array) -> Array:
+    def radial(self, x: Reals, directions: Reals) -> Reals:
         """The parts of the directions that only rescale a row of a simplex."""
         found, along = np.zeros_like(directions), directions[..., self.simplex]
         found[..., self.simplex] = along - self._tangential(x[self.simplex], along)
         return found
 
-    def _across(self, w: Array, gradient: Array, directions: Array) -> Array:
+    def _across(self, w: Reals, gradient: Reals, directions: Reals) -> Reals:
         """The curvature between entries j < k of an ordered row that has an upper bound. The room `upper - w[k]` is a
         product over j <= k, so that is `gradient[k]` times the derivative of `log(upper - w[j])` in x[j].
         """
@@ -309,8 +309,8 @@ class Coordinates:
             after[..., j] = after[..., k] + gradient[k] * directions[..., k]
         return np.asarray(gradient * before + rate * after)
 
-    def _stretch(self, own: Array) -> Array:
+    def _stretch(self, own: Reals) -> Reals:
         return np.asarray(2 * own * self.totals / self.row_sums(own * own))
 
-    def _tangential(self, own: Array, along: Array) -> Array:
+    def _tangential(self, own: Reals, along: Reals) -> Reals:
         return np.asarray(along - own * self.row_sums(along * own) / self.row_sums(own * own))

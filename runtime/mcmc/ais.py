@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Integers32, Reals
 from fgc.base.errors import LimitError
 from fgc.base.simd import LANES
 from fgc.base.team import Team, progress
@@ -43,8 +43,8 @@ _MEASURING = 1.3  # the cost of a sweep after which the score is read, as a fact
 class Weights(NamedTuple):
     """Each chain's estimate of log Z."""
 
-    forward: Array
-    reverse: Array  # empty unless the forward weights were expected to collapse
+    forward: Reals
+    reverse: Reals  # empty unless the forward weights were expected to collapse
     sweeps: int
     best: float = -math.inf  # the highest score at which a chain ended
 
@@ -90,7 +90,7 @@ class AnnealedImportanceSampling(Algorithm):
         sweeps = _CLUSTER_SWEEPS if self.method.name == "swendsenwang" else _USEFUL_SWEEPS
         return estimator.cost_of_chains(self.method, self.problem, budget, _MEASURING * sweeps, chains)
 
-    def solve(self, theta: Array, want: Want, budget: Budget) -> Result:
+    def solve(self, theta: Reals, want: Want, budget: Budget) -> Result:
         with budget.at_most(math.inf if want.pilot is None else want.pilot):
             weights = self.weights(theta, budget, want.pilot is not None)
         self._spread, (value, stderr, doubt) = weights.spread, weights.estimate()
@@ -99,7 +99,7 @@ class AnnealedImportanceSampling(Algorithm):
         report = Report(name, False, sweeps=weights.sweeps, chains=chains, ess=weights.ess, seed=seed)
         return Result(report.doubting(doubt or too_rough(stderr)), np.array([value]), stderr=stderr, lower=weights.best)
 
-    def weights(self, theta: Array, budget: Budget, pilot: bool = False) -> Weights:
+    def weights(self, theta: Reals, budget: Budget, pilot: bool = False) -> Weights:
         """A pilot only goes forward."""
         options, problem = budget.options, self.at(theta)
         kernel = kernels.kernel_for(problem, options, clusters=self.method.name == "swendsenwang")
@@ -129,7 +129,7 @@ def anneal(
     groups = -(-chains // kernel.lanes)
     path = kernel.path_to_model(sweeps, first + groups, team)
 
-    def walk(group: Group, path: Array, score: Array) -> tuple[Array, Array]:
+    def walk(group: Group, path: Reals, score: Reals) -> tuple[Reals, Reals]:
         """(how much the sweeps raised the log density, each at its own temperature; the last score and violation)."""
         total, last = np.zeros(kernel.lanes), np.stack([score, np.zeros(kernel.lanes)])[:, None]
         for temperatures, stretch in kernel.cool(group, path, team):
@@ -141,7 +141,7 @@ def anneal(
             advance(len(temperatures))
         return total, last[:, 0]
 
-    def weigh(number: int) -> tuple[Array, Array, Array]:
+    def weigh(number: int) -> tuple[Reals, Reals, Integers32]:
         group = kernel.scatter(first + number)
         heat, (score, violation) = walk(group, path, np.zeros(kernel.lanes))
         score = np.where((violation > 0) | np.isnan(heat), -np.inf, score)

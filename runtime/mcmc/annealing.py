@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import AnyIntegers, Reals
 from fgc.base.simd import LANES
 from fgc.base.team import Team, progress
 from fgc.compiler.plan import Cost
@@ -35,12 +35,12 @@ class SimulatedAnnealing(Algorithm):
         seconds = _seconds_per_sweep(self.problem, budget)
         return Cost(_USEFUL_SWEEPS * seconds, least=_BRIEF_SWEEPS * seconds)
 
-    def solve(self, theta: Array, want: Want, budget: Budget) -> Result:
+    def solve(self, theta: Reals, want: Want, budget: Budget) -> Result:
         problem, options = self.at(theta), budget.options
         ends, sweeps = self.cooled(theta, want.start, budget)
         rounds = 2 if sweeps > len(ends) else 1
 
-        def improved(rows: Array) -> Array:
+        def improved(rows: AnyIntegers) -> AnyIntegers:
             best = _merged(problem, _allowed(problem, rows[0], budget), rows[1:], rounds)
             return climb(problem, best, budget).states if sweeps and not budget.team.late() else best
 
@@ -51,7 +51,7 @@ class SimulatedAnnealing(Algorithm):
         report, values = Report("anneal", False, sweeps=sweeps, seed=options.seed), scores(problem, states)
         return Result(report, values, states=states, finds=finds, upper=math.inf if sweeps else values.sum())
 
-    def cooled(self, theta: Array, start: Array | None, budget: Budget) -> tuple[Array, int]:
+    def cooled(self, theta: Reals, start: AnyIntegers | None, budget: Budget) -> tuple[AnyIntegers, int]:
         """(the chains' last states [chains, variables], the sweeps of each)."""
         problem, options = self.at(theta), budget.options
         kernel = kernels.kernel_for(problem, options)
@@ -65,21 +65,21 @@ class SimulatedAnnealing(Algorithm):
         return cool(kernel, chains, sweeps, budget.team, start), sweeps
 
 
-def _ranked(problem: Problem, rows: Array) -> Array:
+def _ranked(problem: Problem, rows: AnyIntegers) -> AnyIntegers:
     """The rows' states of each example, best first."""
     order = np.argsort(-scores(problem, rows), axis=0, kind="stable")
     return np.take_along_axis(rows, order[:, problem.graph.example], axis=0)
 
 
-def _merged(problem: Problem, best: Array, rows: Array, rounds: int) -> Array:
+def _merged(problem: Problem, best: AnyIntegers, rows: AnyIntegers, rounds: int) -> AnyIntegers:
     """`best`, with the parts that the rows do better; under global factors, with the examples."""
     if problem.circuit is None:
         return local.crossed(problem.graph, problem.theta, best, rows, rounds)
-    merged: Array = _ranked(problem, np.vstack([best, rows]))[0]
+    merged: AnyIntegers = _ranked(problem, np.vstack([best, rows]))[0]
     return merged
 
 
-def cool(kernel: AnnealingKernel, chains: int, sweeps: int, team: Team, start: Array | None = None) -> Array:
+def cool(kernel: AnnealingKernel, chains: int, sweeps: int, team: Team, start: AnyIntegers | None = None) -> AnyIntegers:
     """int32 [chains, variables]: where the chains freeze."""
     count = -(-chains // kernel.lanes)
     path = kernel.path_to_mode(sweeps, count, team)
@@ -88,7 +88,7 @@ def cool(kernel: AnnealingKernel, chains: int, sweeps: int, team: Team, start: A
     else:
         groups = [kernel.scatter(number) for number in range(count)]
 
-    def freeze(group: Group) -> Array:
+    def freeze(group: Group) -> AnyIntegers:
         for temperatures, _ in kernel.cool(group, path, team):
             advance(len(temperatures))
         return group.rows()
@@ -101,11 +101,11 @@ class IteratedConditionalModes(Algorithm):
     def cost(self, budget: Budget) -> Cost:
         return Cost(10 * _seconds_per_sweep(self.problem, budget))
 
-    def solve(self, theta: Array, want: Want, budget: Budget) -> Result:
+    def solve(self, theta: Reals, want: Want, budget: Budget) -> Result:
         return climb(self.at(theta), want.start, budget)
 
 
-def climb(problem: Problem, states: Array | None, budget: Budget) -> Result:
+def climb(problem: Problem, states: AnyIntegers | None, budget: Budget) -> Result:
     """An allowed state that no change of one variable improves (Besag's ICM), nor under global factors any swap.
 
     It starts near `states`, or else from each variable's best state by its unary scores.
@@ -136,9 +136,9 @@ def climb(problem: Problem, states: Array | None, budget: Budget) -> Result:
     return Result(report, scores(problem, states), states=states)
 
 
-def _allowed(problem: Problem, states: Array, budget: Budget, moves: Neighbourhood | None = None) -> Array:
+def _allowed(problem: Problem, states: AnyIntegers, budget: Budget, moves: Neighbourhood | None = None) -> AnyIntegers:
     options = budget.options
-    rows: Array = allowed_states(problem, states[None], options.seed, budget.team, options.memory, moves)[0][0]
+    rows: AnyIntegers = allowed_states(problem, states[None], options.seed, budget.team, options.memory, moves)[0][0]
     return rows
 
 

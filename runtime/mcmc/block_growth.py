@@ -12,7 +12,7 @@ import heapq
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import AnyIntegers, Integers, Integers32, Reals, Unsigned64
 from fgc.base.jit import allocating_kernel, inline, kernel
 from fgc.compiler.analysis.incidence import incidence
 from fgc.compiler.graph import Graph
@@ -25,12 +25,12 @@ _NOISE = 0.5  # the deviation of the log of the factor by which a strength is pe
 
 
 class Partitioner:
-    def __init__(self, graph: Graph, strength: Array, width: int) -> None:
+    def __init__(self, graph: Graph, strength: Reals, width: int) -> None:
         """A table of a block has at most `2**width` entries, or two variables. `strength` is [factors]."""
         self.graph, self.strength, self.width = graph, strength, width
         self.around = incidence(graph, np.diff(graph.start) > 1)
 
-    def draw(self, random: np.random.Generator) -> tuple[Array, Array]:
+    def draw(self, random: np.random.Generator) -> tuple[Integers, Integers]:
         """(the variables that have a choice, in order of elimination; where each block begins, and the last ends)."""
         graph, free = self.graph, np.flatnonzero(self.graph.card > 1)
         scopes = (graph.start, graph.var, self.around.start, self.around.factor)
@@ -55,7 +55,7 @@ class Partitioner:
 
 
 @allocating_kernel
-def _prim(scopes: tuple[Array, ...], strength: Array, roots: Array) -> Array:
+def _prim(scopes: tuple[AnyIntegers, ...], strength: Reals, roots: Integers) -> Integers:
     start, var, edges, factor = scopes
     reached, met = np.zeros(len(edges), np.bool_), np.zeros(len(strength), np.bool_)
     ranked, count = np.empty_like(roots), 0
@@ -80,7 +80,7 @@ def _bit(v: int) -> np.uint64:
 
 
 @kernel
-def _connect(scopes: tuple[Array, ...], window: Array, local: Array, adjacent: Array) -> None:
+def _connect(scopes: tuple[AnyIntegers, ...], window: Integers, local: Integers, adjacent: Unsigned64) -> None:
     start, var, edges, factor = scopes
     for i, v in enumerate(window):
         for f in factor[edges[v] : edges[v + 1]]:
@@ -91,7 +91,7 @@ def _connect(scopes: tuple[Array, ...], window: Array, local: Array, adjacent: A
 
 
 @inline
-def _neighbours(adjacent: Array, v: int, out: Array) -> int:
+def _neighbours(adjacent: Unsigned64, v: int, out: Integers) -> int:
     count = 0
     for w in range(adjacent.shape[1]):
         word = adjacent[v, w]
@@ -108,7 +108,7 @@ def _too_wide(size: float, v: int) -> int:
 
 
 @kernel
-def _key(adjacent: Array, bits: Array, sizes: Array, width: float, v: int, near: Array) -> int:
+def _key(adjacent: Unsigned64, bits: Reals, sizes: Reals, width: float, v: int, near: Integers) -> int:
     """Orders by fill and then by size; a variable whose table is too large comes after all others."""
     count, fill, sizes[v] = _neighbours(adjacent, v, near), 0, bits[v]
     for i in range(count):
@@ -122,7 +122,7 @@ def _key(adjacent: Array, bits: Array, sizes: Array, width: float, v: int, near:
 
 
 @kernel
-def _eliminate(adjacent: Array, bits: Array, width: float, sizes: Array, keys: Array, lists: Array) -> int:
+def _eliminate(adjacent: Unsigned64, bits: Reals, width: float, sizes: Reals, keys: Integers32, lists: Integers) -> int:
     """Puts the variables that are eliminated in `lists[0]`, and returns their number. A size is log2 of a table's."""
     taken, around, near, eliminated = lists[0], lists[1], lists[2], 0
     for v in range(len(keys)):

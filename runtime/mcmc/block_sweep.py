@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Bytes, Integers32, Reals, Reals32, Unsigned32
 from fgc.base.jit import inline
 from fgc.base.simd import LANES, convert, gather, lane_sum, load, log, maximum, select, splat, store
 from fgc.runtime.core.factors import signed
@@ -40,13 +40,13 @@ _LANE = np.arange(LANES, dtype=np.int32)
 
 
 @inline
-def _add(work: Array, at: int, vector: Any) -> None:
+def _add(work: Reals32, at: int, vector: Any) -> None:
     store(work, at * LANES, load(work, at * LANES) + vector)
 
 
 @inline
 def _up(
-    scores: LaneScores, plan: Blocks, b: int, states: Array, beta: np.float32, floor: np.float32, work: Array
+    scores: LaneScores, plan: Blocks, b: int, states: Bytes, beta: np.float32, floor: np.float32, work: Reals32
 ) -> None:
     """The block's variables are at state 0 meanwhile, so an edge's column is what the outside contributes."""
     bucket, inputs, tables = plan.buckets[b], plan.inputs, scores.tables
@@ -83,7 +83,9 @@ def _up(
 
 
 @inline
-def _down(card: Array, plan: Blocks, b: int, states: Array, random: Array, work: Array, spare: Array) -> None:
+def _down(
+    card: Integers32, plan: Blocks, b: int, states: Bytes, random: Unsigned32, work: Reals32, spare: Reals32
+) -> None:
     bucket, row, total = plan.buckets[b], splat(np.int32(0)), splat(np.float32(0))
     v = bucket[VARIABLE]
     for t in range(bucket[SEPARATOR], plan.buckets[b + 1, SEPARATOR]):
@@ -97,7 +99,7 @@ def _down(card: Array, plan: Blocks, b: int, states: Array, random: Array, work:
 
 
 @inline
-def _believe(scores: LaneScores, plan: Blocks, b: int, work: Array, live: Any, marginals: Array) -> None:
+def _believe(scores: LaneScores, plan: Blocks, b: int, work: Reals32, live: Any, marginals: Reals) -> None:
     """A message's place now holds p(S), but for a root's."""
     bucket, inputs = plan.buckets[b], plan.inputs
     v, size, table, message = bucket[VARIABLE], signed(bucket[SIZE]), signed(bucket[TABLE]), bucket[MESSAGE]
@@ -128,13 +130,13 @@ def sweep_blocks(
     scores: LaneScores,
     plan: Blocks,
     sweep: int,
-    states: Array,
+    states: Bytes,
     beta: np.float32,
     floor: np.float32,
-    random: Array,
-    work: Array,
+    random: Unsigned32,
+    work: Reals32,
     live: Any,
-    marginals: Array,
+    marginals: Reals,
 ) -> None:
     """`live` is 1 in the lanes that count towards `marginals`, which may be empty."""
     partition = sweep % (len(plan.partitions) - 1)

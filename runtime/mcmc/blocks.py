@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fgc.base import rng
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import AnyIntegers, Integers, Integers32, Reals, Unsigned32, offsets
 from fgc.base.jit import allocating_kernel
 from fgc.compiler.analysis.edges import POTTS
 from fgc.runtime.core.factors import signed
@@ -32,18 +32,18 @@ _MOST_ENTRIES = 2**23  # bounds the variables times 2**width
 class Blocks(NamedTuple):
     """Sweep t draws the blocks of partition `t % partitions`, one after another."""
 
-    partitions: Array  # uint32 [partitions + 1]: the first block of each
-    blocks: Array  # uint32 [blocks + 1]: the first bucket of each
-    buckets: Array  # uint32 [buckets + 1, 6]
-    separators: Array  # uint32 [rows, 2]: (variable, stride)
-    inputs: Array  # uint32 [inputs, 5]
-    places: Array  # uint32
+    partitions: AnyIntegers  # uint32 [partitions + 1]: the first block of each
+    blocks: AnyIntegers  # uint32 [blocks + 1]: the first bucket of each
+    buckets: AnyIntegers  # uint32 [buckets + 1, 6]
+    separators: AnyIntegers  # uint32 [rows, 2]: (variable, stride)
+    inputs: AnyIntegers  # uint32 [inputs, 5]
+    places: Unsigned32
 
     def work(self) -> int:
         """Vectors of workspace."""
         return int((self.buckets[:, MESSAGE] + self.buckets[:, SIZE]).max())
 
-    def seconds(self, card: Array) -> float:
+    def seconds(self, card: Integers32) -> float:
         """The cost model of one group's sweep."""
         rows, inputs = self.buckets[:-1].astype(np.int64), np.diff(self.buckets[:, INPUTS])
         entries = rows[:, SIZE] * card[rows[:, VARIABLE]]
@@ -51,7 +51,7 @@ class Blocks(NamedTuple):
         return 1e-9 * float(nanoseconds) / (len(self.partitions) - 1)
 
 
-def _strengths(layout: LaneLayout) -> Array:
+def _strengths(layout: LaneLayout) -> Reals:
     """[factors]: how far apart a factor's scores are; for a Potts edge, without what its variables could own."""
     split = layout.edges.split(layout.theta)
     return np.where(split.kind == POTTS, abs(split.weight), layout.spreads(_HARD))
@@ -92,7 +92,7 @@ def _joined(parts: list[Blocks]) -> Blocks:
         part.inputs[:, INDEX] += index
         buckets, separators, inputs = part.blocks[-1], *part.buckets[-1, SEPARATOR:]
         index += len(part.places)
-    columns = [
+    columns: list[list[AnyIntegers]] = [
         [offsets(np.array([len(part.blocks) - 1 for part in parts]))],
         [part.blocks[:-1] for part in parts] + [parts[-1].blocks[-1:]],
         [part.buckets[:-1] for part in parts] + [parts[-1].buckets[-1:]],
@@ -104,7 +104,9 @@ def _joined(parts: list[Blocks]) -> Blocks:
 
 
 @allocating_kernel
-def _schedule(card: Array, tables: LaneTables, order: Array, bounds: Array) -> tuple[Array, Array, Array, Array]:
+def _schedule(
+    card: Integers32, tables: LaneTables, order: Integers, bounds: Integers
+) -> tuple[Integers, Integers, Integers, Unsigned32]:
     """The flat `buckets`, `separators`, `inputs` and `places` of one partition.
 
     A factor goes to the first of its variables in the block, and a message to the first of its separator.

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import AnyIntegers, Bytes, Flags, Integers32, Reals, Reals32, Unsigned32
 from fgc.base.jit import inline, kernel
 from fgc.base.rng import lane_uniform
 from fgc.base.simd import LANES, convert, lane_sum, load, select, store
@@ -27,26 +27,26 @@ _BITS = np.left_shift(1, np.arange(LANES, dtype=np.int32), dtype=np.int32)
 class Clusters(NamedTuple):
     """One thread's workspace, and what is pinned."""
 
-    pinned: Array  # bool [variables]
-    bit: Array  # int32 [LANES]: 1 << lane
-    edge: Array  # uint32 [pairs + 1]: those that are a bond in some lane
-    lanes: Array  # uint16 [pairs + 1]: in which
-    bonds: Array  # uint32 [pairs + 1]: the edges that are bonds in one lane
-    parent: Array  # uint32 [variables]: a forest in which a parent precedes its child
-    shift: Array  # int32 [variables]: at a root
-    total: Array  # float64 [sum of card]: at a root, the score of each shift
-    uniform: Array  # float32 [variables + LANES]
+    pinned: Flags  # [variables]
+    bit: Integers32  # [LANES]: 1 << lane
+    edge: Unsigned32  # [pairs + 1]: those that are a bond in some lane
+    lanes: AnyIntegers  # uint16 [pairs + 1]: in which
+    bonds: Unsigned32  # [pairs + 1]: the edges that are bonds in one lane
+    parent: Unsigned32  # [variables]: a forest in which a parent precedes its child
+    shift: Integers32  # [variables]: at a root
+    total: Reals  # [sum of card]: at a root, the score of each shift
+    uniform: Reals32  # [variables + LANES]
 
 
-def pinned(scores: LaneScores) -> Array:
+def pinned(scores: LaneScores) -> Flags:
     """bool [variables]: those in a factor that cannot become a bond."""
     ends, weight = scores.couplings.ends, scores.couplings.pair_weight
-    held: Array = np.diff(scores.tables.start) > 0
+    held: Flags = np.diff(scores.tables.start) > 0
     held[ends[(weight < 0) & (scores.card[ends[:, 0]] > 2)]] = True
     return held
 
 
-def workspace(scores: LaneScores, held: Array) -> Clusters:
+def workspace(scores: LaneScores, held: Flags) -> Clusters:
     pairs, variables = len(scores.couplings.ends) + 1, len(scores.card)
     of_edges = np.empty(pairs, np.uint32), np.empty(pairs, np.uint16), np.empty(pairs, np.uint32)
     of_variables = np.empty(variables, np.uint32), np.empty(variables, np.int32), np.empty(scores.first[-1])
@@ -54,7 +54,7 @@ def workspace(scores: LaneScores, held: Array) -> Clusters:
 
 
 @inline
-def _draw_bonds(scores: LaneScores, work: Clusters, states: Array, beta: np.float32, random: Array) -> int:
+def _draw_bonds(scores: LaneScores, work: Clusters, states: Bytes, beta: np.float32, random: Unsigned32) -> int:
     """Fills `edge` and `lanes`, and returns how many they are."""
     ends, weight, bit = scores.couplings.ends, scores.couplings.pair_weight, load(work.bit, 0)
     count, last, chance = 0, np.float32(0), np.float32(0)
@@ -69,7 +69,7 @@ def _draw_bonds(scores: LaneScores, work: Clusters, states: Array, beta: np.floa
 
 
 @inline
-def _root(parent: Array, v: int) -> int:
+def _root(parent: Unsigned32, v: int) -> int:
     """With path halving. It looks two steps up before it tests, since a branch on the depth is seldom foreseen."""
     top: int = parent[parent[v]]
     while parent[top] != top:
@@ -79,7 +79,7 @@ def _root(parent: Array, v: int) -> int:
 
 
 @inline
-def _join(ends: Array, work: Clusters, count: int, lane: int) -> None:
+def _join(ends: Unsigned32, work: Clusters, count: int, lane: int) -> None:
     """Leaves in `parent` the root of each variable's cluster."""
     parent, bonds = work.parent, np.uint64(0)
     for i in range(np.uint64(count)):
@@ -96,7 +96,7 @@ def _join(ends: Array, work: Clusters, count: int, lane: int) -> None:
 
 
 @inline
-def _draw_shift(total: Array, beta: np.float32, uniform: float) -> int:
+def _draw_shift(total: Reals, beta: np.float32, uniform: float) -> int:
     """Overwrites `total`."""
     peak, mass = total[0], 0.0
     for score in total:
@@ -111,7 +111,7 @@ def _draw_shift(total: Array, beta: np.float32, uniform: float) -> int:
 
 
 @kernel
-def sweep_clusters(scores: LaneScores, work: Clusters, states: Array, beta: np.float32, random: Array) -> None:
+def sweep_clusters(scores: LaneScores, work: Clusters, states: Bytes, beta: np.float32, random: Unsigned32) -> None:
     card, first, own, total = scores.card, scores.first, scores.own, work.total
     count, variables = _draw_bonds(scores, work, states, beta, random), np.uint64(len(card))
     for lane in range(LANES):

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import AnyIntegers, Flags, Integers32, Reals
 
 RHAT = 1.05
 APART = 1.2  # the R-hat past which more sweeps are unlikely to bring chains together
@@ -39,22 +39,22 @@ class Diagnosis(NamedTuple):
 class Moments(NamedTuple):
     """[quantities] each. One that never varied has a `stderr` of 0, an `rhat` of 1, and every draw effective."""
 
-    mean: Array
-    stderr: Array
-    rhat: Array
-    ess: Array
-    varied: Array
+    mean: Reals
+    stderr: Reals
+    rhat: Reals
+    ess: Reals
+    varied: Flags
 
 
 @dataclass(eq=False)
 class Traces:
     """Some quantities, followed along chains of equal length."""
 
-    sums: list[Array] = field(default_factory=list)  # [chains, quantities] for each batch
+    sums: list[Reals] = field(default_factory=list)  # [chains, quantities] for each batch
     lengths: list[int] = field(default_factory=list)  # draws of one chain in each batch
-    squares: Array | float = 0.0  # [quantities], over all chains and draws
+    squares: Reals | float = 0.0  # [quantities], over all chains and draws
 
-    def add(self, sums: Array, squares: Array, length: int) -> None:
+    def add(self, sums: Reals, squares: Reals, length: int) -> None:
         """One more batch: each chain's sums over `length` draws, and the sums of squares over all of them."""
         self.sums.append(np.asarray(sums, np.float64))
         self.lengths.append(length)
@@ -74,14 +74,14 @@ class Traces:
         """It takes at least one batch; with too few draws to tell, R-hat and the error are infinite and ESS is 0."""
         chains, ends = len(self.sums[0]), np.cumsum(self.lengths)
         draws = chains * int(ends[-1])
-        mean: Array = np.sum([batch.sum(axis=0) for batch in self.sums], axis=0) / draws
+        mean: Reals = np.sum([batch.sum(axis=0) for batch in self.sums], axis=0) / draws
         scatter = self.squares - draws * mean**2
-        varied: Array = scatter > _ROUNDING * self.squares
+        varied: Flags = scatter > _ROUNDING * self.squares
         if len(ends) < 2 or ends[-1] < 4:
             unknown = np.full(len(mean), np.inf)
             return Moments(mean, unknown, unknown, np.zeros(len(mean)), np.ones(len(mean), bool))
 
-        def spread(sums: Sequence[Array], lengths: Sequence[int]) -> Array:
+        def spread(sums: Sequence[Reals], lengths: Sequence[int]) -> Reals:
             """The sum of n * (mean of n draws - overall mean)**2."""
             apart = ((part - n * mean, n) for part, n in zip(sums, lengths, strict=True))
             return np.asarray(sum(np.einsum("cq,cq->q", part, part) / n for part, n in apart))
@@ -111,7 +111,7 @@ def batch_lengths(draws: int) -> list[int]:
     return [int(length) for length in np.diff(np.arange(BATCHES + 1) * draws // BATCHES) if length]
 
 
-def watched(card: Array) -> Array:
+def watched(card: AnyIntegers) -> Integers32:
     """int32: the variables to follow, which are all that have a choice, or the same scattered `WATCHED` of them."""
     free = np.flatnonzero(card > 1)
     if len(free) > WATCHED:

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import AnyIntegers, Integers, Integers32, Reals
 from fgc.base.team import Team, progress
 from fgc.runtime.core.refusals import reserve
 from fgc.runtime.mcmc import tempering
@@ -19,20 +19,20 @@ from fgc.runtime.mcmc.summary import ChainSummary
 _ROUND_SECONDS = 0.5  # of all groups' work between looks at the clock
 _STAGE_DRAWS = 256  # the fewest, over all chains, from which a ladder is adapted
 
-Function = Callable[[Array], Array]  # from states [rows, variables] to values [rows] or [rows, quantities]
+Function = Callable[[AnyIntegers], Reals]  # from states [rows, variables] to values [rows] or [rows, quantities]
 
 
 class Ensemble(Protocol):
     """Chains as a query uses them, in this process or on a cluster."""
 
     chains: int
-    ladder: Array
+    ladder: Reals
 
     @property
     def summary(self) -> ChainSummary: ...
     def seconds_per_sweep(self) -> float: ...
     def burn(self, sweeps: int, team: Team) -> int: ...
-    def run(self, sweeps: int, team: Team, *, draws: int = 0, function: Function | None = None) -> Array: ...
+    def run(self, sweeps: int, team: Team, *, draws: int = 0, function: Function | None = None) -> Integers32: ...
 
 
 class MarkovChains:
@@ -48,7 +48,7 @@ class MarkovChains:
         *,
         chains: int | None = None,
         tempered: bool = False,
-        states: Array | None = None,
+        states: AnyIntegers | None = None,
     ) -> None:
         self.kernel, self.graph, self.chains = kernel, kernel.graph, chains or kernel.chains
         groups = -(-self.chains // kernel.lanes)
@@ -67,7 +67,7 @@ class MarkovChains:
         """Of all chains on the present ladder, by the cost model."""
         return self.kernel.seconds * len(self.ladder) * len(self._groups)
 
-    def retarget(self, theta: Array, team: Team) -> None:
+    def retarget(self, theta: Reals, team: Team) -> None:
         """The chains go on from where they are, under other scores."""
         self.kernel.retarget(theta, self._groups, team)
         self._forget()
@@ -89,7 +89,7 @@ class MarkovChains:
         self._forget()
         return done
 
-    def run(self, sweeps: int, team: Team, *, draws: int = 0, function: Function | None = None) -> Array:
+    def run(self, sweeps: int, team: Team, *, draws: int = 0, function: Function | None = None) -> Integers32:
         """Adds sweeps to `summary`, fewer if the clock strikes. Returns int32 [draws, variables], evenly thinned.
 
         `summary.values` follows `function`, which is called from several threads. A run for `draws` has sweeps enough
@@ -117,15 +117,15 @@ class MarkovChains:
             self._summary.sums = self.kernel.total(self._sums)
         return self._summary
 
-    def add_mu(self, mu: Array, weights: Array, sweeps: int, team: Team) -> None:
+    def add_mu(self, mu: Reals, weights: Reals, sweeps: int, team: Team) -> None:
         """Makes some sweeps, outside `summary`, and adds to mu their estimate of weights[example] * beliefs."""
         self.kernel.add_mu(self._groups, self._temperatures(), sweeps, team, mu, weights)
 
-    def states(self) -> Array:
+    def states(self) -> Integers32:
         """int32 [chains, variables]: where the chains of a kernel on the CPU are."""
         return np.concatenate([group.rows()[: group.live] for group in self._groups], dtype=np.int32)
 
-    def _temperatures(self) -> Array:
+    def _temperatures(self) -> Reals:
         return self.kernel.temperatures(self.ladder)[None]
 
     def _forget(self) -> None:
@@ -134,7 +134,7 @@ class MarkovChains:
         facts = (kernel.dispersed, kernel.independent, kernel.constant)
         self._summary = ChainSummary(self.graph.card, self.chains, np.zeros(0), *facts)
 
-    def _restack(self, ladder: Array) -> None:
+    def _restack(self, ladder: Reals) -> None:
         """Each new rung begins as a copy of the nearest old one that is no hotter."""
         for group in self._groups:
             group.restack(np.searchsorted(-self.ladder, -ladder, side="right") - 1)
@@ -149,12 +149,12 @@ class MarkovChains:
             yield (k + 1) * sweeps // rounds - k * sweeps // rounds
 
     def _gather(
-        self, sweeps: int, when: Array, out: Array, function: Function | None, team: Team, number: int
-    ) -> list[tuple[Array, Array]]:
+        self, sweeps: int, when: Integers, out: Integers32, function: Function | None, team: Team, number: int
+    ) -> list[tuple[Reals, Reals]]:
         """One round of one group: (sums, squares) for the traces, and for the function's values if there is one."""
         group, first, done, values = self._groups[number], number * self.kernel.lanes, 0, np.zeros((2, 1, 1))
 
-        def visit(fetch: Callable[[], Array], count: int) -> None:
+        def visit(fetch: Callable[[], AnyIntegers], count: int) -> None:
             nonlocal done, values
             due, done = slice(*np.searchsorted(when, [done, done + count])), done + count
             if due.start == due.stop and function is None:
@@ -170,7 +170,7 @@ class MarkovChains:
         traced = self.kernel.trace(group, self._temperatures(), sweeps, team, self._sums[number], wanted)
         return [traced, (values[0], values[1].sum(axis=0))] if function else [traced]
 
-    def _record(self, rounds: list[tuple[int, list[list[tuple[Array, Array]]]]]) -> None:
+    def _record(self, rounds: list[tuple[int, list[list[tuple[Reals, Reals]]]]]) -> None:
         """Makes one batch of the rounds, so that its length does not depend on what a sweep costs."""
         summary, sweeps = self._summary, sum(count for count, _ in rounds)
         summary.sweeps, summary.sums = summary.sweeps + sweeps, np.zeros(0)  # added up again when they are asked for

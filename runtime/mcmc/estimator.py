@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Integers32, Reals
 from fgc.base.simd import LANES
 from fgc.compiler.plan import Cost, Method
 from fgc.compiler.problem import Problem
@@ -72,7 +72,7 @@ class MCMC(Algorithm):
     def kernel(self, problem: Problem, budget: Budget) -> Kernel:
         return kernels.kernel_for(problem, budget.options, clusters=self.method.name == "swendsenwang")
 
-    def chains(self, problem: Problem, budget: Budget, states: Array | None = None) -> Ensemble:
+    def chains(self, problem: Problem, budget: Budget, states: AnyIntegers | None = None) -> Ensemble:
         """A quarter of them begin at the rows of `states`, or up to half if those are more."""
         kernel, tempered = self.kernel(problem, budget), self.method.name == "tempering"
         chains = budget.options.chains or kernel.chains
@@ -80,7 +80,7 @@ class MCMC(Algorithm):
             states = np.resize(states, (min(max(len(states), chains // 4), chains // 2), states.shape[1]))
         return MarkovChains(kernel, budget.team, chains=chains, tempered=tempered, states=states)
 
-    def solve(self, theta: Array, want: Want, budget: Budget) -> Result:
+    def solve(self, theta: Reals, want: Want, budget: Budget) -> Result:
         problem = self.at(theta)
         if want.goal == "gradient":
             return self._step(problem, want, budget)
@@ -97,7 +97,7 @@ class MCMC(Algorithm):
             return self._named(self._run.result(self._run.draws(want.count)))
         else:
             self._run.advance(budget.left, budget.enough)
-        return self._named(self._run.result(np.zeros(0)))
+        return self._named(self._run.result())
 
     def _named(self, found: Result) -> Result:
         name = self.method.name
@@ -127,8 +127,8 @@ class ChainRun:
         self.chains, self.problem, self._budget = chains, problem, budget
         self._statistic, self._keep = want.statistic, want.count
         self._made = 0  # sweeps, burn-in included
-        self._tables: Array | float = 0.0
-        self._drawn: Array | None = None
+        self._tables: Reals | float = 0.0
+        self._drawn: Integers32 | None = None
 
     def advance(self, seconds: float, enough: float) -> None:
         """Runs for so long, or until the effective sample size is `enough`. With given `sweeps`, it runs only once."""
@@ -153,7 +153,7 @@ class ChainRun:
                 self._tables = 0.0
             self._sweep(max(sweeps, _FEWEST_SWEEPS), 0)
 
-    def draws(self, count: int) -> Array:
+    def draws(self, count: int) -> Integers32:
         """Thinned until they are about independent, as far as the time allows."""
         if self._drawn is None:
             summary = self.chains.summary
@@ -162,7 +162,7 @@ class ChainRun:
             self._drawn = self._sweep(sweeps, count)
         return self._drawn[:count]
 
-    def result(self, states: Array) -> Result:
+    def result(self, states: Integers32 | None = None) -> Result:
         summary, values, stderr = self.chains.summary, np.ravel(self._tables) / self.chains.summary.sweeps, None
         if isinstance(self._statistic, Expected):
             moments = summary.values.moments()
@@ -175,7 +175,8 @@ class ChainRun:
         report = Report("gibbs", False, sweeps=summary.sweeps, chains=self.chains.chains, rhat=rhat, ess=ess, seed=seed)
         mu, seconds = like_theta(self.problem, summary.marginals()), max(summary.sweeps, 1) * self._seconds_per_sweep()
         report = report.doubting(None if diagnosis.converged else doubt)
-        return Result(report, values, mu, states, stderr, collapsed=rhat > APART, seconds=seconds)
+        found = Result(report, values, mu, stderr=stderr, collapsed=rhat > APART, seconds=seconds)
+        return found if states is None else replace(found, states=states)
 
     def _seconds_per_sweep(self) -> float:
         return _OVERHEAD * self.chains.seconds_per_sweep()
@@ -190,7 +191,7 @@ class ChainRun:
     def _each_chain(self, draws: int) -> int:
         return math.ceil(draws / self.chains.chains)
 
-    def _sweep(self, sweeps: int, draws: int) -> Array:
+    def _sweep(self, sweeps: int, draws: int) -> Integers32:
         chains, statistic, before = self.chains, self._statistic, self.chains.summary.sweeps
         if isinstance(statistic, Joints):
             room = _DRAWN_STATES // (chains.chains * max(self.problem.graph.variables, 1))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Bytes, Flags, Reals, Reals32, Unsigned32
 from fgc.base.jit import inline, kernel
 from fgc.base.rng import lane_uniform
 from fgc.base.simd import LANES, aligned, convert, exp, lane_sum, load, minimum, select, store
@@ -34,11 +34,17 @@ class Moves(NamedTuple):
     blocks: Blocks | None
     work: int  # vectors of workspace
     seconds: float  # of one sweep of one rung, by the cost model
-    pinned: Array | None = None  # with it, a cluster move comes first, which leaves those variables
+    pinned: Flags | None = None  # with it, a cluster move comes first, which leaves those variables
 
 
 def sweeps_of(
-    moves: Moves, group: Group, heats: Array, sweeps: int, stop: Array, marginals: Array | None = None, period: int = 1
+    moves: Moves,
+    group: Group,
+    heats: Reals32,
+    sweeps: int,
+    stop: Bytes,
+    marginals: Reals | None = None,
+    period: int = 1,
 ) -> Iterator[Stretch]:
     """Moves a group, and adds the conditionals to `marginals`.
 
@@ -66,13 +72,13 @@ def sweeps_of(
 
 
 @inline
-def _log_density(heat: Array, measured: Array, at: int) -> Any:
+def _log_density(heat: Reals32, measured: Reals, at: int) -> Any:
     broken = load(measured, at + LANES)
     return (load(measured, at) + select(broken > 0, broken * heat[1], 0)) * heat[0]
 
 
 @inline
-def _exchange(states: Array, heats: Array, rung: int, measured: Array, random: Array) -> float:
+def _exchange(states: Bytes, heats: Reals32, rung: int, measured: Reals, random: Unsigned32) -> float:
     """Between `rung` and the next. Returns the mean chance of a refusal."""
     cold, hot, at, beside = heats[rung], heats[rung + 1], rung * 2 * LANES, (rung + 1) * 2 * LANES
     gain = _log_density(cold, measured, beside) - _log_density(cold, measured, at)
@@ -96,20 +102,20 @@ def _move(
     sites: Sites | None,
     blocks: Blocks | None,
     clusters: Clusters | None,
-    heats: Array,
+    heats: Reals32,
     before: int,
     sweeps: int,
     phase: int,
     period: int,
-    states: Array,
-    random: Array,
-    rejected: Array,
-    work: Array,
-    live: Array,
-    marginals: Array,
-    measured: Array,
-    record: Array,
-    trail: Array,
+    states: Bytes,
+    random: Unsigned32,
+    rejected: Reals,
+    work: Reals32,
+    live: Reals32,
+    marginals: Reals,
+    measured: Reals,
+    record: Reals,
+    trail: Bytes,
 ) -> None:
     rungs, lanes = len(states), load(live, 0)
     for sweep in range(sweeps):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Flags, Integers, Integers32, Reals
 from fgc.base.jit import inline, kernel
 from fgc.compiler.circuit import Gate
 from fgc.runtime.core.gates import accumulate, compute, summed
@@ -27,44 +27,44 @@ Totals = tuple[float, float, float, float]
 class StateViews(NamedTuple):
     """A graph's factors, and the slots of each variable: slot[begin[v]:begin[v + 1]], in the factors `factor[...]`."""
 
-    start: Array
-    var: Array
-    stride: Array
-    base: Array
-    begin: Array
-    factor: Array
-    slot: Array
+    start: Integers
+    var: Integers32
+    stride: Integers
+    base: Integers
+    begin: Integers
+    factor: Integers32
+    slot: Integers32
 
 
 class Wiring(NamedTuple):
     """A problem's structure, with the circuit's roots as nodes. Integers are int64, but for those of the views."""
 
-    first: Array
-    example: Array
+    first: Integers
+    example: Integers
     factors: StateViews
-    scale: Array
+    scale: Reals
     leaves: StateViews
-    leaf: Array  # the node of each factor of `leaves`
-    values: Array
-    gate: Array
-    constant: Array  # for a requirement: the inverse of the distance that counts as one violation
-    start: Array  # the node's operands are cells[start[n]:start[n + 1]]
-    up: Array  # its readers are k in up[n]..up[n + 1] - 1: node `reader[k]`, through cell `operand[k]`
-    reader: Array
-    operand: Array
-    node_example: Array
+    leaf: Integers  # the node of each factor of `leaves`
+    values: Reals
+    gate: Integers
+    constant: Reals  # for a requirement: the inverse of the distance that counts as one violation
+    start: Integers  # the node's operands are cells[start[n]:start[n + 1]]
+    up: Integers  # its readers are k in up[n]..up[n + 1] - 1: node `reader[k]`, through cell `operand[k]`
+    reader: Integers
+    operand: Integers
+    node_example: Integers
 
 
 class ScoreWorkspace(NamedTuple):
-    cells: Array  # for each node its value, and the high and low parts of the value that it is about to take; operands
-    totals: Array  # [examples, 4]
-    queued: Array  # bool [nodes]
-    heap: Array  # [nodes]
-    logged: Array  # [cells]: the cells that a trial wrote
-    former: Array  # [cells]: what they held
-    moved: Array  # [variables]: those that a trial changes
-    target: Array  # [variables]: their new states, and during the trial their old ones
-    witness: Array  # [variables]: an allowed state with a fault, or -1
+    cells: Reals  # for each node its value, and the high and low parts of the value that it is about to take; operands
+    totals: Reals  # [examples, 4]
+    queued: Flags  # [nodes]
+    heap: Integers  # [nodes]
+    logged: Integers  # [cells]: the cells that a trial wrote
+    former: Reals  # [cells]: what they held
+    moved: Integers  # [variables]: those that a trial changes
+    target: Integers  # [variables]: their new states, and during the trial their old ones
+    witness: Integers  # [variables]: an allowed state with a fault, or -1
 
 
 def workspace(wiring: Wiring, examples: int) -> ScoreWorkspace:
@@ -76,7 +76,7 @@ def workspace(wiring: Wiring, examples: int) -> ScoreWorkspace:
 
 
 @inline
-def address(views: StateViews, y: Array, f: int) -> int:
+def address(views: StateViews, y: Integers, f: int) -> int:
     at: int = views.base[f]
     for s in range(views.start[f], views.start[f + 1]):
         at += views.stride[s] * y[views.var[s]]
@@ -100,13 +100,13 @@ def _with_root(totals: Totals, gate: int, value: float, sign: float) -> Totals:
 
 
 @inline
-def _add(rows: Array, example: int, totals: Totals) -> None:
+def _add(rows: Reals, example: int, totals: Totals) -> None:
     for k in range(4):
         rows[example, k] += totals[k]
 
 
 @inline
-def _fresh(wiring: Wiring, theta: Array, cells: Array, node: int) -> float:
+def _fresh(wiring: Wiring, theta: Reals, cells: Reals, node: int) -> float:
     """A node's value from all of its operands. A requirement's is 0 where it holds, and its violation elsewhere."""
     gate, begin, end = wiring.gate[node], wiring.start[node], wiring.start[node + 1]
     first: float = cells[begin]
@@ -128,7 +128,7 @@ def _fresh(wiring: Wiring, theta: Array, cells: Array, node: int) -> float:
 
 
 @kernel
-def load(wiring: Wiring, theta: Array, work: ScoreWorkspace, y: Array) -> None:
+def load(wiring: Wiring, theta: Reals, work: ScoreWorkspace, y: Integers) -> None:
     """Computes everything for the assignment y."""
     cells, factors, none = work.cells, wiring.factors, (0.0, 0.0, 0.0, 0.0)
     for example in range(len(work.totals)):
@@ -158,7 +158,7 @@ def _log(work: ScoreWorkspace, cell: int, writes: int) -> int:
 
 
 @inline
-def _push(heap: Array, size: int, node: int) -> int:
+def _push(heap: Integers, size: int, node: int) -> int:
     at = size
     while at and heap[(at - 1) >> 1] > node:
         heap[at] = heap[(at - 1) >> 1]
@@ -168,7 +168,7 @@ def _push(heap: Array, size: int, node: int) -> int:
 
 
 @inline
-def _pop(heap: Array, size: int) -> int:
+def _pop(heap: Integers, size: int) -> int:
     """Removes heap[0]."""
     size -= 1
     at, below = 0, 1
@@ -183,7 +183,7 @@ def _pop(heap: Array, size: int) -> int:
 
 
 @inline
-def _correct(wiring: Wiring, cells: Array, node: int, old: float, new: float) -> None:
+def _correct(wiring: Wiring, cells: Reals, node: int, old: float, new: float) -> None:
     """Corrects the coming value for an operand that goes from old to new. One that is not finite is computed afresh."""
     gate, high = wiring.gate[node], cells[3 * node + 1]
     if gate == Gate.SUM:
@@ -229,7 +229,7 @@ def _same(a: float, b: float) -> bool:
 
 
 @inline
-def trial(wiring: Wiring, theta: Array, work: ScoreWorkspace, y: Array, count: int) -> tuple[Totals, int]:
+def trial(wiring: Wiring, theta: Reals, work: ScoreWorkspace, y: Integers, count: int) -> tuple[Totals, int]:
     """Sets the first `count` of the moved variables, which are of one example. Returns (the totals' change, writes)."""
     cells, factors, leaves = work.cells, wiring.factors, wiring.leaves
     change, writes, waiting = (0.0, 0.0, 0.0, 0.0), 0, 0
@@ -262,7 +262,9 @@ def trial(wiring: Wiring, theta: Array, work: ScoreWorkspace, y: Array, count: i
 
 
 @inline
-def settle(work: ScoreWorkspace, y: Array, example: int, count: int, change: Totals, writes: int, keep: bool) -> None:
+def settle(
+    work: ScoreWorkspace, y: Integers, example: int, count: int, change: Totals, writes: int, keep: bool
+) -> None:
     """Keeps a trial or takes it back. Either way, a fault that it met in an allowed state is put on record."""
     if work.totals[example, FAULTS] + change[FAULTS] and not work.totals[example, BROKEN] + change[BROKEN]:
         for v in range(len(y) if work.witness[0] < 0 else 0):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets, runs
+from fgc.base.arrays import Bytes, Flags, Integers, Integers8, Integers32, Reals, Reals32, Unsigned32, offsets, runs
 from fgc.base.jit import inline, kernel
 from fgc.base.simd import LANES, convert, gather, load, permute, select, splat, store
 from fgc.compiler.analysis.edges import PAIR, POTTS, Edges
@@ -31,25 +31,25 @@ AHEAD = 48  # edges between asking the cache for a spin's neighbour and reading 
 class Couplings(NamedTuple):
     """The Potts edges of v are start[v]..start[v + 1] - 1; `ends` and `pair_weight` list each edge once."""
 
-    start: Array  # uint32 [variables + 1]
-    other: Array  # uint32
-    weight: Array  # float32
-    ends: Array  # uint32 [pairs, 2]
-    pair_weight: Array  # float32 [pairs]
+    start: Unsigned32  # [variables + 1]
+    other: Unsigned32
+    weight: Reals32
+    ends: Unsigned32  # [pairs, 2]
+    pair_weight: Reals32  # [pairs]
 
 
 class LaneTables(NamedTuple):
     """Edge e gives state k the score `scale[e] * values[at[e] + k * span[e] + sum of stride[t] * y[var[t]]]`."""
 
-    start: Array  # uint32 [variables + 1]: the edges of each variable
-    at: Array  # uint32 [edges]
-    span: Array  # uint32 [edges]
-    scale: Array  # float32 [edges]
-    leads: Array  # bool [edges]: true of one edge of each factor
-    terms: Array  # uint32 [edges + 1]: t runs over terms[e]..terms[e + 1] - 1
-    var: Array  # uint32
-    stride: Array  # int32
-    values: Array  # float32
+    start: Unsigned32  # [variables + 1]: the edges of each variable
+    at: Unsigned32  # [edges]
+    span: Unsigned32  # [edges]
+    scale: Reals32  # [edges]
+    leads: Flags  # [edges]: true of one edge of each factor
+    terms: Unsigned32  # [edges + 1]: t runs over terms[e]..terms[e + 1] - 1
+    var: Unsigned32
+    stride: Integers32
+    values: Reals32
 
 
 class Spins(NamedTuple):
@@ -58,24 +58,24 @@ class Spins(NamedTuple):
     The log odds of state 1 of spin i are `bias[i] + sum of weight[e] * y[other[e]]` over start[i]..start[i + 1] - 1.
     """
 
-    var: Array  # uint32 [spins]
-    bias: Array  # float32 [spins]
-    start: Array  # uint32 [spins + 1]
-    other: Array  # uint32, and AHEAD zeros
-    weight: Array  # float32
+    var: Unsigned32  # [spins]
+    bias: Reals32  # [spins]
+    start: Unsigned32  # [spins + 1]
+    other: Unsigned32  # and AHEAD zeros
+    weight: Reals32
 
 
 class Sites(NamedTuple):
     """The variables that have a choice."""
 
     spins: Spins
-    others: Array  # uint32
+    others: Unsigned32
 
 
 class LaneScores(NamedTuple):
-    card: Array  # int32 [variables]
-    first: Array  # uint32 [variables + 1]
-    own: Array  # float32
+    card: Integers32  # [variables]
+    first: Unsigned32  # [variables + 1]
+    own: Reals32
     couplings: Couplings
     tables: LaneTables
 
@@ -83,12 +83,12 @@ class LaneScores(NamedTuple):
 class LaneLayout:
     """Turns a theta into `LaneScores`. What depends only on the kinds of the edges is kept while they stay the same."""
 
-    def __init__(self, graph: Graph, theta: Array, *, potts: bool, memory: float = np.inf) -> None:
+    def __init__(self, graph: Graph, theta: Reals, *, potts: bool, memory: float = np.inf) -> None:
         self.graph, self.edges, self.potts, self.memory = graph, Edges(graph), potts, memory
         self.kind = np.full(1, -1, np.int8)
         self.fill(theta)
 
-    def fill(self, theta: Array) -> None:
+    def fill(self, theta: Reals) -> None:
         """Afterwards the true score is `constant` plus that of `scores`, and `forbids` says if a table has a zero."""
         graph, split = self.graph, self.edges.split(theta, potts=self.potts)
         if not np.array_equal(split.kind, self.kind):
@@ -106,11 +106,11 @@ class LaneLayout:
         self.forbids = bool(tables.values.min() == -np.inf)
         self.theta = theta
 
-    def new_sums(self) -> Array:
+    def new_sums(self) -> Reals:
         """For a group's conditionals: an entry for each state, then one for each spin, padding, and a count."""
         return np.zeros(self.edges.first[-1] + len(self.sites.spins.var) + LANES)
 
-    def unpacked(self, parts: list[Array]) -> Array:
+    def unpacked(self, parts: list[Reals]) -> Reals:
         """[sum of card]: the total of some `new_sums`."""
         total, first, spins = sum(parts[1:], parts[0].copy()), self.edges.first, self.sites.spins.var
         ones, at = total[first[-1] :][: len(spins)], first[spins]
@@ -118,13 +118,13 @@ class LaneLayout:
         total[at + 1] += ones
         return total[: first[-1]]
 
-    def spreads(self, zero: float) -> Array:
+    def spreads(self, zero: float) -> Reals:
         """[factors]: the range of a table's finite scores, plus `zero` if it has another; 0 for the other kinds."""
         values, begin = self.scores.tables.values[:-LANES], self._copies[:-1]
         spread = np.zeros(len(self.edges.shown))
         finite = np.minimum.reduceat(np.where(values > -np.inf, values, 0), begin)
         spread[self.edges.view[self._shown]] = zero * (np.minimum.reduceat(values, begin) == -np.inf) - finite
-        result: Array = spread[self.edges.view] * abs(self.graph.scale)
+        result: Reals = spread[self.edges.view] * abs(self.graph.scale)
         return result
 
     def typical_range(self, quantile: float = 0.5) -> float:
@@ -136,7 +136,7 @@ class LaneLayout:
         ranges -= np.minimum.reduceat(np.where(own > -np.inf, own, 0), first[:-1])
         return float(np.clip(np.quantile(ranges[ranges > 0], quantile), 1e-12, 1e9)) if ranges.any() else 1.0
 
-    def _arrange(self, kind: Array) -> None:
+    def _arrange(self, kind: Integers8) -> None:
         graph, self.kind = self.graph, kind
         potts, tabled = incidence(graph, kind == POTTS), incidence(graph, kind >= PAIR)
         self._potts_edges, self._pairs = potts.factor, np.flatnonzero(kind == POTTS)
@@ -178,7 +178,7 @@ class LaneLayout:
         self.scores = LaneScores(graph.card, first, np.zeros(first[-1] + LANES, np.float32), couplings, tables)
 
 
-def _sites(card: Array, potts: Incidence, tabled: Incidence) -> Sites:
+def _sites(card: Integers32, potts: Incidence, tabled: Incidence) -> Sites:
     order = sweep_order(card, max(potts, tabled, key=lambda edges: len(edges.other))).view(np.uint32)
     is_spin = ((card == 2) & (np.diff(tabled.start) == 0))[order]
     var, edges = order[is_spin], len(potts.other) if is_spin.any() else 0
@@ -201,7 +201,7 @@ def _pack_spins(scores: LaneScores, spins: Spins) -> None:
 
 
 @kernel
-def _shift(first: Array, exact: Array, own: Array) -> float:
+def _shift(first: Unsigned32, exact: Reals, own: Reals32) -> float:
     total = 0.0
     for v in range(len(first) - 1):
         peak = -np.inf
@@ -214,7 +214,9 @@ def _shift(first: Array, exact: Array, own: Array) -> float:
 
 
 @kernel
-def _list_terms(card: Array, start: Array, var: Array, factor: Array, slot: Array, tables: LaneTables) -> None:
+def _list_terms(
+    card: Integers32, start: Integers, var: Integers32, factor: Integers32, slot: Integers32, tables: LaneTables
+) -> None:
     for e in range(len(factor)):
         t, stride = tables.terms[e], 1
         for s in range(start[factor[e]], start[factor[e] + 1]):
@@ -226,16 +228,16 @@ def _list_terms(card: Array, start: Array, var: Array, factor: Array, slot: Arra
 
 @kernel
 def _copy_tables(
-    card: Array,
-    start: Array,
-    var: Array,
-    stride: Array,
-    base: Array,
-    theta: Array,
-    shown: Array,
-    copies: Array,
-    values: Array,
-    peaks: Array,
+    card: Integers32,
+    start: Integers,
+    var: Integers32,
+    stride: Integers,
+    base: Integers,
+    theta: Reals,
+    shown: Integers32,
+    copies: Integers,
+    values: Reals32,
+    peaks: Reals,
 ) -> None:
     """In the copy for one slot, that slot changes slowest, and the first of the others fastest."""
     for view in range(len(shown)):
@@ -258,12 +260,12 @@ def _copy_tables(
 
 
 @inline
-def states_of(states: Array, v: int) -> Any:
+def states_of(states: Bytes, v: int) -> Any:
     return convert(load(states, v * LANES), np.int32)
 
 
 @inline
-def look_up(values: Array, at: int, index: Any, span: int) -> Any:
+def look_up(values: Reals32, at: int, index: Any, span: int) -> Any:
     """values[at + index] in each lane, for indices below `span`."""
     if span > _PERMUTED:
         return gather(values, at, index)
@@ -274,7 +276,7 @@ def look_up(values: Array, at: int, index: Any, span: int) -> Any:
 
 
 @inline
-def column_of(tables: LaneTables, e: int, states: Array) -> Any:
+def column_of(tables: LaneTables, e: int, states: Bytes) -> Any:
     index = splat(np.int32(0))
     for t in range(tables.terms[e], tables.terms[e + 1]):
         index += states_of(states, tables.var[t]) * tables.stride[t]
@@ -282,7 +284,7 @@ def column_of(tables: LaneTables, e: int, states: Array) -> Any:
 
 
 @kernel
-def measure(scores: LaneScores, states: Array, out: Array, at: int) -> None:
+def measure(scores: LaneScores, states: Bytes, out: Reals, at: int) -> None:
     """Writes two vectors at `out[at]`: each chain's score without its forbidden entries, and how many those are."""
     card, first, own, couplings, tables = scores
     total, broken = splat(0.0), splat(np.int32(0))

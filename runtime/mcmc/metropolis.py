@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import AnyIntegers, Reals, offsets
 from fgc.base.team import Team
 from fgc.compiler.problem import Problem
 from fgc.runtime.core.factors import like_theta
@@ -35,7 +35,7 @@ class Metropolis(AnnealingKernel):
         self.neighbourhood = Neighbourhood(problem, memory)
         self.seconds, self.group_bytes = self.neighbourhood.seconds, 16 * (self.graph.variables + 1)
 
-    def start(self, chains: int, team: Team, states: Array | None = None) -> list[Group]:
+    def start(self, chains: int, team: Team, states: AnyIntegers | None = None) -> list[Group]:
         preferred = self.neighbourhood.uniform(chains, self.seed)
         if states is not None:
             preferred[: len(states)] = states[:chains]
@@ -53,16 +53,16 @@ class Metropolis(AnnealingKernel):
     def log_states(self) -> float:
         return float(np.log(self.graph.card.astype(np.float64)).sum())
 
-    def score(self, group: Group) -> Array:
-        score: Array = scores(self.problem, group.rows()).sum(axis=1) - self.constant
+    def score(self, group: Group) -> Reals:
+        score: Reals = scores(self.problem, group.rows()).sum(axis=1) - self.constant
         return score
 
-    def tilted(self, field: Array) -> Self:
+    def tilted(self, field: Reals) -> Self:
         other = copy(self)
         other.problem = replace(self.problem, theta=self.problem.theta + like_theta(self.problem, field))
         return other
 
-    def retarget(self, theta: Array, groups: list[Group], team: Team) -> None:
+    def retarget(self, theta: Reals, groups: list[Group], team: Team) -> None:
         before, self.problem = self.problem.theta, replace(self.problem, theta=theta.copy())
         if not np.array_equal(theta == -np.inf, before == -np.inf):
             now = np.array([group.states[0] for group in groups])
@@ -71,7 +71,7 @@ class Metropolis(AnnealingKernel):
                 group.states[:] = row
 
     def move(
-        self, group: Group, temperatures: Array, sweeps: int, team: Team, sums: Array | None, tuning: float = 0.0
+        self, group: Group, temperatures: Reals, sweeps: int, team: Team, sums: Reals | None, tuning: float = 0.0
     ) -> Iterator[Stretch]:
         beta, penalty = np.broadcast_to(temperatures, (sweeps, *temperatures.shape[1:])).transpose(2, 0, 1)
         tuning = (
@@ -86,14 +86,14 @@ class Metropolis(AnnealingKernel):
             violation = np.where(totals[..., BROKEN] > 0, totals[..., VIOLATION], 0.0).sum(axis=1, keepdims=True)
             yield Stretch(states, totals[..., SCORE].sum(axis=1, keepdims=True) - self.constant, violation)
 
-    def burn(self, group: Group, temperatures: Array, sweeps: int, team: Team) -> None:
+    def burn(self, group: Group, temperatures: Reals, sweeps: int, team: Team) -> None:
         for _ in self.move(group, temperatures, sweeps, team, None, TUNING):
             pass
 
     def add_mu(
-        self, groups: list[Group], temperatures: Array, sweeps: int, team: Team, mu: Array, weights: Array
+        self, groups: list[Group], temperatures: Reals, sweeps: int, team: Team, mu: Reals, weights: Reals
     ) -> None:
-        def gather(group: Group) -> Array:
+        def gather(group: Group) -> Reals:
             beliefs = np.zeros(len(mu))
             # A learner moves the scores without another burn-in, so the tuning goes on, too slowly to bias anything.
             for stretch in self.move(group, temperatures, sweeps, team, None, TUNING / 20):
@@ -102,7 +102,7 @@ class Metropolis(AnnealingKernel):
 
         mu += sum(team.map(gather, groups, sweeps * self.seconds * len(groups)))
 
-    def path_to_model(self, sweeps: int, pilot: int, team: Team) -> Array:
+    def path_to_model(self, sweeps: int, pilot: int, team: Team) -> Reals:
         """The constraints harden first, and then the score comes in."""
         spread, forbids = self._wander(pilot, team)
         hardening = sweeps // 2 if forbids or len(self.neighbourhood.circuit.required) else 1
@@ -111,7 +111,7 @@ class Metropolis(AnnealingKernel):
         penalty = np.append(top * np.linspace(0, 1, hardening) ** 2, np.full(sweeps - hardening, np.inf))
         return np.stack([np.append(np.zeros(hardening), rising), penalty], axis=-1)
 
-    def path_to_mode(self, sweeps: int, pilot: int, team: Team) -> Array:
+    def path_to_mode(self, sweeps: int, pilot: int, team: Team) -> Reals:
         """A stiff global factor and the local scores may be of very different sizes, and the path spans both."""
         finite = Problem(self.graph, np.where(self.problem.theta > -np.inf, self.problem.theta, 0))
         local = scores(finite, self.neighbourhood.uniform(_PILOT_SWEEPS, self.seed)).sum(axis=1).std()
@@ -123,7 +123,7 @@ class Metropolis(AnnealingKernel):
     def _wander(self, number: int, team: Team) -> tuple[float, bool]:
         """Over nearly uniform states: (the deviation of the finite part of the score, whether any was forbidden)."""
 
-        def wander(group: Group) -> Array:
+        def wander(group: Group) -> Reals:
             moved = self.move(group, np.zeros((1, 1, 2)), _PILOT_SWEEPS, team, None)
             return np.concatenate([np.hstack([stretch.score, stretch.violation]) for stretch in moved]).T
 

@@ -19,7 +19,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Bytes, Flags, Integers, Integers32, Reals, Unsigned64
 from fgc.base.jit import inline, kernel
 from fgc.base.rng import below, uniform
 from fgc.base.simd import stopped
@@ -33,47 +33,47 @@ _KEPT = 0.75  # the share of block moves that should end in time
 class Proposals(NamedTuple):
     """A group is the variables with a choice under one root of the circuit."""
 
-    card: Array
-    free: Array  # the variables that have a choice
-    tries: Array  # [variables]: its steps in a sweep
-    shares: Array  # [variables, 2]: the probabilities of a single move, and of a single move or a swap
-    start: Array  # the members of group g are member[start[g]:start[g + 1]]
-    member: Array
-    begin: Array  # the groups of v are group[begin[v]:begin[v + 1]]
-    group: Array
-    root: Array  # [groups]: its node
-    blocks: Array  # the sizes of block moves
+    card: Integers
+    free: Integers  # the variables that have a choice
+    tries: Integers  # [variables]: its steps in a sweep
+    shares: Reals  # [variables, 2]: the probabilities of a single move, and of a single move or a swap
+    start: Integers  # the members of group g are member[start[g]:start[g + 1]]
+    member: Integers
+    begin: Integers  # the groups of v are group[begin[v]:begin[v + 1]]
+    group: Integers
+    root: Integers  # [groups]: its node
+    blocks: Integers  # the sizes of block moves
 
 
 class Chain(NamedTuple):
-    ladder: Array  # int64 [rungs, variables]: the model's assignment first, then hotter ones
-    penalties: Array  # [rungs, sizes of blocks]: those of the block moves
-    refused: Array  # [rungs]: how many exchanges with the next rung were refused
-    random: Array  # uint64 [1]
+    ladder: Integers  # [rungs, variables]: the model's assignment first, then hotter ones
+    penalties: Reals  # [rungs, sizes of blocks]: those of the block moves
+    refused: Reals  # [rungs]: how many exchanges with the next rung were refused
+    random: Unsigned64  # [1]
 
 
 class Walker(NamedTuple):
     """A thread's scratch, beside its workspace."""
 
-    random: Array  # the chain's stream, copied to a cache line that no other thread writes
-    block: Array  # [variables]
-    before: Array  # [variables]: the state of a member of the block before the move; -1 for other variables
-    hotter: Array  # [examples]: the score on the rung above
-    exchanged: Array  # bool [examples]
-    stop: Array
+    random: Unsigned64  # the chain's stream, copied to a cache line that no other thread writes
+    block: Integers  # [variables]
+    before: Integers  # [variables]: the state of a member of the block before the move; -1 for other variables
+    hotter: Reals  # [examples]: the score on the rung above
+    exchanged: Flags  # [examples]
+    stop: Bytes
 
 
 class Temperatures(NamedTuple):
     """Sweeps of a ladder of assignments, which exchange states after each (parallel tempering)."""
 
-    beta: Array  # [sweeps, rungs]; an infinite one takes only what gains
-    penalty: Array  # [sweeps]
+    beta: Reals  # [sweeps, rungs]; an infinite one takes only what gains
+    penalty: Reals  # [sweeps]
     repair: bool  # whether to step only where a constraint is broken (min-conflicts)
     tuning: float  # the rate at which the penalties of block moves are tuned
 
 
 @inline
-def _partner(wiring: Wiring, moves: Proposals, random: Array, v: int) -> int:
+def _partner(wiring: Wiring, moves: Proposals, random: Unsigned64, v: int) -> int:
     """A variable that shares something with v, or v itself."""
     factors = wiring.factors
     groups, tables = moves.begin[v + 1] - moves.begin[v], factors.begin[v + 1] - factors.begin[v]
@@ -87,14 +87,14 @@ def _partner(wiring: Wiring, moves: Proposals, random: Array, v: int) -> int:
 
 
 @inline
-def _another(moves: Proposals, random: Array, y: Array, v: int) -> int:
+def _another(moves: Proposals, random: Unsigned64, y: Integers, v: int) -> int:
     state = below(random, 0, moves.card[v] - 1)
     return state + int(state >= y[v])
 
 
 @inline
 def _propose(
-    wiring: Wiring, moves: Proposals, work: ScoreWorkspace, walker: Walker, y: Array, v: int, block: int
+    wiring: Wiring, moves: Proposals, work: ScoreWorkspace, walker: Walker, y: Integers, v: int, block: int
 ) -> int:
     """Writes a move of v for `trial`, within the block if that has a size. Returns how many variables it changes."""
     random = walker.random
@@ -115,7 +115,7 @@ def _propose(
 
 
 @inline
-def _in_conflict(wiring: Wiring, moves: Proposals, theta: Array, cells: Array, y: Array, v: int) -> bool:
+def _in_conflict(wiring: Wiring, moves: Proposals, theta: Reals, cells: Reals, y: Integers, v: int) -> bool:
     conflict: bool = theta[wiring.first[v] + y[v]] == -math.inf
     for f in wiring.factors.factor[wiring.factors.begin[v] : wiring.factors.begin[v + 1]]:
         conflict |= theta[address(wiring.factors, y, f)] == -math.inf
@@ -129,10 +129,10 @@ def _in_conflict(wiring: Wiring, moves: Proposals, theta: Array, cells: Array, y
 def _walk(
     wiring: Wiring,
     moves: Proposals,
-    theta: Array,
+    theta: Reals,
     work: ScoreWorkspace,
     walker: Walker,
-    y: Array,
+    y: Integers,
     beta: float,
     penalty: float,
     repair: bool,
@@ -173,7 +173,7 @@ def _walk(
 
 
 @inline
-def _grow(wiring: Wiring, moves: Proposals, walker: Walker, y: Array, most: int) -> int:
+def _grow(wiring: Wiring, moves: Proposals, walker: Walker, y: Integers, most: int) -> int:
     """Picks a block of neighbours around a random variable, and returns its size."""
     v, size = moves.free[below(walker.random, 0, len(moves.free))], 0
     for _ in range(8 * most):
@@ -187,7 +187,7 @@ def _grow(wiring: Wiring, moves: Proposals, walker: Walker, y: Array, most: int)
 
 
 @inline
-def _exchange(wiring: Wiring, work: ScoreWorkspace, walker: Walker, chain: Chain, beta: Array, rung: int) -> None:
+def _exchange(wiring: Wiring, work: ScoreWorkspace, walker: Walker, chain: Chain, beta: Reals, rung: int) -> None:
     """Offers the states of this rung and the hotter one to each other, example by example."""
     ladder = chain.ladder
     for example in range(len(work.totals)):
@@ -206,13 +206,13 @@ def _exchange(wiring: Wiring, work: ScoreWorkspace, walker: Walker, chain: Chain
 def advance(
     wiring: Wiring,
     moves: Proposals,
-    theta: Array,
+    theta: Reals,
     work: ScoreWorkspace,
     walker: Walker,
     schedule: Temperatures,
     chain: Chain,
-    states: Array,
-    totals: Array,
+    states: Integers32,
+    totals: Reals,
 ) -> None:
     """Moves a chain, and leaves its first rung's states and totals after each sweep.
 

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from fgc.base.arrays import Array, distinct, offsets, runs
+from fgc.base.arrays import AnyIntegers, Integers, Integers32, Reals, distinct, offsets, runs
 from fgc.base.rng import streams
 from fgc.base.team import Team
 from fgc.compiler.analysis.incidence import incidence
@@ -59,17 +59,19 @@ class Neighbourhood:
             wired = _wirings[circuit] = _wired(graph, circuit, memory)
         self.wiring, self.moves, self.seconds = wired.wiring, wired.moves, wired.seconds
 
-    def uniform(self, count: int, seed: int) -> Array:
+    def uniform(self, count: int, seed: int) -> Integers:
         """Random states [count, variables]."""
         return np.random.default_rng(seed).integers(self.graph.card, size=(count, self.graph.variables))
 
-    def chains(self, states: Array, seed: int, key: int) -> list[Chain]:
+    def chains(self, states: AnyIntegers, seed: int, key: int) -> list[Chain]:
         """One of one rung at each row of states."""
         penalties = np.log(self.moves.blocks * self.graph.card.max(initial=1))[None]
         starts = zip(states.astype(np.int64)[:, None], streams(seed, len(states), key)[:, None], strict=True)
         return [Chain(ladder.copy(), penalties.copy(), np.zeros(1), random) for ladder, random in starts]
 
-    def sweeps(self, theta: Array, chain: Chain, schedule: Temperatures, team: Team) -> Iterator[tuple[Array, Array]]:
+    def sweeps(
+        self, theta: Reals, chain: Chain, schedule: Temperatures, team: Team
+    ) -> Iterator[tuple[Integers32, Reals]]:
         """Moves a chain, and yields (states [sweeps, variables], totals [sweeps, examples, 4]) piece by piece.
 
         Callers look at the clock between sweeps, and make a few dozen whatever it says. Long sweeps cannot wait for
@@ -97,7 +99,7 @@ class Neighbourhood:
                 yield states, totals
 
 
-def steady(sweeps: int, beta: Array | float, *, tuning: float = 0.0) -> Temperatures:
+def steady(sweeps: int, beta: Reals | float, *, tuning: float = 0.0) -> Temperatures:
     """Sweeps that keep to allowed states, at one beta for each rung."""
     return Temperatures(np.broadcast_to(beta, (sweeps, np.size(beta))), np.broadcast_to(np.inf, sweeps), False, tuning)
 
@@ -130,10 +132,11 @@ def _wired(graph: Graph, circuit: Circuit, memory: float) -> _Wired:
     group, node = _below(start, child, roots, memory)
     factor = np.searchsorted(leaf, node[gate[node] == Gate.LEAF])
     arity = np.diff(leaves.start)[factor]
-    above, var = np.repeat(group[gate[node] == Gate.LEAF], arity), leaves.var[runs(leaves.start[factor], arity)]
+    above = np.repeat(group[gate[node] == Gate.LEAF], arity)
+    var = leaves.var[runs(leaves.start[factor], arity)].astype(np.int64)
     pairs = distinct([above, var])[0]
     pairs = pairs[graph.card[var[pairs]] > 1]
-    above, var = above[pairs], var[pairs].astype(np.int64)
+    above, var = above[pairs], var[pairs]
     strictness = np.zeros(graph.variables, np.int64)
     np.maximum.at(strictness, var, np.append(np.zeros(len(circuit.factor), int), 1 + (alldiffs(circuit) >= 0))[above])
     free = np.flatnonzero(graph.card > 1)
@@ -159,7 +162,7 @@ def _views(graph: Graph) -> StateViews:
     return StateViews(graph.start, graph.var, graph.stride, graph.base, *incidence(graph)[:3])
 
 
-def _below(start: Array, child: Array, roots: Array, memory: float) -> tuple[Array, Array]:
+def _below(start: Integers, child: AnyIntegers, roots: Integers, memory: float) -> tuple[Integers, Integers]:
     """The distinct pairs (the number of a root, a node under it or itself)."""
     pairs, total = [(np.arange(len(roots)), roots)], 0
     while len(pairs[-1][0]):
@@ -175,7 +178,7 @@ def _below(start: Array, child: Array, roots: Array, memory: float) -> tuple[Arr
     return group[kept], node[kept]
 
 
-def _distances(graph: Graph, circuit: Circuit) -> tuple[Array, Array]:
+def _distances(graph: Graph, circuit: Circuit) -> tuple[Integers, Reals]:
     """([required, 3]: each required node and, if it compares them, its two children; the step of their difference).
 
     A requirement is violated by the distance between its sides, in units of what changing one variable does to it.

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Bytes, Reals, Reals32, Unsigned32
 from fgc.base.jit import inline
 from fgc.base.rng import lane_uniform
 from fgc.base.simd import LANES, convert, exp, fold, lane_sum, load, maximum, prefetch, select, splat, store
@@ -19,7 +19,7 @@ SPARE = LANES  # vectors of workspace besides one for each state
 
 
 @inline
-def _conditional(scores: LaneScores, v: int, states: Array, floor: np.float32, work: Array) -> None:
+def _conditional(scores: LaneScores, v: int, states: Bytes, floor: np.float32, work: Reals32) -> None:
     """Writes the score of each state of v, given the rest, to `work`."""
     card, first, own, couplings, tables = scores
     for k in range(0, card[v], 4):
@@ -41,7 +41,7 @@ def _conditional(scores: LaneScores, v: int, states: Array, floor: np.float32, w
 
 
 @inline
-def exponentiate(work: Array, at: int, count: int, beta: np.float32) -> tuple[Any, Any]:
+def exponentiate(work: Reals32, at: int, count: int, beta: np.float32) -> tuple[Any, Any]:
     """Replaces `count` vectors of scores by exp(beta * (score - peak)). Returns (peak, their sum)."""
     peak, total = splat(np.float32(-1e37)), splat(np.float32(0))
     for k in range(at, at + count):
@@ -54,7 +54,7 @@ def exponentiate(work: Array, at: int, count: int, beta: np.float32) -> tuple[An
 
 
 @inline
-def draw(masses: Array, count: int, total: Any, random: Array) -> Any:
+def draw(masses: Reals32, count: int, total: Any, random: Unsigned32) -> Any:
     """Counts the running sums that are below a random target. A state of no mass adds nothing, so is never drawn."""
     target, below, state = lane_uniform(random) * total, splat(np.float32(0)), splat(np.int32(0))
     for k in range(count - 1):
@@ -65,7 +65,7 @@ def draw(masses: Array, count: int, total: Any, random: Array) -> Any:
 
 @inline
 def _sweep_spins(
-    spins: Spins, states: Array, beta: np.float32, random: Array, work: Array, live: Any, ones: Array
+    spins: Spins, states: Bytes, beta: np.float32, random: Unsigned32, work: Reals32, live: Any, ones: Reals
 ) -> None:
     """Unless `ones` is empty, adds p(y = 1) to each spin's entry, 16 spins at a time, and the lanes to its last."""
     for low in range(0, len(spins.var), LANES):
@@ -93,13 +93,13 @@ def _sweep_spins(
 def sweep_sites(
     scores: LaneScores,
     sites: Sites,
-    states: Array,
+    states: Bytes,
     beta: np.float32,
     floor: np.float32,
-    random: Array,
-    work: Array,
+    random: Unsigned32,
+    work: Reals32,
     live: Any,
-    marginals: Array,
+    marginals: Reals,
 ) -> None:
     """`live` is 1 in the lanes that count towards `marginals`, which is `Layout.new_sums()` or empty."""
     card = scores.card

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import AnyIntegers, Flags, Integers32, Reals
 from fgc.base.errors import LimitError
 from fgc.base.team import Team
 from fgc.compiler.analysis.arc_consistency import possible_states
@@ -34,8 +34,8 @@ _COMPLETE_FROM = 0.02  # seconds: shorter turns are for repair alone
 
 
 def allowed_states(
-    problem: Problem, preferred: Array, seed: int, team: Team, memory: float, moves: Neighbourhood | None = None
-) -> tuple[Array, Array]:
+    problem: Problem, preferred: AnyIntegers, seed: int, team: Team, memory: float, moves: Neighbourhood | None = None
+) -> tuple[Integers32, Flags]:
     """(int32 [rows, variables]: for each row of `preferred`, an allowed state like it; bool [rows]: which were found).
 
     A row that is allowed is left as it is, and one for which the search gave up repeats another's state. Raises an
@@ -60,7 +60,7 @@ def allowed_states(
     return states, found
 
 
-def dispersed(problem: Problem, states: Array, team: Team, memory: float) -> bool:
+def dispersed(problem: Problem, states: AnyIntegers, team: Team, memory: float) -> bool:
     """Whether the rows of `states` differ, or it is plain that no other state is allowed."""
     graph = problem.graph
     if (states[0] != states[-1]).any() or (states != states[0]).any() or graph.card.max(initial=1) == 1:
@@ -71,7 +71,9 @@ def dispersed(problem: Problem, states: Array, team: Team, memory: float) -> boo
     return complete is not None and complete.search(2, _PROVING_SECONDS, 0, team)[1]
 
 
-def _repaired(problem: Problem, moves: Neighbourhood, states: Array, seed: int, team: Team) -> tuple[Array, Array]:
+def _repaired(
+    problem: Problem, moves: Neighbourhood, states: Integers32, seed: int, team: Team
+) -> tuple[Integers32, Flags]:
     """As `backtracking.search`, under global factors."""
     exact_cover = functools.cache(lambda: _exact_cover(problem, moves.memory))
 
@@ -106,7 +108,7 @@ def _exact_cover(problem: Problem, memory: float) -> ExactCover | None:
         return None
 
 
-def _min_conflicts(moves: Neighbourhood, theta: Array, chain: Chain, seconds: float, team: Team) -> bool:
+def _min_conflicts(moves: Neighbourhood, theta: Reals, chain: Chain, seconds: float, team: Team) -> bool:
     sweeps = max(8, int(seconds / moves.seconds))
     schedule = Temperatures(np.zeros((sweeps, 1)), np.geomspace(2, 16, sweeps), True, 0)
 

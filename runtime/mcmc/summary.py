@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets, owners, runs
+from fgc.base.arrays import binned, AnyIntegers, Bytes, Integers, Integers32, Reals, offsets, owners, runs
 from fgc.base.jit import kernel
 from fgc.base.simd import LANES, convert, load, store
 from fgc.compiler.graph import Graph
@@ -20,9 +20,9 @@ _CLASSES = 16  # a variable with more states is followed by the indicators of it
 class ChainSummary:
     """Chains run 16 at a time. Those beyond the number asked for give no draws, but serve as witnesses in R-hat."""
 
-    card: Array
+    card: Integers32
     chains: int
-    sums: Array  # [sum of card]: of the conditionals of the variables that have a choice
+    sums: Reals  # [sum of card]: of the conditionals of the variables that have a choice
     dispersed: bool  # whether the chains began in different states
     independent: bool  # whether most of them had a start of their own
     offset: float  # what the traced score lacks
@@ -55,7 +55,7 @@ class ChainSummary:
         # (s + shift)**2 - s**2 = shift * (s + (s + shift))
         return Traces(sums, traces.lengths, traces.squares + shift * np.concatenate(traces.sums + sums).sum(axis=0))
 
-    def marginals(self) -> Array:
+    def marginals(self) -> Reals:
         """[sum of card]: variable v begins at `offsets(card)[v]`."""
         return normalised(self.card, self.sums)
 
@@ -71,14 +71,14 @@ class ChainSummary:
         return self.offset + float(moments.mean[0]), float(moments.stderr[0])
 
 
-def normalised(card: Array, sums: Array) -> Array:
+def normalised(card: Integers32, sums: Reals) -> Reals:
     result = np.empty_like(sums)
     _normalise(card, sums, result)
     return result
 
 
 @kernel
-def _normalise(card: Array, sums: Array, out: Array) -> None:
+def _normalise(card: Integers32, sums: Reals, out: Reals) -> None:
     at = 0
     for states in card:
         total = 0.0
@@ -92,21 +92,21 @@ def _normalise(card: Array, sums: Array, out: Array) -> None:
 class Indicators:
     """Counts, for each chain, how often the watched variables are in each state. One of two states is enough."""
 
-    def __init__(self, card: Array) -> None:
+    def __init__(self, card: Integers32) -> None:
         self._card, self.variables = card, watched(card)
         states = card[self.variables]
         self.start = offsets(np.where(states == 2, 1, np.minimum(states, _CLASSES)))
         self.count, self.owner = int(self.start[-1]), owners(self.start)
         self.state = np.arange(self.count) - self.start[self.owner]
 
-    def means(self, marginals: Array) -> Array:
+    def means(self, marginals: Reals) -> Reals:
         """[count]: under marginals [sum of card]."""
         card = self._card[self.variables]
         owner, state = owners(offsets(card)), runs(np.zeros(len(card), np.int64), card) % _CLASSES
         counted, p = state < np.diff(self.start)[owner], marginals[runs(offsets(self._card)[self.variables], card)]
-        return np.bincount((self.start[owner] + state)[counted], p[counted], self.count)
+        return binned((self.start[owner] + state)[counted], p[counted], self.count)
 
-    def add(self, trail: Array, counts: Array, lanes: int) -> None:
+    def add(self, trail: Array, counts: Integers32, lanes: int) -> None:
         """`counts` is int32 [count * lanes], for `LANES` chains or one."""
         if lanes == LANES:
             _count_states(self.variables, self.start, trail, counts)
@@ -115,7 +115,7 @@ class Indicators:
 
 
 @kernel
-def _count_states(variables: Array, start: Array, trail: Array, counts: Array) -> None:
+def _count_states(variables: Integers32, start: Integers, trail: Bytes, counts: Integers32) -> None:
     for i in range(len(variables)):
         for q in range(start[i], start[i + 1]):
             seen = load(counts, q * LANES)
@@ -124,7 +124,7 @@ def _count_states(variables: Array, start: Array, trail: Array, counts: Array) -
             store(counts, q * LANES, seen)
 
 
-def count_entries(graph: Graph, factors: Array, weight: Array, trail: Array, live: int, mu: Array) -> None:
+def count_entries(graph: Graph, factors: Integers, weight: Reals, trail: Bytes, live: int, mu: Reals) -> None:
     """Adds `weight[i]` to the entry that factor `factors[i]` reads, for each sweep of the first `live` chains."""
     index = np.empty(LANES, np.int64)
     _count_entries(graph.start, graph.var, graph.stride, graph.base, factors, weight, trail, live, index, mu)
@@ -132,16 +132,16 @@ def count_entries(graph: Graph, factors: Array, weight: Array, trail: Array, liv
 
 @kernel
 def _count_entries(
-    start: Array,
-    var: Array,
-    stride: Array,
-    base: Array,
-    factors: Array,
-    weight: Array,
-    trail: Array,
+    start: Integers,
+    var: Integers32,
+    stride: Integers,
+    base: Integers,
+    factors: Integers,
+    weight: Reals,
+    trail: Bytes,
     live: int,
-    index: Array,
-    mu: Array,
+    index: Integers,
+    mu: Reals,
 ) -> None:
     for sweep in range(len(trail)):
         for i in range(len(factors)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Flags
 from fgc.compiler.analysis.edges import POTTS, Edges
 from fgc.compiler.graph import Graph
 from fgc.compiler.problem import Problem
@@ -30,7 +30,7 @@ def suits(problem: Problem) -> bool:
     if problem.circuit is not None or constrained(graph, problem.theta):
         return False
     kind, weight, _, _ = Edges(graph).split(problem.theta)
-    two_states: Array = graph.card[graph.var[graph.start[:-1]]] == 2
+    two_states: Flags = graph.card[graph.var[graph.start[:-1]]] == 2
     bonding = max(np.count_nonzero(weight > 0), np.count_nonzero(two_states & (weight < 0)))
     return bool(bonding > _BONDING * np.count_nonzero((kind > POTTS) | (weight != 0)))
 

@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 
 MOST_RUNGS = 48
 _REFUSED = 0.55  # the share of exchanges that a ladder is spaced to refuse
 
 
-def first_ladder(rungs: int) -> Array:
+def first_ladder(rungs: int) -> Reals:
     """Falling from 1 to 0."""
     return np.linspace(1, 0, rungs) ** 2
 
 
-def respaced(beta: Array, lengths: Array, count: int) -> Array:
+def respaced(beta: Reals, lengths: Reals, count: int) -> Reals:
     """`count` points from the first beta to the last, at equal distances, given the length of each step between."""
     distance = np.concatenate([[0], np.cumsum(lengths + 1e-3 * lengths.mean() + 1e-12)])
-    points: Array = np.interp(np.linspace(0, distance[-1], count), distance, beta)
+    points: Reals = np.interp(np.linspace(0, distance[-1], count), distance, beta)
     return points
 
 
-def adapted(beta: Array, refused: Array, most: int) -> Array:
+def adapted(beta: Reals, refused: Reals, most: int) -> Reals:
     """A ladder whose exchanges are all refused about equally often, given the share that each of `beta`'s refused."""
     from statistics import NormalDist
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import networkx as nx
 import numpy as np
 
-from fgc.base.arrays import Array, Integers, offsets
+from fgc.base.arrays import Integers, offsets
 from fgc.base.jit import kernel
 from fgc.compiler.grounding.families import names_read
 from fgc.compiler.ir.program import Program
@@ -23,7 +23,7 @@ def family_graph(program: Program) -> nx.DiGraph[str]:
     return graph
 
 
-def ancestral_order(arcs: Array, count: int, roots: Array) -> tuple[Integers, Integers]:
+def ancestral_order(arcs: Integers, count: int, roots: Integers) -> tuple[Integers, Integers]:
     """Takes the roots in turn, each after those of its ancestors that are not yet taken. The arcs have no cycle.
 
     Returns (each entry's place in that order, the length of its longest line of ancestors); UNREACHED for the rest.

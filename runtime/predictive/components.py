@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fgc.base.arrays import Array, Integers, Reals, offsets
+from fgc.base.arrays import Integers, Reals, offsets
 from fgc.base.errors import DataError
 from fgc.compiler import ir
 from fgc.compiler.batch import Batch, Column
@@ -60,7 +60,7 @@ class Mixture:
         state: Field,
         inputs: tuple[Batch, Mapping[str, Keys], Weights],
         beliefs: Reals,
-        decoded: Mapping[str, Array],
+        decoded: Mapping[str, Integers],
     ) -> None:
         batch, keys, weights = inputs
         starts = {n: offsets(batch.cells(program.schema.fields[n].axes).astype(np.int64)) for n in decoded}

@@ -16,7 +16,7 @@ from functools import cached_property, partial
 import networkx as nx
 import numpy as np
 
-from fgc.base.arrays import Array, Flags, Integers, Reals, offsets, owners, runs
+from fgc.base.arrays import Flags, Integers, Reals, offsets, owners, runs
 from fgc.base.errors import ConvergenceWarning, LimitError, caller_level
 from fgc.base.team import Team, progress
 from fgc.compiler import ir
@@ -231,7 +231,8 @@ def _by_sweep(target: _Target, batch: Batch) -> Reals:
     Families(program.schema, program.factors, ground.inputs).check_gaps(program.factors)
     whole = [name for name in layout.fields if name in batch.columns and _is_known(batch.columns[name]).all()]
 
-    theta, views, places, read = [filtering.label_scores(ground)], list[Views](), list[Array](), np.zeros(0, np.int64)
+    theta, read = [filtering.label_scores(ground)], np.zeros(0, np.int64)
+    views, places = list[Views](), list[Integers]()
     for child, more, scores, cells in _tables(ground, program.factors, weights, whole, layout.size):
         theta, views = [*theta, scores], [*views, more]
         places.append(4 * ranks[child][cells] + (_SIDE if child == side else _OWN))

@@ -164,7 +164,7 @@ class Simulator:
 
     def _by_schedule(
         self, stage: _Stage, batch: Batch, weights: Weights, random: np.random.Generator
-    ) -> Mapping[str, Array] | None:
+    ) -> Mapping[str, Integers] | None:
         try:
             engine = self._routers[stage].scheduled(batch, self._options, stage.names, hidden=stage.names)
             states, log_z = engine.draws(weights, 1, int(random.integers(2**63)), Team(self._options.threads))
@@ -239,7 +239,7 @@ class _Waves:
     def __init__(self, stage: _Stage, inputs: Inputs) -> None:
         schema, self._stage, self._keys = stage.program.schema, stage, inputs.keys
         families, known = Families(schema, stage.program.factors, inputs), examples.variable_names(schema)
-        self._laws, depths = list[_Law](), list[Array]()
+        self._laws, depths = list[_Law](), list[Integers]()
         instances = [families.instances(*pair)[1:] for pair in families.factors]
         if stage.is_recursive:
             arcs = families.arcs([(factor, in_turn(conditional)) for factor, conditional in families.factors])

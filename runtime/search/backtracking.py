@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import AnyIntegers, Bytes, Flags, Integers, Integers32, Reals, offsets
 from fgc.base.jit import inline, kernel
 from fgc.base.simd import stopped
 from fgc.base.team import Team
@@ -29,29 +29,31 @@ _HEIGHT, _WAITING, _SPENT, _STAMP = range(4)
 
 
 class _Constraints(NamedTuple):
-    card: Array
-    start: Array
-    var: Array
-    stride: Array
-    base: Array
-    theta: Array
-    first: Array  # [variables + 1]: state k of v is the cell first[v] + k
-    edges: Array  # [variables + 1]: the factors of v are factor[edges[v]:edges[v + 1]]
-    factor: Array
+    card: Integers32
+    start: Integers
+    var: Integers32
+    stride: Integers
+    base: Integers
+    theta: Reals
+    first: Integers  # [variables + 1]: state k of v is the cell first[v] + k
+    edges: Integers  # [variables + 1]: the factors of v are factor[edges[v]:edges[v + 1]]
+    factor: Integers32
 
 
 class _Domains(NamedTuple):
-    alive: Array  # bool [cells]
-    size: Array  # int32 [variables]
-    trail: Array  # int64 [cells, 2]: (variable, cell) of each removal
-    support: Array  # int64 [cells]: the stamp of the last revision that supported it
-    cursor: Array  # int64 [variables]: the cell being enumerated
-    waiting: Array  # int32 [factors]: a stack
-    queued: Array  # bool [factors]
-    counts: Array  # int64 [4]
+    alive: Flags  # [cells]
+    size: Integers32  # [variables]
+    trail: Integers  # [cells, 2]: (variable, cell) of each removal
+    support: Integers  # [cells]: the stamp of the last revision that supported it
+    cursor: Integers  # [variables]: the cell being enumerated
+    waiting: Integers32  # [factors]: a stack
+    queued: Flags  # [factors]
+    counts: Integers  # [4]
 
 
-def search(graph: Graph, theta: Array, preferred: Array, team: Team, reads: int = _READS) -> tuple[Array, Array]:
+def search(
+    graph: Graph, theta: Reals, preferred: AnyIntegers, team: Team, reads: int = _READS
+) -> tuple[Integers32, Flags]:
     """(int32 [chains, variables]: for each row of `preferred`, an allowed state like it; bool [chains]: found).
 
     Raises an ImpossibleError if it proves that there is none.
@@ -68,7 +70,7 @@ def search(graph: Graph, theta: Array, preferred: Array, team: Team, reads: int 
     order, bounds = np.argsort(component, kind="stable"), offsets(np.bincount(component))
     states = np.array(preferred, np.int32, order="C")
 
-    def one(row: Array) -> int:
+    def one(row: Integers32) -> int:
         cells, variables, factors = len(alive), graph.variables, hard.factors
         lists = (np.empty((cells, 2), np.int64), np.zeros(cells, np.int64), np.empty(variables, np.int64))
         queue = (np.empty(factors, np.int32), np.zeros(factors, bool), np.zeros(4, np.int64))
@@ -104,7 +106,7 @@ def _remove(domains: _Domains, v: int, cell: int) -> None:
 
 
 @inline
-def _next_alive(alive: Array, cell: int, end: int) -> int:
+def _next_alive(alive: Flags, cell: int, end: int) -> int:
     while cell < end and not alive[cell]:
         cell += 1
     return cell
@@ -165,12 +167,12 @@ def _propagate(constraints: _Constraints, domains: _Domains, v: int) -> bool:
 def _search(
     constraints: _Constraints,
     domains: _Domains,
-    order: Array,
-    bounds: Array,
-    levels: Array,
-    row: Array,
+    order: Integers,
+    bounds: Integers,
+    levels: Integers,
+    row: Integers32,
     reads: int,
-    stop: Array,
+    stop: Bytes,
 ) -> int:
     """`row` holds the preferred states, and at the end those found. A level is (place in order, v, cell, height)."""
     first, alive, size, counts = constraints.first, domains.alive, domains.size, domains.counts

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fgc.base.arrays import Array, distinct, offsets
+from fgc.base.arrays import AnyIntegers, Integers, Integers32, Reals, distinct, offsets
 from fgc.base.jit import kernel
 from fgc.compiler.analysis.edges import Edges
 from fgc.compiler.analysis.incidence import Incidence, incidence
@@ -23,7 +23,7 @@ def seconds_to_merge(graph: Graph) -> float:
     return 1e-3 + 2e-7 * len(graph.var)
 
 
-def merged(graph: Graph, theta: Array) -> tuple[Graph, Array] | None:
+def merged(graph: Graph, theta: Reals) -> tuple[Graph, Integers32] | None:
     """(a graph with pairs of neighbours tied, each variable's number in it), or None if few want to agree.
 
     A variable is tied to the free neighbour that pulls it most (heavy-edge matching). Scores are kept: a state of the
@@ -73,7 +73,7 @@ def merged(graph: Graph, theta: Array) -> tuple[Graph, Array] | None:
     return coarse, number
 
 
-def windows(graph: Graph, states: Array, width: int) -> tuple[Graph, Array]:
+def windows(graph: Graph, states: AnyIntegers, width: int) -> tuple[Graph, Integers32]:
     """(the graph with only `width` consecutive labels about each variable's state, the first of those labels)."""
     low = np.clip(states - width // 2, 0, np.maximum(graph.card - width, 0)).astype(np.int32)
     card = np.minimum(graph.card, width).astype(np.int32)
@@ -81,7 +81,7 @@ def windows(graph: Graph, states: Array, width: int) -> tuple[Graph, Array]:
 
 
 @kernel
-def _find_pulls(factors: Factors, theta: Array, shown: Array, pulls: Array) -> None:
+def _find_pulls(factors: Factors, theta: Reals, shown: Integers32, pulls: Reals) -> None:
     """pulls[view, the scale is negative]: by how much equal labels beat the mean of their rows.
 
     It is 0 unless each row is highest on the diagonal, and NaN for a table that forbids a pair, which takes no scale.
@@ -103,7 +103,7 @@ def _find_pulls(factors: Factors, theta: Array, shown: Array, pulls: Array) -> N
 
 
 @kernel
-def _match(around: Incidence, pull: Array, leader: Array) -> None:
+def _match(around: Incidence, pull: Reals, leader: Integers) -> None:
     for v in range(len(leader)):
         if leader[v] < 0:
             leader[v], mate, most = v, v, 0.0

@@ -13,7 +13,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, distinct, offsets, owners, runs
+from fgc.base.arrays import (
+    AnyIntegers,
+    Bytes,
+    Flags,
+    Integers,
+    Integers32,
+    Reals,
+    Unsigned64,
+    distinct,
+    offsets,
+    owners,
+    runs,
+)
 from fgc.base.jit import inline, kernel
 from fgc.base.rng import below, streams
 from fgc.base.simd import stopped
@@ -29,23 +41,23 @@ _SECONDS = 1.5e-9  # for one read
 class _Cover(NamedTuple):
     """Set v < variables holds the cells of variable v. The first `exact` sets need a chosen cell."""
 
-    start: Array  # the cells of set s are cell[start[s]:start[s + 1]]
-    cell: Array
-    begin: Array  # the sets of cell c are sets[begin[c]:begin[c + 1]], its variable first
-    sets: Array
+    start: Integers  # the cells of set s are cell[start[s]:start[s + 1]]
+    cell: Integers
+    begin: Integers  # the sets of cell c are sets[begin[c]:begin[c + 1]], its variable first
+    sets: Integers
     exact: int
 
 
 class _Trail(NamedTuple):
-    alive: Array  # bool [cells]
-    size: Array  # [sets]: its living cells, plus len(alive) once one is chosen
-    state: Array  # [variables], -1 while open
-    struck: Array  # [cells]: the dead cells, in order
-    path: Array  # [variables, 2]: each chosen cell, and how many were dead before it
+    alive: Flags  # [cells]
+    size: Integers  # [sets]: its living cells, plus len(alive) once one is chosen
+    state: Integers  # [variables], -1 while open
+    struck: Integers  # [cells]: the dead cells, in order
+    path: Integers  # [variables, 2]: each chosen cell, and how many were dead before it
 
 
 @inline
-def _count(cover: _Cover, size: Array, cell: int, change: int) -> None:
+def _count(cover: _Cover, size: Integers, cell: int, change: int) -> None:
     for s in cover.sets[cover.begin[cell] : cover.begin[cell + 1]]:
         size[s] += change
 
@@ -60,7 +72,7 @@ def _strike(cover: _Cover, trail: _Trail, cell: int, dead: int) -> int:
 
 
 @inline
-def _check(cover: _Cover, trail: _Trail, views: tuple[Array, ...], theta: Array, f: int, dead: int) -> int:
+def _check(cover: _Cover, trail: _Trail, views: tuple[AnyIntegers, ...], theta: Reals, f: int, dead: int) -> int:
     """Strikes out the states that factor f forbids, if it has one open variable."""
     start, var, stride, base = views
     at, last, open_slots = base[f], 0, 0
@@ -81,13 +93,13 @@ def _check(cover: _Cover, trail: _Trail, views: tuple[Array, ...], theta: Array,
 def _search(
     cover: _Cover,
     trail: _Trail,
-    views: tuple[Array, ...],
+    views: tuple[AnyIntegers, ...],
     around: Incidence,
-    theta: Array,
-    random: Array,
+    theta: Reals,
+    random: Unsigned64,
     reads: int,
-    found: Array,
-    stop: Array,
+    found: Integers32,
+    stop: Bytes,
 ) -> tuple[int, bool]:
     """Fills rows of `found` until it or the reads run out. Returns (how many, whether those are all that there are)."""
     cells, depth, dead, count = len(trail.alive), 0, 0, 0
@@ -159,7 +171,7 @@ class ExactCover:
         self._alive = self._theta[runs(graph.first, graph.card)] > -np.inf
         self._size = np.bincount(sets, self._alive[cell]).astype(np.int64)
 
-    def search(self, most: int, seconds: float, seed: int, team: Team) -> tuple[Array, bool]:
+    def search(self, most: int, seconds: float, seed: int, team: Team) -> tuple[Integers32, bool]:
         """(up to `most` allowed states [found, variables], whether there are no others), by a fixed count of work."""
         variables = len(self._around.start) - 1
         state, path = np.full(variables, -1), np.empty((variables, 2), np.int64)

@@ -19,7 +19,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fgc.base.arrays import Array, runs
+from fgc.base.arrays import Flags, Integers, Integers8, Integers32, Reals, Reals32, Unsigned32, runs
 from fgc.base.errors import OptionError
 from fgc.base.jit import inline, kernel
 from fgc.base.team import Team
@@ -41,7 +41,7 @@ _ROUNDING = 1e-13  # of a sum of four costs, relative to their sizes
 
 @dataclass(frozen=True)
 class Cut:
-    states: Array  # int32 [variables]
+    states: Integers32  # [variables]
     exact: bool  # proved best; then a score of -inf proves that no assignment is allowed
     moves: int
     converged: bool  # no expansion move can raise the score
@@ -64,10 +64,10 @@ class GraphCuts(Algorithm):
             return Cost(2 * _seconds_per_move(graph), favoured="one minimum cut gives the best state")
         return Cost(2 * labels * _seconds_per_move(graph), least=labels * _seconds_per_move(graph))
 
-    def obstacle(self, theta: Array) -> str | None:
+    def obstacle(self, theta: Reals) -> str | None:
         return "the model has a global factor" if self.problem.circuit else self.cuts.obstacle(theta)
 
-    def solve(self, theta: Array, want: Want, budget: Budget) -> Result:
+    def solve(self, theta: Reals, want: Want, budget: Budget) -> Result:
         if self.problem.circuit is not None:
             raise _inapplicable(self.obstacle(theta))
         self.cuts.memory = budget.options.memory
@@ -93,12 +93,12 @@ class Cuts:
         self._labels, self._arity = int(graph.card.max(initial=1)), np.diff(graph.start)
         self._around = incidence(graph, self._arity == 2)
 
-    def obstacle(self, theta: Array) -> str | None:
+    def obstacle(self, theta: Reals) -> str | None:
         """Why cuts do not apply, if they do not."""
         verdict = self._examine(plain(theta))
         return verdict if isinstance(verdict, str) else None
 
-    def run(self, theta: Array, team: Team, states: Array | None = None, most: float = math.inf) -> Cut:
+    def run(self, theta: Reals, team: Team, states: AnyIntegers | None = None, most: float = math.inf) -> Cut:
         """It makes at `most` so many expansion moves, from `states` or else from each variable's best label."""
         theta = plain(theta)
         flipped = self._examine(theta)
@@ -122,12 +122,12 @@ class Cuts:
 
     def _expand(
         self,
-        theta: Array,
+        theta: Reals,
         network: FlowNetwork,
-        arcs: Array,
-        flows: Array,
+        arcs: Unsigned32,
+        flows: Reals32,
         team: Team,
-        states: Array | None,
+        states: AnyIntegers | None,
         most: float,
     ) -> Cut:
         graph, factors, moves, idle = self.graph, self._factors, 0, 0
@@ -149,10 +149,10 @@ class Cuts:
             moves, idle = moves + 1, 1 if gained else idle + 1
         return Cut(choices[:, 0].copy(), False, moves, idle == self._labels)
 
-    def _greedy(self, theta: Array) -> Array:
+    def _greedy(self, theta: Reals) -> Integers32:
         return most_likely(self.graph.card, theta[runs(self.graph.first, self.graph.card)])
 
-    def _examine(self, theta: Array) -> str | Array:
+    def _examine(self, theta: Reals) -> str | Integers32:
         """The obstacle; or int32 [variables], 1 where two labels must change places to make every pair submodular."""
         graph, flipped = self.graph, np.zeros(self.graph.variables, np.int32)
         if self._arity.max(initial=0) > 2:
@@ -175,7 +175,7 @@ class Cuts:
 
 
 @inline
-def _costs(factors: Factors, theta: Array, f: int, u0: int, u1: int, v0: int, v1: int) -> tuple[float, ...]:
+def _costs(factors: Factors, theta: Reals, f: int, u0: int, u1: int, v0: int, v1: int) -> tuple[float, ...]:
     """(A, B, C, D, force on u, force on v). A row or column that is all forbidden becomes an infinite force."""
     slot, scale = factors.start[f], -factors.scale[f]
     row0, row1 = factors.base[f] + u0 * factors.stride[slot], factors.base[f] + u1 * factors.stride[slot]
@@ -205,7 +205,7 @@ def _tendency(a: float, b: float, c: float, d: float) -> int:
 
 
 @kernel
-def _find_tendencies(factors: Factors, theta: Array, tendency: Array) -> None:
+def _find_tendencies(factors: Factors, theta: Reals, tendency: Integers8) -> None:
     for f in range(len(tendency)):
         if factors.start[f + 1] - factors.start[f] == 2:
             a, b, c, d, _, _ = _costs(factors, theta, f, 0, 1, 0, 1)
@@ -213,7 +213,7 @@ def _find_tendencies(factors: Factors, theta: Array, tendency: Array) -> None:
 
 
 @kernel
-def _flip(around: Incidence, tendency: Array, order: Array, done: Array, flipped: Array) -> bool:
+def _flip(around: Incidence, tendency: Integers8, order: Integers32, done: Flags, flipped: Integers32) -> bool:
     for v in order:
         for e in range(around.start[v], around.start[v + 1]):
             if done[around.other[e]]:
@@ -226,7 +226,7 @@ def _flip(around: Incidence, tendency: Array, order: Array, done: Array, flipped
 
 
 @kernel
-def _metric(factors: Factors, theta: Array, chosen: Array, sign: float) -> bool:
+def _metric(factors: Factors, theta: Reals, chosen: Integers32, sign: float) -> bool:
     """Whether cost(j, k) + cost(m, m) <= cost(j, m) + cost(m, k) throughout, which is all that expansion needs."""
     for f in chosen:
         slot, at = factors.start[f], factors.base[f]
@@ -244,7 +244,9 @@ def _metric(factors: Factors, theta: Array, chosen: Array, sign: float) -> bool:
 
 
 @kernel
-def _connect(factors: Factors, theta: Array, choices: Array, arcs: Array, flow: Array, network: FlowNetwork) -> None:
+def _connect(
+    factors: Factors, theta: Reals, choices: Integers32, arcs: Unsigned32, flow: Reals32, network: FlowNetwork
+) -> None:
     """Sets the capacities for the choice between two states of each variable, with each t as near `flow` as it can be.
 
     The excess is NaN where neither state is allowed.
@@ -269,7 +271,13 @@ def _connect(factors: Factors, theta: Array, choices: Array, arcs: Array, flow: 
 
 @kernel
 def _settle(
-    factors: Factors, arcs: Array, network: FlowNetwork, capacity: Array, excess: Array, taken: Array, flow: Array
+    factors: Factors,
+    arcs: Unsigned32,
+    network: FlowNetwork,
+    capacity: Reals,
+    excess: Reals,
+    taken: Flags,
+    flow: Reals32,
 ) -> bool:
     """Adds what was pushed to `flow`. Returns whether the cut beats taking nothing, by more than rounding."""
     gain, size = 0.0, 0.0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Bytes, Flags, Integers, Integers32, Reals
 from fgc.base.jit import inline, kernel
 from fgc.base.simd import stopped
 from fgc.base.team import Team
@@ -15,7 +15,7 @@ from fgc.runtime.core.factors import Factors, factors_of, plain
 _TIE = 1e-10  # of two scores, relative to their size
 
 
-def icm(graph: Graph, theta: Array, states: Array, iterations: int, team: Team) -> tuple[Array, int, bool]:
+def icm(graph: Graph, theta: Reals, states: Integers32, iterations: int, team: Team) -> tuple[Integers32, int, bool]:
     """(the improved states, the sweeps made, whether no one variable can improve them further)."""
     states, stale, score = np.array(states, np.int32), graph.card > 1, np.empty(graph.card.max(initial=1))
     model = (factors_of(graph), incidence(graph), plain(theta), states, iterations, stale, score, team.stop)
@@ -28,14 +28,14 @@ def seconds_to_improve(graph: Graph) -> float:
     return 1e-4 + 2e-9 * float((graph.degree + 1) @ (graph.card + 10))
 
 
-def margins(graph: Graph, theta: Array, states: Array, chosen: Array) -> Array:
+def margins(graph: Graph, theta: Reals, states: Integers32, chosen: Integers) -> Reals:
     """For each chosen variable, the least by which a change of it alone moves the score, ties apart; or else inf."""
     found, score = np.full(len(chosen), np.inf), np.empty(graph.card.max(initial=1))
     _find_margins(factors_of(graph), incidence(graph), plain(theta), plain(states, np.int32), chosen, score, found)
     return found
 
 
-def crossed(graph: Graph, theta: Array, states: Array, others: Array, rounds: int) -> Array:
+def crossed(graph: Graph, theta: Reals, states: Integers32, others: Integers32, rounds: int) -> Integers32:
     """`states`, with whatever the rows of `others` do better.
 
     Where two assignments differ, the variables fall into groups that no factor joins, and each group is taken from the
@@ -51,7 +51,7 @@ def crossed(graph: Graph, theta: Array, states: Array, others: Array, rounds: in
 
 
 @inline
-def _address(model: Factors, f: int, states: Array) -> int:
+def _address(model: Factors, f: int, states: Integers32) -> int:
     at: int = model.base[f]
     for s in range(model.start[f], model.start[f + 1]):
         at += model.stride[s] * states[model.var[s]]
@@ -59,7 +59,7 @@ def _address(model: Factors, f: int, states: Array) -> int:
 
 
 @inline
-def _conditional(model: Factors, around: Incidence, theta: Array, states: Array, v: int, score: Array) -> None:
+def _conditional(model: Factors, around: Incidence, theta: Reals, states: Integers32, v: int, score: Reals) -> None:
     """Sets score[k] to that of v's factors with v at k."""
     for k in range(model.card[v]):
         score[k] = theta[model.first[v] + k]
@@ -72,7 +72,7 @@ def _conditional(model: Factors, around: Incidence, theta: Array, states: Array,
 
 @kernel
 def _find_margins(
-    model: Factors, around: Incidence, theta: Array, states: Array, chosen: Array, score: Array, found: Array
+    model: Factors, around: Incidence, theta: Reals, states: Integers32, chosen: Integers, score: Reals, found: Reals
 ) -> None:
     for i in range(len(chosen)):
         _conditional(model, around, theta, states, chosen[i], score)
@@ -86,12 +86,12 @@ def _find_margins(
 def _improve(
     model: Factors,
     around: Incidence,
-    theta: Array,
-    states: Array,
+    theta: Reals,
+    states: Integers32,
     iterations: int,
-    stale: Array,
-    score: Array,
-    stop: Array,
+    stale: Flags,
+    score: Reals,
+    stop: Bytes,
 ) -> int:
     """Moves each `stale` variable to its best state, which makes its neighbours stale. Returns the sweeps made."""
     for sweep in range(iterations):
@@ -117,12 +117,12 @@ def _improve(
 def _cross(
     model: Factors,
     around: Incidence,
-    theta: Array,
-    best: Array,
-    other: Array,
-    reached: Array,
-    counted: Array,
-    queue: Array,
+    theta: Reals,
+    best: Integers32,
+    other: Integers32,
+    reached: Flags,
+    counted: Flags,
+    queue: Integers32,
 ) -> None:
     """Takes into `best` each connected group of differing variables that `other` scores higher."""
     for root in range(len(best)):

@@ -14,7 +14,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets, owners, runs
+from fgc.base.arrays import Integers, Integers32, Reals, offsets, owners, runs
 from fgc.base.errors import ImpossibleError, LimitError, OptionError
 from fgc.compiler.problem import Problem
 from fgc.runtime.core.budget import Budget
@@ -32,12 +32,12 @@ _MOST_STEPS, _LEAST_GAIN, _MOST_STARTS = 100, 1e-4, 32
 
 
 class MarginalMapSearch:
-    def __init__(self, problem: Problem, targets: Array, solve: Solve, budget: Budget) -> None:
+    def __init__(self, problem: Problem, targets: Integers, solve: Solve, budget: Budget) -> None:
         self._problem, self._targets, self._solve, self._budget = problem, targets, solve, budget
         card = problem.graph.card[targets]
         self._card, self._own, self._begin = card, runs(problem.graph.first[targets], card), offsets(card)
         self._sums: dict[bytes, Result] = {}
-        self._marginals: Array | None = None
+        self._marginals: Reals | None = None
         self._random = np.random.default_rng(budget.options.seed)
 
     def best(self) -> Result:
@@ -58,7 +58,7 @@ class MarginalMapSearch:
             report = report.doubting("a better state may exist, since no second search found this one")
         return Result(report, summed.values, states=x, stderr=summed.stderr)
 
-    def _found_twice(self, ends: list[Array]) -> bool:
+    def _found_twice(self, ends: list[Integers]) -> bool:
         """Whether the two best climbs ended at one height, as far as their sums can tell."""
         if len(ends) < 2:
             return False
@@ -72,7 +72,7 @@ class MarginalMapSearch:
         with self._budget.share(share):
             return self._solve(problem, query, want)
 
-    def _starts(self) -> list[tuple[Array, Report]]:
+    def _starts(self) -> list[tuple[Integers, Report]]:
         """The mode of the targets' joint table or of each one's marginal, and their part of a MAP state."""
         problem, targets = self._problem, self._targets
         if np.log2(self._card).sum() <= _TABLE_BITS:
@@ -88,19 +88,19 @@ class MarginalMapSearch:
             starts.append((found.states[targets].astype(np.int64), found.report))
         return starts
 
-    def _draw(self) -> Array:
+    def _draw(self) -> Integers:
         """Another start, with each target drawn by itself from its marginal (Gumbel's trick)."""
         if self._marginals is None:
             want = Want("marginals", targets=self._targets)
             self._marginals = self._ask(_START_SHARE, self._problem, "marginals", want).mu[self._own]
         return self._modes(np.log(np.maximum(self._marginals, 1e-300)) + self._random.gumbel(size=len(self._own)))
 
-    def _modes(self, values: Array) -> Array:
+    def _modes(self, values: Reals) -> Integers:
         """Each target's state with the highest value."""
-        modes: Array = np.lexsort((-values, owners(self._begin)))[self._begin[:-1]] - self._begin[:-1]
+        modes: Integers = np.lexsort((-values, owners(self._begin)))[self._begin[:-1]] - self._begin[:-1]
         return modes
 
-    def _sum(self, x: Array) -> Result:
+    def _sum(self, x: Integers) -> Result:
         if (key := x.tobytes()) not in self._sums:
             evidence = np.full(self._problem.graph.variables, -1)
             evidence[self._targets] = x
@@ -110,7 +110,7 @@ class MarginalMapSearch:
                 self._sums[key] = Result(Report("exact", True), np.array([-math.inf]))
         return self._sums[key]
 
-    def _gains(self, x: Array) -> Array:
+    def _gains(self, x: Integers) -> Reals:
         """log Z(x with one change) - log Z(x), for each state of each target."""
         loss = np.full(len(self._own), _LOSS + math.log(len(self._own)))
         loss[self._begin[:-1] + x] = 0.0
@@ -119,10 +119,10 @@ class MarginalMapSearch:
         want = Want("marginals", targets=self._targets)
         beliefs = self._ask(_STEP_SHARE, replace(self._problem, theta=theta), "marginals", want).mu[self._own]
         logs = np.log(np.maximum(beliefs, 1e-300)) + loss
-        gains: Array = logs - logs[self._begin[:-1] + x].repeat(self._card)
+        gains: Reals = logs - logs[self._begin[:-1] + x].repeat(self._card)
         return gains
 
-    def _climbed(self, x: Array) -> Array:
+    def _climbed(self, x: Integers) -> Integers:
         """All the changes that gain are tried together; then the better half of them, and so on."""
         for _ in range(_MOST_STEPS):
             if not self._has_time() or self._sum(x).value == -math.inf:

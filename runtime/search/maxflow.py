@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, Bytes, Flags, Integers8, Reals, Unsigned32
 from fgc.base.jit import inline, kernel
 from fgc.base.simd import stopped
 from fgc.base.team import Team
@@ -35,22 +35,22 @@ _NODE = np.dtype(
 class FlowNetwork(NamedTuple):
     """The arcs out of node v are start[v]..start[v + 1] - 1. Indices are unsigned, and so need no test of sign."""
 
-    start: Array  # uint32 [nodes + 1]
-    head: Array  # uint32 [arcs]
-    reverse: Array  # uint32 [arcs]
-    capacity: Array  # float64 [arcs]
-    excess: Array  # float64 [nodes]
+    start: Unsigned32  # [nodes + 1]
+    head: Unsigned32  # [arcs]
+    reverse: Unsigned32  # [arcs]
+    capacity: Reals  # [arcs]
+    excess: Reals  # [nodes]
 
 
 class Trees(NamedTuple):
-    side: Array  # int8 [nodes]
+    side: Integers8  # [nodes]
     node: Array  # _NODE [nodes]
-    waiting: Array  # bool [nodes]: whether it is in `active`
-    active: Array  # uint32: a ring, whose length is a power of 2, of the nodes that may yet grow
-    orphans: Array  # uint32: another
+    waiting: Flags  # [nodes]: whether it is in `active`
+    active: Unsigned32  # a ring, whose length is a power of 2, of the nodes that may yet grow
+    orphans: Unsigned32  # another
 
 
-def sink_side(network: FlowNetwork, team: Team) -> Array | None:
+def sink_side(network: FlowNetwork, team: Team) -> Flags | None:
     """bool [nodes]: the smallest sink side of a minimum cut, or None if every cut is infinite.
 
     The network is left holding the residual capacities of a maximum flow.
@@ -63,7 +63,7 @@ def sink_side(network: FlowNetwork, team: Team) -> Array | None:
 
 
 @kernel
-def _saturate(network: FlowNetwork, trees: Trees, stop: Array) -> bool:
+def _saturate(network: FlowNetwork, trees: Trees, stop: Bytes) -> bool:
     start, head, reverse, capacity, _ = network
     side, node, active, ring = trees.side, trees.node, trees.active, len(trees.active) - 1
     first, last, time = 0, _plant(network, trees), 0

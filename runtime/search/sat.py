@@ -11,7 +11,7 @@ from typing import cast
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets, owners, runs
+from fgc.base.arrays import AnyIntegers, Flags, Integers, Integers32, Reals, offsets, owners, runs
 from fgc.base.errors import LimitError
 from fgc.base.team import Team
 from fgc.compiler.graph import Graph, layout
@@ -29,17 +29,18 @@ class Formula:
     Raises a LimitError if there would be too many.
     """
 
-    def __init__(self, graph: Graph, theta: Array) -> None:
+    def __init__(self, graph: Graph, theta: Reals) -> None:
         self._card, self._cell = graph.card, offsets(graph.card)
         first = offsets(np.where(graph.card == 2, 1, graph.card)) + 1
         state, two = runs(np.zeros(graph.variables, np.int64), graph.card), (graph.card == 2).repeat(graph.card)
         own = first[:-1].repeat(graph.card)
-        self.literals = np.where(two, own * (2 * state - 1), own + state)  # [states]: true if the variable has it
+        # [states]: each is true if its variable has that state.
+        self.literals: Integers = np.where(two, own * (2 * state - 1), own + state)
         self.booleans, self.clauses = int(first[-1]) - 1, self._forbidden(factor_tables.own_factors(graph), theta)
         for v in np.flatnonzero(graph.card != 2).tolist():
             self._exactly_one(self.literals[self._cell[v] : self._cell[v + 1]].tolist())
 
-    def _forbidden(self, graph: Graph, theta: Array) -> list[list[int]]:
+    def _forbidden(self, graph: Graph, theta: Reals) -> list[list[int]]:
         hard = graph.with_factors(np.flatnonzero(factor_tables.forbidding(graph, theta)))
         if factor_tables.sizes(hard).sum() > _MOST_ENTRIES:
             raise LimitError(f"the constraints' tables have more than {_MOST_ENTRIES:,} entries")
@@ -62,7 +63,7 @@ class Formula:
             self.clauses += [[-earlier, -literal], [-earlier, either], [-literal, either], [-either, earlier, literal]]
             earlier = either
 
-    def phases(self, states: Array) -> list[int]:
+    def phases(self, states: Integers32) -> list[int]:
         """The literals that say those states, the ladders' included."""
         chosen = np.zeros(len(self.literals), bool)
         chosen[self._cell[:-1] + states] = True
@@ -72,16 +73,16 @@ class Formula:
         literals = np.append(np.where(chosen, self.literals, -self.literals), np.where(reached, ladders, -ladders))
         return list(dict.fromkeys(literals.tolist()))
 
-    def states(self, solution: list[int]) -> Array:
+    def states(self, solution: list[int]) -> Integers:
         """The states that a solution says. It lists the Booleans that are true."""
         truth = np.zeros(self.booleans + 1, bool)
         truth[solution] = True
         held = np.flatnonzero(truth[abs(self.literals)] == (self.literals > 0))
-        states: Array = held - self._cell[owners(self._cell)[held]]
+        states: Integers = held - self._cell[owners(self._cell)[held]]
         return states
 
 
-def search(graph: Graph, theta: Array, preferred: Array, team: Team) -> tuple[Array, Array]:
+def search(graph: Graph, theta: Reals, preferred: AnyIntegers, team: Team) -> tuple[Integers32, Flags]:
     """Allowed states like the rows of `preferred`, and which were found, as `backtracking.search` gives them.
 
     `preferred` may leave out the last variables, and then the states do too.

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, distinct, offsets, owners
+from fgc.base.arrays import AnyReals, Array, Flags, Integers, Reals, distinct, offsets, owners
 from fgc.base.jit import inline, kernel
 from fgc.base.simd import maximum, store, store_first
 from fgc.compiler.analysis.edges import Edges
@@ -38,13 +38,13 @@ _ROUNDING, _MODERATE = 2.0**-48, 256.0  # an entry may miss its ramp by that sha
 class Bands(NamedTuple):
     """The structure of some tables. Ramp 0 runs towards higher rows, and ramp 1 towards lower ones."""
 
-    floor: Array  # [tables]; NaN for one that is read row by row
-    start: Array  # int64 [tables + 1]: its diagonals
-    offset: Array  # int64 [diagonals]: row less column
-    begin: Array  # int64 [diagonals + 1]: where it lies in `values`, by column
-    values: Array
-    first: Array  # int64 [tables, 2]: the offset at which a ramp begins
-    ramp: Array  # [tables, 2, (its first value, its slope)]; NaN where there is none
+    floor: AnyReals  # [tables]; NaN for one that is read row by row
+    start: Integers  # [tables + 1]: its diagonals
+    offset: Integers  # [diagonals]: row less column
+    begin: Integers  # [diagonals + 1]: where it lies in `values`, by column
+    values: AnyReals
+    first: Integers  # [tables, 2]: the offset at which a ramp begins
+    ramp: Reals  # [tables, 2, (its first value, its slope)]; NaN where there is none
 
     def exponentiated(self, maximise: bool) -> Bands:
         """For `multiply`."""
@@ -57,7 +57,7 @@ class Bands(NamedTuple):
         return self._replace(floor=plain(self.floor, dtype), values=plain(self.values, dtype))
 
 
-def bands_of(graph: Graph, chosen: Array, place: Array, entries: Array, sign: Array, maximise: bool) -> Bands:
+def bands_of(graph: Graph, chosen: Integers, place: Integers, entries: Reals, sign: Array, maximise: bool) -> Bands:
     """Of the tables of those factors, as `pair_tables` lays them out. Each factor's `sign` says which way is up."""
     ends = graph.card[graph.var[graph.start[chosen, None] + np.arange(2)]].astype(np.int64)
     rows, columns, sign = ends[:, ::-1].ravel(), ends.ravel(), plain(sign).repeat(2)
@@ -86,14 +86,14 @@ def bands_of(graph: Graph, chosen: Array, place: Array, entries: Array, sign: Ar
 class Tables(NamedTuple):
     """The tables of a graph's links, without their scales. Table t ^ 1 is the transpose of table t."""
 
-    number: Array  # int64 [links]: its table, which has a row for each state of the link's own end
-    scale: Array  # [links]
-    place: Array  # int64 [tables]: where its rows lie in `entries`
-    entries: Array
+    number: Integers  # [links]: its table, which has a row for each state of the link's own end
+    scale: Reals  # [links]
+    place: Integers  # [tables]: where its rows lie in `entries`
+    entries: Reals
     bands: Bands
 
 
-def tables_of(edges: Edges, around: Incidence, theta: Array) -> Tables:
+def tables_of(edges: Edges, around: Incidence, theta: Reals) -> Tables:
     """For the incidence of the pair factors. The sign of a factor's scale says which extreme is the floor."""
     graph, factors = edges.graph, factors_of(edges.graph)
     key = 2 * edges.view[around.factor].astype(np.int64) + (graph.scale[around.factor] < 0)
@@ -106,13 +106,13 @@ def tables_of(edges: Edges, around: Incidence, theta: Array) -> Tables:
     return Tables(number, graph.scale[around.factor], place, entries, bands)
 
 
-def sampled_pairs(graph: Graph) -> Array:
+def sampled_pairs(graph: Graph) -> Integers:
     """Some of the pair factors, evenly spaced."""
     pairs = np.flatnonzero(np.diff(graph.start) == 2)
     return pairs[np.linspace(0, len(pairs) - 1, _SAMPLE).astype(np.int64)] if len(pairs) else pairs
 
 
-def share_read(graph: Graph, theta: Array, maximise: bool = True) -> float:
+def share_read(graph: Graph, theta: Reals, maximise: bool = True) -> float:
     """About what share of the pair factors' entries their messages read."""
     if not len(pairs := sampled_pairs(graph)):
         return 1.0
@@ -127,7 +127,7 @@ def share_read(graph: Graph, theta: Array, maximise: bool = True) -> float:
 
 
 @inline
-def _ramp(low: Array, high: Array, corner: int, stop: int, least: float, maximise: bool) -> tuple[int, float]:
+def _ramp(low: Reals, high: Reals, corner: int, stop: int, least: float, maximise: bool) -> tuple[int, float]:
     """(the first diagonal, the slope) of the ramp that runs to a corner from no farther than just before `stop`.
 
     `low` and `high` are the diagonals' extremes. For a maximum it may pass under the floor on its way.
@@ -148,19 +148,19 @@ def _ramp(low: Array, high: Array, corner: int, stop: int, least: float, maximis
 
 @kernel
 def _mark(
-    tables: Array,
-    rows: Array,
-    columns: Array,
-    place: Array,
-    entries: Array,
-    sign: Array,
+    tables: Integers,
+    rows: Integers,
+    columns: Integers,
+    place: Integers,
+    entries: Reals,
+    sign: Reals,
     maximise: bool,
-    extremes: Array,
-    start: Array,
-    kept: Array,
-    floor: Array,
-    first: Array,
-    ramp: Array,
+    extremes: Reals,
+    start: Integers,
+    kept: Flags,
+    floor: Reals,
+    first: Integers,
+    ramp: Reals,
 ) -> None:
     """Finds the floor, the ramps and the other diagonals of each table that has few enough of them to gain by it."""
     for i, t in enumerate(tables):
@@ -204,7 +204,7 @@ def _sweep(bands: Bands, t: int, side: int, rows: int, columns: int) -> tuple[in
 
 @inline
 def multiply(
-    bands: Bands, t: int, x: Array, at: int, rows: int, columns: int, whole: Any, maximise: bool, out: Array
+    bands: Bands, t: int, x: AnyReals, at: int, rows: int, columns: int, whole: Any, maximise: bool, out: AnyReals
 ) -> None:
     """out[j] = the sum, or the maximum, over k of x[at + k] * table[k, j], for bands that are `exponentiated`.
 
@@ -229,7 +229,7 @@ def multiply(
 
 
 @inline
-def send(tables: Tables, e: int, x: Array, at: int, peak: float, rows: int, columns: int, out: Array, to: int) -> None:
+def send(tables: Tables, e: int, x: Reals, at: int, peak: float, rows: int, columns: int, out: Reals, to: int) -> None:
     """out[to + j] = max over k of (x[at + k] + the score of k and j along link e).
 
     `peak` is the largest of those x. On either side of them, x has `columns + LANES` entries that are not +inf.

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Integers32, Reals
 from fgc.base.team import Team
 from fgc.compiler.graph import Graph
 from fgc.runtime.core.factors import add_own, constrained, plain
@@ -23,7 +23,7 @@ _MANY_LABELS = 32  # from which the form of the tables decides the cost
 _SETTLING = 10  # iterations in which new scores may cause that
 
 
-def seconds_per_iteration(graph: Graph, theta: Array | None = None) -> float:
+def seconds_per_iteration(graph: Graph, theta: Reals | None = None) -> float:
     """Without theta, pair factors are taken to be free of zeros and of moderate strength."""
     in_lanes = _pairwise(graph) and (theta is None or not constrained(graph, theta))
     share = 1.0
@@ -49,7 +49,7 @@ class BeliefPropagation:
         self._messages = (PairMessages if _pairwise(graph) else FactorMessages)(graph, maximum, memory)
         self._steps = 0
 
-    def run(self, theta: Array, iterations: int, tol: float, team: Team) -> Progress:
+    def run(self, theta: Reals, iterations: int, tol: float, team: Team) -> Progress:
         theta = plain(theta)
         if isinstance(self._messages, PairMessages) and not self._messages.load(theta, tol):
             self._messages, self._steps = FactorMessages(self.graph, self._maximum, self._memory), 0
@@ -67,21 +67,21 @@ class BeliefPropagation:
 
         return iterate(step, iterations, tol, team)
 
-    def marginals(self) -> Array:
+    def marginals(self) -> Reals:
         """Zeros for a variable whose every state is ruled out."""
         return self._beliefs().marginals()
 
-    def log_z(self) -> Array:
+    def log_z(self) -> Reals:
         """[examples]: the Bethe estimate, which is no bound. It is -inf only where no assignment is allowed."""
         return self._beliefs().log_z()
 
-    def add_mu(self, mu: Array, weights: Array) -> None:
+    def add_mu(self, mu: Reals, weights: Reals) -> None:
         """Adds the beliefs, which at a fixed point are the gradient of `weights @ log_z()`."""
         beliefs = self._beliefs()
         add_own(self.graph, mu, beliefs.marginals(), weights)
         beliefs.add_tables(mu, plain(weights))
 
-    def decode(self) -> Array:
+    def decode(self) -> Integers32:
         """One variable after another, each given those before it. That avoids zeros where it can, and breaks ties."""
         return self._beliefs().decode()
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Bytes, Integers, Reals
 from fgc.base.jit import inline, kernel
 from fgc.base.simd import LANES, exp, lane_max, lane_sum, load_first, log, maximum, select, splat, stopped, store_first
 
@@ -19,34 +19,34 @@ _FLOOR = 1e-20  # the least belief that is matched: a smaller one may be lost to
 
 
 class BucketTree(NamedTuple):
-    card: Array  # [ranks]
-    bucket: Array  # [ranks + 1]: its mini-buckets
-    start: Array  # [mini-buckets + 1]: its part of `scope`
-    scope: Array
-    table: Array  # [mini-buckets + 1]: its part of `tables`
-    message: Array  # [mini-buckets + 1]: its part of `values`
-    shift: Array  # [mini-buckets + 1]: its part of `values`, which is empty if the bucket is not split
-    inputs: Array  # [mini-buckets + 1]: its views, of which the shift is the last
-    slots: Array  # [views + 1]: its part of `var` and `stride`
-    var: Array  # ranks
-    stride: Array
-    base: Array  # [views]
+    card: Integers  # [ranks]
+    bucket: Integers  # [ranks + 1]: its mini-buckets
+    start: Integers  # [mini-buckets + 1]: its part of `scope`
+    scope: Integers
+    table: Integers  # [mini-buckets + 1]: its part of `tables`
+    message: Integers  # [mini-buckets + 1]: its part of `values`
+    shift: Integers  # [mini-buckets + 1]: its part of `values`, which is empty if the bucket is not split
+    inputs: Integers  # [mini-buckets + 1]: its views, of which the shift is the last
+    slots: Integers  # [views + 1]: its part of `var` and `stride`
+    var: Integers  # ranks
+    stride: Integers
+    base: Integers  # [views]
 
 
 class BucketScratch(NamedTuple):
-    stride_of: Array  # int64 [ranks], zero between uses
-    inner: Array  # int64
-    outer: Array  # int64
-    joint: Array  # float64: as long as the largest table
+    stride_of: Integers  # [ranks], zero between uses
+    inner: Integers
+    outer: Integers
+    joint: Reals  # as long as the largest table
 
 
 @inline
-def _part(array: Array, offset: int, end: int, rest: float) -> Any:
+def _part(array: Reals, offset: int, end: int, rest: float) -> Any:
     return load_first(array, offset, end - offset, rest)
 
 
 @inline
-def _spread(index: Array, count: int, card: int, stride: int) -> int:
+def _spread(index: Integers, count: int, card: int, stride: int) -> int:
     """Puts a slower axis before those that `index[:count]` covers."""
     for state in range(1, card):
         for i in range(count):
@@ -73,7 +73,7 @@ def _locate(tree: BucketTree, scratch: BucketScratch, r: int, view: int) -> tupl
 
 @kernel
 def _add(
-    tree: BucketTree, scratch: BucketScratch, r: int, view: int, scale: float, values: Array, tables: Array
+    tree: BucketTree, scratch: BucketScratch, r: int, view: int, scale: float, values: Reals, tables: Reals
 ) -> None:
     outer, inner = _locate(tree, scratch, r, view)
     index = scratch.inner
@@ -85,7 +85,7 @@ def _add(
 
 @kernel
 def _project(
-    tree: BucketTree, scratch: BucketScratch, r: int, view: int, scale: float, best: bool, beliefs: Array
+    tree: BucketTree, scratch: BucketScratch, r: int, view: int, scale: float, best: bool, beliefs: Reals
 ) -> None:
     """The transpose of `_add`, from `scratch.joint`; or, if `best`, with a maximum for the sum."""
     outer, inner = _locate(tree, scratch, r, view)
@@ -103,7 +103,7 @@ def _project(
 
 @kernel
 def _believe(
-    tree: BucketTree, scratch: BucketScratch, r: int, weight: float, values: Array, beliefs: Array, tables: Array
+    tree: BucketTree, scratch: BucketScratch, r: int, weight: float, values: Reals, beliefs: Reals, tables: Reals
 ) -> None:
     """The mini-bucket's belief about the shift's variables, in logs, from its new table and its old message."""
     joint, table, message = scratch.joint, tree.table[r], tree.message[r]
@@ -130,7 +130,7 @@ def _believe(
 
 
 @kernel
-def _match(tree: BucketTree, variable: int, step: float, weights: Array, values: Array, beliefs: Array) -> None:
+def _match(tree: BucketTree, variable: int, step: float, weights: Reals, values: Reals, beliefs: Reals) -> None:
     """Moves the shifts toward equal beliefs, and leaves the moves in place of the beliefs. They sum to zero."""
     first, last = tree.bucket[variable], tree.bucket[variable + 1]
     for i in range(tree.shift[first + 1] - tree.shift[first]):
@@ -145,7 +145,7 @@ def _match(tree: BucketTree, variable: int, step: float, weights: Array, values:
 
 
 @kernel
-def _eliminate(tree: BucketTree, r: int, weight: float, values: Array, tables: Array) -> None:
+def _eliminate(tree: BucketTree, r: int, weight: float, values: Reals, tables: Reals) -> None:
     """message = weight * log sum exp(table / weight), which is the maximum at weight 0; then table -= message."""
     row = tree.message[r + 1] - tree.message[r]
     for i in range(0, row, LANES):
@@ -169,13 +169,13 @@ def _eliminate(tree: BucketTree, r: int, weight: float, values: Array, tables: A
 def forward(
     tree: BucketTree,
     scratch: BucketScratch,
-    scales: Array,
-    weights: Array,
+    scales: Reals,
+    weights: Reals,
     step: float,
-    values: Array,
-    beliefs: Array,
-    tables: Array,
-    stop: Array,
+    values: Reals,
+    beliefs: Reals,
+    tables: Reals,
+    stop: Bytes,
 ) -> None:
     for variable in range(len(tree.card)):
         if stopped(stop):
@@ -200,12 +200,12 @@ def forward(
 def backward(
     tree: BucketTree,
     scratch: BucketScratch,
-    scales: Array,
-    weights: Array,
-    beliefs: Array,
-    tables: Array,
-    entropies: Array,
-    stop: Array,
+    scales: Reals,
+    weights: Reals,
+    beliefs: Reals,
+    tables: Reals,
+    entropies: Reals,
+    stop: Bytes,
 ) -> None:
     """belief = (the parent's belief about the message) * exp(table / weight), passed to each view of nonzero scale.
 

@@ -15,7 +15,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fgc.base.arrays import Array, runs
+from fgc.base.arrays import Integers, Integers32, Reals, runs
 from fgc.base.jit import inline, kernel
 from fgc.compiler.problem import Problem
 from fgc.runtime.core.budget import Budget
@@ -53,7 +53,7 @@ def is_too_wide(code: Code, seconds: float) -> bool:
 class CheckMessages:
     """The messages from each check to its bits. `total` is each bit's log odds of 0."""
 
-    def __init__(self, code: Code, example: Array, examples: int) -> None:
+    def __init__(self, code: Code, example: Integers32, examples: int) -> None:
         self.code, self.total, self._message = code, code.llr.copy(), np.zeros(len(code.var))
         self._example, self._scratch = example[code.var[code.start[:-1]]], np.empty((3, np.diff(code.start).max()))
         self._most = np.abs(code.llr[np.isfinite(code.llr)]).sum() + len(code.llr)  # no message on a tree is larger
@@ -70,11 +70,11 @@ class CheckMessages:
         """Of the checks that the bits' likelier states break. An example that breaks none is no longer updated."""
         return _count_broken(self.code, self.total, self._example, self.broken)
 
-    def states(self) -> Array:
+    def states(self) -> Integers32:
         return (self.total < 0).astype(np.int32)
 
 
-def marginals(problem: Problem, code: Code, budget: Budget) -> tuple[Array, Report] | None:
+def marginals(problem: Problem, code: Code, budget: Budget) -> tuple[Reals, Report] | None:
     """At a fixed point, which lies beyond the first codeword. None if it is not known that any word is allowed."""
     graph = problem.graph
     messages = CheckMessages(code, graph.example, graph.examples)
@@ -114,7 +114,7 @@ def decoded(problem: Problem, code: Code, budget: Budget, *, reprocess: bool = T
     return replace(found, upper=found.value + float(np.abs(code.llr[states != (code.llr < 0)]).sum()))
 
 
-def _reprocessed(problem: Problem, messages: CheckMessages, budget: Budget) -> Array | None:
+def _reprocessed(problem: Problem, messages: CheckMessages, budget: Budget) -> Integers32 | None:
     """The codeword that keeps the surest bits and solves for the rest: Fossorier and Lin's ordered statistics, order 0.
 
     None if the elimination does not fit the budget.
@@ -145,7 +145,7 @@ def _reprocessed(problem: Problem, messages: CheckMessages, budget: Budget) -> A
 
 
 @kernel
-def _eliminate(matrix: Array, right: Array, pivot: Array, word: int) -> None:
+def _eliminate(matrix: Integers, right: Integers, pivot: Integers, word: int) -> None:
     """Gauss-Jordan elimination over GF(2), of the 64 columns in one word. `pivot` is each row's column, or -1."""
     rows, words = matrix.shape
     for bit in range(64):
@@ -162,7 +162,7 @@ def _eliminate(matrix: Array, right: Array, pivot: Array, word: int) -> None:
 
 
 @inline
-def _magnitudes(cavity: Array, degree: int, odds: Array, fresh: Array) -> None:
+def _magnitudes(cavity: Reals, degree: int, odds: Reals, fresh: Reals) -> None:
     """Sets fresh[k] to the magnitude of the message to bit k."""
     least, second, weakest = math.inf, math.inf, 0
     for k in range(degree):
@@ -189,7 +189,14 @@ def _magnitudes(cavity: Array, degree: int, odds: Array, fresh: Array) -> None:
 
 @kernel
 def _send(
-    code: Code, total: Array, message: Array, example: Array, live: Array, scratch: Array, damping: float, most: float
+    code: Code,
+    total: Reals,
+    message: Reals,
+    example: Integers32,
+    live: Integers,
+    scratch: Reals,
+    damping: float,
+    most: float,
 ) -> float:
     """Returns the largest relative change, or NaN if a bit is forced both ways. A forced bit's cavity is infinite."""
     cavity, odds, fresh, change = scratch[0], scratch[1], scratch[2], 0.0
@@ -218,7 +225,7 @@ def _send(
 
 
 @kernel
-def _count_broken(code: Code, total: Array, example: Array, broken: Array) -> int:
+def _count_broken(code: Code, total: Reals, example: Integers32, broken: Integers) -> int:
     broken[:], count = 0, 0
     for c in range(len(code.odd)):
         odd = code.odd[c]

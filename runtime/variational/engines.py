@@ -10,7 +10,7 @@ from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Integers32, Reals
 from fgc.base.errors import LimitError, OptionError
 from fgc.base.simd import LANES
 from fgc.base.team import Team
@@ -43,19 +43,19 @@ _CLAMP, _CLAMPED_ITERATIONS = 30.0, 3
 
 
 class Beliefs(Protocol):
-    def marginals(self) -> Array: ...
-    def log_z(self) -> Array: ...
-    def add_mu(self, mu: Array, weights: Array) -> None: ...
+    def marginals(self) -> Reals: ...
+    def log_z(self) -> Reals: ...
+    def add_mu(self, mu: Reals, weights: Reals) -> None: ...
 
 
 class Decodable(Beliefs, Protocol):
-    def decode(self) -> Array: ...
+    def decode(self) -> Integers32: ...
 
 
 class Iteration(Beliefs, Protocol):
     """An iteration on one graph. Each `run` continues from the last, and the other methods read its result."""
 
-    def run(self, theta: Array, iterations: int, tol: float, team: Team) -> Progress: ...
+    def run(self, theta: Reals, iterations: int, tol: float, team: Team) -> Progress: ...
 
 
 class Messages(Iteration, Decodable, Protocol): ...
@@ -64,7 +64,9 @@ class Messages(Iteration, Decodable, Protocol): ...
 class Product(Messages, Protocol):
     """Mean field of any kind, which can start from an assignment."""
 
-    def run(self, theta: Array, iterations: int, tol: float, team: Team, states: Array | None = None) -> Progress: ...
+    def run(
+        self, theta: Reals, iterations: int, tol: float, team: Team, states: AnyIntegers | None = None
+    ) -> Progress: ...
 
 
 M = TypeVar("M", bound=Messages)
@@ -90,10 +92,10 @@ class Variational(Algorithm):
         self._form = self._form or plain_form(self.problem, budget)
         return self._form
 
-    def lifted(self, theta: Array, budget: Budget) -> Problem:
+    def lifted(self, theta: Reals, budget: Budget) -> Problem:
         return self.form(budget).problem(theta)
 
-    def solve(self, theta: Array, want: Want, budget: Budget) -> Result:
+    def solve(self, theta: Reals, want: Want, budget: Budget) -> Result:
         if want.goal == "gradient":
             return self._step(theta, want, budget)
         if want.statistic:
@@ -112,12 +114,12 @@ class Variational(Algorithm):
         """With the bounds that the method's log Z is."""
         return log_z
 
-    def average(self, theta: Array, statistic: Statistic, budget: Budget) -> Result:
+    def average(self, theta: Reals, statistic: Statistic, budget: Budget) -> Result:
         posed = statistic.pose(self.lifted(theta, budget))
         beliefs, report = self.settle(posed, Want("mean"), budget)
         return Result(report, statistic.read(_mu(beliefs, posed)))
 
-    def _step(self, theta: Array, want: Want, budget: Budget) -> Result:
+    def _step(self, theta: Reals, want: Want, budget: Budget) -> Result:
         """Weights move little in a learner's step, so a few iterations keep up with them."""
         lifted, iterations = self.lifted(theta, budget), self.step_iterations
         if self._warm is None or (self._steps == _NEW_TREES and budget.options.blocks == "trees"):
@@ -131,7 +133,7 @@ class Variational(Algorithm):
             np.add(want.mu, self.form(budget).mu(_mu(self._warm, lifted, want.weights)), out=want.mu)
         return found
 
-    def confirm_possible(self, lifted: Problem, beliefs: Beliefs, states: Array, budget: Budget) -> None:
+    def confirm_possible(self, lifted: Problem, beliefs: Beliefs, states: Integers32, budget: Budget) -> None:
         """Raises unless some state is allowed: local beliefs can agree where no whole assignment does."""
         if (
             lifted.theta.min(initial=0) == -np.inf
@@ -156,7 +158,7 @@ class Restarted(Variational, Generic[M]):
     def seconds_per_iteration(self, iteration: M, problem: Problem) -> float: ...
 
     @abstractmethod
-    def run(self, iteration: M, problem: Problem, start: Array | None, budget: Budget) -> Report:
+    def run(self, iteration: M, problem: Problem, start: AnyIntegers | None, budget: Budget) -> Report:
         """For as long as the budget allows, from that assignment or else from where the iteration is."""
 
     def settle(self, problem: Problem, want: Want, budget: Budget) -> tuple[Decodable, Report]:
@@ -178,7 +180,7 @@ class Restarted(Variational, Generic[M]):
         """Only its first call can take the method's own start."""
         built = functools.cache(lambda: self.build(problem, budget))
 
-        def relax(start: Array | None, share: float) -> FixedPoint:
+        def relax(start: AnyIntegers | None, share: float) -> FixedPoint:
             budget.spend(_READING_ITERATIONS * self.seconds_per_iteration(built(), problem) + _CALL_SECONDS)
             with budget.share(share):
                 return self._read(built(), problem, self.run(built(), problem, start, budget), tables)
@@ -209,7 +211,7 @@ class MeanFieldInference(Restarted[Product]):
             return Cost(math.inf)
         return Cost(USEFUL_ITERATIONS * mean_field.seconds_per_iteration(graph, theta))
 
-    def lifted(self, theta: Array, budget: Budget) -> Problem:
+    def lifted(self, theta: Reals, budget: Budget) -> Problem:
         return self.at(theta)
 
     def build(self, problem: Problem, budget: Budget) -> Product:
@@ -232,7 +234,7 @@ class MeanFieldInference(Restarted[Product]):
             return structured.seconds_per_iteration(problem.graph)
         return mean_field.seconds_per_iteration(problem.graph, problem.theta)
 
-    def run(self, iteration: Product, problem: Problem, start: Array | None, budget: Budget) -> Report:
+    def run(self, iteration: Product, problem: Problem, start: AnyIntegers | None, budget: Budget) -> Report:
         run = functools.partial(iteration.run, problem.theta, team=budget.team, states=start)
         return within_budget("meanfield", run, self.seconds_per_iteration(iteration, problem), budget)
 
@@ -247,7 +249,7 @@ class MeanFieldInference(Restarted[Product]):
             raise none_found("mean field")
         return replace(log_z, lower=log_z.value)
 
-    def solve(self, theta: Array, want: Want, budget: Budget) -> Result:
+    def solve(self, theta: Reals, want: Want, budget: Budget) -> Result:
         problem = self.at(theta)
         if want.goal == "map":
             product, report = self.settle(problem, want, budget)
@@ -265,7 +267,7 @@ class MeanFieldInference(Restarted[Product]):
             return Result(found.report, np.array([-p @ np.log(p)]))
         return super().solve(theta, want, budget)
 
-    def average(self, theta: Array, statistic: Statistic, budget: Budget) -> Result:
+    def average(self, theta: Reals, statistic: Statistic, budget: Budget) -> Result:
         if self.problem.circuit is None and not statistic.has_counters:
             return super().average(theta, statistic, budget)
         # A counter is a function of other variables, so a product of distributions over both would be stuck.
@@ -282,7 +284,7 @@ class LoopyBP(Restarted[Messages]):
     def code(self) -> Code | None:
         return self._code_at(self.problem.theta)
 
-    def _code_at(self, theta: Array) -> Code | None:
+    def _code_at(self, theta: Reals) -> Code | None:
         """The problem as a code with loops, if it is one and the goal needs no beliefs of factors."""
         if self.want.goal not in ("map", "marginals") or self.method.place == "cuda":
             return None
@@ -306,7 +308,7 @@ class LoopyBP(Restarted[Messages]):
     def seconds_per_iteration(self, iteration: Messages, problem: Problem) -> float:
         return belief_propagation.seconds_per_iteration(problem.graph, problem.theta)
 
-    def run(self, iteration: Messages, problem: Problem, start: Array | None, budget: Budget) -> Report:
+    def run(self, iteration: Messages, problem: Problem, start: AnyIntegers | None, budget: Budget) -> Report:
         """Messages start from an assignment by passing a few times under a field that all but clamps it."""
         graph, seconds = problem.graph, self.seconds_per_iteration(iteration, problem)
         if start is not None:
@@ -322,7 +324,7 @@ class LoopyBP(Restarted[Messages]):
             self.confirm_possible(problem, messages, messages.decode(), budget)
         return messages, report
 
-    def solve(self, theta: Array, want: Want, budget: Budget) -> Result:
+    def solve(self, theta: Reals, want: Want, budget: Budget) -> Result:
         code = self.code if theta is self.problem.theta else self._code_at(theta)
         if code and want.goal == "marginals" and (beliefs := decoding.marginals(self.at(theta), code, budget)):
             return Result(beliefs[1], mu=like_theta(self.problem, beliefs[0]), settled=True)
@@ -339,7 +341,7 @@ class LoopyBP(Restarted[Messages]):
         found = _decoded(problem, states, report, budget)
         return replace(found, finds=found.states[None])
 
-    def average(self, theta: Array, statistic: Statistic, budget: Budget) -> Result:
+    def average(self, theta: Reals, statistic: Statistic, budget: Budget) -> Result:
         model = self.lifted(theta, budget)
         posed = statistic.pose(model)
         # Two factors over one scope would each take the other for independent evidence, so they are made one.
@@ -383,21 +385,21 @@ class MiniBucketElimination(Variational):
     def bounded(self, log_z: Result) -> Result:
         return replace(log_z, upper=log_z.value)
 
-    def solve(self, theta: Array, want: Want, budget: Budget) -> Result:
+    def solve(self, theta: Reals, want: Want, budget: Budget) -> Result:
         if want.goal != "max_marginals":
             return super().solve(theta, want, budget)
         buckets, report = self.settle(self.lifted(theta, budget), want, budget)
         return Result(report, mu=like_theta(self.problem, buckets.marginals() + possible(buckets.log_z()).sum()))
 
 
-def _decoded(problem: Problem, states: Array, report: Report, budget: Budget) -> Result:
+def _decoded(problem: Problem, states: Integers32, report: Report, budget: Budget) -> Result:
     """What the beliefs favour; if that is forbidden, an allowed state near it."""
     if (values := scores(problem, states)).min() > -np.inf:
         return Result(report, values, states=states)
     return replace(climb(problem, states, budget), report=report)
 
 
-def _mu(beliefs: Beliefs, problem: Problem, weights: Array | None = None) -> Array:
+def _mu(beliefs: Beliefs, problem: Problem, weights: Reals | None = None) -> Reals:
     mu = np.zeros(len(problem.theta))
     beliefs.add_mu(mu, np.ones(problem.graph.examples) if weights is None else weights)
     return mu

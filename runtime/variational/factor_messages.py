@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import Integers, Integers32, Reals, offsets
 from fgc.base.jit import inline, kernel
 from fgc.base.team import Team
 from fgc.compiler.analysis.incidence import Incidence, incidence
@@ -37,28 +37,28 @@ _REACH = 600.0  # how far below 0 exp keeps its precision, with room to spare
 
 
 class State(NamedTuple):
-    place: Array  # int64 [variables + 1]: where each variable is in `total`
-    total: Array
-    at: Array  # int64 [slots + 1]: where each slot is in `message`
-    message: Array
+    place: Integers  # [variables + 1]: where each variable is in `total`
+    total: Reals
+    at: Integers  # [slots + 1]: where each slot is in `message`
+    message: Reals
 
 
 class MessageScratch(NamedTuple):
-    value: Array  # [largest table]: a factor's log belief, its first slot changing fastest
-    address: Array  # int64: the same entries' places in theta
-    weight: Array
-    cavity: Array  # [most states of one factor's slots together], in the layout of its messages
-    fresh: Array
+    value: Reals  # [largest table]: a factor's log belief, its first slot changing fastest
+    address: Integers  # the same entries' places in theta
+    weight: Reals
+    cavity: Reals  # [most states of one factor's slots together], in the layout of its messages
+    fresh: Reals
 
 
-def factor_seconds(graph: Graph) -> Array:
+def factor_seconds(graph: Graph) -> Reals:
     """[factors]: the estimated cost of an update."""
     arity = np.diff(graph.start)
-    seconds: Array = 1e-9 * (sizes(graph) * (5 + 2 * arity) + 45 * arity)
+    seconds: Reals = 1e-9 * (sizes(graph) * (5 + 2 * arity) + 45 * arity)
     return seconds
 
 
-def bethe(graph: Graph, degree: Array, of_variables: Array, of_factors: Array) -> Array:
+def bethe(graph: Graph, degree: Integers, of_variables: Reals, of_factors: Reals) -> Reals:
     """[examples], from each log Z[v] and log Z[f]."""
     return by_example(graph, of_variables * np.where(of_variables > -np.inf, 1 - degree, 1), of_factors)
 
@@ -76,7 +76,7 @@ class FactorMessages:
         )
         self._theta, self._zeros, self._backwards = np.zeros(0), np.zeros(0, np.uint8), False
 
-    def load(self, theta: Array) -> None:
+    def load(self, theta: Reals) -> None:
         zeros = np.packbits(theta == -np.inf)
         if not np.array_equal(zeros, self._zeros):  # what other zeros ruled out may be allowed now
             self._state.message[self._state.message == -np.inf] = 0
@@ -94,17 +94,17 @@ class FactorMessages:
         _add_up(self._factors, self._theta, self._state)  # afresh, so that rounding errors do not gather
         return change
 
-    def marginals(self) -> Array:
+    def marginals(self) -> Reals:
         return self._variable_beliefs()[0]
 
-    def log_z(self) -> Array:
+    def log_z(self) -> Reals:
         degree = np.bincount(self._graph.var, minlength=self._graph.variables)
         return bethe(self._graph, degree, self._variable_beliefs()[1], self._factor_beliefs(np.zeros(0), np.zeros(0)))
 
-    def add_tables(self, mu: Array, weights: Array) -> None:
+    def add_tables(self, mu: Reals, weights: Reals) -> None:
         self._factor_beliefs(mu, weights[self._graph.factor_example])
 
-    def decode(self) -> Array:
+    def decode(self) -> Integers32:
         graph, around = self._graph, incidence(self._graph)
         states, field = np.full(graph.variables, -1, np.int32), np.zeros(int(graph.card.max(initial=1)))
         arguments = (self._factors, self._theta, self._state, self._scratch(), around, field, states)
@@ -116,14 +116,14 @@ class FactorMessages:
         size = int(self._largest)
         return MessageScratch(np.empty(size), np.empty(size, np.int64), np.empty(size), *np.empty((2, self._widest)))
 
-    def _variable_beliefs(self) -> tuple[Array, Array]:
+    def _variable_beliefs(self) -> tuple[Reals, Reals]:
         """(marginals, log Z[v])."""
         place, total = self._state.place, self._state.total
         marginals, log_z = np.zeros(len(total)), np.zeros(self._graph.variables)
         _normalise(place, total, marginals, log_z)
         return marginals, log_z
 
-    def _factor_beliefs(self, mu: Array, weights: Array) -> Array:
+    def _factor_beliefs(self, mu: Reals, weights: Reals) -> Reals:
         """log Z[f]. Unless there are no weights, it adds each factor's weighted belief to mu."""
         log_z, arguments = np.zeros(self._graph.factors), (self._factors, self._theta, self._state, self._scratch())
         self._schedule.each(lambda low, high: _believe(*arguments, low, high, log_z, mu, weights))
@@ -131,7 +131,7 @@ class FactorMessages:
 
 
 @kernel
-def _add_up(factors: Factors, theta: Array, state: State) -> None:
+def _add_up(factors: Factors, theta: Reals, state: State) -> None:
     for v in range(len(factors.card)):
         for k in range(factors.card[v]):
             state.total[state.place[v] + k] = theta[factors.first[v] + k]
@@ -142,7 +142,7 @@ def _add_up(factors: Factors, theta: Array, state: State) -> None:
 
 
 @inline
-def _take_cavities(factors: Factors, state: State, cavity: Array, f: int) -> None:
+def _take_cavities(factors: Factors, state: State, cavity: Reals, f: int) -> None:
     origin = state.at[factors.start[f]]
     for slot in range(factors.start[f], factors.start[f + 1]):
         v, at = factors.var[slot], state.at[slot]
@@ -152,7 +152,7 @@ def _take_cavities(factors: Factors, state: State, cavity: Array, f: int) -> Non
 
 
 @inline
-def _unfold(factors: Factors, theta: Array, scratch: MessageScratch, f: int) -> tuple[int, float]:
+def _unfold(factors: Factors, theta: Reals, scratch: MessageScratch, f: int) -> tuple[int, float]:
     """Sets the scratch's values and addresses from its cavities, and returns their number and the largest value."""
     value, address = scratch.value, scratch.address
     value[0], address[0], size, at = 0.0, factors.base[f], 1, 0
@@ -203,7 +203,7 @@ def _reduce(scratch: MessageScratch, begin: int, inner: int, leap: int, size: in
 @kernel
 def _send(
     factors: Factors,
-    theta: Array,
+    theta: Reals,
     state: State,
     scratch: MessageScratch,
     low: int,
@@ -245,14 +245,14 @@ def _send(
 @kernel
 def _believe(
     factors: Factors,
-    theta: Array,
+    theta: Reals,
     state: State,
     scratch: MessageScratch,
     low: int,
     high: int,
-    log_z: Array,
-    mu: Array,
-    weights: Array,
+    log_z: Reals,
+    mu: Reals,
+    weights: Reals,
 ) -> None:
     for f in range(low, high):
         _take_cavities(factors, state, scratch.cavity, f)
@@ -266,7 +266,7 @@ def _believe(
 
 
 @kernel
-def _normalise(place: Array, total: Array, marginals: Array, log_z: Array) -> None:
+def _normalise(place: Integers, total: Reals, marginals: Reals, log_z: Reals) -> None:
     for v in range(len(log_z)):
         peak, mass = -math.inf, 0.0
         for k in range(place[v], place[v + 1]):
@@ -283,13 +283,13 @@ def _normalise(place: Array, total: Array, marginals: Array, log_z: Array) -> No
 @kernel
 def _decide(
     factors: Factors,
-    theta: Array,
+    theta: Reals,
     state: State,
     scratch: MessageScratch,
     around: Incidence,
-    field: Array,
-    states: Array,
-    order: Array,
+    field: Reals,
+    states: Integers32,
+    order: Integers32,
 ) -> None:
     """Each variable takes its best state given those decided before it, with the cavities standing for the others."""
     for v in order:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import AnyReals, Integers, Integers8, Integers32, Reals, Reals32, Unsigned32, Unsigned64
 from fgc.base.jit import inline, kernel
 from fgc.base.simd import lane_max, lane_sum, maximum, select, store, store_first
 from fgc.compiler.analysis.edges import PAIR, POTTS, Edges
@@ -34,31 +34,31 @@ _STRIDE = 2**22  # table entries that one call reads, so that Ctrl-C gets in
 class FieldTerms(NamedTuple):
     """Indices are unsigned, which spares the test for a negative one. Vectors end with LANES of padding."""
 
-    place: Array  # uint64 [variables + 1]
-    start: Array  # uint64 [variables + 1]: each variable's links
-    source: Array  # uint64 [links]: the place of the other end
-    own: Array  # float32 [states], with 0 as each variable's largest
-    weight: Array  # float32 [links]: the Potts term, or the table's scale
-    table: Array  # int64 [links]: a place in `entries`, _POTTS or _SUMMED
-    entries: Array  # float32
+    place: Unsigned64  # [variables + 1]
+    start: Unsigned64  # [variables + 1]: each variable's links
+    source: Unsigned64  # [links]: the place of the other end
+    own: Reals32  # [states], with 0 as each variable's largest
+    weight: Reals32  # [links]: the Potts term, or the table's scale
+    table: Integers  # [links]: a place in `entries`, _POTTS or _SUMMED
+    entries: Reals32
 
 
 class FieldTables(NamedTuple):
     """What it takes to read factors entry by entry, with one thread's workspace."""
 
     factors: Factors
-    theta: Array
+    theta: Reals
     around: Incidence
-    place: Array
-    summed: Array  # float64 [most states]
-    mass: Array  # float64 [largest table]: the probabilities of the entries at `address`
-    address: Array
+    place: Integers
+    summed: Reals  # [most states]
+    mass: Reals  # [largest table]: the probabilities of the entries at `address`
+    address: Integers
 
 
-def variable_seconds(graph: Graph, zeros: bool = False) -> Array:
+def variable_seconds(graph: Graph, zeros: bool = False) -> Reals:
     """[variables]: the estimated cost of an update, were no pair a Potts term; with `zeros`, were there one in each."""
     arity, chunks = np.diff(graph.start), (graph.card + (LANES - 1)) // LANES
-    seconds: Array = 1e-9 * chunks * (8 + graph.degree * (1 + 0.4 * graph.card))
+    seconds: Reals = 1e-9 * chunks * (8 + graph.degree * (1 + 0.4 * graph.card))
     if arity.max(initial=0) > 2 - zeros:
         larger = np.repeat(np.where(arity > 2 - zeros, 40 + 2 * sizes(graph), 0), arity)
         seconds += 1e-9 * np.bincount(graph.var, larger, graph.variables)
@@ -76,7 +76,7 @@ class Fields:
         self._largest = int(sizes(graph.with_factors(self._edges.shown)).max(initial=1))
         self.most_states = int(graph.card.max(initial=1))
 
-    def load(self, theta: Array) -> None:
+    def load(self, theta: Reals) -> None:
         self.theta, self.split = theta, self._edges.split(theta)
         self._terms: FieldTerms | None = None
 
@@ -110,18 +110,18 @@ class Fields:
         workspace = (np.empty(self.most_states), np.empty(self._largest), np.empty(self._largest, np.int64))
         return FieldTables(self.factors, self.theta, self.around, self.place, *workspace)
 
-    def expected_score(self, q: Array) -> Array:
+    def expected_score(self, q: Reals) -> Reals:
         """[examples], for float64 distributions q."""
         total, split = self.split.constant.copy(), self.split
         _expect_own_and_potts(self.factors, self.place, self.graph.example, *split[:3], q, total)
         self._visit(np.flatnonzero(split.kind >= PAIR), q, np.zeros(0), total)
         return total
 
-    def add_mu(self, mu: Array, q: Array, weights: Array) -> None:
+    def add_mu(self, mu: Reals, q: Reals, weights: Reals) -> None:
         add_own(self.graph, mu, q, weights)
         self._visit(np.arange(self.graph.factors), q, mu, weights.astype(np.float64))
 
-    def _visit(self, chosen: Array, q: Array, mu: Array, each: Array) -> None:
+    def _visit(self, chosen: Integers, q: Reals, mu: Reals, each: Reals) -> None:
         if len(chosen):
             arguments = (self.tables(), self.graph.example, q, mu, each)
             for part in np.array_split(chosen, min(len(chosen), 1 + len(chosen) * self._largest // _STRIDE)):
@@ -132,11 +132,11 @@ class Fields:
 def _lay_out(
     factors: Factors,
     around: Incidence,
-    view: Array,
-    table: Array,
-    kind: Array,
-    weight: Array,
-    own: Array,
+    view: Integers32,
+    table: Integers,
+    kind: Integers8,
+    weight: Reals,
+    own: Reals,
     terms: FieldTerms,
 ) -> None:
     for v in range(len(factors.card)):
@@ -155,7 +155,7 @@ def _lay_out(
 
 
 @inline
-def _spread(tables: FieldTables, q: Array, f: int, omitted: int) -> int:
+def _spread(tables: FieldTables, q: AnyReals, f: int, omitted: int) -> int:
     """Lists the entries of f's table that have mass, with the slot `omitted` at state 0, and returns their number."""
     factors, place, mass, address, size = tables.factors, tables.place, tables.mass, tables.address, 1
     mass[0], address[0] = 1.0, factors.base[f]
@@ -177,7 +177,7 @@ def _spread(tables: FieldTables, q: Array, f: int, omitted: int) -> int:
 
 
 @kernel
-def gather_fields(tables: FieldTables, terms: FieldTerms, q: Array, batch: Array, out: Array) -> None:
+def gather_fields(tables: FieldTables, terms: FieldTerms, q: Reals32, batch: Unsigned32, out: Reals32) -> None:
     """Writes the fields of the variables `batch` end to end, each with 0 as its largest entry, and LANES beyond."""
     end = 0
     for v in batch:
@@ -207,7 +207,7 @@ def gather_fields(tables: FieldTables, terms: FieldTerms, q: Array, batch: Array
 
 
 @inline
-def _sum_tables(tables: FieldTables, terms: FieldTerms, q: Array, v: int, out: Array) -> None:
+def _sum_tables(tables: FieldTables, terms: FieldTerms, q: Reals32, v: int, out: Reals32) -> None:
     factors, summed, top = tables.factors, tables.summed, -math.inf
     for k in range(factors.card[v]):
         summed[k] = terms.own[tables.place[v] + k]
@@ -236,7 +236,14 @@ def _average(tables: FieldTables, size: int, shift: int) -> float:
 
 @kernel
 def _expect_own_and_potts(
-    factors: Factors, place: Array, example: Array, kind: Array, weight: Array, own: Array, q: Array, total: Array
+    factors: Factors,
+    place: Integers,
+    example: Integers32,
+    kind: Integers8,
+    weight: Reals,
+    own: Reals,
+    q: Reals,
+    total: Reals,
 ) -> None:
     for v in range(len(example)):
         lanes = splat(0.0)
@@ -254,7 +261,7 @@ def _expect_own_and_potts(
 
 
 @kernel
-def _visit_tables(tables: FieldTables, example: Array, q: Array, mu: Array, each: Array, chosen: Array) -> None:
+def _visit_tables(tables: FieldTables, example: Integers32, q: Reals, mu: Reals, each: Reals, chosen: Integers) -> None:
     """Adds the factors' beliefs to mu, weighted by `each` example's number; with no mu, their scores to that number."""
     factors = tables.factors
     for f in chosen:
@@ -273,7 +280,7 @@ def _visit_tables(tables: FieldTables, example: Array, q: Array, mu: Array, each
 
 
 @inline
-def _visit_rows(factors: Factors, theta: Array, place: Array, q: Array, mu: Array, weight: float, f: int) -> float:
+def _visit_rows(factors: Factors, theta: Reals, place: Integers, q: Reals, mu: Reals, weight: float, f: int) -> float:
     """The same for a pair whose rows are contiguous. It returns the score, or 0 if there is a mu."""
     slot, score = factors.start[f], splat(0.0)
     u, v = factors.var[slot], factors.var[slot + 1]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Flags, Integers32, Reals
 from fgc.base.errors import LimitError
 from fgc.base.jit import kernel
 from fgc.compiler.graph import Graph
@@ -32,26 +32,26 @@ _APART, _DISJOINT = 0.2, 0.01  # in some probability, and in the Bhattacharyya c
 
 
 class FixedPoint(NamedTuple):
-    marginals: Array  # [sum of card]
-    log_z: Array  # [examples]
+    marginals: Reals  # [sum of card]
+    log_z: Reals  # [examples]
     report: Report
-    states: Array  # decoded
-    mu: Array  # empty unless the factors' beliefs are wanted
+    states: Integers32  # decoded
+    mu: Reals  # empty unless the factors' beliefs are wanted
     entropy: float  # of the product of the marginals
 
 
 # From an assignment to begin at, or else from the method's own start; its iterations have a share of the time left.
-Relax = Callable[[Array | None, float], FixedPoint]
+Relax = Callable[[AnyIntegers | None, float], FixedPoint]
 
 
-def decoded_states(problem: Problem, budget: Budget) -> tuple[Array, Array]:
+def decoded_states(problem: Problem, budget: Budget) -> tuple[Integers32, Reals]:
     """(int32 [rows, variables], their scores): distinct allowed states, best first, as many as the budget has time for.
 
     They are max-product's state, each label everywhere, and the best of those with all its labels shifted alike.
     """
-    card, seconds, found = problem.graph.card, seconds_to_score(problem), dict[bytes, tuple[float, Array]]()
+    card, seconds, found = problem.graph.card, seconds_to_score(problem), dict[bytes, tuple[float, Integers32]]()
 
-    def offer(states: Array) -> None:
+    def offer(states: Integers32) -> None:
         states = states.astype(np.int32)
         if states.tobytes() not in found and seconds <= budget.left:
             budget.spend(seconds)
@@ -98,16 +98,16 @@ def from_decoded_states(problem: Problem, relax: Relax, budget: Budget) -> list[
     return points
 
 
-def alike(graph: Graph, p: Array, q: Array) -> Array:
+def alike(graph: Graph, p: Reals, q: Reals) -> Flags:
     """bool [examples]: whether two products of marginals stand for one mode, being close or overlapping."""
     apart, overlap = np.zeros(graph.examples), np.ones(graph.examples)
     _compare(graph.card, graph.example, p, q, apart, overlap)
-    same: Array = (apart <= _APART) | (overlap > _DISJOINT)
+    same: Flags = (apart <= _APART) | (overlap > _DISJOINT)
     return same
 
 
 @kernel
-def _compare(card: Array, example: Array, p: Array, q: Array, apart: Array, overlap: Array) -> None:
+def _compare(card: Integers32, example: Integers32, p: Reals, q: Reals, apart: Reals, overlap: Reals) -> None:
     at = 0
     for v in range(len(card)):
         own = example[v]
@@ -120,7 +120,7 @@ def _compare(card: Array, example: Array, p: Array, q: Array, apart: Array, over
         at += card[v]
 
 
-def distinct(graph: Graph, points: Sequence[FixedPoint]) -> Array:
+def distinct(graph: Graph, points: Sequence[FixedPoint]) -> Flags:
     """bool [points, examples]: whether no point with a higher log Z, or an earlier one with the same, is alike."""
     kept = np.ones((len(points), graph.examples), bool)
     for i, later in enumerate(points):
@@ -143,25 +143,25 @@ class Mixture:
         if add:
             masses = distinct(graph, points) * np.exp(log_z - np.where(top > -np.inf, top, 0))
             self._shares = np.maximum(self._shares, masses)
-        self._log_z: Array = top + np.log(self._shares.sum(axis=0))
+        self._log_z: Reals = top + np.log(self._shares.sum(axis=0))
         self._shares /= self._shares.sum(axis=0)
         self.report = min((points[k].report for k in np.unique(self._best)), key=lambda report: report.converged)
 
-    def marginals(self) -> Array:
+    def marginals(self) -> Reals:
         example, total = np.repeat(self._graph.example, self._graph.card), np.zeros(self._graph.card.sum())
         for share, point in zip(self._shares, self.points, strict=True):
             total += share[example] * point.marginals
         return total
 
-    def log_z(self) -> Array:
+    def log_z(self) -> Reals:
         return self._log_z
 
-    def add_mu(self, mu: Array, weights: Array) -> None:
+    def add_mu(self, mu: Reals, weights: Reals) -> None:
         """For one example."""
         for (share,), point in zip(self._shares * weights, self.points, strict=True):
             mu += share * point.mu
 
-    def decode(self) -> Array:
+    def decode(self) -> Integers32:
         rows = np.array([point.states for point in self.points])
-        states: Array = rows[self._best[self._graph.example], np.arange(self._graph.variables)]
+        states: Integers32 = rows[self._best[self._graph.example], np.arange(self._graph.variables)]
         return states

@@ -15,7 +15,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import binned, Integers, Integers32, Reals, Reals32, Unsigned32
 from fgc.base.errors import OptionError
 from fgc.base.jit import inline, kernel
 from fgc.base.simd import LANES
@@ -65,7 +65,7 @@ class GlobalMeanField:
         self._value, self._mass = np.zeros((2, self._diagrams.ends.max(initial=0) + 1))
         self.seconds = _seconds_per_iteration(graph, len(self._diagrams.following))
 
-    def run(self, theta: Array, iterations: int, tol: float, team: Team, states: Array | None = None) -> Progress:
+    def run(self, theta: Reals, iterations: int, tol: float, team: Team, states: AnyIntegers | None = None) -> Progress:
         """Continues from the last run's distributions or, with `states`, starts from that assignment."""
         model = self._fields
         model.load(theta)
@@ -83,39 +83,39 @@ class GlobalMeanField:
 
         return iterate(lambda: team.map(sweep, [None], self.seconds)[0], iterations, tol, team)
 
-    def marginals(self) -> Array:
+    def marginals(self) -> Reals:
         place = self._fields.place
         q = self._q[: place[-1]].astype(np.float64)
         q /= np.repeat(np.add.reduceat(q, place[:-1]), self.graph.card)
         return q
 
-    def log_z(self) -> Array:
+    def log_z(self) -> Reals:
         """[examples]: the lower bound, which is -inf where no allowed assignment was found."""
         graph, q, ends = self.graph, self.marginals(), self._diagrams.ends
-        entropy = np.bincount(np.repeat(graph.example, graph.card), -q * np.log(np.where(q > 0, q, 1)), graph.examples)
-        terms = np.bincount(self._diagrams.example, self._reached(q) * self._value[ends], graph.examples)
-        bound: Array = entropy + terms + self._fields.expected_score(q)
+        entropy = binned(np.repeat(graph.example, graph.card), -q * np.log(np.where(q > 0, q, 1)), graph.examples)
+        terms = binned(self._diagrams.example, self._reached(q) * self._value[ends], graph.examples)
+        bound: Reals = entropy + terms + self._fields.expected_score(q)
         return bound
 
-    def add_mu(self, mu: Array, weights: Array) -> None:
+    def add_mu(self, mu: Reals, weights: Reals) -> None:
         """Adds the gradient of `weights @ log_z()` at the present distributions."""
         q = self.marginals()
         self._fields.add_mu(mu, q, weights)
         beliefs = self._reached(q) * weights[self._diagrams.example]
-        mu += self._expansion.mu(np.bincount(self._diagrams.address, beliefs, self._expansion.size))
+        mu += self._expansion.mu(binned(self._diagrams.address, beliefs, self._expansion.size))
 
-    def decode(self) -> Array:
+    def decode(self) -> Integers32:
         return most_likely(self.graph.card, self.marginals())
 
     def _restart(self) -> None:
         self._mass[:] = 0
         self._mass[self._diagrams.roots] = 1
 
-    def _reached(self, q: Array) -> Array:
+    def _reached(self, q: Reals) -> Reals:
         """The probability of each last state."""
         self._restart()
         _forward(self._diagrams, self._fields.place, q, self._mass)
-        reached: Array = self._mass[self._diagrams.ends]
+        reached: Reals = self._mass[self._diagrams.ends]
         return reached
 
 
@@ -127,7 +127,7 @@ def _refusal() -> OptionError:
 
 
 @kernel
-def _backward(diagrams: Diagrams, place: Array, q: Array, value: Array) -> None:
+def _backward(diagrams: Diagrams, place: Integers, q: Reals, value: Reals) -> None:
     for layer in range(len(diagrams.variable) - 1, -1, -1):
         own, at = q[place[diagrams.variable[layer]] : place[diagrams.variable[layer] + 1]], diagrams.at[layer]
         for state in range(diagrams.low[layer], diagrams.high[layer]):
@@ -138,7 +138,7 @@ def _backward(diagrams: Diagrams, place: Array, q: Array, value: Array) -> None:
 
 
 @inline
-def _pass_on(diagrams: Diagrams, layer: int, own: Array, mass: Array) -> None:
+def _pass_on(diagrams: Diagrams, layer: int, own: Reals, mass: Reals) -> None:
     at = diagrams.at[layer]
     for state in range(diagrams.low[layer], diagrams.high[layer]):
         for p in own:
@@ -147,7 +147,7 @@ def _pass_on(diagrams: Diagrams, layer: int, own: Array, mass: Array) -> None:
 
 
 @kernel
-def _forward(diagrams: Diagrams, place: Array, q: Array, mass: Array) -> None:
+def _forward(diagrams: Diagrams, place: Integers, q: Reals, mass: Reals) -> None:
     for layer, v in enumerate(diagrams.variable):
         _pass_on(diagrams, layer, q[place[v] : place[v + 1]], mass)
 
@@ -157,12 +157,12 @@ def _ascend(
     tables: FieldTables,
     terms: FieldTerms,
     diagrams: Diagrams,
-    q: Array,
-    value: Array,
-    mass: Array,
-    variables: Array,
-    local: Array,
-    field: Array,
+    q: Reals32,
+    value: Reals,
+    mass: Reals,
+    variables: Unsigned32,
+    local: Reals32,
+    field: Reals,
 ) -> float:
     """Returns the largest change of a probability. A variable that has no allowed state is left as it is."""
     change, end = 0.0, 0

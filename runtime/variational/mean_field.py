@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from fgc.base import simd
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import Integers, Integers32, Reals, Reals32, Unsigned32, offsets
 from fgc.base.jit import inline, kernel
 from fgc.base.simd import convert, exp, lane_max, lane_sum, log, maximum, select, store, store_first
 from fgc.base.team import Team
@@ -36,17 +36,17 @@ from fgc.runtime.variational.stencils import Stencil, stencil, suits
 _BATCH_STATES = 512
 
 
-def seconds_per_iteration(graph: Graph, theta: Array | None = None) -> float:
+def seconds_per_iteration(graph: Graph, theta: Reals | None = None) -> float:
     """Without theta, pair factors are taken to be free of zeros."""
     return 2e-5 + float(fields.variable_seconds(graph, theta is not None and constrained(graph, theta)).sum())
 
 
-def independent_draws(card: Array, marginals: Array, count: int, random: np.random.Generator) -> Array:
+def independent_draws(card: Integers32, marginals: Reals, count: int, random: np.random.Generator) -> Integers32:
     """int32 [count, variables], from a product of distributions. A state of no mass is never drawn."""
     cell, below = offsets(card), np.append(0.0, np.cumsum(marginals))
     low, high = below[cell[:-1]], below[cell[1:]]
     points = np.minimum(low + random.random((count, len(card))) * (high - low), np.nextafter(high, 0))
-    states: Array = np.searchsorted(below, points, side="right") - 1 - cell[:-1]
+    states: Integers = np.searchsorted(below, points, side="right") - 1 - cell[:-1]
     return states.astype(np.int32)
 
 
@@ -58,7 +58,7 @@ class MeanField:
         self.graph, self._fields, self._start = graph, Fields(graph), Start(graph, graph, memory)
         self._q = aligned(self._fields.place[-1], np.float32)
 
-    def run(self, theta: Array, iterations: int, tol: float, team: Team, states: Array | None = None) -> Progress:
+    def run(self, theta: Reals, iterations: int, tol: float, team: Team, states: AnyIntegers | None = None) -> Progress:
         """With `states`, it starts from that assignment."""
         model, theta = self._fields, plain(theta)
         model.load(theta)
@@ -70,20 +70,20 @@ class MeanField:
         self._stencil.read(self._q)
         return progress
 
-    def marginals(self) -> Array:
+    def marginals(self) -> Reals:
         return self._normalised(np.zeros(0))
 
-    def log_z(self) -> Array:
+    def log_z(self) -> Reals:
         """[examples]: the lower bound, which is -inf where no allowed assignment was found."""
         entropy = np.zeros(self.graph.examples)
         q = self._normalised(entropy)
         return np.add(entropy, self._fields.expected_score(q), out=entropy)
 
-    def add_mu(self, mu: Array, weights: Array) -> None:
+    def add_mu(self, mu: Reals, weights: Reals) -> None:
         """Adds the gradient of `weights @ log_z()` at the present distributions."""
         self._fields.add_mu(mu, self.marginals(), weights)
 
-    def decode(self) -> Array:
+    def decode(self) -> Integers32:
         """Each variable's likeliest state. Together they are allowed if the bound is finite."""
         return most_likely(self.graph.card, self.marginals())
 
@@ -92,7 +92,7 @@ class MeanField:
         return stencil(self.graph, self._fields.around, self._fields.place)
 
     @cached_property
-    def _batches(self) -> tuple[Array, Array, UpdateOrder]:
+    def _batches(self) -> tuple[Unsigned32, Integers32, UpdateOrder]:
         graph, around = self.graph, self._fields.around
         order = sweep_order(graph.card, around)
         ends = np.empty(len(order), np.int32)
@@ -112,7 +112,7 @@ class MeanField:
 
         return partial(schedule.sweep, team, update)
 
-    def _normalised(self, entropy: Array) -> Array:
+    def _normalised(self, entropy: Reals) -> Reals:
         """In float64. It adds each example's entropy to `entropy`, unless that is empty."""
         q = np.empty(self._fields.place[-1])
         _normalise(self._fields.place, self.graph.example, self._q, q, entropy)
@@ -120,7 +120,9 @@ class MeanField:
 
 
 @kernel
-def _find_batches(card: Array, around: Incidence, order: Array, batch_of: Array, ends: Array) -> None:
+def _find_batches(
+    card: Integers32, around: Incidence, order: Integers32, batch_of: Integers32, ends: Integers32
+) -> None:
     """Cuts `order` into batches of variables that have as many states and share no factor; i's ends at ends[i]."""
     end = 0
     for i in range(len(order) - 1, -1, -1):
@@ -137,10 +139,10 @@ def _find_batches(card: Array, around: Incidence, order: Array, batch_of: Array,
 def _ascend(
     tables: FieldTables,
     terms: FieldTerms,
-    q: Array,
-    fresh: Array,
-    order: Array,
-    ends: Array,
+    q: Reals32,
+    fresh: Reals32,
+    order: Unsigned32,
+    ends: Integers32,
     low: int,
     high: int,
 ) -> float:
@@ -170,14 +172,14 @@ def _ascend(
 
 
 @inline
-def _replace(q: Array, at: Any, count: int, fresh: Any) -> Any:
+def _replace(q: Reals32, at: Any, count: int, fresh: Any) -> Any:
     rise = fresh - load_first(q, at, count, 0)
     store_first(q, at, count, fresh)
     return rise
 
 
 @kernel
-def _normalise(place: Array, example: Array, rough: Array, q: Array, entropy: Array) -> None:
+def _normalise(place: Integers, example: Integers32, rough: Reals32, q: Reals, entropy: Reals) -> None:
     for v in range(len(example)):
         mass = splat(0.0)
         for at in range(place[v], place[v + 1], LANES):

@@ -14,7 +14,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets, owners
+from fgc.base.arrays import Integers, Reals, offsets, owners
 from fgc.base.jit import inline, kernel
 from fgc.compiler.graph import Graph
 from fgc.runtime.core import factor_tables
@@ -27,20 +27,20 @@ class BucketPartition:
     """Functions are numbered: the graph's factors, the variables' own scores, and each mini-bucket's message."""
 
     graph: Graph  # with its variables' own scores as factors
-    order: Array  # int64 [variables]: the variable of each rank
-    rank: Array  # int64 [variables]
-    bucket: Array  # int64 [variables + 1]: the mini-buckets of rank v are bucket[v]..bucket[v + 1] - 1
-    start: Array  # int64 [mini-buckets + 1]
-    scope: Array  # int64: ranks
-    home: Array  # int64 [functions]: the mini-bucket that each is in; -1 for a message over no variable
+    order: Integers  # [variables]: the variable of each rank
+    rank: Integers  # [variables]
+    bucket: Integers  # [variables + 1]: the mini-buckets of rank v are bucket[v]..bucket[v + 1] - 1
+    start: Integers  # [mini-buckets + 1]
+    scope: Integers  # ranks
+    home: Integers  # [functions]: the mini-bucket that each is in; -1 for a message over no variable
 
     @cached_property
-    def card(self) -> Array:
+    def card(self) -> Integers:
         """By rank."""
         return self.graph.card[self.order].astype(np.int64)
 
     @cached_property
-    def sizes(self) -> Array:
+    def sizes(self) -> Integers:
         """[mini-buckets]: the entries of each table."""
         return np.multiply.reduceat(self.card[self.scope], self.start[:-1]) if len(self.scope) else self.scope
 
@@ -53,7 +53,7 @@ class BucketPartition:
         return int(np.diff(self.start).max(initial=1)) - 1
 
 
-def partition(graph: Graph, order: Array, limit: float) -> BucketPartition:
+def partition(graph: Graph, order: Integers, limit: float) -> BucketPartition:
     """No table has more than `limit` entries, unless one factor does."""
     graph, order = factor_tables.own_factors(graph), order.astype(np.int64)
     rank = np.empty_like(order)
@@ -80,7 +80,7 @@ def partition(graph: Graph, order: Array, limit: float) -> BucketPartition:
 
 
 @inline
-def _file(function: int, pool: Array, low: Array, high: Array, heads: Array, links: Array) -> None:
+def _file(function: int, pool: Integers, low: Integers, high: Integers, heads: Integers, links: Integers) -> None:
     """Into the list of its first variable, ahead of those with no more variables."""
     variable, arity = pool[low[function]], high[function] - low[function]
     before, after = -1, heads[variable]
@@ -97,17 +97,17 @@ def _file(function: int, pool: Array, low: Array, high: Array, heads: Array, lin
 
 @kernel
 def _split(
-    card: Array,
+    card: Reals,
     limit: float,
     factors: int,
-    pool: Array,
-    low: Array,
-    high: Array,
-    home: Array,
-    bucket: Array,
-    heads: Array,
-    links: Array,
-    seen: Array,
+    pool: Integers,
+    low: Integers,
+    high: Integers,
+    home: Integers,
+    bucket: Integers,
+    heads: Integers,
+    links: Integers,
+    seen: Integers,
 ) -> bool:
     """First fit, widest function first. Function j is over `pool[low[j]:high[j]]`. False if the pool ran out."""
     for factor in range(factors):

@@ -19,7 +19,7 @@ import math
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets, owners, runs
+from fgc.base.arrays import binned, Integers, Reals, offsets, owners, runs
 from fgc.base.team import Team
 from fgc.compiler.analysis.components import components
 from fgc.compiler.analysis.treewidth import Effort, best_order
@@ -90,7 +90,7 @@ def bytes_needed(parts: BucketPartition) -> float:
     return _ENTRY_BYTES * float(parts.sizes.sum()) + 32.0 * len(parts.scope) + 100.0 * len(parts.home)
 
 
-def within(graph: Graph, order: Array, seconds: float, memory: float) -> BucketPartition:
+def within(graph: Graph, order: Integers, seconds: float, memory: float) -> BucketPartition:
     """The partition with the largest tables whose iteration fits, or else the one with the smallest."""
     entries = min(seconds / _ENTRY_SECONDS, memory / _ENTRY_BYTES)
     limit = min(max(4 * entries / max(graph.variables, 1), 1), _LARGEST)
@@ -127,10 +127,10 @@ class MiniBuckets:
         self.tables = np.empty(self.tree.table[-1])  # t_r - m_r
         largest = int(parts.sizes.max(initial=1))
         inner = min(largest, passes.BLOCK * int(parts.card.max(initial=1)))
-        indices = (np.zeros(length, np.int64) for length in (len(parts.order), inner, largest // passes.BLOCK + 1))
-        self._scratch = passes.BucketScratch(*indices, np.empty(largest))  # type: ignore[call-arg]
+        a, b, c = (np.zeros(length, np.int64) for length in (len(parts.order), inner, largest // passes.BLOCK + 1))
+        self._scratch = passes.BucketScratch(a, b, c, np.empty(largest))
 
-    def run(self, theta: Array, iterations: int, tol: float, team: Team) -> Progress:
+    def run(self, theta: Reals, iterations: int, tol: float, team: Team) -> Progress:
         """`tol` is on the fall of the bound in one iteration, in nats."""
         own = int(self.tree.shift[-1])
         if not len(self._values):
@@ -142,17 +142,17 @@ class MiniBuckets:
         self._values[own:] = theta
         return iterate(lambda: self._iterate(team), 1 if self.parts.exact else iterations, tol, team)
 
-    def log_z(self) -> Array:
+    def log_z(self) -> Reals:
         """[examples]: the bound; with `maximum`, that on the best score. -inf proves that no state is allowed."""
         return self._bound.copy()
 
-    def marginals(self) -> Array:
+    def marginals(self) -> Reals:
         """Variable v's beliefs are at `offsets(card)[v]`; with `maximum`, they are logs whose largest is 0."""
         graph = self.parts.graph
-        beliefs: Array = self._beliefs[self.tree.shift[-1] + runs(graph.first, graph.card)]
+        beliefs: Reals = self._beliefs[self.tree.shift[-1] + runs(graph.first, graph.card)]
         return beliefs
 
-    def add_mu(self, mu: Array, weights: Array) -> None:
+    def add_mu(self, mu: Reals, weights: Reals) -> None:
         """Adds the gradient of `weights @ log_z()`, at the present shifts."""
         self._backward(Team(1), 0, weights)
         mu += self._beliefs[self.tree.shift[-1] :]
@@ -166,7 +166,7 @@ class MiniBuckets:
         team.map(lambda _: passes.forward(self.tree, self._scratch, *arrays), [0], self.seconds)
         self._backward(team, self.parts.graph.factors - self.parts.graph.variables)
         before, constants = self._bound, self._values[self.tree.message[self._roots]]
-        self._bound = np.bincount(self._example[self._roots], constants, len(before)).astype(np.float64)
+        self._bound = binned(self._example[self._roots], constants, len(before))
         possible = self._bound > -np.inf
         fall = float((before[possible] - self._bound[possible]).sum())
         self._step = max(self._step / 2, _LEAST_STEP) if fall < 0 else min(self._step * 1.2, 1.0)
@@ -179,7 +179,7 @@ class MiniBuckets:
         weights = np.maximum(weights * np.exp(-self._step * weights * excess), _LEAST_WEIGHT)
         self._weights = weights / np.bincount(variable, weights)[variable]
 
-    def _backward(self, team: Team, first_factor: int, weights: Array | None = None) -> None:
+    def _backward(self, team: Team, first_factor: int, weights: Reals | None = None) -> None:
         """Gives beliefs to the messages, and to the factors from that one on."""
         graph = self.parts.graph
         scales = np.concatenate([graph.scale, np.ones(len(self._variable)), [0.0]])
@@ -192,7 +192,7 @@ class MiniBuckets:
         team.map(lambda _: passes.backward(self.tree, self._scratch, *arrays), [0], self.seconds)
 
 
-def _tree(parts: BucketPartition) -> tuple[passes.BucketTree, Array]:
+def _tree(parts: BucketPartition) -> tuple[passes.BucketTree, Integers]:
     """With the function that each view shows; a shift has the number after the last function's."""
     graph, card, count = parts.graph, parts.card, len(parts.sizes)
     variable, owner = owners(parts.bucket), owners(parts.start)

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Integers32
 from fgc.base.errors import LimitError, OptionError
 from fgc.compiler.plan import Method
 from fgc.compiler.problem import Problem
@@ -32,7 +32,7 @@ _CROSSED = 2  # the next heaviest modes, which are crossed with the heaviest
 _CUTS = (1 / 2, 1 / 4, 3 / 4)
 
 
-def starting_states(method: Method, problem: Problem, budget: Budget) -> Array:
+def starting_states(method: Method, problem: Problem, budget: Budget) -> Integers32:
     """int32 [rows, variables]: an allowed state in each heavy mode. Under hard constraints, the best decoded state."""
     engine = MeanFieldInference(method, problem, Want("log_z"))
     if not forbids(problem) and engine.cost(budget).seconds <= budget.left:
@@ -49,7 +49,7 @@ class ModeSearch:
 
     rugged = False  # whether more starts kept finding more modes
 
-    def __init__(self, method: Method, problem: Problem, budget: Budget, starts: Array | None = None) -> None:
+    def __init__(self, method: Method, problem: Problem, budget: Budget, starts: AnyIntegers | None = None) -> None:
         self._graph, self._budget = problem.graph, budget
         self._relaxer = MeanFieldInference(method, problem, Want("log_z")).relaxer(problem, budget)
         self._random = np.random.default_rng(budget.options.seed)
@@ -107,15 +107,15 @@ class ModeSearch:
     def _has_time(self) -> bool:
         return self._budget.left > 0 and not self._budget.team.late()
 
-    def _draw(self, number: int) -> Array:
-        states: Array = independent_draws(self._graph.card, self._points[number].marginals, 1, self._random)[0]
+    def _draw(self, number: int) -> Integers32:
+        states: Integers32 = independent_draws(self._graph.card, self._points[number].marginals, 1, self._random)[0]
         return states
 
-    def _relax(self, start: Array | None, share: float) -> FixedPoint:
+    def _relax(self, start: AnyIntegers | None, share: float) -> FixedPoint:
         with self._budget.using(blocks="single", iterations=None, tol=None):
             return self._relaxer(start, share)
 
-    def _probe(self, start: Array) -> int:
+    def _probe(self, start: Integers32) -> int:
         """The number of the point that it leads to, which may be new."""
         found = self._relax(start, 0.25)
         for number, point in enumerate(self._points):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import AnyIntegers, AnyReals, Integers, Integers32, Reals
 from fgc.base.jit import inline, kernel
 from fgc.base.simd import convert, lane_sum, store_first
 from fgc.compiler.analysis.incidence import Incidence
@@ -25,11 +25,11 @@ from fgc.runtime.variational.bands import Bands, multiply
 
 
 class Numbers(NamedTuple):
-    local: Array  # [states], with 1 as each variable's largest
-    floor: Array  # [links]: of a Potts term
-    table: Array  # int64 [links]: a place in `entries`, with a row for each of the sender's states; or -1
-    entries: Array  # with 1 as each table's largest
-    number: Array  # int64 [links]: that table's in `bands`, or -1 if it is read row by row
+    local: AnyReals  # [states], with 1 as each variable's largest
+    floor: AnyReals  # [links]: of a Potts term
+    table: Integers  # [links]: a place in `entries`, with a row for each of the sender's states; or -1
+    entries: AnyReals  # with 1 as each table's largest
+    number: Integers  # [links]: that table's in `bands`, or -1 if it is read row by row
     bands: Bands
 
 
@@ -37,44 +37,44 @@ class PairBeliefs:
     """`constant` is what each example's scores lost in becoming `numbers`."""
 
     def __init__(
-        self, graph: Graph, around: Incidence, links: Links, numbers: Numbers, message: Array, constant: Array
+        self, graph: Graph, around: Incidence, links: Links, numbers: Numbers, message: AnyReals, constant: Reals
     ) -> None:
         self._graph, self._state, self._constant = graph, (around, links, numbers, message), constant
         self._around, self._room = around, int(graph.card.max(initial=1))
         self._marginals, self._mass = np.empty(links.place[-1]), np.empty(graph.variables)
         _believe(links, numbers.local, message, self._marginals, self._mass)
 
-    def marginals(self) -> Array:
+    def marginals(self) -> Reals:
         return self._marginals
 
-    def log_z(self) -> Array:
+    def log_z(self) -> Reals:
         with np.errstate(divide="ignore"):
-            log_z: Array = self._constant + by_example(self._graph, np.log(self._mass))
+            log_z: Reals = self._constant + by_example(self._graph, np.log(self._mass))
         self._visit(np.zeros(0), log_z)
         return log_z
 
-    def add_tables(self, mu: Array, weights: Array) -> None:
+    def add_tables(self, mu: Reals, weights: Reals) -> None:
         self._visit(mu, weights)
         add_unary(self._graph, mu, self._marginals, weights)
 
-    def decode(self) -> Array:
+    def decode(self) -> Integers32:
         states = np.full(self._graph.variables, -1, np.int32)
         for part in self._parts(breadth_first(self._around)):
             _decide(self._graph.card, *self._state, np.empty(self._room), part, states)
         return states
 
-    def _visit(self, mu: Array, each: Array) -> None:
+    def _visit(self, mu: Reals, each: Reals) -> None:
         graph, cavities = self._graph, np.zeros(4 * (self._room + LANES))
         for part in self._parts(np.arange(graph.variables)):
             _visit_factors(factors_of(graph), *self._state, graph.example, self._marginals, cavities, mu, each, part)
 
-    def _parts(self, variables: Array) -> list[Array]:
+    def _parts(self, variables: AnyIntegers) -> list[AnyIntegers]:
         """Short enough to let Ctrl-C in."""
         return np.array_split(variables, 1 + len(self._around.other) * self._room**2 // 2**27)
 
 
 @inline
-def belief_lanes(links: Links, local: Array, message: Array, v: int, chunk: int) -> Any:
+def belief_lanes(links: Links, local: AnyReals, message: AnyReals, v: int, chunk: int) -> Any:
     """In the precision of `local`."""
     card = links.place[v + 1] - links.place[v]
     belief = load_first(local, links.place[v] + chunk, card - chunk, 0)
@@ -86,7 +86,7 @@ def belief_lanes(links: Links, local: Array, message: Array, v: int, chunk: int)
 
 
 @kernel
-def _believe(links: Links, local: Array, message: Array, marginals: Array, mass: Array) -> None:
+def _believe(links: Links, local: AnyReals, message: AnyReals, marginals: Reals, mass: Reals) -> None:
     for v in range(len(mass)):
         at, card, masses = links.place[v], links.place[v + 1] - links.place[v], splat(0.0)
         for chunk in range(0, card, LANES):
@@ -111,13 +111,13 @@ def _visit_factors(
     around: Incidence,
     links: Links,
     numbers: Numbers,
-    message: Array,
-    example: Array,
-    marginals: Array,
-    cavities: Array,
-    mu: Array,
-    each: Array,
-    variables: Array,
+    message: AnyReals,
+    example: Integers32,
+    marginals: Reals,
+    cavities: Reals,
+    mu: Reals,
+    each: Reals,
+    variables: AnyIntegers,
 ) -> None:
     """Adds the factors' beliefs to mu, weighted by `each` example's number; with no mu, their log Z to that number."""
     room = len(cavities) // 4
@@ -153,7 +153,7 @@ def _visit_factors(
 
 
 @inline
-def _cavity(marginal: Array, message: Array, card: int, out: Array) -> float:
+def _cavity(marginal: Reals, message: AnyReals, card: int, out: Reals) -> float:
     """Sets `out` to the normalised quotient, and returns the log of what it was divided by."""
     mass = 0.0
     for k in range(card):
@@ -166,14 +166,14 @@ def _cavity(marginal: Array, message: Array, card: int, out: Array) -> float:
 
 @kernel
 def _decide(
-    cards: Array,
+    cards: Integers32,
     around: Incidence,
     links: Links,
     numbers: Numbers,
-    message: Array,
-    belief: Array,
-    order: Array,
-    states: Array,
+    message: AnyReals,
+    belief: Reals,
+    order: AnyIntegers,
+    states: Integers32,
 ) -> None:
     """Each variable takes its best state given those decided before it, with the messages standing for the others."""
     for v in order:

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from fgc.base.arrays import Array, distinct
+from fgc.base.arrays import AnyIntegers, AnyReals, Integers, Integers32, Reals, Unsigned32, Unsigned64, distinct
 from fgc.base.jit import inline, kernel
 from fgc.base.simd import exp, lane_max, lane_sum, maximum, prefetch, store, store_first
 from fgc.base.team import Team
@@ -48,14 +48,14 @@ _CACHED = 2**17  # entries of messages that stay in a core's cache, where float3
 _AHEAD = 24  # variables between asking for messages and using them
 
 
-def variable_seconds(graph: Graph, share: float = 1.0) -> Array:
+def variable_seconds(graph: Graph, share: float = 1.0) -> Reals:
     """[variables]: the estimated cost of an update that reads that share of the tables' entries."""
     chunks = (graph.card + (LANES - 1)) // LANES
-    seconds: Array = 1e-9 * chunks * (8 + graph.degree * (12 + share * graph.card))
+    seconds: Reals = 1e-9 * chunks * (8 + graph.degree * (12 + share * graph.card))
     return seconds
 
 
-def seems_moderate(graph: Graph, theta: Array) -> bool:
+def seems_moderate(graph: Graph, theta: Reals) -> bool:
     """Whether some of the pair factors, if typical, leave no need for log space."""
     pairs = sampled_pairs(graph)
     pairs = pairs[distinct([graph.base[pairs]])[0]]
@@ -76,7 +76,7 @@ class PairMessages:
         self._schedule = UpdateOrder(self._order, variable_seconds(graph), around.start, around.factor)
         self._room = int(graph.card.max(initial=1)) + LANES
 
-    def load(self, theta: Array, tol: float) -> bool:
+    def load(self, theta: Reals, tol: float) -> bool:
         """False if these numbers need log space, or their tables more memory than there is."""
         graph, edges, links = self._graph, self._edges, len(self._around.other)
         split = edges.split(theta, potts=not self._maximum)
@@ -142,7 +142,7 @@ class PairMessages:
 
 
 @kernel
-def _exponentiate(place: Array, example: Array, split: Split) -> None:
+def _exponentiate(place: Integers, example: Integers32, split: Split) -> None:
     """Turns the own scores into `local`, and moves what it divides them by into the constants."""
     for v in range(len(example)):
         peak = -math.inf
@@ -157,7 +157,7 @@ def _exponentiate(place: Array, example: Array, split: Split) -> None:
 
 @kernel
 def _lay_out(
-    factors: Factors, around: Incidence, weight: Array, span: Array, table: Array, places: Array, numbers: Numbers
+    factors: Factors, around: Incidence, weight: Reals, span: Reals, table: Integers, places: Integers, numbers: Numbers
 ) -> float:
     """Returns the largest sum of the spans around a variable."""
     widest, last, gain = 0.0, 0.0, 1.0
@@ -177,7 +177,7 @@ def _lay_out(
 
 
 @inline
-def _fetch(links: Links, local: Array, message: Array, start: Array, order: Array, i: int) -> None:
+def _fetch(links: Links, local: AnyReals, message: AnyReals, start: AnyIntegers, order: Unsigned32, i: int) -> None:
     """Asks for what a later update needs: an order by colours skips about, and the processor does not foresee it."""
     v = order[np.uint64(min(i + _AHEAD, len(order) - 1))]
     prefetch(local, links.place[v])
@@ -188,7 +188,7 @@ def _fetch(links: Links, local: Array, message: Array, start: Array, order: Arra
 
 
 @inline
-def _deliver(message: Array, at: int, count: int, fresh: Any, damping: float) -> Any:
+def _deliver(message: AnyReals, at: int, count: int, fresh: Any, damping: float) -> Any:
     """Returns the relative change. Lanes past `count` give 0 or NaN, which `maximum` drops if it comes first."""
     old = load_first(message, at, count, fresh)
     step = fresh - old
@@ -197,7 +197,9 @@ def _deliver(message: Array, at: int, count: int, fresh: Any, damping: float) ->
 
 
 @kernel
-def _send_potts(links: Links, numbers: Numbers, message: Array, damping: Any, start: Array, order: Array) -> float:
+def _send_potts(
+    links: Links, numbers: Numbers, message: AnyReals, damping: Any, start: Unsigned64, order: Unsigned32
+) -> float:
     """`_send` where all links are Potts terms, and every variable's states fit one vector."""
     change = splat(damping) * 0
     for i, v in enumerate(order):
@@ -218,13 +220,13 @@ def _send_potts(links: Links, numbers: Numbers, message: Array, damping: Any, st
 def _send(
     links: Links,
     numbers: Numbers,
-    message: Array,
+    message: AnyReals,
     damping: Any,
-    cards: Array,
+    cards: Integers32,
     around: Incidence,
     maximise: bool,
-    scratch: Array,
-    order: Array,
+    scratch: AnyReals,
+    order: Unsigned32,
 ) -> float:
     """Returns the largest relative change of a message. A variable that has no allowed state sends nothing."""
     room = len(scratch) // 3

@@ -13,7 +13,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Integers, Integers32, Reals
 from fgc.base.jit import kernel
 from fgc.base.team import Team, progress
 from fgc.runtime.core.budget import Budget
@@ -35,7 +35,7 @@ class Progress:
 class UpdateOrder:
     """Item i takes about `seconds[i]` and touches `shared[start[i]:start[i + 1]]`; a piece is a range of `order`."""
 
-    def __init__(self, order: Array, seconds: Array, start: Array, shared: Array) -> None:
+    def __init__(self, order: Integers32, seconds: Reals, start: Integers, shared: Integers32) -> None:
         elapsed = np.concatenate([[0.0], np.cumsum(seconds[order])])
         marks = np.searchsorted(elapsed, np.arange(0, elapsed[-1], _PIECE_SECONDS))
         bounds = np.union1d(marks, [0, len(order)])
@@ -60,7 +60,9 @@ class UpdateOrder:
 
 
 @kernel
-def _first_fit(bounds: Array, order: Array, start: Array, shared: Array, used: Array, stage: Array) -> None:
+def _first_fit(
+    bounds: Integers, order: Integers32, start: Integers, shared: Integers32, used: Integers, stage: Integers
+) -> None:
     """Gives each piece the first stage in which nothing that it touches is used."""
     for piece in range(len(stage)):
         taken, free = 0, 0

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import Integers, Integers32, Reals, Reals32, offsets
 from fgc.base.errors import ImpossibleError, LimitError
 from fgc.base.team import Team
 from fgc.compiler.graph import Graph
@@ -23,9 +23,9 @@ class Start:
 
     def __init__(self, graph: Graph, averaged: Graph, memory: float) -> None:
         self._graph, self._averaged, self._memory = graph, averaged, memory
-        self._zeros: Array | None = None
+        self._zeros: Integers | None = None
 
-    def prepare(self, q: Array, theta: Array, team: Team, states: Array | None) -> bool:
+    def prepare(self, q: AnyReals, theta: Reals, team: Team, states: AnyIntegers | None) -> bool:
         """Sets the distributions q, unless the last run's can be continued. If theta has no zero, it may be empty."""
         graph, zeros, last = self._graph, np.flatnonzero(theta == -np.inf), self._zeros
         self._zeros = zeros
@@ -43,7 +43,7 @@ class Start:
             q[offsets(graph.card)[:-1] + states] = 1
         return True
 
-    def _allowed(self, theta: Array, team: Team) -> Array:
+    def _allowed(self, theta: Reals, team: Team) -> Integers32:
         """A likely assignment by belief propagation, repaired by search if need be. Failing that, a forbidden one."""
         graph, guide = self._graph, BeliefPropagation(self._graph, memory=self._memory)
         guide.run(theta, _GUIDING_ITERATIONS, 1e-3, team)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import Integers, Integers32, Reals32, offsets
 from fgc.base.jit import inline, kernel
 from fgc.base.simd import LANES, aligned, exp, lane_max, load, maximum, select, splat, store
 from fgc.base.team import Team
@@ -32,14 +32,14 @@ _VECTOR_SECONDS = 7e-9
 class _Runs(NamedTuple):
     """Group g is the places LANES * g..LANES * (g + 1) - 1. The first and last groups are empty margins."""
 
-    variable: Array  # int32 [places], or -1
-    start: Array  # int64 [groups + 1]: each group's runs
-    source: Array  # int64 [runs]: the place at which each begins
-    lane: Array  # int64 [links]: LANES * its run + its variable's lane
+    variable: Integers32  # [places], or -1
+    start: Integers  # [groups + 1]: each group's runs
+    source: Integers  # [runs]: the place at which each begins
+    lane: Integers  # [links]: LANES * its run + its variable's lane
 
 
 class Stencil:
-    def __init__(self, runs: _Runs, bounds: Array, around: Incidence, place: Array, states: int) -> None:
+    def __init__(self, runs: _Runs, bounds: Integers, around: Incidence, place: Integers, states: int) -> None:
         self._runs, self._factor, self._place, self._states = runs, around.factor, place, states
         self._q, self._own = (aligned(states * len(runs.variable), np.float32) for _ in range(2))
         step = max(_PIECE_VECTORS // states, 1)
@@ -48,13 +48,13 @@ class Stencil:
             for begin, end in pairwise(bounds.tolist())
         ]
 
-    def load(self, split: Split, q: Array) -> None:
+    def load(self, split: Split, q: Reals32) -> None:
         """For scores that it `suits`."""
         self._weight = aligned(LANES * len(self._runs.source), np.float32)
         _lay_out(self._runs, self._factor, self._place, self._states, split, q, self._weight, self._own, self._q)
 
     def step(self, team: Team) -> float:
-        def update(piece: tuple[Array, int, int]) -> float:
+        def update(piece: tuple[Reals32, int, int]) -> float:
             return _ascend(self._runs.start, self._runs.source, self._weight, self._own, self._q, *piece)
 
         change = 0.0
@@ -63,7 +63,7 @@ class Stencil:
             change = max(change, *team.map(update, pieces, seconds / 4))
         return change
 
-    def read(self, q: Array) -> None:
+    def read(self, q: Reals32) -> None:
         _read(self._runs.variable, self._place, self._states, self._q, q)
 
 
@@ -73,7 +73,7 @@ def suits(split: Split, around: Incidence) -> bool:
     return bool(split.kind.max(initial=POTTS) == POTTS and strongest * np.diff(around.start).max(initial=0) < _REACH)
 
 
-def stencil(graph: Graph, around: Incidence, place: Array) -> Stencil | None:
+def stencil(graph: Graph, around: Incidence, place: Integers) -> Stencil | None:
     """None unless the graph is regular, and all its variables with a choice have the same number of states."""
     states, free = int(graph.card.max(initial=1)), graph.card > 1
     if not len(around.other) or (free & (graph.card < states)).any():
@@ -97,7 +97,7 @@ def stencil(graph: Graph, around: Incidence, place: Array) -> Stencil | None:
 
 
 @kernel
-def _find_runs(around: Incidence, position: Array, latest: Array, runs: _Runs) -> int:
+def _find_runs(around: Incidence, position: Integers, latest: Integers, runs: _Runs) -> int:
     """Returns their number, or -1 if there are too many. `latest[place]` is the last run that begins there."""
     count = 0
     for group in range(len(runs.start) - 1):
@@ -119,14 +119,14 @@ def _find_runs(around: Incidence, position: Array, latest: Array, runs: _Runs) -
 @kernel
 def _lay_out(
     runs: _Runs,
-    factor: Array,
-    place: Array,
+    factor: Integers32,
+    place: Integers,
     states: int,
     split: Split,
-    q: Array,
-    weight: Array,
-    own: Array,
-    rows: Array,
+    q: Reals32,
+    weight: Reals32,
+    own: Reals32,
+    rows: Reals32,
 ) -> None:
     """`own` is [groups, states, LANES], with 0 as each variable's largest. An empty lane allows no state."""
     for e in range(len(factor)):
@@ -142,13 +142,13 @@ def _lay_out(
 
 
 @inline
-def _run(source: Array, weight: Array, run: int, last: int) -> tuple[int, Any]:
+def _run(source: Integers, weight: Reals32, run: int, last: int) -> tuple[int, Any]:
     return (source[run], load(weight, LANES * run)) if run < last else (0, splat(np.float32(0)))
 
 
 @kernel
 def _ascend(
-    start: Array, source: Array, weight: Array, own: Array, q: Array, fields: Array, low: int, high: int
+    start: Integers, source: Integers, weight: Reals32, own: Reals32, q: Reals32, fields: Reals32, low: int, high: int
 ) -> float:
     """Returns the largest rise of a probability. A variable that has no allowed state is left as it is."""
     states, change = len(fields) // LANES, splat(np.float32(0))
@@ -178,7 +178,7 @@ def _ascend(
 
 
 @kernel
-def _read(variable: Array, place: Array, states: int, rows: Array, q: Array) -> None:
+def _read(variable: Integers32, place: Integers, states: int, rows: Reals32, q: Reals32) -> None:
     for position, v in enumerate(variable):
         for k in range(states if v >= 0 else 0):
             q[place[v] + k] = rows[k * len(variable) + position]

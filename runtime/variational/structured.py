@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets, runs
+from fgc.base.arrays import Integers, Integers32, Reals, Unsigned32, offsets, runs
 from fgc.base.team import Team
 from fgc.compiler.analysis.elimination import analyse
 from fgc.compiler.analysis.forests import forest
@@ -40,17 +40,17 @@ def seconds_per_iteration(graph: Graph) -> float:
 
 @dataclass
 class _Colour:
-    variables: Array
-    states: Array  # where their states lie in marginals
+    variables: Unsigned32
+    states: Integers  # where their states lie in marginals
     span: slice  # where their fields lie in the trees' theta, and their marginals in its mu
     exact: Exact
-    log_z: Array
+    log_z: Reals
 
 
 class StructuredMeanField:
     """Used like `MeanField`. The trees are chosen by the strength of the factors under the theta given here."""
 
-    def __init__(self, graph: Graph, theta: Array, memory: float = math.inf) -> None:
+    def __init__(self, graph: Graph, theta: Reals, memory: float = math.inf) -> None:
         reserve("structured mean field", 3 * fields.bytes_needed(graph) + 2 * theta.nbytes, memory)
         self.graph, self.forest = graph, forest(graph, plain(theta))
         inside, outside = (graph.with_factors(np.flatnonzero(self.forest.inside == flag)) for flag in (True, False))
@@ -66,18 +66,18 @@ class StructuredMeanField:
         self._theta, self._mu = np.zeros((2, end))
         self._q, self._marginals = aligned(place[-1], np.float32), np.zeros(place[-1])
 
-    def run(self, theta: Array, iterations: int, tol: float, team: Team, states: Array | None = None) -> Progress:
+    def run(self, theta: Reals, iterations: int, tol: float, team: Team, states: AnyIntegers | None = None) -> Progress:
         theta, self._team = plain(theta), team
         self._fields.load(theta)
         self._start.prepare(self._q, theta, team, states)
         self._theta[: len(theta)] = theta
         return iterate(lambda: max(map(self._update, self._colours), default=0.0), iterations, tol, team)
 
-    def marginals(self) -> Array:
+    def marginals(self) -> Reals:
         """Zeros for some variables of an example in which no allowed assignment was found."""
         return self._marginals.copy()
 
-    def log_z(self) -> Array:
+    def log_z(self) -> Reals:
         """[examples]: the lower bound."""
         graph, bound = self.graph, self._fields.expected_score(self._marginals)
         for colour in self._colours:
@@ -85,14 +85,14 @@ class StructuredMeanField:
             bound += colour.log_z - np.bincount(examples, q * np.where(q > 0, self._theta[colour.span], 0), len(bound))
         return bound
 
-    def add_mu(self, mu: Array, weights: Array) -> None:
+    def add_mu(self, mu: Reals, weights: Reals) -> None:
         self._fields.add_mu(mu, self._marginals, weights)
         self._mu[:] = 0
         for colour in self._colours:
             colour.exact.gradient(self._theta, self._mu, weights, self._team)
         mu += self._mu[: len(mu)]
 
-    def decode(self) -> Array:
+    def decode(self) -> Integers32:
         """Each tree's likeliest states. Together they are allowed if the bound is finite."""
         states = np.zeros(self.graph.variables, np.int32)
         for colour in self._colours:

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import AnyIntegers, Flags, Integers, Integers32, Reals, offsets
 from fgc.base.errors import OptionError
 from fgc.base.jit import kernel
 from fgc.base.simd import lane_max, maximum, prefetch, select, store
@@ -62,7 +62,7 @@ class _Work(NamedTuple):
     memory: float  # bytes, but for the copies of the tables
 
     @staticmethod
-    def of(graph: Graph, theta: Array) -> _Work:
+    def of(graph: Graph, theta: Reals) -> _Work:
         size, pairs = sizes(graph), np.diff(graph.start) == 2
         messages, states = float(_message_lengths(graph).sum()), float(graph.card.sum())
         entries = share_read(graph, theta) * size[pairs].sum()
@@ -74,10 +74,10 @@ class _Work(NamedTuple):
         return self.setup + iterations * self.iteration
 
 
-def _message_lengths(graph: Graph) -> Array:
+def _message_lengths(graph: Graph) -> Integers:
     """[factors]: the larger number of states of a pair's two variables, and 0 for any other factor."""
     ends = [graph.card[graph.var[slots]].astype(np.int64) for slots in (graph.start[:-1], graph.start[1:] - 1)]
-    lengths: Array = np.maximum(*ends) * (np.diff(graph.start) == 2)
+    lengths: Integers = np.maximum(*ends) * (np.diff(graph.start) == 2)
     return lengths
 
 
@@ -97,7 +97,7 @@ class TRWS(Algorithm):
             least = min(least, local.seconds_to_improve(graph))
         return Cost(work.seconds(USEFUL_ITERATIONS), least=least)
 
-    def solve(self, theta: Array, want: Want, budget: Budget) -> Result:
+    def solve(self, theta: Reals, want: Want, budget: Budget) -> Result:
         problem = self.at(theta)
         if problem.circuit is not None or not applies(problem.graph):
             raise OptionError(
@@ -121,9 +121,10 @@ class TRWS(Algorithm):
         return replace(found, report=report, finds=found.states[None])
 
 
-def _fitting(graph: Graph, theta: Array, budget: Budget) -> tuple[Graph, Array]:
+def _fitting(graph: Graph, theta: Reals, budget: Budget) -> tuple[Graph, AnyIntegers]:
     """(the finest graph on which a few iterations fit the budget, each variable's number in it)."""
-    number, seconds = np.arange(graph.variables), math.inf if budget.options.iterations else budget.left
+    number: AnyIntegers = np.arange(graph.variables)
+    seconds = math.inf if budget.options.iterations else budget.left
     while (work := _Work.of(graph, theta)).memory > budget.options.memory or (
         work.seconds(_FEWEST_ITERATIONS) > seconds and _FEWEST_ITERATIONS * work.iteration > work.setup
     ):
@@ -136,7 +137,7 @@ def _fitting(graph: Graph, theta: Array, budget: Budget) -> tuple[Graph, Array]:
     return graph, number
 
 
-def _ascend(graph: Graph, theta: Array, budget: Budget) -> tuple[DualAscent, Report]:
+def _ascend(graph: Graph, theta: Reals, budget: Budget) -> tuple[DualAscent, Report]:
     dual = DualAscent(graph, budget.options.memory)
     work = _Work.of(graph, theta)
     budget.spend(work.setup)
@@ -162,10 +163,10 @@ def _refined(problem: Problem, found: Result, budget: Budget) -> Result:
 
 
 class _Messages(NamedTuple):
-    own: Array  # [states]
-    place: Array  # int64 [variables + 1]: where each variable's states lie in `own`
-    where: Array  # int64 [links]: where the message of its pair lies in `values`
-    values: Array
+    own: Reals  # [states]
+    place: Integers  # [variables + 1]: where each variable's states lie in `own`
+    where: Integers  # [links]: where the message of its pair lies in `values`
+    values: AnyReals
 
 
 class DualAscent:
@@ -178,7 +179,7 @@ class DualAscent:
         entries = self._begin[-1] + self._edges.first[-1] + 2 * sizes(shown)[np.diff(shown.start) == 2].sum()
         reserve("the bound on the best score", 8.0 * (entries + 6 * len(graph.var)), memory)
 
-    def run(self, theta: Array, iterations: int, tol: float, team: Team) -> Progress:
+    def run(self, theta: Reals, iterations: int, tol: float, team: Team) -> Progress:
         """The change is the share of the gap that an iteration took off the bound, or 0 once there is no gap."""
         graph, theta, edges, around = self.graph, plain(theta), self._edges, self._around
         own, values = edges.split(theta, potts=False).own, aligned(self._begin[-1], np.float64)
@@ -210,17 +211,17 @@ class DualAscent:
 
         return iterate(step, iterations, tol, team)
 
-    def bound(self) -> Array:
+    def bound(self) -> Reals:
         """[examples]: no assignment scores more."""
-        bound: Array = np.maximum(self._bound, self._best)
+        bound: Reals = np.maximum(self._bound, self._best)
         return bound
 
-    def proved(self) -> Array:
+    def proved(self) -> Flags:
         """bool [examples]: whether the decoded score reaches the bound, up to rounding."""
-        proved: Array = self._best >= self._bound - _ROUNDING * (1 + np.abs(self._bound))
+        proved: Flags = self._best >= self._bound - _ROUNDING * (1 + np.abs(self._bound))
         return proved
 
-    def decode(self) -> Array:
+    def decode(self) -> Integers32:
         """The best assignment met."""
         return self._states
 
@@ -230,12 +231,12 @@ def _pass(
     around: Incidence,
     tables: Tables,
     messages: _Messages,
-    scratch: Array,
+    scratch: AnyReals,
     room: int,
-    example: Array,
-    bound: Array,
-    states: Array,
-    order: Array,
+    example: Integers32,
+    bound: Reals,
+    states: Integers32,
+    order: Integers,
     sign: int,
 ) -> None:
     """Going backwards, each variable also takes its best state, given those taken and the messages from the others.

@@ -11,13 +11,13 @@ import math
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Integers, Integers32, Reals
 from fgc.base.jit import kernel
 
 _NEW, _ON_PATH, _DONE = range(3)
 
 
-def best_tree(w: Array) -> Array | None:
+def best_tree(w: Reals) -> Integers32 | None:
     """[n]: each word's parent, counted from 1, for the scores w[word, parent]; None if no tree is allowed."""
     n = len(w)
     parents, word, room = np.empty(n, np.int32), np.empty((n, n + 1), np.int32), np.empty((7, 2 * n), np.int64)
@@ -25,7 +25,7 @@ def best_tree(w: Array) -> Array | None:
 
 
 @kernel
-def _contract(gain: Array, word: Array, room: Array, parents: Array) -> bool:
+def _contract(gain: Reals, word: Integers32, room: Integers, parents: Integers32) -> bool:
     """Nodes from n on are cycles. Each keeps its arcs in one member's `row`: their gain, and the word they enter."""
     n, nodes, roots = len(gain), len(gain), 0
     state, row, cycle, top, path, parent, entered = room[0], room[1], room[2], room[3], room[4], room[5], room[6]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Bytes, Integers, Reals, Unsigned64
 from fgc.runtime.exact.structures import permanent
 from fgc.runtime.exact.structures.structure import Work
 
@@ -15,7 +15,7 @@ _SECONDS_PER_CELL = 1e-7  # for the best assignment
 class Assignments:
     """A `Structure`. A row whose entry of `fixed` is not -1 leaves the matrix, and takes that column along."""
 
-    def __init__(self, fixed: Array, columns: int) -> None:
+    def __init__(self, fixed: Integers, columns: int) -> None:
         self.rows, self.columns, self._fixed = len(fixed), columns, fixed
         self._taken = np.flatnonzero(fixed >= 0), fixed[fixed >= 0]
         takers = np.bincount(self._taken[1], minlength=columns)
@@ -28,7 +28,7 @@ class Assignments:
         entries = self._possible * (m - n + 1) * 2.0 ** min(n, 512)
         return (_SECONDS * entries * n, 16 * entries) if work == "sums" else (_SECONDS_PER_CELL * n * m, 0.0)
 
-    def _forward(self, w: Array, stop: Array) -> tuple[float, Array, Array] | None:
+    def _forward(self, w: Reals, stop: Bytes) -> tuple[float, Reals, Reals] | None:
         """(log Z, the matrix of the free rows and columns, its table f)."""
         if not self._possible:
             return None
@@ -38,22 +38,22 @@ class Assignments:
         log_z = f[-1] + w[self._taken].sum()
         return (log_z, free, f) if log_z > -np.inf and not stop[0] else None
 
-    def log_z(self, w: Array, stop: Array) -> float:
+    def log_z(self, w: Reals, stop: Bytes) -> float:
         found = self._forward(w, stop)
         return found[0] if found else -np.inf
 
-    def _backward(self, free: Array, f: Array, stop: Array) -> tuple[Array, Array]:
+    def _backward(self, free: Reals, f: Reals, stop: Bytes) -> tuple[Reals, Reals]:
         """(the marginals, the flow through each entry of f)."""
         p, flow = np.zeros((self.rows, self.columns)), np.zeros(len(f))
         permanent.backward(free, f, flow, beliefs := np.zeros(free.shape), stop)
         p[self._free], p[self._taken] = beliefs, 1.0
         return p, flow
 
-    def marginals(self, w: Array, stop: Array) -> tuple[float, Array] | None:
+    def marginals(self, w: Reals, stop: Bytes) -> tuple[float, Reals] | None:
         found = self._forward(w, stop)
         return (found[0], self._backward(*found[1:], stop)[0]) if found else None
 
-    def covariances(self, w: Array, direction: Array, stop: Array) -> tuple[float, Array, Array] | None:
+    def covariances(self, w: Reals, direction: Reals, stop: Bytes) -> tuple[float, Reals, Reals] | None:
         if not (found := self._forward(w, stop)):
             return None
         (_, free, f), moved = found, np.zeros(w.shape)
@@ -62,7 +62,7 @@ class Assignments:
         moved[self._free] = changes
         return mean + direction[self._taken].sum(), p, moved
 
-    def draws(self, w: Array, count: int, random: Array, stop: Array) -> tuple[float, Array] | None:
+    def draws(self, w: Reals, count: int, random: Unsigned64, stop: Bytes) -> tuple[float, Integers] | None:
         if not (found := self._forward(w, stop)):
             return None
         (log_z, free, f), chosen = found, np.tile(self._fixed, (count, 1))
@@ -70,7 +70,7 @@ class Assignments:
         chosen[:, self._rows] = self._columns[columns]
         return log_z, chosen
 
-    def best(self, w: Array, stop: Array) -> Array | None:
+    def best(self, w: Reals, stop: Bytes) -> Integers | None:
         from scipy.optimize import linear_sum_assignment
 
         if not self._possible or w[self._taken].sum() == -np.inf:
@@ -82,11 +82,11 @@ class Assignments:
             return None
         return chosen
 
-    def max_marginals(self, w: Array, stop: Array) -> Array | None:
+    def max_marginals(self, w: Reals, stop: Bytes) -> Reals | None:
         if (chosen := self.best(w, stop)) is None:
             return None
         lost = np.full(w.shape, np.inf)
         lost[self._free] = permanent.regrets(w[self._free], np.searchsorted(self._columns, chosen[self._rows]))
         lost[self._taken] = 0.0
-        found: Array = w[np.arange(self.rows), chosen].sum() - lost
+        found: Reals = w[np.arange(self.rows), chosen].sum() - lost
         return found

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets, owners, runs
+from fgc.base.arrays import Integers, Integers32, Reals, offsets, owners, runs
 from fgc.base.jit import inline, kernel
 from fgc.compiler.analysis.components import labelled
 from fgc.compiler.circuit import Circuit, Gate
@@ -25,12 +25,12 @@ _MOST_STATES = 2**20  # of a group of several variables
 class Groups(NamedTuple):
     """Listed state `begin[g] + s` gives each variable v of group g the state `s // place[v] % card[v]`."""
 
-    of_variable: Array
-    place: Array
-    begin: Array
+    of_variable: Integers
+    place: Integers
+    begin: Integers
 
 
-def listing(graph: Graph, circuit: Circuit, terms: Array, memory: float) -> Listing | None:
+def listing(graph: Graph, circuit: Circuit, terms: Integers32, memory: float) -> Listing | None:
     """For the circuit's nodes `terms`; None if one is no leaf or constant, two share a group, or a group is large.
 
     A term that is a constant, or whose variable is observed, gets a new group of no variables.
@@ -58,7 +58,7 @@ def listing(graph: Graph, circuit: Circuit, terms: Array, memory: float) -> List
 class Listing:
     """`of_term` is the group of each term, and the others are `lone`."""
 
-    def __init__(self, graph: Graph, groups: Groups, of_term: Array) -> None:
+    def __init__(self, graph: Graph, groups: Groups, of_term: Integers) -> None:
         self.graph, self.groups, self.of_term = graph, groups, of_term
         self.sizes, variables = np.diff(groups.begin), np.arange(graph.variables)
         self.lone = np.flatnonzero(np.bincount(of_term, minlength=len(self.sizes)) == 0)
@@ -70,7 +70,7 @@ class Listing:
         self._longest = int(self.sizes.max(initial=1))
         self.seconds = _SECONDS_PER_READ * float(self.sizes[groups.of_variable[self._reads.var]].sum())
 
-    def values(self, circuit: Circuit, terms: Array) -> tuple[Array, Array]:
+    def values(self, circuit: Circuit, terms: Integers32) -> tuple[Integers32, Reals]:
         """For each listed state of each term, in their order: (the term's number, its value)."""
         is_leaf, begin = circuit.gate[terms] == Gate.LEAF, self.groups.begin
         leaves = circuit.leaves.with_factors(circuit.constant[terms[is_leaf]].astype(np.int64))
@@ -80,40 +80,40 @@ class Listing:
         listed[begin[self.of_term[is_leaf][~free]]] = circuit.values[leaves.base[~free]]
         return owners(offsets(sizes)), listed[runs(begin[self.of_term], sizes)]
 
-    def _read(self, factors: Factors, table: Array) -> Array:
+    def _read(self, factors: Factors, table: Reals) -> Reals:
         _read(factors, self.groups, table, np.empty(self._longest, np.int64), listed := np.zeros(self.groups.begin[-1]))
         return listed
 
-    def scores(self, theta: Array) -> Array:
+    def scores(self, theta: Reals) -> Reals:
         """Those of the listed states."""
         return self._read(self._reads, theta)
 
-    def spread(self, listed: Array, mu: Array, *, tables: bool = True) -> None:
+    def spread(self, listed: Reals, mu: Reals, *, tables: bool = True) -> None:
         """Adds to mu the transpose of `scores`; without `tables`, only at the variables' own entries."""
         count = len(self._reads.base) if tables else self.graph.variables
         _spread(self._reads, count, self.groups, listed, False, np.empty(self._longest, np.int64), mu)
 
-    def greatest(self, listed: Array, size: int) -> Array:
+    def greatest(self, listed: Reals, size: int) -> Reals:
         """Like theta: at each variable's own entries, the greatest of the listed numbers with that state."""
         result, room = np.full(size, -np.inf), np.empty(self._longest, np.int64)
         _spread(self._reads, self.graph.variables, self.groups, listed, True, room, result)
         return result
 
-    def states(self, joint: Array) -> Array:
+    def states(self, joint: Integers32) -> Integers32:
         """int32 [rows, variables], from the groups' states [rows, groups]."""
-        states: Array = joint[:, self.groups.of_variable] // self.groups.place.astype(np.int32) % self.graph.card
+        states: Integers32 = joint[:, self.groups.of_variable] // self.groups.place.astype(np.int32) % self.graph.card
         return states
 
 
 @kernel
-def _place(of_variable: Array, card: Array, place: Array, size: Array) -> None:
+def _place(of_variable: Integers, card: Integers32, place: Integers, size: Integers) -> None:
     for v in range(len(card)):
         place[v] = size[of_variable[v]]
         size[of_variable[v]] *= card[v]
 
 
 @inline
-def _addresses(factors: Factors, f: int, groups: Groups, room: Array) -> tuple[int, int]:
+def _addresses(factors: Factors, f: int, groups: Groups, room: Integers) -> tuple[int, int]:
     """Writes the entry that a factor reads in each state of its group, and returns (the first state, their count)."""
     group = groups.of_variable[factors.var[factors.start[f]]]
     begin, count = groups.begin[group], groups.begin[group + 1] - groups.begin[group]
@@ -130,7 +130,7 @@ def _addresses(factors: Factors, f: int, groups: Groups, room: Array) -> tuple[i
 
 
 @kernel
-def _read(factors: Factors, groups: Groups, table: Array, room: Array, listed: Array) -> None:
+def _read(factors: Factors, groups: Groups, table: Reals, room: Integers, listed: Reals) -> None:
     for f in range(len(factors.base)):
         begin, count = _addresses(factors, f, groups, room)
         for s in range(count):
@@ -138,7 +138,9 @@ def _read(factors: Factors, groups: Groups, table: Array, room: Array, listed: A
 
 
 @kernel
-def _spread(factors: Factors, stop: int, groups: Groups, listed: Array, best: bool, room: Array, table: Array) -> None:
+def _spread(
+    factors: Factors, stop: int, groups: Groups, listed: Reals, best: bool, room: Integers, table: Reals
+) -> None:
     for f in range(stop):
         begin, count = _addresses(factors, f, groups, room)
         for s in range(count):

@@ -15,7 +15,7 @@ import math
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Bytes, Integers, Reals, Unsigned64
 from fgc.base.jit import inline, kernel
 from fgc.base.rng import uniform
 from fgc.base.simd import stopped
@@ -37,13 +37,13 @@ def _before(n: int, entry: int, i: int) -> int:
 
 
 @inline
-def _arrival(w: Array, f: Array, entry: int, column: int, i: int) -> float:
+def _arrival(w: Reals, f: Reals, entry: int, column: int, i: int) -> float:
     before = _before(len(w), entry, i)
     return -math.inf if before < 0 else float(f[before] + (w[i, column] if i < len(w) else 0.0))
 
 
 @kernel
-def forward(w: Array, f: Array, stop: Array) -> None:
+def forward(w: Reals, f: Reals, stop: Bytes) -> None:
     n, f[0] = len(w), 0.0
     for entry in range(1, len(f)):
         if entry % 4096 == 0 and stopped(stop):
@@ -59,7 +59,7 @@ def forward(w: Array, f: Array, stop: Array) -> None:
 
 
 @kernel
-def backward(w: Array, f: Array, flow: Array, marginals: Array, stop: Array) -> None:
+def backward(w: Reals, f: Reals, flow: Reals, marginals: Reals, stop: Bytes) -> None:
     """flow[entry] becomes the probability of passing through it."""
     n, flow[-1] = len(w), 1.0
     for entry in range(len(f) - 1, 0, -1):
@@ -76,7 +76,7 @@ def backward(w: Array, f: Array, flow: Array, marginals: Array, stop: Array) -> 
 
 
 @kernel
-def covariances(w: Array, v: Array, f: Array, flow: Array, zeros: Array, changes: Array, stop: Array) -> float:
+def covariances(w: Reals, v: Reals, f: Reals, flow: Reals, zeros: Reals, changes: Reals, stop: Bytes) -> float:
     """Adds the marginals' derivative along v to `changes`, given the `flow` of `backward`. Returns the mean of v."""
     n, mean, moved = len(w), zeros[0], zeros[1]
     for entry in range(1, len(f)):
@@ -103,7 +103,7 @@ def covariances(w: Array, v: Array, f: Array, flow: Array, zeros: Array, changes
 
 
 @kernel
-def walk(w: Array, f: Array, random: Array, columns: Array) -> None:
+def walk(w: Reals, f: Reals, random: Unsigned64, columns: Integers) -> None:
     """columns[draw, variable]."""
     n = len(w)
     for draw in range(len(columns)):
@@ -119,7 +119,7 @@ def walk(w: Array, f: Array, random: Array, columns: Array) -> None:
             entry = _before(n, entry, chosen)
 
 
-def regrets(w: Array, best: Array) -> Array:
+def regrets(w: Reals, best: Integers) -> Reals:
     """[n, m]: what the best assignment loses if a variable must take a value, given its values `best` [n].
 
     That is the cheapest cycle through the move, in which each variable takes the value that the next one leaves. Node
@@ -140,5 +140,5 @@ def regrets(w: Array, best: Array) -> Array:
     distance = np.maximum(cost + shift, 0)
     for via in range(n + 1):
         np.minimum(distance, distance[:, via, None] + distance[via], out=distance)
-    lost: Array = move + (distance - shift)[holder, :n].T
+    lost: Reals = move + (distance - shift)[holder, :n].T
     return lost

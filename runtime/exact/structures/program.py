@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets, owners
+from fgc.base.arrays import binned, AnyIntegers, Array, Integers32, Reals, offsets, owners
 from fgc.base.rng import streams
 from fgc.base.team import Team
 from fgc.runtime.exact.structures.cells import Cells
@@ -22,7 +22,7 @@ _BYTES_PER_CELL = 32
 class Structured:
     """A `DynamicProgram`. The structures' matrices follow each other in the cells, and their rows are the terms."""
 
-    def __init__(self, cells: Cells, structures: Sequence[Structure], example: Array) -> None:
+    def __init__(self, cells: Cells, structures: Sequence[Structure], example: Integers32) -> None:
         self._cells, self._structures, self._example = cells, structures, example
         self.listing, self.graph = cells.listing, cells.listing.graph
         self._first_row = offsets(np.array([each.rows for each in structures], np.int64))
@@ -37,10 +37,10 @@ class Structured:
         seconds, sizes = zip(*(each.cost(work) for each in self._structures), strict=True)
         return self.listing.seconds + sum(seconds), max(sizes) + _BYTES_PER_CELL * self._cells.size
 
-    def _matrix(self, cells: Array, k: int) -> Array:
+    def _matrix(self, cells: Reals, k: int) -> Reals:
         return cells[self._first_cell[k] : self._first_cell[k + 1]].reshape(self._structures[k].rows, -1)
 
-    def _each(self, work: Work, solve: Callable[[int, Any, Array], R], w: Array, team: Team) -> list[R]:
+    def _each(self, work: Work, solve: Callable[[int, Any, Reals], R], w: Reals, team: Team) -> list[R]:
         """`solve(its number, the structure, its matrix)` of each."""
 
         def piece(numbers: range) -> list[R]:
@@ -52,16 +52,15 @@ class Structured:
             self._pieces[work] = list(map(range, cuts, cuts[1:])), float(spent[-1])
         return [found for some in team.map(piece, *self._pieces[work]) for found in some]
 
-    def _by_example(self, of_structures: Sequence[float], of_cells: Array) -> Array:
-        totals = np.bincount(self._owner, np.concatenate((of_structures, of_cells[self._lone])), self.graph.examples)
-        return totals.astype(np.float64, copy=False)
+    def _by_example(self, of_structures: Sequence[float], of_cells: Reals) -> Reals:
+        return binned(self._owner, np.concatenate((of_structures, of_cells[self._lone])), self.graph.examples)
 
-    def _of_cells(self, of_examples: Array) -> Array:
+    def _of_cells(self, of_examples: Reals) -> Reals:
         """Each cell's example's number; 0 for the last cell."""
-        example = np.append(self._example[owners(np.array(self._first_cell))], self._lone_example)
+        example: AnyIntegers = np.append(self._example[owners(np.array(self._first_cell))], self._lone_example)
         return np.append(of_examples[example], 0.0)
 
-    def _chosen(self, columns: Sequence[Array | None], count: int) -> Array:
+    def _chosen(self, columns: Sequence[AnyIntegers | None], count: int) -> Integers32:
         """[count, groups]: the cells, from each structure's columns [count, rows]; -1 where it has none."""
         cells = self._cells
         chosen = np.full((count, len(self.listing.sizes)), -1, np.int32)
@@ -72,15 +71,15 @@ class Structured:
                 chosen[:, groups] = self._first_cell[k] + each.columns * np.arange(each.rows) + found
         return chosen
 
-    def log_z(self, theta: Array, team: Team) -> Array:
+    def log_z(self, theta: Reals, team: Team) -> Reals:
         w = self._cells.weights(self.listing.scores(theta))
         return self._by_example(self._each("sums", lambda _, each, matrix: each.log_z(matrix, team.stop), w, team), w)
 
-    def gradient(self, theta: Array, mu: Array, weights: Array, team: Team, tables: bool = True) -> Array:
+    def gradient(self, theta: Reals, mu: Reals, weights: Array, team: Team, tables: bool = True) -> Reals:
         cells, listed = self._cells, self.listing.scores(theta)
         w, belief = cells.weights(listed), np.ones(cells.size)
 
-        def solve(k: int, each: Structure, matrix: Array) -> float:
+        def solve(k: int, each: Structure, matrix: Reals) -> float:
             log_z, self._matrix(belief, k)[:] = each.marginals(matrix, team.stop) or (-np.inf, 0.0)
             return log_z
 
@@ -89,14 +88,14 @@ class Structured:
         self.listing.spread(belief[cells.cell] * cells.shares(listed, w), mu, tables=tables)
         return log_z
 
-    def covariance(self, theta: Array, direction: Array, weights: Array, team: Team) -> tuple[Array, Array]:
+    def covariance(self, theta: Reals, direction: Reals, weights: Reals, team: Team) -> tuple[Reals, Reals]:
         """(each example's mean of the direction, the weighted Hessian of log Z times it)."""
         cells, listed = self._cells, self.listing.scores(theta)
         w, along = cells.weights(listed), self.listing.scores(np.where(theta > -np.inf, direction, 0.0))
         shares, belief, change = cells.shares(listed, w), np.ones(cells.size), np.zeros(cells.size)
-        means, product = np.bincount(cells.cell, shares * along, cells.size).astype(np.float64), np.zeros(len(theta))
+        means, product = binned(cells.cell, shares * along, cells.size), np.zeros(len(theta))
 
-        def solve(k: int, each: Structure, matrix: Array) -> float:
+        def solve(k: int, each: Structure, matrix: Reals) -> float:
             found = each.covariances(matrix, self._matrix(means, k), team.stop) or (0.0, 0.0, 0.0)
             mean, self._matrix(belief, k)[:], self._matrix(change, k)[:] = found
             return mean
@@ -107,7 +106,7 @@ class Structured:
             self.listing.spread(self._of_cells(weights)[cells.cell] * shares * moved, product)
         return totals, product
 
-    def map(self, theta: Array, team: Team) -> tuple[Array, Array]:
+    def map(self, theta: Reals, team: Team) -> tuple[Integers32, Reals]:
         cells, listed = self._cells, self.listing.scores(theta)
         w = cells.weights(listed, best=True)
         columns = self._each("best", lambda _, each, matrix: each.best(matrix, team.stop), w, team)
@@ -118,11 +117,11 @@ class Structured:
         states = cells.states(self._chosen(columns, 1), listed, np.zeros(1, np.uint64), best=True)[0]
         return states, self._by_example(scores, w)
 
-    def max_marginals(self, theta: Array, team: Team) -> Array:
+    def max_marginals(self, theta: Reals, team: Team) -> Reals:
         cells, listed = self._cells, self.listing.scores(theta)
         w, lost = cells.weights(listed, best=True), np.append(np.zeros(cells.size - 1), np.inf)
 
-        def solve(k: int, each: Structure, matrix: Array) -> float:
+        def solve(k: int, each: Structure, matrix: Reals) -> float:
             if (found := each.max_marginals(matrix, team.stop)) is None:
                 return -np.inf
             self._matrix(lost, k)[:] = (best := float(found.max())) - found
@@ -131,7 +130,7 @@ class Structured:
         through = self._of_cells(self._by_example(self._each("max_marginals", solve, w, team), w)) - lost
         return self.listing.greatest((through - np.where(w > -np.inf, w, 0.0))[cells.cell] + listed, len(theta))
 
-    def sample(self, theta: Array, count: int, seed: int, team: Team) -> tuple[Array, Array]:
+    def sample(self, theta: Reals, count: int, seed: int, team: Team) -> tuple[Integers32, Reals]:
         cells, listed = self._cells, self.listing.scores(theta)
         w, random = cells.weights(listed), streams(seed, len(self._structures) + 1)[:, None]
         found = self._each(

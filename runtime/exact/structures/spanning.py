@@ -19,7 +19,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Bytes, Integers, Integers32, Reals, Unsigned64
 from fgc.base.jit import kernel
 from fgc.runtime.exact.structures.arborescence import best_tree
 from fgc.runtime.exact.structures.charts import KEPT, LOGS, Chart, pick, term_of
@@ -42,24 +42,24 @@ class SpanningTrees(Charted):
         (seconds, size), n = self._cost, self.rows
         return (_SECONDS_PER_ARC * n**2, 12.0 * n**2) if work == "best" else (seconds * n ** (work != "sums"), size)
 
-    def best(self, w: Array, stop: Array) -> Array | None:
+    def best(self, w: Reals, stop: Bytes) -> Integers32 | None:
         return best_tree(w)
 
-    def log_z(self, w: Array, stop: Array) -> float:
+    def log_z(self, w: Reals, stop: Bytes) -> float:
         return -math.inf if (root := _root(w)) is None else super().log_z(_swapped(w, root), stop)
 
-    def marginals(self, w: Array, stop: Array) -> tuple[float, Array] | None:
+    def marginals(self, w: Reals, stop: Bytes) -> tuple[float, Reals] | None:
         if (root := _root(w)) is None or (found := super().marginals(_swapped(w, root), stop)) is None:
             return None
         return found[0], _swapped(found[1], root).clip(0, 1)  # the derivative of a quotient does subtract
 
-    def covariances(self, w: Array, direction: Array, stop: Array) -> tuple[float, Array, Array] | None:
+    def covariances(self, w: Reals, direction: Reals, stop: Bytes) -> tuple[float, Reals, Reals] | None:
         if (root := _root(w)) is None:
             return None
         found = super().covariances(_swapped(w, root), _swapped(direction, root), stop)
         return found and (found[0], _swapped(found[1], root), _swapped(found[2], root))
 
-    def max_marginals(self, w: Array, stop: Array) -> Array | None:
+    def max_marginals(self, w: Reals, stop: Bytes) -> Reals | None:
         """In O(n**4): only the arcs of the last two words feed no quotient, so each word takes its turn there."""
         if (root := _root(w)) is None:
             return None
@@ -70,7 +70,7 @@ class SpanningTrees(Charted):
             result[[word, -1]] = _swapped(found, word, late)[[word, -1]]
         return _swapped(result, root)
 
-    def draws(self, w: Array, count: int, random: Array, stop: Array) -> tuple[float, Array] | None:
+    def draws(self, w: Reals, count: int, random: Unsigned64, stop: Bytes) -> tuple[float, Integers32] | None:
         if (root := _root(w)) is None or (found := self._inside(_swapped(w, root), LOGS, stop)) is None:
             return None
         n, chart, parents = self.rows, self.chart, np.zeros((count, self.rows), np.int32)
@@ -83,27 +83,27 @@ class SpanningTrees(Charted):
         return found.total, (order + 1).astype(np.int32)[parents[:, order[1:]]]
 
 
-def _root(w: Array) -> int | None:
+def _root(w: Reals) -> int | None:
     """The word that is the root of the best tree."""
     parents = best_tree(w)
     return None if parents is None else int(parents.argmin())
 
 
-def _swapped(w: Array, word: int, place: int | None = None) -> Array:
+def _swapped(w: Reals, word: int, place: int | None = None) -> Reals:
     """With that word and the one at `place`, by default the last, in each other's places."""
     _swap(w := w.copy(), word, len(w) - 1 if place is None else place)
     return w
 
 
 @kernel
-def _swap(w: Array, a: int, b: int) -> None:
+def _swap(w: Reals, a: int, b: int) -> None:
     for c in range(len(w) + 1):
         w[a, c], w[b, c] = w[b, c], w[a, c]
     for i in range(len(w)):
         w[i, a + 1], w[i, b + 1] = w[i, b + 1], w[i, a + 1]
 
 
-def _paths(chart: Chart, n: int) -> Array:
+def _paths(chart: Chart, n: int) -> Integers:
     """W, which is the first of the chart's items."""
     return chart.items(n, n + 1)
 
@@ -130,7 +130,14 @@ def _elimination(n: int) -> Chart:
 
 @kernel
 def _restore(
-    steps: Array, writer: Array, paths: Array, value: Array, room: Array, random: Array, nodes: Array, parents: Array
+    steps: Integers32,
+    writer: Integers32,
+    paths: Integers,
+    value: Reals,
+    room: Reals,
+    random: Unsigned64,
+    nodes: Integers,
+    parents: Integers32,
 ) -> None:
     """Draws each row of `parents` in O(n**2), by putting the words back from the last to the first.
 
@@ -161,7 +168,7 @@ def _restore(
 
 
 @kernel
-def _weigh_parents(k: int, parent: Array, under: Array, paths: Array, value: Array, room: Array) -> None:
+def _weigh_parents(k: int, parent: Integers, under: Integers, paths: Integers, value: Reals, room: Reals) -> None:
     """room[c - k - 1] is in proportion to W[k, c], or 0 if c is under k. `under` is -1 where that is not yet known."""
     n, peak = len(paths), -math.inf
     for c in range(k + 1, n):

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import AnyIntegers, Bytes, Integers32, Reals, Unsigned64
 from fgc.runtime.exact.structures import charts
 from fgc.runtime.exact.structures.charts import BEST, LOGS, SCALED, Chart
 
@@ -29,27 +29,27 @@ class Structure(Protocol):
     def cost(self, work: Work) -> tuple[float, float]:
         """(seconds, bytes); for sums, those of the marginals."""
 
-    def log_z(self, w: Array, stop: Array) -> float: ...
+    def log_z(self, w: Reals, stop: Bytes) -> float: ...
 
-    def marginals(self, w: Array, stop: Array) -> tuple[float, Array] | None:
+    def marginals(self, w: Reals, stop: Bytes) -> tuple[float, Reals] | None:
         """(log Z, like w). This and the rest give None if no choice is allowed."""
 
-    def covariances(self, w: Array, direction: Array, stop: Array) -> tuple[float, Array, Array] | None:
+    def covariances(self, w: Reals, direction: Reals, stop: Bytes) -> tuple[float, Reals, Reals] | None:
         """(the mean of the direction, the marginals, their derivative along it)."""
 
-    def best(self, w: Array, stop: Array) -> Array | None:
+    def best(self, w: Reals, stop: Bytes) -> AnyIntegers | None:
         """[rows]: the columns of the best choice."""
 
-    def max_marginals(self, w: Array, stop: Array) -> Array | None:
+    def max_marginals(self, w: Reals, stop: Bytes) -> Reals | None:
         """Like w: the best score of a choice with that cell."""
 
-    def draws(self, w: Array, count: int, random: Array, stop: Array) -> tuple[float, Array] | None:
+    def draws(self, w: Reals, count: int, random: Unsigned64, stop: Bytes) -> tuple[float, AnyIntegers] | None:
         """(log Z, the columns [count, rows])."""
 
 
 class _Inside(NamedTuple):
     total: float  # log Z
-    value: Array
+    value: Reals
     semiring: int
 
 
@@ -67,7 +67,7 @@ class Charted(ABC):
     @abstractmethod
     def chart(self) -> Chart: ...
 
-    def _inside(self, w: Array, semiring: int, stop: Array) -> _Inside | None:
+    def _inside(self, w: Reals, semiring: int, stop: Bytes) -> _Inside | None:
         """None if Z is zero. What SCALED cannot hold is done in LOGS."""
         chart = self.chart
         total = charts.inside(chart.steps, w, chart.ones, chart.goals, value := np.empty(chart.size), semiring, stop)
@@ -75,27 +75,27 @@ class Charted(ABC):
             return self._inside(w, LOGS, stop)
         return _Inside(total, value, semiring) if total > -math.inf else None
 
-    def _outside(self, found: _Inside) -> Array:
+    def _outside(self, found: _Inside) -> Reals:
         belief = np.empty(self.chart.size)
         charts.outside(self.chart.steps, self.chart.goals, found.value, found.semiring, self.chart.room(), belief)
         return belief
 
-    def _cells(self, items: Array) -> Array:
+    def _cells(self, items: Reals) -> Reals:
         return items[: self.rows * self.columns].reshape(self.rows, self.columns)
 
-    def log_z(self, w: Array, stop: Array) -> float:
+    def log_z(self, w: Reals, stop: Bytes) -> float:
         found = self._inside(w, SCALED, stop)
         return found.total if found else -math.inf
 
-    def marginals(self, w: Array, stop: Array) -> tuple[float, Array] | None:
+    def marginals(self, w: Reals, stop: Bytes) -> tuple[float, Reals] | None:
         found = self._inside(w, SCALED, stop)
         return (found.total, self._cells(self._outside(found))) if found else None
 
-    def max_marginals(self, w: Array, stop: Array) -> Array | None:
+    def max_marginals(self, w: Reals, stop: Bytes) -> Reals | None:
         found = self._inside(w, BEST, stop)
         return self._cells(self._outside(found)) if found else None
 
-    def covariances(self, w: Array, direction: Array, stop: Array) -> tuple[float, Array, Array] | None:
+    def covariances(self, w: Reals, direction: Reals, stop: Bytes) -> tuple[float, Reals, Reals] | None:
         if not (found := self._inside(w, LOGS, stop)):
             return None
         belief, (mean, covariance) = self._outside(found), np.zeros((2, self.chart.size))
@@ -103,15 +103,15 @@ class Charted(ABC):
         charts.covariances(self.chart.steps, found.value, belief, self.chart.room(), mean, covariance)
         return mean[-self.chart.goals :].sum(), self._cells(belief), self._cells(covariance)
 
-    def best(self, w: Array, stop: Array) -> Array | None:
+    def best(self, w: Reals, stop: Bytes) -> Integers32 | None:
         found = self._inside(w, BEST, stop)
         return self._derived(found.value, 1, np.zeros(1, np.uint64), best=True)[0] if found else None
 
-    def draws(self, w: Array, count: int, random: Array, stop: Array) -> tuple[float, Array] | None:
+    def draws(self, w: Reals, count: int, random: Unsigned64, stop: Bytes) -> tuple[float, Integers32] | None:
         found = self._inside(w, LOGS, stop)
         return (found.total, self._derived(found.value, count, random, best=False)) if found else None
 
-    def _derived(self, value: Array, count: int, random: Array, *, best: bool) -> Array:
+    def _derived(self, value: Reals, count: int, random: Unsigned64, *, best: bool) -> Integers32:
         chart, chosen = self.chart, np.empty((count, self.rows), np.int32)
         stack = np.empty(len(chart.steps) + 1, np.int64)
         charts.derive(chart.steps, chart.writer, self.columns, value, best, chart.room(), random, stack, chosen)

@@ -76,7 +76,7 @@ def _sampled(problem: Problem, found: Result, budget: Budget) -> Result:
         if confirmed and bias < noise:
             break
     if mixed and bias > noise:
-        sampled, error = run.result(np.zeros(0)), f"{found.report.method} off by {math.sqrt(bias):.2g}"
+        sampled, error = run.result(), f"{found.report.method} off by {math.sqrt(bias):.2g}"
         return replace(sampled, report=replace(sampled.report, reason=f"; but a short run of gibbs showed {error}"))
     if confirmed:
         return replace(found, report=replace(found.report, reason="; a short run of gibbs agrees").doubting(None))
