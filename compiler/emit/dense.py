@@ -114,7 +114,7 @@ class _Dense:
     def _beliefs_before(self) -> None:
         """From `alpha`, where a step back has left each group's table times its ratios."""
         printer, frontier = self.printer, self.frontier
-        with printer.loop("group", frontier.groups) as group, printer.loop("i", frontier.labels) as i:
+        with printer.loop("i", frontier.labels) as i, printer.loop("group", frontier.groups) as group:
             source, own = map(printer.text, (frontier.source(group, i), frontier.target(group, i)))
             printer.line(f"gamma[{source}] = kept[{source}] {self.semiring.times} alpha[{own}]")
 

@@ -227,21 +227,24 @@ class _Emitter:
 
     def _answer(self, belief: Node | None = None) -> None:
         """From the beliefs of a block's states to the marginals, or to the weights."""
-        if self.query in ("marginals", "filter"):
+        frontier = self.schedule.frontier
+        if self.query in ("marginals", "filter") and len(frontier) == 1 and frontier[0].lag == 0:
+            self._write_labels("{1}", belief or self.emit[-1].belief())  # a read of a fresh page would fault twice
+        elif self.query in ("marginals", "filter"):
             marginals = [self._marginal(slot) for slot in (*self.schedule.carried, *self.schedule.at(0))]
             stages.pull(self.printer, self.emit[-1], marginals, belief)
         elif self.query == "max_marginals":
-            self._write_losses()
+            self._write_labels("higher({0}, {1})", self.emit[-1].belief())
         self.passes.pull(self.emit, belief)
 
-    def _write_losses(self) -> None:
-        """For each label, how far the best path that has it lies below the best."""
+    def _write_labels(self, update: str, belief: Node) -> None:
+        """For each state of each row, its labels' entries of the result get an `update` by its belief."""
         printer, stage, depth = self.printer, self.emit[-1], len(self.printer.blocks)
         printer.enter([ir.loop(POSITION, stages.BEGIN, stages.END), *(ir.loop(s, ir.ZERO, n) for s, n in stage.axes)])
         for slot in (*self.schedule.carried, *self.schedule.at(0)):
             array = printer.argument(Node("marginals", ir.REAL, (), slot.field.name))
             own = f"{array}[{printer.text(self.lower(self._entry(slot)))}]"
-            printer.line(f"{own} = higher({own}, emit[{printer.text(stage.present)}])")
+            printer.line(f"{own} = {update.format(own, printer.text(belief))}")
         printer.close(depth)
 
     def _entry(self, slot: Slot) -> Node:

@@ -29,6 +29,7 @@ AHEAD = 8  # cells after the present one, whose keys' rows are fetched; an array
 NEGLIGIBLE = 1e-100  # a belief below this may come of rounding up alone
 _BLOCK_ENTRIES, _BLOCK_ROWS = 4096, 256  # a block of them stays in the first cache
 _STREAMS = 6  # columns that are fetched ahead
+_SHORT_ROW = 4  # states, up to which rows of data are read in order, and shuffled into the layout
 _DEEP = 4  # loops in a nest, above which they are fused
 _plus, _times = (partial(ir.apply, op) for op in "+*")
 
@@ -382,7 +383,8 @@ def _row_loop(stage: Stage, score: Score) -> list[Node]:
 def _nest(printer: LoopPrinter, stage: Stage, score: Score, states: list[Node], *, flat: bool) -> Iterator[Node]:
     """Opens the score's loops and yields its value once, for the caller to print the body. Then it closes them."""
     depth, rows, steps = len(printer.blocks), _row_loop(stage, score), _in_order(score.steps, states)
-    if not rows or (stage.layout == "states" and (_is_linear(score.value) or not score.value.weighted)):
+    copied = score.value.op == "load" and stage.size.op == "const" and stage.size.detail <= _SHORT_ROW
+    if not rows or copied or (stage.layout == "states" and (_is_linear(score.value) or not score.value.weighted)):
         printer.enter([*rows, *steps])
         printer.in_rows = bool(rows)
         yield score.value
