@@ -29,16 +29,18 @@ def equal(batch: Batch) -> tuple[Array, Array]:
         if len(equal(batch.take(sample))[0]) == len(sample):
             return (each := np.arange(batch.count)), each
     ragged = [array for c in batch.columns.values() if not isinstance(c, Repeated) for array in _ragged(c)]
-    proposal = [np.zeros(batch.count, np.int64), *batch.sizes.values()]
-    for values, start in ragged:
-        proposal += [np.diff(start), _hashes(values, start)]
-    firsts, group = distinct(proposal)
+    lengths, mixed = [*batch.sizes.values(), *(np.diff(start) for _, start in ragged)], np.zeros(batch.count, np.int64)
+    for each in (*lengths, *(_hashes(*array) for array in ragged)):
+        mixed = mixed * _MIXER.view(np.int64) + each
+    every, (firsts, group) = np.arange(batch.count), distinct([mixed])
     first = firsts[group]
-    copies = np.flatnonzero(first != np.arange(batch.count))
+    for each in lengths:
+        first = np.where(each == each[first], first, every)
+    copies = np.flatnonzero(first != every)
     for values, start in ragged if len(copies) else ():
-        lengths = np.diff(start)[copies]
-        differs = values[runs(start[copies], lengths)] != values[runs(start[first[copies]], lengths)]
-        collided = copies[_sums(differs, offsets(lengths)) > 0]
+        length = np.diff(start)[copies]
+        differs = values[runs(start[copies], length)] != values[runs(start[first[copies]], length)]
+        collided = copies[_counts(differs, offsets(length)) > 0]
         first[collided] = collided
     return distinct([first])
 
@@ -58,12 +60,12 @@ def _hashes(values: Array, start: Array) -> Array:
     for _ in range(2):
         mixed ^= mixed >> np.uint64(29)
         mixed *= _MIXER
-    return _sums(mixed.view(np.int64), start)
+    return np.diff(offsets(mixed.view(np.int64))[start])
 
 
-def _sums(values: Array, start: Array) -> Array:
-    """Of each run of integers or truth values."""
-    return np.diff(offsets(values)[start])
+def _counts(flags: Array, start: Array) -> Array:
+    """Of those that are true in each run."""
+    return np.diff(np.searchsorted(np.flatnonzero(flags), start))
 
 
 def complete(schema: Schema, batch: Batch) -> Array:
@@ -72,7 +74,9 @@ def complete(schema: Schema, batch: Batch) -> Array:
     for field in map(schema.fields.__getitem__, variable_names(schema)):
         assert isinstance(field.type, Axis)
         column = batch.columns.get(field.name)
-        gaps = batch.cells(field.axes) if column is None else _sums(column.values < 0, column.start)
+        if column and column.values.min(initial=0) >= 0:
+            continue
+        gaps = batch.cells(field.axes) if column is None else _counts(column.values < 0, column.start)
         found &= (gaps == 0) | (field.type.extent(batch.sizes, batch.domains) == 1)
     return found
 
@@ -81,7 +85,7 @@ def with_unseen_labels(batch: Batch) -> Array:
     """bool [examples]."""
     found = np.zeros(batch.count, bool)
     for column in (batch.columns[name] for name in batch.unseen):
-        found |= _sums(column.values == UNSEEN, column.start) > 0
+        found |= _counts(column.values == UNSEEN, column.start) > 0
     return found
 
 
