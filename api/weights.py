@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fgc.base.arrays import Integers, Reals, floats
+from fgc.base.arrays import AnyIntegers, Integers, Reals, floats
 from fgc.base.errors import DataError, nearest
 from fgc.compiler import indexes
 from fgc.compiler.grounding import guards
@@ -177,7 +177,7 @@ def located(
                 f"an entry of `{weight.name}` has {len(weight.axes)} labels, and {labels!r} has {len(labels)}"
             )
     words: dict[str, int] = {}
-    texts, positions = [], []
+    texts, positions = list[Integers](), list[AnyIntegers]()
     for number, axis in enumerate(weight.axes):
         column = [composed(spelling(labels[number])) for labels in entries]
         if axis is None:

@@ -15,7 +15,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fgc.base.arrays import binned, AnyIntegers, Flags, Integers, Integers32, Reals, offsets, runs
+from fgc.base.arrays import AnyIntegers, Flags, Integers, Integers32, Reals, binned, offsets, runs
 
 
 @dataclass(frozen=True, eq=False)

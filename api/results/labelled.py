@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fgc.base.arrays import Array, Integers
+from fgc.base.arrays import AnyIntegers, Array, Integers
 from fgc.base.errors import DataError, nearest
 from fgc.base.extras import optional
 from fgc.base.files import PathLike

@@ -10,7 +10,7 @@ from typing import Any
 
 import networkx as nx
 
-from fgc.base.arrays import Integers, owners
+from fgc.base.arrays import AnyIntegers, Integers, owners
 from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.grounding import instances
 from fgc.compiler.grounding.ground import Ground
@@ -50,7 +50,9 @@ def ground_graph(ground: Ground, names: Sequence[str], states: Integers) -> nx.G
     return graph
 
 
-def _add(graph: nx.Graph[Any], titles: list[str], factor: Integers32, variable: Integers, names: Sequence[str]) -> None:
+def _add(
+    graph: nx.Graph[Any], titles: list[str], factor: AnyIntegers, variable: Integers, names: Sequence[str]
+) -> None:
     first = graph.graph.setdefault("factors", 0)
     graph.graph["factors"] += len(titles)
     graph.add_nodes_from(

@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from fgc.base.arrays import Integers32, Reals
+from fgc.base.arrays import AnyIntegers, Integers32, Reals
 from fgc.base.team import Team
 from fgc.compiler.plan import Method
 from fgc.compiler.problem import Problem
@@ -36,7 +36,7 @@ _teams = WeakValueDictionary[tuple[bytes, int], Team]()  # on a worker: those of
 
 
 class SpreadMCMC(MCMC):
-    def chains(self, problem: Problem, budget: Budget, states: Integers32 | None = None) -> Ensemble:
+    def chains(self, problem: Problem, budget: Budget, states: AnyIntegers | None = None) -> Ensemble:
         return _Ensemble(_Runs(partial(_Replica, self.method, states), problem, budget, budget.left))
 
 
@@ -46,7 +46,7 @@ class SpreadAIS(AnnealedImportanceSampling):
 
 
 class SpreadAnnealing(SimulatedAnnealing):
-    def cooled(self, theta: Reals, start: Integers32 | None, budget: Budget) -> tuple[Integers32, int]:
+    def cooled(self, theta: Reals, start: AnyIntegers | None, budget: Budget) -> tuple[AnyIntegers, int]:
         runs = _Runs(partial(_cooled, self.method, start), self.at(theta), budget, budget.take())
         ends, sweeps = zip(*runs.ask(), strict=True)
         return np.concatenate(ends), sweeps[0]
@@ -56,7 +56,7 @@ def _weights(method: Method, pilot: bool, problem: Problem, budget: Budget) -> W
     return AnnealedImportanceSampling(method, problem, Want("log_z")).weights(problem.theta, budget, pilot)
 
 
-def _cooled(method: Method, start: Integers32 | None, problem: Problem, budget: Budget) -> tuple[Integers32, int]:
+def _cooled(method: Method, start: AnyIntegers | None, problem: Problem, budget: Budget) -> tuple[AnyIntegers, int]:
     return SimulatedAnnealing(method, problem, Want("map")).cooled(problem.theta, start, budget)
 
 
@@ -145,7 +145,7 @@ class _Ensemble:
 class _Replica:
     """One worker's chains."""
 
-    def __init__(self, method: Method, states: Integers32 | None, problem: Problem, budget: Budget) -> None:
+    def __init__(self, method: Method, states: AnyIntegers | None, problem: Problem, budget: Budget) -> None:
         self._engine, self._team, self._done = (
             MCMC(method, problem, Want("marginals")).chains(problem, budget, states),
             budget.team,

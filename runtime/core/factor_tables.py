@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.arrays import binned, AnyIntegers, Flags, Integers, Reals, distinct, offsets, owners, runs
+from fgc.base.arrays import AnyIntegers, Flags, Integers, Reals, binned, distinct, offsets, owners, runs
 from fgc.base.errors import LimitError
 from fgc.compiler.graph import Graph, layout
 

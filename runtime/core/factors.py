@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import binned, AnyIntegers, Array, Flags, Integers, Integers32, Reals, offsets, put_runs, runs
+from fgc.base.arrays import AnyIntegers, Array, Flags, Integers, Integers32, Reals, binned, offsets, put_runs, runs
 from fgc.base.jit import kernel
 from fgc.compiler.analysis.incidence import Incidence
 from fgc.compiler.graph import Graph

@@ -6,12 +6,13 @@ that what the other end needs is a combination of contiguous rows.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fgc.base import simd
-from fgc.base.arrays import AnyIntegers, AnyReals, Integers, Integers32, Reals, offsets
+from fgc.base.arrays import AnyIntegers, Array, Integers, Integers32, Reals, offsets
 from fgc.base.jit import kernel
 from fgc.compiler.analysis.incidence import Incidence
 from fgc.compiler.graph import Graph
@@ -19,10 +20,14 @@ from fgc.runtime.core.factors import Factors
 
 LANES = 8
 splat, load, load_first = simd.width(LANES)
+_Real = TypeVar("_Real", np.float32, np.float64)
 
 
 class Links(NamedTuple):
-    """Where messages lie: a variable's incoming ones end to end, in the order of its links."""
+    """Where messages lie: a variable's incoming ones end to end, in the order of its links.
+
+    All but `place` have the dtype that `links_of` was asked for.
+    """
 
     place: Integers  # [variables + 1]: where its states lie in a vector over all states
     inbox: Array  # [variables + 1]
@@ -48,7 +53,7 @@ def _address(start: Integers, around: Incidence, links: Links) -> None:
         links.target[e] = links.of_slot[2 * start[around.factor[e]] + 1 - around.slot[e]]
 
 
-def aligned(count: int, dtype: type) -> AnyReals:
+def aligned(count: int, dtype: type[_Real]) -> NDArray[_Real]:
     """Aligned zeros, with LANES more than asked for, so that a vector may be read at any entry."""
     return simd.aligned(count + LANES, dtype)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fgc.base.arrays import binned, AnyIntegers, Array, Integers32, Reals
+from fgc.base.arrays import AnyIntegers, Array, Integers32, Reals, binned
 from fgc.compiler.problem import Problem
 from fgc.runtime.core import factors
 from fgc.runtime.core.circuits import fault, node_values, term_values

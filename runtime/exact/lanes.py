@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from fgc.base.arrays import binned, Flags, Integers, Integers32, Reals
+from fgc.base.arrays import Flags, Integers, Integers32, Reals, binned
 from fgc.base.simd import LANES
 from fgc.base.team import Team
 from fgc.compiler.analysis.tape import MOST_PRODUCTS, Contraction, Tape

@@ -18,7 +18,7 @@ from functools import reduce
 
 import numpy as np
 
-from fgc.base.arrays import binned, Integers, Integers32, Reals
+from fgc.base.arrays import Integers, Integers32, Reals, binned
 from fgc.base.errors import LimitError
 from fgc.base.team import Team
 from fgc.compiler.graph import Graph

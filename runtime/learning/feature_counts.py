@@ -9,7 +9,7 @@ from itertools import chain
 
 import numpy as np
 
-from fgc.base.arrays import binned, Array, Integers, Reals, distinct, runs
+from fgc.base.arrays import Array, Integers, Reals, binned, distinct, runs
 from fgc.base.errors import DataError
 from fgc.compiler.graph import Graph
 from fgc.compiler.grounding.keys import Keys

@@ -79,7 +79,9 @@ def _merged(problem: Problem, best: AnyIntegers, rows: AnyIntegers, rounds: int)
     return merged
 
 
-def cool(kernel: AnnealingKernel, chains: int, sweeps: int, team: Team, start: AnyIntegers | None = None) -> AnyIntegers:
+def cool(
+    kernel: AnnealingKernel, chains: int, sweeps: int, team: Team, start: AnyIntegers | None = None
+) -> AnyIntegers:
     """int32 [chains, variables]: where the chains freeze."""
     count = -(-chains // kernel.lanes)
     path = kernel.path_to_mode(sweeps, count, team)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fgc.base.arrays import Integers32, Reals
+from fgc.base.arrays import AnyIntegers, Integers32, Reals
 from fgc.base.simd import LANES
 from fgc.compiler.plan import Cost, Method
 from fgc.compiler.problem import Problem

@@ -17,7 +17,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from fgc.base.arrays import AnyIntegers, Integers, Integers32, Reals
+from fgc.base.arrays import AnyIntegers, Array, Integers, Reals
 from fgc.base.simd import aligned
 from fgc.base.team import Team
 from fgc.compiler.problem import Problem

@@ -170,7 +170,7 @@ def _below(start: Integers, child: AnyIntegers, roots: Integers, memory: float) 
         arity = start[node + 1] - start[node]
         total += int(arity.sum())
         reserve("sampling the global factors", 64 * total, memory)
-        group, node = np.repeat(group, arity), child[runs(start[node], arity)]
+        group, node = np.repeat(group, arity), child[runs(start[node], arity)].astype(np.int64, copy=False)
         kept = distinct([group, node])[0]
         pairs.append((group[kept], node[kept]))
     group, node = map(np.concatenate, zip(*pairs, strict=True))

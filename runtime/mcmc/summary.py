@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fgc.base.arrays import binned, AnyIntegers, Bytes, Integers, Integers32, Reals, offsets, owners, runs
+from fgc.base.arrays import Array, Bytes, Integers, Integers32, Reals, binned, offsets, owners, runs
 from fgc.base.jit import kernel
 from fgc.base.simd import LANES, convert, load, store
 from fgc.compiler.graph import Graph

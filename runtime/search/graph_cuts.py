@@ -19,7 +19,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fgc.base.arrays import Flags, Integers, Integers8, Integers32, Reals, Reals32, Unsigned32, runs
+from fgc.base.arrays import AnyIntegers, Flags, Integers8, Integers32, Reals, Reals32, Unsigned32, runs
 from fgc.base.errors import OptionError
 from fgc.base.jit import inline, kernel
 from fgc.base.team import Team

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from fgc.base.arrays import Bytes, Flags, Integers, Integers32, Reals
+from fgc.base.arrays import AnyIntegers, Bytes, Flags, Integers, Integers32, Reals
 from fgc.base.jit import inline, kernel
 from fgc.base.simd import stopped
 from fgc.base.team import Team
@@ -15,7 +15,7 @@ from fgc.runtime.core.factors import Factors, factors_of, plain
 _TIE = 1e-10  # of two scores, relative to their size
 
 
-def icm(graph: Graph, theta: Reals, states: Integers32, iterations: int, team: Team) -> tuple[Integers32, int, bool]:
+def icm(graph: Graph, theta: Reals, states: AnyIntegers, iterations: int, team: Team) -> tuple[Integers32, int, bool]:
     """(the improved states, the sweeps made, whether no one variable can improve them further)."""
     states, stale, score = np.array(states, np.int32), graph.card > 1, np.empty(graph.card.max(initial=1))
     model = (factors_of(graph), incidence(graph), plain(theta), states, iterations, stale, score, team.stop)
@@ -35,7 +35,7 @@ def margins(graph: Graph, theta: Reals, states: Integers32, chosen: Integers) ->
     return found
 
 
-def crossed(graph: Graph, theta: Reals, states: Integers32, others: Integers32, rounds: int) -> Integers32:
+def crossed(graph: Graph, theta: Reals, states: AnyIntegers, others: AnyIntegers, rounds: int) -> Integers32:
     """`states`, with whatever the rows of `others` do better.
 
     Where two assignments differ, the variables fall into groups that no factor joins, and each group is taken from the

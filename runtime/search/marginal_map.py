@@ -14,7 +14,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fgc.base.arrays import Integers, Integers32, Reals, offsets, owners, runs
+from fgc.base.arrays import Integers, Reals, offsets, owners, runs
 from fgc.base.errors import ImpossibleError, LimitError, OptionError
 from fgc.compiler.problem import Problem
 from fgc.runtime.core.budget import Budget

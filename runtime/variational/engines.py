@@ -10,7 +10,7 @@ from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
-from fgc.base.arrays import Integers32, Reals
+from fgc.base.arrays import AnyIntegers, Integers32, Reals
 from fgc.base.errors import LimitError, OptionError
 from fgc.base.simd import LANES
 from fgc.base.team import Team

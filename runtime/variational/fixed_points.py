@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Flags, Integers32, Reals
+from fgc.base.arrays import AnyIntegers, Flags, Integers32, Reals
 from fgc.base.errors import LimitError
 from fgc.base.jit import kernel
 from fgc.compiler.graph import Graph

@@ -15,7 +15,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fgc.base.arrays import binned, Integers, Integers32, Reals, Reals32, Unsigned32
+from fgc.base.arrays import AnyIntegers, Integers, Integers32, Reals, Reals32, Unsigned32, binned
 from fgc.base.errors import OptionError
 from fgc.base.jit import inline, kernel
 from fgc.base.simd import LANES

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from fgc.base import simd
-from fgc.base.arrays import Integers, Integers32, Reals, Reals32, Unsigned32, offsets
+from fgc.base.arrays import AnyIntegers, Integers, Integers32, Reals, Reals32, Unsigned32, offsets
 from fgc.base.jit import inline, kernel
 from fgc.base.simd import convert, exp, lane_max, lane_sum, log, maximum, select, store, store_first
 from fgc.base.team import Team

@@ -19,7 +19,7 @@ import math
 
 import numpy as np
 
-from fgc.base.arrays import binned, Integers, Reals, offsets, owners, runs
+from fgc.base.arrays import Integers, Reals, binned, offsets, owners, runs
 from fgc.base.team import Team
 from fgc.compiler.analysis.components import components
 from fgc.compiler.analysis.treewidth import Effort, best_order

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from fgc.base.arrays import Integers32
+from fgc.base.arrays import AnyIntegers, Integers32
 from fgc.base.errors import LimitError, OptionError
 from fgc.compiler.plan import Method
 from fgc.compiler.problem import Problem

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from fgc.base.arrays import Integers, Integers32, Reals, Reals32, offsets
+from fgc.base.arrays import AnyIntegers, AnyReals, Integers, Integers32, Reals, offsets
 from fgc.base.errors import ImpossibleError, LimitError
 from fgc.base.team import Team
 from fgc.compiler.graph import Graph

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fgc.base.arrays import Integers, Integers32, Reals, Unsigned32, offsets, runs
+from fgc.base.arrays import AnyIntegers, Integers, Integers32, Reals, Unsigned32, offsets, runs
 from fgc.base.team import Team
 from fgc.compiler.analysis.elimination import analyse
 from fgc.compiler.analysis.forests import forest

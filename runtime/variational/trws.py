@@ -166,7 +166,7 @@ class _Messages(NamedTuple):
     own: Reals  # [states]
     place: Integers  # [variables + 1]: where each variable's states lie in `own`
     where: Integers  # [links]: where the message of its pair lies in `values`
-    values: AnyReals
+    values: Reals
 
 
 class DualAscent:
@@ -231,7 +231,7 @@ def _pass(
     around: Incidence,
     tables: Tables,
     messages: _Messages,
-    scratch: AnyReals,
+    scratch: Reals,
     room: int,
     example: Integers32,
     bound: Reals,

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fgc.base.arrays import binned, AnyIntegers, Array, Integers32, Reals, offsets, owners
+from fgc.base.arrays import AnyIntegers, Array, Integers32, Reals, binned, offsets, owners
 from fgc.base.rng import streams
 from fgc.base.team import Team
 from fgc.runtime.exact.structures.cells import Cells
@@ -28,7 +28,7 @@ class Structured:
         self._first_row = offsets(np.array([each.rows for each in structures], np.int64))
         self._first_cell = offsets(np.array([each.rows * each.columns for each in structures], np.int64)).tolist()
         self._lone, self._lone_example = slice(cells.count, -1), self.listing.example[self.listing.lone]
-        self._owner = np.append(example, self._lone_example)
+        self._owner: AnyIntegers = np.append(example, self._lone_example)
         self.is_charted = all(isinstance(each, Charted) for each in structures)
         self._pieces: dict[Work, tuple[list[range], float]] = {}
 

@@ -73,7 +73,7 @@ class Conditionals:
         around, width = incidence(graph), -(-graph.card.astype(np.int64) // _LANES) * _LANES
         work = np.diff(assignments.at) * width * (8.0 + np.diff(around.start))
         tables = np.ptp(graph.base) if graph.factors else 0
-        cuts = pieces(work, max(_PIECE, 4 * tables, work.sum() / _MOST_PIECES))
+        cuts = pieces(work, max(_PIECE, 4 * int(tables), work.sum() / _MOST_PIECES))
         self._seconds, self._widest = work.sum() * _SECONDS_PER_ENTRY, int(width.max(initial=_LANES))
 
         variable, arity = owners(around.start), np.diff(graph.start)[around.factor]

@@ -17,7 +17,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, binned
 from fgc.base.errors import OptionError
 from fgc.base.team import Team
 from fgc.compiler.batch import Batch
@@ -129,7 +129,7 @@ def _passes(task: Task, coordinates: Preconditioned, stream: Stream, size: int, 
         w, places = space.coordinates.declared(x), term.binding.places
         if space.coordinates.is_identity:
             return term(w, team)[1]
-        gradient = space.coordinates.pull(x, w, np.bincount(places, term(w, team)[1], len(x)))
+        gradient = space.coordinates.pull(x, w, binned(places, term(w, team)[1], len(x)))
         return np.asarray(gradient[places] / np.bincount(places)[places])
 
     def stepped(point: Point, rate: float, *, anchored: bool) -> Array:
