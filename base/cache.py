@@ -6,15 +6,21 @@ lock. Nothing here may fail a query: without a usable folder fgc only compiles m
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import json
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, TypeVar, cast
 
 import platformdirs
 
 from fgc.base.errors import DataError
 from fgc.base.files import replacing
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 MOST_BYTES = 512 * 2**20
 _ENTRIES = "*fgc_*"  # drafts included
@@ -50,6 +56,19 @@ def fetch(path: Path) -> bytes | None:
     except OSError:
         return None
     return content[32:] if hashlib.sha256(content[32:]).digest() == content[:32] else None
+
+
+def remembered(function: F) -> F:
+    """For a function of numbers and tuples that depends on no other file of fgc, and returns what JSON can hold."""
+
+    @functools.lru_cache(1024)
+    def recalled(*arguments: object) -> Any:
+        path = entry(function.__name__, Path(function.__code__.co_filename).read_bytes(), arguments, ending=".bin")
+        if (content := fetch(path)) is None:
+            store(path, content := json.dumps(function(*arguments)).encode())
+        return json.loads(content)
+
+    return cast(F, recalled)
 
 
 def size() -> int:

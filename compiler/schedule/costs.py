@@ -7,16 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from typing import NamedTuple
 
-import networkx as nx
-
 from fgc.base import limits
 from fgc.compiler import ir
 from fgc.compiler.ir import Node
+from fgc.compiler.schedule import graphs
 from fgc.compiler.schedule.pieces import Move, in_pieces, is_fixed_width
 from fgc.compiler.schedule.placing import POSITION, Score, Slot, Unscheduled, plate_index
 from fgc.compiler.schedule.plates import MOST_SLOTS, Schedule, shared_sizes
 from fgc.compiler.schedule.polynomials import difference, shifted
-from fgc.compiler.schema import Field
 
 _JOINT, _JOINT_OF_A_SCAN = 16, 256  # entries, up to which a step's variables are taken together, however they link
 _CONSTRAINED = 32  # states of several variables, above which the transitions that constraints allow are listed
@@ -69,11 +67,9 @@ def with_transition(schedule: Schedule, labels: Labels, few: Labels, largest: La
 
 def _dense_products(schedule: Schedule, labels: Labels) -> float:
     """Of a step: over its whole clique, or as the ground graph would take its variables, one at a time."""
-    linked: nx.Graph[Field] = nx.empty_graph(schedule.hidden)
-    for score in schedule.scores:
-        nx.add_path(linked, (slot.field for slot in score.slots))
-    total = 0
-    for fields in nx.connected_components(linked):
+    hidden, total = schedule.hidden, 0
+    linked = (tuple(hidden.index(slot.field) for slot in score.slots) for score in schedule.scores)
+    for fields in ([hidden[k] for k in some] for some in graphs.components(len(hidden), tuple(dict.fromkeys(linked)))):
         counts = sorted((labels[slot.field.name] for slot in schedule.clique if slot.field in fields), reverse=True)
         each = _PER_ELIMINATION + _PER_EDGE * math.prod(counts[: schedule.width + 1])
         total += min(math.prod(counts), len(fields) * each)

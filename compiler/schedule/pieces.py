@@ -20,11 +20,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial, reduce
 
-import networkx as nx
-
 from fgc.compiler import ir
 from fgc.compiler.ir import Node
-from fgc.compiler.schedule import gaps
+from fgc.compiler.schedule import gaps, graphs
 from fgc.compiler.schedule.gaps import gap_index
 from fgc.compiler.schedule.placing import POSITION, Score, Slot, Unscheduled, plate_index
 from fgc.compiler.schedule.plates import Schedule
@@ -387,15 +385,15 @@ class _Splitter:
         scores += masks
         free = {move.earlier.index for move in region.free}
         before = [score for score in scores if score.indices & free]
-        links: nx.Graph[Move | Score] = nx.Graph()
-        for move in (move for move in region.moves if move.dense or move.is_band):
-            links.add_node(move)
-            links.add_edges_from(
-                (move, s) for s in scores if s not in before and {move.earlier.index, move.gap} & s.indices
-            )
+        wide = [move for move in region.moves if move.dense or move.is_band]
+        links = {
+            score: tuple(k for k, move in enumerate(wide) if {move.earlier.index, move.gap} & score.indices)
+            for score in scores
+            if score not in before
+        }
         joint = [
-            (tuple(move for move in region.moves if move in some), tuple(score for score in scores if score in some))
-            for some in nx.connected_components(links)
+            (tuple(wide[k] for k in some), tuple(score for score in scores if {*links.get(score, ())} & {*some}))
+            for some in graphs.components(len(wide), tuple(dict.fromkeys(links.values())))
         ]
         own = [{index for move in moves for index in (move.later.index, move.earlier.index)} for moves, _ in joint]
         sides = self.earlier | self.later

@@ -7,19 +7,17 @@ the analysis of tensor variable elimination (Obermeyer and others, 2019), with a
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import combinations
-from typing import TYPE_CHECKING, Any
-
-import networkx as nx
+from typing import TYPE_CHECKING
 
 from fgc.compiler import ir
 from fgc.compiler.ir import Node
 from fgc.compiler.ir.program import Program
 from fgc.compiler.ir.terms import Term, opened
 from fgc.compiler.ir.unrolling import unrolled
+from fgc.compiler.schedule import graphs
 from fgc.compiler.schedule.placing import (
     Score,
     Slot,
@@ -30,7 +28,7 @@ from fgc.compiler.schedule.placing import (
     subscripts,
     unconditional,
 )
-from fgc.compiler.schedule.polynomials import difference
+from fgc.compiler.schedule.polynomials import UNIT, polynomial
 from fgc.compiler.schedule.strands import ShortAxis, whole
 from fgc.compiler.schema import Axis, Field
 
@@ -136,7 +134,7 @@ def schedule(
     hidden = tuple(f for f in program.schema.fields.values() if f.role == "var" and f.name not in observed)
     hidden = tuple(each for field in hidden for each in short.strands(field)) if short else hidden
     axes = max((field.axes for field in hidden), key=len, default=())
-    rows = _rows(_templates(hidden, scores), hidden, axes)
+    rows = _rows(_reads(hidden, scores), hidden, axes)
     scores = [placed(score, axes, rows) for score in scores]
     order = max((slot.lag or 0 for score in scores for slot in score.slots), default=0)
     found = Schedule(program, hidden, axes, rows, order, 0, tuple(scores), short=short)
@@ -201,17 +199,23 @@ def _without_gaps(node: Node, child: Field) -> Node:
     return ir.folded(node, {load: value for load, value in loads.items() if value is not None})
 
 
-def _templates(hidden: Sequence[Field], scores: Sequence[Score]) -> nx.MultiGraph[Any]:
-    """The hidden variables and the terms, with an edge for each entry that a term reads, under its subscripts."""
-    graph: nx.MultiGraph[Any] = nx.MultiGraph()
-    graph.add_nodes_from(hidden)
-    for score in scores:
-        for state in ir.slots(*score.steps, score.value):
-            graph.add_edge(score, state.detail, subscripts=subscripts(state))
-    return graph
+def _reads(hidden: Sequence[Field], scores: Sequence[Score]) -> tuple[graphs.Read, ...]:
+    """The edges between the terms and the hidden variables. Subscripts that differ by a constant share a number."""
+    numbers: dict[object, int] = {}
+
+    def numbered(subscript: Node) -> graphs.Subscript:
+        terms = polynomial(subscript)
+        varying = frozenset(term for term in terms.items() if term[0] != UNIT)
+        return numbers.setdefault(varying, len(numbers)), terms.get(UNIT, 0)
+
+    return tuple(
+        graphs.Read(term, hidden.index(state.detail), tuple(map(numbered, subscripts(state))))
+        for term, score in enumerate(scores)
+        for state in ir.slots(*score.steps, score.value)
+    )
 
 
-def _rows(graph: nx.MultiGraph[Any], hidden: Sequence[Field], axes: tuple[Axis, ...]) -> int | None:
+def _rows(reads: tuple[graphs.Read, ...], hidden: Sequence[Field], axes: tuple[Axis, ...]) -> int | None:
     """The axis that terms cross, or that some variable lacks; or else the last one that has a size."""
     if not axes:
         return None
@@ -220,31 +224,16 @@ def _rows(graph: nx.MultiGraph[Any], hidden: Sequence[Field], axes: tuple[Axis, 
         possible &= {number for number in possible if field.axes == (*axes[:number], *axes[number + 1 :])}
     if not possible:
         raise Unscheduled("the hidden variables lie along different axes")
-    for number in sorted(possible, key=lambda number: (bool(axes[number].sizes), number), reverse=True):
-        offsets = [pair for term in graph if isinstance(term, Score) for pair in _offsets(graph, term, axes, number)]
-        if all(offset == 0 or (axis == number and offset is not None) for axis, offset in offsets):
-            return number
-    raise Unscheduled("its factors cross more than one axis, or cross one by no fixed offset")
-
-
-def _offsets(
-    graph: nx.MultiGraph[Any], term: Score, axes: tuple[Axis, ...], rows: int
-) -> Iterator[tuple[int, int | None]]:
-    """For each pair of entries that the term reads: (an axis, the offset between them there, if it is fixed)."""
-    entries = []
-    edges: Iterable[tuple[Score, Field, Any]] = graph.edges(term, data="subscripts")
-    for _, field, along in edges:
-        entries.append(along if field.axes == axes else (*along[:rows], None, *along[rows:]))
-    for first, second in combinations(entries, 2):
-        pairs = enumerate(zip(first, second, strict=True))
-        yield from ((number, difference(a, b)) for number, (a, b) in pairs if a is not None and b is not None)
+    candidates = sorted(possible, key=lambda number: (bool(axes[number].sizes), number), reverse=True)
+    if (rows := graphs.rows_axis(reads, len(axes), tuple(candidates))) is None:
+        raise Unscheduled("its factors cross more than one axis, or cross one by no fixed offset")
+    return rows
 
 
 def _treewidth(found: Schedule) -> int:
     """Of the graph of one step, in which each term is a clique, and so is the message that comes in."""
-    step: nx.Graph[Slot] = nx.Graph()
-    step.add_nodes_from(found.clique)
-    incoming = [slot for slot in found.clique if found.order and slot.lag != 0]
-    for slots in (incoming, *(score.slots for score in found.scores)):
-        step.add_edges_from(combinations([slot for slot in found.clique if slot in slots], 2))
-    return max(int(nx.approximation.treewidth_min_fill_in(step)[0]), 0)
+    step = list(dict.fromkeys(found.clique))
+    incoming = [slot for slot in step if found.order and slot.lag != 0]
+    each = (incoming, *(score.slots for score in found.scores))
+    cliques = (tuple(k for k, slot in enumerate(step) if slot in slots) for slots in each)
+    return graphs.treewidth(len(step), tuple(dict.fromkeys(cliques)))
