@@ -23,7 +23,7 @@ _MOST_WORKERS = 256
 
 def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:  # the process is ours. A third of a short one would go on collecting what imports leave alive
-        gc.set_threshold(100_000)
+        gc.set_threshold(500_000)
         atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A pipe or a file gets UTF-8, as every file that fgc writes does. A terminal shows what it can.

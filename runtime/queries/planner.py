@@ -18,8 +18,6 @@ from fgc.runtime.core.engine import Algorithm, Engine, Result, Want
 from fgc.runtime.core.methods import BP_SEARCH, METHODS
 from fgc.runtime.core.options import Options
 from fgc.runtime.core.refusals import no_gpu_form
-from fgc.runtime.exact.select import ExactInference
-from fgc.runtime.queries.presolve import Presolved, reductions
 
 _SEPARABLE = ("marginals", "log_z", "draws", "map")  # the goals that components can answer apart
 _SEARCH_SHARE = 0.1  # of the time: about what the search for an exact plan has taken when it fails
@@ -83,6 +81,9 @@ def _decoding_first(problem: Problem, query: Query, want: Want, budget: Budget) 
 
 def _costed(problem: Problem, query: Query, want: Want, budget: Budget, full: bool, exact: Algorithm | None) -> Planned:
     whole, options = problem.graph, budget.options
+    from fgc.runtime.exact.select import ExactInference
+    from fgc.runtime.queries.presolve import Presolved, reductions
+
     presolves = not exact and options.method in ("auto", "exact", "ganak") and options.device == "cpu"
     steps = reductions(problem, want) if presolves else []
     problem = steps[-1].problem if steps else problem

@@ -84,3 +84,10 @@ def test_start_up_imports_only_what_it_needs(code, unwanted):
     listing = f"{code}; import sys; print(*sys.modules)"
     done = subprocess.run([sys.executable, "-c", listing], cwd=ROOT, capture_output=True, text=True, check=True)
     assert not unwanted & set(done.stdout.split())
+
+
+def test_a_warm_run_of_a_chain_imports_neither_networkx_nor_an_engine_of_the_ground():
+    code = "from fgc.cli import main; main(['run', 'examples/rain.fg']); import sys; print(*sys.modules)"
+    for _ in range(2):
+        done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True)
+    assert not {"networkx", "fgc.runtime.exact.select"} & set(done.stdout.split())

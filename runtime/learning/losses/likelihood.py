@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -28,10 +29,12 @@ from fgc.runtime.exact.batches import Declined
 from fgc.runtime.learning.feature_counts import Entries
 from fgc.runtime.learning.inference import Exactly, Gradient
 from fgc.runtime.learning.losses.batched import BatchLikelihood
-from fgc.runtime.learning.losses.hessian import GroundHessian, LogPartition
 from fgc.runtime.learning.losses.integrated import IntegratedLikelihood
 from fgc.runtime.learning.objective import dot
 from fgc.runtime.learning.shard import ForbiddenExample, Labelled, Part
+
+if TYPE_CHECKING:
+    from fgc.runtime.learning.losses.hessian import GroundHessian
 
 InferenceOf = Callable[[Problem, Team], Gradient]  # given the problem at weights of 0, with its evidence
 
@@ -146,6 +149,8 @@ class GroundLikelihood:
 
     @cached_property
     def _hessian(self) -> GroundHessian:
+        from fgc.runtime.learning.losses.hessian import GroundHessian, LogPartition
+
         sums = [LogPartition(self.ground, self.free, self.part.totals)] if self.free else []
         for chunk, hidden in ((labels.chunk, labels.hidden) for labels in self._labels if labels.hidden):
             sums.append(LogPartition(chunk.ground, hidden, -chunk.weights * ~chunk.complete, chunk.ruled_out))
