@@ -87,9 +87,11 @@ class Comparison(Displayed, Generic[M]):
         return [self._across, *_HEADER[1:], *_TESTS * bool(self.tests)], rows
 
     def as_dict(self) -> dict[str, Any]:
-        """For JSON, in which NaN becomes `None`."""
+        """The comparison for JSON, in which NaN becomes `None`."""
         header, rows = self.rows()
-        return dict(display.plain({"models": [dict(zip(header, row, strict=True)) for row in rows], "best": self.best}))
+        return dict(
+            display.for_json({"models": [dict(zip(header, row, strict=True)) for row in rows], "best": self.best})
+        )
 
     def _lines(self) -> list[str]:
         titles = [
@@ -203,14 +205,14 @@ def _require_alike(models: Mapping[Any, ModelState], batches: Mapping[Any, Batch
 
 
 def _expanded(batch: Batch, weights: Reals) -> Batch:
-    """With each example as many times as its weight, since each of them is drawn apart."""
+    """The batch with each example as many times as its weight, since each of them is drawn apart."""
     if (weights != weights.round()).any() or weights.sum() > 2**31:
         raise OptionError("a bootstrap needs `example_weights` that are counts")
     return batch.take(np.arange(batch.count).repeat(weights.astype(np.int64)))
 
 
 class _Replicate:
-    """From a seed to the statistic of one data set that the first of two models simulates; NaN if a fit fails."""
+    """Maps a seed to the statistic of a data set that the first of two models simulates; NaN if a fit fails."""
 
     def __init__(self, models: tuple[ModelState, ModelState], batches: list[Batch], settings: FitOptions) -> None:
         self._models, self._batches, self._settings = models, batches, replace(settings, threads=1)

@@ -65,7 +65,9 @@ class Components(Displayed):
         """For JSON, in which NaN becomes `None`."""
         header, rows = self.rows()
         keys = [header[0], "state", *header[2:]]
-        return dict(display.plain({"state": self.state, "components": [dict(zip(keys, r, strict=True)) for r in rows]}))
+        return dict(
+            display.for_json({"state": self.state, "components": [dict(zip(keys, r, strict=True)) for r in rows]})
+        )
 
     def _lines(self) -> list[str]:
         header, rows = self.rows()

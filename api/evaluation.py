@@ -74,7 +74,7 @@ class Evaluation:
 
     def as_dict(self) -> dict[str, Any]:
         """For JSON, in which an infinite NLL becomes `None`."""
-        plain = {name: _plain(value) for name, value in vars(self).items()}
+        plain = {name: _for_json(value) for name, value in vars(self).items()}
         return {"accuracy": self.accuracy, "chunk_f1": self.chunk_f1, **plain}
 
     def __repr__(self) -> str:
@@ -97,9 +97,9 @@ def total(scores: Collection[Scores]) -> Scores:
     return Scores(*(sum(getattr(each, name) for each in scores) for name in ("correct", "predicted", "true")))
 
 
-def _plain(value: Any) -> Any:
+def _for_json(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {spelling(key): _plain(item) for key, item in value.items()}
+        return {spelling(key): _for_json(item) for key, item in value.items()}
     return value.as_dict() if isinstance(value, Scores | Report) else None if value == math.inf else value
 
 

@@ -20,7 +20,7 @@ from fgc.runtime import data
 from fgc.runtime.core.parameters import Parameters
 from fgc.runtime.learning import example_weights, shard
 from fgc.runtime.learning.examples import with_unseen_labels
-from fgc.runtime.learning.feature_counts import Census
+from fgc.runtime.learning.feature_counts import FeatureCounts
 from fgc.runtime.learning.fitting.training import task_of, train
 from fgc.runtime.learning.losses.nodes import nodes_at
 from fgc.runtime.learning.objective import Corpus, Parts, Task, strengths
@@ -75,10 +75,10 @@ def _task(model: ModelState, examples: Any, options: FitOptions, team: Team) -> 
         from fgc import distributed
 
         shards = distributed.corpus(model, examples, options)
-        return _task_on(model, shards, shards.census(), options, team)
+        return _task_on(model, shards, shards.feature_counts(), options, team)
     if options.batch_size:
         stream = _stream(model, examples, options, options.batch_size, team)
-        return _task_on(model, stream, stream.census(), options, team)
+        return _task_on(model, stream, stream.feature_counts(), options, team)
     return task_in_memory(model, examples, options, team, grow=True)
 
 
@@ -101,13 +101,13 @@ def read_weighted(model: ModelState, examples: Any, options: FitOptions, *, grow
 
 def task_of_batch(model: ModelState, batch: Batch, weights: Array, options: FitOptions, team: Team) -> Task:
     corpus = Parts(shard.cut(model._compiled, batch, weights, team), team)
-    return _task_on(model, corpus, Census.merged(corpus.map(shard.Part.census)), options, team)
+    return _task_on(model, corpus, FeatureCounts.merged(corpus.map(shard.Part.feature_counts)), options, team)
 
 
-def _task_on(model: ModelState, corpus: Corpus, census: Census, options: FitOptions, team: Team) -> Task:
-    known = Parameters(domains=census.domains, sizes={**model._parameters.sizes, **census.sizes})
+def _task_on(model: ModelState, corpus: Corpus, counted: FeatureCounts, options: FitOptions, team: Team) -> Task:
+    known = Parameters(domains=counted.domains, sizes={**model._parameters.sizes, **counted.sizes})
     fixed = fixed_entries(model._program, known, options.fixed)
-    return task_of(model._compiled, corpus, census, model._parameters, options, team, fixed)
+    return task_of(model._compiled, corpus, counted, model._parameters, options, team, fixed)
 
 
 def _stream(model: ModelState, examples: Any, options: FitOptions, size: int, team: Team) -> Stream:

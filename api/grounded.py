@@ -45,14 +45,14 @@ class Grounded:
         return Gaps(self.ground, self.weights)
 
     def free(self, options: Options) -> Problem:
-        """Without the evidence."""
+        """The problem without the evidence."""
         if (needed := 8 * self.ground.size) > max(options.memory, 2**24):
             raise LimitError(f"the model's own tables take {amount(needed)}", hint="raise `memory`")
         self._filled = self._filled or self._shape.free(self.ground, options.threads)
         return self._filled
 
     def problem(self, options: Options, *, warn: bool = True) -> Problem:
-        """With the evidence."""
+        """The problem with the evidence."""
         if warn:
             self._model._warn_of_unset_weights()
         return clamped(self.free(options), self.variables.states, self.variables.ruled_out)
@@ -64,14 +64,14 @@ class Grounded:
         return self._shape.answer(query, self.free(options), *evidence, options, targets)
 
     def log_z_with(self, states: Integers, ruled_out: Integers, options: Options) -> Result:
-        """Given that evidence as well as its own."""
+        """log Z given that evidence as well as its own."""
         seen = self.variables.states
         contradicted = (self.ground.layout.first + states)[(states >= 0) & (seen >= 0) & (states != seen)]
         ruled_out = np.concatenate([ruled_out, self.variables.ruled_out, contradicted])
         return self._shape.answer("logz", self.free(options), np.where(states < 0, seen, states), ruled_out, options)
 
     def joint(self, numbers: Integers, options: Options) -> Table:
-        """Of those variables, with all the labels of any that are observed."""
+        """The joint table of those variables, with all the labels of any that are observed."""
         card, states = self.ground.layout.card[numbers], self.variables.states[numbers]
         if len(numbers) > 32 or 8 * np.prod(card, dtype=float) > options.memory:
             raise LimitError(
@@ -82,7 +82,7 @@ class Grounded:
         return Table(table, self.variables.axes(numbers), found.report)
 
     def factor_marginals(self, factor: Factor, options: Options) -> Table:
-        """They are the beliefs of added factors whose tables are zero."""
+        """A factor's marginals, as the beliefs of added factors whose tables are zero."""
         views, axes = instances.own_tables(self.ground, factor)
         free, shape = self.free(options), tuple(map(len, axes.values()))
         graph = free.graph.extended(offsets(views.arity), views.var, views.stride, views.base)
@@ -95,7 +95,7 @@ class Grounded:
         return Table(table.reshape(shape), axes, found.report)
 
     def scores(self, states: Integers) -> dict[str, float]:
-        """Of a whole assignment, by factor."""
+        """The score of a whole assignment, by factor."""
         program, totals = self._model._program, dict[str, float]()
         if program.network:
             free = self.free(Options())

@@ -33,7 +33,7 @@ _FAR = 1e4  # spreads
 
 
 def posterior_of(model: ModelState, sources: Sequence[Any], reading: Mapping[str, Any] = {}) -> Posterior:
-    """It integrates out any hidden reals."""
+    """The posterior given the sources, with any hidden reals integrated out."""
     plain = Posterior(model, sources, reading, of=posterior_of)
     reals = HiddenReals.of(plain._program, plain._batch)
     return plain if reals is None else IntegratedPosterior(plain, reals)
@@ -52,7 +52,7 @@ class IntegratedPosterior(Posterior):
         return results.Marginals({target: found[target] for target in wanted}, self._example, found.report)
 
     def filter(self, *targets: str, along: str | None = None, **options: Any) -> results.Marginals:
-        """On ever denser nodes that reach far, since part of the evidence gives a posterior that is wider."""
+        """Filters on ever denser nodes that reach far, since part of the evidence gives a wider posterior."""
         wanted, before, moved = self._named(targets), None, math.inf
         for count in self._counts:
             found = self._asked(lambda on: on.filter(*targets, along=along, **options), options, even(count, _FAR))
@@ -84,7 +84,7 @@ class IntegratedPosterior(Posterior):
         return self._on(self._settled(options).grid).plan(query, **options)
 
     def expect(self, expression: str, **options: Any) -> results.Estimate:
-        """On ever denser nodes, since the expression may jump. What it still moves by is the standard error."""
+        """The mean on ever denser nodes, since the expression may jump. Its last change is the standard error."""
         means = list[float]()
         for count in self._counts:
             found = self._asked(lambda on: on.expect(expression, **options), options, even(count))
@@ -119,7 +119,7 @@ class IntegratedPosterior(Posterior):
 
     @property
     def _counts(self) -> list[int]:
-        """Those of ever denser even rules."""
+        """The numbers of nodes of ever denser even rules."""
         return [int(count) for count in np.geomspace(min(_FEWEST, self._most / 2), self._most, 6)]
 
     def _settled(self, options: Mapping[str, Any]) -> Quadrature:
@@ -133,7 +133,7 @@ class IntegratedPosterior(Posterior):
         return Posterior(model, (), batch=self._reals.with_nodes(grid.count))
 
     def _asked(self, query: Callable[[Posterior], R], options: Mapping[str, Any], rule: Rule | None = None) -> R:
-        """On the Gauss-Hermite nodes, or on those of another rule."""
+        """The query's answer on the Gauss-Hermite nodes, or on those of another rule."""
         began, quadrature = time.perf_counter(), self._settled(options)
         grid = replace(quadrature.grid, rule=rule) if rule else quadrature.grid
         with warnings.catch_warnings():

@@ -187,7 +187,7 @@ class Intervals(Displayed):
         """For JSON, in which NaN becomes `None`."""
         header, rows = self.rows()
         found = [dict(zip(header, row, strict=True)) for row in rows]
-        return dict(display.plain({"expression": self.expression, "level": self.level, "rows": found}))
+        return dict(display.for_json({"expression": self.expression, "level": self.level, "rows": found}))
 
     def _lines(self) -> list[str]:
         (header, rows), given = self.rows(), len(self.table)
@@ -280,7 +280,7 @@ class Covariance(Displayed):
 
     def as_dict(self) -> dict[str, Any]:
         """For JSON, in which NaN becomes `None`."""
-        return dict(display.plain({"labels": list(self.labels), "values": self.values}))
+        return dict(display.for_json({"labels": list(self.labels), "values": self.values}))
 
     def _lines(self) -> list[str]:
         labels, corner = list(map(display.cell, self.labels[:_SHOWN_SIDE])), self.values[:_SHOWN_SIDE, :_SHOWN_SIDE]

@@ -88,7 +88,7 @@ def from_source(source: Source, consts: Mapping[str, Any] | None, folder: Path, 
 
 
 def _check_options(command: Command) -> None:
-    """Here and not in the checker, which knows nothing of the runtime."""
+    """Checks a command's options. That is not done in the checker, which knows nothing of the runtime."""
     by_verb = {"learn": fit_options.READERS, "sample_weights": DRAW_OPTIONS, **COMMAND_READERS}
     readers = {"load": {}, **by_verb}.get(command.verb, options.READERS)
     readers = readers if command.verb in QUERIES else {**readers, **reading.READERS}

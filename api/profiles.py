@@ -88,7 +88,7 @@ class Profile(Displayed):
     def as_dict(self) -> dict[str, Any]:
         """For JSON, in which a number that is not finite becomes `None`."""
         curves = [{"quantity": title, **curve._asdict()} for title, curve in self.curves.items()]
-        return dict(display.plain({"profiles": curves, "level": self.level, "log_likelihood": self.log_likelihood}))
+        return dict(display.for_json({"profiles": curves, "level": self.level, "log_likelihood": self.log_likelihood}))
 
     def _lines(self) -> list[str]:
         rows = [

@@ -120,7 +120,7 @@ class Residuals(Beside, np.lib.mixins.NDArrayOperatorsMixin):
 
     def as_dict(self) -> dict[str, Any]:
         """For JSON, in which NaN becomes `None`."""
-        return dict(display.plain({"variable": self.variable, **self.statistics, "values": self.values}))
+        return dict(display.for_json({"variable": self.variable, **self.statistics, "values": self.values}))
 
     def _lines(self) -> list[str]:
         found = self.statistics

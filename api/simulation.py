@@ -52,8 +52,8 @@ class Simulation(Beside, Overlay):
         return list(self._drawn)
 
     def as_dict(self) -> dict[str, Any]:
-        """For JSON, in which a gap is `None`."""
-        return {name: display.plain(self[name]) for name in self._drawn}
+        """The draws for JSON, in which a gap is `None`."""
+        return {name: display.for_json(self[name]) for name in self._drawn}
 
     def _lines(self) -> list[str]:
         return self._preview()

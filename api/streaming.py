@@ -60,12 +60,12 @@ class Decoding:
 
     @property
     def evaluation(self) -> Evaluation | None:
-        """Of the blocks so far; None if they give no target a label, or if the labels were kept."""
+        """The evaluation of the blocks so far; None if they give no target a label, or if the labels were kept."""
         return summed(self._schema, self._domains, self._evaluations) if self._labelled and not self._keep else None
 
 
 def _labels(read: Examples, options: Options) -> Predicted:
-    """With no object for each example, unless the labels lie on a cluster."""
+    """A block's predicted labels, with no object for each example unless the labels lie on a cluster."""
     if options.client is not None:
         return data.by_target(read.schema, read.predict(options), read.hidden)
     found, decoded = {}, read.decode(options)

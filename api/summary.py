@@ -182,7 +182,7 @@ class Summary(Displayed):
         """For JSON, in which NaN becomes `None`."""
         header, rows = self.rows()
         weights = [dict(zip(header, row, strict=True)) for row in rows]
-        return dict(display.plain({"weights": weights, "level": self.level, **self._figures, "notes": self._notes}))
+        return dict(display.for_json({"weights": weights, "level": self.level, **self._figures, "notes": self._notes}))
 
     def to_frame(self) -> Any:
         """`rows` as a pandas frame, with the figures and the report in its `attrs`."""

@@ -23,7 +23,7 @@ Array = NDArray[Any]  # the user's data or the model's types decide its dtype
 TIMES = (np.datetime64, np.timedelta64)  # numpy takes these for integers, in whatever unit they happen to have
 
 
-def plain(value: Any) -> Any:
+def as_numpy(value: Any) -> Any:
     """A tensor, series, frame or masked array as an ordinary array, in which a missing entry is None or NaN.
 
     Dates and durations become objects, so that no later step can make counts of nanoseconds of them.
@@ -33,14 +33,14 @@ def plain(value: Any) -> Any:
     if not hasattr(value, "__array__") or isinstance(value, np.generic):
         return value
     if isinstance(value, np.ma.MaskedArray):
-        array = plain(np.asarray(value))
+        array = as_numpy(np.asarray(value))
         if not np.ma.getmaskarray(value).any():
             return array
         return np.where(value.mask, np.nan if value.dtype.kind in "iuf" else np.array(None), array)
     if hasattr(value, "detach"):  # PyTorch
         return np.asarray(value.detach().cpu())
     if hasattr(value, "columns") and not hasattr(value, "iloc"):  # polars and Arrow cast a frame to one type
-        columns = [plain(column) for column in getattr(value, "get_columns", lambda: value.columns)()]
+        columns = [as_numpy(column) for column in getattr(value, "get_columns", lambda: value.columns)()]
         if any(column.dtype == object for column in columns):
             return np.stack(columns, axis=1, dtype=object)
     array = np.asarray(value)
@@ -48,7 +48,7 @@ def plain(value: Any) -> Any:
         objects = np.array(value.astype(object), object)
         objects[np.asarray(value.isna())] = None
         return objects
-    return plain(array)
+    return as_numpy(array)
 
 
 def _time_objects(times: Array) -> Objects:
@@ -59,7 +59,7 @@ def _time_objects(times: Array) -> Objects:
 
 def floats(value: Any) -> Reals:
     """A copy in float64. It raises TypeError or ValueError unless the value is numbers, which times are not."""
-    array = plain(np.asarray(plain(value)))
+    array = as_numpy(np.asarray(as_numpy(value)))
     if array.dtype == object and any(isinstance(item, TIMES) for item in array.flat):
         raise TypeError("a date or a duration is not a number")
     return np.array(array, np.float64)

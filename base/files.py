@@ -150,7 +150,7 @@ def read_text(path: PathLike, encoding: str | None = None) -> str:
 
 
 def read_pieces(path: PathLike, encoding: str | None, size: int) -> Iterator[str]:
-    """The same text as `read_text`, from `size` bytes at a time. A piece may end anywhere in a line."""
+    """A file's text, as `read_text` gives it, from `size` bytes at a time. A piece may end anywhere in a line."""
 
     def contents() -> Iterator[bytes]:
         with opened(path) as file:

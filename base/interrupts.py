@@ -19,7 +19,7 @@ _DELAY = 0.01  # seconds
 
 
 class _Relay(event.Listener):  # type: ignore[misc]
-    """It stands before the main thread's own handler for as long as that thread holds the compiler's lock."""
+    """A handler of Ctrl-C that stands before the main thread's own while that thread holds the compiler's lock."""
 
     def __init__(self) -> None:
         self._depth, self._handler = 0, signal.default_int_handler
@@ -49,5 +49,5 @@ class _Relay(event.Listener):  # type: ignore[misc]
 
 
 def relay() -> None:
-    """From now on."""
+    """Installs the relay of Ctrl-C for the rest of the process."""
     event.register("numba:compiler_lock", _Relay())

@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 def changed(original: T, **attributes: Any) -> T:
-    """As `dataclasses.replace`, in a tenth of the time. It runs no `__init__`, and keeps any cached properties."""
+    """A copy with those attributes, ten times sooner than `replace`. It runs no `__init__`, and keeps caches."""
     copy = object.__new__(type(original))
     object.__setattr__(copy, "__dict__", original.__dict__ | attributes)
     return copy

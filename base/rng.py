@@ -7,7 +7,6 @@ number, and streams of different names are independent.
 
 from __future__ import annotations
 
-import secrets
 from typing import Any
 
 import numpy as np
@@ -15,10 +14,6 @@ import numpy as np
 from fgc.base.arrays import Unsigned32, Unsigned64
 from fgc.base.jit import inline
 from fgc.base.simd import LANES, aligned, convert, load, store
-
-
-def fresh_seed() -> int:
-    return secrets.randbits(32)
 
 
 def streams(seed: int, count: int, *key: int) -> Unsigned64:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, Integers, plain
+from fgc.base.arrays import Array, Integers, as_numpy
 from fgc.base.errors import DataError, listing
 from fgc.compiler.schema import Axis, Label, composed, spelling
 
@@ -95,7 +95,7 @@ def aligned(name: str, value: Any, orders: Sequence[Order]) -> Any:
         return value
     if isinstance(value, list | tuple):
         return [aligned(name, row, orders[1:]) for row in value]
-    array, found = plain(value), indexes(value)
+    array, found = as_numpy(value), indexes(value)
     if array.ndim < len(orders) == sum(map(_depth, found)):
         array, found = _unstacked(name, array, found)
     elif array.ndim == 1 < len(orders) and array.dtype == object:
@@ -110,7 +110,7 @@ def entries(value: Any) -> dict[tuple[Any, ...], Any]:
     """A labelled value's cells by their labels, with one label for each level of each axis."""
     keys = [[label if isinstance(label, tuple) else (label,) for label in index.labels] for index in indexes(value)]
     labels = (tuple(_whole(label) for part in key for label in part) for key in product(*keys))
-    return dict(zip(labels, plain(value).flat, strict=True))
+    return dict(zip(labels, as_numpy(value).flat, strict=True))
 
 
 def _depth(index: Index) -> int:

@@ -71,7 +71,7 @@ def spelling(label: object) -> str:
 
 
 def as_subscript(label: object) -> str:
-    """Its spelling, in quotes unless it is a word or no text at all."""
+    """A label's spelling, in quotes unless it is a word or no text at all."""
     if isinstance(label, str) and not label.isidentifier():
         return '"' + label.replace("\\", "\\\\").replace('"', '\\"') + '"'
     return spelling(label)

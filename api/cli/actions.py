@@ -169,7 +169,7 @@ def predict(arguments: Namespace) -> None:
             records.append(
                 {"command": "evaluate", "value": evaluation.as_dict(), "report": evaluation.report.as_dict()}
             )
-        print(json.dumps(display.plain(records), ensure_ascii=False))
+        print(json.dumps(display.for_json(records), ensure_ascii=False))
     elif evaluation:
         print(evaluation, file=sys.stdout if arguments.output else sys.stderr)
 
@@ -213,7 +213,7 @@ def explain(arguments: Namespace) -> None:
     if arguments.draw:
         (posterior or script.model).draw(arguments.draw)
     if arguments.json:
-        text = json.dumps([{"command": "explain", "value": display.plain(value), "report": {}}])
+        text = json.dumps([{"command": "explain", "value": display.for_json(value), "report": {}}])
     if arguments.output:
         files.write_text(arguments.output, text + "\n")
     else:

@@ -68,7 +68,7 @@ def _several(option: str, text: str, whole: bool) -> list[Any]:
 
 
 def options(given: dict[str, Any]) -> dict[str, Any]:
-    """Those that are lists, mappings or arithmetic, such as `2/704`, are worked out; the rest stay text."""
+    """The options' values. Lists, mappings and arithmetic, such as `2/704`, are worked out; the rest stay text."""
     worked_out = re.compile(r"[\[{].*|[0-9.eE ]+[/*][0-9.eE /*]+", re.S)
     found = {"fixed": _fixed(given["fixed"])} if "fixed" in given else {}
     others = {name: text for name, text in given.items() if name not in found}

@@ -139,7 +139,7 @@ class Output:
 
     def _as_json(self) -> str:
         return json.dumps(
-            [display.plain({"command": o.command.verb, **_record(o.result)}) for o in self._outcomes],
+            [display.for_json({"command": o.command.verb, **_record(o.result)}) for o in self._outcomes],
             ensure_ascii=False,
         )
 
@@ -174,7 +174,7 @@ def _record(result: Any) -> dict[str, Any]:
 
 
 def _write_uai(path: str, outcome: Outcome) -> None:
-    """Only an MMAP file says which variables it is about. The others hold all of them, in order."""
+    """Writes a UAI answer. Only an MMAP file says which variables it is about: the others hold all, in order."""
     from fgc.runtime.formats import uai
 
     ending, result = files.suffix(path), outcome.result

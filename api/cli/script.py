@@ -156,7 +156,7 @@ class Script:
             return [Outcome(command, result, posterior)]
 
     def _targets(self, command: Command, posterior: Posterior) -> Sequence[Any]:
-        """Those of a UAI query file. As in the competitions, a query that takes none passes the file over."""
+        """The targets of a UAI query file. As in the competitions, a query that takes none passes the file over."""
         if not self.query_files or command.verb not in ("map", "marginals", "maxmarginals"):
             return command.arguments
         from fgc.runtime.formats import uai
@@ -190,7 +190,7 @@ class Script:
         return Outcome(command, Decoding(self.model, sources, targets, False, options, False).evaluate())
 
     def _options(self, command: Command, general: Mapping[str, Any]) -> dict[str, Any]:
-        """Of a command that follows a fit. It passes over the flags that are meant for others."""
+        """The options of a command that follows a fit. It passes over the flags that are meant for others."""
         given = {name: v for name, v in {**general, **self._own}.items() if name in COMMAND_READERS[command.verb]}
         return {**command.options, **self.reading, **self._paths(command), **given}
 
@@ -209,7 +209,7 @@ class Script:
         return [Outcome(command, found), *(Outcome(Command(verb), result) for verb, result in results)]
 
     def compare(self, command: Command, sources: list[Any]) -> Outcome:
-        """Of this model, and any among the sources, under each combination of constants. Each is loaded afresh."""
+        """Compares this model and any among the sources, loaded afresh under each combination of constants."""
         from fgc.comparison import compare
 
         options = self._options(command, self.fit_flags)

@@ -41,7 +41,7 @@ def quantiles(title: str, values: Reals) -> Panel:
 
 
 def autocorrelation(title: str, values: Reals, pairs: Integers) -> Panel:
-    """At the lags from 1, with the 95% band of independent values. Each has that many pairs."""
+    """Autocorrelations at the lags from 1, with the 95% band of independent values. Each has that many pairs."""
 
     def paint(axes: Axes) -> None:
         lags, reach = np.arange(1, len(values) + 1), 1.96 / np.sqrt(pairs)

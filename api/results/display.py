@@ -182,12 +182,12 @@ def _indented(lines: list[str]) -> list[str]:
     return [f"  {line}" for line in lines]
 
 
-def plain(value: Any) -> Any:
+def for_json(value: Any) -> Any:
     """For JSON, which has no arrays and no infinity: that becomes null."""
     if isinstance(value, Mapping):
-        return {name: plain(item) for name, item in value.items()}
+        return {name: for_json(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [for_json(item) for item in value]
     if isinstance(value, np.ndarray | np.generic | float):
         array = np.asarray(value)
         finite = array.dtype.kind != "f" or np.isfinite(array).all()

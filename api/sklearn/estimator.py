@@ -13,7 +13,7 @@ from sklearn.utils import ClassifierTags
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from fgc import loading
-from fgc.base.arrays import Array, floats, plain
+from fgc.base.arrays import Array, as_numpy, floats
 from fgc.base.errors import Error, ModelWarning, OptionError, listing
 from fgc.compiler.schema import Axis, Field, spelling
 from fgc.model import Model
@@ -191,7 +191,7 @@ def _labels(model: Model, target: Field, examples: Examples, y: Any) -> list[Any
     if target.axes and not any(axis.open for axis in target.axes):
         y = Aligner(model._program.schema).value(target, y)
     if is_frame(y) or not isinstance(y, Iterable):
-        y = plain(np.asarray(plain(y)))
+        y = as_numpy(np.asarray(as_numpy(y)))
     if not target.axes and isinstance(y, np.ndarray):
         y = column_or_1d(y, warn=True) if y.ndim != 1 else y
     labels = list(y)

@@ -12,7 +12,7 @@ from scipy import sparse
 from sklearn.utils.validation import validate_data
 
 from fgc.base import limits
-from fgc.base.arrays import TIMES, plain
+from fgc.base.arrays import TIMES, as_numpy
 from fgc.base.errors import DataError, listing
 from fgc.compiler.indexes import is_labelled
 from fgc.compiler.schema import Field, Schema
@@ -58,7 +58,7 @@ def examples_of(X: Any, schema: Schema, fixed: Collection[str], estimator: Any, 
 
 def _refuse_times(X: Any) -> None:
     """scikit-learn would cast them to counts of their unit."""
-    rows = plain(X) if is_frame(X) or isinstance(X, np.ndarray) else X if isinstance(X, list | tuple) else ()
+    rows = as_numpy(X) if is_frame(X) or isinstance(X, np.ndarray) else X if isinstance(X, list | tuple) else ()
     if not isinstance(rows, np.ndarray):
         rows = [cell for row in rows[:1] if isinstance(row, list | tuple | np.ndarray) for cell in row]
     cells = rows if isinstance(rows, list) else rows.flat if rows.dtype == object else ()

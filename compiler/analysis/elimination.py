@@ -54,7 +54,7 @@ class Analysis:
 
     @property
     def seconds(self) -> float:
-        """For all marginals on one core. log Z or a MAP state alone takes about a third."""
+        """The time of all marginals on one core. log Z or a MAP state alone takes about a third."""
         return float(self.costs.sum())
 
     @property

@@ -11,7 +11,7 @@ from fgc.compiler.checker.expressions import Expressions
 from fgc.compiler.checker.names import Distribution
 from fgc.compiler.checker.values import Value
 from fgc.compiler.ir import Fault, Node
-from fgc.compiler.ir.densities import ANY, FAMILIES, NOT_NEGATIVE, POSITIVE, PROBABILITY, Argument, Range
+from fgc.compiler.ir.families import ANY, FAMILIES, NOT_NEGATIVE, POSITIVE, PROBABILITY, Argument, Range
 from fgc.compiler.ir.program import Weight
 
 

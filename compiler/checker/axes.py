@@ -48,8 +48,8 @@ def axis(value_of: ValueOf, node: s.Node, name: str | None = None) -> Axis:
 def _bounds(value_of: ValueOf, node: s.Node) -> tuple[Node, Node]:
     """(low, stop) of a range or a length."""
     if not isinstance(node, s.Range):
-        return ir.ZERO, value_of(node).plain("a length").integer()
-    low, high = (value_of(end).plain("a range").integer() for end in (node.low, node.high))
+        return ir.ZERO, value_of(node).static("a length").integer()
+    low, high = (value_of(end).static("a range").integer() for end in (node.low, node.high))
     return low, high.args[0] if high.op == "-" and high.args[1] == ir.ONE else ir.apply("+", high, ir.ONE)
 
 

@@ -99,7 +99,7 @@ def _field(name: s.Node, role: str | None = None) -> Field:
 
 
 def _target(checker: Expressions, node: s.Node, role: str | None = None) -> tuple[Field, str]:
-    """Its field, and its text with each subscript as a label."""
+    """A target's field, and its text with each subscript as a label."""
     if not isinstance(node, s.Subscript):
         return (field := _field(node, role)), field.name
     field = _field(node.name, role)

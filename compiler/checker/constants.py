@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.arrays import TIMES, Array, plain
+from fgc.base.arrays import TIMES, Array, as_numpy
 from fgc.base.errors import DataError, LimitError, ModelError, Span
 from fgc.compiler import indexes
 from fgc.compiler.checker import values
@@ -21,7 +21,7 @@ from fgc.grammar import syntax as s
 
 
 def literal(checker: Expressions, node: s.Node, *, words: bool = False, expected: Axis | None = None) -> Any:
-    """As a Python value. With `words`, any bare word is a string."""
+    """A constant expression as a Python value. With `words`, any bare word is a string."""
     match node:
         case s.Literal():
             return node.value
@@ -35,7 +35,7 @@ def literal(checker: Expressions, node: s.Node, *, words: bool = False, expected
             return node.id
     if isinstance(table := meaning(node), Table):
         return table.values.tolist()
-    found = checker.value(node, expected).plain("a constant", data=False).node
+    found = checker.value(node, expected).static("a constant", data=False).node
     if found.by_example or any(part.op == "count" for part in found.walk()):
         raise ModelError("a constant cannot depend on a size or an open domain", node.span)
     return evaluate_constant(found)
@@ -96,5 +96,7 @@ def by_position(name: str, given: Any, axes: tuple[Axis, ...], span: Span) -> An
                 raise ModelError(f"`{name}` has no value for `{spelling(label)}`", span)
         given = [rows[at] for at in range(len(rows))]
     return (
-        [by_position(name, row, axes[1:], span) for row in given] if isinstance(given, list | tuple) else plain(given)
+        [by_position(name, row, axes[1:], span) for row in given]
+        if isinstance(given, list | tuple)
+        else as_numpy(given)
     )

@@ -18,7 +18,8 @@ from fgc.compiler.checker.loops import axis_of_bare
 from fgc.compiler.checker.names import CENSORED, Distribution, Ref, meaning
 from fgc.compiler.checker.values import Value, describe, is_fixed, label
 from fgc.compiler.ir import BOOL, INT, REAL, Fault, Node
-from fgc.compiler.ir.densities import FAMILIES, NEVER, ORDINAL, Family, log
+from fgc.compiler.ir.densities import NEVER, ORDINAL, log
+from fgc.compiler.ir.families import FAMILIES, Family
 from fgc.compiler.ir.program import (
     ROUNDING,
     Branch,

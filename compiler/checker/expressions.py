@@ -212,7 +212,7 @@ class Expressions:
             if loop.axis is None and value.axis:
                 binder.bare[step.detail] = value.axis
         if guard:
-            binder.guard = self.value(guard).plain("a guard").truth()
+            binder.guard = self.value(guard).static("a guard").truth()
         if math.prod(each.passes for each in self._binders) > limits.PASSES:
             raise LimitError(f"this loop would run more than {limits.PASSES:,} times", loops[-1].span)
         binder.guard_keeps, binder.keeps = binder.keeps, []

@@ -26,7 +26,7 @@ def checked(checker: Expressions, line: s.Let, axis_of: Callable[[s.Node], Axis]
         axes.append(axis_of(loop.axis) if loop.axis else axis_of_bare(loop.index, users))
         indices.append(ir.index(loop.index.id, axes[-1]))
         checker.bound(meaning(loop.index), label(axes[-1], indices[-1], loop.span), loop.index)
-    guard = checker.value(line.guard).plain("a guard").truth() if line.guard else ir.TRUE
+    guard = checker.value(line.guard).static("a guard").truth() if line.guard else ir.TRUE
     body = checker.value(line.body)
     value = body.node if body.node.type == ir.BOOL else body.number()
     value = ir.choose(guard, value, ir.FALSE if value.type == ir.BOOL else ZEROS[value.type])

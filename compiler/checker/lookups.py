@@ -35,7 +35,7 @@ class Declaration:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the values of one key."""
+        """The shape of the values of one key."""
         return tuple(int(axis.extent({}, {})) for axis in self.label_axes)
 
     def error(self, message: str, hint: str | None = None) -> ModelError:
@@ -47,7 +47,7 @@ class Declaration:
 
 
 class LookupEntries(NamedTuple):
-    """As a file holds them. Of keys that are equal, the first counts."""
+    """A lookup's keys and values, as a file holds them. Of keys that are equal, the first counts."""
 
     keys: Sequence[Sequence[str]]  # a column for each `text` axis
     values: Array  # [keys, ...]
@@ -141,7 +141,7 @@ def _array(declared: Declaration, values: list[Any]) -> Array:
 
 
 def _typed(declared: Declaration, values: Array, kind: str | None) -> Array:
-    """In the dtype of that type, or of the one that they have."""
+    """The values in the dtype of that type, or of the one that they have."""
     own = {"b": "bool", "i": "int", "u": "int", "f": "real"}.get(values.dtype.kind, "text")
     kind = kind or (own if len(values) else "bool")
     if kind == "text":

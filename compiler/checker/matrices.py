@@ -17,8 +17,9 @@ from fgc.compiler.checker.expressions import Expressions
 from fgc.compiler.checker.names import Declared, Distribution, Index, Ref, meaning
 from fgc.compiler.checker.values import Value, describe, label
 from fgc.compiler.ir import BOOL, INT, REAL, Fault, Node
-from fgc.compiler.ir.densities import NOT_NEGATIVE, POSITIVE, Argument, log, normal
+from fgc.compiler.ir.densities import log, normal
 from fgc.compiler.ir.derived import Function
+from fgc.compiler.ir.families import NOT_NEGATIVE, POSITIVE, Argument
 from fgc.compiler.ir.program import ROUNDING, Branch, Factor, Law, Prior, SufficientStatistic, Table, Weight
 from fgc.compiler.schema import Axis, Field
 from fgc.grammar import syntax as s
@@ -74,7 +75,7 @@ class _Square:
         return Node("derived", REAL, (place, self.matrix, key, cell), Function(function))
 
     def defined(self, value: Node, message: str, hint: str | None = None) -> Node:
-        """With a check that it is no NaN."""
+        """The value, with a check that it is no NaN."""
         return ir.check(ir.apply("==", value, value), value, Fault(message, self.span, hint))
 
     def label(self, node: Distribution, child: Value) -> Node:
@@ -258,7 +259,7 @@ def _is_chosen_by(checker: Expressions, table: _Square, entry: s.Subscript) -> b
 
 
 def _moments(w: _Whitening, row: Row, mean: Node, *, shared: bool) -> list[SufficientStatistic]:
-    """With each missing entry replaced by its regression on the others, and its residual covariance added.
+    """A row's moments. A missing entry is its regression on the others, and adds its residual covariance.
 
     The plain average is the best mean if all its rows have a `shared` covariance.
     """

@@ -10,7 +10,8 @@ from typing import Any
 
 from fgc.base import limits
 from fgc.base.errors import LimitError, ModelError, Span, nearest
-from fgc.compiler.ir.densities import FAMILIES, ORDINAL
+from fgc.compiler.ir.densities import ORDINAL
+from fgc.compiler.ir.families import FAMILIES
 from fgc.compiler.schema import Label, spelling
 from fgc.grammar import syntax as s
 

@@ -102,7 +102,7 @@ def any_of(conditions: list[Node]) -> Node:
 
 def _text_function(op: str, text: Value, second: Value | None, span: Span) -> Node:
     _, result, kind = ir.TEXT_FUNCTIONS[op]
-    rest = [] if second is None else [second.text() if kind == TEXT else second.plain("a length").integer()]
+    rest = [] if second is None else [second.text() if kind == TEXT else second.static("a length").integer()]
     if second and op == "matches":
         if rest[0].op != "const":
             raise ModelError("a pattern is a constant", second.span)

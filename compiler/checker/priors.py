@@ -13,7 +13,7 @@ from fgc.compiler.checker.expressions import Expressions
 from fgc.compiler.checker.names import Distribution, meaning
 from fgc.compiler.checker.values import Value, label
 from fgc.compiler.ir import REAL, Node, densities
-from fgc.compiler.ir.densities import FAMILIES, POSITIVE, Argument, Family, Range
+from fgc.compiler.ir.families import FAMILIES, POSITIVE, Argument, Family, Range
 from fgc.compiler.ir.program import Prior, Weight
 from fgc.grammar import syntax as s
 
@@ -105,7 +105,7 @@ def _dirichlet(checker: Expressions, node: Distribution, weight: Weight) -> Prio
 
 
 def finished(prior: Prior, steps: tuple[Node, ...]) -> Prior:
-    """With the steps of its line."""
+    """The prior with the steps of its line."""
     for part in (part for node in (*steps, *prior.parts) for part in node.walk()):
         if part.op in ("state", "start", "row"):
             message = "a prior counts once for all examples, so it cannot read their data or variables"

@@ -26,10 +26,10 @@ class SubscriptChecker(Protocol):
     """Checks the expression in one subscript. `array` is the name that it stands on, for messages."""
 
     def position(self, node: s.Node, axis: Axis, array: str) -> Node:
-        """Its place on an axis of labels."""
+        """A subscript's place on an axis of labels."""
 
     def key(self, node: s.Node, array: str) -> Node:
-        """Its text, on a `text` axis."""
+        """A subscript's text, on a `text` axis."""
 
 
 def read(checker: SubscriptChecker, name: Ref, indices: Sequence[s.Node], span: Span) -> Value:
@@ -86,7 +86,7 @@ def at_position(each: Node, counter: Node, position: Node) -> Node:
 
 
 def _written_out(checker: SubscriptChecker, let: Let, indices: Sequence[s.Node], span: Span) -> Node:
-    """Its reductions get new indices, since one reading may come to stand inside another."""
+    """A `let` at those indices. Its reductions get new ones, since one reading may stand inside another."""
     positions = [checker.position(index, axis, let.name) for index, axis in zip(indices, let.axes, strict=True)]
     bound = sorted({part.detail for part in let.value.walk() if part.op == "loop"}, key=lambda old: old.detail[0])
     value = ir.with_indices(let.value, {old: ir.index(*old.detail[1:]) for old in bound}) if bound else let.value
@@ -152,7 +152,7 @@ def _looked_up(checker: SubscriptChecker, lookup: Lookup, indices: Sequence[s.No
 
 
 def _checks_on_states(node: Node) -> Iterator[Node]:
-    """Those that are made whenever the node is evaluated, in that order."""
+    """The checks on states that are made whenever the node is evaluated, in that order."""
     if node.states and node.fallible and node.op not in ir.REDUCTIONS:
         for argument in node.args[:1] if node.op in ("if", "check") else node.args:
             yield from _checks_on_states(argument)

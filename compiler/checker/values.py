@@ -48,7 +48,7 @@ class Value:
             raise self.mistyped("a label or text")
         return ir.load(Node("spellings", TEXT, (), self.axis), self.position)
 
-    def plain(self, rule: str, *, data: bool = True) -> Value:
+    def static(self, rule: str, *, data: bool = True) -> Value:
         """Refused, with the rule that it breaks, if it reads variables or weights."""
         if not self.node.is_static or (self.node.reads_data and not data):
             read = "a variable" if self.node.states else "a weight" if self.node.weighted else "data"

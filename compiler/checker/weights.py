@@ -25,7 +25,7 @@ Numbers = Callable[[s.Node, tuple[Axis, ...]], Any]  # a constant, on those axes
 
 
 def checked(checker: Expressions, line: s.Weight, shape: tuple[Axis | None, ...]) -> Weight:
-    """Of a line whose names are resolved."""
+    """The weight that is declared by a line whose names are resolved."""
 
     def numbers(node: s.Node, on: tuple[Axis, ...]) -> Any:
         given = constants.literal(checker, node)
@@ -88,7 +88,7 @@ def _guarded(checker: Expressions, line: s.Weight, weight: Weight) -> Weight:
             raise ModelError("a guard cannot read a `text` axis", index.span, "write `text` alone")
     if not line.guard:
         return weight
-    guard = checker.value(line.guard).plain("the guard of a weight", data=False).truth()
+    guard = checker.value(line.guard).static("the guard of a weight", data=False).truth()
     if weight.symmetric:
         guard = ir.either(guard, ir.substitute(guard, {indices[-1]: indices[-2], indices[-2]: indices[-1]}))
     return replace(weight, guard=guard, indices=tuple(indices))

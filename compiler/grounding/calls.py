@@ -36,7 +36,7 @@ class Calls:
 
     @cached_property
     def fill(self) -> list[list[Call]]:
-        """For each tile."""
+        """The calls that fill theta, for each tile."""
         return self._by_tile(range(len(self._cuts)))
 
     @cached_property
@@ -54,7 +54,7 @@ class Calls:
 
     @cached_property
     def nonlinear(self) -> dict[str, list[Call]]:
-        """For "pull" and for "tally"."""
+        """The calls of the terms that are not linear, for "pull" and for "tally"."""
         terms = [term for term, recipe in enumerate(self._compiled.recipes) if recipe.weights]
         return {kind: [call for term in terms for call in self.of(term, kind)] for kind in ("pull", "tally")}
 

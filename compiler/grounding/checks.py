@@ -45,7 +45,7 @@ def check_terms(compiled: Compiled, inputs: Inputs) -> None:
 
 
 def weight_shape(program: Program, name: str, inputs: Inputs) -> tuple[int, ...]:
-    """As it is stored."""
+    """The shape in which a weight is stored."""
     weight = program.weights[name]
     if program.network:
         return np.shape(weight.first_value(()))

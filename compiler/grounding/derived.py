@@ -38,7 +38,7 @@ _STEP = 1e-40  # relative to the matrices, so that its square vanishes and nothi
 
 @lru_cache(256)
 def _recipe(derivation: Derivation) -> Recipe:
-    """Of the matrices. They are the tables of a term whose last two states are a row and a column."""
+    """The recipe of the matrices. They are the tables of a term whose last two states are a row and a column."""
     *loops, entry = derivation.matrix.args
     states = {
         loop.detail: Node("state", ir.INT, (ir.ZERO,), Field(name, "var", (), loop.detail.detail[2]))
@@ -146,12 +146,12 @@ class Stage:
         self._each = {each.name: Derived.of(each, inputs) for each in derivations if each.matrix.weighted}
 
     def weights(self, weights: Weights) -> Prepared:
-        """With the derived arrays among them."""
+        """The weights, with the derived arrays among them."""
         own = prepared(weights)
         return Prepared({**own, **{name: each.at(own)[1] for name, each in self._each.items()}}) if self._each else own
 
     def direction(self, weights: Weights, direction: Weights) -> Prepared:
-        """With the change in the derived arrays among it."""
+        """The direction, with the change in the derived arrays added to it."""
         return self._moved(prepared(weights), prepared(direction))[0]
 
     def _zeros(self, weights: Prepared, sums: Weights) -> Weights:
@@ -177,7 +177,7 @@ class Stage:
     def curving(
         self, weights: Weights, direction: Weights, product: Weights, slopes: Weights
     ) -> Iterator[tuple[Prepared, Prepared, Weights]]:
-        """Like `pulling`, for a Hessian times a direction."""
+        """The arrays for a Hessian times a direction, as `pulling` gives them for a gradient."""
         weights = self.weights(weights)
         direction, steps = self._moved(weights, prepared(direction))
         yield weights, direction, (changes := self._zeros(weights, product))

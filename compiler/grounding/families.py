@@ -25,7 +25,7 @@ NEVER_SUMMED = (
 _SHOWN = 8  # entries of a cycle
 
 
-def kept(conditional: Conditional, batch: Batch) -> list[Node]:
+def _not_intervened(conditional: Conditional, batch: Batch) -> list[Node]:
     """The guard, if one is needed, that drops the instances whose child was set by an intervention."""
     if (key := intervention(conditional.child.name)) not in batch.columns:
         return []
@@ -36,7 +36,7 @@ def kept(conditional: Conditional, batch: Batch) -> list[Node]:
 def unless_set(factor: Factor, batch: Batch) -> list[Node]:
     """The guard that a factor's own steps lack, if its child has labels and was set by an intervention."""
     conditional = factor.conditional
-    return kept(conditional, batch) if conditional and conditional.child.role == "var" else []
+    return _not_intervened(conditional, batch) if conditional and conditional.child.role == "var" else []
 
 
 def entries_read(evaluator: Evaluator, node: Node, frame: Frame) -> Iterator[tuple[str, Frame, Integers]]:
@@ -126,7 +126,9 @@ class Families:
     def instances(self, factor: Factor, conditional: Conditional) -> tuple[Evaluator, Frame, Integers]:
         """With the child of each. Those whose child is missing are among them."""
         evaluator = Evaluator(self._inputs, factor.span)
-        frame = evaluator.through(evaluator.examples(), [*conditional.steps, *kept(conditional, self._inputs.batch)])
+        frame = evaluator.through(
+            evaluator.examples(), [*conditional.steps, *_not_intervened(conditional, self._inputs.batch)]
+        )
         first = self.start[conditional.child.name][frame.columns["example"]]
         return evaluator, frame, frame.full(first + evaluator.value(conditional.cell, frame))
 

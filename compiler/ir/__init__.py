@@ -321,12 +321,12 @@ def reduce(op: str, steps: tuple[Node, ...], body: Node) -> Node:
 
 
 def number(node: Node) -> Node:
-    """With a truth value as 0 or 1."""
+    """The node as a number, with a truth value as 0 or 1."""
     return apply("int", node) if node.type == BOOL else node
 
 
 def real(node: Node) -> Node:
-    """As a real, converted before any arithmetic that could overflow an integer."""
+    """The node as a real, converted before any arithmetic that could overflow an integer."""
     if node.type == INT and node.op in ("+", "-", "*", "**", "neg", "abs"):
         return apply(node.op, *map(real, node.args))
     if node.op == "check" and node.detail.message == OVERFLOW:
@@ -355,7 +355,7 @@ def count(axis: Axis) -> Node:
 
 
 def rewrite(node: Node, change: Callable[[Node], Node | None]) -> Node:
-    """With each outermost subtree replaced for which `change` gives a node."""
+    """The node with each outermost subtree replaced for which `change` gives a node."""
     if (changed := change(node)) is not None:
         return changed
     return node.having(*[rewrite(a, change) for a in node.args]) if node.args else node
@@ -366,13 +366,13 @@ def substitute(node: Node, by: Mapping[Node, Node]) -> Node:
 
 
 def with_indices(node: Node, new: Mapping[Node, Node]) -> Node:
-    """With those indices in place of the old ones, in their loops too."""
+    """The node with those indices in place of the old ones, in their loops too."""
     args = [with_indices(each, new) for each in node.args]
     return loop(new.get(node.detail, node.detail), *args) if node.op == "loop" else new.get(node, node.having(*args))
 
 
 def unchecked(node: Node) -> Node:
-    """Without its checks."""
+    """The node without its checks."""
     return rewrite(node, lambda part: unchecked(part.args[1]) if part.op == "check" else None)
 
 

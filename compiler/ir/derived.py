@@ -71,7 +71,7 @@ class Derivation:
         return any(part.indices or part.by_example for part in parts)
 
     def entry(self, place: Node) -> Node:
-        """As kernels read it."""
+        """An entry of the derived array, as kernels read it."""
         number = ir.load(Node("keyed", ir.INT, (), self), self.cell) if self.varies else None
         for slot in self.slots:
             number = slot if number is None else number * ir.count(slot.detail.type) + slot

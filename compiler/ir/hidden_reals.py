@@ -84,7 +84,7 @@ def _support(branch: Branch) -> tuple[float, float] | None:
 
 
 def discretised(program: Program, partly: Mapping[str, bool]) -> Program:
-    """With nodes for those variables. Each comes with whether some of its entries are not hidden."""
+    """The program with nodes for those variables. Each comes with whether some of its entries are not hidden."""
     fields, weights, sizes = dict(program.schema.fields), dict(program.weights), {**program.schema.sizes, NODES: None}
     spans = {factor.conditional.child.name: factor.span for factor in program.factors if factor.conditional}
     for name in partly:
@@ -157,7 +157,7 @@ class _Rewrite:
         return ir.rewrite(expression, change)
 
     def _entry(self, weight: str, name: str, cell: Node, otherwise: Node) -> Node:
-        """That weight at the node of a hidden entry."""
+        """A weight's value at the node of a hidden entry."""
         number = self._row(name, cell)
         address = ir.apply("+", ir.apply("*", number, ir.count(_NODES)), self._state(name, cell))
         entry = Node("weight", ir.REAL, (address,), weight)
@@ -175,7 +175,7 @@ def _start(name: str) -> Node:
 
 
 def _discrete_parts(factor: Factor) -> Iterator[Node]:
-    """Its guards, ranges and subscripts; and a requirement's condition."""
+    """A factor's guards, ranges and subscripts; and a requirement's condition."""
     yield from factor.steps
     for part in factor.body.walk():
         if part.op in ("weight", "load", "state") or factor.hard:

@@ -187,7 +187,7 @@ class SufficientStatistic:
 class Branch:
     """One family on the right of a `~`, with the condition under which it is the child's distribution."""
 
-    family: str  # a key of `densities.FAMILIES`, or "def"
+    family: str  # a key of `families.FAMILIES`, or "def"
     arguments: tuple[Node, ...]
     condition: Node = TRUE
     censored: str | None = None  # "right_censored" or "left_censored"; draws and means are of the true value

@@ -80,7 +80,7 @@ def _one_state_each(body: Node) -> Node:
 
 
 def _tabulated(term: Term) -> Term:
-    """As one expression, with its reductions over different variables written out if they are short."""
+    """The term as one expression, with its reductions over different variables written out if they are short."""
     value = ir.apply("*", term.coefficient, term.weight) if term.weight else term.coefficient
     term = replace(term, coefficient=value, weight=None)
     if not term.is_global:
@@ -136,7 +136,7 @@ def _added(node: Node, term: Term) -> Iterator[Term]:
 
 
 def _is_linear(node: Node) -> bool:
-    """In the weights."""
+    """Whether the node is linear in the weights."""
     if not node.weighted or node.op == "weight":
         return True
     if node.op in ("*", "/", "if"):

@@ -22,7 +22,7 @@ class _TooLong(Exception):
 
 
 def unrolled(node: Node) -> Node | None:
-    """With no global reduction left. None if one's range is not constant, or the table would be large."""
+    """The node with no global reduction left. None if a range is not constant, or the table would be large."""
     try:
         local = _written_out(node)
     except _TooLong:
@@ -32,7 +32,7 @@ def unrolled(node: Node) -> Node | None:
 
 
 def gathered_singly(statistic: SufficientStatistic) -> list[SufficientStatistic]:
-    """With its loops written out, if they choose which variables it reads. They must be short and constant."""
+    """The statistic with any loops that choose its variables written out. They must be short and constant."""
     if not ir.reduce("sum", statistic.steps, statistic.above).is_global:
         return [statistic]
     try:
@@ -43,7 +43,7 @@ def gathered_singly(statistic: SufficientStatistic) -> list[SufficientStatistic]
 
 
 def short_sums_unrolled(node: Node) -> Node:
-    """With each sum and softmax normaliser of a few weighted terms written out, so that a loop around it vectorises."""
+    """The node with its sums and softmax normalisers of a few weighted terms written out, so that it vectorises."""
     if not node.weighted:
         return node
     node = node.having(*map(short_sums_unrolled, node.args))

@@ -17,7 +17,7 @@ from fgc.compiler.schema import Field
 
 _NOTHING = ir.const(0.0)
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
-_BENDS = ("abs", "min", "max")
+_KINKS = ("abs", "min", "max")
 _FAR = 4096  # the gap at which a comparison of constants is tried, for a guess at how it ends
 
 # What a comparison comes to, if that can be told. With a guess at that, it is settled from where the guess holds.
@@ -30,7 +30,7 @@ def gap_index(field: Field) -> Node:
 
 
 def rate(node: Node, index: Node) -> Node | None:
-    """By how much the node grows with the index, if it is linear in that."""
+    """The amount by which the node grows with the index, if it is linear in that."""
     zero = _NOTHING if node.type == ir.REAL else ir.ZERO
     if node == index or index not in node.indices:
         return ir.ONE if node == index else zero
@@ -60,7 +60,7 @@ def _constant_rate(node: Node, index: Node) -> float | None:
 
 
 def by_gap(node: Node, earlier: Node, later: Node, gap: Node) -> Node:
-    """With each part that depends on the two states only through their difference written in terms of that."""
+    """The node with each part that depends only on the two states' difference written in terms of that."""
 
     def change(part: Node) -> Node | None:
         if not {earlier, later} <= part.indices:
@@ -118,12 +118,12 @@ def unwrapped(node: Node, state: Node, count: Node) -> Node | None:
     return ir.choose(ir.apply("<", moved, modulus), moved, ir.apply("-", moved, modulus))
 
 
-def bends(node: Node) -> bool:
-    return node.op in _BENDS
+def has_kink(node: Node) -> bool:
+    return node.op in _KINKS
 
 
 def settled(node: Node, gap: Node, settle: Settle, *, tests: bool = True) -> Node:
-    """With the bends and `tests` that read the gap settled, from the inside out, in the branches that remain."""
+    """The node with the kinks and `tests` that read the gap settled, innermost first, in the branches left."""
     inner = partial(settled, gap=gap, settle=settle, tests=tests)
     if gap not in node.indices or not node.args:
         return node
@@ -136,7 +136,7 @@ def settled(node: Node, gap: Node, settle: Settle, *, tests: bool = True) -> Nod
         return ir.choose(test, *map(inner, node.args[1:]))
     args = list(map(inner, node.args))
     node = ir.apply(node.op, *args) if node.op in ir.FUNCTIONS else node.having(*args)
-    if gap in node.indices and bends(node):
+    if gap in node.indices and has_kink(node):
         test, first, rest = as_branches(node).args
         curved = [rate(part, gap) is None for part in (first, rest)]
         if (found := settle(test, ir.const(curved[1]) if sum(curved) == 1 else None)) is not None:

@@ -203,7 +203,7 @@ class _Splitter:
         return Split(tuple(pieces), {name: node for node, name in self.reaches.items()}, self.obstacle)
 
     def _unguarded(self, score: Score) -> Score:
-        """With its guards on states in its value. Sufficient statistics need theirs, and keep a score whole."""
+        """The score with its guards on states in its value, unless sufficient statistics need them apart."""
         cut = next((at for at, step in enumerate(score.steps) if step.indices & self.states), len(score.steps))
         if score.statistics or cut == len(score.steps):
             return score
@@ -222,7 +222,7 @@ class _Splitter:
         return not score.steps and early is not None and late is not None and min(early, late) >= 0
 
     def _where(self, region: _Region, by: dict[Node, Node]) -> _Region | None:
-        """With those nodes replaced, and each score in its summands. None if no pair of states is left."""
+        """The region with those nodes replaced, and each score in its summands. None if no pair is left."""
         simplified = partial(gaps.simplified, by=by, states=frozenset(self.slots))
         tests, scores = tuple(test for test in map(simplified, region.tests) if test != ir.TRUE), list[Score]()
         for score in (score.having(list(map(simplified, score.parts))) for score in region.scores):
@@ -250,7 +250,7 @@ class _Splitter:
             if not (node.indices & self.gaps or self._is_mixed(node)):
                 if parts := self._by_test(region, score, node):
                     return parts
-            elif node.op in ir.COMPARISONS or gaps.bends(node):
+            elif node.op in ir.COMPARISONS or gaps.has_kink(node):
                 for move in (move for move in region.free if move.later.field not in self.dense):
                     compared = move.gap in node.indices or {move.earlier.index, move.later.index} <= node.indices
                     if compared and (parts := self._by_gap(region, move)):
@@ -307,7 +307,9 @@ class _Splitter:
     def _by_test(self, region: _Region, score: Score, node: Node) -> Sequence[_Region | None]:
         """The node reads the states of one side."""
         slots = [slot for index, slot in self.slots.items() if index in node.indices]
-        branches = gaps.as_branches(node) if gaps.bends(node) else gaps.unwrapped(node, slots[0].index, slots[0].count)
+        branches = (
+            gaps.as_branches(node) if gaps.has_kink(node) else gaps.unwrapped(node, slots[0].index, slots[0].count)
+        )
         if branches and self._stands_alone(branches.args[0], score):
             return [self._where(region, {node: branches})]
         if node.type != ir.BOOL or node.op in ("not", "if"):

@@ -69,11 +69,11 @@ class Score:
 
     @property
     def indices(self) -> frozenset[Node]:
-        """Those that its parts read."""
+        """The indices that its parts read."""
         return frozenset().union(*(part.indices for part in self.parts))
 
     def having(self, parts: list[Node]) -> Score:
-        """With those in place of its `parts`."""
+        """The score with those in place of its `parts`."""
         count = len(self.steps)
         value, low, stop, *rest = parts[count:]
         left = iter(rest)
@@ -82,7 +82,7 @@ class Score:
 
 
 def subscripts(state: Node) -> tuple[Node, ...]:
-    """Those of a variable's entry, one for each axis."""
+    """The subscripts of a variable's entry, one for each axis."""
     count = len(state.detail.axes)
     if count > 1 and len(state.args) == 1:
         raise Unscheduled(f"a guard inside a reduction chooses which entries of `{state.detail.name}` are read")
@@ -123,7 +123,7 @@ def unconditional(score: Score) -> Iterator[Score]:
 
 
 def of_term(term: Term, statistics: tuple[SufficientStatistic, ...]) -> Score:
-    """Not yet placed."""
+    """A term's score, not yet placed."""
     value = ir.apply("*", term.coefficient, term.weight) if term.weight else term.coefficient
     return Score(term.factor, (*term.steps, *ir.conjuncts(term.condition)), value, statistics=statistics)
 
@@ -183,7 +183,7 @@ def _bound(score: Score, subscript: Node, position: Node) -> tuple[Score, Node, 
 
 
 def _narrowed(score: Score) -> Score:
-    """With the guards that compare the position with a size, as `t == 0` does, folded into its range."""
+    """The score with guards that compare the position with a size, as `t == 0` does, folded into its range."""
     low, stop, steps = score.low, score.stop, []
     for step in score.steps:
         negated = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "!=": "=="}

@@ -60,7 +60,7 @@ class Schedule:
 
     @property
     def length(self) -> Node:
-        """Of the rows' axis."""
+        """The length of the rows' axis."""
         assert self.rows is not None
         return ir.count(self.axes[self.rows])
 
@@ -80,12 +80,12 @@ class Schedule:
 
     @property
     def frontier(self) -> list[Slot]:
-        """After a step. The last changes fastest in a message."""
+        """The slots that are carried on after a step. The last changes fastest in a message."""
         return [*self.carried, *self.at(*range(self.order - 1, 0, -1), 0)]
 
     @property
     def clique(self) -> list[Slot]:
-        """Of a transition. For each state of the earlier slots, the last two positions are a square table."""
+        """A transition's slots. For each state of the earlier ones, the last two positions are a square table."""
         return [*self.carried, *self.at(*range(self.order - 1, 0, -1), self.order, 0)] if self.order else self.frontier
 
     def moves(self, score: Score) -> bool:
@@ -112,7 +112,7 @@ class Schedule:
 def schedule(
     program: Program, terms: Sequence[Term], observed: frozenset[str], short: ShortAxis | None = None
 ) -> Schedule:
-    """With those variables read as data. One of the `leaves` may have gaps, at which its `~` is left out.
+    """The schedule that reads those variables as data. At a gap in one of the `leaves`, its `~` is left out.
 
     A `real` among them has no gaps, so its rows need no mask, and they all share one factor of a covariance.
     """
@@ -148,7 +148,7 @@ def schedule(
 
 
 def shared_sizes(schedule: Schedule) -> frozenset[str]:
-    """Those that shape a weight or give a hidden variable its labels. All examples must agree on them."""
+    """The sizes that shape a weight or give a hidden variable its labels. All examples must agree on them."""
     axes = [axis for weight in schedule.program.weights.values() for axis in weight.label_axes]
     axes += [field.type for field in schedule.hidden if isinstance(field.type, Axis)]
     return frozenset().union(*(axis.sizes for axis in axes))
@@ -241,7 +241,7 @@ def _offsets(
 
 
 def _treewidth(found: Schedule) -> int:
-    """Of the graph of one step, in which each term is a clique, and so is the message that comes in."""
+    """The treewidth of one step's graph, in which each term is a clique, and so is the incoming message."""
     step: nx.Graph[Slot] = nx.Graph()
     step.add_nodes_from(found.clique)
     incoming = [slot for slot in found.clique if found.order and slot.lag != 0]

@@ -46,7 +46,7 @@ class ShortAxis:
         return [Strand(*common, whole=field, number=number, place=place) for place in range(self.count)]
 
     def localised(self, term: Term) -> Term:
-        """With the sizes filled in, and its reductions over different variables written out if they are then short."""
+        """The term with the sizes filled in, and any short reductions over different variables written out."""
 
         def filled(node: Node) -> Node:
             node = ir.folded(node, self.known)

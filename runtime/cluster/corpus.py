@@ -21,7 +21,7 @@ from fgc.runtime.cluster.workers import Future, Workers, team
 from fgc.runtime.learning import example_weights
 from fgc.runtime.learning.example_weights import Given
 from fgc.runtime.learning.examples import with_unseen_labels
-from fgc.runtime.learning.feature_counts import Census
+from fgc.runtime.learning.feature_counts import FeatureCounts
 from fgc.runtime.learning.objective import LossOf, Parts, Total
 from fgc.runtime.learning.parameter_vector import Space
 from fgc.runtime.learning.shard import Part, cut
@@ -46,11 +46,11 @@ class Shards:
         ground = [partial(_grounded, compiled, domains, own, threads) for own in each]
         return Shards(shares.workers, shares.workers.keep(ground, shares.held))
 
-    def census(self) -> Census:
+    def feature_counts(self) -> FeatureCounts:
         """Merged on the workers first, since there are more parts the more examples there are."""
-        each = [*chain.from_iterable(self.workers.ask(_census, self.held))]
+        each = [*chain.from_iterable(self.workers.ask(_feature_counts, self.held))]
         example_weights.require_some(bool(each))
-        return Census.merged(each)
+        return FeatureCounts.merged(each)
 
     def map(self, function: Callable[[Part, Team], R]) -> list[R]:
         return [*chain.from_iterable(self.workers.ask(partial(Parts.map, function=function), self.held))]
@@ -84,8 +84,8 @@ def _grounded(
     return Parts(cut(model, batch, weights, own) if weights.any() else [], own)
 
 
-def _census(parts: Parts) -> list[Census]:
-    return [Census.merged(parts.map(Part.census))] if parts.parts else []
+def _feature_counts(parts: Parts) -> list[FeatureCounts]:
+    return [FeatureCounts.merged(parts.map(Part.feature_counts))] if parts.parts else []
 
 
 def _times_hessian(total: Total, given: tuple[Reals, Reals]) -> tuple[float, Reals]:

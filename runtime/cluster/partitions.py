@@ -35,7 +35,7 @@ class Origin(NamedTuple):
 
 
 class Partitions(NamedTuple):
-    """Those that hold anything."""
+    """The partitions of a Dask collection that hold anything."""
 
     futures: list[Future]
     origins: list[Origin]

@@ -37,7 +37,7 @@ def run(wanted: str, function: Bytes, *inputs: Any) -> Any:
     """The version is checked each time, since workers may join at any."""
     if version() != wanted:
         raise other_version("a worker", version(), wanted)
-    return pickle.loads(function.data)(*(each.value if isinstance(each, Kept) else each for each in inputs))
+    return pickle.loads(function.data)(*(each.value if isinstance(each, Resident) else each for each in inputs))
 
 
 def answer(*task: Any) -> bytes:
@@ -72,7 +72,7 @@ def _ours(tasks: Iterable[Any]) -> list[str]:
     return [task.key for task in tasks if str(task.key).startswith(PREFIX)]
 
 
-class Kept:
+class Resident:
     """A task's result, made when it is first needed. It need not pickle: moved or spilled, it is made anew."""
 
     def __init__(self, *task: Any) -> None:
@@ -84,4 +84,4 @@ class Kept:
         return run(*self._task)
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return Kept, self._task
+        return Resident, self._task

@@ -67,7 +67,7 @@ def local(count: int) -> Iterator[Client]:
 
 
 def team(threads: int | None) -> Team:
-    """On a worker. Unless told otherwise, it has the threads that the worker was started with."""
+    """A worker's team. Unless told otherwise, it has the threads that the worker was started with."""
     memory.keep_freed()
     return Team(threads or distributed.get_worker().state.nthreads)
 
@@ -84,7 +84,7 @@ def _talking() -> Iterator[None]:
 
 
 class Workers:
-    """Those that a client has now. They must all have this process's version of fgc."""
+    """The workers that a client has now. They must all have this process's version of fgc."""
 
     def __init__(self, client: Client) -> None:
         def installed() -> str | None:  # pickled by value, since the worker may have no fgc to find it in
@@ -111,12 +111,12 @@ class Workers:
     def send(self, value: Any, number: int = 0) -> Future:
         """The value, on that worker; others fetch it from there."""
         return self._submit(
-            tasks.Kept, self._packed(partial(tasks.same, value)), on=self.addresses[number : number + 1]
+            tasks.Resident, self._packed(partial(tasks.same, value)), on=self.addresses[number : number + 1]
         )
 
     def keep(self, functions: Function | Sequence[Function], held: Sequence[Future], *shared: Future) -> list[Future]:
         """`function(each, *shared)` where each lies, once it is needed. It stays there, and may be changed there."""
-        return self._each(tasks.Kept, functions, held, shared)
+        return self._each(tasks.Resident, functions, held, shared)
 
     def ask(self, functions: Function | Sequence[Function], held: Sequence[Future], *shared: Future) -> list[Any]:
         """`function(each, *shared)` where each lies, brought here in order. So are its warnings, each once."""
@@ -132,7 +132,7 @@ class Workers:
         depend only on the number of futures, and so does the order of a sum.
         """
         homes, packed, adding = self._homes(held), self._packed(function), self._packed(add)
-        copies = [self._submit(tasks.Kept, self._packed(partial(tasks.same, value)), on=homes[0])]
+        copies = [self._submit(tasks.Resident, self._packed(partial(tasks.same, value)), on=homes[0])]
         for k in range(1, -(-(len(held) - 1) // FAN)):
             copies.append(self.client.submit(tasks.same, copies[(k - 1) // FAN], pure=False, **_at(homes[k])))
         # A worker that passes a copy on reads that one, so that it never does its own long work first.

@@ -28,7 +28,7 @@ INSTANCE_SECONDS, _INSTANCE_BYTES = 1e-7, 32  # to ground one instance of a fact
 
 
 class _Clock(event.Listener):  # type: ignore[misc]
-    """It stands still while any thread compiles a kernel, so that a first run gives the answer of later ones."""
+    """A clock that stands still while a kernel compiles, so that a first run gives the answer of later ones."""
 
     def __init__(self) -> None:
         self._compiling, self._stopped_at, self._lost = 0, 0.0, 0.0
@@ -98,7 +98,7 @@ class Budget:
             self.left += held
 
     def at_most(self, seconds: float) -> AbstractContextManager[None]:
-        """As `share`, of so many seconds."""
+        """Limits the budget to so many seconds, as `share` does to a fraction."""
         return self.share(seconds / self.left if seconds < self.left else 1.0)
 
     @contextmanager

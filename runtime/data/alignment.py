@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fgc.base.arrays import Array, plain
+from fgc.base.arrays import Array, as_numpy
 from fgc.base.errors import DataError
 from fgc.compiler import indexes
 from fgc.compiler.indexes import BY_POSITION, Index, Order
@@ -82,7 +82,7 @@ def in_order_of_rows(schema: Schema, name: str, series: Any, rows: Any) -> Array
     """The values of a series in the order of the rows of a labelled value. Two indexes that differ are refused."""
     first, own = indexes.indexes(rows)[0], indexes.indexes(series)[0]
     pairing = _Rows(schema, {}, {_EXAMPLES: ("examples", first)})
-    order, values = pairing.order(name, _EXAMPLES, own), np.asarray(plain(series))
+    order, values = pairing.order(name, _EXAMPLES, own), np.asarray(as_numpy(series))
     if order is None and not (first.is_default or own.is_default or list(first.labels) == list(own.labels)):
         hint = f"`.loc[examples.index]` pairs them by label; {BY_POSITION}"
         raise DataError(f"the index of `{name}` is not that of the examples", hint=hint)
@@ -110,7 +110,7 @@ class _Rows:
             ids: Any = self.source.get(column)
             beside = indexes.is_labelled(type(ids)) and list(indexes.indexes(ids)[0].labels) == list(index.labels)
             if np.ndim(ids) == 1 and not beside:
-                return indexes.on_labels(name, axis, Index(list(plain(np.asarray(ids)))).spellings, index)
+                return indexes.on_labels(name, axis, Index(list(as_numpy(np.asarray(ids)))).spellings, index)
         other, first = self._first.setdefault(axis, (name, index))
         if other == name or first.labels == index.labels or list(first.labels) == list(index.labels):
             return None
@@ -135,7 +135,7 @@ def _as_bags(value: Any) -> Any:
     """With each series of numbers by name as a bag, and each frame of them as a bag for each row."""
     if isinstance(value, list | tuple):
         return list(map(_as_bags, value))
-    if not indexes.is_labelled(type(value)) or (amounts := plain(value)).dtype.kind not in "biuf":
+    if not indexes.is_labelled(type(value)) or (amounts := as_numpy(value)).dtype.kind not in "biuf":
         return value
     if (names := indexes.indexes(value)[-1]).is_integer:
         return value

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fgc.base import files, limits
-from fgc.base.arrays import Array, plain
+from fgc.base.arrays import Array, as_numpy
 from fgc.base.errors import DataError
 from fgc.base.extras import Deferred
 from fgc.runtime.data.cells import Place
@@ -90,7 +90,7 @@ def _pandas(series: Any) -> TableColumn:
             column = whole(pa.array(series.values, from_pandas=True) if numeric else pa.array(series))
             if "extension" not in str(column.type):
                 return column
-    return plain(series)
+    return as_numpy(series)
 
 
 def arrays_table(arrays: Mapping[str, Any], group_by: str, file: str) -> Table:
@@ -99,7 +99,7 @@ def arrays_table(arrays: Mapping[str, Any], group_by: str, file: str) -> Table:
 
     @cache
     def column(index: int) -> Array:
-        value = plain(arrays[names[index]])
+        value = as_numpy(arrays[names[index]])
         if not (isinstance(value, SEQUENCES) and np.iterable(value)):
             raise Place(file).error(f"`{names[index]}` is a single value, but `group by` needs one for each row")
         return value if isinstance(value, np.ndarray) else objects(value)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.arrays import Array, offsets, owners, plain
+from fgc.base.arrays import Array, as_numpy, offsets, owners
 from fgc.compiler.schema import Field
 from fgc.runtime.data.cells import UNKNOWN, CellFault, Cells, cells_of, shown
 
@@ -30,7 +30,7 @@ def depth(value: Any, field: Field) -> int:
     if type(value) is list and value and type(value[0]) in SCALARS and field.axes:
         return 1
     siblings: Any = ()
-    level, first = 0, plain(value)
+    level, first = 0, as_numpy(value)
     while isinstance(first, SEQUENCES) and level <= limits.NESTING:
         if isinstance(first, np.ndarray) and (first.dtype != object or first.ndim == 0):
             level += first.ndim
@@ -42,7 +42,7 @@ def depth(value: Any, field: Field) -> int:
             )
         level, siblings, first = level + 1, first, None
         for item in siblings:
-            if (first := plain(item)) is not None:
+            if (first := as_numpy(item)) is not None:
                 break
     if is_sparse(first):
         return int(level + first.ndim - (field.type == "bag"))
@@ -54,12 +54,12 @@ def depth(value: Any, field: Field) -> int:
 def flatten(values: Sequence[Any] | Array, axes: int) -> tuple[Cells, Array]:
     """The cells of several values with that many axes each, and their shapes. A value that is None has no cells."""
     if isinstance(values, np.ndarray) and values.ndim == axes + 1:
-        return _flat([plain(values)]), np.tile(np.array(values.shape[1:], np.int64), (len(values), 1))
+        return _flat([as_numpy(values)]), np.tile(np.array(values.shape[1:], np.int64), (len(values), 1))
     if axes == 0:
         return Cells(list(values)), np.empty((len(values), 0), np.int64)
-    present = values = plain(values)
+    present = values = as_numpy(values)
     if not set(map(type, values)) <= _LISTS:
-        values = list(map(plain, values))
+        values = list(map(as_numpy, values))
         arrays = all(type(value) is np.ndarray and value.ndim == axes for value in values)
         if arrays and len({value.dtype.kind for value in values}) == 1:
             return _flat(values), np.array([value.shape for value in values], np.int64)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.arrays import plain
+from fgc.base.arrays import as_numpy
 from fgc.base.errors import DataError, LimitError, listing, nearest
 from fgc.compiler.schema import Field, Schema
 from fgc.runtime.data.bags import rows_as_bags
@@ -95,14 +95,14 @@ def has_many(field: Field, value: Any) -> bool:
 
 
 def single_value(field: Field, value: Any, place: Callable[[int], Place]) -> Given:
-    value = plain(value)
+    value = as_numpy(value)
     _check_array(field, value, place(0))
     return given_for(field, [value], place)
 
 
 def value_part(name: str, field: Field, value: Any, file: str | None = None) -> SourcePart:
     """One name's value in one example, or with an extra leading axis in many."""
-    value = plain(_unpacked(field, value))
+    value = as_numpy(_unpacked(field, value))
     if not has_many(field, value):
         return SourcePart(1, {name: single_value(field, value, numbered(file, 1))}, numbered(file, 1))
     place = numbered(file, len(value))

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.arrays import TIMES, Array, plain
+from fgc.base.arrays import TIMES, Array, as_numpy
 from fgc.compiler.schema import composed, spelling
 from fgc.runtime.data.cells import CellFault, Cells, Numbering, printed, shown
 from fgc.runtime.data.nesting import SEQUENCES
@@ -38,7 +38,7 @@ class _Time:
 
 def item(value: Any) -> Any:
     """A cell as a Python object, where it is a numpy scalar or a tensor without axes. A time is no number."""
-    value = plain(value)
+    value = as_numpy(value)
     if isinstance(value, TIMES):
         return None if np.isnat(value) else _Time(value)
     if isinstance(value, np.ndarray) and value.ndim == 0:

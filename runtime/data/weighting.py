@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fgc.base.arrays import Array, plain
+from fgc.base.arrays import Array, as_numpy
 from fgc.base.errors import DataError
 from fgc.compiler import indexes
 from fgc.compiler.schema import Schema, composed
@@ -45,5 +45,5 @@ def _by_id(series: Any, index: indexes.Index, ids: list[str]) -> Array:
         raise DataError(f"the index of `{_NAME}` has an id twice", hint=indexes.BY_POSITION)
     for lost in (each for each in ids if each not in places):
         raise DataError(f"the index of `{_NAME}` lacks the id {shown(lost)}", hint=indexes.BY_POSITION)
-    found: Array = np.asarray(plain(series))[[places[each] for each in ids]]
+    found: Array = np.asarray(as_numpy(series))[[places[each] for each in ids]]
     return found

@@ -140,7 +140,7 @@ class Lanes:
         width = max(_MOMENT_ENTRIES // (rows + tape.slots - tape.made) // LANES, 1) * LANES
 
         def solve(along: Reals, examples: slice) -> Reals:
-            space, work = tape_passes.room(tape), moments(tape, along, self._blank)
+            space, work = tape_passes.workspace(tape), moments(tape, along, self._blank)
             scores.run(lambda i, b, logs: covary(tape, i, space, b, logs, shares, work, team.stop), examples)
             found: Reals = work.covariance.reshape(-1, work.width)[:rows, : along.shape[1]].T
             return found
@@ -166,7 +166,7 @@ class Lanes:
         own = threading.local()
 
         def solve(examples: slice) -> Reals:
-            space = own.space = getattr(own, "space", None) or tape_passes.room(tape)
+            space = own.space = getattr(own, "space", None) or tape_passes.workspace(tape)
             sums, count = np.zeros(self._plan.bounds[-1]), len(log_z[examples])
             blocks, masked = -(-count // LANES), tape.gathered - tape.masked
             beliefs = np.empty((blocks, masked, LANES)) if take else None

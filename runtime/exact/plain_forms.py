@@ -18,7 +18,7 @@ from fgc.compiler.problem import PlainForm, Problem
 from fgc.runtime.core.budget import Budget
 from fgc.runtime.core.scoring import scores, tally
 from fgc.runtime.exact.dynamic_program import Exact
-from fgc.runtime.global_factors.constraints import alldiffs, overlap, plain_terms
+from fgc.runtime.global_factors.constraints import alldiffs, one_to_one_terms, overlap
 from fgc.runtime.global_factors.expansion import Expansion
 from fgc.runtime.search.exact_cover import ExactCover
 
@@ -47,7 +47,7 @@ def plain_form(problem: Problem, budget: Budget) -> PlainForm:
 
 
 def _expanded(problem: Problem, circuit: Circuit, memory: int, team: Team) -> PlainForm:
-    if problem.graph.examples == 1 and overlap(plain_terms(circuit, alldiffs(circuit))[1]):
+    if problem.graph.examples == 1 and overlap(one_to_one_terms(circuit, alldiffs(circuit))[1]):
         solutions = _solutions(problem, memory, team)
         if solutions is not None:
             return _Listing(problem, solutions)

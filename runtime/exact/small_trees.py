@@ -19,7 +19,7 @@ from fgc.runtime.exact.workspace import aligned
 _ENTRIES = 2**15  # of a workspace, which is kept
 
 
-class _Room(NamedTuple):
+class _Workspace(NamedTuple):
     work: Reals
     beliefs: Reals
     address: Integers
@@ -33,7 +33,7 @@ class SmallTree:
         (self._part,), self._most_states = schedule.parts, schedule.most_states
         self._structure = schedule.tree, schedule.leaves, domains, schedule.places
         self._order = self._part.leaves, self._part.steps, schedule.bounds, example, semirings
-        self._spare: list[tuple[_Room, Scratch]] = []
+        self._spare: list[tuple[_Workspace, Scratch]] = []
 
     @staticmethod
     def fits(schedule: Schedule) -> bool:
@@ -49,7 +49,7 @@ class SmallTree:
         except IndexError:
             part = self._part
             arrays = np.empty(part.leaf_end + WIDTH), np.empty(part.largest_leaf, np.int64), np.empty(len(part.steps))
-            rooms = _Room(aligned(int(part.entries)), *arrays), scratch(self._most_states)
+            rooms = _Workspace(aligned(int(part.entries)), *arrays), scratch(self._most_states)
         log_z = np.zeros(len(weights))
         fixed = self._structure + self._order
         done = _gradient(*fixed, *rooms, theta, weights, wanted, mu, log_z)
@@ -66,7 +66,7 @@ def _make_one(work: Reals, at: int) -> None:
 @kernel
 def _gradient(
     tree: Tree, views: Leaves, domains: Domains, places: Places, leaves: Integers, steps: Integers, bounds: Integers,
-    example: Integers32, semirings: Integers, own: _Room, room: Scratch, theta: Reals, weights: Reals,
+    example: Integers32, semirings: Integers, own: _Workspace, room: Scratch, theta: Reals, weights: Reals,
     wanted: int, mu: Reals, log_z: Reals,
 ) -> bool:  # fmt: skip
     _make_one(own.work, UNIT_PLACE)

@@ -21,7 +21,7 @@ from fgc.base.arrays import Array
 from fgc.base.jit import inline, kernel
 from fgc.base.simd import LANES, load, splat, store
 from fgc.compiler.analysis.tape import Tape
-from fgc.runtime.exact.tape_passes import Inputs, Room, up
+from fgc.runtime.exact.tape_passes import Inputs, Workspace, up
 
 
 class Moments(NamedTuple):
@@ -49,13 +49,13 @@ def moments(tape: Tape, directions: Array, blank: Array) -> Moments:
 
 
 @inline
-def _value(tape: Tape, scores: Array, space: Room, slot: int, lane: int) -> float:
+def _value(tape: Tape, scores: Array, space: Workspace, slot: int, lane: int) -> float:
     found: float = scores[slot] if slot < tape.masked else space.value[np.uint64(slot * LANES + lane)]
     return found
 
 
 @kernel
-def _list_terms(tape: Tape, scores: Array, space: Room, lane: int, linear: bool, work: Moments) -> int:
+def _list_terms(tape: Tape, scores: Array, space: Workspace, lane: int, linear: bool, work: Moments) -> int:
     """Lists one example's terms from the root down, with the unit for a certain operand. Returns how many."""
     row, belief, slot = work.row, work.belief, tape.gathered
     for n in range(len(tape.gathers)):
@@ -132,7 +132,14 @@ def _covary(work: Moments, first: int, count: int, weight: float) -> None:
 
 @kernel
 def covary(
-    tape: Tape, inputs: Inputs, space: Room, blocks: Array, logs: int | None, shares: Array, work: Moments, stop: Array
+    tape: Tape,
+    inputs: Inputs,
+    space: Workspace,
+    blocks: Array,
+    logs: int | None,
+    shares: Array,
+    work: Moments,
+    stop: Array,
 ) -> int:
     """Adds each example's covariances times its share. It refuses blocks as `tape_passes.solve` does."""
     refused = 0

@@ -41,7 +41,7 @@ class Inputs(NamedTuple):
     soft: Reals
 
 
-class Room(NamedTuple):
+class Workspace(NamedTuple):
     """One thread's workspace."""
 
     value: Reals  # [slots * LANES]; shared slots are read from the scores instead
@@ -50,9 +50,9 @@ class Room(NamedTuple):
     selected: Integers  # [gathered tables * LANES]: each example's choice among the scores for a slot
 
 
-def room(tape: Tape) -> Room:
+def workspace(tape: Tape) -> Workspace:
     value, belief, scale = (simd.aligned(count * LANES) for count in (tape.slots, tape.slots, len(tape.steps)))
-    return Room(value, belief, scale, np.empty(len(tape.gathers) * LANES, np.int64))
+    return Workspace(value, belief, scale, np.empty(len(tape.gathers) * LANES, np.int64))
 
 
 @inline
@@ -66,7 +66,7 @@ def _codes(inputs: Inputs, variable: int, block: int) -> Any:
 
 
 @inline
-def _enter(tape: Tape, inputs: Inputs, space: Room, block: int, linear: bool) -> None:
+def _enter(tape: Tape, inputs: Inputs, space: Workspace, block: int, linear: bool) -> None:
     """Fills the masked and the gathered slots."""
     codes, row, scores, soft = inputs
     value, selected, slot, zero = space.value, space.selected, tape.masked, 0.0 if linear else -np.inf
@@ -105,7 +105,7 @@ def _slot(value: Reals, scores: Reals, shared: int, slot: int) -> Any:
 
 
 @inline
-def _up_scaled(tape: Tape, scores: Reals, space: Room) -> tuple[Any, bool]:
+def _up_scaled(tape: Tape, scores: Reals, space: Workspace) -> tuple[Any, bool]:
     """(log Z, whether it is safe from underflow)."""
     operands, shared, value = tape.operands, tape.masked, space.value
     slot, p, level = tape.made, np.uint64(0), splat(0.0)
@@ -139,7 +139,7 @@ def _term(tape: Tape, scores: Reals, value: Reals, p: int) -> Any:
 
 
 @inline
-def _up_in_logs(tape: Tape, scores: Reals, space: Room, semiring: int) -> tuple[Any, bool]:
+def _up_in_logs(tape: Tape, scores: Reals, space: Workspace, semiring: int) -> tuple[Any, bool]:
     value, slot, first, level = space.value, tape.made, 0, splat(0.0)
     for step in range(len(tape.steps)):
         end, terms, peak = slot + tape.steps[step, 0], tape.steps[step, 1], splat(-np.inf)
@@ -163,7 +163,7 @@ def _up_in_logs(tape: Tape, scores: Reals, space: Room, semiring: int) -> tuple[
 
 
 @inline
-def up(tape: Tape, inputs: Inputs, space: Room, block: int, logs: int | None) -> tuple[Any, bool]:
+def up(tape: Tape, inputs: Inputs, space: Workspace, block: int, logs: int | None) -> tuple[Any, bool]:
     """(log Z of a block, whether it is safe). `logs` is None for SUM, which then compiles by itself."""
     _enter(tape, inputs, space, block, logs is None)
     if logs is None:
@@ -178,7 +178,7 @@ def _believe(belief: Reals, a: int, b: int, mass: Any) -> None:
 
 
 @inline
-def _down(tape: Tape, scores: Reals, space: Room, logs: int | None) -> None:
+def _down(tape: Tape, scores: Reals, space: Workspace, logs: int | None) -> None:
     """Hands the last slot's belief down to the leaves, and leaves those of made slots 0."""
     operands, shared, value, belief = tape.operands, tape.masked, space.value, space.belief
     t, p = tape.slots, np.uint64(len(operands))
@@ -209,7 +209,7 @@ def _down(tape: Tape, scores: Reals, space: Room, logs: int | None) -> None:
 
 
 @kernel
-def _scatter(tape: Tape, space: Room, sums: Reals) -> None:
+def _scatter(tape: Tape, space: Workspace, sums: Reals) -> None:
     """Moves the beliefs of the gathered slots to the scores that they were read from."""
     slot = tape.gathered
     for n in range(len(tape.gathers)):
@@ -224,8 +224,8 @@ def _scatter(tape: Tape, space: Room, sums: Reals) -> None:
 
 @kernel
 def solve(
-    tape: Tape, inputs: Inputs, space: Room, blocks: Integers, logs: int | None, log_z: Reals, shares: Reals | None,
-    sums: Reals, marginals: Reals | None, origin: int, stop: Bytes,
+    tape: Tape, inputs: Inputs, space: Workspace, blocks: Integers, logs: int | None, log_z: Reals,
+    shares: Reals | None, sums: Reals, marginals: Reals | None, origin: int, stop: Bytes,
 ) -> int:  # fmt: skip
     """Writes log Z of those blocks. Returns how many it refused, which it moves to the front of `blocks`.
 

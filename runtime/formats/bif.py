@@ -149,11 +149,11 @@ def _respelt(words: Sequence[str], allowed: re.Pattern[str]) -> dict[str, str]:
     kept = {word for word in words if allowed.fullmatch(word) and word not in _KEYWORDS}
     names = Names([*_KEYWORDS, _PADDING, *kept])
 
-    def plain(word: str) -> str:
+    def respelt(word: str) -> str:
         letters = unicodedata.normalize("NFKD", re.sub(r"(?<!\w)-(?=[0-9])", " minus ", word).translate(_SIGNS))
         return "_".join(re.findall(r"\w+", "".join(c for c in letters if not unicodedata.combining(c)), re.ASCII))
 
-    return {word: word if word in kept else names.new(plain(word)) for word in words}
+    return {word: word if word in kept else names.new(respelt(word)) for word in words}
 
 
 def _lines(nodes: BayesNet, names: dict[str, str], states: dict[str, dict[str, str]]) -> Iterator[str]:

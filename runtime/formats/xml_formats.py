@@ -21,7 +21,7 @@ _LAST_REVERSING_AGRUM = (3, 3, 1)  # up to this version at least, its XDSL has t
 
 @dataclass(eq=False)
 class _Element:
-    """Its tag and the names of its attributes are in lower case."""
+    """An XML element. Its tag and the names of its attributes are in lower case."""
 
     tag: str
     attributes: dict[str, str]

@@ -62,27 +62,24 @@ class Terms(NamedTuple):
     value: Reals
 
 
-def plain_terms(circuit: Circuit, nodes: Integers) -> tuple[Flags, Terms]:
-    """(which of `alldiffs(circuit)` are plain, the terms of those).
-
-    Each term of a plain one is a one-to-one function of a variable of its own.
-    """
-    leaves, plain = circuit.leaves, nodes >= 0
+def one_to_one_terms(circuit: Circuit, nodes: Integers) -> tuple[Flags, Terms]:
+    """(the `alldiff`s in which each term is a one-to-one function of a variable of its own, those terms)."""
+    leaves, simple = circuit.leaves, nodes >= 0
     term, group = (
-        children(circuit, nodes[plain]),
-        np.repeat(np.flatnonzero(plain), np.diff(circuit.start)[nodes[plain]]),
+        children(circuit, nodes[simple]),
+        np.repeat(np.flatnonzero(simple), np.diff(circuit.start)[nodes[simple]]),
     )
     is_leaf = circuit.gate[term] == Gate.LEAF
-    plain[group[~is_leaf]] = False
+    simple[group[~is_leaf]] = False
     leaf, group = circuit.constant[term[is_leaf]].astype(np.int64), group[is_leaf]
     slot = leaves.start[leaf]
     var = leaves.var[slot]
     row, state = each_state(leaves.card[var])
     value = circuit.values[leaves.base[leaf][row] + leaves.stride[slot][row] * state]
-    plain[group[(np.diff(leaves.start)[leaf] > 1) | _repeated([group, var])]] = False
-    plain[group[row[np.isnan(value) | _repeated([row, value])]]] = False
-    kept = plain[group[row]]
-    return plain, Terms((np.cumsum(plain) - 1)[group[row[kept]]], var[row[kept]], state[kept], value[kept])
+    simple[group[(np.diff(leaves.start)[leaf] > 1) | _repeated([group, var])]] = False
+    simple[group[row[np.isnan(value) | _repeated([row, value])]]] = False
+    kept = simple[group[row]]
+    return simple, Terms((np.cumsum(simple) - 1)[group[row[kept]]], var[row[kept]], state[kept], value[kept])
 
 
 def _repeated(columns: list[Array]) -> Flags:

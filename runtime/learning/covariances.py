@@ -33,7 +33,7 @@ class Covariances:
 
     @staticmethod
     def of(places: Integers) -> Covariances:
-        """From places in a weight's shape."""
+        """The covariance matrices at those places, which are in a weight's shape."""
         return Covariances(places.reshape(-1, *places.shape[-2:]))
 
     @property

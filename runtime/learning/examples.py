@@ -64,7 +64,7 @@ def _hashes(values: Array, start: Array) -> Array:
 
 
 def _counts(flags: Array, start: Array) -> Array:
-    """Of those that are true in each run."""
+    """The number of true flags in each run."""
     return np.diff(np.searchsorted(np.flatnonzero(flags), start))
 
 

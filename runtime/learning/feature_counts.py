@@ -63,8 +63,8 @@ def summed(at: Integers, values: Reals) -> tuple[Integers, Reals]:
 
 
 @dataclass(frozen=True, eq=False)
-class Census:
-    """Small enough to send: it holds no example."""
+class FeatureCounts:
+    """How often each feature occurs in some examples, with their domains and sizes. It is small enough to send."""
 
     counts: Mapping[str, Entries]  # a hidden label is shared evenly among those that it could be
     domains: Domains
@@ -76,7 +76,7 @@ class Census:
     left_out: int = 0  # examples, by `drop_incomplete`
 
     @staticmethod
-    def merged(parts: Sequence[Census]) -> Census:
+    def merged(parts: Sequence[FeatureCounts]) -> FeatureCounts:
         """The parts must have been read with the same domains."""
         first, counts = parts[0], {}
         for size in (size for part in parts for size in first.sizes if part.sizes[size] != first.sizes[size]):
@@ -85,7 +85,7 @@ class Census:
             each = aligned([part.counts[name] for part in parts])
             together = summed(np.concatenate([e.at for e in each]), np.concatenate([e.values for e in each]))
             counts[name] = Entries(each[0].keys, each[0].row, *together)
-        return Census(
+        return FeatureCounts(
             counts,
             first.domains,
             first.sizes,

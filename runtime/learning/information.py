@@ -43,7 +43,7 @@ class Information:
         return np.asarray(1 / np.where(self.size > 0, self.size, 1.0))
 
     def without(self, chosen: Array) -> Information:
-        """With the chosen axes taken as flat."""
+        """The information with the chosen axes taken as flat."""
         flat = np.hstack([self.flat, self.axes[:, chosen]])
         return replace(self, axes=self.axes[:, ~chosen], signs=self.signs[~chosen], flat=flat)
 
@@ -99,7 +99,7 @@ def _measured(product: Product, axes: Array, signs: Array, weak: Array) -> tuple
 
 
 def confirmed(found: Information, loss: Function, x: Array, value: float, gradient: Array, nat: float) -> Information:
-    """With the axes taken as flat along which the loss is no parabola even over a 300th of a standard error.
+    """The information, flat along each axis where the loss is no parabola even over 1/300 of a standard error.
 
     Such an axis runs along a curved ridge, or to a weight that has run away. `nat` is one unit of the total loss.
     """

@@ -21,7 +21,7 @@ from fgc.compiler.grounding.priors import Priors
 from fgc.compiler.grounding.tables import UndefinedScore
 from fgc.compiler.ir.program import Program
 from fgc.runtime.learning.examples import variable_names
-from fgc.runtime.learning.feature_counts import Census
+from fgc.runtime.learning.feature_counts import FeatureCounts
 from fgc.runtime.learning.options import FitOptions, Strength
 from fgc.runtime.learning.parameter_vector import Binding, Space, add_slopes
 from fgc.runtime.learning.record import NO_PENALTY
@@ -66,10 +66,10 @@ class Corpus(Protocol):
     """Parts, wherever they are kept. Nothing but vocabularies, weights and gradients passes through this."""
 
     def map(self, function: Callable[[Part, Team], R]) -> list[R]:
-        """Of each part, in order."""
+        """The function's result for each part, in order."""
 
     def sum(self, function: Callable[[Part, Team], Array]) -> Array:
-        """Over the parts, of which there is at least one."""
+        """The function's sum over the parts, of which there is at least one."""
 
     def total(self, space: Space, loss: LossOf) -> Total:
         """The sum of the parts' losses, taken in their order."""
@@ -191,7 +191,7 @@ class Penalty:
         return found
 
     def description(self, space: Space) -> str:
-        """As the options would give it, or "no penalty"."""
+        """The penalty as the options would give it, or "no penalty"."""
         parts = []
         for option, values in (("l2", self.l2), ("l1", self.l1)):
             named = {name: f"{values[span.start]:.3g}" for name, span in space.spans.items() if span.stop > span.start}
@@ -287,7 +287,7 @@ class Task:
 
     compiled: Compiled
     corpus: Corpus
-    counts: Census
+    counts: FeatureCounts
     space: Space
     penalty: Penalty
     options: FitOptions
@@ -332,7 +332,7 @@ class Task:
         return self.space.among(ir.weights_in(*(part for part in parts if part.op in ir.COMPARISONS)))
 
     def mean(self, loss: LossOf) -> Smooth:
-        """Without the penalty, but with minus the log density of any priors, which counts once."""
+        """The mean loss without the penalty, but less the log density of any priors, which counts once."""
         totals = [self.corpus.total(self.space, loss), *([self.prior] if self.program.priors else [])]
         return Smooth(totals, self.space.coordinates, self.counts.total)
 

@@ -25,7 +25,7 @@ from fgc.compiler.grounding.keys import Keys
 from fgc.compiler.ir.program import Program, Weight
 from fgc.compiler.schema import Domains, spelling
 from fgc.runtime.core.parameters import Entry, Parameters, labelled
-from fgc.runtime.learning.feature_counts import Census, Entries, aligned, summed
+from fgc.runtime.learning.feature_counts import Entries, FeatureCounts, aligned, summed
 from fgc.runtime.learning.fixed import Fixed, completed
 from fgc.runtime.learning.transforms import SIMPLEX, Coordinates, Freedom, is_mapped
 
@@ -143,7 +143,7 @@ def _drain(stored: Array, at: Array, found: Array) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Space:
-    """It pickles. Its keys are sorted, so it does not depend on how the examples were divided."""
+    """The layout of the free weights in a vector. It pickles, and does not depend on how examples were divided."""
 
     places: Mapping[str, Entries]  # each weight's free entries, in order, with their places in x
     spans: Mapping[str, slice]  # of x
@@ -162,13 +162,17 @@ class Space:
 
     @staticmethod
     def of(
-        program: Program, census: Census, present: Parameters, min_count: float = 0.0, fixed: Mapping[str, Fixed] = {}
+        program: Program,
+        counted: FeatureCounts,
+        present: Parameters,
+        min_count: float = 0.0,
+        fixed: Mapping[str, Fixed] = {},
     ) -> Space:
         """Present entries that are not 0 stay free, and start there, whatever labels and keys are new."""
         places, held, spans, counts, starts, size = {}, {}, {}, [np.zeros(0)], [np.zeros(0)], 0
-        known = Parameters(domains=census.domains, sizes={**present.sizes, **census.sizes})
+        known = Parameters(domains=counted.domains, sizes={**present.sizes, **counted.sizes})
         for name, weight in program.weights.items():
-            seen, old, given = census.counts[name], _present(weight, present, census), fixed.get(name)
+            seen, old, given = counted.counts[name], _present(weight, present, counted), fixed.get(name)
             if old or given:
                 seen, *others = aligned([seen, *filter(None, [old, given and given.entries])])
                 old, given = old and others[0], given and given._replace(entries=others[-1])
@@ -217,7 +221,7 @@ class Space:
         return self.coordinates.start(self.initial)
 
     def by_name(self, values: Mapping[str, float]) -> Array:
-        """Like x, with one number for all places of each weight."""
+        """A vector like x, with one number for all places of each weight."""
         lengths = np.array([span.stop - span.start for span in self.spans.values()], np.int64)
         return np.array([values[name] for name in self.spans], np.float64).repeat(lengths)
 
@@ -247,7 +251,7 @@ class Space:
         return {name: free.keys for name, free in self.places.items() if free.keys is not None}
 
     def bind(self, keys: Mapping[str, Keys]) -> Binding:
-        """For a ground with those keys. The row of a key that is not in this space is 0."""
+        """The binding of a ground with those keys. The row of a key that is not in this space is 0."""
         none = np.zeros(0, np.int64)
         shapes, at, places, fixed_at, values, size = {}, [none], [none], [none], [np.zeros(0)], 0
         for name, free in self.places.items():
@@ -274,7 +278,7 @@ class Space:
 
 
 def _under(entries: Entries, keys: Keys | None) -> Entries:
-    """Those that have one of these keys, at the places that they have under them."""
+    """The entries that have one of these keys, at the places that they have under them."""
     if entries.keys is None or keys is None:
         return entries
     rows = entries.keys.rows(keys.words, keys.codes.T).astype(np.int64)
@@ -329,25 +333,25 @@ def _fixed(
     )
 
 
-def _present(weight: Weight, present: Parameters, census: Census) -> Entries | None:
-    """Its entries that are not 0, moved to the places that their labels have now."""
+def _present(weight: Weight, present: Parameters, counted: FeatureCounts) -> Entries | None:
+    """A weight's entries that are not 0, moved to the places that their labels have now."""
     if weight.name not in present.values:
         return None
-    stored, row = present.values[weight.name], census.counts[weight.name].row
+    stored, row = present.values[weight.name], counted.counts[weight.name].row
     old = Entries.of(present.keys.get(weight.name, Keys.empty(weight.text_axes)) if weight.text_axes else None, stored)
     if old.row == row or not len(old.at):
         return replace(old, row=row)
     positions = list(np.unravel_index(old.at, stored.shape))
     for number, axis in enumerate(weight.label_axes, bool(weight.text_axes)):
         if axis.open:
-            place = {spelling(label): at for at, label in enumerate(census.domains[axis.open])}
+            place = {spelling(label): at for at, label in enumerate(counted.domains[axis.open])}
             positions[number] = np.array([place[spelling(x)] for x in present.domains[axis.open]])[positions[number]]
     moved = replace(old, row=row)
     return replace(moved, at=np.ravel_multi_index(positions, moved.shape))
 
 
 def _mirrored(at: Array, side: int) -> Array:
-    """With the last two axes swapped."""
+    """The places with the last two axes swapped."""
     row, column = np.divmod(at % max(side * side, 1), max(side, 1))
     swapped: Array = at + (column - row) * (side - 1)
     return swapped
@@ -379,7 +383,7 @@ def _free(weight: Weight, seen: Entries, old: Entries | None, min_count: float, 
 
 
 def _looked_up(at: Array, values: Array, wanted: Array) -> Array:
-    """At each wanted place, which are in order, its value or else 0."""
+    """The value at each wanted place, or else 0. The places are in order."""
     found, place = np.zeros(len(wanted) + 1), np.searchsorted(wanted, at)
     held = np.append(wanted, -1)[place] == at
     found[place[held]] = values[held]
@@ -387,7 +391,7 @@ def _looked_up(at: Array, values: Array, wanted: Array) -> Array:
 
 
 def _stored(weight: Weight, free: Entries) -> Entries:
-    """With both halves of a symmetric weight, and without the keys that have no free entry."""
+    """The entries as stored: both halves of a symmetric weight, and no key without a free entry."""
     if weight.symmetric:
         at, origin = np.unique(np.concatenate([free.at, _mirrored(free.at, free.row[-1])]), return_index=True)
         free = replace(free, at=at, values=np.tile(free.values, 2)[origin])

@@ -59,11 +59,11 @@ class Training:
         return f"<Training: {self}>"
 
     def as_dict(self) -> dict[str, Any]:
-        """For JSON, in which a number that is not finite becomes `None`."""
-        return {name: _plain(value) for name, value in asdict(self).items() if value is not None}
+        """The record for JSON, in which a number that is not finite becomes `None`."""
+        return {name: _for_json(value) for name, value in asdict(self).items() if value is not None}
 
 
-def _plain(value: Any) -> Any:
+def _for_json(value: Any) -> Any:
     if isinstance(value, tuple):
-        return list(map(_plain, value))
+        return list(map(_for_json, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -27,14 +27,14 @@ from fgc.runtime.core.parameters import Parameters
 from fgc.runtime.exact.quadrature import completed
 from fgc.runtime.exact.routes import Router, router_for
 from fgc.runtime.learning import examples
-from fgc.runtime.learning.feature_counts import Census, Entries, reach
+from fgc.runtime.learning.feature_counts import Entries, FeatureCounts, reach
 
 _PART_STATES = 2**20  # whose scores, beliefs and weights' rows stay in the processor's cache
 _CHUNK_SLOTS = 2**20  # of repeated inputs that are on the ground at once
 
 
 class ForbiddenExample(DataError, ImpossibleError):
-    """Its probability is 0 under any weights."""
+    """An example's probability is 0 under any weights."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +73,7 @@ class Part:
 
     @cached_property
     def ground(self) -> Ground:
-        """Of the `inputs`. The exact likelihood of plates and scans does without it."""
+        """The ground of the `inputs`. The exact likelihood of plates and scans does without it."""
         return Ground(self.compiled, self.inputs, self.keys, grow=True)
 
     @cached_property
@@ -96,7 +96,7 @@ class Part:
 
     @cached_property
     def completed(self) -> Part:
-        """With arbitrary numbers for any hidden reals, so that it has a ground. It tells only what reads what."""
+        """The part with arbitrary numbers for hidden reals, so that a ground can tell what reads what."""
         return Part(self.compiled, completed(self.compiled.program, self.batch), self.weights) if self.reals else self
 
     def forget_ground(self) -> None:
@@ -110,7 +110,7 @@ class Part:
         return {name: np.zeros(shape) for name, shape in self.shapes.items()}
 
     def problem(self, team: Team, ground: Ground | None = None) -> Problem:
-        """Of the linear terms, at weights of 0. The states that it forbids are forbidden at any."""
+        """The problem of the linear terms, at weights of 0. The states that it forbids are forbidden at any."""
         return (ground or self.ground).problem(self.zeros(), team, linear_only=True)
 
     def labelled(self) -> Iterator[Labelled]:
@@ -172,7 +172,7 @@ class Part:
                     raise ForbiddenExample(message.rstrip(), factor.span, hint)
             raise ForbiddenExample(f"{place}: no state fits the constraints and the labels of this example", hint=hint)
 
-    def census(self, team: Team) -> Census:
+    def feature_counts(self, team: Team) -> FeatureCounts:
         """Every entry of a dense weight is free, so only those of sparse weights and of keys are counted."""
         program, total = self.compiled.program, float(self.weights.sum())
         counted = {name for name, weight in program.weights.items() if weight.sparse or weight.text_axes}
@@ -189,7 +189,7 @@ class Part:
             for name in [*examples.variable_names(program.schema), *program.densities]
         }
         seen = (name for name, column in columns.items() if column and _has_labels(column.values))
-        return Census(
+        return FeatureCounts(
             {name: Entries.of(self.keys.get(name), counts[name], touched[name]) for name in counts},
             self.batch.domains,
             {size: int(self.batch.sizes[size][0]) for size in sorted(shaping)},

@@ -73,7 +73,7 @@ def _below(name: str) -> str:
 
 
 class Statistics:
-    """Its vectors w are like x, but with every weight on its declared scale.
+    """EM's sufficient statistics. Their vectors w are like x, but with every weight on its declared scale.
 
     The sums travel as a gradient does, over a `space` that has each weight twice: for `above` and for `below`.
     """

@@ -33,7 +33,7 @@ def kernel_for(problem: Problem, options: Options, *, clusters: bool = False) ->
 
 
 def seconds_per_sweep(problem: Problem, memory: int, chains: int | None = None, *, clusters: bool = False) -> float:
-    """Of so many chains, by default the kernel's own number, on one core."""
+    """The time of one sweep of so many chains, by default the kernel's own number, on one core."""
     if problem.circuit is not None:
         return (chains or Metropolis.chains) * Neighbourhood(problem, memory).seconds
     seconds = gibbs.seconds_per_sweep(problem.graph) + (cluster_seconds(problem.graph) if clusters else 0.0)

@@ -21,7 +21,7 @@ from fgc.compiler.grounding.evaluate import Evaluator, Frame
 from fgc.compiler.grounding.inputs import Inputs
 from fgc.compiler.grounding.keys import Keys
 from fgc.compiler.ir import Node
-from fgc.compiler.ir.densities import FAMILIES
+from fgc.compiler.ir.families import FAMILIES
 from fgc.compiler.ir.program import Conditional, Program
 from fgc.compiler.schema import Field
 from fgc.runtime.predictive.readings import as_data, entrywise, require_families
@@ -102,13 +102,13 @@ class Mixture:
     def _distribution(self, part: _Entries, label: int, frame: Frame, edges: Reals) -> Reals:
         """[rows, edges]: P(the child < the edge), in that state."""
 
-        def plain(node: Node) -> Node:
+        def in_state(node: Node) -> Node:
             return as_data(ir.substitute(node, {part.slot: ir.const(label)}), self._known)
 
         found, evaluator = np.zeros((frame.count, len(edges))), self._evaluator
         for branch in part.conditional.branches:
-            if (rows := evaluator.through(frame.marked(), [plain(branch.condition)])).count:
-                arguments = (rows.full(evaluator.value(plain(each), rows))[:, None] for each in branch.arguments)
+            if (rows := evaluator.through(frame.marked(), [in_state(branch.condition)])).count:
+                arguments = (rows.full(evaluator.value(in_state(each), rows))[:, None] for each in branch.arguments)
                 with np.errstate(all="ignore"):
                     found[rows.columns["origin"]] = np.exp(FAMILIES[branch.family].log_side(0, edges, *arguments))
         return found

@@ -8,7 +8,8 @@ from dataclasses import replace
 from fgc.base.errors import ModelError
 from fgc.compiler import ir
 from fgc.compiler.ir import Node
-from fgc.compiler.ir.densities import FAMILIES, NEVER, normal
+from fgc.compiler.ir.densities import NEVER, normal
+from fgc.compiler.ir.families import FAMILIES
 from fgc.compiler.ir.program import Conditional, Factor, Program
 from fgc.compiler.schema import Field
 from fgc.runtime.queries.forecasts import in_turn
@@ -21,7 +22,7 @@ def recorded(field: Field, cell: Node) -> Node:
 
 
 def as_data(node: Node, known: Container[str]) -> Node:
-    """With the weights, and the labels of the `known` variables, read as data are."""
+    """The node with the weights, and the labels of the `known` variables, read as data are."""
 
     def change(part: Node) -> Node | None:
         is_known = part.op == "state" and part.detail.name in known
@@ -31,7 +32,7 @@ def as_data(node: Node, known: Container[str]) -> Node:
 
 
 def with_child(node: Node, conditional: Conditional, label: Node) -> Node:
-    """With that position for the label of the child."""
+    """The node with that position for the label of the child."""
     own = (conditional.child.name, conditional.cell)
     return ir.substitute(node, {state: label for state in node.states if (state.detail.name, state.args[0]) == own})
 

@@ -33,7 +33,8 @@ from fgc.compiler.grounding.hidden_reals import HiddenReals
 from fgc.compiler.grounding.inputs import Inputs
 from fgc.compiler.grounding.tables import UndefinedScore, Views, bad_score, graph_of
 from fgc.compiler.ir import Node
-from fgc.compiler.ir.densities import FAMILIES, NEVER
+from fgc.compiler.ir.densities import NEVER
+from fgc.compiler.ir.families import FAMILIES
 from fgc.compiler.ir.hidden_reals import node
 from fgc.compiler.ir.program import Conditional, Factor, Program
 from fgc.compiler.ir.terms import split

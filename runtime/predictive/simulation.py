@@ -202,13 +202,13 @@ class _Law:
         self.factor, self.frame, self.cells, self._known = factor, frame, cells, known
         self.child = factor.conditional.child
         branches = [
-            replace(each, arguments=tuple(map(self._plain, each.arguments)), condition=self._plain(each.condition))
+            replace(each, arguments=tuple(map(self._plain, each.arguments)), condition=self._as_data(each.condition))
             for each in factor.conditional.branches
         ]
         self._conditional: Conditional = replace(factor.conditional, branches=tuple(branches))
         self._scores: list[Node] = []  # of each label
 
-    def _plain(self, node: Node) -> Node:
+    def _as_data(self, node: Node) -> Node:
         unfrozen = ir.rewrite(short_sums_unrolled(node), lambda part: part.args[0] if part.op == "frozen" else None)
         return as_data(unfrozen, self._known)
 
@@ -219,7 +219,7 @@ class _Law:
         counts = evaluator.value(ir.count(self.child.type), frame)
         scores = np.full((int(np.max(counts)), frame.count), -np.inf)
         for label in range(len(self._scores), len(scores)):
-            self._scores.append(self._plain(with_child(self.factor.body, self._conditional, ir.const(label))))
+            self._scores.append(self._as_data(with_child(self.factor.body, self._conditional, ir.const(label))))
         for label, row in enumerate(scores):
             rows = np.flatnonzero(counts > label) if label >= np.min(counts) else None
             row[slice(None) if rows is None else rows] = evaluator.value(

@@ -24,7 +24,7 @@ from fgc.compiler.grounding.families import entries_read, names_read
 from fgc.compiler.grounding.ground import Ground
 from fgc.compiler.grounding.instances import Assigned
 from fgc.compiler.ir import Node
-from fgc.compiler.ir.densities import FAMILIES
+from fgc.compiler.ir.families import FAMILIES
 from fgc.compiler.ir.program import Conditional, Factor
 from fgc.compiler.problem import Problem
 from fgc.runtime.core.engine import Result

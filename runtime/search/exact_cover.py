@@ -32,7 +32,7 @@ from fgc.base.simd import stopped
 from fgc.base.team import Team
 from fgc.compiler.analysis.incidence import Incidence, incidence
 from fgc.compiler.problem import Problem
-from fgc.runtime.global_factors.constraints import alldiffs, plain_terms
+from fgc.runtime.global_factors.constraints import alldiffs, one_to_one_terms
 from fgc.runtime.global_factors.expansion import Expansion
 
 _SECONDS = 1.5e-9  # for one read
@@ -151,9 +151,9 @@ class ExactCover:
         assert problem.circuit is not None
         circuit, self._variables = problem.circuit, problem.graph.variables
         nodes = alldiffs(circuit)
-        plain, terms = plain_terms(circuit, nodes)
+        simple, terms = one_to_one_terms(circuit, nodes)
         none = circuit.factor[:0]
-        rest = replace(circuit, factor=none, address=none, term_origin=none, required=circuit.required[~plain])
+        rest = replace(circuit, factor=none, address=none, term_origin=none, required=circuit.required[~simple])
         expansion = Expansion(replace(problem, circuit=rest), int(min(memory, 2**62)))
         graph, self._theta = expansion.graph, expansion.theta(problem.theta)
         self._views, self._around = (graph.start, graph.var, graph.stride, graph.base), incidence(graph)
@@ -161,7 +161,7 @@ class ExactCover:
         own = offsets(graph.card)
         first, value = distinct([terms.group, terms.value])
         group = terms.group[first]
-        loose = (np.bincount(group) > np.diff(circuit.start)[nodes[plain]])[group]
+        loose = (np.bincount(group) > np.diff(circuit.start)[nodes[simple]])[group]
         rank = np.argsort(np.argsort(loose, kind="stable"))
         sets = np.append(owners(own), graph.variables + rank[value]).astype(np.int64)
         cell = np.append(np.arange(own[-1]), own[terms.var] + terms.state)

@@ -43,7 +43,7 @@ def test_a_reduction_keeps_its_order(client, count):
 
 
 def test_what_is_kept_moves_as_its_recipe():
-    kept = tasks.Kept(fgc.__version__, np.frombuffer(pickle.dumps(partial(memoryview, b"ab")), np.uint8))
+    kept = tasks.Resident(fgc.__version__, np.frombuffer(pickle.dumps(partial(memoryview, b"ab")), np.uint8))
     assert kept.value is kept.value and pickle.loads(pickle.dumps(kept)).value == b"ab"
 
 

@@ -9,7 +9,7 @@ import scipy.stats as st
 from agreement import assert_agrees, close
 
 import fgc
-from fgc.compiler.ir.densities import FAMILIES
+from fgc.compiler.ir.families import FAMILIES
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 

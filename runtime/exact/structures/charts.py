@@ -66,7 +66,7 @@ class Chart:
         return self
 
     def room(self) -> Array:
-        """For the terms of one step."""
+        """A workspace for the terms of one step."""
         return np.empty(self._longest + _LANES)
 
     @cached_property
@@ -92,7 +92,7 @@ def _zero(semiring: int) -> float:
 
 @inline
 def _terms(value: Array, a: int, b: int, k: int, count: int, semiring: int) -> Any:
-    """Those of a DOT from k on, and zeros past its last."""
+    """The terms of a DOT from k on, and zeros past its last."""
     x, y = _load_first(value, a + k, count - k, _zero(semiring)), _load_first(value, b + k, count - k, 0.0)
     return x * y if semiring == SCALED else x + y
 

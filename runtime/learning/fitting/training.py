@@ -19,7 +19,7 @@ from fgc.base.team import Team, progress
 from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.grounding.tables import UndefinedScore
 from fgc.runtime.core.parameters import Parameters
-from fgc.runtime.learning.feature_counts import Census
+from fgc.runtime.learning.feature_counts import FeatureCounts
 from fgc.runtime.learning.fitting import doubts
 from fgc.runtime.learning.fitting.choice import Learner, choose
 from fgc.runtime.learning.fixed import Fixed
@@ -49,19 +49,19 @@ _ROUNDS = 10  # of moves from the best fit, each of which must improve on it
 def task_of(
     compiled: Compiled,
     corpus: Corpus,
-    census: Census,
+    counted: FeatureCounts,
     present: Parameters,
     options: FitOptions,
     team: Team,
     fixed: Mapping[str, Fixed] = {},
 ) -> Task:
     program = compiled.program
-    if not census.observed:
+    if not counted.observed:
         names = listing(name for name, field in program.schema.fields.items() if field.role != "data")
         message = "no example gives a label to any variable, so there is nothing to learn from"
         raise DataError(message, hint=f"the variables are {names}" if names else None)
-    space = Space.of(program, census, present, options.min_count, fixed)
-    return Task(compiled, corpus, census, space, Penalty.of(program, space, options, census.total), options, team)
+    space = Space.of(program, counted, present, options.min_count, fixed)
+    return Task(compiled, corpus, counted, space, Penalty.of(program, space, options, counted.total), options, team)
 
 
 def starts_of(task: Task) -> restarts.Starts:

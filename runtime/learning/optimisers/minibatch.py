@@ -24,7 +24,7 @@ from fgc.compiler.batch import Batch
 from fgc.compiler.emit.compiled import Compiled
 from fgc.runtime.learning import example_weights
 from fgc.runtime.learning.example_weights import Given
-from fgc.runtime.learning.feature_counts import Census
+from fgc.runtime.learning.feature_counts import FeatureCounts
 from fgc.runtime.learning.objective import LossOf, PartLoss, Parts, Step, Task, Total, dot
 from fgc.runtime.learning.optimisers import line_search
 from fgc.runtime.learning.optimisers.line_search import Point
@@ -87,15 +87,15 @@ class Stream:
 
         return Total(summed, hessian)
 
-    def census(self) -> Census:
+    def feature_counts(self) -> FeatureCounts:
         """Those that wait are merged once they outweigh the first, so the work and the room are linear."""
-        waiting: list[Census] = []
+        waiting: list[FeatureCounts] = []
         for corpus in self._corpora():
-            waiting += corpus.map(Part.census)
-            entries = [1 + sum(len(counts.at) for counts in census.counts.values()) for census in waiting]
+            waiting += corpus.map(Part.feature_counts)
+            entries = [1 + sum(len(counts.at) for counts in counted.counts.values()) for counted in waiting]
             if sum(entries) >= 2 * entries[0]:
-                waiting = [Census.merged(waiting)]
-        return Census.merged(waiting)
+                waiting = [FeatureCounts.merged(waiting)]
+        return FeatureCounts.merged(waiting)
 
     def minibatches(self, size: int, random: np.random.Generator) -> Iterator[Part]:
         for batch, weights in self.blocks():
