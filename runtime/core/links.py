@@ -20,7 +20,7 @@ from fgc.runtime.core.factors import Factors
 
 LANES = 8
 splat, load, load_first = simd.width(LANES)
-_Real = TypeVar("_Real", np.float32, np.float64)
+_Real = TypeVar("_Real", bound=np.floating[Any])
 
 
 class Links(NamedTuple):

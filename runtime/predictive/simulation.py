@@ -202,7 +202,7 @@ class _Law:
         self.factor, self.frame, self.cells, self._known = factor, frame, cells, known
         self.child = factor.conditional.child
         branches = [
-            replace(each, arguments=tuple(map(self._plain, each.arguments)), condition=self._as_data(each.condition))
+            replace(each, arguments=tuple(map(self._as_data, each.arguments)), condition=self._as_data(each.condition))
             for each in factor.conditional.branches
         ]
         self._conditional: Conditional = replace(factor.conditional, branches=tuple(branches))
