@@ -6,7 +6,7 @@ that what the other end needs is a combination of contiguous rows.
 
 from __future__ import annotations
 
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
