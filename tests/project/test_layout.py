@@ -2,6 +2,7 @@ import ast
 import subprocess
 import sys
 import tomllib
+from functools import cache
 
 import networkx as nx
 import pytest
@@ -40,6 +41,7 @@ def test_imports_only_go_down(layer):
     assert upward == []
 
 
+@cache
 def import_graph():
     """Between modules, with imports inside functions and those for type checking alone."""
     paths = {
