@@ -75,9 +75,15 @@ def interpret(source):
     return module
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def interpreted():
-    """Emitted kernels run uncompiled from here to the end of the module, which tries many small models."""
+    """Emitted kernels run uncompiled in a test that asks for this, as one that tries many small models should."""
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A patch in the fixture itself would outlast its test, or else miss the fixtures of wider scope."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fgc.base.jit.load", interpret)
-        yield
+        if "interpreted" in item.fixturenames:
+            patch.setattr("fgc.base.jit.load", interpret)
+        return (yield)

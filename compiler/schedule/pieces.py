@@ -401,7 +401,7 @@ class _Splitter:
         sides = self.earlier | self.later
         if any(score.indices & sides - some for some, (_, linked) in zip(own, joint, strict=True) for score in linked):
             joint = [(sum((moves for moves, _ in joint), ()), sum((linked for _, linked in joint), ()))]
-        after = tuple(score for score in scores if score not in before and score not in links)
+        after = tuple(score for score in scores if score in links and not links[score])
         return Piece(region.moves, dict(region.pinned), tuple(before), slopes, tuple(joint), after)
 
     def _guarded(self, score: Score, region: _Region) -> Score:
