@@ -1,7 +1,7 @@
 """A transition as a table over a step's clique.
 
-Tables that depend only on the weights, and perhaps on a few labels or keys at a position, are filled once. They follow
-table 0, which scores nothing and serves the positions that have too few before them. Any other is filled for each step.
+Tables that depend only on the weights, and perhaps on a few labels or keys at a position, are filled once. Before them
+comes one for each position that has too few before it, with the scores that it has. Any other is filled at each step.
 
 With many labels a step is a product of matrices: the messages of a tile's lanes times the table, and on the way back
 times its transpose. The beliefs of a block's steps are one more product, `alpha' ratios`, which the table multiplies
@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from fgc.base.transitions import ROWS
 from fgc.compiler import ir
@@ -26,7 +27,12 @@ from fgc.compiler.ir import Node
 
 _KEPT = 8  # labels, above which `ahead` is kept for the way back
 _TILED = 2**18  # entries of a track's messages, up to which several tracks' are kept at once
-_ROW = local("r")
+_ROW, _NUMBER = local("r"), ir.index("table")
+
+
+def takes_vectors(passes: Passes, frontier: Frontier, semiring: Semiring) -> bool:
+    """Whether a step is a product of matrices, rather than printed entry by entry."""
+    return not is_few(frontier.labels) and semiring is not LOG and not passes.tangent
 
 
 class _Dense:
@@ -35,7 +41,7 @@ class _Dense:
     def __init__(self, passes: Passes, frontier: Frontier, stages: list[Stage], semiring: Semiring) -> None:
         self.passes, self.printer, self.frontier, self.semiring = passes, passes.printer, frontier, semiring
         self.stages, self.move, self.tangent, self.tile = stages, stages[-1], passes.tangent, Tile(passes.printer)
-        self.vectors = not is_few(frontier.labels) and semiring is not LOG and not self.tangent
+        self.vectors = takes_vectors(passes, frontier, semiring)
         self.keeps_ahead = self.vectors and not is_few(frontier.labels, _KEPT)
         self.fixed: list[Node] = []
         self.pitch = frontier.labels  # from one row of a table to the next
@@ -136,12 +142,13 @@ class Tabulated(_Dense):
     def __init__(
         self, passes: Passes, frontier: Frontier, stage: Stage, keys: Sequence[Key], rows: Rows, semiring: Semiring
     ) -> None:
-        super().__init__(passes, frontier, [stage], semiring)
+        scores = (replace(s, steps=(ir.apply(">=", _NUMBER, s.low), *s.steps)) for s in stage.scores)
+        super().__init__(passes, frontier, [replace(stage, scores=tuple(scores))], semiring)
         self.keys, self.rows, self.counted = keys, rows, passes.pulls and passes.wants_beliefs(stage)
         self.fixed = [part for score in stage.scores for part in (*score.steps, score.value)]
         self.pitch = self.printer.define("pitch", padded(frontier.labels)) if self.vectors else frontier.labels
         self.room = self.printer.define("table_room", frontier.size * self.pitch)
-        self.tables = product([key.choices for key in keys]) + 1
+        self.tables = product([key.choices for key in keys]) + frontier.order
 
     def share_among(self, across: Across) -> None:
         """Makes tiles of neighbours that are known to have the same tables, if that pays."""
@@ -152,31 +159,38 @@ class Tabulated(_Dense):
     @contextmanager
     def _each_table(self) -> Iterator[Node]:
         """Yields its number."""
-        depth = len(self.printer.blocks)
-        self.printer.enter([ir.loop(key.counter, ir.ZERO, key.choices) for key in self.keys])
-        yield flattened([(key.counter, key.choices) for key in self.keys]) + 1
-        self.printer.close(depth)
+        printer, depth, rest = (
+            self.printer,
+            len(self.printer.blocks),
+            ir.apply("max", _NUMBER - self.frontier.order, ir.ZERO),
+        )
+        printer.enter([ir.loop(_NUMBER, ir.ZERO, self.tables)])
+        for key in reversed(self.keys):
+            choices = ir.apply("max", key.choices, ir.ONE)
+            printer.line(f"{printer.text(key.counter)} = {printer.text(ir.apply('%', rest, choices))}")
+            rest = ir.apply("//", rest, choices)
+        yield _NUMBER
+        printer.close(depth)
 
     def _number(self) -> Node:
-        """Of the table of row r, which has enough positions before it."""
-        if self.keys:
-            self.printer.line(f"{self.printer.text(self.rows.index)} = begin + r")
-        return flattened([(key.value, key.choices) for key in self.keys]) + 1
+        """Of the table of row r."""
+        position, order = BEGIN + _ROW, ir.const(self.frontier.order)
+        if not self.keys:
+            return ir.apply("min", position, order)
+        self.printer.line(f"{self.printer.text(self.rows.index)} = begin + r")
+        keyed = flattened([(key.value, key.choices) for key in self.keys]) + order
+        return ir.choose(ir.apply(">=", position, order), keyed, position)
 
     def _select(self, *names: str) -> None:
-        printer, enough = self.printer, ir.apply(">=", BEGIN + _ROW, ir.const(self.frontier.order))
-        printer.line(f"table = {printer.text(ir.choose(enough, self._number() * self.room, ir.ZERO))}")
+        if names:
+            self.printer.line(f"table = {self.printer.text(self._number() * self.room)}")
         for name in names:
-            printer.line(f"{name} = pointer({name}s, table)")
-
-    def _set(self, array: str, count: Node, value: str) -> None:
-        self.printer.allocate(array, self.tables * self.room)
-        with self.printer.loop("k", count) as entry:
-            self.printer.line(f"{array}[{self.printer.text(entry)}] = {value}")
+            self.printer.line(f"{name} = pointer({name}s, table)")
 
     def _copy(self, source: str, target: str, number: Node, *, transposed: bool = False) -> None:
         """From the stage to one of the tables. A row's padding is cleared, as a subnormal number would be slow."""
         printer, labels = self.printer, self.frontier.labels
+        printer.allocate(target, self.tables * self.room)
         with printer.loop("group", self.frontier.groups) as group, printer.loop("i", labels) as i:
             row = self.frontier.target(group, i)
             if self.vectors:
@@ -190,13 +204,9 @@ class Tabulated(_Dense):
     def open(self) -> None:
         """A table with a score that has no value gets the shift NaN, and so is a fault only where it is used."""
         printer, stage, values = self.printer, self.move, self.move.arrays.values
-        goes_back = self.vectors and self.passes.goes_back
-        for array in ("moves", *["backs"] * goes_back):
-            self._set(array, self.room, self.semiring.one)
-        if self.tangent:
-            self._set("d_moves", self.room, "0.0")
         for array in ("pairs", "d_pairs")[: self.counted + (self.counted and self.tangent)]:
-            self._set(array, self.tables * self.room, "0.0")
+            with printer.block(f"for k in range({printer.text(self.tables * self.room)})"):
+                printer.line(f"{printer.allocate(array, self.tables * self.room)}[k] = 0.0")
         printer.allocate("shifts", self.tables)
         with self._each_table() as number:
             printer.line("was_sound, sound = sound, True")
@@ -204,7 +214,7 @@ class Tabulated(_Dense):
             recurrences.exponentiate(printer, stage, self.semiring, refuse=False)
             printer.line(f"shifts[{printer.text(number)}], sound = peaks[0] if sound else np.nan, was_sound")
             self._copy(values, "moves", number)
-            if goes_back:
+            if self.vectors and self.passes.goes_back:
                 self._copy(values, "backs", number, transposed=True)
             if self.tangent:
                 self._copy(f"d_{values}", "d_moves", number)
@@ -223,13 +233,11 @@ class Tabulated(_Dense):
 
     @contextmanager
     def _runs(self) -> Iterator[tuple[Node, Node]]:
-        """Over the rows of a block that move: yields (a table's number, the count of rows from r that have it)."""
-        first = ir.apply("max", self.frontier.order - BEGIN, ir.ZERO)
-        if not self.keys:
-            self.printer.line(f"r = {self.printer.text(first)}")
-        header = f"for r in range({self.printer.text(first)}, count)" if self.keys else "if r < count"
-        with self.printer.block(header):
-            yield self._number(), ir.ONE if self.keys else COUNT - _ROW
+        """Over a block: yields (a table's number, the count of rows from r that have it)."""
+        first, count = ir.apply("max", self.frontier.order - BEGIN, ir.ZERO), COUNT - _ROW
+        stop = COUNT if self.keys else ir.apply("min", first + 1, COUNT)
+        with self.printer.block(f"for r in range({self.printer.text(stop)})"):
+            yield self._number(), ir.ONE if self.keys else ir.choose(ir.apply("<", _ROW, first), ir.ONE, count)
 
     def fill(self, *, keep: bool) -> None:
         printer = self.printer
@@ -271,7 +279,8 @@ class Tabulated(_Dense):
             alphas = f"pointer(history, {text((BEGIN + _ROW) * kept + frontier.source(group))})"
             ratios = f"pointer(ratios, {text(_ROW * frontier.size + frontier.target(group, ir.ZERO))})"
             matrices = self._square("pair", group), alphas, text(frontier.middle), text(kept), ratios
-            printer.line(f"add_product({', '.join([*matrices, text(frontier.size), labels, text(count), labels])})")
+            sources = f"{labels} if begin + r >= {frontier.order} else 1"  # before the first position, only state 0
+            printer.line(f"add_product({', '.join([*matrices, text(frontier.size), sources, text(count), labels])})")
 
 
 class Stepwise(_Dense):

@@ -1,7 +1,7 @@
 """A query on a schedule as one numba function, from weights and columns to the answer.
 
     tables that depend only on the weights
-    for each example, and each position of its plates:
+    for each example, and each position of its plates, perhaps four at a time:
         for each block of rows:    scores, their exponentials, the forward pass
         for each block, last first:    the backward pass, and the pull of its beliefs to the weights
     the pull of the tables
@@ -21,14 +21,14 @@ from fgc.base.errors import Span
 from fgc.compiler import ir
 from fgc.compiler.emit import arguments, recurrences, stages
 from fgc.compiler.emit.arguments import EXAMPLE, Literals, Lowering
-from fgc.compiler.emit.dense import Stepwise, Tabulated
+from fgc.compiler.emit.dense import Stepwise, Tabulated, takes_vectors
 from fgc.compiler.emit.hessian import add_hessian
 from fgc.compiler.emit.loops import Derived, LoopPrinter, Output, Status, local
 from fgc.compiler.emit.passes import Passes
 from fgc.compiler.emit.recurrences import LOG, MAX, SUM, Frontier, Plate, Scan, Transition, is_few
 from fgc.compiler.emit.stages import Rows, Stage, product
 from fgc.compiler.emit.structured import Structured
-from fgc.compiler.emit.tabulation import keyed, tabulated
+from fgc.compiler.emit.tabulation import Key, inner_links, keyed, tabulated
 from fgc.compiler.emit.tiles import Across, Tile
 from fgc.compiler.ir import Node
 from fgc.compiler.ir.unrolling import short_sums_unrolled
@@ -64,6 +64,7 @@ from fgc.base.scalars import decay, exp, faint_product, higher, log, plus, point
 
 {", ".join(status.name for status in Status)} = range({len(Status)})
 '''
+_KEYED_COST = 4  # entries of a lookup that cost as much as one of a transition, which is exponentiated and copied
 _SMALL = 16  # entries of a table, up to which a term is worked out for the states that it does not read too
 
 
@@ -97,7 +98,8 @@ def _table_sizes(schedule: Schedule, literals: tuple[tuple[Node, int], ...]) -> 
     scores = [score for score in schedule.scores if not (schedule.split and schedule.moves(score))]
     sizes = [found[0].size for score in scores if (found := tabulated(schedule, score, lower, ""))]
     if schedule.order and not schedule.split and (tables := keyed(schedule, lower)) and tables[0]:
-        sizes.append(product([*(key.choices for key in tables[0]), *(lower(slot.count) for slot in schedule.clique)]))
+        counts = [*(key.choices for key in tables[0]), *(lower(slot.count) for slot in schedule.clique)]
+        sizes.append(product([ir.const(_KEYED_COST), *counts]))
     return sizes
 
 
@@ -115,34 +117,31 @@ class _Emitter:
         self.semiring = MAX if variant.query in ("map", "max_marginals") else LOG if logarithms else SUM
         self.tabulate, self.tables = variant.tabulate and self.query != "hessian", list[Stage]()
         self.length = None if schedule.rows is None else self.lower(ir.count(schedule.axes[schedule.rows]))
-        counts = [self.lower(slot.count) for slot in schedule.clique]
         self.wide = not is_few(self.lower(product([slot.count for slot in schedule.at(0) or schedule.carried])))
 
         scores = [*schedule.scores, *(arguments.evidence(schedule, s) for s in (*schedule.carried, *schedule.at(0)))]
         apart = [score for score in scores if not score.slots and self.length is not None]
         moving = [score for score in scores if schedule.moves(score)]
         tables = keyed(schedule, self.lower) if schedule.order and not schedule.split else None
-        shared = not schedule.order or (tables is not None and (self.tabulate or not tables[0]))
-        entries = product(
-            counts if not (shared or schedule.split) else [self.lower(slot.count) for slot in schedule.frontier]
-        )
+        tables = tables if tables and (self.tabulate or not tables[0]) else None
+        widest = schedule.frontier if tables or schedule.split else schedule.clique
+        entries = product([self.lower(slot.count) for slot in widest])
         if self.query == "hessian":  # each entry has a row of the design matrix beside it
             entries = ir.apply("*", entries, ir.const(8))
         rows = Rows.of(EXAMPLE if self.length is None else POSITION, self.length, entries)
         self.rows = replace(rows, block=self.printer.define("block", rows.block))
-        self.emit = self._level("emit", schedule.frontier, [s for s in scores if s not in apart and s not in moving])
         groups = schedule.carried, schedule.at(*range(1, schedule.order)), schedule.at(0)
         carried, middle, labels = (product([self.lower(slot.count) for slot in some]) for some in groups)
         self.frontier = Frontier(carried, middle, labels, schedule.order)
+        spreads = tables and middle != ir.ONE and takes_vectors(self.passes, self.frontier, self.semiring)
+        inner = inner_links(schedule, self.lower) if spreads else None
+        own = [score for score in scores if score not in (*apart, *moving, *(inner or ()))]
+        self.emit = self._level("emit", schedule.frontier if inner is None else schedule.at(0), own)
         self.transition: Transition | None = None
         if schedule.split:
             self.transition = Structured(self.passes, schedule, self.lower, self.rows, self.semiring)
-        elif tables and shared:
-            unrolled = tuple(replace(score, value=short_sums_unrolled(score.value)) for score in tables[1])
-            stage = Stage(Derived("link", "g_link"), self._axes(schedule.clique), unrolled)
-            self.transition = dense = Tabulated(self.passes, self.frontier, stage, tables[0], self.rows, self.semiring)
-            if self._tables_vary() is None or (self._tables_vary() == "example" and schedule.plates):
-                dense.share_among("track" if schedule.plates else "example")
+        elif tables:
+            self.transition = self._tabulated(tables[0], [*tables[1], *map(self.lower.score, inner or ())])
         elif schedule.order:
             level = self._level("move", schedule.clique, moving)
             self.transition = Stepwise(self.passes, self.frontier, level, self.semiring)
@@ -161,9 +160,18 @@ class _Emitter:
     def _axes(self, slots: Sequence[Slot]) -> tuple[tuple[Node, Node], ...]:
         return tuple((slot.index, self.lower(slot.count)) for slot in slots)
 
-    def _tables_vary(self) -> Across | None:
-        """From what to what the tables change that a transition fills for all its steps."""
-        read = {index for part in (self.transition.fixed if self.transition else ()) for index in part.indices}
+    def _tabulated(self, keys: Sequence[Key], scores: Sequence[Score]) -> Tabulated:
+        unrolled = tuple(replace(score, value=short_sums_unrolled(score.value)) for score in scores)
+        stage = Stage(Derived("link", "g_link"), self._axes(self.schedule.clique), unrolled)
+        found = Tabulated(self.passes, self.frontier, stage, keys, self.rows, self.semiring)
+        neighbours: Across = "track" if self.schedule.plates else "example"
+        if self._tables_vary(found) not in ("track", neighbours):
+            found.share_among(neighbours)
+        return found
+
+    def _tables_vary(self, transition: Transition) -> Across | None:
+        """Between what the tables differ that a transition fills for all its steps."""
+        read = {index for part in transition.fixed for index in part.indices}
         return "track" if read & {*map(plate_index, self.schedule.plates)} else "example" if EXAMPLE in read else None
 
     def _level(self, name: str, slots: Sequence[Slot], scores: Sequence[Score]) -> list[Stage]:
@@ -227,8 +235,7 @@ class _Emitter:
 
     def _answer(self, belief: Node | None = None) -> None:
         """From the beliefs of a block's states to the marginals, or to the weights."""
-        frontier = self.schedule.frontier
-        if self.query in ("marginals", "filter") and len(frontier) == 1 and frontier[0].lag == 0:
+        if self.query in ("marginals", "filter") and len(self.emit[-1].axes) == len(self.schedule.at(0)) == 1:
             self._write_labels("{1}", belief or self.emit[-1].belief())  # a read of a fresh page would fault twice
         elif self.query in ("marginals", "filter"):
             marginals = [self._marginal(slot) for slot in (*self.schedule.carried, *self.schedule.at(0))]
@@ -321,7 +328,7 @@ class _Emitter:
     @contextmanager
     def _tables_for(self, level: Across | None) -> Iterator[None]:
         """Around a loop's body, if the transition's tables are filled and pulled just that often."""
-        transition = self.transition if level == self._tables_vary() else None
+        transition = self.transition if self.transition and level == self._tables_vary(self.transition) else None
         transition.open() if transition else None
         yield
         transition.close() if transition else None
@@ -415,14 +422,16 @@ class _Emitter:
         scan.start()
         with self._blocks("0", span):
             with block():
-                self.passes.fill(self.emit, last_has_room=bool(tile.across))
+                self.passes.fill(self.emit, last_has_room=bool(tile.across) and scan.emit is self.emit[-1])
                 recurrences.exponentiate(printer, self.emit[-1], self.semiring)
                 recurrences.add_peaks(printer)
+                scan.spread()
                 transition.fill(keep=scan.keep)
             scan.leave_if_unsafe()
             scan.forward(filtered=query == "filter")
             if query == "filter":
                 with block():
+                    scan.gather()
                     self._answer()
         scan.finish()
         if query == "entropy":
@@ -442,6 +451,7 @@ class _Emitter:
                     transition.restore()
                     scan.backward()
                     with block():
+                        scan.gather()
                         self._answer()
                         transition.pull()
 

@@ -22,7 +22,7 @@ from typing import Literal, Protocol
 
 from fgc.base.scalars import FAINT
 from fgc.compiler import ir
-from fgc.compiler.emit.loops import LoopPrinter, local
+from fgc.compiler.emit.loops import Derived, LoopPrinter, local
 from fgc.compiler.emit.passes import Passes
 from fgc.compiler.emit.stages import BEGIN, COUNT, END, NEGLIGIBLE, Stage, each_entry
 from fgc.compiler.emit.tiles import Tile
@@ -320,7 +320,10 @@ class Transition(Protocol):
 
 
 class Scan:
-    """`emit` is over the frontier after a step. With `keep`, the messages are kept for the way back."""
+    """`emit` is over the frontier after a step, or over its last position alone.
+
+    With `keep`, the messages are kept for the way back.
+    """
 
     def __init__(
         self, passes: Passes, frontier: Frontier, emit: Stage, transition: Transition, semiring: Semiring, *, keep: bool
@@ -331,7 +334,10 @@ class Scan:
         tangents = ("mean", "mean_ahead", "d_gamma", "d_ahead") if self.tangent else ()
         for name in ("alpha", "ahead", "gamma", *tangents):
             self.tile.allocate(name, frontier.size, small=True)
-        self.tile.allocate(emit.arrays.values, emit.room)
+        self._labels = emit if frontier.groups != ir.ONE and emit.size == frontier.labels else None
+        if self._labels:
+            self.emit = Stage(Derived("spread", "spread"), ((local("s"), frontier.size),), (), emit.rows)
+        self.tile.allocate(self.emit.arrays.values, self.emit.room)
         if keep:
             each = frontier.size * (1 + (self.keeps_ahead or self.tangent))
             self.tile.allocate("history", LONGEST * each)
@@ -346,6 +352,32 @@ class Scan:
 
     def _sum_alpha(self) -> None:
         self.semiring.reduce(self.printer, "size", self.frontier.size, lambda i: f"alpha[{self.printer.text(i)}]")
+
+    def _by_label(self, labels: Stage, line: str) -> None:
+        """Prints the line for each `{state}` of each row, with its `{label}`."""
+        printer, frontier = self.printer, self.frontier
+        with (
+            printer.loop("r", COUNT) as row,
+            printer.loop("group", frontier.groups) as group,
+            printer.loop("j", frontier.labels) as j,
+        ):
+            state = cell(printer, self.emit, frontier.target(group, j), row)
+            printer.line(line.format(state=state, label=cell(printer, labels, j, row)))
+
+    def spread(self) -> None:
+        """Gives each state of a block the factor of its last label, if only labels have one."""
+        if self._labels:
+            self._by_label(self._labels, "{state} = {label}")
+
+    def gather(self) -> None:
+        """The other way, for the beliefs."""
+        if labels := self._labels:
+            each_entry(
+                self.printer,
+                labels,
+                lambda *at: self.printer.line(f"{cell(self.printer, labels, *at)} = {self.semiring.zero}"),
+            )
+            self._by_label(labels, f"{{label}} = {self.semiring.fold}({{label}}, {{state}})")
 
     def start(self) -> None:
         """The positions before the first are in state 0."""

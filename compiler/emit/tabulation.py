@@ -107,6 +107,20 @@ def keyed(schedule: Schedule, lower: Lowering) -> tuple[list[Key], list[Score]] 
     return list(keys.values()), scores
 
 
+def inner_links(schedule: Schedule, lower: Lowering) -> list[Score] | None:
+    """The scores that read earlier positions but not the earliest, if each is the same wherever it has enough before.
+
+    They can then join the transition's tables, and leave a step with a score for each label alone.
+    """
+    found = [s for s in schedule.scores if not schedule.moves(s) and any(slot.lag != 0 for slot in s.slots)]
+    for score in map(lower.score, found):
+        read = {index for part in (*score.steps, score.value) for index in part.indices}
+        lag, outer = max(slot.lag or 0 for slot in score.slots), {EXAMPLE, *map(plate_index, schedule.plates)}
+        if read & outer or not is_shared(score, lag, lower(schedule.length)):
+            return None
+    return None if schedule.carried else found
+
+
 def _reads_nearby(node: Node) -> bool:
     """Whether it reads the position only to find cells of the data, so that it needs no guard."""
     if _reads_a_cell(node):

@@ -19,11 +19,11 @@ from fgc.compiler.schedule.polynomials import difference, shifted
 from fgc.compiler.schema import Field
 
 _JOINT, _JOINT_OF_A_SCAN = 16, 256  # entries, up to which a step's variables are taken together, however they link
-_CONSTRAINED = 32  # states of several variables, above which the transitions that constraints allow are listed
 _SMALL = 8  # states of a position, up to which a transition is dense in any case
 _PER_EDGE, _PER_FILL = 4, 16  # products of a dense table that cost as much as a term of a piece; as an entry's score
 _PER_RUN, _PER_PIECE = 4, 16  # terms that cost as much as a step of a running sum; as the loops of a piece
 _PER_ELIMINATION = 500  # products that cost as much as the ground graph's planning for one variable
+_OTHER_LANES = 2**21  # entries, at most, of the messages of the tracks that run beside one
 _UNKNOWN_BAND = 16  # diagonals, of a band that the data or the weights bound
 _SECONDS_PER_PRODUCT, _SECONDS_PER_TERM = 5e-10, 3e-9
 
@@ -121,9 +121,6 @@ def _require_tight(schedule: Schedule, labels: Labels) -> None:
     most = _JOINT_OF_A_SCAN if schedule.order else _JOINT
     if schedule.width + 1 < len(schedule.clique) and entries(schedule.clique, labels) > most:
         raise Unscheduled("the variables of a step are cheaper to sum out one at a time")
-    constrained = any(score.factor and score.factor.hard for score in schedule.scores)
-    if constrained and schedule.at(0)[1:] and entries(schedule.at(0), labels) > _CONSTRAINED:
-        raise Unscheduled("constraints rule out most transitions")
 
 
 def cost(schedule: Schedule, labels: Labels, examples: int, steps: float, largest: Largest) -> Cost:
@@ -159,8 +156,9 @@ def cost(schedule: Schedule, labels: Labels, examples: int, steps: float, larges
         seconds = _SECONDS_PER_TERM * (terms + steps * (frontier + edges / 2))
         return Cost(seconds, 8.0 * (longest * 2 * frontier + 64 * frontier + 32 * tables), terms, longest)
     kept = longest * (2 * frontier + clique * varies) if schedule.order else 0
+    kept += min(3 * kept, _OTHER_LANES)
     seconds = _SECONDS_PER_TERM * (terms + steps * frontier) + _SECONDS_PER_PRODUCT * steps * clique
-    return Cost(seconds, 8.0 * (kept + 16 * frontier + 4 * clique), terms, longest)
+    return Cost(seconds, 8.0 * (kept + 16 * frontier + 8 * clique), terms, longest)
 
 
 def _passes(steps: Sequence[Node], body: Node, bounds: Mapping[Node, float], largest: Largest) -> float:

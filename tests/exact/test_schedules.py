@@ -126,6 +126,11 @@ def test_compiled(seed, monkeypatch):
     check_queries(seed, monkeypatch)
 
 
+@pytest.mark.kernels
+def test_compiled_tiles(monkeypatch):
+    check_batch(9, "factor for i: two[y[i], y[i+1], y[i+2]]", monkeypatch)
+
+
 @pytest.mark.usefixtures("interpreted")
 class TestRandomModels:
     @pytest.mark.parametrize("seed", range(100, 130))
@@ -259,3 +264,91 @@ def test_a_loop_over_offsets_is_a_scan(line):
     posterior = fgc.compile(text).with_weights(weights).given(n=5)
     assert "a scan of order 2" in posterior.plan().schedule
     close(posterior.marginals()["y"], Oracle(text, {"n": 5}, weights).marginals()["y"])
+
+
+TAGGER = """
+size n
+data word[n]: text
+data kind[n]: 3
+data up[n]: bool
+data U[n, {K}]: real
+var y[n]: {K}
+weight T[{K}, {K}], by[text, {K}, {K}], S[3, {K}, {K}], two[{K}, {K}, {K}], a
+factor for i: U[i, y[i]]
+factor for i: T[y[i], y[i+1]]
+require for i: y[i] != 0 or y[i+1] != 1
+"""
+
+
+def tagger(K, line):
+    """(a model with random weights, examples of uneven lengths). The third is extreme, and the sixth has no path."""
+    random, examples = np.random.default_rng(K), []
+    for n in (4, 1, 3, 5, 2, 3, 4):
+        words, kinds = random.choice(list("abc"), n).tolist(), random.integers(3, size=n)
+        data = {"word": words, "kind": kinds, "up": random.random(n) < 0.5, "U": random.normal(size=(n, K))}
+        examples.append(data | {"y": [None] * n})
+    shapes = {"T": (K, K), "S": (3, K, K), "two": (K, K, K), "a": ()}
+    weights = {name: random.normal(size=shape) for name, shape in shapes.items()}
+    by = {(word, *pair): random.normal() for word in "ab" for pair in np.ndindex(K, K)}
+    model = fgc.compile(TAGGER.format(K=K) + line).with_weights(weights, by=by)
+    examples[2]["U"][:2] = -900
+    examples[2]["U"][0, 0] = examples[2]["U"][1, 1] = 0
+    examples[5]["y"] = [0, 1, None]
+    return model, examples
+
+
+def check_batch(K, line, monkeypatch):
+    """A whole batch, against variable elimination on each example."""
+    (model, examples), team = tagger(K, line), Team(1)
+    batch = data.read(model._program.schema, examples)
+    engine = model._predictor.router.scheduled(batch, Options(), ["y"])
+    weights = model._predictor.weights(engine)
+    (marginals, log_z), (states, best) = engine.marginals(weights, team), engine.map(weights, team)
+    assert log_z[5] == best[5] == -np.inf
+
+    shares, random = np.arange(1.0, 8), np.random.default_rng(0)
+    gradient = {name: np.zeros(value.shape) for name, value in weights.items()}
+    engine.gradient(weights, gradient, shares, team)
+    for name, value in weights.items():
+        step = 1e-5 * random.normal(size=value.shape)
+        ahead, behind = (np.delete(engine.log_z({**weights, name: value + s}, team), 5) for s in (step, -step))
+        close((gradient[name] * step).sum() * 1e5, np.delete(shares, 5) @ (ahead - behind) / 2e-5, 1e-6)
+
+    monkeypatch.setattr(Router, "scheduled", refuse)
+    monkeypatch.setattr("fgc.compiler.analysis.elimination.chains", lambda _: None)
+    for number, cells in enumerate(map(slice, batch.columns["y"].start, batch.columns["y"].start[1:])):
+        if number != 5:
+            posterior = model.given(examples[number])
+            close(marginals["y"].reshape(-1, K)[cells], posterior.marginals()["y"])
+            close([log_z[number], best[number]], [posterior.log_z().value, posterior.map().score])
+            close(posterior.score({"y": states["y"][cells]}), best[number])
+    return engine.functions.emitted("gradient", engine.tabulate).source
+
+
+@pytest.mark.usefixtures("interpreted")
+@pytest.mark.parametrize(
+    ("K", "line", "marks"),
+    [
+        (9, "", ["for lane in"]),
+        (9, "factor for i: by[word[i+1], y[i], y[i+1]]", ["shifts"]),
+        (3, 'factor for i if up[i]: a * S[kind[i+1], y[i], y[i+1]] * (word[i] == "a")', ["shifts"]),
+        (9, "factor for i: U[i, 0] * S[kind[i], y[i], y[i+1]]", ["smooth("]),
+        (9, "factor for i: two[y[i], y[i+1], y[i+2]]", ["for lane in", "spread"]),
+        (5, "factor for i: two[y[i], y[i+1], y[i+2]] * kind[i]", ["shifts", "spread"]),
+    ],
+)
+def test_a_batch_under_each_form_of_dense_transition(K, line, marks, monkeypatch):
+    monkeypatch.setattr(routes, "_TABLE", 10**6)
+    source = check_batch(K, line, monkeypatch)
+    assert all(mark in source for mark in marks)
+
+
+@pytest.mark.usefixtures("interpreted")
+def test_a_table_without_a_value_is_a_fault_only_where_its_key_occurs(monkeypatch):
+    text = "data kind[3]: 2\nvar y[3]: 2\nweight w[2]\nfactor for t: log(w[kind[t]]) * y[t] * y[t+1]"
+    model = fgc.compile(text).with_weights(w=[2, -1])
+    with monkeypatch.context() as patch:
+        patch.setattr("fgc.compiler.grounding.ground.Ground.__init__", refuse)
+        close(model.given(kind=[0, 0, 1]).log_z().value, np.log(5 + 2 * 2 + 4))
+    with pytest.raises(fgc.Error):
+        model.given(kind=[0, 1, 0]).log_z()
