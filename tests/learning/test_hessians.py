@@ -12,7 +12,7 @@ from fgc.base.team import Team
 from fgc.compiler.grounding.ground import Ground
 from fgc.fitting import task_in_memory
 from fgc.runtime.core.options import Options
-from fgc.runtime.exact import covariance
+from fgc.runtime.exact import elimination
 from fgc.runtime.exact.scheduled import Scheduled
 from fgc.runtime.learning import inference
 from fgc.runtime.learning.losses import hessian
@@ -62,7 +62,7 @@ def assert_exact(model, examples, loss=LIKELIHOOD, spread=0.3, **options):
 @pytest.mark.parametrize("rows", [3, 128])
 @pytest.mark.parametrize("more", ["", "factor for i: shared * (y[i] == y[i+1])", "var hidden: 2"])
 def test_a_regression_and_its_neighbours(rows, more, monkeypatch):
-    monkeypatch.setattr(covariance, "_CACHED", rows)
+    monkeypatch.setattr(elimination, "_MOST_TANGENTS", rows**3)
     monkeypatch.setattr(hessian, "_ENTRIES", rows**3)
     random = np.random.default_rng(0)
     examples = [example(random, n) for n in (1, 5, 40, 3)]
@@ -167,3 +167,18 @@ def test_constraints_that_have_their_own_algorithm(constraint, labels, monkeypat
     monkeypatch.setattr(hessian, "_SCORE", 10.0)  # a difference would now be far off
     model = fgc.compile(f"var y[4]: 4\nweight w[4, 4]\nrequire: {constraint}\nfactor for i: w[i, y[i]]")
     assert_exact(model, [{"y": labels}, {"y": [labels[0], None, labels[2], None]}])
+
+
+def test_standard_errors_are_the_same_in_little_memory(monkeypatch):
+    """With room for tangents only after conditioning, and with none, where exact gradients are differenced."""
+    model = fgc.compile("import grids\nvar x[9, 9]: bool\nweight a, b\nfactor for i, j: a * x[i, j]\nising(x, b)")
+    field = {"x": np.random.default_rng(0).random((9, 9)) < 0.3}
+    fitted = model.fit(field)
+    expected = np.asarray(fitted.summary(field).covariance)
+    with monkeypatch.context() as patch:
+        patch.setattr(hessian, "_SCORE", 10.0)  # a difference would now be far off
+        np.testing.assert_allclose(fitted.summary(field, memory=300_000).covariance, expected, 1e-10)
+    monkeypatch.setattr(elimination.VariableElimination, "covariance", None)
+    found = fitted.summary(field, memory=70_000)
+    np.testing.assert_allclose(found.covariance, expected, 1e-7)
+    assert "the observed information of the exact likelihood" in str(found)
