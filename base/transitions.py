@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -40,7 +41,7 @@ class _Product:
         whole = builder.and_(self._rows, _I64(-ROWS))
         for low, stop, rows, most in ((_I64(0), whole, ROWS, widest), (whole, self._rows, 1, _MOST_VECTORS)):
             with self._range(low, stop, rows) as (m, _), self._range(_I64(0), self._columns, most * _LANES) as (j, _):
-                self._by_width(builder.sub(self._columns, j), most, lambda n, at=(m, j, rows): self._block(*at, n))
+                self._by_width(builder.sub(self._columns, j), most, partial(self._block, m, j, rows))
 
     def _range(self, low: Any, stop: Any, step: int) -> Any:
         return cgutils.for_range_slice(self._builder, low, stop, _I64(step))

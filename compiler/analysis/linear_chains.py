@@ -123,7 +123,7 @@ class Chains:
     @property
     def bytes(self) -> float:
         """Of the rows and the tables, with their beliefs, and of the longest chain's history."""
-        each = 2 * self.labels**self.order + self.clique * (not self.repeats)
+        each = 2 * self.clique // self.labels + self.clique * (not self.repeats)
         tables = self.clique * (5 * self.kinds + 5 if self.repeats else 2 * self.kinds + 8)
         return 8.0 * (2 * self.labels * int(self.bounds[-1]) + tables + each * int(self.lengths.max() + 32))
 
