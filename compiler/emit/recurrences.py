@@ -80,6 +80,9 @@ class Semiring:
             printer.line(f"part = {self.share(term(i), 'whole')}")
             with printer.block("if part > 0 and rest > 0"):
                 printer.line(f"chosen, rest = {printer.text(i)}, rest - part")
+            if not is_few(count, 8):
+                with printer.block("if rest <= 0"):
+                    printer.line("break")
 
 
 SUM = Semiring("sum", "0.0", "1.0", "*", "/")

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache, cached_property
 from typing import NoReturn
 
 import numpy as np
 
 from fgc.base.arrays import Array, Reals
-from fgc.base.errors import Source
+from fgc.base.errors import ModelError, Source
 from fgc.base.jit import inline, kernel
 from fgc.base.team import Team
 from fgc.compiler.analysis.linear_chains import Chains, Views
@@ -18,6 +20,7 @@ from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.grounding.derived import Stage
 from fgc.compiler.grounding.inputs import Inputs
 from fgc.compiler.schedule.plates import Schedule, schedule
+from fgc.runtime.exact.batches import Declined
 from fgc.runtime.exact.bindings import Functions
 from fgc.runtime.exact.scheduled import Scheduled
 
@@ -42,6 +45,15 @@ def _schedule(order: int, keyed: bool) -> Schedule:
     return schedule(compiled.program, compiled.terms, frozenset(), None)
 
 
+@contextmanager
+def _finite() -> Iterator[None]:
+    """No entry of theta is NaN or +inf, so only a sum of them can be."""
+    try:
+        yield
+    except Declined:
+        raise ModelError("the scores of some factors add up to +inf", hint="scale the weights down") from None
+
+
 class LinearChains:
     """Each chain is an example of the generic model."""
 
@@ -61,9 +73,11 @@ class LinearChains:
         seconds, longest = float(chains.costs().sum()), int(chains.lengths.max())
         self._engine = Scheduled(functions, inputs, ["y"], chains.repeats, seconds, longest, 0.0, Stage((), inputs), "")
 
+    @_finite()
     def log_z(self, theta: Reals, team: Team) -> Reals:
         return self._by_example(self._engine.log_z(self._weights(theta), team))
 
+    @_finite()
     def gradient(self, theta: Reals, mu: Reals, weights: Reals, team: Team, tables: bool) -> Reals:
         scores, shares = self._weights(theta), weights[self._example]
         if not tables:
@@ -81,16 +95,19 @@ class LinearChains:
             self._add(views, beliefs[name], mu)
         return log_z
 
+    @_finite()
     def max_marginals(self, theta: Reals, team: Team) -> tuple[Reals, Reals]:
         """(like theta: the loss against the best score that each state forces, the best scores)."""
         (found, best), losses = self._engine.losses(self._weights(theta), team), np.zeros(len(theta))
         self._add(self._own, found["y"], losses)
         return losses, self._by_example(best)
 
+    @_finite()
     def map(self, theta: Reals, team: Team) -> tuple[Array, Reals]:
         found, best = self._engine.map(self._weights(theta), team)
         return found["y"][self.chains.row].astype(np.int32), self._by_example(best)
 
+    @_finite()
     def sample(self, theta: Reals, count: int, seed: int, team: Team) -> tuple[Array, Reals]:
         found, log_z = self._engine.draws(self._weights(theta), count, seed, team)
         return found["y"].astype(np.int32).take(self.chains.row, axis=1), self._by_example(log_z)

@@ -55,7 +55,7 @@ class Selection:
 
     @cached_property
     def _elimination(self) -> VariableElimination | None:
-        return self.analysis and VariableElimination(self.analysis)
+        return VariableElimination(self.analysis) if self.analysis else None
 
     def covariance(
         self, theta: Reals, varying: Integers | slice, directions: Reals, weights: Reals, team: Team

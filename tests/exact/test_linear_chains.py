@@ -8,6 +8,7 @@ from graphs import Enumerated
 from shapes import corpus, grid, pairwise, sequences
 
 from fgc.base.arrays import runs
+from fgc.base.errors import ModelError
 from fgc.base.team import Team
 from fgc.compiler.analysis.elimination import Analysis, analyse, eliminate
 from fgc.compiler.analysis.linear_chains import Chains, chains
@@ -175,6 +176,13 @@ def test_a_long_chain_with_ties_zeros_or_no_path():
     tied[[7500, 7501, 7503, 7504]] = -np.inf
     assert_like_the_general_engine(graph, tied)
     assert Exact(as_chains(graph)).log_z(tied, TEAM) == -np.inf
+
+
+def test_scores_that_overflow_in_their_sum_are_refused():
+    graph, theta = corpus([3], 2)
+    twice = graph.extended(graph.start, graph.var, graph.stride, graph.base)
+    with pytest.raises(ModelError, match="add up to"):
+        Exact(as_chains(twice)).log_z(np.full_like(theta, 1.5e308), TEAM)
 
 
 def test_far_apart_gaussians_need_no_logarithms(no_logarithms):
