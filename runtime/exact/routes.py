@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -42,6 +42,7 @@ T = TypeVar("T")
 _FEW_LABELS = 8  # that a size gives, up to which their count is written into the code
 _FEW_SINGLES = 2  # variables without axes; with more, each choice of those observed would compile a function
 _MANY_EXAMPLES = 16  # that fill the vector lanes
+_GROUP = 100  # examples, whose ground would cost as much as the call of an engine
 _LONG = 64  # positions, from which it pays to compile a scan with a short axis written out
 _TABLE = 2**12  # entries that are filled even for one row
 _KEPT = 1024  # sets of sizes
@@ -316,12 +317,16 @@ def schedule_of(compiled: Compiled, observed: frozenset[str], short: ShortAxis |
 
 
 def _grouped(bound: Callable[..., Scheduled], batch: Batch, sizes: list[Array]) -> Groups:
-    """Only a transition in pieces is worth an engine for each value of the sizes. The largest chooses the code."""
+    """An engine for each value of the sizes, for a transition in pieces or large groups of plates. They share code."""
     group = distinct(sizes)[1]
     members = np.split(np.argsort(group, kind="stable"), np.cumsum(np.bincount(group))[:-1])
     members.sort(key=lambda numbers: -sum(size[numbers[0]] for size in sizes))
-    if not (first := bound(batch.take(members[0]))).schedule.split:
-        raise Unscheduled("the examples give a variable different labels")
+    first = bound(batch.take(members[0]))
+    if not first.schedule.split:
+        if first.schedule.order or batch.count < _GROUP * len(members):
+            raise Unscheduled("the examples give a variable different labels")
+        fixed = {node: count for node, count in first.functions.literals.items() if not node.by_example}
+        first = bound(first.batch, replace(first, functions=Functions(first.schedule, fixed, {}, first.shapes)))
     engines = [first, *(bound(batch.take(numbers), first) for numbers in members[1:])]
     if any(engine.shapes != first.shapes for engine in engines):
         raise Unscheduled("the examples give a weight different shapes")

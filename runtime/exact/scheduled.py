@@ -138,10 +138,13 @@ class Scheduled:
         schedule, side = self.schedule, sum(map(math.prod, self.shapes.values()))
         if schedule.order or not (schedule.hidden and schedule.program.is_linear) or shares.min() < 0 < shares.max():
             return False
-        states = math.prod(self.functions.labels[slot.field.name] for slot in schedule.frontier)
+        labels = {slot: self.functions.labels[slot.field.name] for slot in schedule.frontier}
+        linked = any(len(score.slots) > 1 for score in schedule.scores)
+        states = math.prod(labels.values()) if linked else sum(labels.values())
         entries = max(map(self._cells, schedule.variables)) * states * side  # of the design matrix
         seconds = entries * (_DESIGN_SECONDS + _PRODUCT_SECONDS * side)
-        return states > 1 and 0 < states * side <= _DESIGN_ROW and seconds < directions * (self.seconds + _CALL_SECONDS)
+        fits = math.prod(labels.values()) > 1 and 0 < states * side <= _DESIGN_ROW
+        return fits and seconds < directions * (self.seconds + _CALL_SECONDS)
 
     def _hessian(self, weights: Weights, sizes: Mapping[str, int], shares: Reals, team: Team) -> tuple[Reals, Reals]:
         """(the examples' totals, the Hessian in the weights end to end)."""

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from agreement import model_of, on_programs
 from programs import directed_program
+from scipy import special
 
 import fgc
 from fgc.base.team import Team
@@ -84,20 +85,41 @@ def test_a_linear_plate_has_its_whole_hessian_emitted(labels, lengths, monkeypat
         size n
         data x[n, 2]: real
         var y[n]: 4
+        var u[n]: bool
+        var v[n]: 2
         weight slope[2, 4], shared, unread
         symmetric weight pair[2, 2]
         factor for i, c: slope[c, y[i]] * x[i, c] + 0.3 * x[i, 0] * y[i]
         factor for i, c, d: pair[c, d] * x[i, c] * x[i, d] * (y[i] == 1)
         factor for i: shared * x[i, 1] if y[i] > 1 else unread * 0
+        factor for i: shared * (u[i] and v[i] == 1) + slope[0, v[i]] * x[i, 1] + slope[1, 1] * x[i, 0]
         require for i: y[i] != 3 or x[i, 0] > 0
     """
     model, random = fgc.compile(text), np.random.default_rng(0)
     examples = [{"x": random.normal(size=(n, 2)), "y": labels(random.integers(3, size=n))} for n in lengths]
+    examples = [each | {name: random.integers(2, size=len(each["x"])) for name in "uv"} for each in examples]
     monkeypatch.setattr(Scheduled, "_has_cheap_hessian", lambda *_: True)
     monkeypatch.delattr(Scheduled, "_along")
     monkeypatch.delattr(Ground, "__init__")
     weights = random.uniform(0, 2, len(examples))
     assert_exact(model, examples, partial(Likelihood, inference=inference.Exactly(Options())), example_weights=weights)
+
+
+def test_choices_among_different_counts_of_alternatives_need_no_ground(monkeypatch):
+    model = fgc.compile("size k\ndata x[k, 3]: real\nvar y: k\nweight w[3]\nfactor for j: w[j] * x[y, j]")
+    random, w = np.random.default_rng(0), np.array([0.5, -1.0, 0.2])
+    examples = [{"x": random.normal(size=(k, 3)), "y": int(random.integers(k))} for k in random.choice([1, 2, 5], 300)]
+    shares = [special.softmax(each["x"] @ w) for each in examples]
+    information = sum(
+        each["x"].T @ (np.diag(p) - np.outer(p, p)) @ each["x"] for each, p in zip(examples, shares, strict=True)
+    )
+    monkeypatch.delattr(Ground, "__init__")
+    model = model.with_weights(w=w)
+    with pytest.warns(fgc.ConvergenceWarning, match="from the best"):
+        np.testing.assert_allclose(model.summary(examples).covariance.values, np.linalg.inv(information), rtol=1e-9)
+    for found, p in zip(model.predict_marginals(examples), shares, strict=True):
+        np.testing.assert_allclose(found["y"], p, rtol=1e-9)
+    assert [each["y"] for each in model.predict(examples)] == [p.argmax() for p in shares]
 
 
 @on_programs(20, weights=True)
