@@ -118,7 +118,8 @@ def _require_tight(schedule: Schedule, labels: Labels) -> None:
     """Refuses a schedule whose joint table of a step is far larger than variable elimination would need."""
     if len(schedule.clique) > MOST_SLOTS:
         raise Unscheduled(f"a step would hold more than {MOST_SLOTS} variables")
-    most = _JOINT_OF_A_SCAN if schedule.order else _JOINT
+    # On the ground, the Hessian of several regressions would take a pass for each weight.
+    most = _JOINT_OF_A_SCAN if schedule.order or not schedule.width else _JOINT
     if schedule.width + 1 < len(schedule.clique) and entries(schedule.clique, labels) > most:
         raise Unscheduled("the variables of a step are cheaper to sum out one at a time")
     constrained = any(score.factor and score.factor.hard for score in schedule.scores)

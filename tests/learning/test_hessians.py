@@ -122,6 +122,18 @@ def test_choices_among_different_counts_of_alternatives_need_no_ground(monkeypat
     assert [each["y"] for each in model.predict(examples)] == [p.argmax() for p in shares]
 
 
+def test_independent_regressions_share_their_passes():
+    lines = [f"var y{k}: 3\nweight w{k}[3, 2]\nfactor for j: w{k}[y{k}, j] * x[j]" for k in range(3)]
+    model = fgc.compile("\n".join(["data x[2]: real\nweight link", *lines, "factor: link * (y0 == y1)"]))
+    random = np.random.default_rng(0)
+    examples = {"x": random.normal(size=(9, 2)), **{f"y{k}": random.integers(3, size=9) for k in range(3)}}
+    assert sorted(map(sorted, hessian.independent_weights(model._program))) == [["link", "w0", "w1"], ["w2"]]
+    function = task_in_memory(model, examples, FitOptions.of(), Team(1), grow=True).mean(LIKELIHOOD)
+    x, axes = random.normal(size=19), np.eye(19)
+    differences = [(function(x + step)[1] - function(x - step)[1]) / 2e-5 for step in 1e-5 * axes]
+    np.testing.assert_allclose(function.hessian(x, function(x)[1], axes), differences, atol=1e-8)
+
+
 @on_programs(20, weights=True)
 def test_random_programs(made):
     model = model_of(made.text, made.data, made.weights, made.consts)

@@ -23,9 +23,11 @@ import numpy as np
 from fgc.base.arrays import Array
 from fgc.base.errors import LimitError
 from fgc.base.team import Team
+from fgc.compiler import ir
 from fgc.compiler.analysis.elimination import Elimination
 from fgc.compiler.grounding.calls import Weights, prepared, unstacked
 from fgc.compiler.grounding.ground import Ground
+from fgc.compiler.ir.program import Program
 from fgc.compiler.problem import PlainForm
 from fgc.runtime.core.budget import Budget
 from fgc.runtime.exact.covariance import Covariances
@@ -148,3 +150,27 @@ class GroundHessian:
         for term in self.terms:
             term.add(weights, along, into, team)
         return products
+
+
+def independent_weights(program: Program) -> list[set[str]]:
+    """The blocks of a linear model's Hessian: weights that no chain of factors and variables joins have 0 there."""
+    if program.network or not program.is_linear:
+        return [set(program.weights)]
+    blocks = [{name} for name in program.weights]
+    for parts in ((*factor.steps, factor.body) for factor in program.factors):
+        read = {*ir.weights_in(*parts), *(state.detail.name for part in parts for state in part.states)}
+        blocks = [*(each for each in blocks if not each & read), read.union(*(each for each in blocks if each & read))]
+    return [own for each in blocks if (own := each & program.weights.keys())]
+
+
+def by_blocks(product: Callable[[Weights], Weights], blocks: Sequence[set[str]], directions: Weights) -> Weights:
+    """A block-diagonal matrix times directions. Those of different blocks share a pass (Curtis, Powell and Reid)."""
+    used = {name: each.any(axis=tuple(range(1, each.ndim))) for name, each in directions.items()}
+    rows = {name: np.flatnonzero(np.any([used[own] for own in block], axis=0)) for block in blocks for name in block}
+    packed = {name: np.zeros((max(map(len, rows.values())), *each.shape[1:])) for name, each in directions.items()}
+    for name, own in rows.items():
+        packed[name][: len(own)] = directions[name][own]
+    found, products = product(packed), {name: np.zeros(each.shape) for name, each in directions.items()}
+    for name, own in rows.items():
+        products[name][own] = found[name][: len(own)]
+    return products

@@ -28,7 +28,7 @@ from fgc.runtime.exact.batches import Declined
 from fgc.runtime.learning.feature_counts import Entries
 from fgc.runtime.learning.inference import Exactly, Gradient
 from fgc.runtime.learning.losses.batched import BatchLikelihood
-from fgc.runtime.learning.losses.hessian import GroundHessian, LogPartition
+from fgc.runtime.learning.losses.hessian import GroundHessian, LogPartition, by_blocks, independent_weights
 from fgc.runtime.learning.losses.integrated import IntegratedLikelihood
 from fgc.runtime.learning.objective import dot
 from fgc.runtime.learning.shard import ForbiddenExample, Labelled, Part
@@ -142,7 +142,8 @@ class GroundLikelihood:
 
     def hessian(self, weights: Weights, directions: Weights, team: Team) -> Weights:
         """The Hessian times each direction. Directions and products have a first axis before each weight's shape."""
-        return self._hessian(weights, directions, team)
+        blocks, product = independent_weights(self.part.compiled.program), partial(self._hessian, weights, team=team)
+        return by_blocks(product, blocks, directions) if len(blocks) > 1 else product(directions)
 
     @cached_property
     def _hessian(self) -> GroundHessian:
