@@ -150,7 +150,7 @@ class Scheduled:
         """(the examples' totals, the Hessian in the weights end to end)."""
         *firsts, side = accumulate(sizes.values(), initial=0)
         matrix = np.zeros((side + -side % TILE,) * 2)
-        columns = {None: len(matrix), **dict(zip(sizes, firsts, strict=True))}
+        columns = dict(zip([None, *sizes], [len(matrix), *firsts], strict=True))
         arrays: Any = {"hessian": {None: matrix}, "columns": columns, "shares": _shares(shares)}
         totals = self._run("hessian", {"weights": self._flat(weights), **arrays}, team, side)
         return totals, np.where(np.tri(side, dtype=bool), matrix.T[:side, :side], matrix[:side, :side])

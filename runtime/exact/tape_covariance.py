@@ -1,6 +1,11 @@
-"""The Hessian of log Z times many directions, on a `Tape`. The recurrences are those of `covariance.py`.
+"""The Hessian of log Z times many directions, on a `Tape`.
 
-Here the directions lie in the lanes, and examples take turns. Evidence leaves most terms no share, and a table with one
+This is the expectation semiring (Li and Eisner). A term's share of its entry of t is r = a * b / t.
+
+    up      mean[t]        = sum of r * (mean[a] + mean[b])
+    down    covariance[a] += r * (covariance[t] + belief[t] * (mean[a] + mean[b] - mean[t]))
+
+The directions lie in the lanes, and examples take turns. Evidence leaves most terms no share, and a table with one
 entry left is certain: it covaries with nothing, and a product with it has the other operand's moments. Only the other
 terms are listed for an example, so a row of a network costs what its gaps cost.
 """
