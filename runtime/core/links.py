@@ -6,7 +6,7 @@ that what the other end needs is a combination of contiguous rows.
 
 from __future__ import annotations
 
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,7 @@ from fgc.runtime.core.factors import Factors
 
 LANES = 8
 splat, load, load_first = simd.width(LANES)
-_Real = TypeVar("_Real", np.float32, np.float64)
+_Real = TypeVar("_Real", bound=np.floating[Any])
 
 
 class Links(NamedTuple):
