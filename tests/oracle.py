@@ -492,6 +492,11 @@ def plain(value):
     return value.item() if isinstance(value, np.generic | np.ndarray) else value
 
 
+@functools.lru_cache(16)
+def statements_of(text):
+    return parse(Source("<oracle>", text.removeprefix("\ufeff")))
+
+
 class Oracle:
     """One example of a model. `data` also takes sizes, and `domains` gives the labels of open domains.
 
@@ -514,7 +519,7 @@ class Oracle:
     # Declarations
 
     def _run(self, text, folder):
-        statements = parse(Source("<oracle>", text.removeprefix("\ufeff")))
+        statements = statements_of(text)
         scope = dict(BUILT_IN)
         for node in statements:
             match node:

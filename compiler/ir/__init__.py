@@ -30,6 +30,7 @@ from __future__ import annotations
 
 import importlib
 import itertools
+import operator
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -170,6 +171,9 @@ def _arithmetic(op: str, *, reflected: bool = False) -> Callable[[Node, Node | f
     return method
 
 
+_NO_NODES: frozenset[Node] = frozenset()
+
+
 class Node:
     """An expression, which is immutable. What analyses ask about a whole subtree is gathered as it is built.
 
@@ -184,15 +188,25 @@ class Node:
         self.named = named  # a const that a caller may override, so that it is no literal in emitted code
         self._key = (op, type, args, detail)
         self._hash = hash(self._key)
-        self.indices: frozenset[Node] = frozenset([self] if op == "index" else ()).union(*(a.indices for a in args))
-        self.states: frozenset[Node] = frozenset([self] if op == "state" else ()).union(*(a.states for a in args))
-        self.size: int = 1 + sum(a.size for a in args)  # as a tree: an argument that is shared counts each time
-        self.weighted: bool = op in ("weight", "direction") or any(a.weighted for a in args)
-        self.fallible: bool = op == "check" or any(a.fallible for a in args)
-        self.by_example: bool = op in ("size", "start", "origin", "state") or any(a.by_example for a in args)
-        self.reads_data: bool = op in _OF_DATA or any(a.reads_data for a in args)
-        self.derives: bool = op == "derived" or any(a.derives for a in args)
-        self.is_global: bool = any(a.is_global for a in args)  # it holds a reduction over different variables
+        self.indices: frozenset[Node] = frozenset([self]) if op == "index" else _NO_NODES
+        self.states: frozenset[Node] = frozenset([self]) if op == "state" else _NO_NODES
+        self.size: int = 1  # as a tree: an argument that is shared counts each time
+        self.weighted: bool = op in ("weight", "direction")
+        self.fallible: bool = op == "check"
+        self.by_example: bool = op in ("size", "start", "origin", "state")
+        self.reads_data: bool = op in _OF_DATA
+        self.derives: bool = op == "derived"
+        self.is_global: bool = False  # it holds a reduction over different variables
+        for a in args:
+            self.indices = self.indices | a.indices if self.indices and a.indices else self.indices or a.indices
+            self.states = self.states | a.states if self.states and a.states else self.states or a.states
+            self.size += a.size
+            self.weighted |= a.weighted
+            self.fallible |= a.fallible
+            self.by_example |= a.by_example
+            self.reads_data |= a.reads_data
+            self.derives |= a.derives
+            self.is_global |= a.is_global
         if op in REDUCTIONS:
             bound = {step.detail for step in args if step.op == "loop"}
             self.indices -= bound
@@ -223,6 +237,8 @@ class Node:
         return not (self.states or self.weighted)
 
     def having(self, *args: Node) -> Node:
+        if len(args) == len(self.args) and all(map(operator.is_, args, self.args)):
+            return self
         return Node(self.op, self.type, args, self.detail, named=self.named)
 
     def walk(self) -> Iterator[Node]:
