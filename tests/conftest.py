@@ -1,3 +1,4 @@
+import gc
 import operator
 import types
 from functools import partial
@@ -87,3 +88,10 @@ def pytest_runtest_protocol(item):
         if "interpreted" in item.fixturenames:
             patch.setattr("fgc.base.jit.load", interpret)
         return (yield)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _settled_heap():
+    """What imports and earlier files leave alive is not searched for garbage again, which took a seventh of the time."""
+    gc.collect()
+    gc.freeze()
