@@ -133,7 +133,7 @@ def _validation(model: ModelState, task: Task) -> Corpus:
     )
     if (unseen := with_unseen_labels(batch)).all():
         raise DataError("every validation example has a label that the training data lack")
-    return Parts(shard.cut(model._compiled, batch, 1.0 - unseen, task.team), task.team)
+    return Parts(shard.cut(model._compiled, batch, (~unseen).astype(float), task.team), task.team)
 
 
 def _resumed(model: M, path: str) -> M:

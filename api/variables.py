@@ -75,7 +75,7 @@ class Variables:
             names.append(fields[row].name + (f"[{', '.join(labels)}]" if labels else ""))
         return names
 
-    def axes(self, numbers: Integers) -> dict[str, Sequence[Label]]:
+    def axes(self, numbers: AnyIntegers) -> dict[str, Sequence[Label]]:
         """The labels of each of those variables, by its name."""
         return {name: self.example.labels(name) for name in self.names(numbers)}
 

@@ -70,7 +70,7 @@ def binned(bins: AnyIntegers, values: Array, count: int = 0) -> Reals:
     return np.bincount(bins, values, count).astype(np.float64, copy=False)
 
 
-def offsets(lengths: Array) -> Integers:
+def offsets(lengths: AnyIntegers | Flags) -> Integers:
     """[0, l0, l0 + l1, ...]: where each of several runs starts, and where the last ends."""
     result = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=result[1:])

@@ -144,7 +144,7 @@ class Batch:
 
     @property
     def kept(self) -> Flags:
-        """bool [count]: the examples that were not left out."""
+        """[count]: the examples that were not left out."""
         return np.ones(self.count, bool) if self.left_out is None else ~self.left_out
 
     def blanked(self, declared: Field, values: Array) -> Array:
@@ -160,7 +160,7 @@ class Batch:
         return any(column and column.amounts is not None for column in columns)
 
     def cells(self, axes: Sequence[Axis]) -> Reals:
-        """float64 [examples]: the product of the axes' lengths."""
+        """[examples]: the product of the axes' lengths."""
         product = np.ones(self.count)
         for axis in axes:
             product *= axis.extent(self.sizes, self.domains)

@@ -52,7 +52,7 @@ class Graph:
 
     @property
     def factor_example(self) -> Integers32:
-        """int32 [factors]: the example of each."""
+        """[factors]: the example of each."""
         example: Integers32 = self.example[self.var[self.start[:-1]]]
         return example
 

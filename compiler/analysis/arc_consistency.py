@@ -81,7 +81,7 @@ def _propagate(
 
 
 def possible_states(graph: Graph, theta: Reals) -> Flags:
-    """bool [sum of card]: whether zeros leave each state of each variable. Every variable keeps at least one."""
+    """[sum of card]: whether zeros leave each state of each variable. Every variable keeps at least one."""
     cell = offsets(graph.card)
     kept: Flags = theta[runs(graph.first, graph.card)] > -np.inf
     kept[cell[:-1]] |= ~np.logical_or.reduceat(kept, cell[:-1])

@@ -37,7 +37,7 @@ def _label(start: Integers, var: Integers32, parent: Integers32) -> None:
 
 
 def components(graph: Graph) -> Integers32:
-    """int32 [variables]: components are numbered in the order of their first variables."""
+    """[variables]: components are numbered in the order of their first variables."""
     return labelled(graph.variables, graph.start, graph.var)
 
 

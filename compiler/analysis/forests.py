@@ -50,7 +50,7 @@ def forest(graph: Graph, theta: Reals) -> Forest:
 
 
 def colours(graph: Graph, around: Incidence) -> Integers32:
-    """int32 [variables]: those of the forest in which every variable is a tree by itself."""
+    """[variables]: those of the forest in which every variable is a tree by itself."""
     return _colours(graph, around, np.arange(graph.variables, dtype=np.int32))
 
 

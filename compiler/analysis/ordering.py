@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, Flags, Integers, Integers32, Reals
+from fgc.base.arrays import AnyIntegers, Flags, Integers, Integers32, Reals
 from fgc.base.jit import inline, kernel
 from fgc.compiler.analysis.components import Neighbourhoods
 from fgc.compiler.graph import Graph
@@ -198,7 +198,7 @@ def greedy(
     last: Flags | None = None,
     *,
     limit: float = 2**HOPELESS_BITS,
-    weight: Array | None = None,
+    weight: Reals | AnyIntegers | None = None,
     noise: Reals | float = 1.0,
     priority: Reals | float = 0.0,
 ) -> Order:

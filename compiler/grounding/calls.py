@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.emit.module import Emitted
 from fgc.compiler.grounding.inputs import read_only
 
-Weights = Mapping[str, Array]  # float64, each C-contiguous and in its stored shape
+Weights = Mapping[str, Reals]  # each C-contiguous and in its stored shape
 _SECOND = ("push", "curve")
 
 
@@ -79,16 +79,16 @@ class Calls:
         return list(map(list, zip(*(self.of(term, "fill") for term in terms), strict=True)))
 
 
-class _Lazy(dict[str, Array]):
-    def __init__(self, weights: Weights, convert: Callable[[Array], Array]) -> None:
+class _Lazy(dict[str, Reals]):
+    def __init__(self, weights: Weights, convert: Callable[[Reals], Reals]) -> None:
         self._weights, self._convert = weights, convert
 
-    def __missing__(self, name: str) -> Array:
+    def __missing__(self, name: str) -> Reals:
         self[name] = found = self._convert(self._weights[name])
         return found
 
 
-class Prepared(dict[str, Array]):
+class Prepared(dict[str, Reals]):
     """Weights that keep the forms in which kernels take them. After they change in place, call `forget`."""
 
     def __init__(self, weights: Weights) -> None:
@@ -116,10 +116,10 @@ def writable(sums: Weights) -> Weights:
     return {name: array.reshape(-1) for name, array in sums.items()}
 
 
-def _flat(weight: Array) -> Array:
+def _flat(weight: Reals) -> Reals:
     return read_only(weight, np.float64)
 
 
 @np.errstate(all="ignore")
-def _log(weight: Array) -> Array:
+def _log(weight: Reals) -> Reals:
     return np.asarray(np.log(weight.reshape(-1)))

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fgc.base.arrays import Array, Flags, Integers, offsets
+from fgc.base.arrays import Flags, Integers, offsets
 from fgc.base.errors import DataError, ModelError
 from fgc.compiler import ir
 from fgc.compiler.batch import Batch, intervention
@@ -69,7 +69,7 @@ def entries_read(evaluator: Evaluator, node: Node, frame: Frame) -> Iterator[tup
 
 def read_by_steps(
     evaluator: Evaluator, steps: Sequence[Node], body: Node, frame: Frame
-) -> Iterator[tuple[str, Frame, Array]]:
+) -> Iterator[tuple[str, Frame, Integers]]:
     """`entries_read` of a body within loops and guards; and of those, if the data have gaps."""
     for at, step in enumerate(steps if evaluator.inputs.batch.gaps else ()):
         if step.reads_data:
@@ -78,7 +78,7 @@ def read_by_steps(
 
 
 def _reads_gap(evaluator: Evaluator, test: Node, frame: Frame) -> Flags:
-    """bool [rows]: whether a static expression reads a missing entry of a `real` or `int` variable."""
+    """[rows]: whether a static expression reads a missing entry of a `real` or `int` variable."""
     found = np.zeros(frame.count, bool)
     for name, rows, cell in entries_read(evaluator, test, frame.marked()) if test.fallible else ():
         column = evaluator.inputs.batch.columns[name]

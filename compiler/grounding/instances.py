@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fgc.base.arrays import Array, Integers, Reals, distinct
+from fgc.base.arrays import AnyIntegers, Array, Integers, Reals, distinct
 from fgc.base.errors import LimitError, OptionError
 from fgc.compiler import ir
 from fgc.compiler.circuit import Gate
@@ -29,7 +29,7 @@ from fgc.compiler.tree_rules import is_tree
 class Assigned(Evaluator):
     """With a state for every variable, and the weights."""
 
-    def __init__(self, ground: Ground, weights: Weights, states: Integers) -> None:
+    def __init__(self, ground: Ground, weights: Weights, states: AnyIntegers) -> None:
         super().__init__(Inputs(ground.batch, ground.keys, weights))
         self._layout, self._weights, self._states = ground.layout, weights, states
 

@@ -94,7 +94,7 @@ class KeyColumns:
         self._first = offsets(np.array([len(parts) for _, parts in wanted]))
 
     def rows(self, words: Sequence[str], arrays: Sequence[Integers]) -> Integers:
-        """int64 [columns, cells + spare], for equally long arrays of the texts `words[array]`. Unknown is 0."""
+        """[columns, cells + spare], for equally long arrays of the texts `words[array]`. Unknown is 0."""
         known = np.fromiter(map(self._code.get, words, repeat(-1)), np.int32, len(words))
         found = np.zeros((len(self._first) - 1, len(arrays[0]) + self._spare), np.int64)
         _probe_all(self._slots, self._codes, self._starts, self._parts, self._first, known, np.array(arrays), found)
@@ -104,7 +104,7 @@ class KeyColumns:
 def _recoded(
     words: Sequence[str], columns: Iterable[AnyIntegers], codes: Callable[[Iterable[str]], Iterable[int]]
 ) -> Integers32:
-    """int32 [columns, rows]. `codes` is asked once for each word that the columns use, and for no other."""
+    """[columns, rows]. `codes` is asked once for each word that the columns use, and for no other."""
     columns, used, own = list(columns), np.zeros(len(words), bool), np.empty(len(words), np.int32)
     for column in columns:
         used[column] = True

@@ -66,7 +66,7 @@ class Priors:
         return None if held.all() else self._title(int(entries[~held][0])) if held.any() else name
 
     def _checked(self, count: int) -> Flags:
-        """bool [entries]: which have a prior. None may have two, or be its own ancestor."""
+        """[entries]: which have a prior. None may have two, or be its own ancestor."""
         covered, arcs = np.zeros(count, np.int64), [np.zeros((2, 0), np.int64)]
         for prior in self._program.priors:
             evaluator = Evaluator(self.ground.inputs, prior.span)

@@ -21,7 +21,7 @@ def sizes(graph: Graph) -> Reals:
 
 
 def forbidding(graph: Graph, theta: Reals) -> Flags:
-    """bool [factors]: whether -inf lies between the first and the last entry that each reads."""
+    """[factors]: whether -inf lies between the first and the last entry that each reads."""
     reach = graph.stride * (graph.card[graph.var] - 1)
     low, high = (graph.base + np.add.reduceat(end(reach, 0), graph.start[:-1]) for end in (np.minimum, np.maximum))
     before = offsets(theta == -np.inf)

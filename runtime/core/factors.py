@@ -55,7 +55,7 @@ def forbids(problem: Problem) -> bool:
     return bool(problem.circuit and len(problem.circuit.required)) or constrained(problem.graph, problem.theta)
 
 
-def by_example(graph: Graph, of_variables: Array, of_factors: Reals | None = None) -> Reals:
+def by_example(graph: Graph, of_variables: Reals | Flags, of_factors: Reals | None = None) -> Reals:
     """[examples]: the sums of one term for each variable and one for each factor."""
     total = binned(graph.example, of_variables, graph.examples)
     if of_factors is not None:
@@ -105,7 +105,7 @@ def add_unary(graph: Graph, mu: Reals, marginals: Reals, weights: Reals) -> None
 
 
 def most_likely(card: Integers32, values: Reals) -> Integers32:
-    """int32 [variables]: the first state of each variable that has its largest value."""
+    """[variables]: the first state of each variable that has its largest value."""
     states = np.zeros(len(card), np.int32)
     _argmax(plain(card, np.int32), plain(values), states)
     return states

@@ -10,14 +10,14 @@ import math
 
 import numpy as np
 
-from fgc.base.arrays import Array, Reals
+from fgc.base.arrays import Reals
 from fgc.base.jit import inline, kernel
 from fgc.base.special import Phi, lgamma
 from fgc.compiler.circuit import Gate
 from fgc.compiler.tree_rules import is_tree
 
 
-def add_exactly(high: Array, low: Array, term: Array) -> tuple[Array, Array]:
+def add_exactly(high: Reals, low: Reals, term: Reals) -> tuple[Reals, Reals]:
     """(high, low) + term, by Knuth's two-sum, for finite floats or arrays of them."""
     total = high + term
     share = total - high

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fgc.base.arrays import AnyIntegers, Array, Integers32, Reals, binned
+from fgc.base.arrays import AnyIntegers, Flags, Integers32, Reals, binned
 from fgc.compiler.problem import Problem
 from fgc.runtime.core import factors
 from fgc.runtime.core.circuits import fault, node_values, term_values
@@ -25,7 +25,7 @@ def _batches(problem: Problem, states: AnyIntegers) -> Iterator[AnyIntegers]:
         yield rows[begin : begin + step]
 
 
-def _by_example(values: Array, example: Integers32, examples: int) -> Reals:
+def _by_example(values: Reals | Flags, example: Integers32, examples: int) -> Reals:
     """[rows, examples]: the sums of values[rows, k] over the k of each example."""
     bins = np.arange(len(values))[:, None] * examples + example
     return binned(bins.ravel(), values.ravel(), len(values) * examples).reshape(-1, examples)

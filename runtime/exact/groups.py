@@ -21,7 +21,7 @@ class Groups:
         self.width, self.shapes, self._fields = first.width, first.shapes, first.schedule.program.schema.fields
         self.seconds = sum(engine.seconds for engine, _ in groups)
 
-    def _each(self, ask: Callable[[Scheduled, Array], Array | float], kind: type = float) -> Array:
+    def _each(self, ask: Callable[[Scheduled, Integers], Array | float], kind: type = float) -> Array:
         """A number for each example."""
         found: Array = np.empty(self._count, kind)
         for engine, numbers in self._groups:

@@ -66,6 +66,6 @@ def entropy(engine: DynamicProgram, theta: Reals, team: Team) -> Reals:
     # A shared table's beliefs mix its examples, so each has a pass of its own.
     for example in range(graph.examples):
         mu = np.zeros(len(theta))
-        log_z = engine.gradient(theta, mu, np.arange(graph.examples) == example, team)[example]
+        log_z = engine.gradient(theta, mu, np.where(np.arange(graph.examples) == example, 1.0, 0.0), team)[example]
         result[example] = max(log_z - mu[mu != 0] @ theta[mu != 0], 0.0) if log_z > -np.inf else -np.inf
     return result

@@ -55,7 +55,7 @@ class ShortRoots:
         return _Walk(*every, *own, *np.zeros((2, _SLOTS), np.int64))
 
     def preferred(self) -> Flags:
-        """bool [roots]: those that a table serves better than counters.
+        """[roots]: those that a table serves better than counters.
 
         They hold a sum with so many values that its counter would be no smaller, or are many small terms that share no
         variable. Counts that cross, as those of a grid's rows and columns do, are far narrower with counters.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from fgc.base.arrays import Array, distinct, offsets, runs
+from fgc.base.arrays import AnyIntegers, Array, Flags, Integers, Reals, distinct, offsets, runs
 from fgc.compiler.batch import UNSEEN, Batch, Column, Repeated
 from fgc.compiler.schema import Axis, Schema
 
@@ -16,7 +16,7 @@ def variable_names(schema: Schema) -> list[str]:
     return [name for name, field in schema.fields.items() if field.role == "var"]
 
 
-def equal(batch: Batch) -> tuple[Array, Array]:
+def equal(batch: Batch) -> tuple[Integers, Integers]:
     """(the first example of each group of equal ones, in order; each example's group).
 
     Hashes propose the groups, and a comparison with the group's first example confirms each member. Groups only
@@ -45,7 +45,7 @@ def equal(batch: Batch) -> tuple[Array, Array]:
     return distinct([first])
 
 
-def _ragged(column: Column) -> list[tuple[Array, Array]]:
+def _ragged(column: Column) -> list[tuple[Array, Integers]]:
     """All that it holds, as (values, where each example's start)."""
     if column.item_start is None:
         return [(column.values, column.start)]
@@ -53,7 +53,7 @@ def _ragged(column: Column) -> list[tuple[Array, Array]]:
     return [(column.values, column.start), (np.diff(column.item_start), column.start), *items]
 
 
-def _hashes(values: Array, start: Array) -> Array:
+def _hashes(values: Array, start: Integers) -> Integers:
     mixed = runs(np.ones(len(start) - 1, np.int64), np.diff(start)).view(np.uint64)
     mixed *= _MIXER
     mixed += values.view(np.uint64) if values.itemsize == 8 else values.astype(np.uint64)
@@ -63,13 +63,13 @@ def _hashes(values: Array, start: Array) -> Array:
     return np.diff(offsets(mixed.view(np.int64))[start])
 
 
-def _counts(flags: Array, start: Array) -> Array:
+def _counts(flags: Flags, start: Integers) -> Integers:
     """The number of true flags in each run."""
     return np.diff(np.searchsorted(np.flatnonzero(flags), start))
 
 
-def complete(schema: Schema, batch: Batch) -> Array:
-    """bool [examples]: whether every entry of every variable has one known label."""
+def complete(schema: Schema, batch: Batch) -> Flags:
+    """[examples]: whether every entry of every variable has one known label."""
     found = np.ones(batch.count, bool)
     for field in map(schema.fields.__getitem__, variable_names(schema)):
         assert isinstance(field.type, Axis)
@@ -81,20 +81,20 @@ def complete(schema: Schema, batch: Batch) -> Array:
     return found
 
 
-def with_unseen_labels(batch: Batch) -> Array:
-    """bool [examples]."""
+def with_unseen_labels(batch: Batch) -> Flags:
+    """[examples]."""
     found = np.zeros(batch.count, bool)
     for column in (batch.columns[name] for name in batch.unseen):
         found |= _counts(column.values == UNSEEN, column.start) > 0
     return found
 
 
-def cells(axes: tuple[Axis, ...], batch: Batch) -> Array:
-    """float64 [examples]: the product of the axes' lengths."""
+def cells(axes: tuple[Axis, ...], batch: Batch) -> Reals:
+    """[examples]: the product of the axes' lengths."""
     return batch.cells(axes)
 
 
-def states(schema: Schema, batch: Batch) -> Array:
+def states(schema: Schema, batch: Batch) -> Reals:
     """[examples]: the number of states of all variables, and 1. It stands for the room that an example takes."""
     total = np.ones(batch.count)
     for field in schema.fields.values():
@@ -103,7 +103,7 @@ def states(schema: Schema, batch: Batch) -> Array:
     return total
 
 
-def pieces(costs: Array, most: float) -> list[Array]:
+def pieces(costs: Reals | AnyIntegers, most: float) -> list[Integers]:
     """Consecutive numbers, in pieces of like cost, each of about `most` or less. Threads share 2**k pieces evenly."""
     if not len(costs):
         return []

@@ -9,7 +9,7 @@ from itertools import chain
 
 import numpy as np
 
-from fgc.base.arrays import Array, Integers, Reals, binned, distinct, runs
+from fgc.base.arrays import Array, Flags, Integers, Reals, binned, distinct, runs
 from fgc.base.errors import DataError
 from fgc.compiler.graph import Graph
 from fgc.compiler.grounding.keys import Keys
@@ -34,7 +34,7 @@ class Entries:
         return self.row if self.keys is None else (len(self.keys) + 1, *self.row)
 
     @staticmethod
-    def of(keys: Keys | None, stored: Reals, chosen: Array | None = None) -> Entries:
+    def of(keys: Keys | None, stored: Reals, chosen: Reals | Flags | None = None) -> Entries:
         """Where `chosen`, or else the array itself, is not 0."""
         at = np.flatnonzero((stored if chosen is None else chosen) != 0)
         return Entries(keys, stored.shape[keys is not None :], at, stored.ravel()[at])

@@ -14,10 +14,10 @@ from functools import cached_property
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Flags, Integers, Reals
 from fgc.runtime.learning.objective import Function
 
-Product = Callable[[Array], Array]  # [directions, x] -> the Hessian times each
+Product = Callable[[Reals], Reals]  # [directions, x] -> the Hessian times each
 
 _WEAK = 1e-6  # of the largest eigenvalue of the scaled matrix
 _NULL, _SIGNIFICANT = 1e-22, 30.0  # a curvature is above the first, and that many times its own error
@@ -32,23 +32,23 @@ _KINK = 10.0  # likewise as a ratio, over a whole standard error
 class Information:
     """`axes.T @ hessian @ axes` is the diagonal matrix of `signs`. At a minimum, `axes @ axes.T` is the covariance."""
 
-    axes: Array  # [x, rank]
-    signs: Array  # 1, or -1 where the loss curves down
-    flat: Array  # [x, the other directions]
-    size: Array  # the root of each diagonal entry's magnitude
+    axes: Reals  # [x, rank]
+    signs: Reals  # 1, or -1 where the loss curves down
+    flat: Reals  # [x, the other directions]
+    size: Reals  # the root of each diagonal entry's magnitude
 
     @cached_property
-    def scale(self) -> Array:
+    def scale(self) -> Reals:
         """Each weight's standard error if all the others were known; 1 where it has no curvature."""
         return np.asarray(1 / np.where(self.size > 0, self.size, 1.0))
 
-    def without(self, chosen: Array) -> Information:
+    def without(self, chosen: Flags) -> Information:
         """The information with the chosen axes taken as flat."""
         flat = np.hstack([self.flat, self.axes[:, chosen]])
         return replace(self, axes=self.axes[:, ~chosen], signs=self.signs[~chosen], flat=flat)
 
 
-def resolved(matrix: Array, product: Product, free: Array, nulls: int = 0) -> Information:
+def resolved(matrix: Reals, product: Product, free: Flags, nulls: int = 0) -> Information:
     """Of that Hessian, among the places that are `free`. It is known to have `nulls` flat directions at least."""
     size = _sizes(matrix)
     moving = free & matrix.any(axis=1)
@@ -69,7 +69,7 @@ def resolved(matrix: Array, product: Product, free: Array, nulls: int = 0) -> In
     return Information(axes, signs, np.hstack([weak, idle]), size)
 
 
-def _sizes(matrix: Array) -> Array:
+def _sizes(matrix: Reals) -> Reals:
     """The root of each diagonal entry. At a saddle one may vanish beside its row, which then gives the size."""
     size = np.sqrt(abs(matrix.diagonal()))
     known = np.flatnonzero(size)
@@ -80,7 +80,7 @@ def _sizes(matrix: Array) -> Array:
     return np.asarray(size)
 
 
-def _measured(product: Product, axes: Array, signs: Array, weak: Array) -> tuple[Array, Array, Array]:
+def _measured(product: Product, axes: Reals, signs: Reals, weak: Reals) -> tuple[Reals, Reals, Reals]:
     """(the weak directions, made conjugate to the axes and to each other; their curvatures; the errors of those)."""
     count = weak.shape[1]
     turn = np.linalg.qr(np.random.default_rng(0).normal(size=(count + _SPARE, count)))[0].T
@@ -98,7 +98,7 @@ def _measured(product: Product, axes: Array, signs: Array, weak: Array) -> tuple
     return (weak - axes @ (both[:count] @ axes * signs).T) @ vectors, values, errors
 
 
-def confirmed(found: Information, loss: Function, x: Array, value: float, gradient: Array, nat: float) -> Information:
+def confirmed(found: Information, loss: Function, x: Reals, value: float, gradient: Reals, nat: float) -> Information:
     """The information, flat along each axis where the loss is no parabola even over 1/300 of a standard error.
 
     Such an axis runs along a curved ridge, or to a weight that has run away. `nat` is one unit of the total loss.
@@ -109,7 +109,7 @@ def confirmed(found: Information, loss: Function, x: Array, value: float, gradie
         axes[:, up] = axes[:, up] @ np.linalg.qr(axes[:, up].T)[0]
 
     @np.errstate(all="ignore")
-    def follows(chosen: Array) -> bool:
+    def follows(chosen: Integers) -> bool:
         more, slopes = loss(x + _STEP * unit * axes[:, chosen].sum(axis=1))
         measured = (slopes - gradient) @ axes[:, chosen] / (_STEP * unit)
         return math.isfinite(more) and bool((abs(measured - found.signs[chosen]) <= _PARABOLA).all())
@@ -118,7 +118,7 @@ def confirmed(found: Information, loss: Function, x: Array, value: float, gradie
         rises = (2 * (loss(x + side * unit * axes[:, number])[0] - value) / nat for side in (1, -1))
         return all(1 / _KINK < rise < _KINK for rise in rises)
 
-    def loose(chosen: Array) -> list[int]:
+    def loose(chosen: Integers) -> list[int]:
         if not len(chosen) or follows(chosen):
             return []
         if len(chosen) == 1:

@@ -11,7 +11,7 @@ from typing import Protocol, TypeVar, cast
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Flags, Integers, Reals
 from fgc.base.errors import OptionError, nearest
 from fgc.base.team import Team
 from fgc.compiler import ir
@@ -41,7 +41,7 @@ _WAVE = 8  # parts for each thread whose gradients wait to be added
 # Both sets of arrays are lent for the one call.
 Loss = Callable[[Weights, Weights, Team], float]
 LossOf = Callable[[Part, Team], Loss]  # it should pickle: a class, or a `partial` of one
-Function = Callable[[Array], tuple[float, Array]]  # x -> (value, gradient)
+Function = Callable[[Reals], tuple[float, Reals]]  # x -> (value, gradient)
 
 
 class TwiceDifferentiable(Protocol):
@@ -56,9 +56,9 @@ class Total:
     """A sum of losses, as a function of the weights w on their declared scale."""
 
     function: Function
-    hessian: Callable[[Array, Array], Array]  # (w, [directions, w]) -> the Hessian times each
+    hessian: Callable[[Reals, Reals], Reals]  # (w, [directions, w]) -> the Hessian times each
 
-    def __call__(self, w: Array) -> tuple[float, Array]:
+    def __call__(self, w: Reals) -> tuple[float, Reals]:
         return self.function(w)
 
 
@@ -68,7 +68,7 @@ class Corpus(Protocol):
     def map(self, function: Callable[[Part, Team], R]) -> list[R]:
         """The function's result for each part, in order."""
 
-    def sum(self, function: Callable[[Part, Team], Array]) -> Array:
+    def sum(self, function: Callable[[Part, Team], Reals]) -> Reals:
         """The function's sum over the parts, of which there is at least one."""
 
     def total(self, space: Space, loss: LossOf) -> Total:
@@ -86,11 +86,11 @@ class PartLoss:
     def of(part: Part, team: Team, space: Space, loss: LossOf) -> PartLoss:
         return PartLoss(space.bind(part.keys), loss(part, team))
 
-    def __call__(self, w: Array, team: Team) -> tuple[float, Array]:
+    def __call__(self, w: Reals, team: Team) -> tuple[float, Reals]:
         """(the value, what it adds to the gradient at `binding.places`)."""
         return self.binding.differentiate(lambda weights, gradient: self.loss(weights, gradient, team), w)
 
-    def hessian(self, w: Array, directions: Array, team: Team) -> Array:
+    def hessian(self, w: Reals, directions: Reals, team: Team) -> Reals:
         """The Hessian times each direction."""
         loss = cast(TwiceDifferentiable, self.loss)
         weights, products = self.binding.weights(w), np.zeros(directions.shape)
@@ -108,7 +108,7 @@ class Parts:
     def map(self, function: Callable[[Part, Team], R]) -> list[R]:
         return self._each(function, self.parts)
 
-    def sum(self, function: Callable[[Part, Team], Array]) -> Array:
+    def sum(self, function: Callable[[Part, Team], Reals]) -> Reals:
         found, wave = np.zeros(()), self.team.threads
         for first in range(0, len(self.parts), wave):
             found = sum(self._each(function, self.parts[first : first + wave]), found)
@@ -123,7 +123,7 @@ class Parts:
 
         seconds = math.inf  # of the last call. A brief one is not worth the start of threads
 
-        def function(w: Array) -> tuple[float, Array]:
+        def function(w: Reals) -> tuple[float, Reals]:
             nonlocal seconds
             value, gradient, began = 0.0, np.zeros(len(w)), time.perf_counter()
             for some in waves:
@@ -134,7 +134,7 @@ class Parts:
             seconds = time.perf_counter() - began
             return value, gradient
 
-        def hessian(w: Array, directions: Array) -> Array:
+        def hessian(w: Reals, directions: Reals) -> Reals:
             each = (self._each(lambda term, team: term.hessian(w, directions, team), some) for some in waves)
             return sum((product for some in each for product in some), np.zeros(directions.shape))
 
@@ -153,10 +153,10 @@ class Parts:
 class Penalty:
     """`l2/2 * x**2 + l1 * abs(x)` within the bounds, for each place of x."""
 
-    l2: Array
-    l1: Array
-    lower: Array
-    upper: Array
+    l2: Reals
+    l1: Reals
+    lower: Reals
+    upper: Reals
 
     @staticmethod
     def of(program: Program, space: Space, options: FitOptions, total: float) -> Penalty:
@@ -179,15 +179,15 @@ class Penalty:
         return not self.constrained.any()
 
     @property
-    def constrained(self) -> Array:
+    def constrained(self) -> Flags:
         """bool, like x: whether the weight has a bound or an L1 penalty."""
-        found: Array = (self.l1 > 0) | np.isfinite(self.lower) | np.isfinite(self.upper)
+        found: Flags = (self.l1 > 0) | np.isfinite(self.lower) | np.isfinite(self.upper)
         return found
 
     @property
-    def absent(self) -> Array:
+    def absent(self) -> Flags:
         """bool, like x: whether nothing shrinks the weight."""
-        found: Array = (self.l2 == 0) & (self.l1 == 0)
+        found: Flags = (self.l2 == 0) & (self.l1 == 0)
         return found
 
     def description(self, space: Space) -> str:
@@ -201,10 +201,10 @@ class Penalty:
                 parts.append(f"{option} = {alike.pop()}")
         return " and ".join(parts) or NO_PENALTY
 
-    def __call__(self, x: Array) -> float:
+    def __call__(self, x: Reals) -> float:
         return dot(self.l2 * x, x) / 2 + (0.0 if self.smooth else dot(self.l1, abs(x)))
 
-    def slope(self, x: Array, gradient: Array) -> Array:
+    def slope(self, x: Reals, gradient: Reals) -> Reals:
         """The least subgradient, given the gradient with its L2 part. It is 0 where a weight rests at 0 or a bound."""
         if self.smooth:
             return gradient
@@ -212,13 +212,13 @@ class Penalty:
             gradient + np.where(x < 0, -self.l1, self.l1),
             gradient + np.where(x > 0, self.l1, -self.l1),
         )
-        least: Array = np.minimum(rightward, 0) * (x < self.upper) + np.maximum(leftward, 0) * (x > self.lower)
+        least: Reals = np.minimum(rightward, 0) * (x < self.upper) + np.maximum(leftward, 0) * (x > self.lower)
         return least
 
-    def proximal(self, x: Array, step: Array | float, places: Array | slice = slice(None)) -> Array:
+    def proximal(self, x: Reals, step: Reals | float, places: Integers | slice = slice(None)) -> Reals:
         """The z that minimises `(z - x)**2 / (2 step) + penalty(z)`, for those places."""
         shrunk = np.sign(x) * np.maximum(abs(x) - step * self.l1[places], 0) / (1 + step * self.l2[places])
-        within: Array = shrunk.clip(self.lower[places], self.upper[places])
+        within: Reals = shrunk.clip(self.lower[places], self.upper[places])
         return within
 
 
@@ -244,14 +244,14 @@ class Smooth:
     coordinates: Coordinates
     divisor: float = 1.0
 
-    def __call__(self, x: Array) -> tuple[float, Array]:
+    def __call__(self, x: Reals) -> tuple[float, Reals]:
         w = self.coordinates.declared(x)
         value, gradient = self.totals[0](w)
         for more, slopes in (total(w) for total in self.totals[1:]):
             value, gradient = value + more, gradient + slopes
         return value / self.divisor, np.divide(self.coordinates.pull(x, w, gradient), self.divisor, out=gradient)
 
-    def hessian(self, x: Array, gradient: Array, directions: Array) -> Array:
+    def hessian(self, x: Reals, gradient: Reals, directions: Reals) -> Reals:
         """The Hessian times each of [directions, x], given the gradient at x."""
         coordinates, w = self.coordinates, self.coordinates.declared(x)
         changes = coordinates.push(x, w, directions)
@@ -326,7 +326,7 @@ class Task:
         return any(part.op in _KINKS for score in scores for part in _unchecked(score))
 
     @property
-    def thresholds(self) -> Array:
+    def thresholds(self) -> Flags:
         """bool, like x: the weights that are compared with something, and so may matter without having a slope."""
         parts = (part for factor in self.program.factors for part in _unchecked(factor.body))
         return self.space.among(ir.weights_in(*(part for part in parts if part.op in ir.COMPARISONS)))
@@ -356,19 +356,19 @@ class Step:
     """An optimiser yields one for its start, and one after each iteration. It never writes to an x that it yielded."""
 
     iteration: int  # a step with the number of the last takes its place
-    x: Array  # the best so far
+    x: Reals  # the best so far
     objective: float  # with the penalty
     gradient_norm: float
     converged: bool = False
     doubt: str | None = None  # why it stops without having converged
     gain: float = math.nan  # roughly, how much lower the objective could go
     # Other reasons to stop, which `convergence` describes.
-    runaway: Array | None = None  # the direction, in moderate changes of the weights
-    drifting: Array | None = None  # bool, like x
+    runaway: Reals | None = None  # the direction, in moderate changes of the weights
+    drifting: Flags | None = None  # like x
     collapsed: bool = False
     # Where it has converged: bool, like x.
-    idle: Array | None = None  # the weights that have no effect here
-    bounded: Array | None = None  # those that have all but reached a strict bound
+    idle: Flags | None = None  # the weights that have no effect here
+    bounded: Flags | None = None  # those that have all but reached a strict bound
 
     @property
     def is_last(self) -> bool:
@@ -376,7 +376,7 @@ class Step:
         return self.converged or flawed or self.doubt is not None
 
 
-def dot(a: Array, b: Array) -> float:
+def dot(a: Reals, b: Reals) -> float:
     """A long one goes to BLAS in pieces, since the sum of the whole would depend on its number of threads."""
     if len(a) <= _UNTHREADED:
         return float(np.vdot(a, b))

@@ -17,7 +17,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.arrays import Array, distinct, offsets, runs
+from fgc.base.arrays import AnyReals, Flags, Integers, Reals, Unsigned32, distinct, offsets, runs
 from fgc.base.errors import LimitError, OptionError
 from fgc.base.jit import kernel
 from fgc.compiler.grounding.calls import Prepared, Weights
@@ -58,17 +58,17 @@ class Binding:
     """The map from w to the arrays of one part, which lie end to end: `stored[at] = w[places]`."""
 
     shapes: Mapping[str, tuple[int, ...]]
-    at: Array  # uint32, in order
-    places: Array  # uint32
+    at: Unsigned32  # in order
+    places: Unsigned32
     spare: list[_Workspace]  # unused ones, which all bindings of a space share
-    fixed_at: Array  # `stored[fixed_at] = fixed`
-    fixed: Array
+    fixed_at: Integers  # `stored[fixed_at] = fixed`
+    fixed: Reals
 
     @cached_property
     def size(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
 
-    def differentiate(self, function: Callable[[Weights, Weights], float], w: Array) -> tuple[float, Array]:
+    def differentiate(self, function: Callable[[Weights, Weights], float], w: Reals) -> tuple[float, Reals]:
         """(`function(weights, zeros)`, the free entries of what it adds to the zeros, which belong at `places`)."""
         try:
             work = self.spare.pop()  # a new one would fault in each page
@@ -83,23 +83,23 @@ class Binding:
         self.spare.append(work)
         return value, slopes
 
-    def arrays(self, stored: Array) -> dict[str, Array]:
+    def arrays(self, stored: Reals) -> dict[str, Reals]:
         """Views of each weight."""
         return {name: stored[span].reshape(shape) for name, span, shape in self._spans}
 
-    def weights(self, w: Array) -> dict[str, Array]:
+    def weights(self, w: Reals) -> dict[str, Reals]:
         """Each weight at w, in its stored shape."""
         stored = np.zeros(self.size)
         stored[self.at], stored[self.fixed_at] = w[self.places], self.fixed
         return self.arrays(stored)
 
-    def stacked(self, vectors: Array) -> dict[str, Array]:
+    def stacked(self, vectors: Reals) -> dict[str, Reals]:
         """For each weight, [vectors, its stored shape] of those directions, which leave the fixed entries be."""
         stored = np.zeros((len(vectors), self.size))
         stored[:, self.at] = vectors[:, self.places]
         return {name: stored[:, span].reshape(len(vectors), *shape) for name, span, shape in self._spans}
 
-    def add_stacked(self, vectors: Array, stacked: Weights) -> None:
+    def add_stacked(self, vectors: Reals, stacked: Weights) -> None:
         """Adds the transpose of `stacked` to the vectors."""
         stored = np.empty((len(vectors), self.size))
         for name, span, _ in self._spans:
@@ -114,13 +114,13 @@ class Binding:
 
 
 @kernel
-def add_slopes(gradient: Array, places: Array, slopes: Array) -> None:
+def add_slopes(gradient: Reals, places: Unsigned32, slopes: Reals) -> None:
     for k in range(len(places)):
         gradient[places[k]] += slopes[k]
 
 
 @kernel
-def _spread(stored: Array, at: Array, x: Array, places: Array) -> None:
+def _spread(stored: Reals, at: Unsigned32, x: Reals, places: Unsigned32) -> None:
     """stored[:] = 0; stored[at] = x[places]"""
     k = 0
     for first in range(0, len(stored), _BLOCK):
@@ -131,7 +131,7 @@ def _spread(stored: Array, at: Array, x: Array, places: Array) -> None:
 
 
 @kernel
-def _drain(stored: Array, at: Array, found: Array) -> None:
+def _drain(stored: Reals, at: Unsigned32, found: Reals) -> None:
     """found[:] = stored[at]; stored[:] = 0"""
     k = 0
     for first in range(0, len(stored), _BLOCK):
@@ -147,8 +147,8 @@ class Space:
 
     places: Mapping[str, Entries]  # each weight's free entries, in order, with their places in x
     spans: Mapping[str, slice]  # of x
-    counts: Array  # how often the labels touch each free weight
-    initial: Array  # w: the present values, or else the declared ones, or else one on no bound
+    counts: Reals  # how often the labels touch each free weight
+    initial: Reals  # w: the present values, or else the declared ones, or else one on no bound
     domains: Domains
     sizes: Mapping[str, int]
     mapped: tuple[Weight, ...] = ()  # those whose places hold free coordinates, with no bounds and no penalty
@@ -183,7 +183,7 @@ class Space:
                 start = np.where(passes, start, 0.0)
                 stays = _fixed(weight, seen.row, at, passes, start if old or weight.start is not None else None, given)
                 free, kept = passes & np.isnan(stays), passes & ~np.isnan(stays)
-                numbers = np.where(free, size + np.cumsum(free) - 1, -np.cumsum(kept))[passes]
+                numbers = np.where(free, size + np.cumsum(free) - 1, -np.cumsum(kept, dtype=np.int64))[passes]
                 at, count, start, stays = at[passes], count[free], start[free], stays[kept]
             places[name] = every = _stored(weight, replace(seen, at=at, values=numbers))
             if stays is not None and len(stays):
@@ -216,28 +216,28 @@ class Space:
         return Freedom(weight, places, values)
 
     @cached_property
-    def start(self) -> Array:
+    def start(self) -> Reals:
         """x at the initial weights."""
         return self.coordinates.start(self.initial)
 
-    def by_name(self, values: Mapping[str, float]) -> Array:
+    def by_name(self, values: Mapping[str, float]) -> Reals:
         """A vector like x, with one number for all places of each weight."""
         lengths = np.array([span.stop - span.start for span in self.spans.values()], np.int64)
         return np.array([values[name] for name in self.spans], np.float64).repeat(lengths)
 
     @property
-    def on_simplex(self) -> Array:
+    def on_simplex(self) -> Flags:
         """bool, like x."""
         return np.asarray(self.coordinates.kind == SIMPLEX)
 
-    def among(self, names: Collection[str]) -> Array:
+    def among(self, names: Collection[str]) -> Flags:
         """bool, like x: the places of those weights."""
         return self.by_name({name: name in names for name in self.spans}) > 0
 
     def name_at(self, place: int) -> str:
         return next(name for name, span in self.spans.items() if place < span.stop)
 
-    def entries(self, program: Program, places: Array) -> list[Entry]:
+    def entries(self, program: Program, places: Integers) -> list[Entry]:
         """The stored entry that each of those places of x stands for: of a symmetric pair, the upper."""
         found: dict[int, Entry] = {}
         for name, free in self.places.items():
@@ -268,7 +268,7 @@ class Space:
         moving = np.concatenate(at).astype(np.uint32), np.concatenate(places).astype(np.uint32)
         return Binding(shapes, *moving, self._spare, np.concatenate(fixed_at), np.concatenate(values))
 
-    def parameters(self, x: Array) -> Parameters:
+    def parameters(self, x: Reals) -> Parameters:
         w, values = self.coordinates.fitted(x), {name: np.zeros(free.shape) for name, free in self.places.items()}
         for name, free in self.places.items():
             values[name].reshape(-1)[free.at] = w[free.values]
@@ -288,7 +288,7 @@ def _under(entries: Entries, keys: Keys | None) -> Entries:
     return Entries(keys, entries.row, entries.at[chosen] + shift, entries.values[chosen])
 
 
-def _start(weight: Weight, seen: Entries, old: Entries | None, at: Array) -> Array:
+def _start(weight: Weight, seen: Entries, old: Entries | None, at: Integers) -> Reals:
     """The first values of those entries. Those of labels that are new are 0, which may be no value."""
     if old:
         values = _looked_up(old.at, old.values, at)
@@ -310,8 +310,8 @@ def _start(weight: Weight, seen: Entries, old: Entries | None, at: Array) -> Arr
 
 
 def _fixed(
-    weight: Weight, row: tuple[int, ...], at: Array, passes: Array, present: Array | None, given: Fixed | None
-) -> Array:
+    weight: Weight, row: tuple[int, ...], at: Integers, passes: Flags, present: Reals | None, given: Fixed | None
+) -> Reals:
     """Beside those entries, the values of the ones that are fixed, and NaN for the others."""
     values = np.full(len(at), np.nan)
     if given:
@@ -350,17 +350,19 @@ def _present(weight: Weight, present: Parameters, counted: FeatureCounts) -> Ent
     return replace(moved, at=np.ravel_multi_index(positions, moved.shape))
 
 
-def _mirrored(at: Array, side: int) -> Array:
+def _mirrored(at: Integers, side: int) -> Integers:
     """The places with the last two axes swapped."""
     row, column = np.divmod(at % max(side * side, 1), max(side, 1))
-    swapped: Array = at + (column - row) * (side - 1)
+    swapped: Integers = at + (column - row) * (side - 1)
     return swapped
 
 
-def _free(weight: Weight, seen: Entries, old: Entries | None, min_count: float, fixed: Array) -> tuple[Array, Array]:
+def _free(
+    weight: Weight, seen: Entries, old: Entries | None, min_count: float, fixed: Integers
+) -> tuple[Integers, Reals]:
     """(the entries that may be free or are fixed, in order and one of each symmetric pair; their counts)."""
 
-    def upper(at: Array) -> Array:
+    def upper(at: Integers) -> Integers:
         return np.minimum(at, _mirrored(at, seen.row[-1])) if weight.symmetric else at
 
     if math.prod(seen.shape) > limits.WEIGHT_ENTRIES:
@@ -382,7 +384,7 @@ def _free(weight: Weight, seen: Entries, old: Entries | None, min_count: float, 
     return free, _looked_up(touched, counts, free)
 
 
-def _looked_up(at: Array, values: Array, wanted: Array) -> Array:
+def _looked_up(at: Integers, values: AnyReals, wanted: Integers) -> Reals:
     """The value at each wanted place, or else 0. The places are in order."""
     found, place = np.zeros(len(wanted) + 1), np.searchsorted(wanted, at)
     held = np.append(wanted, -1)[place] == at

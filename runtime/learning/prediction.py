@@ -282,7 +282,7 @@ class Chunk:
         return clamped(self.free, *self._evidence)
 
     def possible(self) -> Flags:
-        """bool [examples]."""
+        """[examples]."""
         found: Flags = inference.log_z_each(self._problem, self.options).values > -np.inf
         return found
 

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, Flags, Integers, Reals, binned
 from fgc.base.errors import DataError, ImpossibleError
 from fgc.base.team import Team
 from fgc.compiler import ir
@@ -42,11 +42,11 @@ class Labelled:
     """Examples on the ground, with their labels as `Layout.observed` gives them."""
 
     ground: Ground
-    examples: Array  # their numbers in the part
-    weights: Array
-    states: Array
-    ruled_out: Array
-    complete: Array  # bool [examples]: whether every label is known
+    examples: Integers  # their numbers in the part
+    weights: Reals
+    states: Integers
+    ruled_out: Integers
+    complete: Flags  # [examples]: whether every label is known
 
 
 class Part:
@@ -58,13 +58,13 @@ class Part:
     left_out = 0  # incomplete examples, which the first part of a batch counts
 
     def __init__(
-        self, compiled: Compiled, batch: Batch, weights: Array, groups: tuple[Array, Array] | None = None
+        self, compiled: Compiled, batch: Batch, weights: Reals, groups: tuple[Integers, Integers] | None = None
     ) -> None:
         self.compiled, self.batch, self.weights, program = compiled, batch, weights, compiled.program
         self.firsts, self.group = groups or _groups(program, batch)
         distinct = len(self.firsts) == batch.count
         self.inputs = batch if distinct else batch.take(self.firsts)
-        self.totals = weights if distinct else np.bincount(self.group, weights)
+        self.totals = weights if distinct else binned(self.group, weights)
         self.keys = Parameters().all_keys(program)
         self.keys = self.ground.keys if self.keys else {}  # only the instances tell which keys are read
         inputs = Inputs(self.inputs, self.keys)
@@ -106,7 +106,7 @@ class Part:
     def router(self) -> Router:
         return router_for(self.compiled, self.keys)
 
-    def zeros(self) -> dict[str, Array]:
+    def zeros(self) -> dict[str, Reals]:
         return {name: np.zeros(shape) for name, shape in self.shapes.items()}
 
     def problem(self, team: Team, ground: Ground | None = None) -> Problem:
@@ -130,12 +130,12 @@ class Part:
         for piece in examples.pieces(slots[self.group[rest]], _CHUNK_SLOTS):
             yield self._labelled(Ground(self.compiled, self.batch.take(rest[piece]), keys), rest[piece])
 
-    def _labelled(self, ground: Ground, numbers: Array) -> Labelled:
+    def _labelled(self, ground: Ground, numbers: Integers) -> Labelled:
         states, ruled_out = ground.layout.observed()
         complete = np.bincount(ground.graph.example[states < 0], minlength=len(numbers)) == 0
         return Labelled(ground, numbers, self.weights[numbers], states, ruled_out, complete)
 
-    def tally(self, chunk: Labelled, statistics: dict[str, Array], team: Team) -> float:
+    def tally(self, chunk: Labelled, statistics: dict[str, Reals], team: Team) -> float:
         """Adds the sufficient statistics of its complete examples. Returns the part of their score with no weight."""
         if not chunk.complete.any():
             return 0.0
@@ -143,7 +143,7 @@ class Part:
         chunk.ground.pull(mu, statistics, team)
         return score
 
-    def observed(self, chunk: Labelled, problem: Problem) -> tuple[Array, float]:
+    def observed(self, chunk: Labelled, problem: Problem) -> tuple[Reals, float]:
         """(beliefs that are certain of the labels, the score), each summed over its complete examples by weight."""
         weights, states, mu = chunk.weights * chunk.complete, np.maximum(chunk.states, 0), np.zeros(chunk.ground.size)
         if not chunk.complete.any():
@@ -153,7 +153,7 @@ class Part:
         scoring.tally(problem, mu, states, weights)
         return mu, float((weights * scores).sum())
 
-    def refuse_forbidden(self, numbers: Array, log_z: Array, weights: Weights | None = None) -> None:
+    def refuse_forbidden(self, numbers: Integers, log_z: Reals, weights: Weights | None = None) -> None:
         """Names the first of those examples whose score or log Z is -inf and, if it can, the line that it breaks."""
         for number in numbers[log_z == -np.inf][:1]:
             ground = Ground(self.compiled, self.batch.take(np.array([number])), self.keys)
@@ -206,7 +206,7 @@ class Part:
         curved = [weight for weight in self.compiled.program.weights.values() if weight.nonlinear]
         generic = self._generic(random) if any(weight.sparse or weight.text_axes for weight in curved) else None
 
-        def pull(ground: Ground, mu: Array, sums: Weights) -> None:
+        def pull(ground: Ground, mu: Reals, sums: Weights) -> None:
             return ground.pull(mu, sums, team, generic) if generic else ground.pull_linear(mu, sums, team)
 
         for chunk in self.labelled():
@@ -234,7 +234,7 @@ class Part:
             values[name] = np.where(weight.allows(moved) & moves, moved, values[name])
         return values
 
-    def _circuit_reach(self, chunk: Labelled, team: Team) -> Array:
+    def _circuit_reach(self, chunk: Labelled, team: Team) -> Reals:
         """A global factor over a hidden variable could touch any entry of its weights."""
         problem, mu = self.problem(team, chunk.ground), np.zeros(chunk.ground.size)
         circuit_only = Problem(problem.graph.with_factors(np.zeros(0, np.int64)), problem.theta, problem.circuit)
@@ -249,11 +249,11 @@ def _has_labels(values: Array) -> bool:
     return bool((values == values if values.dtype.kind == "f" else values != MISSING).any())
 
 
-def _groups(program: Program, batch: Batch) -> tuple[Array, Array]:
+def _groups(program: Program, batch: Batch) -> tuple[Integers, Integers]:
     return examples.equal(batch if program.is_directed else batch.without(examples.variable_names(program.schema)))
 
 
-def cut(compiled: Compiled, batch: Batch, weights: Array, team: Team) -> list[Part]:
+def cut(compiled: Compiled, batch: Batch, weights: Reals, team: Team) -> list[Part]:
     """The examples of some weight as parts, with equal inputs in one. The cuts do not depend on the threads."""
     counted = np.flatnonzero(weights * batch.kept)
     parts = _parts(compiled, batch.take(counted), weights[counted], team)
@@ -262,7 +262,7 @@ def cut(compiled: Compiled, batch: Batch, weights: Array, team: Team) -> list[Pa
     return parts
 
 
-def _parts(compiled: Compiled, batch: Batch, weights: Array, team: Team) -> list[Part]:
+def _parts(compiled: Compiled, batch: Batch, weights: Reals, team: Team) -> list[Part]:
     program = compiled.program
     firsts, group = _groups(program, batch)
     # Every part has a copy of the weights that have no keys, which must not outweigh it.

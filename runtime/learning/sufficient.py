@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Flags, Reals
 from fgc.compiler import ir
 from fgc.compiler.grounding.calls import Weights
 from fgc.compiler.grounding.ground import Ground
@@ -24,9 +24,9 @@ _UNVISITED = 1e-12  # the count of a row of a table
 class Maximum(NamedTuple):
     """An M-step. Each is like x."""
 
-    w: Array
-    information: Array  # about the curvature of the expected log probability in each entry
-    unclipped: Array  # w, if there were no bounds
+    w: Reals
+    information: Reals  # about the curvature of the expected log probability in each entry
+    unclipped: Reals  # w, if there were no bounds
 
 
 @lru_cache(64)
@@ -58,7 +58,7 @@ def _rows_of_means(program: Program) -> set[str]:
     return {s.weight.detail for each in program.conditionals if each.row for s in each.statistics if s.kind == "mean"}
 
 
-def tally(ground: Ground, mu: Array, weights: Weights, zeros: Weights) -> None:
+def tally(ground: Ground, mu: Reals, weights: Weights, zeros: Weights) -> None:
     """Adds the sums under those beliefs to arrays over `Statistics.space`."""
     ground.tally(mu, weights, zeros, denominators(zeros))
 
@@ -116,7 +116,7 @@ class Statistics:
         return replace(given, places={**given.places, **places}, initial=np.zeros(2 * size), _spare=[])
 
     @np.errstate(all="ignore")
-    def maximum(self, w: Array, sums: Array) -> Maximum:
+    def maximum(self, w: Reals, sums: Reals) -> Maximum:
         """From [above, below]. An entry that nothing was summed for keeps the value that the fit was given."""
         above, below, simplex = sums[: len(w)] + self._prior_counts, sums[len(w) :], self._coordinates.simplex
         below[simplex] = self._coordinates.row_sums(above[simplex])
@@ -133,9 +133,9 @@ class Statistics:
             information[each.places] /= variances[:, :, None] * variances[:, None] * (1 + np.eye(variances.shape[1]))
         return Maximum(inside, information, best)
 
-    def inside(self, wanted: Array, w: Array, margin: float) -> Array:
+    def inside(self, wanted: Reals, w: Reals, margin: float) -> Reals:
         """Within the bounds; short of a strict one, and of a probability of 0, by that share of the way from w."""
-        inside: Array = np.minimum(np.maximum(wanted, self._floor), self._upper)
+        inside: Reals = np.minimum(np.maximum(wanted, self._floor), self._upper)
         places = self._strict if margin <= _LEAST else np.concatenate([self._strict, self._coordinates.simplex])
         if len(places):
             lower, upper, now = self._lower[places], self._upper[places], w[places]
@@ -143,6 +143,6 @@ class Statistics:
             inside[places] = np.minimum(np.maximum(inside[places], low), high)
         return inside
 
-    def on_bounds(self, found: Maximum) -> Array:
+    def on_bounds(self, found: Maximum) -> Flags:
         """bool, like x: the means that the M-step would put on a bound or beyond it."""
         return np.asarray(self.mean & ((found.unclipped <= self._lower) | (found.unclipped >= self._upper)))

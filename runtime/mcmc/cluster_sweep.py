@@ -39,7 +39,7 @@ class Clusters(NamedTuple):
 
 
 def pinned(scores: LaneScores) -> Flags:
-    """bool [variables]: those in a factor that cannot become a bond."""
+    """[variables]: those in a factor that cannot become a bond."""
     ends, weight = scores.couplings.ends, scores.couplings.pair_weight
     held: Flags = np.diff(scores.tables.start) > 0
     held[ends[(weight < 0) & (scores.card[ends[:, 0]] > 2)]] = True

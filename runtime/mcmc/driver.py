@@ -122,7 +122,7 @@ class MarkovChains:
         self.kernel.add_mu(self._groups, self._temperatures(), sweeps, team, mu, weights)
 
     def states(self) -> Integers32:
-        """int32 [chains, variables]: where the chains of a kernel on the CPU are."""
+        """[chains, variables]: where the chains of a kernel on the CPU are."""
         return np.concatenate([group.rows()[: group.live] for group in self._groups], dtype=np.int32)
 
     def _temperatures(self) -> Reals:

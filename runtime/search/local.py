@@ -28,7 +28,7 @@ def seconds_to_improve(graph: Graph) -> float:
     return 1e-4 + 2e-9 * float((graph.degree + 1) @ (graph.card + 10))
 
 
-def margins(graph: Graph, theta: Reals, states: Integers32, chosen: Integers) -> Reals:
+def margins(graph: Graph, theta: Reals, states: AnyIntegers, chosen: Integers) -> Reals:
     """For each chosen variable, the least by which a change of it alone moves the score, ties apart; or else inf."""
     found, score = np.full(len(chosen), np.inf), np.empty(graph.card.max(initial=1))
     _find_margins(factors_of(graph), incidence(graph), plain(theta), plain(states, np.int32), chosen, score, found)

@@ -51,7 +51,7 @@ class Trees(NamedTuple):
 
 
 def sink_side(network: FlowNetwork, team: Team) -> Flags | None:
-    """bool [nodes]: the smallest sink side of a minimum cut, or None if every cut is infinite.
+    """[nodes]: the smallest sink side of a minimum cut, or None if every cut is infinite.
 
     The network is left holding the residual capacities of a maximum flow.
     """

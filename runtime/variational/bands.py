@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import AnyReals, Array, Flags, Integers, Reals, distinct, offsets, owners
+from fgc.base.arrays import AnyReals, Flags, Integers, Reals, distinct, offsets, owners
 from fgc.base.jit import inline, kernel
 from fgc.base.simd import maximum, store, store_first
 from fgc.compiler.analysis.edges import Edges
@@ -57,7 +57,7 @@ class Bands(NamedTuple):
         return self._replace(floor=plain(self.floor, dtype), values=plain(self.values, dtype))
 
 
-def bands_of(graph: Graph, chosen: Integers, place: Integers, entries: Reals, sign: Array, maximise: bool) -> Bands:
+def bands_of(graph: Graph, chosen: Integers, place: Integers, entries: Reals, sign: Reals, maximise: bool) -> Bands:
     """Of the tables of those factors, as `pair_tables` lays them out. Each factor's `sign` says which way is up."""
     ends = graph.card[graph.var[graph.start[chosen, None] + np.arange(2)]].astype(np.int64)
     rows, columns, sign = ends[:, ::-1].ravel(), ends.ravel(), plain(sign).repeat(2)
@@ -102,7 +102,7 @@ def tables_of(edges: Edges, around: Incidence, theta: Reals) -> Tables:
     number = 2 * (np.cumsum(shown >= 0) - 1)[key] + 1 - (around.slot - graph.start[around.factor])
     shown = shown[shown >= 0]
     place, entries = pair_tables(factors, theta, shown)
-    bands = bands_of(graph, shown, place, entries, np.where(graph.scale[shown] < 0, -1, 1), True)
+    bands = bands_of(graph, shown, place, entries, np.where(graph.scale[shown] < 0, -1.0, 1.0), True)
     return Tables(number, graph.scale[around.factor], place, entries, bands)
 
 
@@ -119,7 +119,7 @@ def share_read(graph: Graph, theta: Reals, maximise: bool = True) -> float:
     first, which = distinct([graph.base[pairs]])
     pairs = pairs[first]
     tables = pair_tables(factors_of(graph), plain(theta), pairs)
-    bands = bands_of(graph, pairs, *tables, np.where(graph.scale[pairs] < 0, -1, 1), maximise)
+    bands = bands_of(graph, pairs, *tables, np.where(graph.scale[pairs] < 0, -1.0, 1.0), maximise)
     rows, columns = (graph.card[graph.var[graph.start[pairs] + side]].astype(float) for side in (0, 1))
     diagonals = np.diff(bands.start) + _RAMP * np.count_nonzero(~np.isnan(bands.ramp[..., 0]), axis=1)
     read = np.where(np.isnan(bands.floor[1::2]), rows, diagonals[1::2])

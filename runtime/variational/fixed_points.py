@@ -99,7 +99,7 @@ def from_decoded_states(problem: Problem, relax: Relax, budget: Budget) -> list[
 
 
 def alike(graph: Graph, p: Reals, q: Reals) -> Flags:
-    """bool [examples]: whether two products of marginals stand for one mode, being close or overlapping."""
+    """[examples]: whether two products of marginals stand for one mode, being close or overlapping."""
     apart, overlap = np.zeros(graph.examples), np.ones(graph.examples)
     _compare(graph.card, graph.example, p, q, apart, overlap)
     same: Flags = (apart <= _APART) | (overlap > _DISJOINT)
@@ -121,7 +121,7 @@ def _compare(card: Integers32, example: Integers32, p: Reals, q: Reals, apart: R
 
 
 def distinct(graph: Graph, points: Sequence[FixedPoint]) -> Flags:
-    """bool [points, examples]: whether no point with a higher log Z, or an earlier one with the same, is alike."""
+    """[points, examples]: whether no point with a higher log Z, or an earlier one with the same, is alike."""
     kept = np.ones((len(points), graph.examples), bool)
     for i, later in enumerate(points):
         for j, earlier in enumerate(points[:i]):

@@ -42,7 +42,7 @@ def seconds_per_iteration(graph: Graph, theta: Reals | None = None) -> float:
 
 
 def independent_draws(card: Integers32, marginals: Reals, count: int, random: np.random.Generator) -> Integers32:
-    """int32 [count, variables], from a product of distributions. A state of no mass is never drawn."""
+    """[count, variables], from a product of distributions. A state of no mass is never drawn."""
     cell, below = offsets(card), np.append(0.0, np.cumsum(marginals))
     low, high = below[cell[:-1]], below[cell[1:]]
     points = np.minimum(low + random.random((count, len(card))) * (high - low), np.nextafter(high, 0))

@@ -33,7 +33,7 @@ _CUTS = (1 / 2, 1 / 4, 3 / 4)
 
 
 def starting_states(method: Method, problem: Problem, budget: Budget) -> Integers32:
-    """int32 [rows, variables]: an allowed state in each heavy mode. Under hard constraints, the best decoded state."""
+    """[rows, variables]: an allowed state in each heavy mode. Under hard constraints, the best decoded state."""
     engine = MeanFieldInference(method, problem, Want("log_z"))
     if not forbids(problem) and engine.cost(budget).seconds <= budget.left:
         with suppress(LimitError, OptionError):

@@ -113,7 +113,7 @@ class PairMessages:
     def _choose_precision(self, single: bool) -> None:
         """Messages that have been float64 stay so, since they may be out of float32's range."""
         size, old, (local, floor, table, entries, number, bands) = self._links.inbox[-1], self._message, self._numbers
-        dtype = np.float32 if single and old.dtype == np.float32 else np.float64
+        dtype: type[np.floating[Any]] = np.float32 if single and old.dtype == np.float32 else np.float64
         if len(old) < size or old.dtype != dtype:
             self._message = aligned(size, dtype)
             self._message[:] = old

@@ -217,7 +217,7 @@ class DualAscent:
         return bound
 
     def proved(self) -> Flags:
-        """bool [examples]: whether the decoded score reaches the bound, up to rounding."""
+        """[examples]: whether the decoded score reaches the bound, up to rounding."""
         proved: Flags = self._best >= self._bound - _ROUNDING * (1 + np.abs(self._bound))
         return proved
 

@@ -41,7 +41,7 @@ class Cells:
         return shares
 
     def states(self, chosen: Integers32, listed: Reals, random: Unsigned64, *, best: bool) -> Integers32:
-        """int32 [rows, variables], within the cells chosen[rows, groups]: the best by `listed`, or drawn by it."""
+        """[rows, variables], within the cells chosen[rows, groups]: the best by `listed`, or drawn by it."""
         (order, start), joint = self._members, np.zeros(chosen.shape, np.int32)
         _choose(self.listing.groups.begin, order, start, listed[order], best, random, chosen, joint)
         return self.listing.states(joint)

@@ -21,7 +21,7 @@ from typing import Any
 
 import numpy as np
 
-from fgc.base.arrays import Array, runs
+from fgc.base.arrays import Bytes, Integers, Integers32, Reals, Unsigned64, runs
 from fgc.base.jit import inline, kernel
 from fgc.base.rng import uniform
 from fgc.base.simd import any_lane, exp, lane_max, lane_sum, maximum, stopped, store, store_first, width
@@ -40,9 +40,9 @@ class Chart:
 
     def __init__(self, inputs: int, ones: int = 1) -> None:
         self.inputs, self.one, self.size = inputs, inputs, inputs + ones  # `one` begins a run of the semiring's unit
-        self.ones, self._steps = ones, list[Array]()
+        self.ones, self._steps = ones, list[Integers32]()
 
-    def items(self, *shape: int) -> Array:
+    def items(self, *shape: int) -> Integers:
         self.size += math.prod(shape)
         return np.arange(self.size - math.prod(shape), self.size).reshape(shape)
 
@@ -65,12 +65,12 @@ class Chart:
         self._longest = int(self.steps[:, _COUNT].max())
         return self
 
-    def room(self) -> Array:
+    def room(self) -> Reals:
         """A workspace for the terms of one step."""
         return np.empty(self._longest + _LANES)
 
     @cached_property
-    def writer(self) -> Array:
+    def writer(self) -> Integers32:
         """[size]: the step that writes each item, or -1."""
         kind, target, _, _, count, stride = self.steps.T
         count, writer = np.where(kind == DOT, 1, count), np.full(self.size, -1, np.int32)
@@ -80,7 +80,7 @@ class Chart:
 
 
 @inline
-def _step(steps: Array, s: int) -> tuple[Any, ...]:
+def _step(steps: Integers32, s: int) -> tuple[Any, ...]:
     row = steps[s]
     return np.int64(row[0]), np.int64(row[1]), np.int64(row[2]), np.int64(row[3]), np.int64(row[4]), np.int64(row[5])
 
@@ -91,14 +91,14 @@ def _zero(semiring: int) -> float:
 
 
 @inline
-def _terms(value: Array, a: int, b: int, k: int, count: int, semiring: int) -> Any:
+def _terms(value: Reals, a: int, b: int, k: int, count: int, semiring: int) -> Any:
     """The terms of a DOT from k on, and zeros past its last."""
     x, y = _load_first(value, a + k, count - k, _zero(semiring)), _load_first(value, b + k, count - k, 0.0)
     return x * y if semiring == SCALED else x + y
 
 
 @inline
-def _dot(value: Array, a: int, b: int, count: int, extra: int, semiring: int) -> float:
+def _dot(value: Reals, a: int, b: int, count: int, extra: int, semiring: int) -> float:
     other: float = value[extra] if extra >= 0 else _zero(semiring)
     peaks, totals = _splat(other), _splat(0.0)
     if semiring == SCALED:
@@ -122,7 +122,7 @@ def _is_safe(x: float) -> bool:
 
 
 @inline
-def _scale(w: Array, value: Array) -> float:
+def _scale(w: Reals, value: Reals) -> float:
     """Writes exp(w) with each row's greatest entry as 1. Returns the log of the factor left out, or NaN if unsafe."""
     (rows, columns), shift = w.shape, 0.0
     for i in range(rows):
@@ -139,7 +139,7 @@ def _scale(w: Array, value: Array) -> float:
 
 
 @kernel
-def inside(steps: Array, w: Array, ones: int, goals: int, value: Array, semiring: int, stop: Array) -> float:
+def inside(steps: Integers32, w: Reals, ones: int, goals: int, value: Reals, semiring: int, stop: Bytes) -> float:
     """Fills `value` from the log weights w, and returns log Z; NaN if SCALED cannot hold an item.
 
     A quotient by the semiring's zero is its zero.
@@ -175,7 +175,7 @@ def inside(steps: Array, w: Array, ones: int, goals: int, value: Array, semiring
 
 
 @inline
-def _share(value: Array, target: int, a: int, b: int, count: int, extra: int, semiring: int, room: Array) -> None:
+def _share(value: Reals, target: int, a: int, b: int, count: int, extra: int, semiring: int, room: Reals) -> None:
     """room[k] is the share of term k in a DOT that is not zero, and room[count] the extra's; for BEST, their logs."""
     other, whole = value[extra] if extra >= 0 else _zero(semiring), value[target]
     if semiring == SCALED:
@@ -190,13 +190,13 @@ def _share(value: Array, target: int, a: int, b: int, count: int, extra: int, se
 
 
 @inline
-def _receive(belief: Array, item: int, amount: float, best: bool) -> None:
+def _receive(belief: Reals, item: int, amount: float, best: bool) -> None:
     at = np.uint64(item)
     belief[at] = max(belief[at], amount) if best else belief[at] + amount
 
 
 @kernel
-def outside(steps: Array, goals: int, value: Array, semiring: int, room: Array, belief: Array) -> None:
+def outside(steps: Integers32, goals: int, value: Reals, semiring: int, room: Reals, belief: Reals) -> None:
     """After `inside`, if Z is not zero: the derivative of log Z in each item's log weight, which is a marginal.
 
     For BEST, the best score of a derivation through each item, unless the item feeds a quotient.
@@ -227,7 +227,7 @@ def outside(steps: Array, goals: int, value: Array, semiring: int, room: Array, 
 
 
 @kernel
-def covariances(steps: Array, value: Array, belief: Array, room: Array, mean: Array, covariance: Array) -> None:
+def covariances(steps: Integers32, value: Reals, belief: Reals, room: Reals, mean: Reals, covariance: Reals) -> None:
     """After `outside` in LOGS: the derivatives of `value` and of `belief`, as the inputs move along those in `mean`.
 
     Both arrays are otherwise zeros.
@@ -259,7 +259,7 @@ def covariances(steps: Array, value: Array, belief: Array, room: Array, mean: Ar
 
 
 @inline
-def pick(room: Array, count: int, best: bool, random: Array) -> int:
+def pick(room: Reals, count: int, best: bool, random: Unsigned64) -> int:
     """One of room[:count]: the greatest, or one drawn in proportion to them."""
     chosen = 0
     if best:
@@ -277,7 +277,7 @@ def pick(room: Array, count: int, best: bool, random: Array) -> int:
 
 
 @kernel
-def term_of(steps: Array, s: int, value: Array, best: bool, room: Array, random: Array) -> int:
+def term_of(steps: Integers32, s: int, value: Reals, best: bool, room: Reals, random: Unsigned64) -> int:
     """The best term of a DOT, or a drawn one; -1 for its extra."""
     _, target, a, b, count, extra = _step(steps, s)
     _share(value, target, a, b, count, extra, BEST if best else LOGS, room)
@@ -287,15 +287,15 @@ def term_of(steps: Array, s: int, value: Array, best: bool, room: Array, random:
 
 @kernel
 def derive(
-    steps: Array,
-    writer: Array,
+    steps: Integers32,
+    writer: Integers32,
     columns: int,
-    value: Array,
+    value: Reals,
     best: bool,
-    room: Array,
-    random: Array,
-    stack: Array,
-    chosen: Array,
+    room: Reals,
+    random: Unsigned64,
+    stack: Integers,
+    chosen: Integers32,
 ) -> None:
     """After `inside`, on a chart without quotients or extras, whose inputs are a matrix [terms, columns].
 

@@ -100,7 +100,7 @@ class Listing:
         return result
 
     def states(self, joint: Integers32) -> Integers32:
-        """int32 [rows, variables], from the groups' states [rows, groups]."""
+        """[rows, variables], from the groups' states [rows, groups]."""
         states: Integers32 = joint[:, self.groups.of_variable] // self.groups.place.astype(np.int32) % self.graph.card
         return states
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fgc.base.arrays import AnyIntegers, Array, Integers32, Reals, binned, offsets, owners
+from fgc.base.arrays import AnyIntegers, Integers32, Reals, binned, offsets, owners
 from fgc.base.rng import streams
 from fgc.base.team import Team
 from fgc.runtime.exact.structures.cells import Cells
@@ -75,7 +75,7 @@ class Structured:
         w = self._cells.weights(self.listing.scores(theta))
         return self._by_example(self._each("sums", lambda _, each, matrix: each.log_z(matrix, team.stop), w, team), w)
 
-    def gradient(self, theta: Reals, mu: Reals, weights: Array, team: Team, tables: bool = True) -> Reals:
+    def gradient(self, theta: Reals, mu: Reals, weights: Reals, team: Team, tables: bool = True) -> Reals:
         cells, listed = self._cells, self.listing.scores(theta)
         w, belief = cells.weights(listed), np.ones(cells.size)
 
