@@ -26,7 +26,7 @@ DEFAULT_MEMORY = 4 << 30
 _ORDER_SHARE, _TREE_SHARE = 0.01, 0.25  # of the time that inference would take, spent on finding a better plan
 _ORDER_REACH = 30.0  # seconds; on a dearer plan, annealing gains far more than further restarts
 _VARIABLE_SECONDS, _ENTRY_SECONDS = 1.5e-6, 2e-9  # the least that elimination takes for each; for a factor's entry
-_WORTH_A_CHAIN, _WORTH_AN_ORDER = 1e-4, 1e-3  # its seconds, below which no function is compiled for chains; of order 2+
+_WORTH_A_CHAIN, _WORTH_AN_ORDER = 5e-5, 1e-3  # its seconds, below which no function is compiled for chains; of order 2+
 
 
 @dataclass(frozen=True, eq=False)
