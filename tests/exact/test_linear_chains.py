@@ -103,7 +103,6 @@ def test_a_corpus_agrees_with_the_general_engine(states, spread, zeros):
 
 
 @pytest.mark.parametrize("seed", range(6))
-@pytest.mark.kernels
 def test_small_chains_agree_with_enumeration(seed):
     graph, theta = varied(seed, [4, 1, 2], 3, 1.0, 0.1)
     assert_like_enumeration(replace(graph, example=np.zeros_like(graph.example), examples=1), theta, seed, 50000)
@@ -211,6 +210,7 @@ class TestNarrowModels:
             graph = graph.condition(np.where(rng.random(graph.variables) < observed, rng.integers(graph.card), -1))
             assert_like_the_general_engine(graph, theta, seed)
 
+    @pytest.mark.kernels
     def test_against_enumeration(self, name):
         cards, templates = MODELS[name]
         assert_like_enumeration(*sequences([int(8 / np.log(cards).sum())], cards, templates, zeros=0.1), count=100)

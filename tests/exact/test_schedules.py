@@ -126,7 +126,6 @@ def test_compiled(seed, monkeypatch):
     check_queries(seed, monkeypatch)
 
 
-@pytest.mark.kernels
 def test_compiled_tiles(monkeypatch):
     check_batch(9, "factor for i: two[y[i], y[i+1], y[i+2]]", monkeypatch)
 
