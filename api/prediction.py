@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -174,9 +175,10 @@ class Examples:
         return evaluate(self.schema, self.batch, self.with_all_labels(), self.hidden, decoded, losses, self._weights)
 
     def predict(self, options: Options) -> list[results.Assignment]:
-        return [
-            each for answers in self.decode(options) for each in _Rows(self.model, answers.batch).assignments(answers)
-        ]
+        found = []
+        for answers in self.decode(options):
+            found += _Rows(self.model, answers.batch).assignments(answers)
+        return found
 
     def top(self, count: int, options: Options) -> list[list[results.Assignment]]:
         found, bests = list[list[results.Assignment]](), []
@@ -315,12 +317,12 @@ class _Rows:
         self._kinds = [model._example(batch, first) for first in firsts]
 
     def assignments(self, answers: Answers) -> list[results.Assignment]:
-        found, report = [], answers.report
-        columns = {name: self._labels(name, states) for name, states in answers.values.items()}
-        for number, score in enumerate(answers.scores.tolist()):
-            labels = {name: column[number] for name, column in columns.items()}
-            found.append(results.Assignment(labels, self._kinds[self._kind[number]], report, score))
-        return found
+        found: list[dict[str, Any]] = [{} for _ in self._kind]
+        for name, states in answers.values.items():
+            for number, labels in enumerate(self._labels(name, states)):
+                found[number][name] = labels
+        examples = map(self._kinds.__getitem__, self._kind)
+        return list(map(results.Assignment, found, examples, repeat(answers.report), answers.scores.tolist()))
 
     def marginals(self, answers: Answers) -> list[results.Marginals]:
         columns = {name: self._cut(name, values, labelled=True) for name, values in answers.values.items()}
@@ -346,6 +348,8 @@ class _Rows:
         return each
 
     def _cut(self, name: str, flat: Array, *, labelled: bool = False) -> list[Array]:
+        if len(self._kind) == 1:
+            return [flat.reshape(self._kinds[0].shape(name, labelled=labelled))]
         shapes = [kind.shape(name, labelled=labelled) for kind in self._kinds]
         if len(shapes) == 1:
             whole = flat.reshape(len(self._kind), *shapes[0])

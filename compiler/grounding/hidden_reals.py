@@ -35,8 +35,10 @@ class HiddenReals:
     @staticmethod
     def of(program: Program, batch: Batch) -> HiddenReals | None:
         """None if there is none."""
+        if not (integrable := names.integrable(program)):
+            return None
         columns = batch.columns
-        gappy = [n for n in names.integrable(program) if n not in columns or np.isnan(columns[n].values).any()]
+        gappy = [n for n in integrable if n not in columns or np.isnan(columns[n].values).any()]
         if not (gappy and batch.count):
             return None
         batch = batch.with_gaps(program.schema)

@@ -47,9 +47,8 @@ class Lexicon:
 
     def mapped(self, node: Node, arguments: Sequence[Any]) -> Array:
         """A function of text, on its arguments' values. It is called once for each distinct set of them."""
-        columns = arguments if len(arguments) == 1 else np.broadcast_arrays(*arguments)
-        shape, number = np.shape(columns[0]), None
-        columns = [np.ravel(column) for column in columns]
+        given = [np.asarray(arguments[0])] if len(arguments) == 1 else np.broadcast_arrays(*arguments)
+        shape, number, columns = given[0].shape, None, [column.ravel() for column in given]
         if len(columns[0]) > _FEW:
             rows, number = distinct(columns)
             columns = [column[rows] for column in columns]

@@ -49,6 +49,8 @@ class Type(Enum):
     REAL = "a real number"
     TEXT = "a label or text"
 
+    __hash__ = object.__hash__  # Enum's own is written in Python
+
 
 BOOL, INT, REAL, TEXT = Type
 DTYPES = {BOOL: np.bool_, INT: np.int64, REAL: np.float64, TEXT: np.int64}

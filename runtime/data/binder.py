@@ -42,6 +42,11 @@ def _constant(*numbers: int) -> Integers:
     return read_only(numbers, np.int64)
 
 
+@lru_cache(1024)
+def _blank_column(cells: int) -> Column:
+    return Column(_constant(), _constant(0, cells))
+
+
 def _the_example(*_: object) -> str:
     return str(Place())
 
@@ -91,8 +96,10 @@ class Binder:
             for at, (size, more) in enumerate(wanted):
                 if (rest := shape[at] - more) < 0 or rest != (sizes.setdefault(size, rest) if size else 0):
                     return None
-            columns[name] = Column(values, _constant(0, len(values)))
+            columns[name] = changed(_blank_column(len(values)), values=values)
         if len(sizes) != len(self._schema.sizes):
+            return None
+        if words and not (set(map(type, words)) == {str} and unicodedata.is_normalized("NFC", "\n".join(words))):
             return None
         lengths = {name: _constant(size) for name, size in sizes.items()}
         return changed(self._blank, sizes=lengths, columns=columns, words=list(words))
@@ -111,13 +118,11 @@ class Binder:
         return None
 
     def _items(self, field: Field, items: Sequence[Any], words: dict[str, int]) -> Array | None:
-        if field.type == "text":
-            if set(map(type, items)) != {str} or not unicodedata.is_normalized("NFC", "\n".join(items)):
-                return None
-            return np.fromiter(map(words.setdefault, items, map(len, repeat(words))), np.int64, len(items))
         if field.type == "real":
             return self._numbers(field, np.array(items)) if set(map(type, items)) == {float} else None
         try:
+            if field.type == "text":
+                return np.fromiter(map(words.setdefault, items, map(len, repeat(words))), np.int64, len(items))
             positions = self._positions[field.name]
             return np.array([positions[type(item), item] for item in items])
         except (KeyError, TypeError):

@@ -76,6 +76,8 @@ class Router:
         self._compiled, self._program, self._keys = compiled, compiled.program, keys
         self.variables = {name: field for name, field in self._program.schema.fields.items() if field.role == "var"}
         self._leaves, self._sound = leaves(self._program), has_sound_families(self._program)
+        self._rows = [each.child.name for each in self._program.conditionals if each.row]
+        self._numbers = any(field.role == "observed" for field in self._program.schema.fields.values())
         self._routes: dict[tuple[Any, ...], _Route | str] = {}
         self._costs: dict[tuple[Any, ...], costs.Cost] = {}
         self._choices: dict[tuple[Any, ...], _Choice] = {}
@@ -133,14 +135,14 @@ class Router:
         if not batch.count or (batch.count == 1 and self._singles > _FEW_SINGLES):
             raise Unscheduled("it is one example of single variables")
         observed, gappy = self._observed(batch, wanted, hidden)
-        if decoding and any(name not in observed and name not in wanted for name in self.variables):
+        if decoding and not observed.union(wanted).issuperset(self.variables):
             raise Unscheduled("some variables are to be summed out, and others maximised")
         found = schedule_of(self._compiled, observed)
         if isinstance(found, str) and (short := self._short_axis(batch, observed)):
             found = schedule_of(self._compiled, observed, short)
         if isinstance(found, str):
             raise Unscheduled(found)
-        return found, batch.with_gaps(self._program.schema, gappy), gappy
+        return found, batch.with_gaps(self._program.schema, gappy) if gappy or self._numbers else batch, gappy
 
     def _bound(
         self,
@@ -216,7 +218,7 @@ class Router:
                 observed.append(name)
             elif name in self._leaves and name not in wanted:
                 gappy.append(name)
-        for name in (each.child.name for each in self._program.conditionals if each.row):
+        for name in self._rows:
             column = batch.columns.get(name)
             if column and intervention(name) not in batch.columns and not np.isnan(column.values).any():
                 observed.append(name)

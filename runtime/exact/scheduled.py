@@ -6,7 +6,6 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from itertools import accumulate, pairwise
@@ -234,7 +233,9 @@ class Scheduled:
             arguments = totals, finished, *function.completed(bound, given)
             piece = partial(self._piece, function.call, team, arguments, keep=summing)
             # A sum over examples is taken by one thread, so that its order is fixed.
-            pieces = 1 if summing else max(int(min(self.seconds / _PIECE_SECONDS, _MOST_PIECES, count)), 1)
+            pieces = (
+                1 if summing or count == 1 else max(int(min(self.seconds / _PIECE_SECONDS, _MOST_PIECES, count)), 1)
+            )
             statuses = team.map(piece, _spans(count, pieces), self.seconds * passes)
             if not any(statuses):
                 break
@@ -246,7 +247,7 @@ class Scheduled:
         return totals
 
     def _piece(self, call: Callable[..., int], team: Team, arguments: Any, span: tuple[int, int], *, keep: bool) -> int:
-        spare = self._spare if keep else deque[Reals]()
+        spare: deque[Reals] = self._spare if keep else deque()
         work = _taken(spare, getattr(_threads, "work", _NO_WORKSPACE))
         while (status := call(*span, self.longest, team.stop, work, *arguments)) < 0:
             work = _taken(spare, _NO_WORKSPACE)  # the one that was too small goes first
@@ -259,9 +260,10 @@ class Scheduled:
 
 
 def _taken(spare: deque[Reals], otherwise: Reals) -> Reals:
-    with suppress(IndexError):  # another thread may take the last
+    try:
         return spare.pop() if spare else otherwise
-    return otherwise
+    except IndexError:  # another thread took the last
+        return otherwise
 
 
 @lru_cache(64)
