@@ -15,23 +15,23 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fgc.base.arrays import Array, Reals
 from fgc.base.team import Team
 from fgc.compiler import ir
-from fgc.compiler.analysis.elimination import Elimination
 from fgc.compiler.grounding.calls import Weights, prepared, unstacked
 from fgc.compiler.grounding.ground import Ground
 from fgc.compiler.ir.program import Program
 from fgc.runtime.core.budget import Budget
-from fgc.runtime.exact.covariance import LANES
-from fgc.runtime.exact.elimination import WITH_TANGENTS
-from fgc.runtime.exact.select import ExactInference, Selection
 from fgc.runtime.learning.inference import Gradient, Inference
 
-_ENTRIES = 2**22  # of the directions that pass through the tables together
+if TYPE_CHECKING:
+    from fgc.runtime.exact.select import Selection
+
+_ENTRIES, _LEAST = 2**22, 8  # of the directions that pass through the tables together; how many do in any case
 _SCORE = 2e-5  # the largest change of a score in a difference
 
 # (weights, team, take): hands each ground to `take`, with the loss's gradient in its theta.
@@ -52,7 +52,7 @@ class LogPartition:
         ground, exact = self.ground, self._exact
         theta, varying, buffer = ground.fill(weights, team), ground.varying, np.zeros(ground.size)
         theta[self.ruled_out] = -np.inf
-        together = LANES * max(_ENTRIES // ground.size // LANES, 1) if exact else 1
+        together = _LEAST * max(_ENTRIES // ground.size // _LEAST, 1) if exact else 1
         forbidden = theta[varying] == -np.inf
         for first in range(0, len(directions), together):
             some = directions[first : first + together]
@@ -72,6 +72,10 @@ class LogPartition:
     @cached_property
     def _exact(self) -> Selection | None:
         """A dynamic program that has covariances. The gradient's serves if it can."""
+        from fgc.compiler.analysis.elimination import Elimination
+        from fgc.runtime.exact.elimination import WITH_TANGENTS
+        from fgc.runtime.exact.select import ExactInference
+
         own = self.inference
         if not (isinstance(own, Inference) and isinstance(own.engine, ExactInference)):
             return None
