@@ -52,6 +52,18 @@ class Example:
         }
         return Example(schema, batch.sizes_of(example), batch.domains, names)
 
+    @staticmethod
+    def shared(known: dict[Any, Example], schema: Schema, batch: Batch, example: int = 0) -> Example:
+        """The one among those `known` that has the same sizes, unless positions have names. They are of one model."""
+        if batch.names:
+            return Example.of(schema, batch, example)
+        key = tuple([(name, size.item(example)) for name, size in batch.sizes.items()])
+        if (found := known.get(key)) is None:
+            if len(known) >= _KEPT:
+                known.clear()
+            found = known[key] = Example.of(schema, batch, example)
+        return found
+
     def along(self, axis: Axis) -> Sequence[Label]:
         named = isinstance(axis.count, str) and axis.low == 0 and self.names.get(axis.count)
         return named or axis.labels_for(self.sizes, self.domains)
@@ -103,23 +115,6 @@ class Example:
 def _array(labels: tuple[Label, ...], kinds: tuple[type, ...]) -> Array:
     """The kinds are part of the key, since True equals 1."""
     return np.array(labels, object if len(set(kinds)) > 1 else None)
-
-
-class ExampleCache:
-    """For one model's batches. Examples of the same sizes share an `Example`, unless their positions have names."""
-
-    def __init__(self, schema: Schema) -> None:
-        self._schema, self._kept = schema, dict[tuple[Any, ...], Example]()
-
-    def __call__(self, batch: Batch, example: int = 0) -> Example:
-        if batch.names:
-            return Example.of(self._schema, batch, example)
-        key = tuple([(name, size.item(example)) for name, size in batch.sizes.items()])
-        if (found := self._kept.get(key)) is None:
-            if len(self._kept) >= _KEPT:
-                self._kept.clear()
-            found = self._kept[key] = Example.of(self._schema, batch, example)
-        return found
 
 
 class Displayed(ABC):
