@@ -50,13 +50,16 @@ def polygamma(n: float, x: float) -> float:
         return math.nan
     total = 0.0
     while x < 20:
-        total, x = total + x ** -(n + 1), x + 1.0
-    term = (n + 1) / 2 * x ** -(n + 2)
-    total += x**-n / n + x ** -(n + 1) / 2
+        total, x = total + 1.0 / x ** int(n + 1), x + 1.0
+    power = (1.0 / x) ** int(n)
+    term = (n + 1) / 2 * power / (x * x)
+    total += power / n + power / x / 2
     for k in range(len(_BERNOULLI)):
         total += _BERNOULLI[k] * term
         term *= (n + 2 * k + 2) * (n + 2 * k + 3) / ((2 * k + 3) * (2 * k + 4) * x * x)
-    return math.exp(math.lgamma(n + 1)) * float(total if n % 2 else -total)
+    for k in range(2, int(n) + 1):
+        total *= k
+    return float(total if n % 2 else -total)
 
 
 @inline

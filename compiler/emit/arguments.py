@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial, reduce
 
 from fgc.compiler import ir
@@ -75,6 +76,10 @@ def evidence(schedule: Schedule, slot: Slot) -> Score:
     )
 
 
+def _needed(steps: tuple[Node, ...]) -> tuple[Node, ...]:
+    return tuple(step for step in steps if step != ir.TRUE)
+
+
 class Lowering:
     """Rewrites nodes so that they read only indices, weights and arguments."""
 
@@ -82,7 +87,9 @@ class Lowering:
         self._fields, self._shared, self._literals = schedule.program.schema.fields, shared_sizes(schedule), literals
 
     def score(self, score: Score) -> Score:
-        return score.having([self(part) for part in score.parts])
+        score = score.having([self(part) for part in score.parts])
+        statistics = (replace(s, steps=_needed(s.steps)) for s in score.statistics if ir.FALSE not in s.steps)
+        return replace(score, steps=_needed(score.steps), statistics=tuple(statistics))
 
     def __call__(self, node: Node) -> Node:
         if node in self._literals:

@@ -4,21 +4,24 @@
 | --- | --- |
 | a sum over weights, such as a linear predictor | a column. It is worked out once, and its gradient pulled once |
 | a logsumexp | columns of its terms, of their highest, of the sum of their exponentials, and of the result |
+| a dear part that several states share, such as a normaliser | a column |
 | data that lie a stride apart, and that every state reads | a copy with the rows side by side |
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from fgc.compiler import ir
 from fgc.compiler.emit.loops import Derived, local
-from fgc.compiler.emit.recurrences import is_few
-from fgc.compiler.emit.stages import Stage, stride
+from fgc.compiler.emit.stages import Stage, is_short, stride
 from fgc.compiler.ir import Node
+from fgc.compiler.ir.derivatives import is_flat
+from fgc.compiler.ir.program import SufficientStatistic
 from fgc.compiler.schedule.placing import Score
 
-_SHORT = 32  # terms of a sum for each of several states, up to which the rows go in the lanes, and not the terms
+_DEAR = ("exp", "log", "log1p", "softplus", "sigmoid", "lgamma")
 Axes = tuple[tuple[Node, Node], ...]
 
 
@@ -50,7 +53,24 @@ class _Lifter:
             unread = {index for index, _ in states}.difference(*(guard.indices for guard in passed.steps))
             for part in self._parts(whole, unread):
                 entries[part] = self._entry(replace(passed, value=part), axes)
-        return score.having([ir.substitute(part, entries) for part in score.parts])
+        statistics = tuple(self._statistic(each, passed, axes, unread, entries) for each in score.statistics)
+        steps = tuple(ir.substitute(step, entries) for step in score.steps)
+        return replace(score, steps=steps, value=ir.substitute(score.value, entries), statistics=statistics)
+
+    def _statistic(
+        self, statistic: SufficientStatistic, passed: Score, axes: Axes, unread: set[Node], entries: dict[Node, Node]
+    ) -> SufficientStatistic:
+        """With the score's `entries`, and with columns of the data that its own loops read."""
+        counts, entries = dict[Node, Node](), dict(entries)
+        for step in statistic.steps if statistic.steps and is_short(statistic.steps[0]) else ():
+            outer = [n for index, n in counts.items() if step.op == "loop" and step.args == (ir.ZERO, index + 1)]
+            if not (outer or _is_an_axis(step)):  # the first is over a triangle
+                return statistic.rewritten(partial(ir.substitute, by=entries))
+            counts[step.detail] = outer[0] if outer else step.args[1]
+        for part in (*self._parts(statistic.above, unread), *self._parts(statistic.below, unread)):
+            if part.op == "load" and len(part.indices & counts.keys()) == 1:
+                entries[part] = self._entry(replace(passed, value=part), (*axes, *counts.items()))
+        return statistic.rewritten(partial(ir.substitute, by=entries))
 
     def _parts(self, whole: Node, states: set[Node]) -> list[Node]:
         """Those that every pass works out, and so none within a branch."""
@@ -58,23 +78,33 @@ class _Lifter:
         while waiting:
             if row not in (node := waiting.pop()).indices:
                 continue
+            shared = bool(states - node.indices)
             if node.op == "load":
-                shared = node.args[0].op == "argument" and node.type in (ir.REAL, ir.BOOL) and states - node.indices
-                found += [node] * bool(shared and stride(node, row) not in (0, 1))
+                numbers = node.args[0].op == "argument" and node.type in (ir.REAL, ir.BOOL)
+                found += [node] * (shared and numbers and stride(node, row) not in (0, 1))
             elif node.op == "sum" and node.type == ir.REAL:
-                found += [node] * (node.weighted and node is not whole)
+                short = bool(states & node.indices) and is_short(node.args[0])
+                found += [node] * (node.weighted and (short or node is not whole))
             elif node.op == "logsumexp":
                 found += [node] * (len(node.args) == 2 and _is_an_axis(node.args[0]))
+            elif shared and node.type == ir.REAL and not is_flat(node) and self._is_dear(node):
+                found.append(node)
             elif node.op not in (*ir.REDUCTIONS, "weight"):
                 waiting += node.args[:1] if node.op == "if" else node.args
         return found
 
+    def _is_dear(self, node: Node) -> bool:
+        return any(part.op in _DEAR and self._rows.index in part.indices for part in node.walk())
+
     def _entry(self, score: Score, axes: Axes) -> Node:
         """What reads its value, from a stage over those of the axes that it depends on."""
         axes = tuple(axis for axis in axes if axis[0] in score.indices)
-        if (key := (score.parts, axes)) not in self._made:
-            self._made[key] = self._stage(self._log_sum(score, axes) if score.value.op == "logsumexp" else score, axes)
-        return self._made[key]
+        names = {index: Node("index", ir.INT, (), (-5, "", number)) for number, (index, _) in enumerate(axes)}
+        key = *(ir.substitute(part, names) for part in score.parts), *(count for _, count in axes)
+        if key not in self._made:
+            entry = self._stage(self._log_sum(score, axes) if score.value.op == "logsumexp" else score, axes)
+            self._made[key] = ir.substitute(entry, names)
+        return ir.substitute(self._made[key], {name: index for index, name in names.items()})
 
     def _log_sum(self, score: Score, axes: Axes) -> Score:
         loop, body = score.value.args
@@ -90,7 +120,7 @@ class _Lifter:
             score = replace(
                 score, value=ir.choose(value, ir.const(1.0), ir.const(0.0)) if value.type == ir.BOOL else value
             )
-        elif value.op == "sum" and axes and _is_an_axis(value.args[0]) and is_few(value.args[0].args[1], _SHORT):
+        elif value.op == "sum" and axes and is_short(value.args[0]):
             score = self._score(replace(score, steps=(*score.steps, *value.args[:-1]), value=value.args[-1]), axes)
         else:
             score = self._score(score, axes)

@@ -28,7 +28,7 @@ class Passes:
                 yield stage.tangent(itself=self._entropy)
 
     def pulled(self, stage: Stage) -> list[Score]:
-        scores = map(stages.counted, stage.scores) if self._counts else stage.scores
+        scores = [s for score in stage.scores for s in stages.counted(stage, score)] if self._counts else stage.scores
         return [score for score in scores if self.pulls and not is_flat(score.value)]
 
     def wants_beliefs(self, stage: Stage) -> bool:

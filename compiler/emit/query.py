@@ -164,7 +164,7 @@ class _Emitter:
         if varies and self.tabulate and (found := tabulated(self.schedule, score, self.lower, name)):
             self.tables.append(found[0])
             return found[1]
-        score = self.lower.score(score)
+        score = self.lower.score(score if self.query == "counts" else replace(score, statistics=()))
         return replace(score, value=short_sums_unrolled(score.value))
 
     def _axes(self, slots: Sequence[Slot]) -> tuple[tuple[Node, Node], ...]:

@@ -29,6 +29,7 @@ AHEAD = 8  # cells after the present one, whose keys' rows are fetched; an array
 NEGLIGIBLE = 1e-100  # a belief below this may come of rounding up alone
 _BLOCK_ENTRIES, _BLOCK_ROWS = 4096, 256  # a block of them stays in the first cache
 _HELD = 32  # the longest row that is summed in registers
+_SHORT = 32  # passes of a loop
 _STREAMS = 6  # columns that are fetched ahead
 _SHORT_ROW = 4  # states, up to which rows of data are read in order, and shuffled into the layout
 _DEEP = 4  # loops in a nest, above which they are fused
@@ -134,11 +135,18 @@ def is_shared(score: Score, order: int, length: Node | None) -> bool:
     return covers and not any(POSITION in part.indices for part in (*score.steps, score.value))
 
 
-def counted(score: Score) -> Score:
-    """The score whose gradient is its sufficient statistics, or that hands beliefs on to an earlier stage."""
-    if isinstance(score.value.detail, Derived):
-        return score
-    terms = []
+def is_short(step: Node) -> bool:
+    """Whether it is a loop that, where each of several states has one, runs around that over the rows."""
+    return (
+        step.op == "loop" and step.args[0] == ir.ZERO and step.args[1].op == "const" and step.args[1].detail <= _SHORT
+    )
+
+
+def counted(stage: Stage, score: Score) -> list[Score]:
+    """Scores whose gradient is its sufficient statistics, or that hand beliefs on to an earlier stage."""
+    if isinstance(score.value.detail, Derived) and not score.statistics:
+        return [score]
+    terms, looped = [], []
     for each in score.statistics:
         own = [
             _times(Node("frozen", ir.REAL, (value,)) if value.weighted else value, output)
@@ -146,8 +154,15 @@ def counted(score: Score) -> Score:
             if value != ir.const(0.0)
             for output in [Node("weight", ir.REAL, each.weight.args, Output(kind, each.weight.detail))]
         ]
-        terms += [short_sums_unrolled(reduce(_within, each.steps[::-1], reduce(_plus, own)))] if each.steps else own
-    return replace(score, value=reduce(_plus, terms, ir.const(0.0)))
+        if not each.steps:
+            terms += own
+            continue
+        whole = short_sums_unrolled(reduce(_within, each.steps[::-1], reduce(_plus, own)))
+        if whole.op == "sum" and stage.layout == "rows" and stage.axes and is_short(each.steps[0]):
+            looped.append(replace(score, steps=(*score.steps, *each.steps), value=reduce(_plus, own)))
+        else:
+            terms.append(whole)
+    return [replace(score, value=reduce(_plus, terms, ir.const(0.0))), *looped]
 
 
 def _within(body: Node, step: Node) -> Node:
@@ -396,7 +411,8 @@ def _row_loop(stage: Stage, score: Score) -> list[Node]:
 
 def _nest(printer: LoopPrinter, stage: Stage, score: Score, states: list[Node], *, flat: bool) -> Iterator[Node]:
     """Opens the score's loops and yields its value once, for the caller to print the body. Then it closes them."""
-    depth, rows, steps = len(printer.blocks), _row_loop(stage, score), _in_order(score.steps, states)
+    depth, rows = len(printer.blocks), _row_loop(stage, score)
+    steps = [*states, *score.steps] if stage.is_part else _in_order(score.steps, states)  # a part may outgrow the cache
     copied = score.value.op == "load" and stage.size.op == "const" and stage.size.detail <= _SHORT_ROW
     if not rows or copied or (stage.layout == "states" and (_is_linear(score.value) or not score.value.weighted)):
         printer.enter([*rows, *steps])

@@ -67,6 +67,13 @@ MODELS = {  # the text, the examples, the shapes of the weights, and each exampl
         {"share": 3, "p": (3, 4, 5)},
         lambda share, p: mixed(share, np.log(p[:, np.arange(4), LABELS]).sum(axis=2).T),
     ),
+    "classes with covariates": (
+        "data x[11]: real\nvar y: real\nvar z: 3\nweight b[3], m[3]\n"
+        "factor: z ~ categorical_logit(b[c] * x[1] for c)\nfactor: y ~ normal(m[z], 1)",
+        {"x": X, "y": X[:, 0]},
+        {"b": 3, "m": 3},
+        lambda b, m: logsumexp(log_softmax(b * X[:, 1:2], axis=1) + stats.norm.logpdf(X[:, :1], m), axis=1),
+    ),
     "a scan": (
         "size n\ndata x[n, 11]: real\nvar y[n]: real\nvar z[n]: 5\nweight b[5, 11], c[5, 5, 11]\n"
         "factor for t: z[t+1] ~ categorical_logit(sum(c[z[t], j, k] * x[t+1, k] for k) for j)\n"
@@ -118,3 +125,16 @@ def test_a_step_of_em_on_columns_with_gaps():
     beliefs = np.exp(log_softmax(np.log(weights["share"]) + diagonal(weights["m"], weights["s"]), axis=1))
     np.testing.assert_allclose(found["share"], beliefs.mean(axis=0), 1e-10)
     np.testing.assert_allclose(found["m"], beliefs.T @ np.nan_to_num(GAPS) / (beliefs.T @ ~np.isnan(GAPS)), 1e-10)
+
+
+def test_a_step_of_em_on_covariances():
+    text = "var y[11]: real\nweight m[3, 11]\ncovariance weight S[3, 11, 11]\nfactor: y ~ multi_normal(m[z], S[z])"
+    weights = drawn({"share": 3, "m": (3, 11)}, np.random.default_rng(1))
+    weights["S"] = np.eye(11) + np.multiply.outer([0.1, 0.2, 0.3], np.ones((11, 11)))
+    with pytest.warns(fgc.ConvergenceWarning):
+        found = fgc.compile(SHARE + text).with_weights(weights).fit({"y": X}, iterations=1).weights
+    scores = np.transpose([stats.multivariate_normal.logpdf(X, weights["m"][k], weights["S"][k]) for k in range(3)])
+    for k, beliefs in enumerate(np.exp(log_softmax(np.log(weights["share"]) + scores, axis=1)).T):
+        np.testing.assert_allclose(found["m"][k], np.average(X, 0, beliefs), 1e-9)
+        centred = X - weights["m"][k]  # the statistics are taken about the mean before the step
+        np.testing.assert_allclose(found["S"][k], np.einsum("t,ti,tj", beliefs, centred, centred) / beliefs.sum(), 1e-9)
