@@ -22,6 +22,7 @@ from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.grounding import data_gaps
 from fgc.compiler.grounding.ground import Ground
 from fgc.compiler.schema import Axis, Label, Schema
+from fgc.results.labelled import Example
 from fgc.runtime.core.options import Options, whole
 from fgc.runtime.core.reading import keywords
 from fgc.runtime.core.refusals import possible
@@ -74,7 +75,7 @@ class Posterior:
             self._sources = [_readable(self._program.schema, s, reading.get("encoding")) for s in sources]
             batch = intervened(self._program, self._sources, partial(model._binder.example, **reading))
         self._batch = batch
-        self._example, self._ground = model._example(batch), None
+        self._example, self._ground = Example.shared(model._examples, self._program.schema, batch), None
 
     def __repr__(self) -> str:
         names, columns = self.model._predictor.variables, self._batch.columns

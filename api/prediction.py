@@ -314,7 +314,7 @@ class _Rows:
 
     def __init__(self, model: ModelState, batch: Batch) -> None:
         self._schema, (firsts, self._kind) = model._program.schema, _kinds(batch)
-        self._kinds = [model._example(batch, first) for first in firsts]
+        self._kinds = [Example.shared(model._examples, self._schema, batch, first) for first in firsts]
 
     def assignments(self, answers: Answers) -> list[results.Assignment]:
         found: list[dict[str, Any]] = [{} for _ in self._kind]

@@ -21,7 +21,6 @@ from fgc.runtime.learning.example_weights import Given
 from fgc.runtime.learning.record import Training
 
 if TYPE_CHECKING:
-    from fgc.results.labelled import ExampleCache
     from fgc.runtime.data.binder import Binder
     from fgc.runtime.learning.prediction import Predictor
     from fgc.runtime.queries.plan_cache import Shapes
@@ -79,10 +78,9 @@ class ModelState:
         return Binder(self._program.schema, self._parameters.domains, self._parameters.sizes)
 
     @cached_property
-    def _example(self) -> ExampleCache:
-        from fgc.results.labelled import ExampleCache
-
-        return ExampleCache(self._program.schema)
+    def _examples(self) -> dict[Any, Any]:
+        """What `Example.shared` keeps."""
+        return {}
 
     @property
     def _network(self) -> Network | None:
