@@ -101,14 +101,23 @@ def _check(context: Any, builder: Any, kinds: Any, arguments: Any) -> None:
                 )
 
 
-def _product(*, maximum: bool = False, adds: bool = False) -> Any:
+def _product(name: str) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         if config.BOUNDSCHECK:
             _check(context, builder, signature.args, arguments)
         pairs = zip(signature.args, arguments, strict=True)
         given = [x if kind == types.intp else simd.data_of(context, builder, kind, x) for kind, x in pairs]
-        wide = "+avx512f" in context.codegen().magic_tuple()[2].split(",")
-        _Product(builder, given, maximum=maximum, adds=adds).build(_MOST_VECTORS if wide else 1)
+        kind = ir.FunctionType(ir.VoidType(), [x.type for x in given])
+        function = cgutils.get_or_insert_function(builder.module, kind, f"fgc.{name}")
+        if function.is_declaration:
+            function.linkage, inner = "internal", ir.IRBuilder(function.append_basic_block())
+            wide = "+avx512f" in context.codegen().magic_tuple()[2].split(",")
+            loops = _Product(inner, list(function.args), maximum=name == "max_sum", adds=name == "add_product")
+            loops.build(_MOST_VECTORS if wide else 1)
+            inner.ret_void()
+        # A copy of all the loops within a scan's own would take seconds to compile.
+        short = isinstance(given[-1], ir.Constant) and given[-1].constant <= _LANES
+        builder.call(function, given, attrs=["alwaysinline" if short else "noinline"])
 
     def typed(
         _: Any, out: Any, out_row: Any, a: Any, a_row: Any, a_step: Any, b: Any, b_row: Any, m: Any, i: Any, j: Any
@@ -118,7 +127,7 @@ def _product(*, maximum: bool = False, adds: bool = False) -> Any:
     return intrinsic(typed)
 
 
-sum_product, add_product, max_sum = _product(), _product(adds=True), _product(maximum=True)
+sum_product, add_product, max_sum = map(_product, ("sum_product", "add_product", "max_sum"))
 
 
 @inline
