@@ -135,7 +135,8 @@ def _faint_product(builder: Any, x: Any, y: Any) -> Any:
 
 pointer, registers = intrinsic(_pointer), intrinsic(prefer_literal=True)(_registers)
 add_constant_row = intrinsic(prefer_literal=True)(_add_constant_row)
-exp, log, log1p, softplus, sigmoid = map(_of_one, (_exp, _log, _log1p, _softplus, _sigmoid))
+exp, log, softplus, sigmoid = map(_of_one, (_exp, _log, _softplus, _sigmoid))
+log1p = _of_one(_log1p)
 decay = _of_one(build_exp)  # exp of a number that is at most 0
 plus = _of_two(lambda builder, x, y: builder.fadd(x, y, flags=("reassoc", "nsz", "contract")))  # summed in any order
 # The same for a running total. Since 0 is not its identity, LLVM does not move it into the branch that made a term.

@@ -425,7 +425,7 @@ def _stopped(_: Any, flag: Any) -> Any:
 
 store, store_first, gather, permute, select = map(intrinsic, (_store, _store_first, _gather, _permute, _select))
 convert, view, any_lane, are_numbers = map(intrinsic, (_convert, _view, _any_lane, _are_numbers))
-exp, decay, log = map(_by_lane, (build_exp, partial(build_exp, decaying=True), build_log))
+exp, decay, log = _by_lane(build_exp), _by_lane(partial(build_exp, decaying=True)), _by_lane(build_log)
 fold, prefetch, stopped = map(intrinsic, (_fold, _prefetch, _stopped))
 maximum, minimum = _extremum(">"), _extremum("<")
 lane_sum = _across(lambda b, element, x, y: b.fadd(x, y) if isinstance(element, types.Float) else b.add(x, y))

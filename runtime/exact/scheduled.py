@@ -6,6 +6,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from itertools import accumulate, pairwise
@@ -247,23 +248,18 @@ class Scheduled:
         return totals
 
     def _piece(self, call: Callable[..., int], team: Team, arguments: Any, span: tuple[int, int], *, keep: bool) -> int:
-        spare: deque[Reals] = self._spare if keep else deque()
-        work = _taken(spare, getattr(_threads, "work", _NO_WORKSPACE))
+        work = getattr(_threads, "work", _NO_WORKSPACE)
         while (status := call(*span, self.longest, team.stop, work, *arguments)) < 0:
-            work = _taken(spare, _NO_WORKSPACE)  # the one that was too small goes first
+            work = _NO_WORKSPACE  # the one that was too small goes first
+            if keep and -status > _KEPT_ENTRIES:
+                with suppress(IndexError):
+                    work = self._spare.pop()
             work = work if len(work) else aligned(-status, make=np.empty)
         if len(work) <= _KEPT_ENTRIES:
             _threads.work = work
-        else:
-            spare.append(work)
+        elif keep:
+            self._spare.append(work)
         return status
-
-
-def _taken(spare: deque[Reals], otherwise: Reals) -> Reals:
-    try:
-        return spare.pop() if spare else otherwise
-    except IndexError:  # another thread took the last
-        return otherwise
 
 
 @lru_cache(64)

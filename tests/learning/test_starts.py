@@ -145,3 +145,25 @@ class TestWhatIsOne:
         text = f"data g: 3\nvar y: bool\nweight a[3] = 0.25, b\nfactor: b ~ normal(1, 1)\nfactor: {score}"
         model = fgc.compile("var h: bool\n" * ("h" in score) + text)
         assert model.fit({"g": [0] * 3 + [2] * 3, "y": [0, 0, 1, 1, 1, 0]}, seed=0, restarts=4).weights["a"][1] == 0.25
+
+
+def test_a_series_of_several_blocks_is_labelled_as_a_whole(monkeypatch):
+    """Its features, labels and scores are worked out a block at a time, and its workspace is shared among starts."""
+    monkeypatch.setattr("fgc.runtime.learning.starts.subsets._BLOCK", 64)
+    monkeypatch.setattr("fgc.runtime.exact.scheduled._KEPT_ENTRIES", 64)
+    random = np.random.default_rng(0)
+    states = random.integers(3, size=50).repeat(10)
+    x = np.where(random.random(500) < 0.1, np.nan, random.normal(20.0 * states))
+    model = fgc.compile("""
+        size n
+        var x[n]: real
+        var z[n]: 3
+        simplex weight start[3], move[3, 3]
+        weight mean[3], sd[3] > 0
+        factor: z[0] ~ categorical(start)
+        factor for t: z[t+1] ~ categorical(move[z[t]])
+        factor for t: x[t] ~ normal(mean[z[t]], sd[z[t]])
+    """)
+    one, two = (model.fit({"x": x}, seed=1, threads=threads).weights["mean"] for threads in (1, 2))
+    np.testing.assert_array_equal(one, two)
+    np.testing.assert_allclose(np.sort(one), [np.nanmean(x[states == k]) for k in range(3)], atol=1e-6)

@@ -7,7 +7,7 @@ Those of a fitted model may have two states merged and a third split (Ueda and o
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -126,7 +126,7 @@ class Subsets:
         """Tied values share a rank."""
         ranks = np.empty(self._features.shape, np.float32)
         for column, feature in zip(ranks.T, self._features.T, strict=True):
-            column[:] = _by_blocks(partial(np.searchsorted, np.sort(feature)), feature, np.float32)
+            column[:] = _by_blocks(np.sort(feature).searchsorted, feature, np.float32)
         return _standard(ranks)
 
     def labels(self, number: int, random: np.random.Generator) -> Array:
@@ -140,7 +140,7 @@ class Subsets:
                 centre = self._ranks[random.integers(len(self._ranks))] / 3
                 distances = _by_blocks(lambda some: ((some - centre) ** 2).sum(axis=1), self._ranks, np.float32)
                 cuts = np.quantile(distances, np.cumsum(random.dirichlet(np.full(self.states, 4.0)))[:-1])
-                return _by_blocks(partial(np.searchsorted, cuts), distances, np.min_scalar_type(self.states))
+                return _by_blocks(cuts.searchsorted, distances, np.min_scalar_type(self.states))
         length = max(min(_RUN, len(self._features) / (4 * self.states)), 1)
         runs = _by_blocks(lambda some: random.random(len(some)) < 1 / length, self._features, np.int32)
         labels = random.permutation(int(np.cumsum(runs, out=runs)[-1]) + 1) % self.states
