@@ -62,7 +62,7 @@ class Components(Displayed):
         return ["variable", self.state, "share", "mean", "sd", "decoded"], rows
 
     def as_dict(self) -> dict[str, Any]:
-        """For JSON, in which NaN becomes `None`."""
+        """The components for JSON, in which NaN becomes `None`."""
         header, rows = self.rows()
         keys = [header[0], "state", *header[2:]]
         return dict(
@@ -131,7 +131,7 @@ def components(model: ModelState, examples: Any, target: str | None, given: Mapp
 
 
 def _columns(model: ModelState, field: Field, batch: Batch) -> dict[str, Integers]:
-    """Its cells, apart for each label of a last axis that runs across the columns of a table."""
+    """A field's cells, apart for each label of a last axis that runs across the columns of a table."""
     cells, known = np.arange(len(batch.columns[field.name].values)), model._parameters
     if not (field.axes and is_columns(field.axes[-1], model._program)):
         return {field.name: cells}

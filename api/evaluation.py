@@ -49,7 +49,10 @@ class Scores:
 
 @dataclass(frozen=True, repr=False)
 class Evaluation:
-    """Only entries that have a true label count. One that is known up to a set is right if it is in the set."""
+    """How well predictions match the labels.
+
+    Only entries that have a true label count. One that is known up to a set is right if it is in the set.
+    """
 
     correct: float  # like all counts of entries and chunks, by the examples' weights
     entries: float
@@ -73,7 +76,7 @@ class Evaluation:
         return total(self.chunks.values()).f1 if self.chunks else None
 
     def as_dict(self) -> dict[str, Any]:
-        """For JSON, in which an infinite NLL becomes `None`."""
+        """The evaluation for JSON, in which an infinite NLL becomes `None`."""
         plain = {name: _for_json(value) for name, value in vars(self).items()}
         return {"accuracy": self.accuracy, "chunk_f1": self.chunk_f1, **plain}
 
@@ -162,7 +165,7 @@ def evaluate(
 
 
 def summed(schema: Schema, domains: Domains, parts: Sequence[Evaluation]) -> Evaluation:
-    """That of all the parts' examples, which have no weights. `domains` hold every label of theirs."""
+    """The evaluation of all the parts' examples, which have no weights. `domains` hold every label of theirs."""
     if len(parts) == 1:
         return parts[0]
     examples, left_out = sum(part.examples for part in parts), sum(part.left_out for part in parts)
@@ -193,7 +196,7 @@ def summed(schema: Schema, domains: Domains, parts: Sequence[Evaluation]) -> Eva
 
 
 def _added(tables: Sequence[Mapping[Any, Scores]], keys: Iterable[Any]) -> dict[Any, Scores]:
-    """In the order of `keys`. A label may be a number in one part and a string in another."""
+    """The sum of the tables, in the order of `keys`. A label may be a number in one part and a string in another."""
     spelt = [{spelling(key): scores for key, scores in table.items()} for table in tables]
     found = {key: [table[spelling(key)] for table in spelt if spelling(key) in table] for key in keys}
     return {key: total(scores) for key, scores in found.items() if scores}
@@ -217,7 +220,7 @@ def combined(reports: Iterable[Report]) -> Report:
 
 
 def _resolved(column: Column, truth: Integers, guess: Integers) -> Integers:
-    """With each set that holds the guess replaced by it."""
+    """The true labels, with each set that holds the guess replaced by it."""
     if column.item_start is None:
         return truth
     cell = owners(column.item_start)

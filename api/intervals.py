@@ -56,7 +56,7 @@ class Interval(NamedTuple):
 
 
 def columns_of(table: Any) -> dict[str, Array]:
-    """Of a mapping or a frame. A single value stands for every row."""
+    """The columns of a mapping or a frame. A single value stands for every row."""
     if not isinstance(table, Mapping) and not hasattr(table, "columns"):
         hint = 'as in `of("a + b * dose", {"dose": [1, 2]})`'
         raise OptionError(f"a table is a mapping of columns or a data frame, not {type(table).__name__}", hint=hint)
@@ -184,7 +184,7 @@ class Intervals(Displayed):
         return [*titles, *found], list(zip(*columns, strict=True))
 
     def as_dict(self) -> dict[str, Any]:
-        """For JSON, in which NaN becomes `None`."""
+        """The intervals for JSON, in which NaN becomes `None`."""
         header, rows = self.rows()
         found = [dict(zip(header, row, strict=True)) for row in rows]
         return dict(display.for_json({"expression": self.expression, "level": self.level, "rows": found}))
@@ -236,7 +236,10 @@ class Intervals(Displayed):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Covariance(Displayed):
-    """It acts as its array, `values`, and `covariance["a", "b[0]"]` is one entry. NaN marks one without an error."""
+    """A covariance matrix.
+
+    It acts as its array, `values`, and `covariance["a", "b[0]"]` is one entry. NaN marks one without an error.
+    """
 
     labels: Sequence[str]
     values: Reals
@@ -279,7 +282,7 @@ class Covariance(Displayed):
         return frame.iloc[:, 1:]
 
     def as_dict(self) -> dict[str, Any]:
-        """For JSON, in which NaN becomes `None`."""
+        """The matrix for JSON, in which NaN becomes `None`."""
         return dict(display.for_json({"labels": list(self.labels), "values": self.values}))
 
     def _lines(self) -> list[str]:

@@ -86,7 +86,7 @@ class Profile(Displayed):
         return list(_HEADER), [(title, *curve[:4]) for title, curve in self.curves.items()]
 
     def as_dict(self) -> dict[str, Any]:
-        """For JSON, in which a number that is not finite becomes `None`."""
+        """The profile for JSON, in which a number that is not finite becomes `None`."""
         curves = [{"quantity": title, **curve._asdict()} for title, curve in self.curves.items()]
         return dict(display.for_json({"profiles": curves, "level": self.level, "log_likelihood": self.log_likelihood}))
 

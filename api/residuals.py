@@ -119,7 +119,7 @@ class Residuals(Beside, np.lib.mixins.NDArrayOperatorsMixin):
         }
 
     def as_dict(self) -> dict[str, Any]:
-        """For JSON, in which NaN becomes `None`."""
+        """The residuals for JSON, in which NaN becomes `None`."""
         return dict(display.for_json({"variable": self.variable, **self.statistics, "values": self.values}))
 
     def _lines(self) -> list[str]:

@@ -35,7 +35,7 @@ _FORMAT = "fgc model"
 
 
 class _Damaged(Exception):
-    """It says what is wrong."""
+    """A saved model is damaged, and the message says how."""
 
 
 def save(model: ModelState, path: files.PathLike) -> None:
@@ -86,7 +86,7 @@ def load(kind: type[M], path: files.PathLike, consts: Mapping[str, Any] | None =
 
 
 def reduced(model: ModelState) -> tuple[Any, tuple[Any, ...]]:
-    """For pickle."""
+    """A model's `__reduce__`: the function and the arguments that pickle rebuilds it from."""
     program = model._program
     if program.network:
         return of_tables, (type(model), program.network, program.source.name, model._parameters, model.training)
@@ -166,7 +166,7 @@ def _unpacked(
     given = {**_typed(header, "consts", dict), **_typed(header, "sizes", dict), **lookups, **(consts or {})}
 
     def read(path: str, declared: Declaration) -> LookupEntries:
-        """Only a file that the caller names."""
+        """Reads a lookup, but only from a file that the caller names."""
         from fgc.runtime.data.lookups import read_entries
 
         if declared.name not in (consts or {}):

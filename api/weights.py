@@ -18,7 +18,7 @@ from fgc.runtime.core.parameters import Parameters, labelled
 
 
 class UnknownName(DataError, KeyError):
-    """From a mapping."""
+    """A name that a mapping of weights lacks."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -59,7 +59,7 @@ def fetch(path: Path) -> bytes | None:
 
 
 def remembered(function: F) -> F:
-    """For a function of numbers and tuples that depends on no other file of fgc, and returns what JSON can hold."""
+    """Caches on disk a function from numbers and tuples to JSON values. It must use no other file of fgc."""
 
     @functools.lru_cache(1024)
     def recalled(*arguments: object) -> Any:

@@ -60,7 +60,7 @@ class Span:
 
 
 def _width(text: str) -> int:
-    """Terminal cells."""
+    """The width of a text, in a terminal's cells."""
     return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
 
 

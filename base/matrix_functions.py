@@ -127,7 +127,7 @@ def whitening(covariances: Array, which: Integers, present: Array) -> tuple[Arra
 
 
 def _generators(rates: Array) -> Array:
-    """With each diagonal entry replaced by minus the sum of the rest of its row."""
+    """The rates with each diagonal entry replaced by minus the sum of the rest of its row."""
     off = np.where(diagonal := np.eye(rates.shape[-1], dtype=bool), 0, rates)
     return np.where(diagonal, -off.sum(axis=2, keepdims=True), off)
 

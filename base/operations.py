@@ -34,7 +34,7 @@ def tuple_of(members: Sequence[Value]) -> Value:
 
 
 def leaves(values: Iterable[Value]) -> Iterator[Value]:
-    """With every tuple replaced by its members."""
+    """The values with every tuple replaced by its members."""
     for value in values:
         yield from leaves(value.llvm) if isinstance(value.type, types.BaseTuple) else [value]
 
@@ -59,7 +59,7 @@ def _region_tag(module: Any, region: str) -> Any:
 
 
 class Operations:
-    """They are written where the builder stands."""
+    """Operations on values, which are written where the builder stands."""
 
     def __init__(self, context: Any, builder: Any) -> None:
         self._context, self._typing, self._builder = context, context.typing_context, builder
@@ -111,7 +111,7 @@ class Operations:
         self._context.get_setattr(name, signature)(self._builder, (record.llvm, self.cast(value, signature.args[1])))
 
     def signature(self, function: Any, arguments: Sequence[Value]) -> Any:
-        """Of a function's type. Few functions need to know a literal."""
+        """The signature of a call of a function's type. Few functions need to know a literal."""
         given = tuple(each.type for each in arguments)
         literal = any(getattr(each, "prefer_literal", False) for each in getattr(function, "templates", ()))
         found = _signature(self._typing, function, given if literal else tuple(map(plain, given)))

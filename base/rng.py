@@ -22,7 +22,7 @@ def streams(seed: int, count: int, *key: int) -> Unsigned64:
 
 
 def lane_stream(seed: int, *key: int) -> Unsigned32:
-    """[4 * LANES]."""
+    """[4 * LANES]: the state of a random stream for each lane."""
     state = aligned(4 * LANES, np.uint32)
     state[:] = np.random.SeedSequence(seed, spawn_key=key).generate_state(4 * LANES, np.uint32)
     return state

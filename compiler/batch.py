@@ -139,7 +139,7 @@ class Batch:
         )
 
     def without(self, names: Sequence[str]) -> Batch:
-        """With those variables hidden."""
+        """The batch with those variables hidden."""
         return replace(self, columns={name: column for name, column in self.columns.items() if name not in names})
 
     @property
@@ -167,7 +167,7 @@ class Batch:
         return product
 
     def with_gaps(self, schema: Schema, names: Collection[str] = ()) -> Batch:
-        """With a column of missing entries for each `real` or `int` variable, and each named one, that has none."""
+        """The batch with missing entries for each `real` or `int` variable, and each named one, that has none."""
         added = {}
         for name, declared in schema.fields.items():
             if (declared.role == "observed" or name in names) and name not in self.columns:
@@ -178,7 +178,7 @@ class Batch:
         return replace(self, columns={**self.columns, **added}) if added else self
 
     def intervening(self, schema: Schema, marks: Mapping[str, Flags | bool]) -> Batch:
-        """With the `~` of the marked entries of those variables left out."""
+        """The batch with the `~` of the marked entries of those variables left out."""
         added = {}
         for name, marked in marks.items():
             start = offsets(self.cells(schema.fields[name].axes).astype(np.int64))

@@ -70,8 +70,9 @@ class Graph:
         return own + binned(self.factor_example, values, self.examples)
 
     def condition(self, states: AnyIntegers) -> Graph:
-        """With each variable whose state is not negative left only that state. Variables keep their numbers.
+        """The graph in which each variable whose state is not negative has only that state.
 
+        Variables keep their numbers.
         A state y of the result is the state `y + result.first - self.first` here.
         """
         fixed = states >= 0
@@ -82,7 +83,7 @@ class Graph:
         return replace(self, card=card, first=self.first + chosen, base=self.addresses(chosen)).trimmed()
 
     def trimmed(self) -> Graph:
-        """Without the slots of one-state variables, but for one in each factor that has no other."""
+        """The graph without the slots of one-state variables, but for one in each factor that has no other."""
         keep = self.card[self.var] > 1
         if keep.all():
             return self
@@ -91,7 +92,7 @@ class Graph:
         return replace(self, start=offsets(np.maximum(kept, 1)), var=self.var[keep], stride=self.stride[keep])
 
     def with_factors(self, chosen: AnyIntegers) -> Graph:
-        """With only the factors of those numbers, in that order."""
+        """The graph with only the factors of those numbers, in that order."""
         arity = self.start[1:][chosen] - self.start[:-1][chosen]
         slots = runs(self.start[chosen], arity)
         var, stride, base, scale = self.var[slots], self.stride[slots], self.base[chosen], self.scale[chosen]
@@ -110,7 +111,7 @@ class Graph:
     def extended(
         self, start: Integers, var: AnyIntegers, stride: Integers, base: Integers, scale: Reals | None = None
     ) -> Graph:
-        """With more factors after the present ones."""
+        """The graph with more factors after the present ones."""
         return replace(
             self,
             start=np.concatenate([self.start, start[1:] + self.start[-1]], dtype=np.int64),

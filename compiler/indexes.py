@@ -118,7 +118,7 @@ def _depth(index: Index) -> int:
 
 
 def _unstacked(name: str, array: Array, found: list[Index]) -> tuple[Array, list[Index]]:
-    """With an axis for each level of a MultiIndex, whose labels are in the order of their first use."""
+    """The array with an axis for each level of a MultiIndex, whose labels are in the order of their first use."""
     levels: list[Index] = []
     for axis, index in enumerate(found):
         if _depth(index) == 1:

@@ -24,11 +24,11 @@ class Problem:
         return Problem(self.graph.restricted(keep), self.theta)
 
     def condition(self, states: Integers) -> Problem:
-        """With each variable whose state is not negative left only that state, as in `Graph.condition`."""
+        """The problem in which each variable whose state is not negative has only that state."""
         return Problem(self.graph.condition(states), self.theta, self.circuit and self.circuit.condition(states))
 
     def of_example(self, example: int) -> Problem:
-        """With the variables of that example alone, in their order, over the same theta."""
+        """The problem with the variables of that example alone, in their order, over the same theta."""
         if self.graph.examples == 1:
             return self
         circuit = self.circuit and self.circuit.of_example(example)

@@ -58,7 +58,7 @@ def _span(n: int, i: int, j: int) -> int:
 
 @kernel
 def is_tree(gate: int, terms: Reals) -> bool:
-    """For one term or more."""
+    """Whether the terms, of which there is at least one, form a tree of that kind."""
     if gate == Gate.BRACKETING:
         return _brackets(terms)
     return _spans_all(terms) and not (gate == Gate.PROJECTIVE_TREE and _crosses(terms))

@@ -148,7 +148,7 @@ def heat_map(
 
 
 def bin_edges(values: Reals) -> Reals:
-    """For a histogram. Whole numbers lie at the centres of bins of a whole width."""
+    """The edges of a histogram's bins. Whole numbers lie at the centres of bins of a whole width."""
     count = int(np.clip(2 * len(values) ** (1 / 3) + 5, 10, 60))
     if (values != values.round()).any():
         return np.histogram_bin_edges(values, count)

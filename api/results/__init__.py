@@ -196,7 +196,7 @@ def inference_data(
     axes: Mapping[str, Mapping[str, Sequence[Label]]],
     others: Mapping[str, Mapping[str, Array]] | None = None,
 ) -> Any:
-    """For ArviZ, from arrays [chains, draws, ...] and the labels along their further axes. `others` are groups."""
+    """ArviZ's data, from arrays [chains, draws, ...] and the labels along their further axes. `others` are groups."""
     titles = dict(zip(draws, apart_from_indices(list(draws)), strict=True))
     for name in (name for name, title in titles.items() if name != title):
         message = f"ArviZ has an axis named `{name}`, so the draws of `{name}` are under `{titles[name]}`"

@@ -161,7 +161,7 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def in_columns(rows: Sequence[Sequence[str]]) -> list[str]:
-    """As `aligned`, with all columns but the first to the right."""
+    """The rows as lines, with the first column aligned to the left and the others to the right."""
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]).rstrip() for row in rows]
 
@@ -174,7 +174,7 @@ def cell(value: Any) -> str:
 
 
 def figure(number: float) -> str:
-    """To six digits, and empty for NaN."""
+    """A number to six digits, and empty for NaN."""
     return "" if number != number else f"{number:#.6g}"
 
 
@@ -183,7 +183,7 @@ def _indented(lines: list[str]) -> list[str]:
 
 
 def for_json(value: Any) -> Any:
-    """For JSON, which has no arrays and no infinity: that becomes null."""
+    """The value for JSON, which has no arrays and no infinity: that becomes null."""
     if isinstance(value, Mapping):
         return {name: for_json(item) for name, item in value.items()}
     if isinstance(value, list | tuple):

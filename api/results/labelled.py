@@ -69,7 +69,7 @@ class Example:
         return named or axis.labels_for(self.sizes, self.domains)
 
     def shape(self, name: str, *, labelled: bool = False) -> tuple[int, ...]:
-        """Of a variable or of data; if `labelled`, with a last axis for its labels."""
+        """The shape of a variable or of data; if `labelled`, with a last axis for its labels."""
         if (found := self._shapes.get((name, labelled))) is None:
             axes = (*self.schema.fields[name].axes, *([self.type(name)] if labelled else ()))
             found = self._shapes[name, labelled] = tuple(int(axis.extent(self.sizes, self.domains)) for axis in axes)

@@ -25,7 +25,7 @@ class Classes:
 
     @staticmethod
     def of(target: Field, parameters: Parameters, given: Sequence[Any], codes: Sequence[Label] | None) -> Classes:
-        """From the distinct values of `y`. A label that `y` lacks takes the type of those that it has."""
+        """The classes, from the distinct values of `y`. A label that `y` lacks takes the type of those that it has."""
         assert isinstance(target.type, Axis)
         labels = list(target.type.labels_for(parameters.sizes, parameters.domains))
         values = list[Any](labels)
@@ -88,7 +88,7 @@ def encoding(target: Field, parameters: Parameters, given: Sequence[Any]) -> lis
 
 
 def decoded(y: Any, codes: Sequence[Label], axes: int) -> Any:
-    """With labels for the codes in a value of so many axes."""
+    """A value of so many axes, with labels in place of its codes."""
     if isinstance(y, Set):
         return {decoded(each, codes, 0) for each in y}
     if axes and isinstance(y, Iterable):

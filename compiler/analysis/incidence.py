@@ -21,7 +21,7 @@ class Incidence(NamedTuple):
 
 
 def incidence(graph: Graph, chosen: Flags | None = None) -> Incidence:
-    """Of the factors that the mask `chosen` marks, or of all."""
+    """The incidence of the factors that the mask `chosen` marks, or of all."""
     chosen = np.ones(graph.factors, bool) if chosen is None else chosen
     start = np.zeros(graph.variables + 2, np.int64)
     _count(graph.start, graph.var, chosen, start)
@@ -60,7 +60,7 @@ def _place(
 
 
 def sweep_order(card: Integers32, edges: Incidence) -> Integers32:
-    """int32: the variables that have a choice, so ordered that an update seldom waits for the one before it.
+    """The variables that have a choice, so ordered that an update seldom waits for the one before it.
 
     Each run of a few thousand variables, which fits the cache, is taken one greedy colour after another. The colouring
     sees only `other` and has 64 colours, so it is for speed alone: one colour may hold neighbours.

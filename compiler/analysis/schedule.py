@@ -140,7 +140,7 @@ def _place_steps(
 
 
 def run_seconds(tree: Tree, steps: Integers, starts: Integers) -> Reals:
-    """For each run of `steps` that begins at one of `starts`."""
+    """The time of each run of `steps` that begins at one of `starts`."""
     seconds: Reals = SECONDS_PER_PRODUCT * tree.work[steps] + SECONDS_PER_ENTRY * tree.size[steps] + SECONDS_PER_STEP
     return np.add.reduceat(seconds, starts) if len(steps) else seconds
 

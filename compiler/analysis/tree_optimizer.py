@@ -106,7 +106,7 @@ def _search(best: _State, bits: Integers, effort: Effort) -> _State:
 
 
 def annealed(tree: Tree, steps: Integers, bounds: Integers, effort: Effort) -> Tree:
-    """With the steps of the dearer components rearranged; the same object if none is worth it."""
+    """The tree with the steps of the dearer components rearranged; the same object if none is worth it."""
     counts = np.diff(bounds)
     saving = run_seconds(tree, steps, bounds[:-1]) - SECONDS_PER_STEP * counts
     worth = np.flatnonzero(saving * effort.share > 2e-3 + 2e-6 * counts + 2e-7 * len(steps))
@@ -147,7 +147,7 @@ def _annealed(tree: Tree, steps: Integers, effort: Effort) -> Tree:
 
 
 def _with_steps(tree: Tree, nodes: Integers, operands: Integers, node: Integers, rank: Integers32) -> Tree:
-    """With new operands for the first of `nodes`, which hold the variables `rank`; their scopes are left unsorted."""
+    """The tree with new operands for the first of `nodes`, which hold the variables `rank`, in no order."""
     steps, moved = nodes[: len(operands)], node < len(operands)
     lengths = np.diff(tree.start)
     begin = tree.start[:-1].copy()

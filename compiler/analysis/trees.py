@@ -39,7 +39,7 @@ class Leaves(NamedTuple):
 
 @kernel
 def _sort_scopes(start: Integers, scope: Integers32, stride: Integers) -> None:
-    """By insertion. The leaves' strides move with their variables."""
+    """Sorts each scope, by insertion. The leaves' strides move with their variables."""
     for t in range(len(start) - 1):
         for s in range(start[t], start[t + 1]):
             while s > start[t] and scope[s - 1] > scope[s]:

@@ -74,7 +74,7 @@ def refuse_gaps(factor: Factor, inputs: Inputs) -> None:
 
 
 def without_labels(batch: Batch, examples: Flags, names: Mapping[str, Integers]) -> Batch:
-    """With those variables, whose cells by example are given, missing and unknown in the marked examples."""
+    """The batch with those variables, whose cells by example are given, missing and unknown in the marked examples."""
     columns, gaps = dict(batch.columns), dict(batch.gaps)
     for name, cells in names.items():
         marks = examples.repeat(cells)
@@ -95,7 +95,7 @@ def _gaps_among(batch: Batch, name: str, rows: Frame, cell: Integers) -> tuple[I
 
 
 def _for_all_states(node: Node, names: Collection[str]) -> Node:
-    """With a sum over the labels of each variable that subscripts that data."""
+    """The node with a sum over the labels of each variable that subscripts that data."""
 
     def change(part: Node) -> Node | None:
         if not (part.op == "load" and part.args[0].op == "data" and part.args[0].detail in names and part.states):

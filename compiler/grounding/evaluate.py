@@ -40,7 +40,7 @@ class Frame:
         return Frame(total, {key: c.repeat(times) if np.ndim(c) else c for key, c in self.columns.items()})
 
     def marked(self) -> Frame:
-        """With each row as its own origin."""
+        """The frame with each row as its own origin."""
         return Frame(self.count, {**self.columns, "origin": np.arange(self.count)})
 
     def narrowed(self, node: Node) -> tuple[Frame, Integers] | None:
@@ -268,7 +268,7 @@ def failure(check: Node, place: str | None, kind: type[Error]) -> Error:
 
 
 def evaluate_constant(node: Node) -> Any:
-    """As a Python value."""
+    """A constant node as a Python value."""
     if node.op == "const":
         return node.detail
     evaluator = Evaluator(Inputs(Batch(1, {}, {}), {}))

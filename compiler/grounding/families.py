@@ -106,7 +106,7 @@ def integrated(program: Program, batch: Batch) -> Batch:
 
 
 def without_evidence(program: Program, batch: Batch) -> Batch:
-    """With no labels, and without the `~` of `real` and `int` variables, whose values are then mere data."""
+    """The batch with no labels, and without the `~` of `real` and `int` variables, whose values are then mere data."""
     labelled = [name for name, field in program.schema.fields.items() if field.role == "var"]
     return batch.without(labelled).intervening(program.schema, dict.fromkeys(program.densities, True))
 
@@ -124,7 +124,7 @@ class Families:
         self.count = int(self._starts[-1])
 
     def instances(self, factor: Factor, conditional: Conditional) -> tuple[Evaluator, Frame, Integers]:
-        """With the child of each. Those whose child is missing are among them."""
+        """A factor's instances, with the child of each. Those whose child is missing are among them."""
         evaluator = Evaluator(self._inputs, factor.span)
         frame = evaluator.through(
             evaluator.examples(), [*conditional.steps, *_not_intervened(conditional, self._inputs.batch)]

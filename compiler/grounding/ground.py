@@ -97,7 +97,7 @@ class Ground:
         self.shapes = {name: weight_shape(compiled.program, name, self.inputs) for name in compiled.program.weights}
 
     def of_same_sizes(self, batch: Batch) -> Ground:
-        """That of another batch with the same sizes and no soft evidence, if `only_kernels_read_data`."""
+        """The ground of another batch with the same sizes and no soft evidence, if `only_kernels_read_data`."""
         found = changed(self, batch=batch, layout=changed(self.layout, batch=batch))
         if not batch.columns.keys() <= self.layout.fields.keys():
             found.inputs = Inputs(batch, self.keys)
@@ -112,7 +112,7 @@ class Ground:
         return list(map(slice, ends[::2], ends[1::2]))
 
     def instances(self, number: int) -> tuple[Evaluator, Frame]:
-        """Those of one term."""
+        """The instances of one term."""
         recipe = self.compiled.recipes[number]
         evaluator = Evaluator(self.inputs, recipe.term.factor.span)
         guard = unless_set(recipe.term.factor, self.batch)
@@ -241,7 +241,7 @@ class Ground:
         return evaluator.place(tables.frame, row) if tables.frame else None
 
     def problem(self, weights: Weights, team: Team, *, linear_only: bool = False) -> Problem:
-        """Without the batch's evidence."""
+        """The problem at those weights, without the batch's evidence."""
         theta = self.fill(weights, team, linear_only=linear_only)
         if not all(theta[span].max(initial=0.0) < np.inf for span in self._written):
             raise self._culprit(weights, linear_only)
@@ -275,7 +275,7 @@ class Ground:
 
 
 def clamped(problem: Problem, states: Integers, ruled_out: Integers) -> Problem:
-    """With the evidence that `Layout.observed` gives."""
+    """The problem with the evidence that `Layout.observed` gives."""
     if len(ruled_out):
         problem = Problem(problem.graph, problem.theta.copy(), problem.circuit)
         problem.theta[ruled_out] = -np.inf

@@ -16,7 +16,7 @@ from fgc.compiler.schema import Domains
 
 
 def passing(weight: Weight, shape: tuple[int, ...], sizes: Mapping[str, int], domains: Domains) -> Flags:
-    """bool, in that stored shape and read-only: the entries that are weights. The others are 0."""
+    """The entries that are weights, in that stored shape and read-only. The others are 0."""
     row = shape[len(shape) - len(weight.label_axes) :]
     if not (weight.is_guarded and all(row)):
         return np.broadcast_to(True, shape)

@@ -25,7 +25,7 @@ MOST_LINKED = 3
 
 @dataclass(frozen=True, eq=False)
 class HiddenReals:
-    """Those of one batch. `marks` is bool over the cells of each variable that has any."""
+    """The hidden reals of one batch. `marks` flags them among the cells of each variable that has any."""
 
     program: Program
     batch: Batch

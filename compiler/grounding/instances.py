@@ -27,7 +27,7 @@ from fgc.compiler.tree_rules import is_tree
 
 
 class Assigned(Evaluator):
-    """With a state for every variable, and the weights."""
+    """An evaluator with a state for every variable, and the weights."""
 
     def __init__(self, ground: Ground, weights: Weights, states: AnyIntegers) -> None:
         super().__init__(Inputs(ground.batch, ground.keys, weights))

@@ -39,7 +39,7 @@ class Keys:
         return list(zip(*([self.words[code] for code in column] for column in self.codes.T.tolist()), strict=True))
 
     def rows(self, words: Sequence[str], columns: Iterable[AnyIntegers]) -> Integers32:
-        """int32, for the keys whose parts are `words[column]`; 0 for one that is not here."""
+        """The rows of the keys whose parts are `words[column]`; 0 for one that is not here."""
         if len(words) < _FEW_WORDS:
             asked = np.fromiter(map(self._code.get, words, repeat(-1)), np.int32, len(words)).take(np.asarray(columns))
         else:
@@ -60,7 +60,7 @@ class Keys:
         return Keys(tuple(code), codes), rows
 
     def take(self, rows: Integers) -> Keys:
-        """With only the keys of those rows."""
+        """Only the keys of those rows."""
         used, codes = np.unique(self.codes[rows - 1], return_inverse=True)
         return Keys(
             tuple(self.words[word] for word in used.tolist()), codes.astype(np.int32).reshape(-1, self.codes.shape[1])
@@ -159,7 +159,10 @@ def _probe_all(
     texts: Integers,
     rows: Integers,
 ) -> None:
-    """As `_probe`, in tables that lie end to end. Few keys are in the cache, so a block's are all asked for first."""
+    """Looks keys up, as `_probe` does, in tables that lie end to end.
+
+    Few keys are in the cache, so a block's are all asked for first.
+    """
     for column in range(len(rows)):
         low, axes = first[column], first[column + 1] - first[column]
         base, mask, cells = starts[0, column], starts[0, column + 1] - starts[0, column] - 1, texts.shape[1]

@@ -69,7 +69,7 @@ class Layout:
         return self.start[self._number[name]][example] + cell
 
     def span(self, name: str) -> slice:
-        """Its variables, in all examples."""
+        """The variables of that name, in all examples."""
         return self._spans[name]
 
     def own_scores(self, name: str) -> slice:

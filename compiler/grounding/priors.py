@@ -26,7 +26,7 @@ _FEW = 100_000  # entries, whose check does not hold up compiling
 
 
 class Priors:
-    """They are the one factor of a model without variables, so theta sums to log p(weights).
+    """The priors, as the one factor of a model without variables, so theta sums to log p(weights).
 
     `sizes` are those that shape weights. Entries are numbered through all weights that the priors name, in C order.
     """
@@ -118,7 +118,7 @@ class Priors:
 
 
 def check_without_data(program: Program) -> None:
-    """As far as the shapes of the weights are known without examples."""
+    """Checks the priors, as far as the shapes of the weights are known without examples."""
     nodes = [node for prior in program.priors for node in prior.parts]
     axes = [axis for name in ir.weights_in(*nodes) for axis in program.weights[name].label_axes]
     waits = any(part.op in ("size", "count") for node in nodes for part in node.walk())

@@ -141,7 +141,7 @@ class Tables:
         self.evaluator = evaluator
 
     def reading(self, inputs: Inputs) -> Tables:
-        """With another batch's arrays of data."""
+        """The tables with another batch's arrays of data."""
         pairs = zip(self.recipe.inputs, self.inputs, strict=True)
         return changed(self, inputs=tuple(inputs.array(node) if node.op == "data" else kept for node, kept in pairs))
 

@@ -91,7 +91,7 @@ def wire(terms: Sequence[Term], inputs: Inputs, layout: Layout, weight_at: Calla
 
 
 def _renamed(nodes: Sequence[Node], names: dict[Node, Node]) -> list[Node]:
-    """With indices numbered by depth, so that a reduction that is written twice is one counter."""
+    """The nodes with indices numbered by depth, so that a reduction that is written twice is one counter."""
     result = []
     for node in nodes:
         if node.op == "index":

@@ -106,7 +106,7 @@ def beta_binomial(k: Node, n: Node, a: Node, b: Node) -> Node:
 
 
 def neg_binomial(k: Node, mean: Node, size: Node) -> Node:
-    """As the Poisson's, times terms that vanish as the size grows. Stirling's series keeps their digits there."""
+    """The Poisson density, times terms that vanish as the size grows. Stirling's series keeps their digits there."""
     stirling = (k + size - 0.5) * ir.apply("log1p", k / size) - k - k / (12 * size * (k + size))
     rising = ir.choose(ir.apply(">", size, ir.const(1e4)), stirling, _lgamma(k + size) - _lgamma(size) - k * log(size))
     return times_log(k, mean) - _lgamma(k + 1) + rising - (k + size) * ir.apply("log1p", mean / size)
@@ -148,7 +148,7 @@ def _log_sum(density: Callable[..., Node], low: Node, high: Node, *arguments: No
 
 
 def summed_tails(density: Callable[..., Node], k: Node, *arguments: Node) -> Tails:
-    """For any family of counts. Where the upper tail is lost in rounding, it is summed over the next 1,000."""
+    """The tails of any family of counts. Where the upper tail is lost in rounding, it is summed over the next 1,000."""
     below = _log_sum(density, _ZERO, k, *arguments)
     far = _log_sum(density, k + 1, k + 1000, *arguments)
     return below, ir.choose(ir.apply("<", below, ir.const(-1e-10)), _log1m_exp(below), far)

@@ -46,7 +46,7 @@ class Range:
 
     @property
     def bounds(self) -> str:
-        """As the declaration of a weight that stays inside it has them."""
+        """The range's bounds, as the declaration of a weight that stays inside it has them."""
         return f"> {self.low:g}" + f" < {self.high:g}" * (self.high < math.inf)
 
     def __str__(self) -> str:
@@ -155,7 +155,7 @@ def _mean_of(weight: Node, above: Node, below: Node = _ONE) -> Statistics:
 
 
 def _rate_of(rate: Node, events: Node, time: Node) -> Statistics:
-    """For a rate that is a weight, or a weight times an exposure."""
+    """The statistics of a rate that is a weight, or a weight times an exposure."""
     for weight, exposure in (rate.args, rate.args[::-1]) if rate.op == "*" else ():
         if weight.op == "weight" and not exposure.weighted:
             return _mean_of(weight, events, exposure * time)
@@ -178,7 +178,7 @@ def _added_weights(node: Node) -> Iterator[Node]:
 
 
 def _starts(statistics: Statistics) -> Statistics:
-    """They give no M-step, but a place to start from."""
+    """The statistics, marked as giving no M-step, but a place to start from."""
     return [replace(each, closed=False) for each in statistics]
 
 

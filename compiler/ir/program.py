@@ -125,7 +125,7 @@ class Weight:
         return tuple(axis for axis in self.axes if axis is not None)
 
     def shape(self, sizes: Mapping[str, int], domains: Domains, keys: int = 0) -> tuple[int, ...]:
-        """As it is stored."""
+        """The shape in which the weight is stored."""
         extents = tuple(int(axis.extent(sizes, domains)) for axis in self.label_axes)
         return (keys + 1, *extents) if self.text_axes else extents
 
@@ -339,7 +339,7 @@ class Program:
 
 
 def _is_affine(node: Node) -> bool:
-    """In the weights. A check on their range does not count."""
+    """Whether the node is affine in the weights. A check on their range does not count."""
     weighted = [part for part in node.args[node.op == "check" :] if part.weighted]
     if node.op == "weight" or not weighted:
         return True

@@ -57,7 +57,7 @@ def _joined(count: int, cliques: Cliques) -> Any:
 
 @remembered
 def treewidth(count: int, cliques: Cliques) -> int:
-    """By the min-fill heuristic."""
+    """An upper bound on the treewidth, by the min-fill heuristic."""
     import networkx as nx
 
     return max(int(nx.approximation.treewidth_min_fill_in(_joined(count, cliques))[0]), 0)
@@ -65,7 +65,7 @@ def treewidth(count: int, cliques: Cliques) -> int:
 
 @remembered
 def components(count: int, cliques: Cliques) -> list[list[int]]:
-    """In the order of their first nodes."""
+    """The connected components, in the order of their first nodes."""
     import networkx as nx
 
     return sorted(map(sorted, nx.connected_components(_joined(count, cliques))))

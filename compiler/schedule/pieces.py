@@ -93,7 +93,7 @@ class Move:
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """Its scores are added in the order of the fields below, in which the earlier states are summed out."""
+    """A part of a transition. Its scores are added, and earlier states summed out, in the order of these fields."""
 
     moves: tuple[Move, ...]
     pinned: Mapping[Slot, int]  # the slots that have one label here

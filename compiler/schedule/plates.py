@@ -64,7 +64,7 @@ class Schedule:
 
     @property
     def plates(self) -> list[int]:
-        """The other axes."""
+        """The axes other than that of the rows."""
         return [number for number in range(len(self.axes)) if number != self.rows]
 
     @property

@@ -51,7 +51,10 @@ def values(graph: Graph, theta: Reals) -> tuple[Integers, Reals]:
 
 
 def own_factors(graph: Graph) -> Graph:
-    """With each variable's own scores as one more factor. It reads them twice, so it serves only to list tables."""
+    """The graph with each variable's own scores as one more factor.
+
+    It reads them twice, so it serves only to list tables.
+    """
     count = graph.variables
     return graph.extended(np.arange(count + 1), np.arange(count), np.ones(count, np.int64), graph.first)
 

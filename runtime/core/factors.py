@@ -34,7 +34,7 @@ class Factors(NamedTuple):
 
 
 def plain(array: Array, dtype: type = np.float64) -> Array:
-    """In the one form for which kernels are compiled."""
+    """The array in that dtype, contiguous and writable: the one form for which kernels are compiled."""
     return np.require(array, dtype, ("C", "W"))
 
 
@@ -122,7 +122,7 @@ def _argmax(card: Integers32, values: Reals, states: Integers32) -> None:
 
 
 def breadth_first(around: Incidence) -> Integers32:
-    """int32: all variables, so ordered that each but the first of its component has a neighbour before it."""
+    """All variables, so ordered that each but the first of its component has a neighbour before it."""
     order = np.empty(len(around.start) - 1, np.int32)
     _search(around.start, around.other, np.zeros(len(order), np.bool_), order)
     return order

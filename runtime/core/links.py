@@ -36,7 +36,7 @@ class Links(NamedTuple):
 
 
 def links_of(graph: Graph, around: Incidence, length: Integers32, dtype: type = np.int64) -> Links:
-    """For the incidence of the pair factors, and messages to v that have `length[v]` entries."""
+    """The links for the incidence of the pair factors, and messages to v that have `length[v]` entries."""
     inbox: Array = offsets(np.diff(around.start) * length).astype(dtype, copy=False)
     links = Links(offsets(length), inbox, np.empty(len(around.other), dtype), np.empty(len(graph.var), dtype))
     _address(graph.start, around, links)

@@ -27,7 +27,7 @@ class Parameters:
     sizes: Mapping[str, int] = field(default_factory=dict)  # those that the caller fixed, or that shape `values`
 
     def all_keys(self, program: Program) -> dict[str, Keys]:
-        """With none yet for a weight that has not been fitted or set."""
+        """Each weight's keys, with none yet for a weight that has not been fitted or set."""
         from fgc.compiler.grounding.keys import Keys
 
         keyed = [weight for weight in program.weights.values() if weight.text_axes]
@@ -44,7 +44,7 @@ class Parameters:
         return [name for name, weight in program.weights.items() if name not in self.values and weight.start is None]
 
     def passing(self, weight: Weight, shape: tuple[int, ...]) -> Flags:
-        """bool, in that stored shape: the entries that pass the weight's guard."""
+        """The entries that pass the weight's guard, in that stored shape."""
         return guards.passing(weight, shape, self.sizes, self.domains)
 
     def start(self, weight: Weight, shape: tuple[int, ...]) -> Reals:

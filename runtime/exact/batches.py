@@ -43,10 +43,10 @@ class BatchEngine(Protocol):
         """Adds the Hessian of `shares @ log Z` times each direction. Those are stacked along a first axis."""
 
     def marginals(self, weights: Weights, team: Team) -> tuple[ByName, Reals]:
-        """With the probability of each label of each cell, of the variables that were wanted."""
+        """(the probability of each label of each cell of the variables that were wanted, log Z)."""
 
     def map(self, weights: Weights, team: Team) -> tuple[ByName, Reals]:
-        """With the best state of each cell, of the variables that were wanted; its score takes the place of log Z."""
+        """(the best state of each cell of the variables that were wanted, each example's score there)."""
 
 
 def reason_for(engine: BatchEngine, options: Options) -> str:

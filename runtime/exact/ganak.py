@@ -48,7 +48,7 @@ print(hex(counter.count()))
 
 
 class ModelCounting(Algorithm):
-    """It applies where all allowed states have one score: then Z is their number times the exp of that."""
+    """Model counting, where all allowed states have one score: then Z is their number times the exp of that."""
 
     def cost(self, budget: Budget) -> Cost:
         applies = importlib.util.find_spec("pyganak") and self._score(self.problem.theta, budget) is not None

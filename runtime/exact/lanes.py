@@ -182,7 +182,7 @@ class Lanes:
         return log_z + scores.level, sum(sums[1:], sums[0])
 
     def _each(self, solve: Callable[[slice], R], team: Team, passes: int = 1, most: int = _MOST_PIECES) -> list[R]:
-        """Of each piece of the examples. The pieces do not depend on the threads."""
+        """The result for each piece of the examples. The pieces do not depend on the threads."""
         blocks, seconds = -(-self.count // LANES), passes * self._block_seconds
         size = LANES * max(_PIECE_BLOCKS, int(_PIECE_SECONDS / seconds), -(-blocks // most))
         return team.map(

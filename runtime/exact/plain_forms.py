@@ -28,8 +28,9 @@ _PROBING_SECONDS = 5.0
 
 
 def plain_form(problem: Problem, budget: Budget) -> PlainForm:
-    """Its new variables are functions of the model's, so the distribution is the same.
+    """The problem without global factors.
 
+    Its new variables are functions of the model's, so the distribution is the same.
     Raises a LimitError if it is too large, and a ModelError if a term is NaN or +inf in an allowed state.
     """
     if problem.circuit is None:

@@ -129,7 +129,7 @@ class Pruning(Algorithm):
         return Result(Report("pruning", False), np.full(graph.examples, np.nan))
 
     def _pruned(self, theta: Reals, beliefs: Reals, count: int) -> Reals:
-        """With all but each variable's `count` likeliest labels forbidden, and the unlikely ones among those."""
+        """Theta with all but each variable's `count` likeliest labels forbidden, and the unlikely ones among those."""
         graph, kept = self.problem.graph, theta.copy()
         _prune(offsets(graph.card), graph.first, beliefs, _UNLIKELY ** (count / _FIRST), np.empty(count), kept)
         return kept

@@ -34,7 +34,7 @@ _STRETCH = 3.0  # spreads, beyond which the nodes of an even rule thin out
 
 
 class Rule(NamedTuple):
-    """For an integral over the whole line, of a function that is about as wide as a standard normal density."""
+    """A rule for an integral over the whole line, of a function that is about as wide as a standard normal density."""
 
     z: Reals
     log_weights: Reals
@@ -82,7 +82,7 @@ class Grid:
 
     @cached_property
     def weights(self) -> dict[str, Reals]:
-        """Those that the rewritten program adds."""
+        """The weights that the rewritten program adds."""
         found = {}
         for name, (centre, spread) in self.moments.items():
             t = centre[:, None] + spread[:, None] * self.rule.z
@@ -126,7 +126,7 @@ class Quadrature:
 
     @staticmethod
     def of(reals: HiddenReals, weights: Reals | None = None) -> Quadrature:
-        """Before any pass. `weights` are those of the examples in a total."""
+        """The quadrature before any pass. `weights` are those of the examples in a total."""
         moments = {name: (np.zeros(marks.sum()), np.ones(marks.sum())) for name, marks in reals.marks.items()}
         scale = math.sqrt(reals.batch.count) if weights is None else math.sqrt(np.square(weights).sum())
         return Quadrature(Grid(reals, hermite(COUNTS[0]), moments), _TOLERANCE * scale)
@@ -164,7 +164,7 @@ class Quadrature:
 
 
 def _counts(reals: HiddenReals) -> list[int]:
-    """Those whose tables fit in memory, and at least two."""
+    """The numbers of nodes whose tables fit in memory, and at least two."""
     cells = sum(map(len, reals.marks.values()))
     return [*COUNTS[:2], *(count for count in COUNTS[2:] if count**reals.linked <= min(_JOINT, _ENTRIES / cells))]
 
@@ -194,7 +194,7 @@ def _difference(a: Measurement, b: Measurement) -> float:
 
 
 def completed(program: Program, batch: Batch) -> Batch:
-    """With an arbitrary value within its range for each hidden real, for work that needs any."""
+    """The batch with an arbitrary value within its range for each hidden real, for work that needs any."""
     if (reals := HiddenReals.of(program, batch)) is None:
         return batch
     draw = np.random.default_rng(0).standard_normal

@@ -27,7 +27,7 @@ class _Workspace(NamedTuple):
 
 
 class SmallTree:
-    """For a schedule that `fits`. `example` is that of each component."""
+    """Elimination in one kernel, for a schedule that `fits`. `example` is that of each component."""
 
     def __init__(self, schedule: Schedule, domains: Domains, example: Integers32, semirings: Integers) -> None:
         (self._part,), self._most_states = schedule.parts, schedule.most_states
@@ -43,7 +43,10 @@ class SmallTree:
         return part.slices == 1 and len(part.segments) == 2 and part.entries <= _ENTRIES and part.products < SPLIT_WORK
 
     def gradient(self, theta: Reals, mu: Reals, weights: Reals, wanted: int) -> Reals | None:
-        """As `VariableElimination.gradient`. If an example is impossible or would underflow, it adds nothing."""
+        """Adds the weighted beliefs to mu, and returns log Z.
+
+        If an example is impossible or would underflow, it adds nothing.
+        """
         try:
             rooms = self._spare.pop()
         except IndexError:

@@ -42,7 +42,7 @@ def trellises(problem: Problem, memory: int) -> Trellises | None:
 
 
 def trellis(problem: Problem, memory: int) -> Trellis | None:
-    """That of a problem of one example, if it is small enough. A faulty term forbids its states."""
+    """The trellis of a problem of one example, if it is small enough. A faulty term forbids its states."""
     model = problem.graph
     if problem.circuit is None or model.examples > 1 or model.variables + model.factors > 4 * _MOST_LAYERS:
         return None

@@ -110,7 +110,10 @@ def _position(net: Builder, parents: list[str], states: list[str], row: int | No
 
 
 def _restored(nodes: BayesNet, variables: list[bif.Variable]) -> BayesNet:
-    """With the names and states that `write` respelt. Whatever an edit of the file has made clash stays as it is."""
+    """The network with the names and states that `write` respelt.
+
+    Whatever an edit of the file has made clash stays as it is.
+    """
 
     def originals(variable: bif.Variable, kind: str) -> dict[str, str]:
         lists = [pairs for own, pairs in _ORIGINALS.findall("".join(variable.properties)) if own == kind]
@@ -135,7 +138,7 @@ def _restored(nodes: BayesNet, variables: list[bif.Variable]) -> BayesNet:
 
 
 def write(path: PathLike, nodes: BayesNet) -> None:
-    """In the plain form that other programs read. A name or state that they would refuse is respelt."""
+    """Writes BIF in the simple form that other programs read. A name or state that they would refuse is respelt."""
     names = _respelt([node.name for node in nodes], _NAME)
     states = {node.name: _respelt(node.states, _STATE) for node in nodes}
     write_text(path, "".join(_lines(nodes, names, states)))

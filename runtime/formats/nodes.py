@@ -62,7 +62,7 @@ class Builder:
             raise self.error(f"`{name}` has the state `{Counter(states).most_common(1)[0][0]}` twice", row)
 
     def shape(self, child: str, parents: Sequence[str], row: Row) -> tuple[int, int]:
-        """That of a table which is about to be read."""
+        """The shape of a table which is about to be read."""
         for name, count in Counter([*parents, child]).items():
             if name not in self.states:
                 raise self.error(f"`{name}` is not a declared variable", row, nearest(name, self.states))

@@ -63,7 +63,7 @@ class Automaton(ABC):
 
 
 def automaton(gate: int, kind: Integers, letters: Letters) -> Automaton:
-    """For a reduction whose term k has the values `letters(kind[k])`, with kinds numbered from 0."""
+    """The automaton of a reduction whose term k has the values `letters(kind[k])`, with kinds numbered from 0."""
     kinds = range(kind.max() + 1)
     if gate in (Gate.MIN, Gate.MAX):
         return _Extreme(-1 if gate == Gate.MIN else 1, kind, [letters(k) for k in kinds])

@@ -29,7 +29,7 @@ def with_roots(circuit: Circuit, required: AnyIntegers) -> tuple[Integers, Reals
 
 
 def children(circuit: Circuit, nodes: AnyIntegers) -> Integers32:
-    """Those of all the nodes, one after another."""
+    """The children of all the nodes, one after another."""
     return circuit.child[runs(circuit.start[nodes], circuit.start[nodes + 1] - circuit.start[nodes])]
 
 
@@ -94,7 +94,7 @@ def overlap(terms: Terms) -> bool:
 
 
 def pairwise(circuit: Circuit, memory: int) -> Circuit | None:
-    """With an inequality for each pair in place of each required `alldiff`; None if there is none, or no room."""
+    """The circuit with inequalities of pairs for each required `alldiff`; None if it has none, or no room."""
     found = alldiffs(circuit)
     nodes = found[found >= 0]
     arity = np.diff(circuit.start)[nodes]

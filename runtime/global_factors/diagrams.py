@@ -38,7 +38,7 @@ class Diagrams(NamedTuple):
 
 
 def in_variable_order(circuit: Circuit) -> Circuit:
-    """With the terms of each reduction sorted by the last variable that they read."""
+    """The circuit with the terms of each reduction sorted by the last variable that they read."""
     leaves, leaf, parent = circuit.leaves, circuit.gate == Gate.LEAF, owners(circuit.start)
     last = np.full(len(leaf), -1)
     if leaf.any():
@@ -107,7 +107,7 @@ class Unroller:
         return ordered
 
     def layers(self, steps: list[DiagramStep]) -> Iterator[Layer]:
-        """With only the states that are reached, from one first state to one last."""
+        """The layers, with only the states that are reached, from one first state to one last."""
         live: dict[int, Integers] = {}  # each remembered variable's state, in each of the layer's states
         states = 1
         for done, (v, counters, factors, kept) in enumerate(steps):

@@ -66,7 +66,7 @@ class _Draft:
         return self
 
     def with_tables(self, short: ShortRoots, chosen: Flags) -> _Draft:
-        """With those roots as tables over their variables. They leave the circuit."""
+        """The draft with those roots as tables over their variables. They leave the circuit."""
         self._check(int(short.entries[chosen].sum()))
         for var, stride, values, origin in short.tables(chosen):
             base, sizes = self._reserve(len(values)), stride[:, -1] * self.circuit.leaves.card[var[:, -1]]

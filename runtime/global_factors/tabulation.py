@@ -62,7 +62,7 @@ class Tabulation:
         return np.unique(self._tables[node].values)
 
     def kinds(self, nodes: Integers) -> tuple[Integers, Integers]:
-        """As `distinct`: leaves with one table are of one kind, and every other node of its own."""
+        """(one node of each kind, each node's kind). Leaves with one table are alike, and no other nodes are."""
         leaf = self._template.gate[nodes] == Gate.LEAF
         return distinct([np.where(leaf, -1 - self._template.constant[nodes], nodes).astype(np.int64)])
 

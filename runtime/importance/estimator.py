@@ -191,7 +191,7 @@ class _Populations:
         self._kept, self._filled = np.empty((keep, problem.graph.variables), np.int32), 0
 
     def advance(self, seconds: float, enough: float = math.inf) -> None:
-        """It stops early at an effective sample size of `enough`."""
+        """Draws for so many seconds, and stops early at an effective sample size of `enough`."""
         end = self._budget.left - seconds
         with progress("sampling", seconds) as advance:
             while not self._values or (self._budget.left > max(end, 0) and not self._budget.team.late()):
@@ -331,7 +331,7 @@ class _Sums:
         return mean
 
     def variance(self) -> Reals:
-        """Of the mean. One population alone tells nothing of it."""
+        """The variance of the mean. One population alone tells nothing of it."""
         shift, effective = self.mean() - self._first, self.effective()
         if effective < 1.01:
             return np.full(len(shift), np.inf)

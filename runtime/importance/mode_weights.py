@@ -42,7 +42,7 @@ class ModeWeights:
         self.ends = dict[int, Integers32]()
 
     def weigh(self, mode: int, seconds: float, spread: float | None, forward_only: bool) -> Weights:
-        """In about so many seconds. Without the `spread` of an earlier run, it is a short one."""
+        """Weighs a mode in about so many seconds. Without the `spread` of an earlier run, it is a short one."""
         lanes, affordable = self._kernel.lanes, seconds / self._seconds  # steps of one group
         collapses = spread is not None and spread * FEWEST_CHAINS / lanes > COLLAPSE * affordable
         chains, both_ways = LANES, collapses and not forward_only

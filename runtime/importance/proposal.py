@@ -72,11 +72,11 @@ class MiniBucketProposal:
         return self._run(self._people(particles, len(self._route), seed, key), particles, team, beam=False)
 
     def search(self, particles: int, team: Team) -> Population:
-        """With one assignment, which under mini-buckets of maxima is the best that it found."""
+        """A population with one assignment, which under mini-buckets of maxima is the best that it found."""
         return self._run(self._people(particles, len(self._route), 0, 0), 1, team, beam=True)
 
     def propose(self, particles: int, seed: int, key: int, team: Team) -> Population:
-        """Those that are accepted of `particles` proposals: independent draws, each kept with chance Z / exp(bound)."""
+        """The accepted ones of `particles` proposals: independent draws, each kept with chance Z / exp(bound)."""
         people, everything = self._people(particles, 0, seed, key), np.arange(len(self._keys))[::-1].copy()
         smc.follow(self._tree, self._buckets.tables, everything, people, particles, False, team.stop)
         return accepted(self._assignments(people, particles), particles, self.bound, particles * self._proposing)

@@ -82,7 +82,7 @@ def complete(schema: Schema, batch: Batch) -> Flags:
 
 
 def with_unseen_labels(batch: Batch) -> Flags:
-    """[examples]."""
+    """[examples]: whether each has a label that the model has not seen."""
     found = np.zeros(batch.count, bool)
     for column in (batch.columns[name] for name in batch.unseen):
         found |= _counts(column.values == UNSEEN, column.start) > 0

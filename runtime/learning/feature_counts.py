@@ -41,7 +41,7 @@ class Entries:
 
 
 def aligned(parts: Sequence[Entries]) -> list[Entries]:
-    """The same, under the sorted union of their keys."""
+    """The parts, under the sorted union of their keys."""
     keyed = [part.keys for part in parts if part.keys is not None]
     if not keyed:
         return list(parts)

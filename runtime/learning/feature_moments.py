@@ -43,7 +43,7 @@ class Probes(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class FeatureMoments:
-    """At the point `start`. The corpus is probed at the first use."""
+    """The features' moments at the point `start`. The corpus is probed at the first use."""
 
     task: Task
     start: Reals
@@ -63,13 +63,13 @@ class FeatureMoments:
 
     @cached_property
     def curved(self) -> Flags:
-        """bool, like x: whether a score is not linear in the weight, and its coordinate has the weight's own units."""
+        """Like x: whether a score is not linear in the weight, and its coordinate has the weight's own units."""
         nonlinear = self.space.among([w.name for w in self.task.program.weights.values() if w.nonlinear])
         return np.asarray(nonlinear & (self.space.coordinates.kind == IDENTITY))
 
     @cached_property
     def indicators(self) -> Flags:
-        """bool, like x: whether the feature only counts, and so has no units."""
+        """Like x: whether the feature only counts, and so has no units."""
         measured, weights = set[str](), self.task.program.weights
         for term in self.task.compiled.terms:
             curved = (node.detail for node in term.coefficient.walk() if node.op == "weight")

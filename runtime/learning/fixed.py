@@ -14,7 +14,7 @@ from fgc.runtime.learning.feature_counts import Entries
 
 
 class Fixed(NamedTuple):
-    """Of one weight. A value that is NaN stands for the present one."""
+    """The fixed entries of one weight. A value that is NaN stands for the present one."""
 
     entries: Entries
     whole: bool = False  # of a weight with `text` axes: every other entry keeps its present value too

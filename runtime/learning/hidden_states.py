@@ -19,7 +19,7 @@ _TIE = 1e-4  # of the spread of a weight's entries
 
 @dataclass(frozen=True, eq=False)
 class States:
-    """Those of some hidden variables that share weights."""
+    """The states of some hidden variables that share weights."""
 
     variables: tuple[str, ...]
     count: int
@@ -29,8 +29,9 @@ class States:
     logits: tuple[str, ...]  # the weights without bounds that describe only what is hidden
 
     def order(self, values: Mapping[str, Reals]) -> Integers:
-        """That in which the first weight rises. Ties go to its later entries, and then to later weights.
+        """The order of the states in which the first weight rises.
 
+        Ties go to its later entries, and then to later weights.
         A table of probabilities counts by its mean label. If its labels are the states' own, as in a table of
         misreadings, each state is the label that it mostly gives.
         """

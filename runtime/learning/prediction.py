@@ -45,7 +45,10 @@ Hidden = Mapping[str, Flags]  # for each target, bool over the cells of its colu
 
 
 class Answers(NamedTuple):
-    """For consecutive examples. An impossible one has the score -inf, and NO_ANSWER or NaN for its values."""
+    """The answers for consecutive examples.
+
+    An impossible one has the score -inf, and NO_ANSWER or NaN for its values.
+    """
 
     batch: Batch
     values: ByName  # each cell's state, or the probability of each of its labels
@@ -79,13 +82,13 @@ class Predictor:
         self.variables = list(self.router.variables)
 
     def at(self, parameters: Parameters) -> Predictor:
-        """Under other values of the same weights, with the routes that this one has found."""
+        """A predictor under other values of the same weights, with the routes that this one has found."""
         other = copy.copy(self)
         other._parameters, other._last = parameters, (None, {})
         return other
 
     def weights(self, engine: BatchEngine) -> Weights:
-        """They are kept for the last shapes, with the forms in which kernels take them."""
+        """The weights for an engine. They are cached for the last shapes, with the forms in which kernels take them."""
         shapes, weights = self._last
         if shapes is not engine.shapes:
             shapes, weights = self._last = (
@@ -95,7 +98,7 @@ class Predictor:
         return weights
 
     def with_nodes(self, grid: Grid) -> Parameters:
-        """Those of the program in which hidden reals have labels."""
+        """The parameters of the program in which hidden reals have labels."""
         return replace(self._parameters, values={**self._parameters.values, **grid.weights})
 
     def quadrature(self, reals: HiddenReals, options: Options) -> Quadrature:
@@ -246,7 +249,7 @@ class Predictor:
         return self._blanked(Answers(batch, values, scores, found.report))
 
     def _blanked(self, found: Answers) -> Answers:
-        """With no answer for an impossible example."""
+        """The answers, with no answer for an impossible example."""
         if found.all_possible:
             return found
         impossible, values = np.flatnonzero(found.scores == -np.inf), {}
@@ -282,7 +285,7 @@ class Chunk:
         return clamped(self.free, *self._evidence)
 
     def possible(self) -> Flags:
-        """[examples]."""
+        """[examples]: whether some state fits each one's evidence."""
         found: Flags = inference.log_z_each(self._problem, self.options).values > -np.inf
         return found
 

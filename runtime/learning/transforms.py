@@ -46,7 +46,7 @@ def is_mapped(weight: Weight) -> bool:
 
 
 def constrained(kind: int, x: Any, lower: Any, upper: Any, exp: Callable[[Any], Any]) -> Any:
-    """w at x."""
+    """The weight w at the free coordinate x."""
     if kind == BETWEEN:
         return lower + (upper - lower) / (1 + exp(-x))
     return lower + exp(x) if kind == ABOVE else upper - exp(x)
@@ -65,7 +65,7 @@ def log_slope_rate(kind: int, w: Any, lower: Any, upper: Any) -> Any:
 
 
 def unconstrained(kind: int, w: Reals, lower: Any, upper: Any) -> Reals:
-    """x at w."""
+    """The free coordinate x at the weight w."""
     if kind == SIMPLEX:
         return np.asarray(np.sqrt(w))
     log_gap = np.log(np.maximum(upper - w if kind == BELOW else w - lower, 1e-300))
@@ -179,12 +179,12 @@ class Coordinates:
         return np.add.reduceat(entries, self._firsts, axis=-1).repeat(self._lengths, axis=-1)
 
     def normalised(self, w: Reals) -> Reals:
-        """With each row of a simplex scaled to its total, in place."""
+        """The weights with each row of a simplex scaled to its total, in place."""
         w[self.simplex] /= self.row_sums(w[self.simplex]) / self.totals
         return w
 
     def repaired(self, w: Reals) -> Reals:
-        """With the rows of a simplex at their totals, and ordered ones sorted and without ties, in place."""
+        """The weights with simplex rows at their totals, and ordered ones sorted and without ties, in place."""
         if (abs((sums := self.row_sums(w[self.simplex])) - self.totals) > ROUNDING).any():
             w[self.simplex] += sums == 0
             self.normalised(w)
@@ -199,7 +199,7 @@ class Coordinates:
         return w
 
     def declared(self, x: Reals) -> Reals:
-        """w at x."""
+        """The weights w at the free coordinates x."""
         if self.is_identity:
             return x
         w = x.copy()
@@ -223,7 +223,7 @@ class Coordinates:
         return self.normalised(w)
 
     def free(self, w: Reals) -> Reals:
-        """x at w."""
+        """The free coordinates x at the weights w."""
         if self.is_identity:
             return w
         x = w.copy()

@@ -125,7 +125,10 @@ class AnnealedImportanceSampling(Algorithm):
 def anneal(
     kernel: AnnealingKernel, chains: int, sweeps: int, team: Team, first: int = 0, *, both_ways: bool = False
 ) -> Weights:
-    """From the uniform distribution, with groups numbered from `first`. At least one forward weight is finite."""
+    """Anneals from the uniform distribution, with groups numbered from `first`.
+
+    At least one forward weight is finite.
+    """
     groups = -(-chains // kernel.lanes)
     path = kernel.path_to_model(sweeps, first + groups, team)
 

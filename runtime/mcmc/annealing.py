@@ -82,7 +82,7 @@ def _merged(problem: Problem, best: AnyIntegers, rows: AnyIntegers, rounds: int)
 def cool(
     kernel: AnnealingKernel, chains: int, sweeps: int, team: Team, start: AnyIntegers | None = None
 ) -> AnyIntegers:
-    """int32 [chains, variables]: where the chains freeze."""
+    """[chains, variables]: where the chains freeze."""
     count = -(-chains // kernel.lanes)
     path = kernel.path_to_mode(sweeps, count, team)
     if path[0, 1] == np.inf:

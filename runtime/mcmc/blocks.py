@@ -40,7 +40,7 @@ class Blocks(NamedTuple):
     places: Unsigned32
 
     def work(self) -> int:
-        """Vectors of workspace."""
+        """The number of vectors of workspace that a sweep needs."""
         return int((self.buckets[:, MESSAGE] + self.buckets[:, SIZE]).max())
 
     def seconds(self, card: Integers32) -> float:

@@ -70,7 +70,10 @@ def _draw_bonds(scores: LaneScores, work: Clusters, states: Bytes, beta: np.floa
 
 @inline
 def _root(parent: Unsigned32, v: int) -> int:
-    """With path halving. It looks two steps up before it tests, since a branch on the depth is seldom foreseen."""
+    """The root of v, with path halving.
+
+    It looks two steps up before it tests, since a branch on the depth is seldom foreseen.
+    """
     top: int = parent[parent[v]]
     while parent[top] != top:
         parent[v] = top

@@ -71,7 +71,10 @@ class Traces:
         return Traces(sums, list(parts[0].lengths), sum(part.squares for part in parts))
 
     def moments(self) -> Moments:
-        """It takes at least one batch; with too few draws to tell, R-hat and the error are infinite and ESS is 0."""
+        """The moments of at least one batch.
+
+        With too few draws to tell, R-hat and the error are infinite and ESS is 0.
+        """
         chains, ends = len(self.sums[0]), np.cumsum(self.lengths)
         draws = chains * int(ends[-1])
         mean: Reals = np.sum([batch.sum(axis=0) for batch in self.sums], axis=0) / draws
@@ -112,7 +115,7 @@ def batch_lengths(draws: int) -> list[int]:
 
 
 def watched(card: AnyIntegers) -> Integers32:
-    """int32: the variables to follow, which are all that have a choice, or the same scattered `WATCHED` of them."""
+    """The variables to follow, which are all that have a choice, or the same scattered `WATCHED` of them."""
     free = np.flatnonzero(card > 1)
     if len(free) > WATCHED:
         free = np.sort(np.random.default_rng(0).choice(free, WATCHED, replace=False))

@@ -64,7 +64,7 @@ class MarkovChains:
         self._forget()
 
     def seconds_per_sweep(self) -> float:
-        """Of all chains on the present ladder, by the cost model."""
+        """The time of a sweep of all chains on the present ladder, by the cost model."""
         return self.kernel.seconds * len(self.ladder) * len(self._groups)
 
     def retarget(self, theta: Reals, team: Team) -> None:

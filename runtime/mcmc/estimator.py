@@ -41,7 +41,7 @@ _LEAST_STEP_SWEEPS, _LEAST_STEP_DRAWS = 2, 256  # draws are sweeps times chains 
 
 
 def cost_of_chains(method: Method, problem: Problem, budget: Budget, sweeps: float, chains: int | None) -> Cost:
-    """Of so many sweeps. Given the option `sweeps`, chains are run whatever they cost."""
+    """The cost of so many sweeps. Given the option `sweeps`, chains are run whatever they cost."""
     options, clusters = budget.options, method.name == "swendsenwang"
     if clusters and (options.sweeps or options.blocks != "auto" or not swendsen_wang.suits(problem)):
         return Cost(math.inf)

@@ -79,7 +79,7 @@ def _log_density(heat: Reals32, measured: Reals, at: int) -> Any:
 
 @inline
 def _exchange(states: Bytes, heats: Reals32, rung: int, measured: Reals, random: Unsigned32) -> float:
-    """Between `rung` and the next. Returns the mean chance of a refusal."""
+    """Offers an exchange between `rung` and the next. Returns the mean chance of a refusal."""
     cold, hot, at, beside = heats[rung], heats[rung + 1], rung * 2 * LANES, (rung + 1) * 2 * LANES
     gain = _log_density(cold, measured, beside) - _log_density(cold, measured, at)
     gain += _log_density(hot, measured, at) - _log_density(hot, measured, beside)

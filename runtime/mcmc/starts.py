@@ -36,7 +36,7 @@ _COMPLETE_FROM = 0.02  # seconds: shorter turns are for repair alone
 def allowed_states(
     problem: Problem, preferred: AnyIntegers, seed: int, team: Team, memory: float, moves: Neighbourhood | None = None
 ) -> tuple[Integers32, Flags]:
-    """(int32 [rows, variables]: for each row of `preferred`, an allowed state like it; bool [rows]: which were found).
+    """([rows, variables]: for each row of `preferred`, an allowed state like it; [rows]: which were found).
 
     A row that is allowed is left as it is, and one for which the search gave up repeats another's state. Raises an
     ImpossibleError if it is proved that no state is allowed, and a LimitError if none is found.
@@ -74,7 +74,7 @@ def dispersed(problem: Problem, states: AnyIntegers, team: Team, memory: float) 
 def _repaired(
     problem: Problem, moves: Neighbourhood, states: Integers32, seed: int, team: Team
 ) -> tuple[Integers32, Flags]:
-    """As `backtracking.search`, under global factors."""
+    """(allowed states like those, which were found), under global factors."""
     exact_cover = functools.cache(lambda: _exact_cover(problem, moves.memory))
 
     def search(chain: Chain, first: int) -> int | None:

@@ -32,7 +32,7 @@ class ChainSummary:
 
     @staticmethod
     def merge(parts: Sequence[ChainSummary]) -> ChainSummary:
-        """Of runs of the same lengths on one model, with different seeds."""
+        """The summary of runs of the same lengths on one model, with different seeds."""
         return ChainSummary(
             parts[0].card,
             sum(part.chains for part in parts),
@@ -46,7 +46,7 @@ class ChainSummary:
         )
 
     def _traces_from(self, offset: float) -> Traces:
-        """With the score measured from another offset."""
+        """The traces with the score measured from another offset."""
         traces = self.traces
         if offset == self.offset or not traces.sums:
             return traces

@@ -26,7 +26,7 @@ def observed(compiled: Compiled, batch: Batch) -> dict[str, Array]:
 
 
 def log_likelihoods(compiled: Compiled, draws: Sequence[Parameters], batch: Batch, options: Options) -> Reals:
-    """[draws, examples]."""
+    """[draws, examples]: the log likelihood of each example under each draw of the weights."""
     predictor, found = Predictor(compiled, draws[0]), np.empty((len(draws), batch.count))
     with progress("log likelihoods", len(draws)) as advance:
         for row, each in zip(found, draws, strict=True):

@@ -145,7 +145,7 @@ class _Target:
 
     @cached_property
     def with_sides(self) -> Program:
-        """With the variable of sides, and a `~` for it beside each of the target's."""
+        """The program with the variable of sides, and a `~` for it beside each of the target's."""
         program = self.program
         own = [f for f in program.factors if f.conditional and f.conditional.child.name == self.name]
         schema = replace(program.schema, fields={**program.schema.fields, self.side.name: self.side})

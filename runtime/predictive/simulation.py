@@ -149,7 +149,7 @@ class Simulator:
         return batch, report
 
     def with_gaps(self, complete: Batch) -> Batch:
-        """Without the entries that the given examples lack."""
+        """The complete batch, without the entries that the given examples lack."""
         if doubt := unrecorded(self._program):  # under the examples' own marks of censoring, they would bias a fit
             raise ModelError(doubt, hint="`complete=True` gives those values, which you can then censor")
         columns = dict(complete.columns)
@@ -188,7 +188,7 @@ class Simulator:
 
 
 def _undecided(batch: Batch, names: tuple[str, ...]) -> Batch:
-    """With gaps for the numbers of those names, so that their old values choose no branch."""
+    """The batch with gaps for the numbers of those names, so that their old values choose no branch."""
     columns = {name: c for name, c in batch.columns.items() if name in names and c.values.dtype.kind == "f"}
     gaps = {name: Column(np.broadcast_to(np.nan, len(c.values)), c.start) for name, c in columns.items()}
     return replace(batch, columns={**batch.columns, **gaps})

@@ -54,7 +54,7 @@ class _Domains(NamedTuple):
 def search(
     graph: Graph, theta: Reals, preferred: AnyIntegers, team: Team, reads: int = _READS
 ) -> tuple[Integers32, Flags]:
-    """(int32 [chains, variables]: for each row of `preferred`, an allowed state like it; bool [chains]: found).
+    """([chains, variables]: for each row of `preferred`, an allowed state like it; [chains]: found).
 
     Raises an ImpossibleError if it proves that there is none.
     """

@@ -99,7 +99,7 @@ class Cuts:
         return verdict if isinstance(verdict, str) else None
 
     def run(self, theta: Reals, team: Team, states: AnyIntegers | None = None, most: float = math.inf) -> Cut:
-        """It makes at `most` so many expansion moves, from `states` or else from each variable's best label."""
+        """Makes at `most` so many expansion moves, from `states` or else from each variable's best label."""
         theta = plain(theta)
         flipped = self._examine(theta)
         if isinstance(flipped, str):
@@ -153,7 +153,7 @@ class Cuts:
         return most_likely(self.graph.card, theta[runs(self.graph.first, self.graph.card)])
 
     def _examine(self, theta: Reals) -> str | Integers32:
-        """The obstacle; or int32 [variables], 1 where two labels must change places to make every pair submodular."""
+        """The obstacle; or [variables], 1 where two labels must change places to make every pair submodular."""
         graph, flipped = self.graph, np.zeros(self.graph.variables, np.int32)
         if self._arity.max(initial=0) > 2:
             return f"a factor is over {self._arity.max()} variables, and cuts take at most two"

@@ -47,7 +47,7 @@ class Bands(NamedTuple):
     ramp: Reals  # [tables, 2, (its first value, its slope)]; NaN where there is none
 
     def exponentiated(self, maximise: bool) -> Bands:
-        """For `multiply`."""
+        """The bands with their values exponentiated, for `multiply`."""
         floor, values = np.exp(self.floor), np.exp(self.values)
         if not maximise:
             values = np.maximum(values - floor[owners(self.start)][owners(self.begin)], 0)
@@ -58,7 +58,10 @@ class Bands(NamedTuple):
 
 
 def bands_of(graph: Graph, chosen: Integers, place: Integers, entries: Reals, sign: Reals, maximise: bool) -> Bands:
-    """Of the tables of those factors, as `pair_tables` lays them out. Each factor's `sign` says which way is up."""
+    """The bands of the tables of those factors, as `pair_tables` lays them out.
+
+    Each factor's `sign` says which way is up.
+    """
     ends = graph.card[graph.var[graph.start[chosen, None] + np.arange(2)]].astype(np.int64)
     rows, columns, sign = ends[:, ::-1].ravel(), ends.ravel(), plain(sign).repeat(2)
     floor, first, ramp = (
@@ -94,7 +97,10 @@ class Tables(NamedTuple):
 
 
 def tables_of(edges: Edges, around: Incidence, theta: Reals) -> Tables:
-    """For the incidence of the pair factors. The sign of a factor's scale says which extreme is the floor."""
+    """The tables for the incidence of the pair factors.
+
+    The sign of a factor's scale says which extreme is the floor.
+    """
     graph, factors = edges.graph, factors_of(edges.graph)
     key = 2 * edges.view[around.factor].astype(np.int64) + (graph.scale[around.factor] < 0)
     shown = np.full(2 * len(edges.shown), -1)

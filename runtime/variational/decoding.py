@@ -67,7 +67,10 @@ class CheckMessages:
         return change
 
     def count_broken(self) -> int:
-        """Of the checks that the bits' likelier states break. An example that breaks none is no longer updated."""
+        """The number of the checks that the bits' likelier states break.
+
+        An example that breaks none is no longer updated.
+        """
         return _count_broken(self.code, self.total, self._example, self.broken)
 
     def states(self) -> Integers32:
@@ -75,7 +78,10 @@ class CheckMessages:
 
 
 def marginals(problem: Problem, code: Code, budget: Budget) -> tuple[Reals, Report] | None:
-    """At a fixed point, which lies beyond the first codeword. None if it is not known that any word is allowed."""
+    """The marginals at a fixed point, which lies beyond the first codeword.
+
+    None if it is not known that any word is allowed.
+    """
     graph = problem.graph
     messages = CheckMessages(code, graph.example, graph.examples)
 

@@ -281,7 +281,7 @@ def _visit_tables(tables: FieldTables, example: Integers32, q: Reals, mu: Reals,
 
 @inline
 def _visit_rows(factors: Factors, theta: Reals, place: Integers, q: Reals, mu: Reals, weight: float, f: int) -> float:
-    """The same for a pair whose rows are contiguous. It returns the score, or 0 if there is a mu."""
+    """Visits a pair whose rows are contiguous. It returns the score, or 0 if there is a mu."""
     slot, score = factors.start[f], splat(0.0)
     u, v = factors.var[slot], factors.var[slot + 1]
     for chunk in range(0, factors.card[v], LANES):

@@ -45,7 +45,7 @@ Relax = Callable[[AnyIntegers | None, float], FixedPoint]
 
 
 def decoded_states(problem: Problem, budget: Budget) -> tuple[Integers32, Reals]:
-    """(int32 [rows, variables], their scores): distinct allowed states, best first, as many as the budget has time for.
+    """([rows, variables], their scores): distinct allowed states, best first, as many as the budget has time for.
 
     They are max-product's state, each label everywhere, and the best of those with all its labels shifted alike.
     """
@@ -82,7 +82,7 @@ def decoded_states(problem: Problem, budget: Budget) -> tuple[Integers32, Reals]
 
 
 def from_decoded_states(problem: Problem, relax: Relax, budget: Budget) -> list[FixedPoint]:
-    """As many as the budget has time for.
+    """Fixed points from decoded states: as many as the budget has time for.
 
     A state is passed over if twice what the best one gained by relaxing would still leave it negligible.
     """
@@ -157,7 +157,7 @@ class Mixture:
         return self._log_z
 
     def add_mu(self, mu: Reals, weights: Reals) -> None:
-        """For one example."""
+        """Adds the mixture's weighted beliefs to mu, for one example."""
         for (share,), point in zip(self._shares * weights, self.points, strict=True):
             mu += share * point.mu
 

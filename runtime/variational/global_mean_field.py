@@ -34,7 +34,10 @@ from fgc.runtime.variational.starts import Start
 
 
 def least_seconds(graph: Graph, expanded: Graph) -> float:
-    """To build it and make some iterations, given the graph with counters. Only a table's allowed entries are read."""
+    """The time to build it and make some iterations, given the graph with counters.
+
+    Only a table's allowed entries are read.
+    """
     counters = expanded.with_factors(np.arange(graph.factors, expanded.factors))
     entries = sizes(counters)
     moves = float((entries / counters.card[counters.var[counters.start[1:] - 1]]).sum())
@@ -46,7 +49,7 @@ def _seconds_per_iteration(graph: Graph, moves: float) -> float:
 
 
 class GlobalMeanField:
-    """With the methods of `MeanField`. `seconds` is the cost of one iteration."""
+    """Mean field under global factors, with the methods of `MeanField`. `seconds` is the cost of one iteration."""
 
     def __init__(self, problem: Problem, memory: int) -> None:
         assert problem.circuit is not None

@@ -59,7 +59,7 @@ class MeanField:
         self._q = aligned(self._fields.place[-1], np.float32)
 
     def run(self, theta: Reals, iterations: int, tol: float, team: Team, states: AnyIntegers | None = None) -> Progress:
-        """With `states`, it starts from that assignment."""
+        """Iterates to a fixed point, from the assignment `states` if it is given."""
         model, theta = self._fields, plain(theta)
         model.load(theta)
         self._start.prepare(self._q, theta, team, states)
@@ -113,7 +113,7 @@ class MeanField:
         return partial(schedule.sweep, team, update)
 
     def _normalised(self, entropy: Reals) -> Reals:
-        """In float64. It adds each example's entropy to `entropy`, unless that is empty."""
+        """The distributions in float64. It adds each example's entropy to `entropy`, unless that is empty."""
         q = np.empty(self._fields.place[-1])
         _normalise(self._fields.place, self.graph.example, self._q, q, entropy)
         return q

@@ -36,7 +36,7 @@ class BucketPartition:
 
     @cached_property
     def card(self) -> Integers:
-        """By rank."""
+        """The variables' numbers of states, by rank."""
         return self.graph.card[self.order].astype(np.int64)
 
     @cached_property

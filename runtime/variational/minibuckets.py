@@ -49,12 +49,12 @@ _ORDERING_SHARE = 0.3
 
 
 def least_seconds(graph: Graph) -> float:
-    """Of a useful run with the smallest tables."""
+    """The time of a useful run with the smallest tables."""
     return _SLOT_SECONDS * (graph.variables + len(graph.var)) + _MODEL_ENTRY_SECONDS * float(sizes(graph).sum())
 
 
 def fitting(graph: Graph, budget: Budget, *, maximum: bool = False) -> MiniBuckets:
-    """With the largest tables that can be tightened within the budget.
+    """Mini-buckets with the largest tables that can be tightened within the budget.
 
     The order is the best that a short search finds; where that gives up, the variables with fewest factors come first.
     """
@@ -82,7 +82,7 @@ def seconds_per_iteration(parts: BucketPartition) -> float:
 
 
 def seconds_to_build(parts: BucketPartition) -> float:
-    """With the search for the partition."""
+    """The time to build them, with the search for the partition."""
     return 1e-3 + _BUILD_SECONDS * (len(parts.scope) + len(parts.graph.var))
 
 
@@ -193,7 +193,7 @@ class MiniBuckets:
 
 
 def _tree(parts: BucketPartition) -> tuple[passes.BucketTree, Integers]:
-    """With the function that each view shows; a shift has the number after the last function's."""
+    """The tree, with the function that each view shows; a shift has the number after the last function's."""
     graph, card, count = parts.graph, parts.card, len(parts.sizes)
     variable, owner = owners(parts.bucket), owners(parts.start)
     members = np.diff(parts.bucket)[variable]

@@ -59,7 +59,7 @@ class ModeSearch:
         self._points = [point for point, kept in zip(points, distinct(self._graph, points), strict=True) if kept.any()]
 
     def heavy(self) -> list[FixedPoint]:
-        """Those that may hold a share of the mass, heaviest first."""
+        """The fixed points that may hold a share of the mass, heaviest first."""
         return [self._points[number] for number in self._ranked(heavy=True)]
 
     def complete(self) -> bool:

@@ -75,7 +75,7 @@ class PairBeliefs:
 
 @inline
 def belief_lanes(links: Links, local: AnyReals, message: AnyReals, v: int, chunk: int) -> Any:
-    """In the precision of `local`."""
+    """One vector of v's belief, in the precision of `local`."""
     card = links.place[v + 1] - links.place[v]
     belief = load_first(local, links.place[v] + chunk, card - chunk, 0)
     at = links.inbox[v]

@@ -49,7 +49,7 @@ class Stencil:
         ]
 
     def load(self, split: Split, q: Reals32) -> None:
-        """For scores that it `suits`."""
+        """Takes in scores that it `suits`."""
         self._weight = aligned(LANES * len(self._runs.source), np.float32)
         _lay_out(self._runs, self._factor, self._place, self._states, split, q, self._weight, self._own, self._q)
 

@@ -170,7 +170,10 @@ class _Messages(NamedTuple):
 
 
 class DualAscent:
-    """For a graph that it `applies` to. Each `run` starts afresh; an iteration is a pass in each direction."""
+    """Ascent of the dual bound, for a graph that it `applies` to.
+
+    Each `run` starts afresh; an iteration is a pass in each direction.
+    """
 
     def __init__(self, graph: Graph, memory: float = math.inf) -> None:
         self.graph, self._edges, self._around = graph, Edges(graph), incidence(graph, np.diff(graph.start) == 2)

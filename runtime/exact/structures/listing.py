@@ -85,7 +85,7 @@ class Listing:
         return listed
 
     def scores(self, theta: Reals) -> Reals:
-        """Those of the listed states."""
+        """The scores of the listed states."""
         return self._read(self._reads, theta)
 
     def spread(self, listed: Reals, mu: Reals, *, tables: bool = True) -> None:

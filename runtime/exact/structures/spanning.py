@@ -90,7 +90,7 @@ def _root(w: Reals) -> int | None:
 
 
 def _swapped(w: Reals, word: int, place: int | None = None) -> Reals:
-    """With that word and the one at `place`, by default the last, in each other's places."""
+    """The weights with that word and the one at `place`, by default the last, in each other's places."""
     _swap(w := w.copy(), word, len(w) - 1 if place is None else place)
     return w
 
