@@ -16,10 +16,11 @@ from dataclasses import replace
 
 from fgc.base.transitions import ROWS
 from fgc.compiler import ir
-from fgc.compiler.emit import recurrences
+from fgc.compiler.emit import semirings
 from fgc.compiler.emit.loops import local
 from fgc.compiler.emit.passes import Passes
-from fgc.compiler.emit.recurrences import LOG, LONGEST, MAX, SUM, Frontier, Semiring, is_few
+from fgc.compiler.emit.recurrences import LONGEST, Frontier
+from fgc.compiler.emit.semirings import LOG, MAX, SUM, Semiring, is_few
 from fgc.compiler.emit.stages import BEGIN, COUNT, Rows, Stage, flattened, product
 from fgc.compiler.emit.tabulation import Key
 from fgc.compiler.emit.tiles import Across, Tile, padded
@@ -211,7 +212,7 @@ class Tabulated(_Dense):
         with self._each_table() as number:
             printer.line("was_sound, sound = sound, True")
             self.passes.open([stage])
-            recurrences.exponentiate(printer, stage, self.semiring, refuse=False)
+            semirings.exponentiate(printer, stage, self.semiring, refuse=False)
             printer.line(f"shifts[{printer.text(number)}], sound = peaks[0] if sound else np.nan, was_sound")
             self._copy(values, "moves", number)
             if self.vectors and self.passes.goes_back:
@@ -297,8 +298,8 @@ class Stepwise(_Dense):
     def fill(self, *, keep: bool) -> None:
         self._locate(keep=keep)
         self.passes.fill(self.stages, last_has_room=True)
-        recurrences.exponentiate(self.printer, self.move, self.semiring)
-        recurrences.add_peaks(self.printer)
+        semirings.exponentiate(self.printer, self.move, self.semiring)
+        semirings.add_peaks(self.printer)
 
     def restore(self) -> None:
         self._locate(keep=True)

@@ -17,7 +17,7 @@ from fgc.compiler import ir
 from fgc.compiler.emit import stages
 from fgc.compiler.emit.arguments import argument
 from fgc.compiler.emit.loops import Derived, LoopPrinter, local
-from fgc.compiler.emit.recurrences import cell
+from fgc.compiler.emit.semirings import cell
 from fgc.compiler.emit.stages import BEGIN, COUNT, END, Stage
 from fgc.compiler.ir import Node
 

@@ -19,14 +19,15 @@ from typing import Literal
 
 from fgc.base.errors import Span
 from fgc.compiler import ir
-from fgc.compiler.emit import arguments, recurrences, stages
+from fgc.compiler.emit import arguments, semirings, stages
 from fgc.compiler.emit.arguments import EXAMPLE, Literals, Lowering
 from fgc.compiler.emit.dense import Stepwise, Tabulated, takes_vectors
 from fgc.compiler.emit.hessian import add_hessian
 from fgc.compiler.emit.lifting import lifted
 from fgc.compiler.emit.loops import Derived, LoopPrinter, Output, Status, local
 from fgc.compiler.emit.passes import Passes
-from fgc.compiler.emit.recurrences import LOG, MAX, SUM, Frontier, Plate, Scan, Transition, is_few
+from fgc.compiler.emit.recurrences import Frontier, Plate, Scan, Transition
+from fgc.compiler.emit.semirings import LOG, MAX, SUM, is_few
 from fgc.compiler.emit.stages import Rows, Stage, product
 from fgc.compiler.emit.structured import Structured
 from fgc.compiler.emit.tabulation import Key, inner_links, keyed, tabulated
@@ -438,8 +439,8 @@ class _Emitter:
         with self._blocks("0", span):
             with block():
                 self.passes.fill(self.emit, last_has_room=bool(tile.across) and scan.emit is self.emit[-1])
-                recurrences.exponentiate(printer, self.emit[-1], self.semiring)
-                recurrences.add_peaks(printer)
+                semirings.exponentiate(printer, self.emit[-1], self.semiring)
+                semirings.add_peaks(printer)
                 scan.spread()
                 transition.fill(keep=scan.keep)
             scan.leave_if_unsafe()

@@ -15,11 +15,11 @@ from typing import NamedTuple
 
 from fgc.base.scalars import FAINT
 from fgc.compiler import ir
-from fgc.compiler.emit import recurrences
+from fgc.compiler.emit import semirings
 from fgc.compiler.emit.arguments import Lowering
 from fgc.compiler.emit.loops import local
 from fgc.compiler.emit.passes import Passes
-from fgc.compiler.emit.recurrences import LOG, MAX, SUM, Semiring
+from fgc.compiler.emit.semirings import LOG, MAX, SUM, Semiring
 from fgc.compiler.emit.stages import COUNT, Rows, Stage
 from fgc.compiler.emit.tensors import Circuit, Edge, Loop
 from fgc.compiler.emit.tiles import Tile
@@ -75,10 +75,10 @@ class Structured:
     def fill(self, *, keep: bool) -> None:
         self._fill()
         if self.semiring is SUM:
-            recurrences.add_peaks(self.printer)
+            semirings.add_peaks(self.printer)
             for stage in self.circuit.slopes:  # one above 0 would raise what has been rounded up
                 with self.printer.loop("r", COUNT if stage.rows else ir.ONE) as row:
-                    self.printer.line(f"safe &= {recurrences.cell(self.printer, stage, ir.ZERO, row)} <= 1.0")
+                    self.printer.line(f"safe &= {semirings.cell(self.printer, stage, ir.ZERO, row)} <= 1.0")
 
     def restore(self) -> None:
         self._fill()
@@ -91,12 +91,12 @@ class Structured:
         printer = self.printer
         for stage in some:
             if self.semiring is not SUM:
-                recurrences.find_peaks(printer, stage)
+                semirings.find_peaks(printer, stage)
                 continue
-            recurrences.exponentiate(printer, stage, SUM)
+            semirings.exponentiate(printer, stage, SUM)
             peaks = printer.allocate(f"{stage.arrays.values}_peaks", self.rows.block if stage.rows else ir.ONE)
             with printer.loop("r", COUNT if stage.rows else ir.ONE) as row:
-                own, peak = recurrences.cell(printer, stage, ir.ZERO, row), f"peaks[{printer.text(row)}]"
+                own, peak = semirings.cell(printer, stage, ir.ZERO, row), f"peaks[{printer.text(row)}]"
                 printer.line(
                     f"{own} *= higher(exp({peak}), {FAINT})"
                     if stage in self.circuit.slopes

@@ -123,8 +123,8 @@ def inner_links(schedule: Schedule, lower: Lowering) -> list[Score] | None:
 
 def _reads_nearby(node: Node) -> bool:
     """Whether it reads the position only to find cells of the data, so that it needs no guard."""
-    if _reads_a_cell(node):
-        return not node.args[1].reads_data
+    if node.op == "load":
+        return _reads_a_cell(node) and not node.args[1].reads_data
     return node != POSITION and node.op not in ir.REDUCTIONS and all(map(_reads_nearby, node.args))
 
 
