@@ -40,6 +40,11 @@ def _package_digest() -> str:
     return digest.hexdigest()
 
 
+def code_path(name: str, *depends_on: object) -> Path:
+    """Where a kernel's machine code is kept, for this fgc and these libraries."""
+    return cache.entry(name, _package_digest(), _VERSIONS, *depends_on, ending=".bin")
+
+
 class _Cache(caching.NullCache):  # type: ignore[misc]
     """One file for each compiled signature. numba's own cache shares an index file, and misses edits to callees."""
 
@@ -47,8 +52,7 @@ class _Cache(caching.NullCache):  # type: ignore[misc]
         self.module, self.name, self.allocates = function.__module__, function.__name__, allocates
 
     def _path(self, signature: object, codegen: Any) -> Path:
-        depends_on = (self.module, _package_digest(), _VERSIONS, str(signature), codegen.magic_tuple())
-        return cache.entry(self.name, *depends_on, ending=".bin")
+        return code_path(self.name, self.module, str(signature), codegen.magic_tuple())
 
     def load_overload(self, signature: object, context: Any) -> Any:
         content = cache.fetch(self._path(signature, context.codegen()))

@@ -18,27 +18,29 @@ factor: first[y[0]] + last[y[n-1]]
 """
 
 
-def compare(work, shortest, steps, target=None, states=17, shape=(32, 50)):
+def compare(work, shortest, steps, target=None, states=17, shape=(32, 50), where="cpu", **options):
     peer = torchcrf.CRF(states, batch_first=True)
     weights = {"T": peer.transitions, "first": peer.start_transitions, "last": peer.end_transitions}
     model = fgc.compile(CHAIN, {"K": states}).with_weights({name: w.detach().numpy() for name, w in weights.items()})
-    module, scores, tags = (
-        Module(model, threads=1),
-        torch.randn(*shape, states, requires_grad=True),
-        torch.randint(states, shape),
-    )
+    module, peer = Module(model, threads=1, **options).to(where), peer.to(where)
+    scores, tags = torch.randn(*shape, states, requires_grad=True, device=where), torch.randint(states, shape).to(where)
 
     def ours(lengths):
         return module(lengths, U=scores, y=tags)
 
     def theirs(lengths):
-        return -peer(scores, tags, torch.arange(shape[1]) < lengths[:, None], reduction="mean")
+        return -peer(scores, tags, torch.arange(shape[1], device=where) < lengths[:, None], reduction="mean")
 
     def lengths():
-        return torch.randint(shortest, shape[1] + 1, shape[:1])
+        return torch.randint(shortest, shape[1] + 1, shape[:1], device=where)
+
+    def turn(loss):
+        for _ in range(steps):
+            loss(lengths()).backward()
+        scores.grad[0, 0, 0].item()  # which waits for a GPU
 
     torch.testing.assert_close(ours(same := lengths()), theirs(same))
-    turns = (lambda loss=loss: [loss(lengths()).backward() for _ in range(steps)] for loss in (ours, theirs))
+    turns = (lambda: turn(ours), lambda: turn(theirs))
     own, other = (seconds / steps for seconds in best(*turns))
     row(work, other / own, target, f"{own * 1e3:.2f} ms against {other * 1e3:.2f} ms")
 

@@ -1,62 +1,26 @@
-"""numba-cuda as fgc uses it: launches, device memory, and arrays that come from the host or from other libraries."""
+"""Device memory, and arrays that come to it from the host or from other libraries."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
-from numba import config, cuda
+from numba import cuda
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, Reals
 from fgc.base.errors import LimitError, OptionError, amount
 from fgc.runtime.core import refusals
+from fgc.runtime.cuda.kernels import Each
 
-F = TypeVar("F", bound=Callable[..., Any])
 DeviceArray = Any
-
-# The simulator makes a Python thread for each of a launch's, so there a few stride over all the work.
-_SIMULATED = bool(config.ENABLE_CUDASIM)
-THREADS = 2 if _SIMULATED else 256  # of a block
-FEWEST_BLOCKS, MOST_BLOCKS = (1, 2) if _SIMULATED else (128, 4096)  # numba warns of a grid below 128
+_MOST_ENTRIES = 2**31 - 2**24  # of one array: kernels index with 32 bits, and step past its end
 
 
-def function(body: F) -> F:
-    """Called only from device code."""
-    return cast(F, cuda.jit(device=True)(body))
-
-
-class GPUKernel:
-    """Launched with a number of blocks and of threads in each."""
-
-    def __init__(self, body: Callable[..., None]) -> None:
-        self.compiled = cuda.jit(body)
-
-    def launch(self, blocks: int, threads: int, *arguments: object) -> None:
-        self.compiled[blocks, threads](*arguments)
-
-
-class Each(GPUKernel):
-    """Makes `body(i, ...)` a call `(count, ...)`, which runs it for every i below the count, in no order."""
-
-    def __init__(self, body: Callable[..., None]) -> None:
-        one = function(body)
-
-        def stride(count: int, arguments: tuple[object, ...]) -> None:
-            for i in range(cuda.grid(1), count, cuda.gridsize(1)):
-                one(i, *arguments)
-
-        super().__init__(stride)
-
-    def __call__(self, count: int, *arguments: object) -> None:
-        if count:
-            self.launch(min(max(-(-int(count) // THREADS), FEWEST_BLOCKS), MOST_BLOCKS), THREADS, int(count), arguments)
-
-
-def reserve(method: str, needed: float, memory: float) -> None:
-    """Checks the bytes that an engine is about to allocate, against the `memory` option and the device."""
+def reserve(method: str, needed: float, memory: float, entries: float = 0) -> None:
+    """Checks what an engine is about to allocate: its bytes, and the entries of its longest array."""
     refusals.reserve(method, needed, memory)
     free = cuda.current_context().get_memory_info().free
     if needed > free:
@@ -64,31 +28,57 @@ def reserve(method: str, needed: float, memory: float) -> None:
             f"{method} needs {amount(needed)} on the GPU, which has {amount(free)} free",
             hint='free some of it, or set `device` to "cpu"',
         )
+    if entries > _MOST_ENTRIES:
+        raise LimitError(
+            f"{method} needs an array of {entries:,.0f} entries, and on a GPU the limit is {_MOST_ENTRIES:,}",
+            hint='set `device` to "cpu"',
+        )
 
 
-def upload(array: Array) -> DeviceArray:
-    return cuda.to_device(np.ascontiguousarray(array))
+def upload(array: Array, dtype: type | None = None) -> DeviceArray:
+    return cuda.to_device(np.ascontiguousarray(array, dtype))
 
 
 def download(array: DeviceArray) -> Array:
     return cast(Array, array.copy_to_host())
 
 
-def zeros(count: int, dtype: type = np.float64) -> DeviceArray:
-    array = cuda.device_array(int(count), dtype)
-    clear(count, array)
+def empty(count: int, dtype: type = np.float64) -> DeviceArray:
+    return cuda.device_array(int(count), dtype)
+
+
+def full(count: int, value: float, dtype: type = np.float64) -> DeviceArray:
+    array = empty(count, dtype)
+    _fill(count, array, dtype(value))
     return array
+
+
+def zeros(count: int, dtype: type = np.float64) -> DeviceArray:
+    return full(count, 0, dtype)
+
+
+def converted(array: DeviceArray, dtype: type) -> DeviceArray:
+    """The array itself if it has that type, or else a copy that has."""
+    if array.dtype == dtype:
+        return array
+    copy = empty(array.size, dtype)
+    _copy(array.size, array, copy)
+    return copy
 
 
 def resident(vector: Any) -> DeviceArray:
     """A float64 vector on the device: a copy of a numpy array, or a view of anything with the CUDA array interface."""
     if isinstance(vector, np.ndarray):
-        reserve("a copy of the scores", 8.0 * vector.size, math.inf)
-        return upload(vector.astype(np.float64, copy=False))
+        reserve("a copy of the scores", 8.0 * vector.size, math.inf, vector.size)
+        return upload(vector, np.float64)
     view = vector if hasattr(vector, "__cuda_ndarray__") else cuda.as_cuda_array(vector)
-    if view.dtype != np.float64 or len(view.shape) != 1:
-        raise OptionError(f"a vector on the GPU must be float64 and have one axis, not {view.dtype} {view.shape}")
+    if view.dtype != np.float64 or len(view.shape) != 1 or not view.is_c_contiguous():
+        raise OptionError(f"a vector on the GPU must be float64, contiguous and of one axis: {view.dtype} {view.shape}")
     return view
+
+
+def on_host(vector: Any) -> Reals:
+    return vector if isinstance(vector, np.ndarray) else download(resident(vector))
 
 
 @contextmanager
@@ -101,7 +91,7 @@ def updating(vector: Any) -> Iterator[DeviceArray]:
     cuda.synchronize()
 
 
-def if_forbidding(theta: Any) -> Array:
+def if_forbidding(theta: Any) -> Reals:
     """theta on the host if it forbids anything, where a search for an allowed state needs it; or else no entries."""
     if isinstance(theta, np.ndarray):
         return theta if theta.min(initial=0) == -np.inf else np.zeros(0)
@@ -111,8 +101,13 @@ def if_forbidding(theta: Any) -> Array:
 
 
 @Each
-def clear(i: int, array: DeviceArray) -> None:
-    array[i] = 0
+def _fill(i: int, array: DeviceArray, value: float) -> None:
+    array[i] = value
+
+
+@Each
+def _copy(i: int, source: DeviceArray, target: DeviceArray) -> None:
+    target[i] = source[i]
 
 
 @Each

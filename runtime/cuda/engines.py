@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import functools
+
 from fgc.base.errors import LimitError
 from fgc.compiler.analysis.elimination import analyse
 from fgc.compiler.analysis.linear_chains import shared_table
-from fgc.compiler.plan import Cost
+from fgc.compiler.plan import Cost, Method
 from fgc.compiler.problem import PlainForm, Problem
 from fgc.runtime.core.budget import Budget
-from fgc.runtime.cuda import belief_propagation, chains, gibbs, mean_field
+from fgc.runtime.core.engine import Want
+from fgc.runtime.cuda import chains, gibbs, variational
+from fgc.runtime.cuda.wiring import WiredGraph
 from fgc.runtime.exact.select import ExactInference, Selection, refused
 from fgc.runtime.mcmc.estimator import MCMC
 from fgc.runtime.mcmc.kernel import Kernel
-from fgc.runtime.variational.engines import LoopyBP, MeanFieldInference, Messages, Product
+from fgc.runtime.variational.engines import LoopyBP, M, MeanFieldInference, Messages, Product, Restarted
 
 _REASON = "on a GPU this is the most accurate of the others"
 _ORDERING_SECONDS = 0.01  # no order is of use here
@@ -37,14 +41,24 @@ class MCMCOnGPU(MCMC):
         return gibbs.GPUGibbs(problem, budget.options.seed, budget.options.memory, budget.options.chains)
 
 
-class LoopyBPOnGPU(LoopyBP):
+class _MessagesOnGPU(Restarted[M]):
+    """Its iterations share one layout of the graph."""
+
+    gain = 20  # of a modest card
+
+    def __init__(self, method: Method, problem: Problem, want: Want) -> None:
+        super().__init__(method, problem, want)
+        self.wired = functools.lru_cache(1)(WiredGraph)
+
+
+class LoopyBPOnGPU(_MessagesOnGPU[Messages], LoopyBP):
     def cost(self, budget: Budget) -> Cost:
         return super().cost(budget)._replace(favoured=_REASON)
 
     def build(self, problem: Problem, budget: Budget, maximum: bool = False) -> Messages:
-        return belief_propagation.GPUBeliefPropagation(problem.graph, maximum, memory=budget.options.memory)
+        return variational.GPUBeliefPropagation(self.wired(problem.graph, budget.options.memory), maximum)
 
 
-class MeanFieldOnGPU(MeanFieldInference):
+class MeanFieldOnGPU(_MessagesOnGPU[Product], MeanFieldInference):
     def build(self, problem: Problem, budget: Budget) -> Product:
-        return mean_field.GPUMeanField(problem.graph, budget.options.memory)
+        return variational.GPUMeanField(self.wired(problem.graph, budget.options.memory), budget.options.memory)

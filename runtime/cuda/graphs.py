@@ -1,104 +1,134 @@
-"""A ground graph on the device, and the steps that every engine there shares.
-
-A cell is one state of one variable: cell `place[v] + k`. Most kernels give a thread to each cell, so that neighbouring
-threads read neighbouring numbers. theta is read where it lies, through the graph's strides, and all sums are float64.
-"""
+"""A ground graph's factors on the device: how engines read scores from theta, and add beliefs to mu."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numba import cuda
 
-from fgc.base.arrays import Array, offsets, owners
-from fgc.compiler.analysis.forests import colours
+from fgc.compiler.analysis.edges import Edges
 from fgc.compiler.analysis.incidence import incidence
-from fgc.compiler.graph import Graph
-from fgc.runtime.core.factors import factors_of
-from fgc.runtime.cuda.device import DeviceArray, Each, function, resident, upload, zeros
+from fgc.compiler.graph import Graph, layout
+from fgc.runtime.core import factor_tables
+from fgc.runtime.cuda.device import DeviceArray, empty, upload, zeros
+from fgc.runtime.cuda.kernels import MOST_BLOCKS, Each, function
+from fgc.runtime.cuda.slices import WARP, locate
+
+_COUNTED_ENTRIES = 2**22  # of all copies of the tables in which beliefs are counted
 
 
-class Structure(NamedTuple):
-    card: DeviceArray  # the arrays of `Graph` that have these names
+class OwnScores(NamedTuple):
+    """Each variable's own entries of theta, and the factors over it alone: start[v]..start[v + 1] - 1."""
+
+    card: DeviceArray
     first: DeviceArray
-    start: DeviceArray
-    var: DeviceArray
-    stride: DeviceArray
-    base: DeviceArray
-    scale: DeviceArray
     example: DeviceArray
-    place: DeviceArray  # [variables + 1]
-    variable: DeviceArray  # [cells]
-    factor: DeviceArray  # [slots]
-    unary_start: DeviceArray  # [variables + 1]: each variable's slots in factors over it alone
-    unary: DeviceArray
-    joint_start: DeviceArray  # [variables + 1]: its slots in the others
-    joint: DeviceArray
+    start: DeviceArray
+    base: DeviceArray
+    stride: DeviceArray
+    scale: DeviceArray
 
 
-def bytes_needed(graph: Graph) -> float:
-    """For a `DeviceGraph`."""
-    return 12.0 * int(graph.card.sum()) + 48.0 * graph.variables + 20.0 * len(graph.var) + 24.0 * graph.factors
+def own_scores(graph: Graph) -> OwnScores:
+    start, factor, slot, _ = incidence(graph, np.diff(graph.start) == 1)
+    integers = (graph.card, graph.first, graph.example, start, graph.base[factor], graph.stride[slot])
+    return OwnScores._make([*(upload(array, np.int32) for array in integers), upload(graph.scale[factor], np.float64)])
 
 
-def by_colour(graph: Graph) -> list[Array]:
-    """The variables that have a choice, in groups of which no two members share a factor."""
-    colour = np.where(graph.card > 1, colours(graph, incidence(graph)), -1)
-    order = np.argsort(colour, kind="stable").astype(np.int32)[np.count_nonzero(colour < 0) :]
-    return [group for group in np.split(order, np.flatnonzero(np.diff(colour[order])) + 1) if len(group)]
-
-
-class DeviceGraph:
-    """`load` sets `theta`, and `own`: each cell's own score with its unary factors'."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.place, several = offsets(graph.card), np.diff(graph.start) > 1
-        self.cells, unary, joint = int(self.place[-1]), incidence(graph, ~several), incidence(graph, several)
-        numbering = (graph.example, self.place, owners(self.place), owners(graph.start))
-        arrays = (*factors_of(graph), *numbering, unary.start, unary.slot, joint.start, joint.slot)
-        self.structure, self.own = Structure(*map(upload, arrays)), zeros(self.cells)
-
-    def load(self, theta: Any) -> None:
-        self.theta = resident(theta)
-        _gather_own(self.cells, self.structure, self.theta, self.own)
-
-    def add_marginals(self, mu: DeviceArray, marginals: DeviceArray, weights: DeviceArray, tables: bool = True) -> None:
-        """To the variables' own entries, and with `tables` to their unary factors'."""
-        _scatter_own(self.cells, self.structure, marginals, weights, tables, mu)
-
-
-@Each
-def _gather_own(cell: int, graph: Structure, theta: DeviceArray, own: DeviceArray) -> None:
-    v = graph.variable[cell]
-    k = cell - graph.place[v]
-    score = theta[graph.first[v] + k]
-    for e in range(graph.unary_start[v], graph.unary_start[v + 1]):
-        f = graph.factor[graph.unary[e]]
-        score += graph.scale[f] * theta[graph.base[f] + k * graph.stride[graph.unary[e]]]
-    own[cell] = score
-
-
-@Each
-def _scatter_own(
-    cell: int, graph: Structure, marginals: DeviceArray, weights: DeviceArray, tables: bool, mu: DeviceArray
-) -> None:
-    v = graph.variable[cell]
-    k, mass = cell - graph.place[v], weights[graph.example[v]] * marginals[cell]
-    mu[graph.first[v] + k] += mass
-    for e in range(graph.unary_start[v], graph.unary_start[v + 1] if tables else 0):
-        f = graph.factor[graph.unary[e]]
-        cuda.atomic.add(mu, graph.base[f] + k * graph.stride[graph.unary[e]], graph.scale[f] * mass)
+def own_bytes(graph: Graph) -> float:
+    return 16.0 * (graph.variables + int(np.count_nonzero(np.diff(graph.start) == 1)))
 
 
 @function
-def sum_of_exps(values: DeviceArray, at: int, count: int) -> tuple[float, float]:
-    """Of `values[at:at + count]`, as `accumulate` holds it."""
-    peak, total = -math.inf, 0.0
-    for k in range(at, at + count):
-        peak, total = accumulate(peak, total, values[k])
-    return peak, total
+def own_score(own: OwnScores, theta: DeviceArray, v: int, k: int) -> float:
+    score = theta[own.first[v] + k]
+    for e in range(own.start[v], own.start[v + 1]):
+        score += own.scale[e] * theta[own.base[e] + k * own.stride[e]]
+    return float(score)
+
+
+@function
+def add_own(own: OwnScores, v: int, k: int, mass: float, tables: bool, mu: DeviceArray) -> None:
+    """Adds to a state's own entry of mu, and with `tables` to its unary factors' entries."""
+    cuda.atomic.add(mu, own.first[v] + k, mass)
+    for e in range(own.start[v], own.start[v + 1] if tables else 0):
+        cuda.atomic.add(mu, own.base[e] + k * own.stride[e], own.scale[e] * mass)
+
+
+@Each
+def add_marginals(
+    v: int, own: OwnScores, cells: DeviceArray, masses: DeviceArray, weights: DeviceArray, mu: DeviceArray
+) -> None:
+    """`masses` is sliced by `cells`, and in proportion to the marginals. A variable with no choice needs none."""
+    cell, total, weight = locate(cells, v)[0], 0.0, weights[own.example[v]]
+    for k in range(own.card[v]):
+        total += masses[cell + WARP * k]
+    for k in range(own.card[v]):
+        share = masses[cell + WARP * k] / total if total > 0 else 1.0 if own.card[v] == 1 else 0.0
+        add_own(own, v, k, weight * share, True, mu)
+
+
+class Scopes(NamedTuple):
+    """The factors over several variables. Factor f reads a dense table that begins at `base[f]`."""
+
+    start: DeviceArray  # [factors + 1]
+    base: DeviceArray
+    scale: DeviceArray
+    example: DeviceArray
+    var: DeviceArray  # [slots]
+    card: DeviceArray
+    stride: DeviceArray
+
+
+class JointTables:
+    """The factors over several variables, which are those of `graph`, with one dense copy of each distinct table."""
+
+    def __init__(self, whole: Graph) -> None:
+        self.graph = graph = whole.with_factors(np.flatnonzero(np.diff(whole.start) > 1))
+        edges = Edges(graph)
+        start, self._address = factor_tables.entries(graph.with_factors(edges.shown))
+        self.size, self.base = len(self._address), start[edges.view]
+        self.stride = layout(graph.card, graph.start, graph.var)[0]  # [slots]
+        self.exemplar = edges.shown[edges.view]  # [factors]: the first factor that has the same table
+        self._copies = max(min(_COUNTED_ENTRIES // max(self.size, 1), MOST_BLOCKS, graph.factors), 1)
+        self.bytes = 20.0 * graph.factors + 12.0 * len(graph.var) + (16.0 + 8.0 * self._copies) * self.size
+
+    def upload(self) -> Scopes:
+        graph, self._addresses = self.graph, upload(self._address, np.int32)
+        slots = (graph.var, graph.card[graph.var], self.stride)
+        factors = (upload(graph.start, np.int32), upload(self.base, np.int32), upload(graph.scale, np.float64))
+        return Scopes(*factors, *(upload(array, np.int32) for array in (graph.factor_example, *slots)))
+
+    def read(self, theta: DeviceArray) -> tuple[DeviceArray, DeviceArray]:
+        """(the tables, [1] the largest magnitude of a finite entry)."""
+        tables, largest = empty(self.size), zeros(1)
+        _read(self.size, self._addresses, theta, tables, largest)
+        return tables, largest
+
+    def new_counts(self) -> DeviceArray:
+        """[copies, entries]: factors add their beliefs to different copies, so that few threads wait for one entry."""
+        return zeros(self._copies * max(self.size, 1)).reshape(self._copies, max(self.size, 1))
+
+    def add_counts(self, counts: DeviceArray, mu: DeviceArray) -> None:
+        _add_counts(self.size * WARP, self._addresses, counts, mu)
+
+
+@Each
+def _read(i: int, address: DeviceArray, theta: DeviceArray, tables: DeviceArray, largest: DeviceArray) -> None:
+    tables[i] = theta[address[i]]
+    if largest[0] < abs(tables[i]) < math.inf:
+        cuda.atomic.max(largest, 0, abs(tables[i]))
+
+
+@Each
+def _add_counts(i: int, address: DeviceArray, counts: DeviceArray, mu: DeviceArray) -> None:
+    entry, total = i % len(address), 0.0
+    for copy in range(i // len(address), len(counts), WARP):
+        total += counts[copy, entry]
+    if total != 0:
+        cuda.atomic.add(mu, address[entry], total)
 
 
 @function
@@ -112,55 +142,3 @@ def accumulate(peak: float, total: float, value: float) -> tuple[float, float]:
 @function
 def logarithm(peak: float, total: float) -> float:
     return peak + math.log(total) if total > 0 else -math.inf
-
-
-@function
-def rows(graph: Structure, slot: int) -> tuple[int, int]:
-    """A table at one state of `slot` is rows along another slot. Returns that slot, and the number of rows."""
-    f, count = graph.factor[slot], 1
-    along = slot + 1 if slot + 1 < graph.start[f + 1] else graph.start[f]
-    for other in range(graph.start[f], graph.start[f + 1]):
-        if other != slot and other != along:
-            count *= graph.card[graph.var[other]]
-    return along, count
-
-
-@function
-def row(graph: Structure, slot: int, k: int, along: int, number: int, logs: DeviceArray, at: DeviceArray) -> Any:
-    """(where a row begins in theta, the sum of `logs[at[s] + state]` over the slots s that its number fixes)."""
-    f, total = graph.factor[slot], 0.0
-    address = graph.base[f] + k * graph.stride[slot]
-    for other in range(graph.start[f], graph.start[f + 1]):
-        if other != slot and other != along:
-            card = graph.card[graph.var[other]]
-            address += number % card * graph.stride[other]
-            total += logs[at[other] + number % card]
-            number //= card
-    return address, total
-
-
-@Each
-def add_beliefs(
-    f: int,
-    graph: Structure,
-    theta: DeviceArray,
-    logs: DeviceArray,
-    at: DeviceArray,
-    log_z: DeviceArray,
-    weights: DeviceArray,
-    mu: DeviceArray,
-) -> None:
-    """Adds to mu a factor's belief: exp of its slots' summed `logs`, times exp(table - log_z) if that is given."""
-    slot = graph.start[f]
-    if graph.start[f + 1] == slot + 1 or (len(log_z) and log_z[f] == -math.inf):
-        return
-    weight = graph.scale[f] * weights[graph.example[graph.var[slot]]]
-    along, count = rows(graph, slot)
-    for k in range(graph.card[graph.var[slot]]):
-        for number in range(count):
-            address, rest = row(graph, slot, k, along, number, logs, at)
-            for j in range(graph.card[graph.var[along]]):
-                entry, value = address + j * graph.stride[along], rest + logs[at[slot] + k] + logs[at[along] + j]
-                if len(log_z):
-                    value += graph.scale[f] * theta[entry] - log_z[f]
-                cuda.atomic.add(mu, entry, weight * math.exp(value))

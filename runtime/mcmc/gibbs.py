@@ -48,6 +48,11 @@ def seconds_per_sweep(graph: Graph) -> float:
     return _site_seconds(graph.card, potts, tabled)
 
 
+def score_period(graph: Graph) -> int:
+    """The sweeps between readings of the score, for chains that stay at one temperature."""
+    return _SCORE_PERIOD if graph.variables > _LARGE else 1
+
+
 @kernel
 def _count_edges(card: Array, start: Array, var: Array, base: Array, potts: Array, tabled: Array) -> None:
     for f in range(len(base)):
@@ -99,7 +104,7 @@ class Gibbs(AnnealingKernel):
             return np.stack([beta, beta * self._penalty / np.maximum(1 - beta, 0)], axis=-1)
 
     def move(self, group: Group, temperatures: Array, sweeps: int, team: Team, sums: Array | None) -> Iterator[Stretch]:
-        period = _SCORE_PERIOD if temperatures.size == 2 and self.graph.variables > _LARGE else 1
+        period = score_period(self.graph) if temperatures.size == 2 else 1
         return sweeps_of(self.moves, group, _heats(temperatures), sweeps, team.stop, sums, period)
 
     def burn(self, group: Group, temperatures: Array, sweeps: int, team: Team) -> None:

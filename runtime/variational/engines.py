@@ -150,6 +150,7 @@ class Restarted(Variational, Generic[M]):
     """An iteration that may have several fixed points. Unless `tol` is 0, it also starts from decoded states."""
 
     adds: bool  # whether distinct fixed points add up their Z; if not, the best one counts
+    gain = 1  # how many times sooner than on one core its iterations run; reading their result is no sooner
 
     @abstractmethod
     def build(self, problem: Problem, budget: Budget) -> M: ...
@@ -236,7 +237,7 @@ class MeanFieldInference(Restarted[Product]):
 
     def run(self, iteration: Product, problem: Problem, start: AnyIntegers | None, budget: Budget) -> Report:
         run = functools.partial(iteration.run, problem.theta, team=budget.team, states=start)
-        return within_budget("meanfield", run, self.seconds_per_iteration(iteration, problem), budget)
+        return within_budget("meanfield", run, self.seconds_per_iteration(iteration, problem) / self.gain, budget)
 
     def settle(self, problem: Problem, want: Want, budget: Budget) -> tuple[Decodable, Report]:
         product, report = super().settle(problem, want, budget)
@@ -310,7 +311,7 @@ class LoopyBP(Restarted[Messages]):
 
     def run(self, iteration: Messages, problem: Problem, start: AnyIntegers | None, budget: Budget) -> Report:
         """Messages start from an assignment by passing a few times under a field that all but clamps it."""
-        graph, seconds = problem.graph, self.seconds_per_iteration(iteration, problem)
+        graph, seconds = problem.graph, self.seconds_per_iteration(iteration, problem) / self.gain
         if start is not None:
             clamped = problem.theta.copy()
             clamped[graph.first + start] += _CLAMP

@@ -18,7 +18,8 @@ from fgc.base.errors import ImpossibleError, LimitError, OptionError
 from fgc.base.team import Team
 from fgc.compiler.analysis.elimination import analyse
 from fgc.compiler.problem import Problem
-from fgc.runtime.cuda import belief_propagation, chains, device, gibbs, graphs, mean_field
+from fgc.runtime.cuda import chains, device, gibbs, gibbs_sweep, kernels, variational
+from fgc.runtime.cuda.wiring import WiredGraph
 from fgc.runtime.exact.dynamic_program import Exact
 from fgc.runtime.mcmc.driver import MarkovChains
 from fgc.runtime.variational.belief_propagation import BeliefPropagation
@@ -32,23 +33,21 @@ def on_host(value):
     if isinstance(value, tuple):
         items = [on_host(item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-    return np.zeros(1, value.dtype) if hasattr(value, "copy_to_host") else value
+    return np.zeros((1,) * len(value.shape), value.dtype) if hasattr(value, "copy_to_host") else value
 
 
 @pytest.fixture(scope="module", autouse=True)
 def launches():
     """Leaves the arguments of each kernel's first launch in a file, where one is named, for compile_kernels.py."""
-    modules = (device, graphs, mean_field, belief_propagation, chains, gibbs)
-    names = {id(value): (module.__name__, name) for module in modules for name, value in vars(module).items()}
-    seen, launch = {}, device.GPUKernel.launch
+    seen, launch = {}, kernels.GPUKernel.launch
 
-    def recorded(kernel, blocks, threads, *arguments):
-        if id(kernel) in names and names[id(kernel)] not in seen:
-            seen[names[id(kernel)]] = on_host(arguments)
-        launch(kernel, blocks, threads, *arguments)
+    def recorded(kernel, blocks, *arguments):
+        if kernel.identity[0].startswith("fgc.") and kernel.identity not in seen:
+            seen[kernel.identity] = on_host(arguments)
+        launch(kernel, blocks, *arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(device.GPUKernel, "launch", recorded)
+        patch.setattr(kernels.GPUKernel, "launch", recorded)
         yield
     if path := os.environ.get("FGC_TEST_LAUNCHES"):
         Path(path).write_bytes(pickle.dumps(seen))
@@ -66,7 +65,7 @@ def solved(engine, theta, tol):
 @pytest.mark.parametrize(("seed", "zeros"), [(1, 0), (2, 0.1)])
 def test_mean_field(seed, zeros):
     graph, theta = union(random_graph(seed, zeros=zeros, spread=0.4), random_graph(0, factors=3, spread=0.4))
-    cpu, gpu = solved(MeanField(graph), theta, 1e-6), solved(mean_field.GPUMeanField(graph), theta, 1e-6)
+    cpu, gpu = solved(MeanField(graph), theta, 1e-6), solved(variational.GPUMeanField(WiredGraph(graph)), theta, 1e-6)
     assert np.isfinite(cpu.log_z()).all()
     np.testing.assert_allclose(gpu.log_z(), cpu.log_z(), atol=1e-7)
     np.testing.assert_allclose(gpu.marginals(), cpu.marginals(), atol=1e-5)
@@ -78,7 +77,7 @@ def test_belief_propagation_on_loops():
     graph, theta = union(random_graph(1, spread=0.4), grid(0, 2, 2, 0.5 * np.eye(2)))
     cpu, gpu = (
         solved(BeliefPropagation(graph), theta, 1e-9),
-        belief_propagation.GPUBeliefPropagation(graph, damping=0.1),
+        variational.GPUBeliefPropagation(WiredGraph(graph), damping=0.1),
     )
     np.testing.assert_allclose(solved(gpu, theta, 1e-8).log_z(), cpu.log_z(), atol=1e-7)
     np.testing.assert_allclose(beliefs(gpu, theta, (2.0, -1.0)), beliefs(cpu, theta, (2.0, -1.0)), atol=1e-6)
@@ -86,7 +85,7 @@ def test_belief_propagation_on_loops():
 
 def test_belief_propagation_on_a_tree_whose_zeros_change():
     graph, _ = random_tree(2, factors=3)
-    sums, maxima = (belief_propagation.GPUBeliefPropagation(graph, maximum, 0.0) for maximum in (False, True))
+    sums, maxima = (variational.GPUBeliefPropagation(WiredGraph(graph), maximum, 0.0) for maximum in (False, True))
     for zeros in (0.3, 1, 0):
         theta = random_tree(2, factors=3, zeros=zeros)[1]
         truth = Enumerated(graph, theta)
@@ -94,6 +93,24 @@ def test_belief_propagation_on_a_tree_whose_zeros_change():
         np.testing.assert_allclose(beliefs(sums, theta), truth.mu, atol=1e-10)
         np.testing.assert_allclose(sums.marginals(), own(graph, truth.mu), atol=1e-10)
         assert graph.scores(theta, solved(maxima, theta, 1e-12).decode())[0] == pytest.approx(truth.scores.max())
+
+
+def test_messages_that_cancel_in_one_belief_still_reach_the_others():
+    graph, theta = pairwise(np.array([[1.0, 0], [0, 0], [0, 1]]), [[0, 1], [1, 2]], np.eye(2))
+    engine = solved(variational.GPUBeliefPropagation(WiredGraph(graph), damping=0.0), theta, 1e-9)
+    np.testing.assert_allclose(engine.marginals(), own(graph, Enumerated(graph, theta).mu), atol=1e-9)
+
+
+@pytest.mark.parametrize(("least", "digits"), [(2**17, 1e-10), (0, 1e-5)])
+def test_more_states_than_a_thread_holds_in_both_precisions(monkeypatch, least, digits):
+    monkeypatch.setattr(variational, "_LARGE", least)
+    graph, theta = grid(0, 1, 3, np.random.default_rng(0).normal(size=(11, 11)))
+    theta[:11] += 1e6
+    truth, engine = Enumerated(graph, theta), variational.GPUBeliefPropagation(WiredGraph(graph), damping=0.0)
+    engine.run(theta, 3, 0, TEAM)
+    assert engine._total.dtype == (np.float64 if least else np.float32)
+    np.testing.assert_allclose(beliefs(engine, theta), truth.mu, atol=digits)
+    assert engine.log_z()[0] == pytest.approx(truth.log_z, abs=1e-8)
 
 
 def batch_of_chains():
@@ -130,33 +147,43 @@ def test_a_state_that_underflows_on_the_way_still_wins():
     np.testing.assert_allclose(mu, [0, 1] * 3 + [0, 0, 0, 2], atol=1e-12)
 
 
-@device.Each
+@kernels.Each
 def known_answer(i, out):
-    out[0], out[1] = gibbs.threefry(0x13198A2E, 0x03707344, 0x243F6A88, 0x85A308D3)
+    words = gibbs_sweep.philox((0xA4093822, 0x299F31D0), 0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344)
+    out[0], out[1], out[2], out[3] = words
 
 
-def test_the_generator_is_threefry():
-    out = device.zeros(2, np.int64)
+def test_the_generator_gives_random123_s_answer_for_philox():
+    out = device.zeros(4, np.int64)
     known_answer(1, out)
-    assert device.download(out).tolist() == [0xC4923A9C, 0x483DF7A0]
+    assert device.download(out).tolist() == [0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1]
 
 
 def test_gibbs():
     graph, theta = random_graph(5, variables=4, factors=4, zeros=0.1, spread=0.5)
-    truth, engine = Enumerated(graph, theta), sampler(graph, theta, 1, TEAM, chains=8)
+    truth, engine = Enumerated(graph, theta), sampler(graph, theta, 1, TEAM, chains=16)
     assert (truth.p == 0).any()
     engine.burn(5, TEAM)
-    draws = engine.run(80, TEAM, draws=640, function=lambda states: states[:, 0])
+    draws = engine.run(40, TEAM, draws=640, function=lambda states: states[:, 0])
     scores, summary = np.array([graph.scores(theta, row)[0] for row in draws]), engine.summary
     assert summary.diagnosis().converged
-    assert summary.score()[0] == pytest.approx(scores.mean(), abs=1e-9)
+    assert summary.score()[0] == pytest.approx(scores.mean(), abs=1e-6)  # as on the CPU, they are float32
     assert summary.values.moments().mean == pytest.approx([draws[:, 0].mean()])
     free = np.flatnonzero(graph.card > 1)
     assert summary.traces.moments().mean[1] == pytest.approx((draws[:, free[0]] == 0).mean())
     np.testing.assert_allclose(summary.marginals(), own(graph, truth.mu), atol=0.04)
     mu = np.zeros(len(theta))
-    engine.add_mu(mu, np.array([0.5]), 60, TEAM)
+    engine.add_mu(mu, np.array([0.5]), 30, TEAM)
     np.testing.assert_allclose(mu, 0.5 * truth.mu, atol=0.05)
+
+
+@pytest.mark.parametrize("states", [2, 33])
+def test_gibbs_over_potts_edges(states):
+    graph, theta = grid(0, 1, 2, 1.5 * np.eye(states))
+    engine = sampler(graph, theta, 0, TEAM, chains=16)
+    draws = engine.run(16, TEAM, draws=256)
+    assert engine.summary.score()[0] == pytest.approx(np.mean([graph.scores(theta, row) for row in draws]), abs=1e-6)
+    np.testing.assert_allclose(engine.summary.marginals(), own(graph, Enumerated(graph, theta).mu), atol=0.05)
 
 
 def test_gibbs_repeats_its_seed_and_follows_new_zeros():
@@ -197,13 +224,13 @@ def test_refusals(monkeypatch):
     with pytest.raises(OptionError, match="no GPU form"):
         fgc.compile("var y: bool").given().marginals(device="cuda", method="tempering")
     with pytest.raises(OptionError, match="float64"):
-        belief_propagation.GPUBeliefPropagation(graph).run(device.upload(theta.astype(np.float32)), 1, 0, TEAM)
+        variational.GPUBeliefPropagation(WiredGraph(graph)).run(device.upload(theta.astype(np.float32)), 1, 0, TEAM)
     with pytest.raises(LimitError, match="`memory`"):
-        belief_propagation.GPUBeliefPropagation(graph, memory=100)
+        variational.GPUBeliefPropagation(WiredGraph(graph, memory=100))
     full = SimpleNamespace(get_memory_info=lambda: SimpleNamespace(free=100))
     monkeypatch.setattr(device.cuda, "current_context", lambda: full)
     with pytest.raises(LimitError, match="on the GPU"):
-        mean_field.GPUMeanField(graph)
+        variational.GPUMeanField(WiredGraph(graph))
 
 
 @pytest.mark.filterwarnings("ignore::fgc.ConvergenceWarning")

@@ -35,7 +35,7 @@ def test_the_kernels_are_right_in_the_simulator_and_compile(tmp_path):
 def test_the_kernels_are_right_on_a_gpu():
     if python("-c", "from numba import cuda; print(cuda.is_available())").strip() != "True":
         pytest.skip("there is no GPU")
-    python(*CHECKS)
+    python(*CHECKS, HERE / "card_checks.py")
 
 
 @needs_extra

@@ -11,7 +11,7 @@ import fgc
 
 torch = pytest.importorskip("torch")
 
-from fgc.runtime.cuda import device as kernels  # noqa: E402
+from fgc.runtime.cuda import kernels  # noqa: E402
 from fgc.torch import Module  # noqa: E402
 
 CHAIN = "size n\ndata U[n, 2]: real\nvar y[n]: 2\nweight T[2, 2]\n"
