@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from fgc import storage
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 from fgc.base.errors import ConvergenceWarning, DataError, ModelWarning, caller_level, listing, render
 from fgc.base.team import Team
 from fgc.compiler.batch import Batch
@@ -86,7 +86,7 @@ def task_in_memory(model: ModelState, examples: Any, options: FitOptions, team: 
     return task_of_batch(model, *read_weighted(model, examples, options, grow=grow), options, team)
 
 
-def read_weighted(model: ModelState, examples: Any, options: FitOptions, *, grow: bool) -> tuple[Batch, Array]:
+def read_weighted(model: ModelState, examples: Any, options: FitOptions, *, grow: bool) -> tuple[Batch, Reals]:
     """With the examples' weights. Open domains take in new labels if they may `grow`; otherwise one is an error."""
     program, given = model._program, options.example_weights
     batch = model._binder.read(
@@ -99,7 +99,7 @@ def read_weighted(model: ModelState, examples: Any, options: FitOptions, *, grow
     return batch, weights
 
 
-def task_of_batch(model: ModelState, batch: Batch, weights: Array, options: FitOptions, team: Team) -> Task:
+def task_of_batch(model: ModelState, batch: Batch, weights: Reals, options: FitOptions, team: Team) -> Task:
     corpus = Parts(shard.cut(model._compiled, batch, weights, team), team)
     return _task_on(model, corpus, FeatureCounts.merged(corpus.map(shard.Part.feature_counts)), options, team)
 

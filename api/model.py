@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from fgc import weights as by_label
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 from fgc.base.errors import DataError, OptionError
 from fgc.base.extras import Deferred
 from fgc.base.files import PathLike
@@ -117,7 +117,7 @@ class Model(ModelState):
 
         return summarise(self, *self._weighted(examples, options))
 
-    def log_likelihoods(self, examples: Any, /, *targets: str, **options: Any) -> Array:
+    def log_likelihoods(self, examples: Any, /, *targets: str, **options: Any) -> Reals:
         """For each example, log p(the targets' values | the rest of it); by default, of all its variables."""
         options["method"] = options.get("method") or "exact"
         read, settings = self._read(examples, targets, False, options)
@@ -184,7 +184,7 @@ class Model(ModelState):
         return list(axis.labels_for(self._parameters.sizes, self._parameters.domains))
 
     @property
-    def weights(self) -> Mapping[str, Array]:
+    def weights(self) -> Mapping[str, Reals]:
         """Read-only arrays. A weight's `text` axes are one first axis, which `keys` labels."""
         return by_label.View(self._program, self._parameters)
 

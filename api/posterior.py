@@ -14,7 +14,7 @@ import numpy as np
 
 from fgc import results
 from fgc.base import files
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, Reals
 from fgc.base.errors import DataError, ImpossibleError, OptionError, nearest
 from fgc.base.team import Team
 from fgc.compiler.batch import Batch
@@ -135,7 +135,7 @@ class Posterior:
         )
         wanted = {target: name for target, name in wanted.items() if time in fields[name].axes}
 
-        def ask(engine: BatchEngine, weights: Weights, team: Team) -> tuple[ByName, Array]:
+        def ask(engine: BatchEngine, weights: Weights, team: Team) -> tuple[ByName, Reals]:
             if not (isinstance(engine, Scheduled) and is_causal(engine.schedule, time)):
                 raise Declined
             return engine.marginals(weights, team, "filter")
@@ -204,7 +204,7 @@ class Posterior:
         """Draws of every variable. The gaps of one that is `real` or `int` are drawn from its `~`."""
         settings, count, names = Options.of(**options), whole(1)("count", n), list(self._named(()))
 
-        def ask(engine: BatchEngine, weights: Weights, team: Team) -> tuple[ByName, Array]:
+        def ask(engine: BatchEngine, weights: Weights, team: Team) -> tuple[ByName, Reals]:
             from fgc.runtime.exact.scheduled import Scheduled
 
             if not isinstance(engine, Scheduled):
@@ -364,7 +364,7 @@ class Posterior:
         return found
 
     def _in_pieces(self, query: OnlyInPieces, settings: Options) -> Answers | None:
-        def ask(engine: BatchEngine, weights: Weights, team: Team) -> tuple[ByName, Array]:
+        def ask(engine: BatchEngine, weights: Weights, team: Team) -> tuple[ByName, Reals]:
             from fgc.runtime.exact.scheduled import Scheduled
 
             if not (isinstance(engine, Scheduled) and engine.schedule.split):

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from fgc import results
-from fgc.base.arrays import Array, distinct, offsets, owners
+from fgc.base.arrays import Array, Flags, Integers, Reals, distinct, offsets, owners
 from fgc.base.errors import (
     DataError,
     ImpossibleError,
@@ -80,9 +80,9 @@ class Examples:
                 _warn_of_unseen(self.batch, name)
 
     @cached_property
-    def _weights(self) -> Array:
+    def _weights(self) -> Reals:
         """Unless they were given."""
-        return self.batch.kept * 1.0
+        return self.batch.kept.astype(np.float64)
 
     @cached_property
     def _cells(self) -> Hidden:
@@ -196,7 +196,7 @@ class Examples:
         every = self._reported(self._predictor.marginals(self._discrete(), options))
         return [each for answers in every for each in _Rows(self.model, answers.batch).marginals(answers)]
 
-    def losses(self, options: Options, seconds: float = math.inf) -> Array:
+    def losses(self, options: Options, seconds: float = math.inf) -> Reals:
         """The NLL of the targets given the rest, for each example that has no unseen label."""
         batch, given = self.batch, None if self._joint else hiding(self.given, self._numeric)
         if batch.unseen:
@@ -215,14 +215,14 @@ class Examples:
             warnings.warn(message, ModelWarning, stacklevel=3)
         return self._mean(losses)
 
-    def log_likelihoods(self, options: Options) -> Array:
+    def log_likelihoods(self, options: Options) -> Reals:
         """NaN for an example that has an unseen label, or was left out."""
         self.require_labels()
         found, known = np.full(self.batch.count, np.nan), ~examples.with_unseen_labels(self.batch)
         found[known] = -self.losses(options)
         return np.where(self.batch.kept, found, np.nan)
 
-    def _mean(self, losses: Array) -> float:
+    def _mean(self, losses: Reals) -> float:
         return mean_loss(losses, self._weights[~examples.with_unseen_labels(self.batch)])
 
 
@@ -283,7 +283,7 @@ def chosen_variable(program: Program, batch: Batch, target: str | None, among: S
 
 def _cells(program: Program, batch: Batch, targets: Sequence[str]) -> Hidden:
     """A target is a variable, or an entry such as `y[3]`."""
-    schema, hidden = program.schema, dict[str, Array]()
+    schema, hidden = program.schema, dict[str, Flags]()
     for target in targets:
         name = str(target) if str(target) in schema.fields else str(target).partition("[")[0].strip()
         if name not in (variables := [*examples.variable_names(schema), *program.densities]):
@@ -332,7 +332,7 @@ class _Rows:
             for row, kind in zip(rows, self._kind, strict=True)
         ]
 
-    def _labels(self, name: str, states: Array) -> list[Any]:
+    def _labels(self, name: str, states: Integers) -> list[Any]:
         """Each example's. An entry that has no answer is `None`."""
         field = self._schema.fields[name]
         if len(self._kinds) > 1 and isinstance(field.type, Axis) and field.type.sizes:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 from fgc.base.errors import (
     ConvergenceWarning,
     DataError,
@@ -85,20 +85,20 @@ class Summary(Displayed):
         return math.log(self.observations) * self.parameters - 2 * self.log_likelihood
 
     @property
-    def estimate(self) -> Mapping[str, Array]:
+    def estimate(self) -> Mapping[str, Reals]:
         return View(self._model._program, self._model._parameters)
 
     @cached_property
-    def stderr(self) -> Mapping[str, Array]:
+    def stderr(self) -> Mapping[str, Reals]:
         """NaN for an entry that the examples do not determine, or that lies on a bound."""
         return self._by_weight(self._errors)
 
     @cached_property
-    def lower(self) -> Mapping[str, Array]:
+    def lower(self) -> Mapping[str, Reals]:
         return self._by_weight(self._ends[0])
 
     @cached_property
-    def upper(self) -> Mapping[str, Array]:
+    def upper(self) -> Mapping[str, Reals]:
         return self._by_weight(self._ends[1])
 
     @cached_property
@@ -195,24 +195,24 @@ class Summary(Displayed):
         return self._space.bind(self._model._parameters.all_keys(self._model._program))
 
     @cached_property
-    def _errors(self) -> Array:
+    def _errors(self) -> Reals:
         """Like x, on the scale on which each weight was declared."""
         return np.where(self._found.bounded, np.nan, self._stderr(np.eye(len(self._space))))
 
-    def _stderr(self, slopes: Array) -> Array:
+    def _stderr(self, slopes: Reals) -> Reals:
         """Of functions that have those gradients in the weights as they were declared."""
         return self._found.stderr(self._pulled(slopes))
 
-    def _pulled(self, slopes: Array) -> Array:
+    def _pulled(self, slopes: Reals) -> Reals:
         coordinates, x = self._space.coordinates, self._found.x
         return coordinates.pull(x, coordinates.declared(x), slopes)
 
     @cached_property
-    def _values(self) -> Array:
+    def _values(self) -> Reals:
         return self._space.coordinates.fitted(self._found.x)
 
     @cached_property
-    def _ends(self) -> tuple[Array, Array]:
+    def _ends(self) -> tuple[Reals, Reals]:
         """Each is like x."""
         space, weights = self._space, self._model._program.weights
         lower, upper = (space.by_name({n: getattr(w, end) for n, w in weights.items()}) for end in ("lower", "upper"))
@@ -220,13 +220,13 @@ class Summary(Displayed):
         lower[rows], upper[rows], lower[variances] = 0.0, space.coordinates.totals, 0.0
         return ends(self._values, cut_off(self.level) * self._errors, lower, upper)
 
-    def _by_weight(self, numbers: Array) -> Mapping[str, Array]:
+    def _by_weight(self, numbers: Reals) -> Mapping[str, Reals]:
         """From numbers like x. An entry that is not free has NaN."""
         binding, stored = self._binding, np.full(self._binding.size, np.nan)
         stored[binding.at] = numbers[binding.places]
         return View(self._model._program, replace(self._model._parameters, values=binding.arrays(stored)))
 
-    def _intervals(self, quantity: Quantity) -> Array:
+    def _intervals(self, quantity: Quantity) -> Reals:
         bounds = self._penalty.lower, self._penalty.upper
         return quantity.intervals(self._found.x, self._stderr, cut_off(self.level), *bounds)
 
@@ -346,7 +346,7 @@ def _refuse_many(count: int) -> None:
         raise LimitError(message, hint="`ranked` lists the largest, and `nll` gives the likelihood")
 
 
-def weights_of_fit(model: ModelState) -> Array | str | None:
+def weights_of_fit(model: ModelState) -> Reals | str | None:
     column = model.training.weighted_by if model.training else None
     if column == "" and model._example_weights is None:
         raise OptionError("the fit had `example_weights`, which are not saved with a model", hint="give them again")

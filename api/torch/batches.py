@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import Array, Flags, Integers, Reals, offsets
 from fgc.base.errors import DataError, nearest
 from fgc.compiler.batch import MISSING, Batch, Column
 from fgc.compiler.schema import Arithmetic, Axis, Field, Schema
@@ -43,13 +43,13 @@ class Padded:
         aligner.check(known.domains)
         self.count, self.widest = _extents(schema, known, self.tensors)
         self.sizes = {name: np.full(self.count, size) for name, size in self.widest.items()}
-        self._orders: dict[str, Array] = {}  # [examples, padded size], for each mask with gaps
+        self._orders: dict[str, Integers] = {}  # [examples, padded size], for each mask with gaps
         for size, value in _by_size(schema, self.widest, lengths).items():
             self.sizes[size] = _lengths(size, value, self.count, self.widest[size])
             if value.ndim == 2 and (value[:, 1:] > value[:, :-1]).any():
                 self._close_gaps(size, value != 0)
 
-    def _close_gaps(self, size: str, mask: Array) -> None:
+    def _close_gaps(self, size: str, mask: Flags) -> None:
         """Moves the positions that the mask keeps to the front, so that those around a gap are neighbours."""
         for field in self._fields.values():
             points = isinstance(field.type, Axis) and size in field.type.sizes
@@ -87,7 +87,7 @@ class Padded:
         """The `real` and `int` variables count as data."""
         return [name for name in self.tensors if (self._fields[name].role == "var") == (role == "var")]
 
-    def cells(self, name: str) -> tuple[Array, Array]:
+    def cells(self, name: str) -> tuple[Integers, Integers]:
         """(where the batch's cells lie in the flattened tensor, where each example's cells begin)."""
         tensor, field = self.tensors[name], self._fields[name]
         shared = tensor.ndim == len(field.axes)
@@ -121,7 +121,7 @@ class Padded:
             columns[name] = Column(values, start)
         return Batch(self.count, self.sizes, columns, domains=known.domains)
 
-    def padded(self, name: str, gradient: Array) -> Array:
+    def padded(self, name: str, gradient: Reals) -> Reals:
         """The gradient of a tensor, from that of its column in `examples`."""
         held, shape = self._unpadded(name)
         if gradient.size < math.prod(shape):
@@ -130,7 +130,7 @@ class Padded:
         gradient = gradient.reshape(shape)
         return gradient if self.tensors[name].ndim == len(shape) else gradient.sum(axis=0)
 
-    def _unpadded(self, name: str) -> tuple[Array, tuple[int, ...]]:
+    def _unpadded(self, name: str) -> tuple[Flags, tuple[int, ...]]:
         """(which entries are no padding, on the axes up to the last that may have some; the shape [examples, ...])."""
         field, tensor = self._fields[name], self.tensors[name]
         shape = (self.count, *tensor.shape[tensor.ndim - len(field.axes) :])
@@ -140,7 +140,7 @@ class Padded:
         depth = max((number for number, axis in enumerate(field.axes, 1) if axis.sizes & short), default=0)
         return inside(replace(field, axes=field.axes[:depth]), shape[: depth + 1], self.sizes, self._known), shape
 
-    def labels(self, states: Mapping[str, Array]) -> dict[str, Tensor]:
+    def labels(self, states: Mapping[str, Integers]) -> dict[str, Tensor]:
         """Each variable's [..., examples, its axes], from its states [..., cells], which are negative for none."""
         found = {}
         for name, own in states.items():
@@ -163,7 +163,7 @@ class Padded:
         padded = mu.new_zeros(held.size).index_copy(0, places, mu)
         return self._reopened(padded.reshape(held.shape), field, 0)
 
-    def _held(self, field: Field) -> Array:
+    def _held(self, field: Field) -> Flags:
         shape = (self.count, *(int(axis.extent(self.widest, self._known.domains)) for axis in field.axes))
         return inside(field, shape, self.sizes, self._known)
 
@@ -216,7 +216,7 @@ def _by_size(schema: Schema, widest: Mapping[str, int], lengths: Any) -> dict[st
     return {size: (value.float() if value.is_floating_point() else value).numpy() for size, value in tensors.items()}
 
 
-def _lengths(size: str, value: Array, count: int, widest: int) -> Array:
+def _lengths(size: str, value: Array, count: int, widest: int) -> Integers:
     if value.ndim == 2 or value.dtype == bool:
         if value.shape != (count, widest) or not np.isin(value, (0, 1)).all():
             message = f"the mask for `{size}` must have the shape {[count, widest]}, and hold only 0 and 1"
@@ -227,7 +227,7 @@ def _lengths(size: str, value: Array, count: int, widest: int) -> Array:
     return value.astype(np.int64)
 
 
-def _moved(tensor: Tensor, field: Field, size: str, order: Array, first: int) -> Tensor:
+def _moved(tensor: Tensor, field: Field, size: str, order: Integers, first: int) -> Tensor:
     """With each example's positions along that size taken in its `order`. The examples lie along the axis `first`."""
     for number, axis in enumerate(field.axes, first + 1):
         if axis.count == size:
@@ -237,8 +237,8 @@ def _moved(tensor: Tensor, field: Field, size: str, order: Array, first: int) ->
     return tensor
 
 
-def inside(field: Field, shape: tuple[int, ...], sizes: Mapping[str, Array], known: Parameters) -> Array:
-    """bool [examples, ...]: the entries of a padded array that are no padding."""
+def inside(field: Field, shape: tuple[int, ...], sizes: Mapping[str, Integers], known: Parameters) -> Flags:
+    """[examples, ...]: the entries of a padded array that are no padding."""
     mask = np.ones(shape, bool)
     for number, axis in enumerate(field.axes, 1):
         if np.min(extent := axis.extent(sizes, known.domains), initial=shape[number]) < shape[number]:
@@ -247,7 +247,7 @@ def inside(field: Field, shape: tuple[int, ...], sizes: Mapping[str, Array], kno
     return mask
 
 
-def _checked(field: Field, values: Array, start: Array, sizes: Mapping[str, Array], known: Parameters) -> Array:
+def _checked(field: Field, values: Reals, start: Integers, sizes: Mapping[str, Integers], known: Parameters) -> Array:
     """As a batch holds them. Labels that are not numbers are given by their places in the domain."""
     if field.role == "observed" and (field.type == "real" or not (values % 1 > 0).any()):
         return values  # NaN is a gap

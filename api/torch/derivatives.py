@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 from fgc.base.errors import ImpossibleError, LimitError
 from fgc.torch.devices import on_host
 
@@ -31,12 +31,12 @@ class TensorEngine(Protocol):
     @property
     def examples(self) -> int: ...
 
-    def log_z(self, theta: Tensor) -> Array: ...
+    def log_z(self, theta: Tensor) -> Reals: ...
 
-    def gradient(self, theta: Tensor, mu: Tensor, weights: Array) -> Any:
+    def gradient(self, theta: Tensor, mu: Tensor, weights: Reals) -> Any:
         """Adds the weighted beliefs to mu. An engine that has to sum returns log Z as well."""
 
-    def covariance(self, theta: Array, direction: Array | None, weights: Array) -> tuple[Array, Array]:
+    def covariance(self, theta: Reals, direction: Reals | None, weights: Reals) -> tuple[Reals, Reals]:
         """(the mean of the direction as a score, the weighted Hessian of log Z times it). `None` is the score."""
 
 
@@ -45,19 +45,19 @@ def log_z(theta: Tensor, engines: Sequence[TensorEngine], eager: Sequence[bool])
     return _apply(_LogZ, theta, engines, eager)
 
 
-def beliefs(theta: Tensor, engine: TensorEngine) -> tuple[Tensor, Array]:
+def beliefs(theta: Tensor, engine: TensorEngine) -> tuple[Tensor, Reals]:
     """(mu, each example's log Z)."""
     weights, mu = np.ones(engine.examples), torch.zeros_like(theta)
     values = engine.gradient(theta, mu, weights)
     return _apply(_Beliefs, theta, torch.from_numpy(weights), engine, [mu]), values
 
 
-def entropy(theta: Tensor, engine: TensorEngine, log_z: Array) -> Tensor:
+def entropy(theta: Tensor, engine: TensorEngine, log_z: Reals) -> Tensor:
     """[examples], given their log Z."""
     return _apply(_Entropy, theta, engine, log_z)
 
 
-def possible(log_z: Array) -> Array:
+def possible(log_z: Reals) -> Reals:
     """The examples' log Z, if none is -inf."""
     if log_z.min(initial=0) == -np.inf:
         raise ImpossibleError("the model and the labels of an example allow no state")
@@ -129,7 +129,7 @@ class _Beliefs(torch.autograd.Function):
 
 class _Entropy(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, theta: Tensor, engine: TensorEngine, log_z: Array) -> Tensor:
+    def forward(context: Any, theta: Tensor, engine: TensorEngine, log_z: Reals) -> Tensor:
         context.save_for_backward(theta)
         context.engine = engine
         mean = engine.covariance(on_host(theta), None, _NO_WEIGHTS)[0]

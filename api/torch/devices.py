@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 
 HOST = torch.device("cpu")
 
@@ -18,7 +18,7 @@ def home(device: torch.device) -> torch.device:
     return device if device.type == "cuda" else HOST
 
 
-def on_host(tensor: Tensor) -> Array:
+def on_host(tensor: Tensor) -> Reals:
     return tensor.detach().cpu().numpy()
 
 

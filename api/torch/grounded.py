@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import AnyIntegers, Integers, Reals
 from fgc.base.errors import ConvergenceWarning, LimitError
 from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.grounding.families import integrated
@@ -147,13 +147,13 @@ class GroundCall:
         scores = scores.masked_fill(torch.as_tensor(~exists, device=scores.device), -np.inf)
         return self._by_variable(np.where(exists[:, graph.example], states, -1)), scores
 
-    def _log_z(self, theta: Tensor, evidence: list[Array | None]) -> Tensor:
+    def _log_z(self, theta: Tensor, evidence: list[Integers | None]) -> Tensor:
         found, exact = self.partition.log_z(theta, evidence, self.options, self._draw)
         self.exact &= exact
         derivatives.possible(on_host(found)[-1])
         return found
 
-    def _draw(self, problem: Problem) -> Array:
+    def _draw(self, problem: Problem) -> AnyIntegers:
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # a rough gradient will do
             return self._approximately(lambda p, options: inference.sample(p, self.draws, options), problem).states
 
@@ -164,15 +164,15 @@ class GroundCall:
         with selected(self.theta.device):
             return query(problem or self._problem, replace(self._seeded, device="cuda"))
 
-    def _constant(self, value: Array, message: str) -> Tensor:
+    def _constant(self, value: Reals, message: str) -> Tensor:
         return derivatives.final(torch.as_tensor(value, device=self.theta.device), message, self.theta)
 
-    def _by_variable(self, states: Array) -> ByName:
+    def _by_variable(self, states: Integers) -> ByName:
         return {name: states[..., self.ground.layout.span(name)] for name in self.ground.layout.fields}
 
-    def _absolute(self, states: Array) -> Array:
+    def _absolute(self, states: AnyIntegers) -> Integers:
         """From positions among the states that the labels leave."""
-        absolute: Array = states + self.ground.graph.condition(self.states).first - self.ground.layout.first
+        absolute: Integers = states + self.ground.graph.condition(self.states).first - self.ground.layout.first
         return absolute
 
     @cached_property

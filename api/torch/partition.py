@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import AnyIntegers, Integers, Integers32, Reals
 from fgc.base.errors import ConvergenceWarning, LimitError
 from fgc.base.team import Team
 from fgc.compiler.grounding.ground import Ground
@@ -37,15 +37,15 @@ class ExactPartition:
             options = replace(options, device=device.type)
             self._first = exact(problem, self._team, options=options, seconds=self._seconds)
 
-    def log_z(self, theta: Tensor) -> Array:
+    def log_z(self, theta: Tensor) -> Reals:
         with selected(self.device):
             return self._first.log_z(shared(theta), self._team)
 
-    def gradient(self, theta: Tensor, mu: Tensor, weights: Array) -> Array:
+    def gradient(self, theta: Tensor, mu: Tensor, weights: Reals) -> Reals:
         with selected(self.device):
             return self._first.gradient(shared(theta), shared(mu), weights, self._team)
 
-    def covariance(self, theta: Array, direction: Array | None, weights: Array) -> tuple[Array, Array]:
+    def covariance(self, theta: Reals, direction: Reals | None, weights: Reals) -> tuple[Reals, Reals]:
         return self._second.covariance(theta, direction, weights, self._team)
 
     @cached_property
@@ -65,17 +65,17 @@ class MeanScore:
     """Of one assignment, the log Z of that evidence; of draws, a stand-in with log Z's gradient on average."""
 
     problem: Problem
-    states: Array  # [rows, variables]
+    states: AnyIntegers  # [rows, variables]
     drawn: bool = False
 
     @property
     def examples(self) -> int:
         return self.problem.graph.examples
 
-    def log_z(self, theta: Tensor) -> Array:
+    def log_z(self, theta: Tensor) -> Reals:
         return self._score(shared(theta))
 
-    def gradient(self, theta: Tensor, mu: Tensor, weights: Array) -> None:
+    def gradient(self, theta: Tensor, mu: Tensor, weights: Reals) -> None:
         if self.problem.circuit is not None:
             scoring.tally(self.problem, shared(mu), self.states, weights / len(self.states))
             return
@@ -84,7 +84,7 @@ class MeanScore:
         for row in at:
             np.add.at(shared(mu), row, amounts)
 
-    def covariance(self, theta: Array, direction: Array | None, weights: Array) -> tuple[Array, Array]:
+    def covariance(self, theta: Reals, direction: Reals | None, weights: Reals) -> tuple[Reals, Reals]:
         """A score is linear in theta, but for a circuit's constants."""
         assert direction is not None
         return self._score(direction) - self._score(np.zeros_like(theta)), np.zeros_like(theta)
@@ -94,14 +94,14 @@ class MeanScore:
         at, scale, example = (torch.as_tensor(array, device=theta.device) for array in self._reads)
         return theta.new_zeros(self.examples).index_add(0, example, scale * theta[at].sum(dim=0))[None]
 
-    def _score(self, theta: Array) -> Array:
+    def _score(self, theta: Reals) -> Reals:
         if self.problem.circuit is not None:
             return np.asarray(scoring.scores(replace(self.problem, theta=theta), self.states).mean(axis=0))
         at, scale, example = self._reads
         return np.bincount(example, scale * theta[at].sum(axis=0), self.examples).astype(np.float64)
 
     @cached_property
-    def _reads(self) -> tuple[Array, Array, Array]:
+    def _reads(self) -> tuple[Integers, Reals, Integers32]:
         """(the entries of theta [rows, variables + factors], what each counts for in the mean, whose each is)."""
         graph = self.problem.graph
         at = np.concatenate([graph.first + self.states, graph.addresses(self.states)], axis=1)
@@ -116,11 +116,11 @@ class Partition:
         self._ground = ground
         self._kept: ExactPartition | None = None
 
-    def problem(self, theta: Tensor, states: Array | None) -> Problem:
+    def problem(self, theta: Tensor, states: Integers | None) -> Problem:
         """On the host, given the states that are not negative."""
         return self._conditioned(on_host(theta), states)
 
-    def exact(self, theta: Tensor, states: Array | None, options: Options) -> ExactPartition | None:
+    def exact(self, theta: Tensor, states: Integers | None, options: Options) -> ExactPartition | None:
         """On theta's GPU if that takes the graph, and otherwise on the host. `None` if it does not fit."""
         states = states if states is not None and (states[self._ground.graph.card > 1] >= 0).any() else None
         if states is None and self._kept:
@@ -142,7 +142,11 @@ class Partition:
         return engine
 
     def log_z(
-        self, theta: Tensor, evidence: Sequence[Array | None], options: Options, draw: Callable[[Problem], Array]
+        self,
+        theta: Tensor,
+        evidence: Sequence[Integers | None],
+        options: Options,
+        draw: Callable[[Problem], AnyIntegers],
     ) -> tuple[Tensor, bool]:
         """([kinds of evidence, examples], whether all are exact). Those that are not are the mean score of draws."""
         engines = [self._engine(theta, states, options, draw) for states in evidence]
@@ -151,7 +155,7 @@ class Partition:
         return values(theta, engines), not drawn
 
     def _engine(
-        self, theta: Tensor, states: Array | None, options: Options, draw: Callable[[Problem], Array]
+        self, theta: Tensor, states: Integers | None, options: Options, draw: Callable[[Problem], AnyIntegers]
     ) -> ExactPartition | MeanScore:
         if states is not None and states.min(initial=0) >= 0:
             return MeanScore(self._conditioned(np.zeros(0), None), states[None])
@@ -160,7 +164,7 @@ class Partition:
         problem = self.problem(theta, states)
         return MeanScore(problem, draw(problem), drawn=True)
 
-    def _conditioned(self, theta: Array, states: Array | None) -> Problem:
+    def _conditioned(self, theta: Reals, states: Integers | None) -> Problem:
         problem = Problem(self._ground.graph, theta, self._ground.circuit)
         return problem if states is None else problem.condition(states)
 

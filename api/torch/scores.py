@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import AnyIntegers, Flags, Integers, Reals
 from fgc.base.errors import ModelError, OptionError
 from fgc.base.matrix_functions import MatrixFunction
 from fgc.compiler import ir
@@ -85,7 +85,7 @@ class _Derived(torch.autograd.Function):
     """A function of matrices, on the host. It has one derivative, in reverse mode."""
 
     @staticmethod
-    def forward(context: Any, call: MatrixFunction, matrices: Tensor, keys: Array) -> Tensor:
+    def forward(context: Any, call: MatrixFunction, matrices: Tensor, keys: Reals) -> Tensor:
         with np.errstate(all="ignore"):
             values, context.reverse = call(matrices.detach().cpu().numpy(), np.arange(len(matrices)), keys)
         return torch.as_tensor(values, device=matrices.device)
@@ -96,7 +96,7 @@ class _Derived(torch.autograd.Function):
         return None, torch.as_tensor(context.reverse(slopes.cpu().numpy()), device=slopes.device), None
 
 
-def _derived(call: MatrixFunction, matrices: Tensor, keys: Array) -> Tensor:
+def _derived(call: MatrixFunction, matrices: Tensor, keys: Reals) -> Tensor:
     """[matrices, places]"""
     found: Tensor = _Derived.apply(call, matrices, keys)  # type: ignore[no-untyped-call]
     return found.flatten(1)
@@ -108,7 +108,7 @@ Formula = Callable[[Mapping[str, Tensor]], Tensor]  # of the flattened tensors, 
 class Filler:
     """theta as a formula, with all its addresses worked out. `cells` leads from data's addresses to its tensor's."""
 
-    def __init__(self, ground: Ground, cells: Mapping[str, Array], device: torch.device) -> None:
+    def __init__(self, ground: Ground, cells: Mapping[str, Integers], device: torch.device) -> None:
         self.ground, self._cells, self._device = ground, cells, device
         self._terms = []
         for tables in ground.tables:
@@ -188,19 +188,19 @@ class Filler:
 
         return lambda flat: log_sum_exp(body(flat)) if node.op == "logsumexp" else fold(body(flat), _FOLDS[node.op])
 
-    def _branched(self, evaluator: Evaluator, holds: Array, branches: list[Node], frame: Frame) -> Formula:
+    def _branched(self, evaluator: Evaluator, holds: Flags, branches: list[Node], frame: Frame) -> Formula:
         """Each branch over just its rows, so that no NaN comes back from the other."""
         rows = [np.flatnonzero(holds), np.flatnonzero(~holds)]
         parts = [(self._formula(evaluator, b, frame.take(r)), len(r)) for b, r in zip(branches, rows, strict=True)]
         order = self._index(np.argsort(np.concatenate(rows)))
         return lambda flat: torch.cat([part(flat).double().expand(count) for part, count in parts])[order]
 
-    def _places(self, addresses: Array) -> Tensor | slice:
+    def _places(self, addresses: Integers) -> Tensor | slice:
         """A run of addresses is a view, whose gradient is a copy and not a scatter."""
         run = len(addresses) and (np.diff(addresses) == 1).all()
         return slice(int(addresses[0]), int(addresses[-1]) + 1) if run else self._index(addresses)
 
-    def _index(self, values: Array) -> Tensor:
+    def _index(self, values: AnyIntegers) -> Tensor:
         return torch.as_tensor(values.astype(np.int64, copy=False), device=self._device)
 
     def _zeros(self, count: int) -> Tensor:

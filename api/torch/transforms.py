@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Flags
 from fgc.compiler.ir.program import Weight
 from fgc.runtime.learning.transforms import Coordinates, Freedom, constrained
 from fgc.torch import devices
@@ -15,7 +15,7 @@ from fgc.torch import devices
 class Transform:
     """A parameter has its weight's shape. Its entries that fail the guard have no effect."""
 
-    def __init__(self, weight: Weight, passes: Array) -> None:
+    def __init__(self, weight: Weight, passes: Flags) -> None:
         self._weight, self._passes, mapped = weight, passes, []
         if weight.is_transformed:
             places = np.where(passes, np.arange(passes.size).reshape(passes.shape), -1)

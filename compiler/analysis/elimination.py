@@ -11,7 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Flags, Integers, Integers32, Reals
 from fgc.base.errors import LimitError, amount
 from fgc.compiler.analysis.arc_consistency import Domains, domains
 from fgc.compiler.analysis.components import components
@@ -34,9 +34,9 @@ class Elimination:
     """A plan for any graph."""
 
     domains: Domains
-    order: Array  # the variable of each rank
+    order: Integers  # the variable of each rank
     schedule: Schedule
-    last: Array | None
+    last: Flags | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +44,8 @@ class Analysis:
     """Where an order was given up, `width` and `entries` tell how far it had come, and `bytes` is 0."""
 
     graph: Graph
-    component: Array  # int32 [variables]
-    costs: Array  # float64 [components]: estimated seconds for all marginals on one core; inf if out of reach
+    component: Integers32  # [variables]
+    costs: Reals  # [components]: estimated seconds for all marginals on one core; inf if out of reach
     width: int
     entries: float  # of the tables of one pass
     bytes: float
@@ -77,11 +77,11 @@ class Analysis:
 
 def analyse(
     graph: Graph,
-    theta: Array | None = None,
+    theta: Reals | None = None,
     *,
     seconds: float = math.inf,
     memory: float = DEFAULT_MEMORY,
-    last: Array | None = None,
+    last: Flags | None = None,
 ) -> Analysis:
     """With `theta`, the plan leaves out states that its zeros rule out, and holds only for scores with those zeros.
 
@@ -106,11 +106,11 @@ def analyse(
 
 def eliminate(
     graph: Graph,
-    theta: Array | None = None,
+    theta: Reals | None = None,
     *,
     seconds: float = math.inf,
     memory: float = DEFAULT_MEMORY,
-    last: Array | None = None,
+    last: Flags | None = None,
 ) -> Analysis:
     """`analyse` by the general method, whatever the graph's shape."""
     kept = domains(graph, theta)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, Integers, Reals, distinct, offsets, owners, runs
+from fgc.base.arrays import Array, Flags, Integers, Integers32, Reals, distinct, offsets, owners, runs
 from fgc.base.jit import kernel
 from fgc.compiler.analysis.incidence import incidence
 from fgc.compiler.graph import Graph
@@ -59,9 +59,9 @@ class Chains:
         return np.diff(self.bounds)
 
     @cached_property
-    def chain(self) -> Array:
-        """int32 [variables]."""
-        found: Array = owners(self.bounds)[self.row]
+    def chain(self) -> Integers32:
+        """[variables]."""
+        found: Integers32 = owners(self.bounds)[self.row]
         return found
 
     def own(self) -> tuple[Views, Views]:
@@ -162,19 +162,19 @@ def shared_table(graph: Graph) -> SharedTable | None:
     return SharedTable(states, found.bounds, addresses, views.scale)
 
 
-def _numbered(columns: list[Array]) -> tuple[Array, Array]:
+def _numbered(columns: list[Array]) -> tuple[Integers, Integers]:
     """`distinct`, which is slow on a column of reals, though they be all the same."""
     return distinct([np.zeros(len(columns[0]), np.int8), *(each for each in columns if (each != each[:1]).any())])
 
 
-def _band(graph: Graph, rank: Array) -> tuple[int, Array]:
+def _band(graph: Graph, rank: Integers32) -> tuple[int, Flags]:
     """(how far back the factors reach; for each place in the line, whether a factor joins it to those before)."""
     joined = np.zeros(graph.variables, np.bool_)
     return _mark_joins(graph.start, graph.var, rank, joined), joined
 
 
 @kernel
-def _mark_joins(start: Array, var: Array, rank: Array, joined: Array) -> int:
+def _mark_joins(start: Integers, var: Integers32, rank: Integers32, joined: Flags) -> int:
     order = 0
     for f in range(len(start) - 1):
         low = high = rank[var[start[f]]]
@@ -189,7 +189,9 @@ def _mark_joins(start: Array, var: Array, rank: Array, joined: Array) -> int:
 
 
 @kernel
-def _cuthill_mckee(start: Array, var: Array, begin: Array, factor: Array, order: Array, rank: Array) -> bool:
+def _cuthill_mckee(
+    start: Integers, var: Integers32, begin: Integers, factor: Integers32, order: Integers32, rank: Integers32
+) -> bool:
     """Breadth first, with each variable's new neighbours by rising degree. False as soon as the queue is long."""
     filled = seed = 0
     for head in range(len(order)):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fgc.base.arrays import Array, as_numpy
+from fgc.base.arrays import Array, Integers, as_numpy
 from fgc.base.errors import DataError
 from fgc.compiler import indexes
 from fgc.compiler.indexes import BY_POSITION, Index, Order
@@ -70,7 +70,7 @@ class Aligner:
             return partial(rows.order, name, axis)
         return partial(_referred_to, name, axis) if roles else lambda _: None
 
-    def _sorted(self, name: str, axis: Axis, index: Index) -> Array | None:
+    def _sorted(self, name: str, axis: Axis, index: Index) -> Integers | None:
         if index.is_default:
             return None
         labels = sorted_labels(index.spellings)
@@ -101,7 +101,7 @@ class _Rows:
         """The key of the names of its positions, if it is a `size n from "id"`."""
         return self.schema.sizes.get(axis.count) if isinstance(axis.count, str) and axis.low == 0 else None
 
-    def order(self, name: str, axis: Axis, index: Index) -> Array | None:
+    def order(self, name: str, axis: Axis, index: Index) -> Integers | None:
         """By the positions' names; or else as the first value has its rows, if this one has the same rows."""
         column = self.column(axis)
         if column is not None and (index.name == column or not index.is_integer):
@@ -123,7 +123,7 @@ class _Rows:
         return np.array([places[label] for label in first.labels])
 
 
-def _referred_to(name: str, axis: Axis, index: Index) -> Array | None:
+def _referred_to(name: str, axis: Axis, index: Index) -> Integers | None:
     """Along a range whose numbers other data hold, as edges hold nodes. A shuffled frame's row numbers may be those."""
     if index.name is None and index.is_integer and not index.is_increasing:
         hint = f"if it holds the numbers of `{axis.name}`, call `.sort_index()`; {BY_POSITION}"

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.arrays import Array, distinct, offsets, owners, runs
+from fgc.base.arrays import Array, Integers, distinct, offsets, owners, runs
 from fgc.base.errors import LimitError, ModelWarning, caller_level, listing, nearest
 from fgc.compiler.batch import MISSING, Batch, Column, Position, Repeated
 from fgc.compiler.schema import Axis, Domains, Field, Schema, composed, spelling
@@ -140,7 +140,7 @@ def filled(field: Field, given: Given, context: Context) -> Given:
 
 def convert(schema: Schema, part: SourcePart, context: Context, *, drop: bool = False) -> Batch:
     fields = schema.fields
-    starts: dict[tuple[Axis, ...], Array] = {}  # columns of one shape share theirs
+    starts: dict[tuple[Axis, ...], Integers] = {}  # columns of one shape share theirs
     columns = {}
     for name, given in ((name, given) for name, given in part.values.items() if name in fields):
         if (axes := fields[name].axes) not in starts:
@@ -177,7 +177,7 @@ def _described(place: Callable[..., Place], example: int, *at: Position) -> str:
     return str(place(example, *at))
 
 
-def _column(field: Field, given: Given, context: Context, start: Array | None = None) -> Column:
+def _column(field: Field, given: Given, context: Context, start: Integers | None = None) -> Column:
     cells, start = given.cells, given.start if start is None else start
     if isinstance(cells, Tiled) and field.role == "data" and field.type != "bag" and context.is_uniform:
         one = _column(field, Given(cells.one, given.shapes[:1], given.where), context.of_first_example())

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.arrays import Array, offsets, owners, runs
+from fgc.base.arrays import Integers, offsets, owners, runs
 from fgc.compiler.batch import Column
 from fgc.runtime.data.cells import NUMERIC, CellFault, Cells, Numbering, shown
 from fgc.runtime.data.nesting import SEQUENCES
@@ -57,7 +57,7 @@ def compacted(examples: Iterator[Any], names: Collection[str]) -> Iterator[Any]:
         yield example
 
 
-def bags(cells: Cells, start: Array, name: str, vocabulary: Numbering) -> Column:
+def bags(cells: Cells, start: Integers, name: str, vocabulary: Numbering) -> Column:
     """Features repeat far more than cells do, so they are numbered in bulk and only the distinct ones are read."""
     values = cells.values.tolist() if isinstance(cells.values, np.ndarray) else cells.values
     kinds = set(map(type, values))

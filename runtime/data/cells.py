@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, distinct, offsets, runs
+from fgc.base.arrays import AnyIntegers, Array, Integers, distinct, offsets, runs
 from fgc.base.errors import DataError, ModelWarning, caller_level
 from fgc.compiler.schema import composed
 
@@ -98,7 +98,7 @@ class Cells:
     """
 
     values: list[Any] | Array
-    codes: Array | None = None
+    codes: AnyIntegers | None = None
 
     def __len__(self) -> int:
         return len(self.values if self.codes is None else self.codes)
@@ -119,11 +119,11 @@ class Cells:
     def first_with(self, value: int) -> int:
         return value if self.codes is None else int(np.argmax(self.codes == value))
 
-    def take(self, cells: Array) -> Cells:
+    def take(self, cells: Integers) -> Cells:
         chosen = cells if self.codes is None else self.codes[cells]
         if isinstance(self.values, np.ndarray):
             return Cells(self.values[chosen])
-        codes: Array
+        codes: AnyIntegers
         if len(self.values) > 16 * len(chosen):
             kept, codes = np.unique(chosen, return_inverse=True)
         else:
@@ -154,7 +154,7 @@ class Cells:
         first, codes = distinct([numbering.codes(zip(map(type, values), keys, strict=True))])
         return Cells(list(map(values.__getitem__, first.tolist())), codes)
 
-    def identities(self) -> Array:
+    def identities(self) -> Integers:
         """An integer for each cell, equal where the cells are, with text compared in NFC."""
         if isinstance(self.values, np.ndarray):
             return self.spread(np.unique(self.values, return_inverse=True)[1])
@@ -172,7 +172,7 @@ class Tiled(Cells):
         return len(self.one) * self.copies
 
     @cached_property
-    def codes(self) -> Array:  # type: ignore[override]
+    def codes(self) -> Integers:  # type: ignore[override]
         return np.tile(self.one.spread(np.arange(len(self.values))), self.copies)
 
 
@@ -216,17 +216,17 @@ class Given:
     """One name's values in some examples, each in C order."""
 
     cells: Cells
-    shapes: Array  # [examples, axes]; may hold UNKNOWN
+    shapes: Integers  # [examples, axes]; may hold UNKNOWN
     where: Callable[[int, int], Place]  # of an example, and a cell counted from that example's first
 
     @property
-    def start(self) -> Array:
+    def start(self) -> Integers:
         """Where each example's cells begin, and where the last one's end."""
         if len(self.shapes) == 1:
             return np.array([0, len(self.cells)])
         return offsets(np.maximum(self.shapes, 0).prod(axis=1))
 
-    def take(self, examples: Array) -> Given:
+    def take(self, examples: AnyIntegers) -> Given:
         start, where = self.start, self.where
         if len(self.shapes) == 1 < len(examples):
             cells: Cells = Tiled(self.cells, len(examples))

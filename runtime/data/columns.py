@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import AnyIntegers, Array, Bytes, Flags, Integers32, Objects, Reals, offsets
 from fgc.base.extras import Deferred
 from fgc.runtime.data.cells import Cells, Numbering
 
@@ -87,13 +87,13 @@ def view(column: TableColumn, dtype: type, extra: int = 0) -> Array:
     return np.frombuffer(column.buffers()[1] or b"", dtype)[column.offset :][: len(column) + extra]
 
 
-def mask(column: TableColumn) -> Array:
+def mask(column: TableColumn) -> Flags:
     """A column of bools without nulls."""
     bits = np.unpackbits(np.frombuffer(column.buffers()[1] or b"", np.uint8), bitorder="little")
     return bits[column.offset :][: len(column)].view(bool)
 
 
-def text_bytes(texts: TableColumn) -> Array:
+def text_bytes(texts: TableColumn) -> Bytes:
     """The UTF-8 of all the cells of a `large_string` array, end to end."""
     ends = view(texts, np.int64, 1)
     return (
@@ -114,15 +114,15 @@ def begins_with(texts: TableColumn, marks: str) -> TableColumn:
     return of_numbers(is_mark[np.append(text_bytes(texts), np.uint8(0))[ends[:-1] - ends[:1]]] & (np.diff(ends) > 0))
 
 
-def is_empty(column: TableColumn) -> Array:
+def is_empty(column: TableColumn) -> Flags:
     """For each cell of text without nulls."""
     if column.type == coded_text():
-        empty: Array = is_empty(column.dictionary)[view(column.indices, np.int32)]
+        empty: Flags = is_empty(column.dictionary)[view(column.indices, np.int32)]
         return empty
     return np.asarray(np.diff(view(column, np.int64, 1)) == 0)
 
 
-def take(column: TableColumn, rows: Array | slice) -> TableColumn:
+def take(column: TableColumn, rows: AnyIntegers | slice) -> TableColumn:
     return column[rows] if isinstance(rows, slice) or isinstance(column, np.ndarray) else column.take(of_numbers(rows))
 
 
@@ -149,7 +149,7 @@ def words(columns: Sequence[TableColumn]) -> Cells:
     return cells if is_tight else cells.take(np.arange(codes.size))
 
 
-def _coded(column: TableColumn) -> tuple[list[Any], Array]:
+def _coded(column: TableColumn) -> tuple[list[Any], Integers32]:
     """(the distinct values as Python objects, each cell's index among them)."""
     column = column if pa.types.is_dictionary(column.type) else column.dictionary_encode()
     indices = column.indices if column.type.index_type == pa.int32() else column.indices.cast(pa.int32())
@@ -159,7 +159,7 @@ def _coded(column: TableColumn) -> tuple[list[Any], Array]:
     return [*values, None], np.where(mask(indices.is_null()), len(values), codes)
 
 
-def reals(column: TableColumn, gaps: Sequence[str], decimal_comma: bool) -> Array | None:
+def reals(column: TableColumn, gaps: Sequence[str], decimal_comma: bool) -> Reals | None:
     """A column of text as numbers, with NaN for the cells `gaps`; None if some other cell is no plain number."""
     texts = column.dictionary if column.type == coded_text() else column
     if column.null_count or (decimal_comma and holds(texts, ".")):
@@ -189,10 +189,10 @@ def as_array(column: TableColumn) -> Array:
         return np.asarray(column.to_numpy(zero_copy_only=False))
     with suppress(pa.ArrowNotImplementedError):  # which nested cells raise
         values, codes = _coded(column)
-        shared: Array = objects(values)[codes]
+        shared: Objects = objects(values)[codes]
         return shared
     return objects(column.to_pylist())
 
 
-def objects(values: Sequence[Any]) -> Array:
+def objects(values: Sequence[Any]) -> Objects:
     return np.fromiter(values, object, len(values))

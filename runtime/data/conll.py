@@ -10,7 +10,7 @@ from functools import cache
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import Flags, Integers, Integers32, offsets
 from fgc.compiler.schema import Axis, Field
 from fgc.compiler.tags import is_chunk_tag
 from fgc.runtime.data.cells import Place, shown
@@ -58,9 +58,9 @@ class Split:
     """Lines of any width. Row r is line `lines[r]`, and its cells are `cells[start[r]:start[r] + widths[r]]`."""
 
     cells: TableColumn
-    start: Array
-    widths: Array
-    lines: Array
+    start: Integers32
+    widths: Integers32
+    lines: Integers
 
     @classmethod
     def of(cls, text: str, tabs: bool, skipped: int = 0) -> Split:
@@ -70,13 +70,13 @@ class Split:
         start, cells = view(each, np.int32, 1), pc.ascii_trim(each.values, " ") if tabs else each.values
         return cls(cells, start[:-1], np.diff(start), np.arange(len(lines)) + 1 + skipped)
 
-    def rows(self, chosen: Array) -> Split:
+    def rows(self, chosen: Integers) -> Split:
         return Split(self.cells, self.start[chosen], self.widths[chosen], self.lines[chosen])
 
-    def filled(self, skip: int = 0) -> Array:
+    def filled(self, skip: int = 0) -> Integers:
         """Each row's number of cells that are not empty, after the first `skip`."""
         before = offsets(~is_empty(self.cells))
-        counts: Array = before[self.start + self.widths] - before[self.start + np.minimum(self.widths, skip)]
+        counts: Integers = before[self.start + self.widths] - before[self.start + np.minimum(self.widths, skip)]
         return counts
 
     def table(self, file: str, header: Sequence[str], norm: str, hint: str | None = None) -> Table:
@@ -88,7 +88,7 @@ class Split:
         return Table(file, header, self.lines, cache(lambda k: take(self.cells, self.start + k)))
 
 
-def _tokens(text: str, tabs: bool, skipped: int) -> tuple[Split, Array]:
+def _tokens(text: str, tabs: bool, skipped: int) -> tuple[Split, Flags]:
     """(the rows that hold a token, whether each begins a sentence)."""
     split = Split.of(text, tabs, skipped)
     blank = split.filled() == 0

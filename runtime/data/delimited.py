@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fgc.base import files, limits
-from fgc.base.arrays import Array
+from fgc.base.arrays import Integers
 from fgc.base.errors import DataError
 from fgc.base.extras import Deferred
 from fgc.runtime.data import columns
@@ -188,7 +188,7 @@ class _Body:
         )
         return [_tidy(columns.whole(column), self.delimiter) for column in table.columns], others
 
-    def row_starts(self) -> Array:
+    def row_starts(self) -> Integers:
         """The line at which each row begins. A cell may span lines only if its quotes are in order."""
         within, line, done, mark = list[int](), 0, 0, self.delimiter
         for cell in re.finditer(rf'(?<![^{mark}\n]){_QUOTED}("(?= *[{mark}\n]))?'.encode(), self.content):
@@ -247,7 +247,7 @@ def csv_table(text: str, file: str, default: str, wanted: Sequence[str] | None, 
 
 def _rows(
     body: _Body, coded: Sequence[bool], least: int, refusal: Callable[[int, int], DataError]
-) -> tuple[list[TableColumn], Array]:
+) -> tuple[list[TableColumn], Integers]:
     """(the columns, the line at which each row begins).
 
     A row may lack the cells after the `least` first, or have empty ones to spare. Arrow takes only rows of one width,
@@ -275,7 +275,9 @@ def _rows(
     return _Body(b"\n".join(lines), body.file, body.first, mark).parsed(coded)[0], starts
 
 
-def _filled(body: _Body, found: Sequence[TableColumn], starts: Array, headed: bool) -> tuple[Array, TableGaps | None]:
+def _filled(
+    body: _Body, found: Sequence[TableColumn], starts: Integers, headed: bool
+) -> tuple[Integers, TableGaps | None]:
     """(the rows that hold a cell, the empty ones before the table's end)."""
     empty, mark = np.ones(len(starts), bool), body.delimiter.encode()
     for column in found:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Integers
 from fgc.base.errors import DataError
 from fgc.compiler.batch import Batch, Column
 from fgc.compiler.indexes import holds_labelled
@@ -164,7 +164,7 @@ def entry(
     sizes: Mapping[str, int],
     domains: Domains,
     names: Mapping[str, Sequence[str]] = {},
-) -> tuple[str, Array, tuple[int, ...]]:
+) -> tuple[str, Integers, tuple[int, ...]]:
     """What a target such as `y` or `y[3]` refers to: the name, its cells' numbers in C order, and their shape.
 
     `names` lists, for each size whose positions have names in this example, those names.

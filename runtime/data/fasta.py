@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Integers
 from fgc.compiler.schema import Field
 from fgc.runtime.data.cells import Cells, Given, Place
 from fgc.runtime.data.labels import Residue
@@ -52,7 +52,7 @@ def is_alignment(text: str) -> bool:
     return len(set(map(len, lines))) == 1 and all(map(_ALIGNED.fullmatch, lines))
 
 
-def _lines(text: str, file: str, skipped: int) -> tuple[list[str], Array]:
+def _lines(text: str, file: str, skipped: int) -> tuple[list[str], Integers]:
     found = {row: line.split() for row, line in enumerate(text.split("\n"), 1 + skipped) if line.strip()}
     for row, words in found.items():
         if len(words) > 1:
@@ -61,7 +61,7 @@ def _lines(text: str, file: str, skipped: int) -> tuple[list[str], Array]:
     return [words[0] for words in found.values()], np.array(list(found), np.int64)
 
 
-def _part(name: str, sequences: Sequence[str], rows: Array, file: str) -> SourcePart:
+def _part(name: str, sequences: Sequence[str], rows: Integers, file: str) -> SourcePart:
     points = Cells(np.frombuffer("".join(sequences).encode("utf-32-le", "surrogatepass"), "<u4")).shared()
     cells, place = Cells([Residue(chr(point)) for point in points.values], points.codes), on_rows(file, rows)
     shapes = np.array(list(map(len, sequences)), np.int64)[:, None]

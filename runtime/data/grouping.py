@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fgc.base.arrays import Array, distinct
+from fgc.base.arrays import Flags, Integers, distinct
 from fgc.base.errors import listing, nearest
 from fgc.compiler.schema import Axis, Field, Schema
 from fgc.runtime.data.cells import Cells, Given, Numbering, Place, loosely, shown
@@ -82,7 +82,7 @@ def regrouped(table: Table, group: int) -> Table:
     return replace(table, breaks=None).take(np.argsort(first[kind], kind="stable"))
 
 
-def _begins(codes: Array) -> Array:
+def _begins(codes: Integers) -> Flags:
     """Whether each row begins an example. An empty cell, whose code is 0, goes on with the one above it."""
     filled, begins = np.flatnonzero(codes), np.zeros(len(codes), bool)
     begins[filled] = np.diff(codes[filled], prepend=0) != 0
@@ -90,7 +90,7 @@ def _begins(codes: Array) -> Array:
     return begins
 
 
-def examples(schema: Schema, table: Table, group: int | None, excerpt: bool) -> tuple[Array, Given | None]:
+def examples(schema: Schema, table: Table, group: int | None, excerpt: bool) -> tuple[Integers, Given | None]:
     """Where rows run along an axis: (each example's first row, and the end; each example's id, if it has one)."""
     count = len(table.rows)
     if group is None and table.breaks is not None:
@@ -116,7 +116,7 @@ def examples(schema: Schema, table: Table, group: int | None, excerpt: bool) -> 
     return np.append(first, count), ids.take(first)
 
 
-def _check_empty_cells(table: Table, group: int, codes: Array, begins: Array) -> None:
+def _check_empty_cells(table: Table, group: int, codes: Integers, begins: Flags) -> None:
     """A column is filled in every row, or only in each example's first. Otherwise an id has been lost."""
     empty = np.flatnonzero(codes == 0)
     if codes[0] and not codes[~begins].any():
@@ -129,7 +129,7 @@ def _check_empty_cells(table: Table, group: int, codes: Array, begins: Array) ->
         raise table.place(row, group).error("the cell to group by is empty", hint)
 
 
-def _check_returns(ids: Given, first: Array, codes: Array) -> None:
+def _check_returns(ids: Given, first: Integers, codes: Integers) -> None:
     """An id that comes back starts another example, as numbers do that restart. In a shuffled table that is wrong."""
     earliest, kind = distinct([codes])
     again = first[earliest[kind] != np.arange(len(codes))]
@@ -140,7 +140,7 @@ def _check_returns(ids: Given, first: Array, codes: Array) -> None:
         place.warn(*comes_back(cell))
 
 
-def _check_twins(ids: Given, first: Array) -> None:
+def _check_twins(ids: Given, first: Integers) -> None:
     """An id that is typed another way in some rows cuts its example in two. Where twins are many, they are meant."""
     cells = ids.cells.take(first)
     if set(map(type, cells.values)) != {str}:

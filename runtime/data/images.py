@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fgc.base import files, limits
-from fgc.base.arrays import Array
+from fgc.base.arrays import AnyIntegers, Array
 from fgc.base.errors import DataError, LimitError
 from fgc.compiler.schema import Axis, Field
 from fgc.runtime.data.cells import Place
@@ -22,8 +22,8 @@ _GREATEST = re.compile(rb"P[2356](?:(?:\s|#[^\n\r]*[\n\r])+([0-9]{1,9})){3}")  #
 
 
 class _Picture(NamedTuple):
-    shades: Array  # as it is shown: [h, w] or [h, w, 3], from 0 to 255 or 65535
-    numbers: Array | None  # as they are stored, where those differ: a palette's indices, or the samples of Netpbm
+    shades: AnyIntegers  # as it is shown: [h, w] or [h, w, 3], from 0 to 255 or 65535
+    numbers: AnyIntegers | None  # as they are stored, where those differ: a palette's indices, or the samples of Netpbm
     kind: str  # "palette", "bits" for PBM, "lossy" or ""
 
 
@@ -48,7 +48,7 @@ def image_array(file: str, field: Field, missing: Collection[str] = ()) -> Array
     return np.ma.array(truth, mask=np.isin(_fitted(stored, field, file, any_colour=True), gaps)) if gaps else truth
 
 
-def _fitted(pixels: Array, field: Field, file: str, *, any_colour: bool = False) -> Array:
+def _fitted(pixels: AnyIntegers, field: Field, file: str, *, any_colour: bool = False) -> AnyIntegers:
     """With an axis for the colours if the field has one, and otherwise without."""
     if len(field.axes) == 3 and pixels.ndim == 2:
         return np.repeat(pixels[..., None], 1 if field.axes[2].count == 1 else 3, axis=2)

@@ -6,14 +6,14 @@ import math
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import AnyIntegers, Array, Integers, Integers32, Unsigned32
 from fgc.base.jit import inline, kernel
 
 _MIXER = 0x1E3779B97F4A7C15
 
 
 @inline
-def _same(words: Array, a: int, b: int, width: int) -> bool:
+def _same(words: Unsigned32, a: int, b: int, width: int) -> bool:
     for k in range(1, width):
         if words[np.uint64(a + k)] != words[np.uint64(b + k)]:
             return False
@@ -21,7 +21,7 @@ def _same(words: Array, a: int, b: int, width: int) -> bool:
 
 
 @inline
-def _scan(words: Array, width: int, table: Array, firsts: Array, codes: Array) -> int:
+def _scan(words: Unsigned32, width: int, table: Integers32, firsts: Integers, codes: Integers32) -> int:
     """Returns the number of distinct runs of `width` words, or -1 if `firsts` cannot hold them.
 
     `table` is an open-addressed set of codes, and `firsts` tells where the first run of each begins.
@@ -47,19 +47,19 @@ def _scan(words: Array, width: int, table: Array, firsts: Array, codes: Array) -
 
 
 @kernel
-def _intern(words: Array, width: int, table: Array, firsts: Array, codes: Array) -> int:
+def _intern(words: Unsigned32, width: int, table: Integers32, firsts: Integers, codes: Integers32) -> int:
     """`_scan`, with a copy for single words from which LLVM drops the inner loops."""
     return _scan(words, 1, table, firsts, codes) if width == 1 else _scan(words, width, table, firsts, codes)
 
 
 @kernel
-def look_up(by_code: Array, codes: Array, found: Array) -> None:
+def look_up(by_code: Integers, codes: AnyIntegers, found: Integers) -> None:
     """`found = by_code[codes]`, which numpy would do by widening the codes and checking each."""
     for item in range(len(codes)):
         found[item] = by_code[np.uint64(codes[item])]
 
 
-def interned(values: Array, most: float = math.inf) -> tuple[Array, Array] | None:
+def interned(values: Array, most: float = math.inf) -> tuple[Array, Integers32] | None:
     """(the distinct items of a flat array, in the order of first use; each item's number). None if far over `most`.
 
     Objects count as the same only if they are one object.

@@ -10,7 +10,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import Integers, offsets
 from fgc.base.errors import DataError
 from fgc.compiler.batch import MISSING, Batch, Column
 from fgc.compiler.schema import Axis, Domains, Field, Schema, spelling
@@ -66,7 +66,7 @@ def _no_gaps(field: Field, batch: Batch) -> Column:
     return Column(np.zeros(start[-1], bool), start)
 
 
-def _recoded(field: Field, batch: Batch, codes: Array, domains: Domains) -> Column:
+def _recoded(field: Field, batch: Batch, codes: Integers, domains: Domains) -> Column:
     """A batch's column in the joined vocabulary and domains."""
     if (column := batch.columns.get(field.name)) is None:
         lengths = np.ones(batch.count, np.int64)

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.arrays import Array, offsets, owners, runs
+from fgc.base.arrays import AnyIntegers, Flags, Integers, Integers32, offsets, owners, runs
 from fgc.base.errors import listing, nearest
 from fgc.compiler.batch import AMONG, MISSING, UNSEEN, Column
 from fgc.compiler.schema import Axis, Domains, Field, Label, composed, spelling, value_of
@@ -57,13 +57,13 @@ class Residue(Letter):
 class Context:
     """What labels are read against, and what reading them finds."""
 
-    sizes: Mapping[str, Array]
+    sizes: Mapping[str, Integers]
     domains: Domains
     allow_unseen: bool = False
     vocabulary: Numbering = field(default_factory=Numbering)
     names: dict[str, Column] = field(default_factory=dict)
     unseen: dict[str, dict[str, int]] = field(default_factory=dict)
-    gaps: dict[str, Array] = field(default_factory=dict)  # by data: bool [cells]
+    gaps: dict[str, Flags] = field(default_factory=dict)  # by data: bool [cells]
 
     @property
     def is_uniform(self) -> bool:
@@ -136,7 +136,7 @@ def _positions(*labels: Label) -> dict[str, int]:
     return {composed(spelling(label)): position for position, label in enumerate(labels)}
 
 
-def positions(declared: Field, axis: Axis, cells: Cells, start: Array, context: Context) -> Column:
+def positions(declared: Field, axis: Axis, cells: Cells, start: Integers, context: Context) -> Column:
     names = context.names_on(axis)
     counts = member = None  # each cell's number of labels, unless all have one; each label's index in `labels`
     labels: Any = cells
@@ -181,7 +181,7 @@ def positions(declared: Field, axis: Axis, cells: Cells, start: Array, context: 
     return Column(found, start) if cell is None else _gathered(found, cell, start)
 
 
-def _by_distinct_values(declared: Field, axis: Axis, cells: Cells, start: Array, context: Context) -> Column | None:
+def _by_distinct_values(declared: Field, axis: Axis, cells: Cells, start: Integers, context: Context) -> Column | None:
     """`positions`, where few values repeat and each means the same in every example. None if one is not a label."""
     count = len(cells.values)
     if cells.codes is None or not 0 < _REPEATS * count <= len(cells) or (axis.is_range and not context.is_uniform):
@@ -200,7 +200,7 @@ def _is_soft(value: Any) -> bool:
 
 
 def _softened(
-    declared: Field, cells: Cells, groups: list[list[str]], found: Array, member: Array | None, start: Array
+    declared: Field, cells: Cells, groups: list[list[str]], found: Integers, member: AnyIntegers | None, start: Integers
 ) -> Column:
     """The column whose sets have a likelihood for each label. Those of a plain set are 1."""
     likelihoods: list[float] = []
@@ -259,7 +259,7 @@ def _allowed(value: Any, axis: Axis, find: Callable[[str], int | None]) -> Itera
     return [value]
 
 
-def _on_range(axis: Axis, keys: Array, start: Array, cell: Array | None, context: Context) -> Array:
+def _on_range(axis: Axis, keys: Integers, start: Integers, cell: Integers32 | None, context: Context) -> Integers:
     """Positions from the keys of a range; negative where a key is not on it."""
     names, low, count = context.names_on(axis), value_of(axis.low, context.sizes), axis.extent(context.sizes, {})
     example: Any = 0
@@ -277,13 +277,13 @@ def _on_range(axis: Axis, keys: Array, start: Array, cell: Array | None, context
     return np.where(known[nearby] == wanted, nearby - names.start[example], -1)
 
 
-def named_positions(names: Column, words: int) -> Array:
+def named_positions(names: Column, words: int) -> Integers:
     """One integer for each pair of an example and a name."""
-    pairs: Array = owners(names.start).astype(np.int64) * words + names.values
+    pairs: Integers = owners(names.start).astype(np.int64) * words + names.values
     return pairs
 
 
-def _gathered(found: Array, cell: Array, start: Array) -> Column:
+def _gathered(found: Integers, cell: AnyIntegers, start: Integers) -> Column:
     """The column in which each cell allows the positions that were found for it."""
     values = np.full(start[-1], MISSING)
     values[cell] = found

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from fgc.base.arrays import Array, owners
+from fgc.base.arrays import Array, Integers, owners
 from fgc.compiler.schema import Axis, Field, Schema
 from fgc.compiler.tags import is_chunk_tag
 from fgc.runtime.data import grouping
@@ -37,7 +37,7 @@ class RowLayout:
     columns: Mapping[str, list[int]]
     by_row: Mapping[str, Given]  # each name, as if every row were an example
     along: Mapping[str, Axis]  # the names whose first axis runs along the rows, with that axis
-    start: Array
+    start: Integers
     ids: Given | None  # each example's cell in the column to group by
 
 
@@ -214,7 +214,7 @@ def _interpreted(field: Field, given: Given, table: Table, column: int) -> Given
     return Given(cells, given.shapes, given.where)
 
 
-def _along(by_row: Given, start: Array, file: str) -> Given:
+def _along(by_row: Given, start: Integers, file: str) -> Given:
     shapes = stacked(by_row.shapes, np.diff(start))
 
     def where(example: int, cell: int) -> Place:
@@ -226,7 +226,7 @@ def _along(by_row: Given, start: Array, file: str) -> Given:
     return Given(by_row.cells, shapes, where)
 
 
-def _constant(by_row: Given, start: Array) -> Given:
+def _constant(by_row: Given, start: Integers) -> Given:
     """A name with no axis along the rows repeats its value in every row of an example."""
     if not start[-1]:
         return Given(*flatten([None], by_row.shapes.shape[1]), lambda _example, _cell: Place())

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, Objects
 from fgc.compiler.schema import Axis, Field, spelling
 from fgc.runtime.data.cells import Cells
 from fgc.runtime.data.labels import Letter
@@ -25,7 +25,7 @@ _NUMBER = re.compile(r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 _LONE_WORD = re.compile(r"\[[^\W\d][^\s,'\"]*\]")  # a token such as [CLS]
 
 
-def as_lists(field: Field, column: Cells | Array) -> Array | None:
+def as_lists(field: Field, column: Cells | Array) -> Objects | None:
     """A column of strings as the sequences that they spell, if every one of them does and the field takes one."""
     values = column.values if isinstance(column, Cells) else column
     if isinstance(values, np.ndarray) and values.dtype.kind not in "OU":

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from fgc.base import files
-from fgc.base.arrays import Array, distinct
+from fgc.base.arrays import Array, Integers, distinct
 from fgc.base.errors import OptionError, listing, nearest
 from fgc.compiler.checker.lookups import Declaration, LookupEntries
 from fgc.compiler.schema import BOOL, Field, spelling
@@ -202,7 +202,7 @@ def _read(table: Table, columns: list[int], kind: str, name: str) -> Array:
         raise table.place(row, columns[k % len(columns)]).error(fault.message, hint or fault.hint) from None
 
 
-def _checked(entries: LookupEntries, file: str, rows: Array) -> LookupEntries:
+def _checked(entries: LookupEntries, file: str, rows: Integers) -> LookupEntries:
     """A key that comes again with other values warns."""
     first, kind = distinct([scalars.word_codes(column, Numbering()) for column in entries.keys])
     again = np.flatnonzero(first[kind] != np.arange(len(kind)))

@@ -14,7 +14,7 @@ from itertools import chain, combinations
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.arrays import Array, distinct, owners
+from fgc.base.arrays import Array, Integers, distinct, owners
 from fgc.base.errors import DataError, LimitError, listing
 from fgc.compiler.schema import Axis, Field, Schema
 from fgc.runtime.data.cells import CellFault, Cells, Given, Place, chained, shown
@@ -73,7 +73,7 @@ def _check_same(size: str, first: Given, second: Given) -> None:
         )
 
 
-def _codes(first: Cells, second: Cells) -> tuple[Array, Array]:
+def _codes(first: Cells, second: Cells) -> tuple[Integers, Integers]:
     """An integer for each cell of either, equal where their spellings are."""
     codes = id_codes(chained([first, second]))
     return codes[: len(first)], codes[len(first) :]
@@ -100,7 +100,7 @@ def _aligned(schema: Schema, part: SourcePart, lead: SourcePart) -> SourcePart:
     return part.take(order)
 
 
-def example_order(part: SourcePart, lead: SourcePart, *, repeat: bool = False) -> Array | None:
+def example_order(part: SourcePart, lead: SourcePart, *, repeat: bool = False) -> Integers | None:
     """For each of the lead's examples, the part's with the same stem and id; None if the two share neither.
 
     With `repeat`, an id that the part has once may stand for several of the lead's examples.
@@ -116,21 +116,21 @@ def example_order(part: SourcePart, lead: SourcePart, *, repeat: bool = False) -
     return by_id if order is None else order[by_id]
 
 
-def position_order(names: Given, lead: Given) -> Array:
+def position_order(names: Given, lead: Given) -> Integers:
     """For each of the lead's cells, that of `names` with the same name in the same example."""
     examples = np.concatenate([owners(names.start), owners(lead.start)])
     codes = distinct([examples, np.concatenate(_codes(names.cells, lead.cells))])[1]
     return _matched(names, lead, codes[: len(names.cells)], codes[len(names.cells) :], False)
 
 
-def _paired(own: Array, wanted: Array) -> Array:
+def _paired(own: Array, wanted: Array) -> Integers:
     """The order that turns `own` into `wanted`. Equal keys keep theirs."""
     order = np.empty(len(wanted), np.int64)
     order[np.argsort(wanted, kind="stable")] = np.argsort(own, kind="stable")
     return order
 
 
-def _matched(ids: Given, lead: Given, own: Array, wanted: Array, repeat: bool) -> Array:
+def _matched(ids: Given, lead: Given, own: Integers, wanted: Integers, repeat: bool) -> Integers:
     kinds = int(max(own.max(initial=0), wanted.max(initial=0))) + 1
     has, needs = np.bincount(own, minlength=kinds), np.bincount(wanted, minlength=kinds)
     if repeat and has.max() == 1 and (has == (needs > 0)).all():
@@ -161,7 +161,7 @@ def joined(schema: Schema, values: Mapping[str, Given], size: str, lead: Given) 
     return result
 
 
-def _moved(given: Given, axes: Sequence[int], moves: Array, first: Array) -> Given:
+def _moved(given: Given, axes: Sequence[int], moves: Integers, first: Integers) -> Given:
     """Position p of example e, on each of those axes, gets what was at `p + moves[first[e] + p]`."""
     start, example = given.start, owners(given.start)
     if not axes or (given.shapes[example][:, axes] != np.diff(first)[example, None]).any():

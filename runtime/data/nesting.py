@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.arrays import Array, as_numpy, offsets, owners
+from fgc.base.arrays import Array, Integers, as_numpy, offsets, owners
 from fgc.compiler.schema import Field
 from fgc.runtime.data.cells import UNKNOWN, CellFault, Cells, cells_of, shown
 
@@ -51,7 +51,7 @@ def depth(value: Any, field: Field) -> int:
     return level
 
 
-def flatten(values: Sequence[Any] | Array, axes: int) -> tuple[Cells, Array]:
+def flatten(values: Sequence[Any] | Array, axes: int) -> tuple[Cells, Integers]:
     """The cells of several values with that many axes each, and their shapes. A value that is None has no cells."""
     if isinstance(values, np.ndarray) and values.ndim == axes + 1:
         return _flat([as_numpy(values)]), np.tile(np.array(values.shape[1:], np.int64), (len(values), 1))
@@ -78,7 +78,7 @@ def flatten(values: Sequence[Any] | Array, axes: int) -> tuple[Cells, Array]:
         raise CellFault(owners(offsets(np.maximum(lengths, 0)))[fault.index], fault.message) from None
 
 
-def stacked(shapes: Array, lengths: Array) -> Array:
+def stacked(shapes: Integers, lengths: Integers) -> Integers:
     """The shapes of values that consist of `lengths` consecutive items each, from the shapes of the items."""
     result = np.full((len(lengths), 1 + shapes.shape[1]), UNKNOWN)
     result[:, 0] = lengths

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
-from fgc.base.arrays import Array, Integers
+from fgc.base.arrays import Integers
 from fgc.compiler.batch import Position, among
 from fgc.compiler.schema import Axis, Field, Schema
 from fgc.runtime.data.cells import Cells, Given, Place, chained
@@ -56,7 +56,7 @@ class SourcePart:
     spare: Unused | None = None  # where the part is one whole table
     layout: RowLayout | None = None  # of that table
 
-    def take(self, examples: Array) -> SourcePart:
+    def take(self, examples: Integers) -> SourcePart:
         values = {name: given.take(examples) for name, given in self.values.items()}
         stems = self.stems and [self.stems[example] for example in examples]
         ids = self.ids and self.ids.take(examples)
@@ -68,7 +68,7 @@ def numbered(file: str | None, count: int, before: int = 0) -> Callable[[int], P
     return partial(_numbered, file, count, before)
 
 
-def on_rows(file: str, rows: Array) -> Callable[[int], Place]:
+def on_rows(file: str, rows: Integers) -> Callable[[int], Place]:
     return partial(_on_row, file, rows)
 
 
@@ -95,7 +95,7 @@ def _numbered(file: str | None, count: int, before: int, example: int, *_: Posit
     return Place(file, example=before + example + 1 if count > 1 else None)
 
 
-def _on_row(file: str, rows: Array, example: int, *_: Position) -> Place:
+def _on_row(file: str, rows: Integers, example: int, *_: Position) -> Place:
     return Place(file, int(rows[example]) or None if len(rows) else None)
 
 

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from fgc.base import files
-from fgc.base.arrays import Array, owners
+from fgc.base.arrays import Array, Integers, owners
 from fgc.base.errors import DataError, listing
 from fgc.compiler.batch import Batch
 from fgc.compiler.schema import Axis, Field, Schema, value_of
@@ -42,7 +42,7 @@ _PREDICTED = "_predicted"
 _GAP = re.compile(r"\S([ \t])")
 
 
-def predicted(labels: Cells, shapes: Array) -> Given:
+def predicted(labels: Cells, shapes: Integers) -> Given:
     """One target's labels, from their cells in C order and each example's shape."""
     return Given(labels, shapes, lambda _example, _cell: Place())
 

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fgc.base import limits
-from fgc.base.arrays import TIMES, Array, as_numpy
+from fgc.base.arrays import TIMES, Array, Flags, Integers, Reals, as_numpy
 from fgc.compiler.schema import composed, spelling
 from fgc.runtime.data.cells import CellFault, Cells, Numbering, printed, shown
 from fgc.runtime.data.nesting import SEQUENCES
@@ -121,7 +121,7 @@ def _in_bulk(values: Sequence[Any], kinds: tuple[type, ...], dtype: type) -> Arr
     return None
 
 
-def reals(cells: Cells, name: str) -> Array:
+def reals(cells: Cells, name: str) -> Reals:
     values = cells.values
     numbers = values if isinstance(values, np.ndarray) else _in_bulk(values, (float, np.floating, Integral), np.float64)
     if numbers is None:
@@ -132,7 +132,7 @@ def reals(cells: Cells, name: str) -> Array:
     return cells.spread(numbers)
 
 
-def with_gaps(cells: Cells, name: str, *, whole: bool) -> Array:
+def with_gaps(cells: Cells, name: str, *, whole: bool) -> Reals:
     """The cells of a `real` or `int` variable as reals, with NaN where one is missing."""
 
     def read(value: Any) -> float | None:
@@ -152,7 +152,7 @@ def with_gaps(cells: Cells, name: str, *, whole: bool) -> Array:
     return cells.spread(numbers)
 
 
-def apart_from_gaps(cells: Cells, *, numeric: bool) -> tuple[Cells, Array]:
+def apart_from_gaps(cells: Cells, *, numeric: bool) -> tuple[Cells, Flags]:
     """(the cells with a 1 in each that is missing, bool [cells]: those)."""
     if isinstance(cells.values, np.ndarray):
         gaps = cells.values != cells.values
@@ -163,7 +163,7 @@ def apart_from_gaps(cells: Cells, *, numeric: bool) -> tuple[Cells, Array]:
     return Cells(values, cells.codes), cells.spread(gaps)
 
 
-def integers_in_bulk(cells: Cells) -> Array | None:
+def integers_in_bulk(cells: Cells) -> Integers | None:
     """All the cells as integers, or None if they have to be looked at one by one."""
     values = cells.values
     numbers = values if isinstance(values, np.ndarray) else _in_bulk(values, (Integral,), np.int64)
@@ -175,7 +175,7 @@ def integers_in_bulk(cells: Cells) -> Array | None:
     return None if numbers.dtype.kind == "f" and (whole != numbers).any() else cells.spread(whole)
 
 
-def integers(cells: Cells, name: str) -> Array:
+def integers(cells: Cells, name: str) -> Integers:
     if (numbers := integers_in_bulk(cells)) is not None:
         return numbers
     cells = cells.shared()
@@ -183,7 +183,7 @@ def integers(cells: Cells, name: str) -> Array:
     return cells.spread(np.array(found, np.int64))
 
 
-def words(cells: Cells, name: str, vocabulary: Numbering) -> Array:
+def words(cells: Cells, name: str, vocabulary: Numbering) -> Integers:
     """Each cell's code in the vocabulary, which grows to hold it."""
     if isinstance(cells.values, list) and set(map(type, cells.values)) == {str}:
         return cells.spread(word_codes(cells.values, vocabulary))
@@ -191,12 +191,12 @@ def words(cells: Cells, name: str, vocabulary: Numbering) -> Array:
     return cells.spread(word_codes(each(cells, text, name, "text"), vocabulary))
 
 
-def word_codes(texts: Sequence[str], vocabulary: Numbering) -> Array:
+def word_codes(texts: Sequence[str], vocabulary: Numbering) -> Integers:
     """The codes of the texts' composed forms."""
     return vocabulary.codes(texts if all(map(str.isascii, texts)) else map(composed, texts))
 
 
-def id_codes(cells: Cells) -> Array:
+def id_codes(cells: Cells) -> Integers:
     """An integer for each cell, equal where the cells are spelt alike. It is 0 for an empty cell."""
     cells = cells.shared()
     values: Any = cells.values

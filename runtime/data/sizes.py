@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Integers
 from fgc.base.errors import DataError
 from fgc.compiler.schema import Arithmetic, Domains, Field, Schema, sizes_in, value_of
 from fgc.runtime.data.cells import UNKNOWN, CellFault, Given, shown
@@ -14,7 +14,9 @@ from fgc.runtime.data.parts import SourcePart
 from fgc.runtime.data.scalars import integer, is_missing
 
 
-def solve(schema: Schema, fields: Mapping[str, Field], part: SourcePart, fixed: Mapping[str, int]) -> dict[str, Array]:
+def solve(
+    schema: Schema, fields: Mapping[str, Field], part: SourcePart, fixed: Mapping[str, int]
+) -> dict[str, Integers]:
     """Each size in each example. The first value to tell one decides it; `check_shape` holds the rest to that."""
     sizes = {name: _stated(name, part, fixed) for name in schema.sizes}
     indirect = []
@@ -33,7 +35,7 @@ def solve(schema: Schema, fields: Mapping[str, Field], part: SourcePart, fixed: 
     return sizes
 
 
-def _stated(name: str, part: SourcePart, fixed: Mapping[str, int]) -> Array:
+def _stated(name: str, part: SourcePart, fixed: Mapping[str, int]) -> Integers:
     """A size as the caller or the source states it outright."""
     size = np.full(part.count, _length(name, fixed[name]) if name in fixed else UNKNOWN)
     if (given := part.values.get(name)) is None:
@@ -56,7 +58,7 @@ def _length(name: str, value: object) -> int:
     return length
 
 
-def invert(extent: Arithmetic, lengths: Array, sizes: Mapping[str, Array]) -> None:
+def invert(extent: Arithmetic, lengths: Integers, sizes: Mapping[str, Integers]) -> None:
     """Solves `extent == lengths` for a size, in the examples where it is the only unknown and the extent is linear."""
     names = sizes_in(extent)
     for name in sorted(names):
@@ -72,7 +74,7 @@ def invert(extent: Arithmetic, lengths: Array, sizes: Mapping[str, Array]) -> No
             sizes[name][todo] = np.where(linear, guess, UNKNOWN)
 
 
-def _settle(name: str, size: Array, fields: Mapping[str, Field], part: SourcePart) -> None:
+def _settle(name: str, size: Integers, fields: Mapping[str, Field], part: SourcePart) -> None:
     """An empty list hides the lengths of its later axes: such an example takes the size that the others have."""
     for key, given in part.values.items():
         for k, axis in enumerate(fields[key].axes):
@@ -84,7 +86,7 @@ def _settle(name: str, size: Array, fields: Mapping[str, Field], part: SourcePar
         )
 
 
-def check_shape(field: Field, given: Given, sizes: Mapping[str, Array], domains: Domains) -> None:
+def check_shape(field: Field, given: Given, sizes: Mapping[str, Integers], domains: Domains) -> None:
     for k, axis in enumerate(field.axes):
         lengths, extent = given.shapes[:, k], axis.extent(sizes, domains)
         wrong = lengths != extent

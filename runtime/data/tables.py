@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, Flags, Integers
 from fgc.base.errors import listing, nearest
 from fgc.compiler.schema import Field, Schema, composed, spelling
 from fgc.runtime.data.cells import Cells, Place, shown
@@ -21,10 +21,10 @@ from fgc.runtime.data.columns import TableColumn, as_array, concatenated, is_tex
 class TableGaps(NamedTuple):
     """The rows of a text table that hold nothing, and lie before its end."""
 
-    rows: Array  # their numbers in the file
-    blank: Array  # whether each is a blank line, as opposed to a row of empty cells
+    rows: Integers  # their numbers in the file
+    blank: Flags  # whether each is a blank line, as opposed to a row of empty cells
 
-    def only(self, chosen: Array) -> TableGaps:
+    def only(self, chosen: Flags) -> TableGaps:
         return TableGaps(self.rows[chosen], self.blank[chosen])
 
 
@@ -32,9 +32,9 @@ class TableGaps(NamedTuple):
 class Table:
     file: str
     header: Sequence[str]  # "" where a column has no name
-    rows: Array  # each row's number in the file
+    rows: Integers  # each row's number in the file
     column: Callable[[int], TableColumn]  # each is fetched when it is first needed
-    breaks: Array | None = None  # where blank lines separate examples: whether each row begins one
+    breaks: Flags | None = None  # where blank lines separate examples: whether each row begins one
     delimiter: str | None = None  # of a text table that is not CoNLL
     gaps: TableGaps | None = None  # of such a file; they are not among the rows
     ordered: bool = True  # whether `from 3` means anything
@@ -43,7 +43,7 @@ class Table:
     def place(self, row: int, column: int) -> Place:
         return Place(self.file, int(self.rows[row]), self.header[column] or column + 1)
 
-    def take(self, rows: Array | slice) -> Table:
+    def take(self, rows: Integers | slice) -> Table:
         column, breaks = self.column, None if self.breaks is None else self.breaks[rows]
         return replace(self, rows=self.rows[rows], column=cache(lambda k: take(column(k), rows)), breaks=breaks)
 
@@ -69,7 +69,7 @@ class Table:
             numbers.append(own)
         return Cells(np.stack(numbers, axis=1).ravel())
 
-    def with_empty_rows(self, chosen: Array) -> Table:
+    def with_empty_rows(self, chosen: Flags) -> Table:
         """With the chosen gaps as rows of empty cells."""
         if self.gaps is None or not chosen.any():
             return self

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fgc.base.arrays import Array, as_numpy
+from fgc.base.arrays import Integers, as_numpy
 from fgc.base.errors import DataError
 from fgc.compiler import indexes
 from fgc.compiler.schema import Schema, composed
@@ -39,11 +39,11 @@ def with_ordered_weights(schema: Schema, examples: Any, options: Mapping[str, An
     return examples, {**options, _NAME: series}
 
 
-def _by_id(series: Any, index: indexes.Index, ids: list[str]) -> Array:
+def _by_id(series: Any, index: indexes.Index, ids: list[str]) -> Integers:
     places = {label: at for at, label in enumerate(index.spellings)}
     if len(places) < len(series):
         raise DataError(f"the index of `{_NAME}` has an id twice", hint=indexes.BY_POSITION)
     for lost in (each for each in ids if each not in places):
         raise DataError(f"the index of `{_NAME}` lacks the id {shown(lost)}", hint=indexes.BY_POSITION)
-    found: Array = np.asarray(as_numpy(series))[[places[each] for each in ids]]
+    found: Integers = np.asarray(as_numpy(series))[[places[each] for each in ids]]
     return found

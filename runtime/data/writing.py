@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from fgc.base import files
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import Array, Integers, offsets
 from fgc.base.errors import DataError
 from fgc.compiler.schema import spelling
 from fgc.runtime.core.reading import format_of
@@ -37,7 +37,7 @@ class Sheet:
 
     header: list[str]
     columns: list[TableColumn]
-    starts: Array = field(default_factory=_NO_ROWS.copy)  # the rows that begin an example, where one has several
+    starts: Integers = field(default_factory=_NO_ROWS.copy)  # the rows that begin an example, where one has several
     single: bool = False  # its one row is all there is: it is saved as that row, not as a list of one
     delimiter: str = ","
     gaps: Sequence[tuple[int, bool]] = ()  # in .csv and .tsv: (the row below the gap, whether it is a blank line)

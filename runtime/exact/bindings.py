@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fgc.base import jit
-from fgc.base.arrays import Array, Integers, Reals, offsets, owners
+from fgc.base.arrays import Integers, Reals, offsets, owners
 from fgc.compiler import ir
 from fgc.compiler.batch import AMONG, MISSING, Column
 from fgc.compiler.emit.arguments import FIRST_SOFT
@@ -187,6 +187,6 @@ class _KeyRows:
         self._columns = KeyColumns([(inputs.keys[node.detail], list(map(part, node.args))) for node in nodes], AHEAD)
         self._arrays = list(numbers)
 
-    def rows(self, inputs: Inputs) -> Array:
+    def rows(self, inputs: Inputs) -> Integers:
         arrays = list(map(inputs.array, self._arrays))  # first, since a function of text adds to the lexicon
         return self._columns.rows(inputs.lexicon.words, arrays)

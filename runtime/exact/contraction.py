@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fgc.base import simd
-from fgc.base.arrays import Array
+from fgc.base.arrays import Integers, Reals
 from fgc.base.jit import inline, kernel
 from fgc.compiler.analysis.trees import Tree
 from fgc.runtime.exact.shuffle import WIDTH, load, shuffle, splat
@@ -41,11 +41,11 @@ _TILE, _BURST, _STREAMS, _ENOUGH = 64, 32, 8, 128  # in vectors; more streams of
 class Scratch(NamedTuple):
     """One thread's room."""
 
-    axes: Array  # int64 [2 * _MOST_AXES, 5]: all axes, then those of the odometer
-    lanes: Array  # int64 [4 * WIDTH]: 0..WIDTH - 1; the shuffle that makes kept axes fastest; those of a and b
-    tile: Array  # int64 [positions, 4]
-    burst: Array  # int64 [positions, 4]
-    sums: Array  # float64 [positions * WIDTH]
+    axes: Integers  # [2 * _MOST_AXES, 5]: all axes, then those of the odometer
+    lanes: Integers  # [4 * WIDTH]: 0..WIDTH - 1; the shuffle that makes kept axes fastest; those of a and b
+    tile: Integers  # [positions, 4]
+    burst: Integers  # [positions, 4]
+    sums: Reals  # [positions * WIDTH]
 
 
 def scratch(most_states: int) -> Scratch:
@@ -57,7 +57,7 @@ def scratch(most_states: int) -> Scratch:
 
 
 @inline
-def merge_axes(tree: Tree, out: int, a: int, b: int, axes: Array) -> int:
+def merge_axes(tree: Tree, out: int, a: int, b: int, axes: Integers) -> int:
     """Lists the variables of three tables, fastest first, with each one's rank as its digit. Returns their number."""
     card, start, scope = tree.card, tree.start, tree.scope
     i, j, k, count = start[out + 1], start[a + 1], start[b + 1], 0
@@ -82,14 +82,14 @@ def merge_axes(tree: Tree, out: int, a: int, b: int, axes: Array) -> int:
 
 
 @inline
-def _repeat(lanes: Array, column: int, filled: int, length: int, stride: int) -> None:
+def _repeat(lanes: Integers, column: int, filled: int, length: int, stride: int) -> None:
     """Adds a slower axis to the first `filled` lanes of a shuffle."""
     for i in range(column * WIDTH, column * WIDTH + filled * (length - 1)):
         lanes[i + filled] = lanes[i] + stride
 
 
 @inline
-def _deal_lanes(axes: Array, count: int, lanes: Array) -> tuple[int, int, int, int]:
+def _deal_lanes(axes: Integers, count: int, lanes: Integers) -> tuple[int, int, int, int]:
     """Fills the lanes with whole axes and a chunk of the next. Returns (whole axes, chunk, lanes used, lanes kept)."""
     whole, used, kept = 0, 1, 1
     while whole < count and used * axes[whole, CARD] <= WIDTH:
@@ -110,7 +110,7 @@ def _deal_lanes(axes: Array, count: int, lanes: Array) -> tuple[int, int, int, i
 
 
 @inline
-def extend(loop: Array, filled: int, axes: Array, n: int, chunk: int) -> int:
+def extend(loop: Integers, filled: int, axes: Integers, n: int, chunk: int) -> int:
     """Adds axis n, a chunk at a time, as the slowest of a tile or burst. Returns the new number of positions."""
     end = filled
     for state in range(chunk, axes[n, CARD], chunk):
@@ -157,7 +157,7 @@ def _deal(tree: Tree, room: Scratch, tables: tuple[int, int, int]) -> tuple[int,
 
 
 @inline
-def _factors(work: Array, at_a: int, at_b: int, burst: Array, k: int, shuffles: Any) -> tuple[Any, Any, Any]:
+def _factors(work: Reals, at_a: int, at_b: int, burst: Integers, k: int, shuffles: Any) -> tuple[Any, Any, Any]:
     """Term k of a burst: the entries of a, those of b, and the mask of the lanes that count."""
     numbers, in_a, in_b = shuffles
     x, y = load(work, at_a + burst[k, A]), load(work, at_b + burst[k, B])
@@ -166,7 +166,7 @@ def _factors(work: Array, at_a: int, at_b: int, burst: Array, k: int, shuffles: 
 
 @inline
 def _add_burst(
-    total: Any, work: Array, at_a: int, at_b: int, burst: Array, terms: int, shuffles: Any, semiring: int
+    total: Any, work: Reals, at_a: int, at_b: int, burst: Integers, terms: int, shuffles: Any, semiring: int
 ) -> Any:
     if semiring == SUM:
         for k in range(terms):
@@ -202,7 +202,7 @@ def _fold(total: Any, layers: int, kept: int, numbers: Any, semiring: int) -> An
 
 
 @inline
-def scaling(work: Array, at_a: int, at_b: int, semiring: int) -> tuple[float, float]:
+def scaling(work: Reals, at_a: int, at_b: int, semiring: int) -> tuple[float, float]:
     """(the level of a step's result; what its entries are multiplied by, in the semiring's sense)."""
     peak_a, peak_b, level = work[at_a + PEAK], work[at_b + PEAK], work[at_a + LEVEL] + work[at_b + LEVEL]
     if semiring == SUM:
@@ -214,7 +214,7 @@ def scaling(work: Array, at_a: int, at_b: int, semiring: int) -> tuple[float, fl
 
 @kernel
 def contract(
-    tree: Tree, work: Array, room: Scratch, tables: tuple[int, int, int], places: tuple[int, int, int], semiring: int,
+    tree: Tree, work: Reals, room: Scratch, tables: tuple[int, int, int], places: tuple[int, int, int], semiring: int,
     share: tuple[int, int, bool],
 ) -> tuple[float, float, float]:  # fmt: skip
     """`tables` and `places` are those of (out, a, b). Returns out's header; a floor of 0 is a refusal.

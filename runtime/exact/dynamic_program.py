@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from fgc.base.arrays import Array, runs
+from fgc.base.arrays import Integers32, Reals, runs
 from fgc.base.team import Team
 from fgc.compiler.analysis.elimination import Analysis
 from fgc.compiler.analysis.linear_chains import Chains
@@ -22,18 +22,18 @@ class DynamicProgram(Protocol):
 
     graph: Graph
 
-    def log_z(self, theta: Array, team: Team) -> Array: ...
+    def log_z(self, theta: Reals, team: Team) -> Reals: ...
 
-    def gradient(self, theta: Array, mu: Array, weights: Array, team: Team, tables: bool = True) -> Array:
+    def gradient(self, theta: Reals, mu: Reals, weights: Reals, team: Team, tables: bool = True) -> Reals:
         """Adds `weights[example]` times the beliefs to mu, and returns log Z. Without `tables`, only the variables'."""
 
-    def map(self, theta: Array, team: Team) -> tuple[Array, Array]:
+    def map(self, theta: Reals, team: Team) -> tuple[Integers32, Reals]:
         """(int32 [variables], scores)."""
 
-    def sample(self, theta: Array, count: int, seed: int, team: Team) -> tuple[Array, Array]:
+    def sample(self, theta: Reals, count: int, seed: int, team: Team) -> tuple[Integers32, Reals]:
         """(int32 [count, variables], log Z): independent draws."""
 
-    def max_marginals(self, theta: Array, team: Team) -> Array:
+    def max_marginals(self, theta: Reals, team: Team) -> Reals:
         """Like theta: at each state of each variable, its example's best score with that state."""
 
 
@@ -50,19 +50,19 @@ class Exact:
         else:
             self._method = VariableElimination(analysis)
 
-    def log_z(self, theta: Array, team: Team) -> Array:
+    def log_z(self, theta: Reals, team: Team) -> Reals:
         return self._method.log_z(theta, team)
 
-    def gradient(self, theta: Array, mu: Array, weights: Array, team: Team, tables: bool = True) -> Array:
+    def gradient(self, theta: Reals, mu: Reals, weights: Reals, team: Team, tables: bool = True) -> Reals:
         return self._method.gradient(theta, mu, np.ascontiguousarray(weights, np.float64), team, tables)
 
-    def map(self, theta: Array, team: Team) -> tuple[Array, Array]:
+    def map(self, theta: Reals, team: Team) -> tuple[Integers32, Reals]:
         return self._method.map(theta, team)
 
-    def sample(self, theta: Array, count: int, seed: int, team: Team) -> tuple[Array, Array]:
+    def sample(self, theta: Reals, count: int, seed: int, team: Team) -> tuple[Integers32, Reals]:
         return self._method.sample(theta, count, seed, team)
 
-    def max_marginals(self, theta: Array, team: Team) -> Array:
+    def max_marginals(self, theta: Reals, team: Team) -> Reals:
         result, best = self._method.max_marginals(theta, team)
         result[runs(self.graph.first, self.graph.card)] += np.repeat(best[self.graph.example], self.graph.card)
         return result

@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from fgc.base import rng
-from fgc.base.arrays import Array, Integers, Reals
+from fgc.base.arrays import Integers, Integers32, Reals
 from fgc.base.team import Team, progress
 from fgc.compiler.analysis.arc_consistency import Domains
 from fgc.compiler.analysis.elimination import Analysis, Elimination
@@ -48,14 +48,14 @@ class VariableElimination:
         fits = SmallTree.fits(self.schedule)
         self._small = SmallTree(self.schedule, self.domains, self.example, self.semirings[SUM]) if fits else None
 
-    def log_z(self, theta: Array, team: Team) -> Array:
-        def solve(part: Subtree, team: Team) -> Array:
-            values: Array = np.logaddexp.reduce(self._slice_values(part, theta, SUM, team))
+    def log_z(self, theta: Reals, team: Team) -> Reals:
+        def solve(part: Subtree, team: Team) -> Reals:
+            values: Reals = np.logaddexp.reduce(self._slice_values(part, theta, SUM, team))
             return values
 
         return self._by_example([values for _, values in self._each_part(solve, team)])
 
-    def gradient(self, theta: Array, mu: Array, weights: Array, team: Team, tables: bool) -> Array:
+    def gradient(self, theta: Reals, mu: Reals, weights: Reals, team: Team, tables: bool) -> Reals:
         wanted = len(self.schedule.leaves.base) if tables else self.graph.variables
         if self._small and (found := self._small.gradient(theta, mu, weights, wanted)) is not None:
             return found
@@ -118,19 +118,19 @@ class VariableElimination:
                 add(part, 0, covariances)
         return means
 
-    def max_marginals(self, theta: Array, team: Team) -> tuple[Array, Array]:
+    def max_marginals(self, theta: Reals, team: Team) -> tuple[Reals, Reals]:
         """(like theta: the loss against the best score that each state forces, the best scores)."""
         losses = np.full(len(theta), -np.inf)
         return losses, self._believe(theta, losses, np.zeros(len(self.example)), self.graph.variables, MAX, team)
 
-    def map(self, theta: Array, team: Team) -> tuple[Array, Array]:
+    def map(self, theta: Reals, team: Team) -> tuple[Integers32, Reals]:
         states = np.zeros((self.graph.variables, 1), np.int32)
 
-        def decode(space: Workspace) -> Array:
+        def decode(space: Workspace) -> Reals:
             space.trace(states, np.zeros(1, np.uint64), MAX)
             return space.values
 
-        def solve(part: Subtree, team: Team) -> Array:
+        def solve(part: Subtree, team: Team) -> Reals:
             best = int(self._slice_values(part, theta, MAX, team).argmax()) if part.slices > 1 else 0
             states[part.cut, 0] = self._cut_states(part, best)
             return self._run(part, best, theta, MAX, team, decode)
@@ -139,21 +139,21 @@ class VariableElimination:
         decoded = self._by_variable(states)[0]
         return decoded if self.plan.last is None else np.where(self.plan.last, decoded, -1), scores
 
-    def sample(self, theta: Array, count: int, seed: int, team: Team) -> tuple[Array, Array]:
+    def sample(self, theta: Reals, count: int, seed: int, team: Team) -> tuple[Integers32, Reals]:
         states = np.zeros((self.graph.variables, count), np.int32)
 
-        def draw(part: Subtree, number: int, into: Array, team: Team) -> Array:
-            def traced(space: Workspace) -> Array:
+        def draw(part: Subtree, number: int, into: Integers32, team: Team) -> Reals:
+            def traced(space: Workspace) -> Reals:
                 space.trace(into, rng.streams(seed, 1, part.components.start, number), space.semiring)
                 return space.values
 
             return self._run(part, number, theta, SUM, team, traced)
 
-        def solve(part: Subtree, team: Team) -> Array:
+        def solve(part: Subtree, team: Team) -> Reals:
             if part.slices == 1:
                 return draw(part, 0, states, team)
             values = self._slice_values(part, theta, SUM, team)
-            log_z: Array = np.logaddexp.reduce(values)
+            log_z: Reals = np.logaddexp.reduce(values)
             if log_z[0] > -np.inf:
                 shares = np.exp(values[:, 0] - log_z)
                 chosen = np.random.default_rng([seed, part.components.start]).choice(
@@ -169,16 +169,16 @@ class VariableElimination:
         log_z = self._by_example([values for _, values in self._each_part(solve, team)])
         return self._by_variable(states), log_z
 
-    def _believe(self, theta: Array, mu: Array, weights: Array, wanted: int, semiring: int, team: Team) -> Array:
+    def _believe(self, theta: Reals, mu: Reals, weights: Reals, wanted: int, semiring: int, team: Team) -> Reals:
         """Adds the beliefs of the leaves before `wanted`, times their components' weights, in the parts' order."""
 
-        def of_slice(part: Subtree, number: int, weights: Array, team: Team) -> tuple[Array, Array]:
+        def of_slice(part: Subtree, number: int, weights: Reals, team: Team) -> tuple[Reals, Reals]:
             return self._run(part, number, theta, semiring, team, lambda s: (s.values, s.beliefs(weights, wanted)))
 
-        def add(part: Subtree, number: int, beliefs: Array) -> None:
+        def add(part: Subtree, number: int, beliefs: Reals) -> None:
             unload(self.schedule, part, self._slice(part, number), beliefs, wanted, mu, semiring)
 
-        def solve(part: Subtree, team: Team) -> tuple[Array, Array | None]:
+        def solve(part: Subtree, team: Team) -> tuple[Reals, Reals | None]:
             weight = weights[part.components]
             if part.slices == 1:
                 return of_slice(part, 0, weight, team)
@@ -220,7 +220,7 @@ class VariableElimination:
                 advance(seconds)
 
     def _run(
-        self, part: Subtree, number: int, theta: Array, semiring: int, team: Team, then: Callable[[Workspace], R],
+        self, part: Subtree, number: int, theta: Reals, semiring: int, team: Team, then: Callable[[Workspace], R],
         directions: Directions | None = None,
     ) -> R:  # fmt: skip
         """`then` of one slice's workspace, in logarithms if scaled products would underflow."""
@@ -231,13 +231,13 @@ class VariableElimination:
             pass  # leaving the handler frees the first workspace
         return then(Workspace(*arguments, LOG_SUM, self.semirings[LOG_SUM], team, directions))
 
-    def _slice_values(self, part: Subtree, theta: Array, semiring: int, team: Team) -> Array:
+    def _slice_values(self, part: Subtree, theta: Reals, semiring: int, team: Team) -> Reals:
         """[slices, components]."""
         return np.array(
             [self._run(part, n, theta, semiring, team, lambda space: space.values) for n in range(part.slices)]
         )
 
-    def _cut_states(self, part: Subtree, number: int) -> Array:
+    def _cut_states(self, part: Subtree, number: int) -> Integers:
         return np.array(np.unravel_index(number, (1, *self.domains.card[part.cut]))[1:], np.int64)
 
     def _slice(self, part: Subtree, number: int) -> Domains:
@@ -247,10 +247,10 @@ class VariableElimination:
         begin[part.cut] += self._cut_states(part, number)
         return self.domains._replace(begin=begin)
 
-    def _by_example(self, values: list[Array]) -> Array:
+    def _by_example(self, values: list[Reals]) -> Reals:
         return np.bincount(self.example, np.concatenate([[], *values]), self.graph.examples).astype(np.float64)
 
-    def _by_variable(self, states: Array) -> Array:
+    def _by_variable(self, states: Integers32) -> Integers32:
         """[draws, variables] in the graph's states, from [ranks, draws] in those that pruning left."""
         result = np.empty(states.shape[::-1], np.int32)
         pruned = np.flatnonzero(self.begin)

@@ -10,12 +10,11 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
 
-from fgc.base.arrays import Array, owners, runs
+from fgc.base.arrays import Integers, Reals, owners, runs
 from fgc.base.errors import DataError, ImpossibleError, LimitError, OptionError, amount, listing
 from fgc.base.jit import kernel
 from fgc.compiler import ir
@@ -70,7 +69,7 @@ def _crosses(term: Term, axis: Axis) -> bool:
     return any(difference(a, b) for a, b in combinations(positions, 2))
 
 
-def marginals(ground: Ground, weights: Weights, axis: Axis, targets: Array, options: Options) -> Result:
+def marginals(ground: Ground, weights: Weights, axis: Axis, targets: Integers, options: Options) -> Result:
     """Of one example. `mu` is valid at the own entries of the targets, which are variables along that axis."""
     budget, layout = Budget(options), ground.layout
     when = np.full(len(layout.card), _ALWAYS)
@@ -126,7 +125,7 @@ def _local_terms(ground: Ground, axis: Axis, end: int) -> Iterator[Term]:
             )
 
 
-def _last_read(ground: Ground, axis: Axis, term: Term, frame: Frame) -> Array:
+def _last_read(ground: Ground, axis: Axis, term: Term, frame: Frame) -> Integers:
     """For each instance of a term, the latest time of an entry that it reads."""
     found, evaluator = np.full(frame.count, _ALWAYS), Evaluator(ground.inputs, term.factor.span)
 
@@ -166,7 +165,7 @@ def _entry(node: Node, schema: Schema) -> Iterator[tuple[Field, Node]]:
                 yield schema.fields[start.detail], ir.apply("-", address, start)
 
 
-def _times(ground: Ground, field: Field, axis: Axis) -> Array:
+def _times(ground: Ground, field: Field, axis: Axis) -> Integers:
     """Of each cell: its label on the last of its axes that is that one, or that is a range over the same sizes."""
     sizes, domains = ground.batch.sizes_of(0), ground.batch.domains
     shape = [int(each.extent(sizes, domains)) for each in field.axes]
@@ -177,7 +176,7 @@ def _times(ground: Ground, field: Field, axis: Axis) -> Array:
     return np.full(math.prod(shape), _ALWAYS)
 
 
-def label_scores(ground: Ground) -> Array:
+def label_scores(ground: Ground) -> Reals:
     """The log likelihood of each state under the labels, laid out as own scores."""
     layout, scores = ground.layout, np.zeros(ground.layout.size)
     states, ruled_out = layout.observed()
@@ -190,11 +189,11 @@ def label_scores(ground: Ground) -> Array:
     return scores
 
 
-def with_unary(graph: Graph, variables: Array, base: Array, stride: int) -> Graph:
+def with_unary(graph: Graph, variables: Integers, base: Integers, stride: int) -> Graph:
     return graph.extended(np.arange(len(variables) + 1), variables, np.full(len(variables), stride), base)
 
 
-def swept(graph: Graph, theta: Array, reads: Array, budget: Budget, query: str) -> Array:
+def swept(graph: Graph, theta: Reals, reads: Integers, budget: Budget, query: str) -> Reals:
     """The graph's factors are in order. One that marks a read has that variable's place in `reads`."""
     options, factor = budget.options, owners(graph.start)
     first, last = np.full(graph.variables, graph.factors), np.zeros(graph.variables, np.int64)
@@ -210,8 +209,8 @@ def swept(graph: Graph, theta: Array, reads: Array, budget: Budget, query: str) 
             message, hint="raise `memory` or `time`; or ask for `marginals` of the evidence up to one time"
         )
     mu, room = np.zeros(int((graph.first + graph.card).max())), int(sizes.max())
-    graph = replace(graph, card=graph.card.astype(np.int64), var=graph.var.astype(np.int64))
-    arrays = graph.card, graph.start, graph.var, graph.stride, graph.base, graph.scale, theta
+    card, var = graph.card.astype(np.int64), graph.var.astype(np.int64)
+    arrays = card, graph.start, var, graph.stride, graph.base, graph.scale, theta
     scratch = np.zeros((4, room)), np.zeros(room, np.int64), np.zeros((6, _WIDEST), np.int64)
     if not _sweep(*arrays, reads, last, mu, *scratch):
         raise ImpossibleError("no state fits the constraints and the evidence")
@@ -220,19 +219,19 @@ def swept(graph: Graph, theta: Array, reads: Array, budget: Budget, query: str) 
 
 @kernel
 def _sweep(
-    card: Array,
-    start: Array,
-    var: Array,
-    stride: Array,
-    base: Array,
-    scale: Array,
-    theta: Array,
-    reads: Array,
-    ends: Array,
-    mu: Array,
-    reals: Array,
-    places: Array,
-    work: Array,
+    card: Integers,
+    start: Integers,
+    var: Integers,
+    stride: Integers,
+    base: Integers,
+    scale: Reals,
+    theta: Reals,
+    reads: Integers,
+    ends: Integers,
+    mu: Reals,
+    reals: Reals,
+    places: Integers,
+    work: Integers,
 ) -> bool:
     """Returns whether any state is left. A variable leaves the frontier after its factor in `ends`."""
     table, following, peaks, scores = reals[0], reals[1], reals[2], reals[3]

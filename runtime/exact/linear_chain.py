@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from fgc.base.arrays import Array, Reals
+from fgc.base.arrays import Integers, Integers32, Reals
 from fgc.base.errors import ModelError, Source
 from fgc.base.jit import inline, kernel
 from fgc.base.team import Team
@@ -103,12 +103,12 @@ class LinearChains:
         return losses, self._by_example(best)
 
     @_finite()
-    def map(self, theta: Reals, team: Team) -> tuple[Array, Reals]:
+    def map(self, theta: Reals, team: Team) -> tuple[Integers32, Reals]:
         found, best = self._engine.map(self._weights(theta), team)
         return found["y"][self.chains.row].astype(np.int32), self._by_example(best)
 
     @_finite()
-    def sample(self, theta: Reals, count: int, seed: int, team: Team) -> tuple[Array, Reals]:
+    def sample(self, theta: Reals, count: int, seed: int, team: Team) -> tuple[Integers32, Reals]:
         found, log_z = self._engine.draws(self._weights(theta), count, seed, team)
         return found["y"].astype(np.int32).take(self.chains.row, axis=1), self._by_example(log_z)
 
@@ -117,13 +117,13 @@ class LinearChains:
         return [("own", self._own), ("own", self._unary), *([("link", self._links)] if self._links else [])]
 
     @cached_property
-    def _lacking(self) -> Array:
+    def _lacking(self) -> Integers:
         """The entries of `own` whose labels the row's variable does not have."""
         card = np.ones(self.chains.bounds[-1], np.int32)
         card[self.chains.row] = self.graph.card
         short = np.flatnonzero(card < self.chains.labels)
         row, label = np.nonzero(card[short, None] <= np.arange(self.chains.labels))
-        found: Array = short[row] * self.chains.labels + label
+        found: Integers = short[row] * self.chains.labels + label
         return found
 
     def _weights(self, theta: Reals) -> dict[str, Reals]:

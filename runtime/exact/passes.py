@@ -10,7 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from fgc.base import rng, simd
-from fgc.base.arrays import Array, Integers, Reals
+from fgc.base.arrays import Integers, Integers32, Reals, Unsigned64
 from fgc.base.jit import inline, kernel
 from fgc.compiler.analysis.arc_consistency import Domains
 from fgc.compiler.analysis.schedule import Places
@@ -38,7 +38,7 @@ WHOLE = (0, 1, False)  # the share of a step that one thread does alone
 
 
 @inline
-def addresses(tree: Tree, views: Leaves, domains: Domains, t: int, address: Array) -> int:
+def addresses(tree: Tree, views: Leaves, domains: Domains, t: int, address: Integers) -> int:
     """Lists the entries of theta that a leaf reads, and returns their number. `domains` is by rank."""
     address[0], filled = views.base[t], 1
     for s in range(tree.start[t + 1] - 1, tree.start[t] - 1, -1):
@@ -53,8 +53,8 @@ def addresses(tree: Tree, views: Leaves, domains: Domains, t: int, address: Arra
 
 @kernel
 def load_leaves(
-    tree: Tree, views: Leaves, domains: Domains, leaves: Array, place: Array, theta: Array, work: Array, address: Array,
-    semiring: int,
+    tree: Tree, views: Leaves, domains: Domains, leaves: Integers, place: Integers, theta: Reals, work: Reals,
+    address: Integers, semiring: int,
 ) -> None:  # fmt: skip
     for t in leaves:
         at, size = place[t], addresses(tree, views, domains, t, address)
@@ -72,8 +72,8 @@ def load_leaves(
 
 @kernel
 def unload_beliefs(
-    tree: Tree, views: Leaves, domains: Domains, leaves: Array, place: Array, beliefs: Array, wanted: int, mu: Array,
-    address: Array, semiring: int,
+    tree: Tree, views: Leaves, domains: Domains, leaves: Integers, place: Integers, beliefs: Reals, wanted: int,
+    mu: Reals, address: Integers, semiring: int,
 ) -> None:  # fmt: skip
     """Adds the beliefs of the leaves before `wanted` to mu, in the semiring's sense of adding."""
     for t in leaves:
@@ -123,7 +123,13 @@ def _make(
 
 @kernel
 def upward(
-    tree: Tree, places: Places, work: Array, room: Scratch, tangents: Tangents | None, steps: Array, semirings: Array
+    tree: Tree,
+    places: Places,
+    work: Reals,
+    room: Scratch,
+    tangents: Tangents | None,
+    steps: Integers,
+    semirings: Integers,
 ) -> bool:
     """Makes the tables `steps`, each in its semiring. False if one is refused."""
     value = places.value
@@ -136,7 +142,7 @@ def upward(
 
 @kernel
 def believe(
-    work: Array, tangents: Tangents | None, value: int, adjoint: int, size: int, weight: float, beliefs: Array,
+    work: Reals, tangents: Tangents | None, value: int, adjoint: int, size: int, weight: float, beliefs: Reals,
     semiring: int,
 ) -> bool:  # fmt: skip
     """Adds a leaf's belief times `weight`; in MAX, `weight` is its best entry. False if the products underflow."""
@@ -169,8 +175,8 @@ def believe(
 
 @kernel
 def downward(
-    tree: Tree, places: Places, work: Array, room: Scratch, tangents: Tangents | None, steps: Array, weights: Array,
-    wanted: int, beliefs: Array, semiring: int,
+    tree: Tree, places: Places, work: Reals, room: Scratch, tangents: Tangents | None, steps: Integers, weights: Reals,
+    wanted: int, beliefs: Reals, semiring: int,
 ) -> bool:  # fmt: skip
     """Passes adjoints from `steps`, last first, to their operands, and believes the leaves before `wanted`.
 
@@ -192,7 +198,7 @@ def downward(
 
 
 @inline
-def _terms(work: Array, at_a: int, at_b: int, axes: Array, count: int, terms: Array, semiring: int) -> None:
+def _terms(work: Reals, at_a: int, at_b: int, axes: Integers, count: int, terms: Reals, semiring: int) -> None:
     """The products that one entry of a step's result sums, with the axes `axes[:count]`."""
     for i in range(len(terms)):
         terms[i] = work[at_a] * work[at_b] if semiring == SUM else work[at_a] + work[at_b]
@@ -206,8 +212,8 @@ def _terms(work: Array, at_a: int, at_b: int, axes: Array, count: int, terms: Ar
 
 @kernel
 def trace(
-    tree: Tree, place: Array, work: Array, axes: Array, steps: Array, states: Array, lists: Array, terms: Array,
-    stream: Array, semiring: int,
+    tree: Tree, place: Integers, work: Reals, axes: Integers, steps: Integers, states: Integers32, lists: Integers,
+    terms: Reals, stream: Unsigned64, semiring: int,
 ) -> None:  # fmt: skip
     """Fills `states[rank, draw]` for the variables that `steps` sum over: the best in MAX, otherwise at random.
 

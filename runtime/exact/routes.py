@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from fgc.base.arrays import Array, Reals, distinct
+from fgc.base.arrays import Array, Integers, Reals, distinct
 from fgc.compiler import ir
 from fgc.compiler.batch import AMONG, Batch, intervention
 from fgc.compiler.emit.arguments import Lowering
@@ -181,7 +181,7 @@ class Router:
             raise Unscheduled("its steps would not fit `time` or `memory`")
         if gappy and any(orphans[number].any() for number, name in enumerate(self.variables) if name in gappy):
             raise Unscheduled("a missing entry has no `~`")
-        free: Array | float = 0.0
+        free: Reals | float = 0.0
         if self._program.is_directed and orphans.any():
             labels = [np.log(np.maximum(_extent(field, inputs), 1)) for field in self.variables.values()]
             free = sum(count * each for count, each in zip(orphans, labels, strict=True))
@@ -318,7 +318,7 @@ def schedule_of(compiled: Compiled, observed: frozenset[str], short: ShortAxis |
     return compiled.schedules[key]
 
 
-def _grouped(bound: Callable[..., Scheduled], batch: Batch, sizes: list[Array]) -> Groups:
+def _grouped(bound: Callable[..., Scheduled], batch: Batch, sizes: list[Integers]) -> Groups:
     """An engine for each value of the sizes, for a transition in pieces or large groups of plates. They share code."""
     group = distinct(sizes)[1]
     members = np.split(np.argsort(group, kind="stable"), np.cumsum(np.bincount(group))[:-1])

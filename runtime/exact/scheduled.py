@@ -16,7 +16,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from fgc.base import rng
-from fgc.base.arrays import Array, Reals
+from fgc.base.arrays import Integers, Reals
 from fgc.base.simd import aligned
 from fgc.base.team import Team
 from fgc.compiler.emit.hessian import TILE
@@ -201,7 +201,9 @@ class Scheduled:
 
     def draws(self, weights: Weights, count: int, seed: int, team: Team) -> tuple[ByName, Reals]:
         """With that many independent states [draws, cells]."""
-        found: dict[str, Array] = {f.name: np.zeros((count, self._cells(f)), np.int64) for f in self.schedule.variables}
+        found: dict[str, Integers] = {
+            f.name: np.zeros((count, self._cells(f)), np.int64) for f in self.schedule.variables
+        }
         arrays: Any = {"states": found, "draws": {None: count}, "streams": {None: rng.streams(seed, self.batch.count)}}
         totals = self._run("draws", {"weights": self._flat(weights), **arrays}, team, count)
         known = (name for name in self.wanted if name not in found)
@@ -213,7 +215,7 @@ class Scheduled:
     def _cells(self, variable: Field) -> int:
         return cells(variable, self.inputs)
 
-    def _results(self) -> tuple[Reals, Array]:
+    def _results(self) -> tuple[Reals, Integers]:
         """For each example's total, and for its count of finished tracks. An example that is one row has no tracks."""
         if self.schedule.rows is None:
             return np.empty(self.batch.count), np.zeros(1, np.int64)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from fgc.base.arrays import Array, Integers, Reals
+from fgc.base.arrays import Flags, Integers, Integers32, Reals, binned
 from fgc.base.errors import LimitError, amount
 from fgc.base.team import Team
 from fgc.compiler.analysis.components import components
@@ -86,11 +86,11 @@ class ExactInference(Algorithm):
         seconds = max(chosen.seconds, worst * budget.examples) if worst > budget.options.time else chosen.seconds
         return Cost(seconds, chosen.analysis.width if chosen.analysis else None)
 
-    def _by_example(self, analysis: Analysis) -> Array:
+    def _by_example(self, analysis: Analysis) -> Reals:
         """[components]: the seconds for the whole example of each."""
         example = np.zeros(len(analysis.costs), np.int64)
         example[analysis.component] = analysis.graph.example
-        return _PASSES.get(self.want.goal, 1.0) * np.bincount(example, analysis.costs)[example]
+        return _PASSES.get(self.want.goal, 1.0) * binned(example, analysis.costs)[example]
 
     def select(self, budget: Budget) -> Selection:
         problem, goal, memory = self.problem, self.want.goal, budget.options.memory
@@ -154,8 +154,8 @@ class ExactInference(Algorithm):
             return refused(form, analysis.refusal(), analysis)
         return Selection(form, passes * analysis.seconds, lambda: Exact(analysis), analysis)
 
-    def cheap_components(self, budget: Budget) -> Array | None:
-        """bool [variables]: the examples that fit their time and other cheap components, unless that is all or none."""
+    def cheap_components(self, budget: Budget) -> Flags | None:
+        """[variables]: the examples that fit their time and other cheap components, unless that is all or none."""
         analysis, graph = self.selection(budget).analysis, self.problem.graph
         if analysis is None or analysis.graph is not graph:
             return None
@@ -166,10 +166,10 @@ class ExactInference(Algorithm):
         if not fits.any():
             return None
         whole = components(graph)  # the analysis also cuts at variables that the constraints leave one state
-        easy: Array = np.bincount(whole, ~fits[analysis.component])[whole] == 0
+        easy: Flags = np.bincount(whole, ~fits[analysis.component])[whole] == 0
         return easy if (graph.card[easy] > 1).any() and not easy.all() else None
 
-    def solve(self, theta: Array, want: Want, budget: Budget) -> Result:
+    def solve(self, theta: Reals, want: Want, budget: Budget) -> Result:
         chosen, team, graph = self.selection(budget), budget.team, self.problem.graph
         program, form, decodes = chosen.program, chosen.form, want.goal in _DECODING
         width, lifted = chosen.analysis.width if chosen.analysis else None, form.theta(theta)
@@ -208,7 +208,7 @@ class ExactInference(Algorithm):
                 states, scores = self._ranked(lifted, want.count, budget)
                 return Result(report, scores, states=states[:, : graph.variables])
 
-    def _ranked(self, theta: Array, count: int, budget: Budget) -> tuple[Array, Array]:
+    def _ranked(self, theta: Reals, count: int, budget: Budget) -> tuple[Integers32, Reals]:
         """As `queries.top`, within `time` and `memory`. Under constraints only the search tells that few exist."""
         chosen, options = self.selection(budget), budget.options
         graph = chosen.form.graph
@@ -246,5 +246,5 @@ class _Posed(PlainForm):
         self._posed = statistic.pose(plain)
         super().__init__(self._posed.graph)
 
-    def theta(self, theta: Array) -> Array:
+    def theta(self, theta: Reals) -> Reals:
         return self._posed.theta

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fgc.base import simd
-from fgc.base.arrays import Array
+from fgc.base.arrays import Bytes, Flags, Integers, Reals
 from fgc.base.jit import inline, kernel
 from fgc.base.simd import LANES, load, splat, store
 from fgc.compiler.analysis.tape import Tape
@@ -27,16 +27,16 @@ from fgc.runtime.exact.tape_passes import Inputs, Workspace, up
 class Moments(NamedTuple):
     """One thread's workspace. `mean` and `covariance` have a row for each score, and then for made slots."""
 
-    mean: Array  # float64 [rows * width]; for the scores, the directions
-    covariance: Array  # float64 [rows * width]
+    mean: Reals  # [rows * width]; for the scores, the directions
+    covariance: Reals  # [rows * width]
     width: int  # a multiple of LANES
-    row: Array  # int64 [slots]; a certain or blank entry has the unit's, whose mean is 0
-    belief: Array  # float64 [slots]
-    terms: Array  # int64 [products, 3]: the slots t, a and b, and then their rows
-    shares: Array  # float64 [products, 2]: r, and the belief of t
+    row: Integers  # [slots]; a certain or blank entry has the unit's, whose mean is 0
+    belief: Reals  # [slots]
+    terms: Integers  # [products, 3]: the slots t, a and b, and then their rows
+    shares: Reals  # [products, 2]: r, and the belief of t
 
 
-def moments(tape: Tape, directions: Array, blank: Array) -> Moments:
+def moments(tape: Tape, directions: Reals, blank: Flags) -> Moments:
     """For directions that are [scores, count]. `blank` marks the variables whose own scores take no part."""
     scores, count = directions.shape
     rows, width, products = scores + tape.slots - tape.made, count + -count % LANES, len(tape.operands)
@@ -49,13 +49,13 @@ def moments(tape: Tape, directions: Array, blank: Array) -> Moments:
 
 
 @inline
-def _value(tape: Tape, scores: Array, space: Workspace, slot: int, lane: int) -> float:
+def _value(tape: Tape, scores: Reals, space: Workspace, slot: int, lane: int) -> float:
     found: float = scores[slot] if slot < tape.masked else space.value[np.uint64(slot * LANES + lane)]
     return found
 
 
 @kernel
-def _list_terms(tape: Tape, scores: Array, space: Workspace, lane: int, linear: bool, work: Moments) -> int:
+def _list_terms(tape: Tape, scores: Reals, space: Workspace, lane: int, linear: bool, work: Moments) -> int:
     """Lists one example's terms from the root down, with the unit for a certain operand. Returns how many."""
     row, belief, slot = work.row, work.belief, tape.gathered
     for n in range(len(tape.gathers)):
@@ -135,11 +135,11 @@ def covary(
     tape: Tape,
     inputs: Inputs,
     space: Workspace,
-    blocks: Array,
+    blocks: Integers,
     logs: int | None,
-    shares: Array,
+    shares: Reals,
     work: Moments,
-    stop: Array,
+    stop: Bytes,
 ) -> int:
     """Adds each example's covariances times its share. It refuses blocks as `tape_passes.solve` does."""
     refused = 0

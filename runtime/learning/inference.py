@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import AnyIntegers, Reals
 from fgc.base.errors import LimitError
 from fgc.base.simd import LANES
 from fgc.base.team import Team
@@ -24,7 +24,7 @@ _EXACT_SECONDS, EXACT_SWEEPS = 2.0, 100
 
 
 class Gradient(Protocol):
-    def gradient(self, theta: Array, mu: Array, weights: Array, team: Team) -> Array:
+    def gradient(self, theta: Reals, mu: Reals, weights: Reals, team: Team) -> Reals:
         """Adds `weights[example]` times the beliefs to mu, and returns each example's log Z."""
 
 
@@ -34,21 +34,21 @@ class Inference:
     def __init__(self, problem: Problem, method: str, options: Options, goal: Goal = "gradient") -> None:
         self.engine, self.options = planner.engine(problem, Want(goal), options, method), options
 
-    def gradient(self, theta: Array, mu: Array, weights: Array, team: Team) -> Array:
+    def gradient(self, theta: Reals, mu: Reals, weights: Reals, team: Team) -> Reals:
         """Adds `weights[example]` times the beliefs to mu, and returns each example's log Z: from a sampler, NaN."""
         return self.engine.solve(theta, Want("gradient", mu=mu, weights=weights), Budget(self.options, team)).values
 
-    def log_z(self, theta: Array, team: Team) -> Array:
+    def log_z(self, theta: Reals, team: Team) -> Reals:
         return self.engine.solve(theta, Want("log_z"), Budget(self.options, team)).values
 
-    def covariance(self, theta: Array, direction: Array | None, weights: Array, team: Team) -> tuple[Array, Array]:
+    def covariance(self, theta: Reals, direction: Reals | None, weights: Reals, team: Team) -> tuple[Reals, Reals]:
         """(each example's mean of the direction, the weighted Hessian of log Z times it). Without one, of the score."""
         found = self.engine.solve(
             theta, Want("covariance", direction=direction, weights=weights), Budget(self.options, team)
         )
         return found.values, found.mu
 
-    def map(self, theta: Array, team: Team) -> Array:
+    def map(self, theta: Reals, team: Team) -> AnyIntegers:
         return self.engine.solve(theta, Want("map"), Budget(self.options, team)).states
 
 

@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from fgc.base import rng
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import AnyIntegers, Bytes, Integers, Integers32, Reals, Reals32, Unsigned32, offsets
 from fgc.base.jit import kernel
 from fgc.base.simd import LANES, aligned, convert, select, store
 from fgc.base.team import Team
@@ -34,7 +34,7 @@ _MODEL_PILOT, _MODE_PILOT = 512, 96  # sweeps
 _MODE_PENALTY = 2.0  # for a forbidden entry at first, in units of a typical variable's range of scores
 
 
-def _site_seconds(card: Array, potts: Array, tabled: Array) -> float:
+def _site_seconds(card: Integers32, potts: Reals | AnyIntegers, tabled: Reals | AnyIntegers) -> float:
     """The cost model of one group's sweep, given how many edges of each kind each variable has."""
     spin = (card == 2) & (tabled == 0)
     each = np.where(spin, 8.0, 12.0 + 4.0 * card)[card > 1].sum()
@@ -54,7 +54,9 @@ def score_period(graph: Graph) -> int:
 
 
 @kernel
-def _count_edges(card: Array, start: Array, var: Array, base: Array, potts: Array, tabled: Array) -> None:
+def _count_edges(
+    card: Integers32, start: Integers, var: Integers32, base: Integers, potts: Reals, tabled: Reals
+) -> None:
     for f in range(len(base)):
         first, arity, shared = start[f], start[f + 1] - start[f], base[min(f + 1, len(base) - 1)] == base[f]
         counts = potts if arity == 2 and (shared or card[var[first]] == card[var[first + 1]] == 2) else tabled
@@ -93,7 +95,7 @@ class Gibbs(AnnealingKernel):
         self.seconds, self.constant = self.moves.seconds, self.layout.constant
         self.group_bytes = LANES * (2 * len(card) * np.dtype(self._dtype).itemsize + 4 * self.moves.work)
 
-    def temperatures(self, beta: Array) -> Array:
+    def temperatures(self, beta: Reals) -> Reals:
         """Constraints harden by degrees, so hot chains pass between allowed states that no allowed move joins.
 
         The penalty outweighs the finite scores, or chains would freeze in a forbidden state and all thaw into the same
@@ -103,17 +105,17 @@ class Gibbs(AnnealingKernel):
         with np.errstate(divide="ignore"):
             return np.stack([beta, beta * self._penalty / np.maximum(1 - beta, 0)], axis=-1)
 
-    def move(self, group: Group, temperatures: Array, sweeps: int, team: Team, sums: Array | None) -> Iterator[Stretch]:
+    def move(self, group: Group, temperatures: Reals, sweeps: int, team: Team, sums: Reals | None) -> Iterator[Stretch]:
         period = score_period(self.graph) if temperatures.size == 2 else 1
         return sweeps_of(self.moves, group, _heats(temperatures), sweeps, team.stop, sums, period)
 
-    def burn(self, group: Group, temperatures: Array, sweeps: int, team: Team) -> None:
+    def burn(self, group: Group, temperatures: Reals, sweeps: int, team: Team) -> None:
         for _ in sweeps_of(
             self.moves, group, _heats(temperatures), sweeps, team.stop, None, int(len(group.states) > 1)
         ):
             pass
 
-    def tilted(self, field: Array) -> Self:
+    def tilted(self, field: Reals) -> Self:
         other, (scores, sites) = copy(self), self.moves[:2]
         own = scores.own.copy()
         own[: len(field)] += field
@@ -123,24 +125,24 @@ class Gibbs(AnnealingKernel):
         other.moves = self.moves._replace(scores=scores._replace(own=own), sites=sites)
         return other
 
-    def score(self, group: Group) -> Array:
+    def score(self, group: Group) -> Reals:
         measured = np.empty(2 * LANES)
         measure(self.moves.scores, group.states[0], measured, 0)
         return np.where(measured[LANES:] > 0, -np.inf, measured[:LANES])
 
-    def new_sums(self) -> Array:
+    def new_sums(self) -> Reals:
         return self.layout.new_sums()
 
-    def total(self, sums: list[Array]) -> Array:
+    def total(self, sums: list[Reals]) -> Reals:
         return self.layout.unpacked(sums)
 
     def add_mu(
-        self, groups: list[Group], temperatures: Array, sweeps: int, team: Team, mu: Array, weights: Array
+        self, groups: list[Group], temperatures: Reals, sweeps: int, team: Team, mu: Reals, weights: Reals
     ) -> None:
         graph, joint = self.graph, np.flatnonzero(np.diff(self.graph.start) > 1)
         share = (graph.scale * weights[graph.factor_example])[joint] / (sweeps * sum(group.live for group in groups))
 
-        def gather(group: Group) -> tuple[Array, Array]:
+        def gather(group: Group) -> tuple[Reals, Reals]:
             sums, counts = self.new_sums(), np.zeros(len(mu))
             for stretch in self.move(group, temperatures, sweeps, team, sums):
                 count_entries(graph, joint, share, stretch.states, group.live, counts)
@@ -164,7 +166,7 @@ class Gibbs(AnnealingKernel):
         _, first, own, _, _ = self.moves.scores
         return float(np.log(np.diff(offsets(own > -np.inf)[first])).sum())
 
-    def start(self, chains: int, team: Team, states: Array | None = None) -> list[Group]:
+    def start(self, chains: int, team: Team, states: AnyIntegers | None = None) -> list[Group]:
         given = np.empty((0, self.graph.variables), np.int32) if states is None else states[:chains]
 
         def begin(number: int) -> Group:
@@ -181,14 +183,14 @@ class Gibbs(AnnealingKernel):
         self.dispersed = starts.dispersed(self.problem, groups[0].rows(), team, self.memory)
         return groups
 
-    def retarget(self, theta: Array, groups: list[Group], team: Team) -> None:
+    def retarget(self, theta: Reals, groups: list[Group], team: Team) -> None:
         self.problem = Problem(self.graph, theta)
         self.layout.fill(theta)
         self._renew()
         if self.layout.forbids or self.moves.scores.own.min() == -np.inf:
             self._repair(groups, team)
 
-    def path_to_model(self, sweeps: int, pilot: int, team: Team) -> Array:
+    def path_to_model(self, sweeps: int, pilot: int, team: Team) -> Reals:
         """Spaced so that each step adds the same variance to an importance weight's log."""
         steps = int(np.clip(sweeps // 4, 4, _MODEL_PILOT))
         beta = (1 - np.cos(np.linspace(0, 1, steps + 1) ** 1.5 * np.pi)) / 2
@@ -201,11 +203,11 @@ class Gibbs(AnnealingKernel):
         lengths = np.append(np.minimum(lengths, np.quantile(lengths, 0.9)), 0) + lengths.clip(max=1).mean() / 8
         return self.temperatures(np.minimum(tempering.respaced(beta, lengths, sweeps + 1)[:-1], 1 - 1e-6))
 
-    def path_to_mode(self, sweeps: int, pilot: int, team: Team) -> Array:
+    def path_to_mode(self, sweeps: int, pilot: int, team: Team) -> Reals:
         """It lingers at the temperatures at which the score moves most."""
         unit, steps = self.layout.typical_range(), int(np.clip(sweeps // 4, 8, _MODE_PILOT))
 
-        def path(beta: Array) -> Array:
+        def path(beta: Reals) -> Reals:
             return np.stack([beta, beta * _MODE_PENALTY * unit * np.maximum(1, beta * unit / 16)], axis=-1)
 
         beta = np.geomspace(0.1, 1e4, steps) / unit
@@ -213,7 +215,7 @@ class Gibbs(AnnealingKernel):
         lengths = np.minimum(changes.std(axis=1) * np.diff(beta), np.sqrt(self.graph.variables))
         return path(np.exp(tempering.respaced(np.log(beta), lengths, sweeps)))
 
-    def _pilot(self, path: Array, number: int, team: Team) -> Array:
+    def _pilot(self, path: Reals, number: int, team: Team) -> Reals:
         """[2, steps, LANES]: the score and the violation of a group that follows the path."""
         moved = self.move(self.scatter(number), path[:, None], len(path), team, None)
         return np.concatenate([np.stack([stretch.score, stretch.violation]) for stretch in moved], axis=1)
@@ -239,7 +241,7 @@ class Gibbs(AnnealingKernel):
             groups[chain // LANES].states[:, chain % LANES :: LANES] = states[chain]
 
 
-def _heats(temperatures: Array) -> Array:
+def _heats(temperatures: Reals) -> Reals32:
     """As `sweeps_of` takes them."""
     heats = temperatures.astype(np.float32)
     heats[..., 1] = -temperatures[..., 1] / temperatures[..., 0]
@@ -247,7 +249,7 @@ def _heats(temperatures: Array) -> Array:
 
 
 @kernel
-def _scatter(first: Array, own: Array, random: Array, states: Array) -> None:
+def _scatter(first: Unsigned32, own: Reals32, random: Unsigned32, states: Bytes) -> None:
     for v in range(len(first) - 1):
         choices = 0
         for k in range(first[v], first[v + 1]):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import AnyIntegers, Reals
 from fgc.base.errors import DataError
 from fgc.compiler import ir
 from fgc.compiler.grounding import instances
@@ -14,7 +14,7 @@ from fgc.compiler.grounding.tables import graph_of
 from fgc.runtime.core import factor_tables
 
 
-def conditional_table(ground: Ground, weights: Weights, variable: int, title: str) -> tuple[Array, Array]:
+def conditional_table(ground: Ground, weights: Weights, variable: int, title: str) -> tuple[AnyIntegers, Reals]:
     """(its parents in the order in which they are read, and then itself; the table, with an axis for each)."""
     layout, program = ground.layout, ground.compiled.program
     if (network := program.network) and program.weights:

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import AnyIntegers, Array, Integers, Reals
 from fgc.base.errors import DataError, LimitError, ModelError, ModelWarning, amount, caller_level
 from fgc.compiler import ir
 from fgc.compiler.grounding.calls import Weights
@@ -74,7 +74,7 @@ class Gaps:
         report = replace(found.report, method=f"{found.report.method} draws", exact=False, ess=ess)
         return Result(report, values.mean(keepdims=True), stderr=float(values.std(ddof=1)) / math.sqrt(ess))
 
-    def sample(self, states: Array, options: Options) -> dict[str, Array]:
+    def sample(self, states: AnyIntegers, options: Options) -> dict[str, Array]:
         """[draws, ...] for each variable that has a `~`, given draws of the discrete ones."""
         batch, draws = self._ground.batch, {}
         for name, values in self._drawn(states, options).numbers.items():
@@ -88,20 +88,20 @@ class Gaps:
             draws[name] = values.astype(np.int64) if field.type == "int" and not gaps else values
         return draws
 
-    def _read_by(self, quantity: Factor) -> Array:
+    def _read_by(self, quantity: Factor) -> Integers:
         """The missing entries that it reads. One that cannot be drawn is an error."""
         evaluator, start = Evaluator(self._ground.inputs, quantity.span), self._families.start
         read = entries_read(evaluator, quantity.body, evaluator.examples())
         entries = np.concatenate([np.zeros(0, np.int64), *(start[n][0] + cell for n, _, cell in read if n in start)])
-        gaps: Array = entries[self._missing[entries]]
+        gaps: Integers = entries[self._missing[entries]]
         for entry in np.setdiff1d(gaps, np.concatenate([gaps[:0], *(w[2] for w in self._waves())]))[:1].tolist():
             hint = "a forecast needs a `~` with a built-in distribution, and so does each missing parent"
             raise DataError(f"`{self._families.name(entry)}` is missing, and has no forecast", quantity.span, hint)
         return gaps
 
-    def _waves(self) -> list[tuple[Conditional, Frame, Array]]:
+    def _waves(self) -> list[tuple[Conditional, Frame, Integers]]:
         """The instances that can be drawn, with their children, in groups that come after all their parents."""
-        waiting, unknown, waves = [], self._missing.copy(), list[tuple[Conditional, Frame, Array]]()
+        waiting, unknown, waves = [], self._missing.copy(), list[tuple[Conditional, Frame, Integers]]()
         for factor, conditional in (pair for pair in self._pairs if _is_built_in(pair[1])):
             _, frame, children = self._families.instances(factor, conditional)
             rows, name = np.flatnonzero(unknown[children]), conditional.child.name
@@ -118,7 +118,7 @@ class Gaps:
             if len(waves) == done:
                 return waves
 
-    def _drawn(self, states: Array, options: Options) -> _Drawn:
+    def _drawn(self, states: AnyIntegers, options: Options) -> _Drawn:
         count, columns = len(states), self._ground.batch.columns
         cells = sum(len(columns[name].values) for name in self._names)
         if (needed := count * (8 * cells + _DRAWN_BYTES * int(self._missing.sum()))) > options.memory:
@@ -185,7 +185,7 @@ def _is_built_in(conditional: Conditional) -> bool:
     return all(branch.family in FAMILIES for branch in conditional.branches)
 
 
-def drawn(conditional: Conditional, evaluator: Evaluator, frame: Frame, random: np.random.Generator) -> Array:
+def drawn(conditional: Conditional, evaluator: Evaluator, frame: Frame, random: np.random.Generator) -> Reals:
     """[rows]: a draw of a `real` or `int` child for each instance. Of a censored one, it is the true value."""
     values = np.full(frame.count, np.nan)
     for branch in conditional.branches:
@@ -204,7 +204,7 @@ def drawn(conditional: Conditional, evaluator: Evaluator, frame: Frame, random: 
 class _Drawn(Assigned):
     """Over frames with a column "draw". `states` and each of `numbers` are [draws, entries]."""
 
-    def __init__(self, ground: Ground, weights: Weights, states: Array, numbers: Mapping[str, Array]) -> None:
+    def __init__(self, ground: Ground, weights: Weights, states: AnyIntegers, numbers: Mapping[str, Reals]) -> None:
         super().__init__(ground, weights, states)
         self.numbers = numbers
 

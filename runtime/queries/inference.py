@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fgc.base.arrays import Array, runs
+from fgc.base.arrays import AnyIntegers, Flags, Integers, runs
 from fgc.base.errors import (
     ConvergenceWarning,
     ImpossibleError,
@@ -70,7 +70,7 @@ def marginals(problem: Problem, options: Options) -> Result:
 
 
 def answer(
-    problem: Problem, query: str, options: Options, planned: Planned | None = None, targets: Array | None = None
+    problem: Problem, query: str, options: Options, planned: Planned | None = None, targets: Integers | None = None
 ) -> Result:
     """The marginals, at any `targets` or of all, log Z or a MAP state; by a plan for the graph, if there is one."""
     want = Want(QUERIES[query].goal, targets=targets)
@@ -82,14 +82,14 @@ def answer(
     return _finished(found, planned, budget)
 
 
-def joint(problem: Problem, variables: Array, options: Options) -> Result:
+def joint(problem: Problem, variables: Integers, options: Options) -> Result:
     """One table, with an axis for each of the variables."""
     variables = _distinct(variables)
     found = _answer(problem, "joint", _tables(problem, np.array([0, len(variables)]), variables, options), options)
     return replace(found, values=found.values.reshape(problem.graph.card[variables]))
 
 
-def factor_marginals(problem: Problem, factors: Array, options: Options) -> Result:
+def factor_marginals(problem: Problem, factors: Integers, options: Options) -> Result:
     """The tables of those factors of the graph, flat and one after another, as `tables.entries` lists them."""
     chosen = problem.graph.with_factors(np.asarray(factors, np.int64))
     return _answer(problem, "joint", _tables(problem, chosen.start, chosen.var, options), options)
@@ -152,7 +152,7 @@ def map(problem: Problem, options: Options) -> Result:
     return _answer(problem, "map", Want("map"), options)
 
 
-def marginal_map(problem: Problem, variables: Array, options: Options) -> Result:
+def marginal_map(problem: Problem, variables: Integers, options: Options) -> Result:
     """The likeliest states of those variables. The value is the log of exp(score) summed over the others."""
     budget, variables = Budget(options), _distinct(variables)
     want = Want("marginal_map", targets=variables)
@@ -175,7 +175,7 @@ def marginal_map(problem: Problem, variables: Array, options: Options) -> Result
     )
 
 
-def marginal_map_each(problem: Problem, options: Options, *, asked: Array) -> Result:
+def marginal_map_each(problem: Problem, options: Options, *, asked: Flags) -> Result:
     """Of any number of examples. `asked` is bool [variables], and `states` has them all, of which those hold."""
     budget, graph = Budget(options, examples=problem.graph.examples), problem.graph
     want = Want("marginal_map", targets=np.flatnonzero(asked))
@@ -280,13 +280,13 @@ def _unused(planned: Planned, options: Options) -> list[str]:
     return [name for name in given + ["blocks"] * (options.blocks == "trees") if name not in used]
 
 
-def _tables(problem: Problem, start: Array, var: Array, options: Options) -> Want:
+def _tables(problem: Problem, start: Integers, var: AnyIntegers, options: Options) -> Want:
     from fgc.runtime.core.joints import Joints
 
     return Want("mean", Joints(problem.graph, start, var, options.memory))
 
 
-def _distinct(variables: Array) -> Array:
+def _distinct(variables: Integers) -> Integers:
     variables = np.asarray(variables, np.int64)
     if not len(variables) or len(np.unique(variables)) < len(variables):
         raise OptionError("name at least one variable, and none twice")

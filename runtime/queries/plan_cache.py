@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Integers, Integers32, Reals
 from fgc.base.jit import kernel
 from fgc.base.records import changed
 from fgc.base.team import Team
@@ -58,8 +58,8 @@ class Shape:
         self,
         query: str,
         free: Problem,
-        states: Array,
-        ruled_out: Array,
+        states: Integers,
+        ruled_out: Integers,
         options: Options,
         targets: Collection[Run] = (),
     ) -> Result:
@@ -125,7 +125,7 @@ class Shapes:
 
 
 @kernel
-def rule_out(table: Array, first: Array, card: Array, states: Array, value: float) -> None:
+def rule_out(table: Reals, first: Integers, card: Integers32, states: Integers, value: float) -> None:
     """Writes `value` at the other states of each variable whose state is not negative. `table` is laid out as theta."""
     for v in range(len(states)):
         for k in range(card[v] if states[v] >= 0 else 0):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Flags, Reals
 from fgc.base.errors import LimitError, OptionError, listing
 from fgc.compiler.plan import Goal, Method, Plan, choose, duration
 from fgc.compiler.problem import Problem
@@ -37,7 +37,7 @@ class Query:
 class Planned:
     plan: Plan
     methods: Sequence[Method]
-    solve: Callable[[Array, Want, Budget], Result]
+    solve: Callable[[Reals, Want, Budget], Result]
 
 
 def plan(
@@ -69,7 +69,7 @@ def _decoding_first(problem: Problem, query: Query, want: Want, budget: Budget) 
     cost, free = decoder.cost(budget), int(np.count_nonzero(graph.card > 1))
     reason, seconds = f"exact inference is out of reach, and {cost.favoured}", {"exact": math.inf, "bp": cost.seconds}
 
-    def solve(theta: Array, want: Want, budget: Budget) -> Result:
+    def solve(theta: Reals, want: Want, budget: Budget) -> Result:
         if theta is problem.theta and (found := decoding.decoded(problem, code, budget, reprocess=False)).settled:
             return judged(decoder, theta, found, found.upper, [], budget)
         found = _costed(problem, query, want, budget, False, None).solve(theta, want, budget)
@@ -109,7 +109,7 @@ def _costed(problem: Problem, query: Query, want: Want, budget: Budget, full: bo
     width, free = costs[rows[0]].width if costs else None, int(np.count_nonzero(whole.card > 1))
     found = Plan(query.name, names, reason, free, whole.factors, options.time, seconds, width)
 
-    def solve(theta: Array, want: Want, budget: Budget) -> Result:
+    def solve(theta: Reals, want: Want, budget: Budget) -> Result:
         engine = exact if methods[0].kind == "exact" else combined(methods, problem, want, exact, easy, chosen=chosen)
         return (Presolved(steps, engine) if steps else engine).solve(theta, want, budget)
 
@@ -117,7 +117,7 @@ def _costed(problem: Problem, query: Query, want: Want, budget: Budget, full: bo
 
 
 def combined(
-    rows: Sequence[Method], problem: Problem, want: Want, exact: Algorithm, easy: Array | None, *, chosen: bool
+    rows: Sequence[Method], problem: Problem, want: Want, exact: Algorithm, easy: Flags | None, *, chosen: bool
 ) -> Engine:
     """The approximate methods of a plan as one engine. The planner has `chosen` them, or was told.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Flags, Integers, Reals
 from fgc.base.errors import listing
 from fgc.runtime.learning.objective import Step, Task
 from fgc.runtime.learning.transforms import ABOVE
@@ -17,7 +17,7 @@ _EFFECTS = (
 )
 
 
-def titles(task: Task, places: Array) -> list[str]:
+def titles(task: Task, places: Integers) -> list[str]:
     """Of those entries; or of their weights, if they are many."""
     if len(places) > 5:
         return [
@@ -26,12 +26,12 @@ def titles(task: Task, places: Array) -> list[str]:
     return [entry.title for entry in task.space.entries(task.program, places)]
 
 
-def _subject(task: Task, places: Array, one: str, several: str) -> str:
+def _subject(task: Task, places: Integers, one: str, several: str) -> str:
     names = titles(task, places)
     return f"{listing(f'`{name}`' for name in names)} {one if len(names) == 1 else several}"
 
 
-def of(task: Task, step: Step, start: Array) -> str:
+def of(task: Task, step: Step, start: Reals) -> str:
     """Of the last step of a run from that start."""
     if step.collapsed:
         return _collapse(task, step.x - start)
@@ -50,7 +50,7 @@ def of(task: Task, step: Step, start: Array) -> str:
     return step.doubt or f"it stopped after {step.iteration:,} iterations; raise `iterations`"
 
 
-def _collapse(task: Task, travel: Array) -> str:
+def _collapse(task: Task, travel: Reals) -> str:
     coordinates = task.space.coordinates
     place = coordinates.logarithmic[abs(travel[coordinates.logarithmic]).argmax()]
     weight = task.program.weights[task.space.name_at(place)]
@@ -74,7 +74,7 @@ def _has_effects(task: Task) -> bool:
     return any(task.program.weights[prior.child.detail].axes for prior in task.program.priors)
 
 
-def plateau(task: Task, idle: Array) -> str:
+def plateau(task: Task, idle: Flags) -> str:
     return (
         f"{_subject(task, np.flatnonzero(idle), 'has', 'have')} no effect on the likelihood here, so this is a plateau "
         "and no maximum that the data hold; give start values or raise `restarts`, or simplify the model"

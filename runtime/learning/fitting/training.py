@@ -13,7 +13,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 from fgc.base.errors import DataError, listing
 from fgc.base.team import Team, progress
 from fgc.compiler.emit.compiled import Compiled
@@ -201,7 +201,7 @@ class _Trainer:
             leader.best = replace(run.best, iteration=leader.best.iteration)
 
     def _run(
-        self, learner: Learner, number: int, start: Array, leader: _Run | None, advance: Callable[..., None]
+        self, learner: Learner, number: int, start: Reals, leader: _Run | None, advance: Callable[..., None]
     ) -> None:
         """Follows a learner from that start until there is a reason to stop."""
         task, options, held_out = self._task, self._task.options, None

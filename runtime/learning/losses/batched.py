@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals, binned
 from fgc.base.team import Team
 from fgc.compiler.grounding.calls import Weights
 from fgc.compiler.grounding.families import integrated
@@ -29,7 +29,7 @@ from fgc.runtime.learning.shard import Part
 
 class _Sum(NamedTuple):
     engine: BatchEngine
-    shares: Array  # of each example's log Z in the loss
+    shares: Reals  # of each example's log Z in the loss
 
 
 class BatchLikelihood:
@@ -63,7 +63,7 @@ class BatchLikelihood:
         firsts, group = examples.equal(part.batch)
         if (clamped := router.engine(part.batch.take(firsts), options)) is None:
             return None
-        return BatchLikelihood([_Sum(free, part.totals), _Sum(clamped, -np.bincount(group, part.weights))], 0.0, {})
+        return BatchLikelihood([_Sum(free, part.totals), _Sum(clamped, -binned(group, part.weights))], 0.0, {})
 
     def __call__(self, weights: Weights, gradient: Weights, team: Team) -> float:
         value = self._value(lambda engine, shares: engine.gradient(weights, gradient, shares, team))
@@ -90,7 +90,7 @@ class BatchLikelihood:
         self._value(lambda engine, shares: engine.curvature(weights, directions, products, shares, team))
         return products
 
-    def _value(self, log_z: Callable[[BatchEngine, Array], Array]) -> float:
+    def _value(self, log_z: Callable[[BatchEngine, Reals], Reals]) -> float:
         return self._offset + sum(_finite(dot(shares, log_z(engine, shares))) for engine, shares in self._sums)
 
 

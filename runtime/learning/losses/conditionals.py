@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fgc.base import simd
-from fgc.base.arrays import Array, distinct, offsets, owners, runs
+from fgc.base.arrays import AnyIntegers, Bytes, Integers, Integers32, Reals, distinct, offsets, owners, runs
 from fgc.base.jit import inline, kernel
 from fgc.base.simd import exp, lane_max, lane_sum, maximum, store, store_first
 from fgc.base.team import Team
@@ -36,10 +36,10 @@ _SECONDS_PER_ENTRY = 3e-10
 class Assignments(NamedTuple):
     """Example g of a graph has the assignments start[g]..start[g + 1] - 1. Its m-th gives v `states[at[v] + m]`."""
 
-    start: Array  # int64 [examples + 1]
-    weights: Array  # float64 [assignments]
-    at: Array  # int64 [variables + 1]
-    states: Array  # int32
+    start: Integers  # [examples + 1]
+    weights: Reals  # [assignments]
+    at: Integers  # [variables + 1]
+    states: Integers32
 
 
 class _Edges(NamedTuple):
@@ -48,19 +48,19 @@ class _Edges(NamedTuple):
     Rows are counted within a piece, whose first is all zeros.
     """
 
-    start: Array  # int64 [variables + 1]
-    row: Array  # int64 [edges]
-    scale: Array  # float64 [edges]
-    terms: Array  # int64 [edges + 1]
-    other: Array  # int64: where that variable's states are
-    step: Array  # int64
+    start: Integers  # [variables + 1]
+    row: Integers  # [edges]
+    scale: Reals  # [edges]
+    terms: Integers  # [edges + 1]
+    other: Integers  # where that variable's states are
+    step: Integers
 
 
 @dataclass(frozen=True, eq=False)
 class _Piece:
     first: int
     last: int
-    source: Array  # int32: the entry of theta that each of its copies holds; -1 pads a row
+    source: Integers32  # the entry of theta that each of its copies holds; -1 pads a row
 
 
 class Conditionals:
@@ -97,7 +97,7 @@ class Conditionals:
         ]
         self._slopes = [simd.aligned(self._widest + len(piece.source), np.float64) for piece in self._pieces]
 
-    def loss(self, theta: Array, mu: Array, team: Team, extra: Array | None = None, each: Array | None = None) -> float:
+    def loss(self, theta: Reals, mu: Reals, team: Team, extra: Reals | None = None, each: Reals | None = None) -> float:
         """Adds the gradient to mu, and writes that in `extra` over it. No assignment may be forbidden.
 
         `each`, laid out as the states, gets the terms of the loss.
@@ -120,7 +120,7 @@ class Conditionals:
         return float(sum(values))
 
 
-def _steps(card: Array, terms: Array, width: Array) -> tuple[Array, Array]:
+def _steps(card: Integers32, terms: Integers, width: Integers) -> tuple[Integers, Integers]:
     """(each term's step in a copy whose last axis is a row, each edge's size), for the cards of the terms."""
     step, size, count = np.empty(len(card), np.int64), width.copy(), np.diff(terms)
     for behind in range(1, int(count.max(initial=0)) + 1):
@@ -130,10 +130,12 @@ def _steps(card: Array, terms: Array, width: Array) -> tuple[Array, Array]:
     return step, size
 
 
-def _copies(graph: Graph, own: Array, others: Array, terms: Array, keys: list[Array]) -> tuple[Array, Array]:
+def _copies(
+    graph: Graph, own: Integers32, others: Integers, terms: Integers, keys: list[Integers]
+) -> tuple[Integers, Integers]:
     """As `distinct`: edges share a copy if they have the same keys, and view their tables alike."""
     count = np.diff(terms)
-    columns = [*keys, graph.card[graph.var[own]], graph.stride[own]]
+    columns: list[AnyIntegers] = [*keys, graph.card[graph.var[own]], graph.stride[own]]
     for place in range(int(count.max(initial=0))):
         slot = others[np.minimum(terms[:-1] + place, len(others) - 1)]
         columns += [graph.card[graph.var[slot]] * (count > place), graph.stride[slot] * (count > place)]
@@ -142,15 +144,15 @@ def _copies(graph: Graph, own: Array, others: Array, terms: Array, keys: list[Ar
 
 @kernel
 def _list_sources(
-    shown: Array,
-    begin: Array,
-    card: Array,
-    stride: Array,
-    base: Array,
-    terms: Array,
-    step: Array,
-    other_stride: Array,
-    source: Array,
+    shown: Integers,
+    begin: Integers,
+    card: Integers,
+    stride: Integers,
+    base: Integers,
+    terms: Integers,
+    step: Integers,
+    other_stride: Integers,
+    source: Integers32,
 ) -> None:
     for copy, e in enumerate(shown):
         width = -(-card[e] // _LANES) * _LANES
@@ -163,13 +165,13 @@ def _list_sources(
 
 
 @kernel
-def _copy(theta: Array, source: Array, rows: Array, slopes: Array) -> None:
+def _copy(theta: Reals, source: Integers32, rows: Reals, slopes: Reals) -> None:
     for k in range(len(source)):
         rows[k], slopes[k] = theta[np.uint32(source[k])] if source[k] >= 0 else 0.0, 0.0
 
 
 @kernel
-def _add_back(mu: Array, source: Array, slopes: Array) -> None:
+def _add_back(mu: Reals, source: Integers32, slopes: Reals) -> None:
     for k in range(len(source)):
         if source[k] >= 0:
             mu[np.uint32(source[k])] += slopes[k]
@@ -177,7 +179,7 @@ def _add_back(mu: Array, source: Array, slopes: Array) -> None:
 
 @inline
 def _find_rows(
-    edges: _Edges, first: int, last: int, states: Array, begin: int, count: int, found: Array
+    edges: _Edges, first: int, last: int, states: Integers32, begin: int, count: int, found: Integers
 ) -> tuple[float, float, float, float]:
     """Where the next edges' rows are, in `count` assignments from the `begin`-th. Returns their scales."""
     for e in range(first, first + _TOGETHER):
@@ -193,12 +195,12 @@ def _find_rows(
 
 
 @inline
-def _rows_of(found: Array, m: int) -> tuple[int, int, int, int]:
+def _rows_of(found: Integers, m: int) -> tuple[int, int, int, int]:
     return found[0, m], found[1, m], found[2, m], found[3, m]
 
 
 @inline
-def _soften(fields: Array, at: int, width: int, label: int, weight: float) -> float:
+def _soften(fields: Reals, at: int, width: int, label: int, weight: float) -> float:
     """Turns a field into the gradient of its loss, which it returns; both times the weight."""
     highest, mass, chosen = _load(fields, at), _splat(0.0), fields[at + label]
     for k in range(at + _LANES, at + width, _LANES):
@@ -219,21 +221,21 @@ def _soften(fields: Array, at: int, width: int, label: int, weight: float) -> fl
 def _loss(
     first: int,
     last: int,
-    cards: Array,
-    own: Array,
-    example: Array,
+    cards: Integers32,
+    own: Integers,
+    example: Integers32,
     assignments: Assignments,
     edges: _Edges,
-    extra_at: Array,
-    theta: Array,
-    mu: Array,
-    extra: Array,
-    each: Array,
-    rows: Array,
-    slopes: Array,
-    fields: Array,
-    found: Array,
-    stop: Array,
+    extra_at: Integers,
+    theta: Reals,
+    mu: Reals,
+    extra: Reals,
+    each: Reals,
+    rows: Reals,
+    slopes: Reals,
+    fields: Reals,
+    found: Integers,
+    stop: Bytes,
 ) -> float:
     value, states = 0.0, assignments.states
     for v in range(first, last):

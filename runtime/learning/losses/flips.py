@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets, runs
+from fgc.base.arrays import Integers, Reals, offsets, runs
 from fgc.compiler.problem import Problem
 from fgc.runtime.core import scoring
 from fgc.runtime.core.circuits import node_values
@@ -26,7 +26,7 @@ class Flips:
         assert circuit is not None
         self._problem, self._circuit, size = problem, circuit, int(conditionals.extra_at[-1])
         reserve("pseudo-likelihood", 16.0 * size, memory)
-        self._constant, found = np.zeros(size), list[tuple[Array, Array, Array]]()
+        self._constant, found = np.zeros(size), list[tuple[Integers, Integers, Reals]]()
 
         # The k-th change of example g, for k below its count of states, gives one variable one state.
         order = np.argsort(graph.example, kind="stable")
@@ -49,14 +49,14 @@ class Flips:
             reserve("pseudo-likelihood", 16.0 * size + 48.0 * held, memory)
         self._cell, self._address, self._coefficient = map(np.concatenate, zip(*found, strict=True))
 
-    def scores(self, theta: Array) -> Array:
+    def scores(self, theta: Reals) -> Reals:
         return self._constant + np.bincount(self._cell, self._coefficient * theta[self._address], len(self._constant))
 
-    def add_mu(self, mu: Array, slopes: Array) -> None:
+    def add_mu(self, mu: Reals, slopes: Reals) -> None:
         """The transpose of `scores`."""
         mu += np.bincount(self._address, self._coefficient * slopes[self._cell], len(mu))
 
-    def _terms(self, states: Array) -> tuple[Array, Array]:
+    def _terms(self, states: Integers) -> tuple[Reals, Integers]:
         """[rows, terms and required nodes]: (the coefficient, or -inf; its entry of theta, or -1)."""
         circuit, nodes = self._circuit, node_values(self._circuit, states)
         value, address = nodes[:, circuit.factor], np.where(circuit.address >= 0, nodes[:, circuit.address], -1)
@@ -68,8 +68,8 @@ class Flips:
         return np.hstack([value, broken]), np.hstack([address, np.full(broken.shape, -1)]).astype(np.int64)
 
     def _differences(
-        self, before: tuple[Array, Array], after: tuple[Array, Array], cell: Array
-    ) -> list[tuple[Array, Array, Array]]:
+        self, before: tuple[Reals, Integers], after: tuple[Reals, Integers], cell: Integers
+    ) -> list[tuple[Integers, Integers, Reals]]:
         """(cell, address, coefficient) to take away, and to add. What has no address joins the constant."""
         cell = cell[:, self._circuit.example[np.concatenate([self._circuit.factor, self._circuit.required])]]
         changed, entries = (cell >= 0) & ((before[0] != after[0]) | (before[1] != after[1])), []

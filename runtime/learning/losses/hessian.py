@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fgc.base.arrays import Array, Reals
+from fgc.base.arrays import Integers, Reals
 from fgc.base.team import Team
 from fgc.compiler import ir
 from fgc.compiler.grounding.calls import Weights, prepared, unstacked
@@ -35,7 +35,7 @@ _ENTRIES, _LEAST = 2**22, 8  # of the directions that pass through the tables to
 _SCORE = 2e-5  # the largest change of a score in a difference
 
 # (weights, team, take): hands each ground to `take`, with the loss's gradient in its theta.
-Slopes = Callable[[Weights, Team, Callable[[Ground, Array], None]], object]
+Slopes = Callable[[Weights, Team, Callable[[Ground, Reals], None]], object]
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +44,8 @@ class LogPartition:
 
     ground: Ground
     inference: Gradient
-    weights: Array
-    ruled_out: Array = field(default_factory=lambda: np.zeros(0, np.int64))  # entries of theta, by the evidence
+    weights: Reals
+    ruled_out: Integers = field(default_factory=lambda: np.zeros(0, np.int64))  # entries of theta, by the evidence
 
     def add(self, weights: Weights, directions: Sequence[Weights], products: Sequence[Weights], team: Team) -> None:
         """Adds `pull(covariance(push v))` for each direction."""
@@ -104,7 +104,7 @@ class LogPartition:
             own.gradient(moved, mu, self.weights, team)
         return np.asarray((beliefs[0] - beliefs[1])[varying] * (largest / (2 * _SCORE)))
 
-    def _like_theta(self, change: Array) -> Array:
+    def _like_theta(self, change: Reals) -> Reals:
         whole = np.zeros(self.ground.size)
         whole[self.ground.varying] = change
         return whole
@@ -121,7 +121,7 @@ class GroundHessian:
         weights, products = prepared(weights), {name: np.zeros(each.shape) for name, each in directions.items()}
         along, into = list(map(prepared, unstacked(directions))), unstacked(products)
 
-        def curve(ground: Ground, mu: Array) -> None:
+        def curve(ground: Ground, mu: Reals) -> None:
             for direction, product in zip(along, into, strict=True):
                 ground.curve(mu, weights, direction, product)
 

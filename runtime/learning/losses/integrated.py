@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 from fgc.base.team import Team
 from fgc.compiler.grounding.calls import Weights
 from fgc.compiler.grounding.tables import UndefinedScore
@@ -72,7 +72,7 @@ class IntegratedLikelihood:
 
     def _measure(self, weights: Weights, team: Team, grid: Grid) -> Measurement:
         every = {**weights, **grid.weights}
-        gradient: dict[str, Array] = {name: np.zeros(np.shape(each)) for name, each in every.items()}
+        gradient: dict[str, Reals] = {name: np.zeros(np.shape(each)) for name, each in every.items()}
         try:
             value = self._loss(grid.count)(every, gradient, team)
         except (UndefinedScore, ForbiddenExample):  # which a loss raises only at its first weights

@@ -16,7 +16,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Integers, Reals
 from fgc.base.team import Team
 from fgc.compiler.grounding.calls import Weights, prepared
 from fgc.compiler.grounding.families import integrated
@@ -156,7 +156,7 @@ class GroundLikelihood:
         own = prepared({name: weights[name] for name in self.ground.shapes})
         return self.beliefs(own, team, lambda ground, mu: ground.tally(mu, own, above, below))
 
-    def beliefs(self, weights: Weights, team: Team, take: Callable[[Ground, Array], None]) -> float:
+    def beliefs(self, weights: Weights, team: Team, take: Callable[[Ground, Reals], None]) -> float:
         """The loss, less what was tallied. Each ground is handed to `take`, with the loss's gradient in its theta."""
         try:
             value = self._beliefs(weights, team, take)
@@ -167,7 +167,7 @@ class GroundLikelihood:
         self._started = True
         return value
 
-    def _beliefs(self, weights: Weights, team: Team, take: Callable[[Ground, Array], None]) -> float:
+    def _beliefs(self, weights: Weights, team: Team, take: Callable[[Ground, Reals], None]) -> float:
         part, value = self.part, -self._offset
         theta, mu = self._filled(self.ground, weights, team), np.zeros(self.ground.size)
         if self.free:
@@ -196,10 +196,10 @@ class GroundLikelihood:
         take(self.ground, mu)
         return value
 
-    def _filled(self, ground: Ground, weights: Weights, team: Team) -> Array:
+    def _filled(self, ground: Ground, weights: Weights, team: Team) -> Reals:
         return ground.fill(weights, team) if self._linear else ground.problem(weights, team).theta
 
-    def _refuse_forbidden(self, numbers: Array, log_z: Array, weights: Weights) -> None:
+    def _refuse_forbidden(self, numbers: Integers, log_z: Reals, weights: Weights) -> None:
         if not (log_z == -np.inf).any():
             return
         if self._started and not self._linear:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets, runs
+from fgc.base.arrays import Integers, Reals, offsets, runs
 from fgc.base.errors import OptionError
 from fgc.base.team import Team
 from fgc.compiler.grounding.calls import Weights
@@ -43,7 +43,7 @@ class PseudoLikelihood:
         self._flips = problem.circuit and Flips(problem, self._conditionals, memory)
         self._theta, self._mu = np.zeros((2, part.ground.size))
 
-    def __call__(self, weights: Weights, gradient: Weights, team: Team, each: Array | None = None) -> float:
+    def __call__(self, weights: Weights, gradient: Weights, team: Team, each: Reals | None = None) -> float:
         """`each` gets the terms: one for each label of each example, times its weight."""
         try:
             theta, mu = self._ground.fill(weights, team, self._theta), self._mu
@@ -54,21 +54,21 @@ class PseudoLikelihood:
         self._ground.pull(mu, gradient, team, weights)
         return value
 
-    def gradient(self, theta: Array, mu: Array, weights: Array, team: Team) -> Array:
+    def gradient(self, theta: Reals, mu: Reals, weights: Reals, team: Team) -> Reals:
         """Adds the loss's gradient in theta to mu, and returns the loss. The examples have their own weights."""
         return np.array(self._of_scores(theta, mu, team, None))
 
     def hessian(self, weights: Weights, directions: Weights, team: Team) -> Weights:
         """The Hessian times each direction."""
 
-        def slopes(weights: Weights, team: Team, take: Callable[[Ground, Array], None]) -> None:
+        def slopes(weights: Weights, team: Team, take: Callable[[Ground, Reals], None]) -> None:
             self.gradient(self._ground.fill(weights, team), mu := np.zeros(self._ground.size), self._part.totals, team)
             take(self._ground, mu)
 
         terms = [LogPartition(self._ground, self, self._part.totals)]
         return GroundHessian(terms, slopes)(weights, directions, team)
 
-    def _of_scores(self, theta: Array, mu: Array, team: Team, each: Array | None) -> float:
+    def _of_scores(self, theta: Reals, mu: Reals, team: Team, each: Reals | None) -> float:
         extra = self._flips.scores(theta) if self._flips else None
         value = self._conditionals.loss(theta, mu, team, extra, each)
         if self._flips and extra is not None:
@@ -94,7 +94,7 @@ class PseudoLikelihood:
         return sparse.eye_array(len(terms)), sparse.csr_array((1 / weights[owner[rows]], (rows, columns)))
 
 
-def all_labels(part: Part, learner: str) -> tuple[Layout, Array]:
+def all_labels(part: Part, learner: str) -> tuple[Layout, Integers]:
     """The variables of all its examples, and their states. A learner that needs them all is refused without."""
     layout = Layout(part.compiled.program.schema, part.batch)
     states = layout.observed()[0]
@@ -106,7 +106,7 @@ def all_labels(part: Part, learner: str) -> tuple[Layout, Array]:
     return layout, states
 
 
-def _assignments(part: Part, order: Array) -> Assignments:
+def _assignments(part: Part, order: Integers) -> Assignments:
     """`order` lists the part's examples group by group."""
     (layout, states), shared = all_labels(part, "pseudo-likelihood"), part.ground.layout
     members = np.bincount(part.group)
@@ -119,7 +119,7 @@ def _assignments(part: Part, order: Array) -> Assignments:
     return Assignments(start, part.weights[order].astype(np.float64), at, matrix)
 
 
-def _scores(problem: Problem, assignments: Assignments) -> Array:
+def _scores(problem: Problem, assignments: Assignments) -> Reals:
     """Of each assignment."""
     graph, members = problem.graph, np.diff(assignments.start)
     found, most, step = np.empty(assignments.start[-1]), int(members.max()), max(1, _STATES // graph.variables)

@@ -13,7 +13,7 @@ from typing import Protocol
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import AnyIntegers, Reals
 from fgc.base.errors import OptionError
 from fgc.base.team import Team
 from fgc.compiler.grounding.calls import Weights
@@ -35,7 +35,7 @@ _SWEEPS, _LEAST_SECONDS = 200, 1e-3  # the time of an approximate decoder
 
 
 class Decoder(Protocol):
-    def map(self, theta: Array, team: Team) -> Array:
+    def map(self, theta: Reals, team: Team) -> AnyIntegers:
         """The state of each variable."""
 
 
@@ -86,7 +86,7 @@ class LossAugmentedSearch:
         cutting = self._pairwise and options.method in ("auto", "graphcut")
         self._cuts = Cuts(problem.graph, options.memory) if cutting else None
 
-    def map(self, theta: Array, team: Team) -> Array:
+    def map(self, theta: Reals, team: Team) -> AnyIntegers:
         options, method = self._options, self._options.method
         if self._cuts and (obstacle := self._cuts.obstacle(theta)) is None:
             return self._cuts.run(theta, team).states

@@ -19,7 +19,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 from fgc.runtime.learning.objective import LossOf, Step, Task, dot
 from fgc.runtime.learning.optimisers.line_search import OVERFLOW
 from fgc.runtime.learning.optimisers.preconditioner import Preconditioned
@@ -42,7 +42,7 @@ _FAR = 8.0  # moderate changes of a weight
 _STALLED = 25  # stretches in which the gap does not shrink
 
 
-def adam(task: Task, loss: LossOf, method: str, start: Array) -> Iterator[Step]:
+def adam(task: Task, loss: LossOf, method: str, start: Reals) -> Iterator[Step]:
     """A step's objective is an average of the loss's values, which are NaN from a sampler."""
     coordinates = Preconditioned(task, start, probed=True)
     return coordinates.steps(_steps(task, coordinates, loss, method))
@@ -147,7 +147,7 @@ def _refuted(name: str, gap: float) -> str:
 class _Descent:
     """Adam from one start, with inference of its own, and its averages."""
 
-    def __init__(self, task: Task, coordinates: Preconditioned, loss: LossOf, start: Array) -> None:
+    def __init__(self, task: Task, coordinates: Preconditioned, loss: LossOf, start: Reals) -> None:
         self._space, self._penalty, self._variance = task.space, coordinates.penalty, coordinates.variance
         self._loss = coordinates.function(task.mean(loss))
         self._constraints = replace(self._penalty, l2=np.zeros(len(start)))
@@ -157,7 +157,7 @@ class _Descent:
         self._objective, self._values = 0.0, list[tuple[float, float]]()  # of this stretch: (loss, penalty)
         self.steps, self._concentration = 0, 0.0  # 1 / the steps that an average is worth
 
-    def advance(self, iteration: int, rates: Array) -> Step:
+    def advance(self, iteration: int, rates: Reals) -> Step:
         """Returns the average up to the point that it leaves."""
         x, penalty, t = self.x, self._penalty, self.steps + 1
         (value, gradient), paid = self._loss(x), penalty(x)
@@ -179,7 +179,7 @@ class _Descent:
             self.x, self.steps = moved if penalty.smooth else self._constraints.proximal(moved, length), t
             return Step(iteration, self._average, self._objective, math.sqrt(dot(self._slope, self._slope)))
 
-    def _sizes(self) -> Array:
+    def _sizes(self) -> Reals:
         """Of the gradients. Entries of like size share one, or they would drift where only differences matter."""
         space, sizes = self._space, np.sqrt(self._square)
         largest = space.by_name({name: sizes[span].max(initial=0) for name, span in space.spans.items()})
@@ -196,7 +196,7 @@ class _Descent:
         self._recent[:], self._values = 0.0, []
         return float(values[:, 0].min()), replace(last, x=x, objective=float(values.sum()) / _STRETCH)
 
-    def runaway(self) -> Array:
+    def runaway(self) -> Reals:
         """The unpenalised weights that have gone far, and that nothing has pulled back for long; 0 for the rest."""
         penalty = self._penalty
         unbounded = penalty.absent & np.isinf(np.where(self.x > 0, penalty.upper, penalty.lower))
@@ -216,7 +216,7 @@ class _Descent:
         slope = self._penalty.slope(self.x, batches.mean(axis=0) + self._penalty.l2 * self.x)
         return self._widest(slope**2 - 4 * batches.var(axis=0, ddof=1) / _BATCHES)
 
-    def _widest(self, error: Array) -> tuple[str, float]:
+    def _widest(self, error: Reals) -> tuple[str, float]:
         """Among the named weights, each by the root mean square over its entries."""
         spread, spans = self._variance + self._penalty.l2, self._space.spans
         squares = {name: error[span].sum() / max(spread[span].sum(), 1e-12) for name, span in spans.items()}
@@ -225,12 +225,12 @@ class _Descent:
 
 
 class _Rates:
-    def __init__(self, space: Space, start: Array) -> None:
+    def __init__(self, space: Space, start: Reals) -> None:
         self._space, self._stretches = space, 0
         self._gains, self._turns = dict.fromkeys(space.spans, 1.0), dict.fromkeys(space.spans, 0)
         self._most = dict.fromkeys(space.spans, _MOST_GAIN)
-        self._x: Array
-        self._path: Array  # the length of each weight's steps in this stretch
+        self._x: Reals
+        self._path: Reals  # the length of each weight's steps in this stretch
         self._begin(start, np.zeros(len(start)))
 
     @property
@@ -238,7 +238,7 @@ class _Rates:
         """Whether every weight has turned back. A small gradient alone could be a plateau."""
         return min(self._turns.values(), default=_TURNS) >= _TURNS
 
-    def follow(self, x: Array) -> None:
+    def follow(self, x: Reals) -> None:
         self._path += abs(x - self._x)
         self._x = x
 
@@ -255,12 +255,12 @@ class _Rates:
             self._gains[name] = min(gain, self._most[name])
         self._begin(self._x, travel)
 
-    def retreat(self, x: Array) -> None:
+    def retreat(self, x: Reals) -> None:
         """No rate is again more than half of what it was."""
         self._most = {name: gain / 2 for name, gain in self._gains.items()}
         self._gains = dict(self._most)
         self._begin(x, np.zeros(len(x)))
 
-    def _begin(self, x: Array, travel: Array) -> None:
+    def _begin(self, x: Reals, travel: Reals) -> None:
         self._origin, self._x, self._travel, self._path = x, x, travel, np.zeros(len(x))
         self.of_places = _RATE * self._space.by_name(self._gains)

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Flags, Reals
 from fgc.runtime.learning.information import Information, Product, confirmed, resolved
 from fgc.runtime.learning.objective import Function, Step, Task, dot
 from fgc.runtime.learning.optimisers import line_search
@@ -38,19 +38,19 @@ class Curvature(NamedTuple):
     """The Hessian at the end of a descent."""
 
     point: Point
-    matrix: Array
+    matrix: Reals
     product: Product
     information: Information
-    resting: Array  # bool, like x: on a bound that is not strict, or at 0 under L1
+    resting: Flags  # like x: on a bound that is not strict, or at 0 under L1
     firm: bool  # whether the descent has shown that no axis is loose
 
 
-def granularity(x: Array, size: Array) -> float:
+def granularity(x: Reals, size: Reals) -> float:
     """What rounding each weight to a float may add to a loss whose Hessian has `size**2` on its diagonal."""
     return dot(spacing := np.spacing(x) * size, spacing)
 
 
-def on_strict_bounds(coordinates: Coordinates, loss: Function, x: Array, diagonal: Array, nat: float) -> Array:
+def on_strict_bounds(coordinates: Coordinates, loss: Function, x: Reals, diagonal: Reals, nat: float) -> Flags:
     """bool, like x: the weights that have all but reached a strict bound. `nat` is one unit of the total loss."""
     places, found = coordinates.logarithmic, np.zeros(len(x), bool)
     if len(places := places[abs(diagonal[places]) < _FLAT * nat]):
@@ -70,7 +70,7 @@ def verdict(task: Task, at: Objective, step: Step, end: Curvature, trail: Sequen
         return replace(step, collapsed=True)
     resolution = max(nat, 1e-6 * point.size)  # a descent over many examples stops short of the bound
 
-    def loss(x: Array) -> tuple[float, Array]:
+    def loss(x: Reals) -> tuple[float, Reals]:
         """With the curvature that the matrix has along the radius of each row of a simplex."""
         there, change = at(x), x - point.x
         radial = coordinates.radial(point.x, change[None])[0] if len(coordinates.simplex) else 0 * change
@@ -116,20 +116,20 @@ def verdict(task: Task, at: Objective, step: Step, end: Curvature, trail: Sequen
 
 
 def _rays(
-    task: Task, at: Objective, x: Array, offset: Array, found: Information, free: Array, idle: Array
-) -> Iterator[tuple[Objective, Array, Array]]:
+    task: Task, at: Objective, x: Reals, offset: Reals, found: Information, free: Flags, idle: Flags
+) -> Iterator[tuple[Objective, Reals, Reals]]:
     """Ways in which the weights may have run away: (the objective, the travel, the offset that it is part of)."""
     every = np.hstack([found.flat, found.axes])[free] / found.scale[free, None]
     norms, logs = np.linalg.norm(every, axis=0), np.isin(task.space.coordinates.kind, (ABOVE, BELOW)) & free
 
-    def flat_part(whole: Array, lower: Array) -> Array:
+    def flat_part(whole: Reals, lower: Reals) -> Reals:
         """It is cut short where undoing it would cross a bound, since a ridge may end there."""
         amounts = np.linalg.lstsq(every / norms, (whole / found.scale)[free])[0] / norms
         travel = found.flat @ amounts[: found.flat.shape[1]] * (whole != 0)
         room = (x - np.where(travel > 0, lower, task.penalty.upper)) / travel
         return np.asarray(travel * room[travel != 0].min(initial=1))
 
-    def straightened(there: Array) -> Point:
+    def straightened(there: Reals) -> Point:
         """So that a line is one in the weights as they were declared, and not in their logarithms."""
         return at(np.where(logs, x + np.log(np.maximum(1 + there - x, 1e-12)), there))
 
@@ -142,7 +142,7 @@ def _rays(
         yield at, offset * (np.arange(len(x)) == place), offset
 
 
-def _has_an_edge(at: Objective, point: Point, direction: Array, nat: float) -> bool:
+def _has_an_edge(at: Objective, point: Point, direction: Reals, nat: float) -> bool:
     """Whether the objective is level one way and not the other. Along a ridge it is level both ways, or neither."""
     level = [abs(at(point.x + length * direction).value - point.value) < _LITTLE * nat for length in (-20, 20)]
     return level[0] != level[1]
@@ -165,7 +165,7 @@ def hopeless(task: Task, step: Step, trail: Sequence[Point]) -> Step | None:
     return replace(step, drifting=drift) if crawls and (drift := _drift(task, late, _CRAWL)).any() else None
 
 
-def _travelled(task: Task, trail: Sequence[Point]) -> Array:
+def _travelled(task: Task, trail: Sequence[Point]) -> Reals:
     """Of each logarithm."""
     return np.asarray(abs(trail[-1].x - trail[0].x)[task.space.coordinates.logarithmic])
 
@@ -182,7 +182,7 @@ def _since(trail: Sequence[Point], gain: float) -> Point:
     return next((point for point in trail if point.value - trail[-1].value <= gain), trail[-1])
 
 
-def _drift(task: Task, trail: Sequence[Point], gain: float) -> Array:
+def _drift(task: Task, trail: Sequence[Point], gain: float) -> Flags:
     """bool, like x: the weights that have grown since only that much of the total loss was left to gain."""
     coordinates, first = task.space.coordinates, _since(trail, gain / task.counts.total)
     late = trail[next(number for number, point in enumerate(trail) if point is first) :]
@@ -192,12 +192,12 @@ def _drift(task: Task, trail: Sequence[Point], gain: float) -> Array:
     return np.asarray(grown & np.isin(coordinates.kind, (BETWEEN, SIMPLEX), invert=True))
 
 
-def _moved(trail: Sequence[Point], found: Information, nat: float) -> Array:
+def _moved(trail: Sequence[Point], found: Information, nat: float) -> Flags:
     """bool, like x: whether that growth is more than the weight's own standard error."""
     return np.asarray(abs(trail[-1].x - _since(trail, _LITTLE * nat).x) * found.size > math.sqrt(nat))
 
 
-def _part_along(nulls: Array, change: Array, scale: Array) -> Array:
+def _part_along(nulls: Reals, change: Reals, scale: Reals) -> Reals:
     """The part of a change that lies along the null directions. Weights in like units are compared as they stand."""
     basis = np.linalg.qr(nulls / scale[:, None])[0]
     linked = (abs(basis @ basis.T) > 1e-7) | np.eye(len(scale), dtype=bool)

@@ -15,7 +15,7 @@ from collections import deque
 import numpy as np
 
 from fgc.base import simd
-from fgc.base.arrays import Array
+from fgc.base.arrays import Integers, Reals, Reals32
 from fgc.base.jit import kernel
 from fgc.base.simd import LANES
 from fgc.base.team import Team
@@ -29,7 +29,7 @@ _SECONDS_PER_ENTRY = 2e-10
 class Curvature:
     """The first guess at the inverse Hessian is a multiple of `scale**2`."""
 
-    def __init__(self, scale: Array, team: Team) -> None:
+    def __init__(self, scale: Reals, team: Team) -> None:
         self._scale, self._team, size = scale, team, -(-len(scale) // LANES) * LANES
         self._pairs = np.zeros((2 * _PAIRS, size), np.float32)  # s, y, s, y, ...
         self._work = np.zeros(size)
@@ -37,7 +37,7 @@ class Curvature:
         self._sy, self._yy = np.zeros((2, _PAIRS, _PAIRS))
         self.order: deque[int] = deque()  # of the pairs, from the oldest
 
-    def add(self, s: Array, y: Array) -> None:
+    def add(self, s: Reals, y: Reals) -> None:
         """`direction` must follow it before the next is added."""
         new = self.order.popleft() if len(self.order) == _PAIRS else len(self.order)
         self.order.append(new)
@@ -45,7 +45,7 @@ class Curvature:
             np.divide(s, self._scale, out=self._pairs[2 * new, : len(s)])
             np.multiply(y, self._scale, out=self._pairs[2 * new + 1, : len(y)])
 
-    def direction(self, slope: Array) -> Array:
+    def direction(self, slope: Reals) -> Reals:
         """Minus the inverse Hessian times the slope. Without pairs that it can use, a step of length 1."""
         scaled = np.multiply(slope, self._scale, out=self._work[: len(slope)])
         pairs, work = self._pairs[: 2 * len(self.order)], self._work
@@ -62,12 +62,12 @@ class Curvature:
                 return np.multiply(scaled, self._scale)
             self.order.clear()
         scaled /= abs(scaled).max()
-        first: Array = scaled * self._scale / -math.sqrt(np.einsum("i,i", scaled, scaled))
+        first: Reals = scaled * self._scale / -math.sqrt(np.einsum("i,i", scaled, scaled))
         return first
 
 
 @kernel
-def _amounts(products: Array, order: Array, sy: Array, yy: Array, amounts: Array) -> float:
+def _amounts(products: Reals, order: Integers, sy: Reals, yy: Reals, amounts: Reals) -> float:
     """Writes how much of each s and y the direction has, from their products with the newest y and with the slope.
 
     Returns gamma, which is not above 0 if the pairs cannot be used.
@@ -93,7 +93,7 @@ def _amounts(products: Array, order: Array, sy: Array, yy: Array, amounts: Array
 
 
 @kernel
-def _products(pairs: Array, newest: Array, slope: Array, first: int, last: int, sums: Array) -> None:
+def _products(pairs: Reals32, newest: Reals32, slope: Reals, first: int, last: int, sums: Reals) -> None:
     """sums[row] += (pairs[row] @ newest, pairs[row] @ slope), within the span."""
     for block in range(first, last, _BLOCK):
         for row in range(len(pairs)):
@@ -108,7 +108,7 @@ def _products(pairs: Array, newest: Array, slope: Array, first: int, last: int, 
 
 
 @kernel
-def _combine(pairs: Array, amounts: Array, own: float, vector: Array, first: int, last: int) -> None:
+def _combine(pairs: Reals32, amounts: Reals, own: float, vector: Reals, first: int, last: int) -> None:
     """vector = own * vector + amounts @ pairs, within the span."""
     for block in range(first, last, _BLOCK):
         for row in range(len(pairs)):

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 from fgc.base.records import changed
 from fgc.base.team import Team
 from fgc.compiler.grounding.calls import Weights
@@ -30,8 +30,8 @@ from fgc.runtime.learning.optimisers.curvature import Curvature
 from fgc.runtime.learning.optimisers.line_search import ROUNDING
 from fgc.runtime.learning.sufficient import Maximum, Statistics
 
-Descent = Callable[[Array], Iterator[Step]]  # from a start
-Optimiser = Callable[[Task, Smooth, Array], Iterator[Step]]
+Descent = Callable[[Reals], Iterator[Step]]  # from a start
+Optimiser = Callable[[Task, Smooth, Reals], Iterator[Step]]
 
 ITERATIONS = 5000
 _TOL = 1e-13  # of the objective
@@ -50,11 +50,11 @@ class EStep(Likelihood):
 
 
 class _Point(NamedTuple):
-    w: Array
+    w: Reals
     value: float
     following: Maximum
 
-    def square(self, change: Array) -> float:
+    def square(self, change: Reals) -> float:
         """Its squared length, in the total information."""
         return float(np.einsum("i,i,i", self.following.information, change, change))
 
@@ -69,7 +69,7 @@ def em(
 
 class _Run:
     def __init__(
-        self, task: Task, statistics: Statistics, expectations: Callable[[Array], tuple[float, Array]], start: Array
+        self, task: Task, statistics: Statistics, expectations: Callable[[Reals], tuple[float, Reals]], start: Reals
     ) -> None:
         self._task, self._statistics, self._expectations, self._start = task, statistics, expectations, start
         self._coordinates, self._count = task.space.coordinates, 0
@@ -119,7 +119,7 @@ class _Run:
                 history.add(s, y if box is None else y * (s != 0))
             point = following
 
-    def _at(self, w: Array) -> Generator[Step, None, _Point]:
+    def _at(self, w: Reals) -> Generator[Step, None, _Point]:
         task, statistics, total = self._task, self._statistics, self._task.counts.total
         value, negative = self._expectations(np.concatenate([w, w]))
         if not math.isfinite(value + negative.sum()):

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import Integers, Reals, Unsigned32, offsets
 from fgc.base.jit import inline, kernel
 from fgc.base.team import Team
 from fgc.runtime.core.refusals import reserve
@@ -35,23 +35,23 @@ _RECENCY = 3  # pass t counts t**3 in the average
 class _Dual(NamedTuple):
     """`x` is the minimiser for `pull`, which is minus the sum of alpha * slope."""
 
-    x: Array
-    pull: Array
-    l2: Array
-    l1: Array
-    lower: Array
-    upper: Array
-    scratch: Array  # zeros
+    x: Reals
+    pull: Reals
+    l2: Reals
+    l1: Reals
+    lower: Reals
+    upper: Reals
+    scratch: Reals  # zeros
 
 
 class _Planes(NamedTuple):
     """Plane p has the slope `values` at `places`, within start[p]..start[p + 1] - 1. No place is there twice."""
 
-    alpha: Array
-    offset: Array
-    start: Array
-    places: Array  # uint32
-    values: Array
+    alpha: Reals
+    offset: Reals
+    start: Integers
+    places: Unsigned32
+    values: Reals
 
 
 class _Block:
@@ -60,7 +60,7 @@ class _Block:
         self._places, self._number = np.unique(term.binding.places, return_inverse=True)
         self.planes = _Planes(np.ones(1), np.zeros(1), np.zeros(2, np.int64), self._places[:0], np.zeros(0))  # no loss
 
-    def decode(self, x: Array, team: Team) -> None:
+    def decode(self, x: Reals, team: Team) -> None:
         """Adds the highest plane at x, and forgets those without mass."""
         value, slopes = self._term(x, team)
         slopes = np.bincount(self._number, slopes, len(self._places)) / self._total
@@ -115,7 +115,7 @@ def _blocks(task: Task, parts: Sequence[Part], loss: LossOf) -> list[_Block]:
 
 
 @inline
-def _spread(planes: _Planes, p: int, sign: float, scratch: Array) -> None:
+def _spread(planes: _Planes, p: int, sign: float, scratch: Reals) -> None:
     for k in range(planes.start[p], planes.start[p + 1]):
         scratch[planes.places[k]] += sign * planes.values[k]
 

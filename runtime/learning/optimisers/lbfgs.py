@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 from fgc.runtime.learning.objective import Smooth, Step, Task, dot
 from fgc.runtime.learning.optimisers import line_search
 from fgc.runtime.learning.optimisers.curvature import Curvature
@@ -23,7 +23,7 @@ _NEAR = 1e-9  # of the objective: all that may be left where rounding stops the 
 _KRYLOV = 20  # products with the Hessian, in the search for negative curvature
 
 
-def lbfgs(task: Task, loss: Smooth, start: Array) -> Iterator[Step]:
+def lbfgs(task: Task, loss: Smooth, start: Reals) -> Iterator[Step]:
     """It has converged when ten iterations gain less than `tol` of the objective, and the gradient promises no more."""
     coordinates = Preconditioned(task, start)
     return coordinates.steps(_steps(task, coordinates, loss))
@@ -36,7 +36,7 @@ def _steps(task: Task, coordinates: Preconditioned, loss: Smooth) -> Iterator[St
     # A frequent feature has more curvature than a rare one, whose curvature is mostly the penalty's.
     history = Curvature((2 + 0.05 * counts) ** -0.15, task.team)
     point, values = at(coordinates.start), deque[float](maxlen=_WINDOW + 1)
-    trail = deque[Array](maxlen=_WINDOW if task.penalty.absent.any() else 1)
+    trail = deque[Reals](maxlen=_WINDOW if task.penalty.absent.any() else 1)
     for iteration in itertools.count():
         values.append(point.value)
         trail.append(point.x)
@@ -76,7 +76,7 @@ def _below_saddle(
     at: Objective, loss: Smooth, point: Point, coordinates: Preconditioned, box: Box | None
 ) -> Point | None:
     """A lower point, if Lanczos' method finds negative curvature among the weights that are free to move."""
-    vectors, products, moving = list[Array](), list[Array](), box is None or box[0] < box[1]
+    vectors, products, moving = list[Reals](), list[Reals](), box is None or box[0] < box[1]
     times_hessian = coordinates.hessian(loss, point.x)
     vector = np.random.default_rng(0).normal(size=len(point.x)) * moving
     while len(vectors) < _KRYLOV and (norm := math.sqrt(dot(vector, vector))) > 1e-9:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 from fgc.runtime.learning.objective import Function, Penalty, dot
 
 ROUNDING = 1e-14  # of an objective, relative to it
@@ -21,14 +21,14 @@ _ARMIJO, _CURVATURE, _TRIALS = 1e-4, 0.9, 40
 _FAR = 20.0  # moderate changes of a weight
 _FLAT = 1e-6  # of the rise behind a runaway: the most that the objective may rise ahead of it
 
-Box = tuple[Array, Array]
+Box = tuple[Reals, Reals]
 
 
 @dataclass(frozen=True, eq=False)
 class Point:
-    x: Array
+    x: Reals
     value: float  # with the whole penalty
-    gradient: Array  # with its L2 part
+    gradient: Reals  # with its L2 part
 
     @property
     def size(self) -> float:
@@ -36,11 +36,11 @@ class Point:
         return max(abs(self.value), 1e-3)
 
 
-Objective = Callable[[Array], Point]
+Objective = Callable[[Reals], Point]
 
 
 def penalised(loss: Function, penalty: Penalty) -> Objective:
-    def at(x: Array) -> Point:
+    def at(x: Reals) -> Point:
         value, gradient = loss(x)
         shrinkage = penalty.l2 * x
         gradient += shrinkage
@@ -49,7 +49,7 @@ def penalised(loss: Function, penalty: Penalty) -> Objective:
     return at
 
 
-def box_around(x: Array, slope: Array, penalty: Penalty) -> Box | None:
+def box_around(x: Reals, slope: Reals, penalty: Penalty) -> Box | None:
     """Within the bounds, and for L1 on the side of 0 that a weight is on or heads for. One at rest stays."""
     if penalty.smooth:
         return None
@@ -61,7 +61,7 @@ def box_around(x: Array, slope: Array, penalty: Penalty) -> Box | None:
     return np.where(resting, x, lower), np.where(resting, x, upper)
 
 
-def search(at: Objective, point: Point, slope: Array, direction: Array, box: Box | None) -> Point | None:
+def search(at: Objective, point: Point, slope: Reals, direction: Reals, box: Box | None) -> Point | None:
     """A point along the direction that meets the weak Wolfe conditions, or else just the first of them."""
     found: Point | None = None
     length, shortened, rounding = 1.0, False, ROUNDING * max(abs(point.value), 1.0)
@@ -87,7 +87,7 @@ def search(at: Objective, point: Point, slope: Array, direction: Array, box: Box
     return found
 
 
-def bracket(at: Objective, point: Point, slope: Array, direction: Array, box: Box | None) -> tuple[float, Point] | None:
+def bracket(at: Objective, point: Point, slope: Reals, direction: Reals, box: Box | None) -> tuple[float, Point] | None:
     """As `search`, with the length, but by bisection: it goes on until the slope has risen, even across a kink."""
     low, high, length, found = 0.0, math.inf, 1.0, None
     for _ in range(_TRIALS):
@@ -108,7 +108,7 @@ def bracket(at: Objective, point: Point, slope: Array, direction: Array, box: Bo
 
 
 @np.errstate(all="ignore")
-def leave_saddle(at: Objective, point: Point, direction: Array, curvature: float, penalty: Penalty) -> Point | None:
+def leave_saddle(at: Objective, point: Point, direction: Reals, curvature: float, penalty: Penalty) -> Point | None:
     """A lower point, on either side along a direction of that negative curvature."""
     for length in np.outer(3.0 ** -np.arange(9), (1, -1)).ravel():
         trial = at((point.x + length * direction).clip(penalty.lower, penalty.upper))
@@ -118,7 +118,7 @@ def leave_saddle(at: Objective, point: Point, direction: Array, curvature: float
 
 
 @np.errstate(all="ignore")
-def runs_away(at: Objective, point: Point, travel: Array, onward: float, penalty: Penalty) -> bool:
+def runs_away(at: Objective, point: Point, travel: Reals, onward: float, penalty: Penalty) -> bool:
     """Whether the objective rises where the travel is undone, and does not where it goes on: there is no minimum."""
     ahead = point.x + onward * travel
     if not travel.any() or (ahead < penalty.lower).any() or (ahead > penalty.upper).any():
@@ -127,12 +127,12 @@ def runs_away(at: Objective, point: Point, travel: Array, onward: float, penalty
     return behind > 1e-9 * point.size and at(ahead).value - point.value <= _FLAT * min(behind, point.size + 1)
 
 
-def runaway_along(at: Objective, point: Point, earlier: Array, penalty: Penalty) -> Array | None:
+def runaway_along(at: Objective, point: Point, earlier: Reals, penalty: Penalty) -> Reals | None:
     """A direction in which there is no minimum, from the recent travel of the unpenalised weights or of the fastest."""
     travel = np.where(penalty.absent, point.x - earlier, 0.0)
     fastest = abs(travel).max(initial=0)
     for share in (0, 0.1, 0.5) if fastest > 1e-2 else ():
-        direction: Array = travel * (abs(travel) >= share * fastest)
+        direction: Reals = travel * (abs(travel) >= share * fastest)
         direction *= max(dot(point.x, direction), 0) / dot(direction, direction)
         if direction.any() and runs_away(at, point, direction, _FAR / abs(direction).max(), penalty):
             return direction

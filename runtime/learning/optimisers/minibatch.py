@@ -17,7 +17,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from fgc.base.arrays import Array, binned
+from fgc.base.arrays import Reals, binned
 from fgc.base.errors import OptionError
 from fgc.base.team import Team
 from fgc.compiler.batch import Batch
@@ -50,7 +50,7 @@ class Stream:
     weights: Given
     team: Team
 
-    def blocks(self) -> Iterator[tuple[Batch, Array]]:
+    def blocks(self) -> Iterator[tuple[Batch, Reals]]:
         done, given, some = 0, self.weights, False
         for batch in self.read():
             own = given[done : done + batch.count] if isinstance(given, np.ndarray) else given
@@ -71,17 +71,17 @@ class Stream:
     def map(self, function: Callable[[Part, Team], R]) -> list[R]:
         return [result for corpus in self._corpora() for result in corpus.map(function)]
 
-    def sum(self, function: Callable[[Part, Team], Array]) -> Array:
+    def sum(self, function: Callable[[Part, Team], Reals]) -> Reals:
         return sum((corpus.sum(function) for corpus in self._corpora()), np.zeros(()))
 
     def total(self, space: Space, loss: LossOf) -> Total:
-        def summed(x: Array) -> tuple[float, Array]:
+        def summed(x: Reals) -> tuple[float, Reals]:
             value, gradient = 0.0, np.zeros(len(x))
             for more, slopes in (corpus.total(space, loss)(x) for corpus in self._corpora()):
                 value, gradient = value + more, np.add(gradient, slopes, out=gradient)
             return value, gradient
 
-        def hessian(w: Array, directions: Array) -> Array:
+        def hessian(w: Reals, directions: Reals) -> Reals:
             each = (corpus.total(space, loss).hessian(w, directions) for corpus in self._corpora())
             return sum(each, np.zeros(directions.shape))
 
@@ -104,7 +104,7 @@ class Stream:
                 yield Part(self.compiled, batch.take(numbers), weights[numbers])
 
 
-def svrg(task: Task, stream: Stream, size: int, loss: LossOf, start: Array) -> Iterator[Step]:
+def svrg(task: Task, stream: Stream, size: int, loss: LossOf, start: Reals) -> Iterator[Step]:
     """An iteration is a pass of steps, and one that sums the true objective.
 
     A pass that raises it is undone, and the rate halved; any other raises the rate. It has converged when three
@@ -124,7 +124,7 @@ def _passes(task: Task, coordinates: Preconditioned, stream: Stream, size: int, 
     unit = task.counts.total / task.counts.examples  # the weight of a typical example
     squares, scratch = np.ones(len(space)), np.zeros(len(space))
 
-    def slopes_at(term: PartLoss, x: Array) -> Array:
+    def slopes_at(term: PartLoss, x: Reals) -> Reals:
         """In x, to be added at the term's places."""
         w, places = space.coordinates.declared(x), term.binding.places
         if space.coordinates.is_identity:
@@ -132,7 +132,7 @@ def _passes(task: Task, coordinates: Preconditioned, stream: Stream, size: int, 
         gradient = space.coordinates.pull(x, w, binned(places, term(w, team)[1], len(x)))
         return np.asarray(gradient[places] / np.bincount(places)[places])
 
-    def stepped(point: Point, rate: float, *, anchored: bool) -> Array:
+    def stepped(point: Point, rate: float, *, anchored: bool) -> Reals:
         z, anchor, moved, clock = point.x.copy(), coordinates.weights(point.x), np.zeros(len(space)), 0.0
         x, drift = anchor.copy(), (point.gradient - penalty.l2 * point.x) * anchored
         for part in stream.minibatches(size, random):

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Flags, Reals
 from fgc.runtime.learning.information import Information, resolved
 from fgc.runtime.learning.objective import Smooth, Step, Task, dot
 from fgc.runtime.learning.optimisers import convergence, line_search
@@ -39,29 +39,29 @@ _WATCH = 50  # iterations between looks for weights that drift
 class _Axes(NamedTuple):
     """Of the quadratic model, among the weights that may move."""
 
-    curvature: Array  # never below the floor
-    slope: Array
-    vectors: Array  # in the basis
-    directions: Array  # the same, as changes in x
+    curvature: Reals  # never below the floor
+    slope: Reals
+    vectors: Reals  # in the basis
+    directions: Reals  # the same, as changes in x
 
 
-def newton(task: Task, loss: Smooth, start: Array) -> Iterator[Step]:
+def newton(task: Task, loss: Smooth, start: Reals) -> Iterator[Step]:
     """It ends when the Newton decrement promises less than `tol` of the objective, at no saddle."""
     return _Newton(task, loss, start).steps()
 
 
 class _Newton:
-    def __init__(self, task: Task, loss: Smooth, start: Array) -> None:
+    def __init__(self, task: Task, loss: Smooth, start: Reals) -> None:
         self._task, self._loss, self._at = task, loss, line_search.penalised(loss, task.penalty)
         self._trail = [self._at(start)]  # of the points that were accepted
         self._measured = self._trail[0]  # where the Hessian was last taken
         self._flattening = 1.0  # the least curvature that the basis stands for, over that at the start
         self._life, self._radius, self._nulls = 0, math.inf, 0
-        self._basis: Array | None = None
-        self._inverse: Array  # of the basis
-        self._curvature: Array  # the model's, in the basis
-        self._hessian: Array
-        self._apart: Array  # bool, like x: whether the Hessian links the weight to no other
+        self._basis: Reals | None = None
+        self._inverse: Reals  # of the basis
+        self._curvature: Reals  # the model's, in the basis
+        self._hessian: Reals
+        self._apart: Flags  # like x: whether the Hessian links the weight to no other
         self._model: _Axes
         self._information: Information
 
@@ -122,10 +122,10 @@ class _Newton:
 
     # The quadratic model
 
-    def _product(self, directions: Array) -> Array:
+    def _product(self, directions: Reals) -> Reals:
         """With a curvature of 1 along the radius of each row of a simplex, which has no slope."""
         task, (x, gradient) = self._task, (self._measured.x, self._measured.gradient)
-        found: Array = self._loss.hessian(x, gradient, directions) + task.penalty.l2 * directions
+        found: Reals = self._loss.hessian(x, gradient, directions) + task.penalty.l2 * directions
         return found + task.space.coordinates.radial(x, directions) if len(task.space.coordinates.simplex) else found
 
     @np.errstate(all="ignore")
@@ -169,7 +169,7 @@ class _Newton:
             return False
         return bool(np.isfinite(self._inverse).all())
 
-    def _noise(self, directions: Array) -> Array:
+    def _noise(self, directions: Reals) -> Reals:
         """The slope along each that rounding explains. Only a score with kinks has slopes without any curvature."""
         size, steepest = self._information.size, abs(self._measured.gradient * self._information.scale)
         noise = _NOISE + _LEAK * steepest[size > 0].max(initial=0)
@@ -178,6 +178,7 @@ class _Newton:
     def _update(self, trial: Point) -> None:
         """By BFGS."""
         point = self._point
+        assert self._basis is not None
         s, y = self._inverse @ (trial.x - point.x), (trial.gradient - point.gradient) @ self._basis
         expected = self._curvature @ s + _FLOOR * s
         found, modelled = dot(s, y), dot(s, expected)
@@ -188,7 +189,7 @@ class _Newton:
         point, penalty = self._point, self._task.penalty
         return line_search.box_around(point.x, penalty.slope(point.x, point.gradient), penalty)
 
-    def _resting(self, box: Box | None) -> Array:
+    def _resting(self, box: Box | None) -> Flags:
         return np.zeros(len(self._point.x), bool) if box is None else np.asarray(box[0] == box[1])
 
     def _axes(self, box: Box | None) -> _Axes:
@@ -226,7 +227,7 @@ class _Newton:
             change = (x if fence is None else x.clip(*fence, out=x)) - point.x
             along = self._inverse @ change @ axes.vectors
             fall, length = -dot(slope, change), math.sqrt(along @ along)
-            expected = max(fall - axes.curvature @ along**2 / 2, fall / 2)
+            expected = max(fall - float(axes.curvature @ along**2) / 2, fall / 2)
             if not expected > ROUNDING * point.size:
                 return False
             trial = self._at(x)
@@ -320,7 +321,7 @@ def _damping(axes: _Axes, radius: float) -> float:
     return damping
 
 
-def _within(axes: _Axes, damping: float, x: Array, box: Box | None) -> tuple[Array, float]:
+def _within(axes: _Axes, damping: float, x: Reals, box: Box | None) -> tuple[Reals, float]:
     """(the step to the least of the damped model, what that would gain). A weight that meets the box stays there."""
     roots = np.sqrt(axes.curvature + damping)
     directions, along = axes.directions / roots, axes.slope / roots

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Flags, Integers, Reals
 from fgc.runtime.learning.feature_moments import FeatureMoments
 from fgc.runtime.learning.objective import Function, Penalty, Smooth, Step, Task, dot
 
@@ -21,11 +21,11 @@ _COLLINEAR = 0.15  # the share of a feature's spread that the others leave unexp
 _WEAK = 0.5  # the like for a direction among few weights, whose covariance is known better
 
 
-def _sizes(variance: Array, otherwise: float) -> Array:
+def _sizes(variance: Reals, otherwise: float) -> Reals:
     return np.sqrt(np.where(variance > 0, variance, otherwise))
 
 
-def _decorrelating(rows: Array, l2: Array, held: Array, below: float) -> Array:
+def _decorrelating(rows: Reals, l2: Reals, held: Flags, below: float) -> Reals:
     """A matrix that lifts to 1 the singular values of `rows` that are under `below`."""
     free, matrix = np.flatnonzero(~held), np.eye(len(held))
     left, values, right = np.linalg.svd(rows[:, free], full_matrices=False)
@@ -43,7 +43,7 @@ def _decorrelating(rows: Array, l2: Array, held: Array, below: float) -> Array:
     return matrix
 
 
-def _centring(rows: Array, l2: Array, held: Array, measured: Array) -> Any:
+def _centring(rows: Reals, l2: Reals, held: Flags, measured: Flags) -> Any:
     """A sparse matrix that takes from each feature its regression on one other, where the two are nearly collinear.
 
     Features with the closest neighbours come first, and each looks only at earlier ones, so the intercept is the root.
@@ -73,7 +73,7 @@ class Preconditioned:
     are all of indicators are left as they are, which spares the probes, unless they are to be `probed`.
     """
 
-    def __init__(self, task: Task, start: Array, *, probed: bool = False) -> None:
+    def __init__(self, task: Task, start: Reals, *, probed: bool = False) -> None:
         self.moments = moments = FeatureMoments(task, start)
         given = task.penalty
         self._plain = not (probed or moments.whole) and bool(moments.indicators.all())
@@ -105,21 +105,21 @@ class Preconditioned:
         self.start[mixed_places] = self.penalty.l2[mixed_places] = 0.0
         self._origin -= self._matrix @ self.start[self.block] * mixed  # what the held weights bring along
 
-    def weights(self, z: Array) -> Array:
+    def weights(self, z: Reals) -> Reals:
         if self._plain:
             return z
         x = np.empty(len(z))
         self.update(x, z, slice(None))
         return x
 
-    def update(self, x: Array, z: Array, places: Array | slice) -> None:
+    def update(self, x: Reals, z: Reals, places: Integers | slice) -> None:
         """Brings x up to date after a change in z at those places, or in `block`."""
         x[places] = z[places] * self._scale[places]
         if len(self.block):
             x[self.block] = self._origin + self._matrix @ z[self.block]
             x[self._held] = z[self._held] * self._scale[self._held]
 
-    def slopes(self, gradient: Array, places: Array | slice = slice(None)) -> Array:
+    def slopes(self, gradient: Reals, places: Integers | slice = slice(None)) -> Reals:
         """Turns a gradient in x into one in z, in place. It is 0 beyond `places`, which include `block`."""
         if not self._plain:
             together = self._matrix.T @ gradient[self.block]
@@ -127,24 +127,24 @@ class Preconditioned:
             gradient[self.block] = together
         return gradient
 
-    def shrinkage(self, x: Array) -> Array:
+    def shrinkage(self, x: Reals) -> Reals:
         """At `block`: the gradient in x of the penalty that `penalty` leaves out."""
-        found: Array = self._l2 * x[self.block]
+        found: Reals = self._l2 * x[self.block]
         return found
 
     def function(self, loss: Function) -> Function:
-        def of_z(z: Array) -> tuple[float, Array]:
+        def of_z(z: Reals) -> tuple[float, Reals]:
             value, gradient = loss(x := self.weights(z))
             gradient[self.block] += (shrinkage := self.shrinkage(x))
             return value + dot(shrinkage, x[self.block]) / 2, self.slopes(gradient)
 
         return of_z
 
-    def hessian(self, loss: Smooth, z: Array) -> Callable[[Array], Array]:
+    def hessian(self, loss: Smooth, z: Reals) -> Callable[[Reals], Reals]:
         """What multiplies a direction by the Hessian at z, with the whole L2 penalty."""
         gradient = loss(x := self.weights(z))[1]
 
-        def times(direction: Array) -> Array:
+        def times(direction: Reals) -> Reals:
             change = self.weights(z + direction) - x
             product = loss.hessian(x, gradient, change[None])[0]
             product[self.block] += self.shrinkage(change)
@@ -160,13 +160,13 @@ class Preconditioned:
                 step = replace(step, runaway=(self.weights(step.x + step.runaway) - x) / self.unit)
             yield replace(step, x=x)
 
-    def counts(self, task: Task) -> Array:
+    def counts(self, task: Task) -> Reals:
         """How often the labels touch each weight; for a feature with units, as often as an indicator of its spread."""
         if self._plain:
             return task.space.counts
         return np.where(self.moments.indicators, task.space.counts, self.variance * task.counts.total)
 
-    def gain(self, task: Task) -> Callable[[Array], float]:
+    def gain(self, task: Task) -> Callable[[Reals], float]:
         """The squared gradient, scaled: roughly, what steps in one weight at a time could still gain."""
         inverse = (0.5 / ((self.counts(task) + 1) / task.counts.total + self.penalty.l2)).astype(np.float32)
         return lambda slope: float(np.einsum("i,i,i", slope, slope, inverse))

@@ -8,7 +8,7 @@ from string import ascii_lowercase
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 from fgc.base.errors import LimitError, ModelError
 from fgc.base.team import Team
 from fgc.compiler.grounding.calls import prepared
@@ -61,7 +61,7 @@ class Density:
         self._w, self._gradient = np.zeros((2, self.layout.size))
         self._weights, self._slopes = self.layout.arrays(self._w), self.layout.arrays(self._gradient)
 
-    def __call__(self, transform: Transform, u: Array) -> tuple[float, Array]:
+    def __call__(self, transform: Transform, u: Reals) -> tuple[float, Reals]:
         """In unconstrained coordinates. Where a score has no value, it is -inf."""
         log_jacobian = transform.declared(u, self._w)
         self._gradient.fill(0.0)
@@ -85,7 +85,7 @@ class Density:
             calls += loss.in_place(*arrays, self._team) if isinstance(loss, BatchLikelihood) else [None]
         return list(filter(None, calls)) if all(calls) else [lambda: math.nan]
 
-    def terms(self, w: Array) -> tuple[float, float]:
+    def terms(self, w: Reals) -> tuple[float, float]:
         """(the log prior density, the log likelihood), on the declared scale."""
         self._w[:] = w
         return self._terms()

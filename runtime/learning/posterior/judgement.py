@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, Reals
 from fgc.base.extras import optional
 from fgc.runtime.learning.posterior import relabelling
 from fgc.runtime.learning.posterior.transforms import WeightLayout
@@ -22,12 +22,12 @@ _SATURATED = 0.05  # the share of trees that may end at the greatest depth, and 
 class Diagnostics(NamedTuple):
     """Rank-normalised split R-hat and effective sample sizes, each like w. They are NaN for an entry that is fixed."""
 
-    rhat: Array
-    bulk: Array
-    tail: Array
+    rhat: Reals
+    bulk: Reals
+    tail: Reals
 
     @staticmethod
-    def of(values: Array) -> Diagnostics:
+    def of(values: Reals) -> Diagnostics:
         """`values` is [chains, draws, w]."""
         found = np.full((3, values.shape[-1]), np.nan)
         if len(values) == 1:  # its halves stand for two chains
@@ -48,7 +48,7 @@ class Diagnostics(NamedTuple):
 
 
 def doubt(
-    values: Array,
+    values: Reals,
     found: Diagnostics,
     statistics: Mapping[str, Array],
     layout: WeightLayout,

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, Reals
 from fgc.base.errors import ModelError
 from fgc.base.extras import optional
 from fgc.base.team import Team, progress
@@ -47,7 +47,7 @@ _STATISTICS = {  # ArviZ's names, and nutpie's
 @dataclass(frozen=True, eq=False)
 class Draws:
     layout: WeightLayout
-    values: Array  # [chains, draws, w]
+    values: Reals  # [chains, draws, w]
     statistics: Mapping[str, Array]  # the sampler's, each [chains, draws]
     diagnostics: Diagnostics
     report: Report
@@ -70,7 +70,7 @@ def sample(task: Task, options: DrawOptions, began: float) -> Draws:
     points, seeds = starts(task, data, density, hidden, options.chains), np.random.SeedSequence(task.options.seed)
     with progress("sampling", options.chains * (options.draws + options.warmup)) as advance:
 
-        def chain(job: tuple[Array, int]) -> tuple[Array, Mapping[str, Array]]:
+        def chain(job: tuple[Reals, int]) -> tuple[Reals, Mapping[str, Array]]:
             own = Density(task, Team(1)) if side_by_side else density
             own.terms(first)
             return _chain(own, *job, options, task.team, advance)
@@ -100,7 +100,7 @@ def sample(task: Task, options: DrawOptions, began: float) -> Draws:
     return Draws(layout, values, statistics, found, report.doubting(doubt(values, found, statistics, layout, hidden)))
 
 
-def _generic(density: Density, w: Array) -> Array:
+def _generic(density: Density, w: Reals) -> Reals:
     """A point near w that no symmetry leaves in place, if the density has a value there."""
     transform, moved = Transform(density.layout, w), np.empty_like(w)
     u = transform.free(w) + np.random.default_rng(0).normal(0, 0.1, len(transform.entries))
@@ -109,21 +109,21 @@ def _generic(density: Density, w: Array) -> Array:
 
 
 def _chain(
-    density: Density, start: Array, seed: int, options: DrawOptions, team: Team, advance: Callable[..., None]
-) -> tuple[Array, Mapping[str, Array]]:
+    density: Density, start: Reals, seed: int, options: DrawOptions, team: Team, advance: Callable[..., None]
+) -> tuple[Reals, Mapping[str, Array]]:
     """([draws, w], its statistics). nutpie does not say which chain a start is for, so each is a run of its own."""
     transform, size = Transform(density.layout, start), density.layout.size
     failures, attachment = list[Exception](), _attached(options.warmup + options.draws)
     offers = _offers(density, transform, transform.free(start), np.random.default_rng(seed))
 
-    def log_density(u: Array) -> tuple[float, Array]:
+    def log_density(u: Reals) -> tuple[float, Reals]:
         try:
             return density(transform, u)
         except Exception as error:  # nutpie would keep only its text
             failures.append(error)
             raise
 
-    def expand(u: Array) -> dict[str, Array]:
+    def expand(u: Reals) -> dict[str, Reals]:
         w = np.empty(size)
         transform.declared(u, w)
         advance(1)
@@ -168,7 +168,7 @@ def _attached(calls: int) -> Iterator[None]:
         ctypes.pythonapi.PyGILState_Release(state)
 
 
-def _offers(density: Density, transform: Transform, u: Array, random: np.random.Generator) -> Iterator[Array]:
+def _offers(density: Density, transform: Transform, u: Reals, random: np.random.Generator) -> Iterator[Reals]:
     """Starts near u, as many as nutpie asks for. It takes its first scales from the gradient, so none may be 0."""
     level = abs(density(transform, u)[1]) < _LEVEL
     yield u + random.uniform(-1, 1, len(u)) * level

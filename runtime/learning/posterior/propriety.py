@@ -14,7 +14,7 @@ from functools import partial
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 from fgc.base.errors import ModelError, listing
 from fgc.runtime.core.options import Options
 from fgc.runtime.learning import inference
@@ -30,7 +30,7 @@ _FALLEN = 10.0  # nats below the most mass so far
 _REACH = 32.0  # of the logarithm or the logit of a bounded weight; further on it rounds to its bound
 
 
-def refuse_improper(task: Task, density: Density, w: Array) -> None:
+def refuse_improper(task: Task, density: Density, w: Reals) -> None:
     """Raises a ModelError that names the weights, if it finds such a ray. `w` is a point in general position."""
     priors = {prior.child.detail: prior for prior in task.program.priors if prior.family == "def"}
     if not priors:
@@ -42,7 +42,7 @@ def refuse_improper(task: Task, density: Density, w: Array) -> None:
         names, [name for name, each in weights.items() if each.lower > -math.inf or each.upper < math.inf]
     )
 
-    def rays() -> Iterator[tuple[Array, Array, int]]:
+    def rays() -> Iterator[tuple[Reals, Reals, int]]:
         start, held = transform.free(w), hyperparameters(task, density)
         for place in np.flatnonzero(suspect):
             yield start, 1.0 * (np.arange(len(start)) == place), _DOUBLINGS
@@ -67,8 +67,8 @@ def refuse_improper(task: Task, density: Density, w: Array) -> None:
 
 
 def _flat_directions(
-    task: Task, density: Density, transform: Transform, w: Array, names: Collection[str]
-) -> Iterator[Array]:
+    task: Task, density: Density, transform: Transform, w: Reals, names: Collection[str]
+) -> Iterator[Reals]:
     """In the sampler's coordinates: those that move several of the named entries, by a standard error at most."""
     space, layout, exact = (
         task.space,
@@ -82,7 +82,7 @@ def _flat_directions(
     if not np.isfinite(matrix := product(np.eye(len(x)))).all():
         return
     found = confirmed(resolved((matrix + matrix.T) / 2, product, space.among(names)), loss, x, value, gradient, nat)
-    ones = 1.0 * np.isin(np.arange(layout.size), transform.entries)
+    ones = np.isin(np.arange(layout.size), transform.entries).astype(np.float64)
     slopes = transform.chained(w, ones) - transform.chained(w, np.zeros(layout.size))  # of each entry in its coordinate
     for flat in (flat for flat in found.flat.T if np.count_nonzero(flat) > 1):
         change = space.coordinates.push(x, own, flat * math.sqrt(nat) / abs(flat / found.scale).max())
@@ -92,7 +92,7 @@ def _flat_directions(
         )
 
 
-def _diverges(density: Density, transform: Transform, base: Array, direction: Array, doublings: int) -> bool:
+def _diverges(density: Density, transform: Transform, base: Reals, direction: Reals, doublings: int) -> bool:
     masses: list[float] = []
     for k in range(doublings + 1):
         masses.append(density(transform, base + 2.0**k * direction)[0] + k * math.log(2))

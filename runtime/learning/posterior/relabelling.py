@@ -13,7 +13,7 @@ from itertools import combinations
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Integers, Reals
 from fgc.base.errors import listing
 from fgc.compiler.ir.program import Program
 from fgc.runtime.learning.hidden_states import States, hidden_states
@@ -34,11 +34,11 @@ class Symmetry:
     def title(self) -> str:
         return listing(f"`{name}`" for name in self.states.variables)
 
-    def permuted(self, layout: WeightLayout, order: Array) -> Array:
+    def permuted(self, layout: WeightLayout, order: Integers) -> Integers:
         """The entries of w, with the states in that order."""
         return layout.vector(self.states.permuted(layout.entries, order))
 
-    def swaps(self, layout: WeightLayout) -> list[Array]:
+    def swaps(self, layout: WeightLayout) -> list[Integers]:
         """`permuted`, for each exchange of two states."""
         count = self.states.count
         orders = np.tile(np.arange(count), (math.comb(count, 2), 1))
@@ -47,7 +47,7 @@ class Symmetry:
         return [self.permuted(layout, order) for order in orders]
 
 
-def symmetries(program: Program, observed: Container[str], density: Density, w: Array) -> list[Symmetry]:
+def symmetries(program: Program, observed: Container[str], density: Density, w: Reals) -> list[Symmetry]:
     """Subscripts suggest them, and the density at w, a point with no two states alike, decides."""
     layout, found, (prior, likelihood) = density.layout, [], density.terms(w)
     for states in hidden_states(program, observed, layout.shapes):
@@ -61,7 +61,7 @@ def symmetries(program: Program, observed: Container[str], density: Density, w: 
     return found
 
 
-def aligned(draws: Array, layout: WeightLayout, symmetry: Symmetry) -> Array:
+def aligned(draws: Reals, layout: WeightLayout, symmetry: Symmetry) -> Reals:
     """The draws [chains, draws, w] with the states in one order, which is that of a fit."""
     swaps, flat = symmetry.swaps(layout), draws.reshape(-1, layout.size).copy()
     reference = flat[0].copy()

@@ -11,7 +11,7 @@ import math
 import numpy as np
 from scipy.optimize import minimize
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Flags, Integers, Reals
 from fgc.runtime.learning.objective import Task
 from fgc.runtime.learning.posterior.density import Density
 from fgc.runtime.learning.posterior.relabelling import Symmetry
@@ -22,7 +22,7 @@ _CLIMBS, _STEPS = 10, 200
 _NEGLIGIBLE = 7.0  # nats below the highest mode
 
 
-def scattered(task: Task, data: Starts, density: Density, number: int) -> Array:
+def scattered(task: Task, data: Starts, density: Density, number: int) -> Reals:
     """The weights at which a fit would make that start, inside their bounds."""
     w = density.layout.vector(task.space.parameters(data.start(number, None, dispersed=True)).values)
     transform = Transform(density.layout, w)
@@ -30,7 +30,7 @@ def scattered(task: Task, data: Starts, density: Density, number: int) -> Array:
     return w
 
 
-def starts(task: Task, data: Starts, density: Density, symmetries: list[Symmetry], chains: int) -> list[Array]:
+def starts(task: Task, data: Starts, density: Density, symmetries: list[Symmetry], chains: int) -> list[Reals]:
     if task.counts.complete:
         points = [scattered(task, data, density, number) for number in range(chains)]
         return [w if math.isfinite(_height(density, w)) else points[0] for w in points]
@@ -45,23 +45,23 @@ def starts(task: Task, data: Starts, density: Density, symmetries: list[Symmetry
     return [kept[k] for k in np.linspace(0, len(kept) - 1, chains).round().astype(int)]
 
 
-def hyperparameters(task: Task, density: Density) -> Array:
+def hyperparameters(task: Task, density: Density) -> Flags:
     """bool, like w. A climb holds these: a hierarchical density grows without bound as a scale goes to 0."""
     held = {name for prior in task.program.priors for name in prior.hyperparameters}
     return density.layout.vector({name: name in held for name in task.program.weights})
 
 
-def _height(density: Density, w: Array) -> float:
+def _height(density: Density, w: Reals) -> float:
     transform = Transform(density.layout, w)
     return density(transform, transform.free(w))[0]
 
 
-def climbed(density: Density, w: Array, held: Array) -> Array:
+def climbed(density: Density, w: Reals, held: Flags) -> Reals:
     """The weights near a mode of the density, by L-BFGS from w. The entries that are `held` stay as they are."""
     transform = Transform(density.layout, w)
     u, moving = transform.free(w), ~held[transform.entries]
 
-    def loss(part: Array) -> tuple[float, Array]:
+    def loss(part: Reals) -> tuple[float, Reals]:
         u[moving] = part
         value, slopes = density(transform, u)
         return -value, -slopes[moving]
@@ -73,7 +73,7 @@ def climbed(density: Density, w: Array, held: Array) -> Array:
     return found
 
 
-def _best_order(density: Density, w: Array, swaps: list[Array]) -> Array:
+def _best_order(density: Density, w: Reals, swaps: list[Integers]) -> Reals:
     """With the states in the order that the prior prefers, as far as exchanges of two find it."""
     while True:
         best = max([w, *(w[swap] for swap in swaps)], key=lambda w: round(density.terms(w)[0], 9))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import Array, Integers, Reals, offsets
 from fgc.base.jit import inline, kernel
 from fgc.runtime.learning import transforms
 from fgc.runtime.learning.covariances import Covariances
@@ -58,21 +58,21 @@ class WeightLayout:
 class _Map(NamedTuple):
     """The entries of w that vary, in groups: a row of a simplex, or one entry."""
 
-    start: Array  # [groups + 1]
-    entry: Array  # of w
-    place: Array  # beside `entry`: of u; -1 for the one that is held at 0
-    kind: Array  # [groups]: the row of the table
-    lower: Array  # like w; the value of an entry that is fixed
-    upper: Array
-    previous: Array
+    start: Integers  # [groups + 1]
+    entry: Integers  # of w
+    place: Integers  # beside `entry`: of u; -1 for the one that is held at 0
+    kind: Integers  # [groups]: the row of the table
+    lower: Reals  # like w; the value of an entry that is fixed
+    upper: Reals
+    previous: Integers
 
 
 class Transform:
     """The entry that each row of a simplex holds at 0 is its largest in `near`, which leaves u least correlated."""
 
-    def __init__(self, layout: WeightLayout, near: Array) -> None:
+    def __init__(self, layout: WeightLayout, near: Reals) -> None:
         self._layout, self._twin = layout, np.arange(layout.size)  # of a symmetric pair, the upper
-        groups, kinds = list[Array](), list[int]()
+        groups, kinds = list[Integers](), list[int]()
         bounds = Ranges(self._twin, layout.lower, layout.upper, layout.previous, layout.previous).kinds
         for name, entries in layout.entries.items():
             weight = layout.weights[name]
@@ -96,7 +96,7 @@ class Transform:
                 coordinate[self.entries] = np.arange(len(self.entries))
                 self._covariances.append(Covariances.of(coordinate[self._twin[matrices]]))
 
-    def declared(self, u: Array, w: Array) -> float:
+    def declared(self, u: Reals, w: Reals) -> float:
         """Writes the weights to w, and returns the log Jacobian."""
         mapped, log_jacobian = u.copy() if self._covariances else u, 0.0
         for each in self._covariances:
@@ -105,7 +105,7 @@ class Transform:
             log_jacobian += float((u[each.diagonal] * each.jacobian).sum())
         return log_jacobian + _declared(self._map, self._twin, mapped, w)
 
-    def chained(self, w: Array, gradient: Array) -> Array:
+    def chained(self, w: Reals, gradient: Reals) -> Reals:
         """The gradient in u of a function of w plus the log Jacobian. It uses up `gradient`, the function's own."""
         slopes = np.empty(len(self.entries))
         _chained(self._map, self._twin, w, gradient, slopes)
@@ -116,7 +116,7 @@ class Transform:
             slopes[each.diagonal] += each.jacobian
         return slopes
 
-    def free(self, w: Array) -> Array:
+    def free(self, w: Reals) -> Reals:
         """The inverse of `declared`. A weight that lies on a bound is moved inside."""
         start, entry, place, kind, lower, upper, previous = self._map
         lower = np.where(previous < 0, lower, w[previous])
@@ -128,14 +128,14 @@ class Transform:
             u[each == row] = transforms.unconstrained(row, inside[own], lower[own], upper[own])
         rows = each == SIMPLEX
         u[rows] = np.log(u[rows] / u[start[:-1]].repeat(np.diff(start))[rows])
-        found: Array = u[place >= 0]
+        found: Reals = u[place >= 0]
         for matrices in self._covariances:
             matrices.free(found, found)
         return found
 
 
 @kernel
-def _declared(map: _Map, twin: Array, u: Array, w: Array) -> float:
+def _declared(map: _Map, twin: Integers, u: Reals, w: Reals) -> float:
     start, entry, place, kind, lower, upper, previous = map
     log_jacobian = 0.0
     for e in range(len(w)):
@@ -168,7 +168,7 @@ def _declared(map: _Map, twin: Array, u: Array, w: Array) -> float:
 
 
 @kernel
-def _chained(map: _Map, twin: Array, w: Array, gradient: Array, slopes: Array) -> None:
+def _chained(map: _Map, twin: Integers, w: Reals, gradient: Reals, slopes: Reals) -> None:
     start, entry, place, kind, lower, upper, previous = map
     for e in range(len(w)):
         if twin[e] != e:

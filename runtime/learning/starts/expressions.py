@@ -25,7 +25,7 @@ from typing import Any
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Array, Flags, Integers, Reals
 from fgc.base.errors import Error
 from fgc.compiler import ir
 from fgc.compiler.grounding.evaluate import Frame
@@ -60,7 +60,7 @@ class _Aim:
     positive: bool = False  # it is divided by, or its root or logarithm is taken
     kinked: bool = False
 
-    def at(self, rows: Array) -> _Aim:
+    def at(self, rows: Integers) -> _Aim:
         target, gain = (each[rows] if np.ndim(each) else each for each in (self.target, self.gain))
         return replace(self, target=target, gain=gain)
 
@@ -74,8 +74,8 @@ class Drawer:
         self,
         program: Program,
         inputs: Inputs,
-        first: Mapping[str, Array],
-        free: Mapping[str, Array],
+        first: Mapping[str, Reals],
+        free: Mapping[str, Integers],
         hidden: Collection[str],
     ) -> None:
         self.program, self.inputs, self.first, self.free, self.hidden = program, inputs, first, free, hidden
@@ -112,8 +112,8 @@ class Draw:
         for name in (name for name in names if drawer.program.weights[name].covariance):  # variances alone are drawn
             side = drawer.program.weights[name].label_axes[-1].extent(drawer.inputs.sizes, drawer.inputs.batch.domains)
             self.weights[name] *= np.resize(np.eye(int(np.max(side))), self.weights[name].shape)
-        self.kinks: dict[str, tuple[Array, Array]] = {}
-        self._done: dict[str, Array] = {}
+        self.kinks: dict[str, tuple[Integers, Reals]] = {}
+        self._done: dict[str, Flags] = {}
         for name in (name for name in names if len(drawer.free[name])):
             done = np.ones(self.weights[name].shape, bool)
             done[:, drawer.free[name]] = False
@@ -258,7 +258,7 @@ class Draw:
         (entries, group), target, gain = np.unique(key[rows], return_inverse=True), target[rows], gain[rows]
         count = np.bincount(group)
 
-        def mean(numbers: Array) -> Array:
+        def mean(numbers: Reals) -> Reals:
             return np.asarray(np.bincount(group, numbers) / count)
 
         if aim.centred:
@@ -341,6 +341,6 @@ def _reads(node: Node, names: Collection[str]) -> bool:
     return any(part.op == "data" and part.detail in names for part in node.walk())
 
 
-def _root_mean_square(values: Array) -> float:
+def _root_mean_square(values: Reals) -> float:
     found = math.sqrt(np.nanmean(np.square(values)))
     return found if 0 < found < math.inf else 1.0

@@ -16,7 +16,7 @@ from itertools import islice
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import AnyIntegers, Flags, Reals
 from fgc.base.errors import ImpossibleError, OptionError
 from fgc.base.team import Team
 from fgc.compiler.batch import Batch
@@ -31,7 +31,7 @@ from fgc.runtime.learning.shard import Part
 from fgc.runtime.learning.starts.expressions import Drawer
 from fgc.runtime.learning.starts.subsets import Subsets, chooses_weights, densities
 
-Descend = Callable[[Task, Array], Iterator[Step]]  # the steps of a task's learner from a start
+Descend = Callable[[Task, Reals], Iterator[Step]]  # the steps of a task's learner from a start
 
 _STARTS, _STARTS_OF_MANY, _MANY = 10, 3, 1000  # by default; fewer, above that many weights
 _MOST_STARTS, _CONFIRMED, _CHEAP = 50, 3, 3 * 10**7  # the last in numbers read, over all iterations so far
@@ -65,7 +65,7 @@ def _numbers(part: Part, _: Team) -> float:
     return float(states + sum(len(column.values) for column in part.batch.columns.values()))
 
 
-def _sampled(part: Part, _: Team, *, share: float) -> tuple[Batch, Array]:
+def _sampled(part: Part, _: Team, *, share: float) -> tuple[Batch, Reals]:
     if share >= 1:
         return part.batch, part.weights
     chosen = np.flatnonzero(np.random.default_rng(part.batch.count).random(part.batch.count) < share)
@@ -88,7 +88,7 @@ class Starts:
             return 0
         return _STARTS if steps * self._size <= _CHEAP and not self._task.thresholds.any() else 0
 
-    def start(self, number: int, loss: Function | None, *, dispersed: bool = False) -> Array:
+    def start(self, number: int, loss: Function | None, *, dispersed: bool = False) -> Reals:
         """The first keeps the values that weights have or were declared with. A sampler's starts are `dispersed`."""
         task, space = self._task, self._task.space
         bold = bool(number) or dispersed or task.hidden or task.is_curve
@@ -113,7 +113,7 @@ class Starts:
             x = np.where(shaken, x * np.sqrt(odds), x)
         return x
 
-    def moves(self, x: Array, loss: Function, *, several: bool) -> Iterator[Array]:
+    def moves(self, x: Reals, loss: Function, *, several: bool) -> Iterator[Reals]:
         """Starts near a fit. Those that rearrange states are made only if there have been `several` starts."""
         if not (several or self._task.has_kinks):
             return
@@ -125,7 +125,7 @@ class Starts:
                 for labels in islice(each.moves(scores, random), each.states):
                     yield self._fitted(x, {each: labels}, np.ones(len(x), bool))
 
-    def thin(self, x: Array) -> str | None:
+    def thin(self, x: Reals) -> str | None:
         """A state whose density has narrowed onto an observation or two, as in "`z` = 1"."""
         task = self._task
         if not (self._hidden and self._share >= 1) or ((x <= task.penalty.lower) | (x >= task.penalty.upper)).any():
@@ -137,7 +137,7 @@ class Starts:
                 return f"`{each.field.name}` = {spelling(axis.labels_for(task.space.sizes, task.space.domains)[state])}"
         return None
 
-    def unread(self, idle: Array, loss: Function) -> Array:
+    def unread(self, idle: Flags, loss: Function) -> Flags:
         """bool, like x: those of the idle weights that have no slope at random values either."""
         random = np.random.default_rng(0)
         for x in self._candidates(list(self._task.space.spans), 4, random):
@@ -156,7 +156,7 @@ class Starts:
         return max(_SAMPLE / self._size, _EXAMPLES / self._task.counts.examples)
 
     @cached_property
-    def _sample(self) -> tuple[Inputs, Array]:
+    def _sample(self) -> tuple[Inputs, Reals]:
         """(some of the examples, their weights)."""
         task = self._task
         batches, amounts = zip(*task.corpus.map(partial(_sampled, share=self._share)), strict=True)
@@ -169,7 +169,7 @@ class Starts:
         inputs = self._sample[0]
         return Inputs(completed(self._task.program, inputs.batch), inputs.keys)
 
-    def _stored(self, x: Array) -> dict[str, Array]:
+    def _stored(self, x: Reals) -> dict[str, Reals]:
         """Each weight as [1, its stored entries]."""
         weights = self._binding.weights(self._task.space.coordinates.declared(x))
         return {name: each.reshape(1, -1) for name, each in weights.items()}
@@ -180,7 +180,7 @@ class Starts:
         free = {name: each.at for name, each in space.places.items()}
         return Drawer(self._task.program, self._completed, self._stored(space.start), free, self._hidden)
 
-    def _candidates(self, names: list[str], count: int, random: np.random.Generator | None) -> Iterator[Array]:
+    def _candidates(self, names: list[str], count: int, random: np.random.Generator | None) -> Iterator[Reals]:
         task, space = self._task, self._task.space
         if not (names := [name for name in names if not task.program.weights[name].simplex]):
             yield space.start
@@ -194,7 +194,7 @@ class Starts:
 
     def _drawn(
         self, names: list[str], random: np.random.Generator, loss: Function | None, *, bold: bool, effort: int
-    ) -> Array:
+    ) -> Reals:
         """The best of several candidates. If the loss has no value at any, the learner will say why."""
         task = self._task
         count = (
@@ -204,7 +204,7 @@ class Starts:
         if loss is None or self._closed or task.program.is_linear:
             return candidates[0]
 
-        def value(x: Array) -> float:
+        def value(x: Reals) -> float:
             with suppress(UndefinedScore, ImpossibleError), np.errstate(all="ignore"):
                 found, gradient = loss(x)
                 return found + task.penalty(x) if math.isfinite(found + gradient.sum()) else math.inf
@@ -216,12 +216,12 @@ class Starts:
         return next((x for x in others if value(x) < math.inf), task.space.start)
 
     @cached_property
-    def _first(self) -> Array:
+    def _first(self) -> Reals:
         """One draw serves every start where an M-step forgets it."""
         return next(self._candidates(list(self._task.space.spans), 1, np.random.default_rng(self._task.options.seed)))
 
     @cached_property
-    def _diagonals(self) -> Array:
+    def _diagonals(self) -> Reals:
         """1, but more where an entry of a table has one label on its last axis and on an earlier one."""
         space, favour = self._task.space, np.ones(len(self._task.space))
         for name, weight in self._task.program.weights.items():
@@ -252,7 +252,7 @@ class Starts:
         own = {each for each in own if len(self._task.space.places[each].at)}
         return len(own) > 1 or any(any(program.weights[w].strict) or program.weights[w].covariance for w in own)
 
-    def _fitted(self, x: Array, labels: dict[Subsets, Array], chosen: Array) -> Array:
+    def _fitted(self, x: Reals, labels: dict[Subsets, AnyIntegers], chosen: Flags) -> Reals:
         """x, with the chosen places fitted briefly to the sample under those labels, and kept off their bounds."""
         assert self._descend
         task, coordinates, (inputs, amounts) = self._task, self._task.space.coordinates, self._sample
@@ -277,7 +277,7 @@ class Starts:
 
     # Thresholds
 
-    def _scanned(self, x: Array, loss: Function, random: np.random.Generator) -> Array:
+    def _scanned(self, x: Reals, loss: Function, random: np.random.Generator) -> Reals:
         """With each weight at which a score bends or jumps moved to the best among its column's values, if any is."""
         task, space, best = self._task, self._task.space, (loss(x)[0] + self._task.penalty(x), x)
         names = [name for name, weight in task.program.weights.items() if not weight.simplex]

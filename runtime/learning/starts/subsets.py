@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import AnyIntegers, AnyReals, Array, Integers, Reals, offsets
 from fgc.compiler import ir
 from fgc.compiler.batch import Column
 from fgc.compiler.grounding.evaluate import Frame
@@ -72,7 +72,7 @@ def _loops(factor: Factor) -> frozenset[Node]:
 class Subsets:
     """Of one hidden variable in a sample of the examples, whose weights are `amounts`."""
 
-    def __init__(self, program: Program, field: Field, inputs: Inputs, amounts: Array) -> None:
+    def __init__(self, program: Program, field: Field, inputs: Inputs, amounts: Reals) -> None:
         assert isinstance(field.type, Axis)
         self._program, self.field, self._inputs = program, field, inputs
         self.states = int(field.type.extent(inputs.sizes, inputs.batch.domains))
@@ -115,21 +115,21 @@ class Subsets:
         cell = factor.conditional.cell if factor.conditional else None
         return next((slot for slot in own if slot.args[0] == cell), own[0] if own else None)
 
-    def _cells(self, slot: Node, values: Values, frame: Frame) -> Array:
+    def _cells(self, slot: Node, values: Values, frame: Frame) -> Integers:
         return frame.full(self._start[frame.columns["example"]] + values.value(slot.args[0], frame))
 
-    def column(self, labels: Array) -> Column:
+    def column(self, labels: AnyIntegers) -> Column:
         return Column(labels.astype(np.int64, copy=False), self._start)
 
     @cached_property
-    def _ranks(self) -> Array:
+    def _ranks(self) -> AnyReals:
         """Tied values share a rank."""
         ranks = np.empty(self._features.shape, np.float32)
         for column, feature in zip(ranks.T, self._features.T, strict=True):
             column[:] = _by_blocks(np.sort(feature).searchsorted, feature, np.float32)
         return _standard(ranks)
 
-    def labels(self, number: int, random: np.random.Generator) -> Array:
+    def labels(self, number: int, random: np.random.Generator) -> AnyIntegers:
         """For the start of that number. The kinds take turns."""
         match number % 5:
             case 0 | 3:
@@ -146,7 +146,7 @@ class Subsets:
         labels = random.permutation(int(np.cumsum(runs, out=runs)[-1]) + 1) % self.states
         return _by_blocks(labels.take, runs, np.min_scalar_type(self.states))
 
-    def scores(self, weights: Mapping[str, Array]) -> Array | None:
+    def scores(self, weights: Mapping[str, Reals]) -> Reals | None:
         """[cells, states]: the sum of the factors that read just that cell. None if a density reads another too."""
         values, found = Values(self._inputs, weights), np.zeros((len(self._amounts), self.states))
         alone = [f for f in self._program.factors if not f.hard and f.body.states == {self._slot(f)}]
@@ -162,7 +162,7 @@ class Subsets:
                     np.add.at(found.reshape(-1), at, frame.full(values.value(body, frame)))
         return np.nan_to_num(found, copy=False, nan=-1e300, neginf=-1e300)
 
-    def thin(self, scores: Array) -> int | None:
+    def thin(self, scores: Reals) -> int | None:
         """A state that accounts for only an observation or two, for each dimension. It uses up the scores."""
         least, shares, peaked = _THIN + 2 * (self._dimensions - 1), np.ones(self.states), np.zeros(self.states, bool)
         blocks = list(zip(_blocks(scores), _blocks(self._counts), strict=True))
@@ -176,7 +176,7 @@ class Subsets:
                 break
         return next(iter(np.flatnonzero((counts < least) & peaked).tolist()), None)
 
-    def moves(self, scores: Array, random: np.random.Generator) -> Iterator[Array]:
+    def moves(self, scores: Reals, random: np.random.Generator) -> Iterator[Integers]:
         """Labels in which a state that the others can best stand in for is merged into them, and another is split."""
         order, rows = np.argsort(-scores, axis=1), np.arange(len(scores))
         best, second = order[:, 0], order[:, 1]
@@ -210,13 +210,13 @@ def _frames(frame: Frame, step: int) -> Iterator[Frame]:
     return (frame.take(np.arange(first, min(first + step, frame.count))) for first in range(0, frame.count, step))
 
 
-def _compact(numbers: Array) -> Array:
+def _compact(numbers: Reals) -> Reals:
     """If they are all equal, a view that takes no room."""
     equal = len(numbers) > _BLOCK and numbers.min() == numbers.max()
     return np.broadcast_to(numbers[0], numbers.shape) if equal else numbers
 
 
-def _standard(features: Array) -> Array:
+def _standard(features: AnyReals) -> AnyReals:
     """Them, scaled in place."""
     features -= features.mean(axis=0, dtype=np.float64)
     spread = np.sqrt((features**2).mean(axis=0, dtype=np.float64))
@@ -224,14 +224,14 @@ def _standard(features: Array) -> Array:
     return features
 
 
-def _k_means(points: Array, amounts: Array, count: int, random: np.random.Generator, *, greedy: bool) -> Array:
+def _k_means(points: AnyReals, amounts: Reals, count: int, random: np.random.Generator, *, greedy: bool) -> AnyIntegers:
     """Each point's cluster. A `greedy` seed is the best of several; otherwise seeds are any points, and stay there."""
     every = points
     if len(points) > _BLOCK:  # a sample places the centres as well
         chosen = random.integers(len(points), size=_BLOCK)
         points, amounts = points[chosen], amounts[chosen]
 
-    def distances(centres: Array, of: Array = points) -> Array:
+    def distances(centres: AnyReals, of: AnyReals = points) -> Reals:
         centres, of = np.asarray(centres, np.float64), np.asarray(of, np.float64)
         return np.asarray(np.maximum((of**2).sum(axis=1)[:, None] - 2 * of @ centres.T + (centres**2).sum(axis=1), 0))
 

@@ -15,7 +15,7 @@ from functools import partial
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Flags, Reals
 from fgc.base.errors import LimitError, OptionError
 from fgc.base.team import Team
 from fgc.compiler.problem import Problem
@@ -46,10 +46,10 @@ _ALONG, _ALONG_A_CURVE = 1e-5, 1e-3  # the cosine with a flat direction that err
 class Uncertainty:
     """All in the coordinates x of a `Space`."""
 
-    x: Array
+    x: Reals
     information: Information
-    spread: Array  # `spread @ spread.T` is the covariance
-    bounded: Array  # bool, like x: whether the entry lies on a bound, and is taken as known
+    spread: Reals  # `spread @ spread.T` is the covariance
+    bounded: Flags  # like x: whether the entry lies on a bound, and is taken as known
     tolerance: float
     distance: float  # to the stationary point, in standard errors: the Newton decrement
     log_likelihood: float  # NaN where it is out of reach
@@ -59,7 +59,7 @@ class Uncertainty:
     log_pseudolikelihood: float | None = None
     parameters: int = 0  # for AIC and BIC
 
-    def stderr(self, slopes: Array) -> Array:
+    def stderr(self, slopes: Reals) -> Reals:
         """Of functions with those gradients [..., x], by the delta method; NaN for one that is not determined."""
         flat, scale = self.information.flat, self.information.scale
         lengths = np.linalg.norm(slopes * scale, axis=-1)[..., None] * np.linalg.norm(flat / scale[:, None], axis=0)
@@ -130,7 +130,7 @@ def _measured(task: Task, loss: Smooth) -> Uncertainty:
     )
 
 
-def _held(task: Task, x: Array) -> tuple[Array, Array]:
+def _held(task: Task, x: Reals) -> tuple[Flags, Flags]:
     """bool, like x: (the entries on a bound; the largest of each row of a simplex, where only ratios matter)."""
     w, held = task.space.initial, np.zeros(len(x), bool)
     bounded = (x <= task.penalty.lower) | (x >= task.penalty.upper)
@@ -177,7 +177,7 @@ def _sampled(task: Task, options: Options) -> Uncertainty:
     )
 
 
-def _sandwich(task: Task, found: Uncertainty, scatter: Callable[..., Array], *, local: bool) -> Uncertainty:
+def _sandwich(task: Task, found: Uncertainty, scatter: Callable[..., Reals], *, local: bool) -> Uncertainty:
     """J is summed over examples; or if `local`, over pairs of labels that share a factor.
 
     That assumes the model: given the rest, the terms of other pairs are independent (Comets and Janzura).
@@ -195,7 +195,7 @@ def _sandwich(task: Task, found: Uncertainty, scatter: Callable[..., Array], *, 
     return replace(found, spread=axes @ (vectors * np.sqrt(values.clip(0))))
 
 
-def _scores(part: Part, team: Team, *, space: Space, x: Array, axes: Array, options: Options) -> Array:
+def _scores(part: Part, team: Team, *, space: Space, x: Reals, axes: Reals, options: Options) -> Reals:
     """As `_scatter`, for the likelihood. An example's weight says how many times it was seen."""
     options, rank = replace(options, method="exact", threads=team.threads), axes.shape[1]
     predictor, found = Predictor(part.compiled, space.parameters(x)), np.zeros((rank, rank))
@@ -208,12 +208,12 @@ def _scores(part: Part, team: Team, *, space: Space, x: Array, axes: Array, opti
     return np.append(part.weights.sum(), found)
 
 
-def _scatter(part: Part, team: Team, *, space: Space, x: Array, axes: Array, local: bool, memory: int) -> Array:
+def _scatter(part: Part, team: Team, *, space: Space, x: Reals, axes: Reals, local: bool, memory: int) -> Reals:
     """End to end: the count of independent terms, and J along the axes."""
     loss, binding = PseudoLikelihood(part, team, memory=memory), space.bind(part.ground.keys)
     gather, pairs = loss.dependence(local=local)
 
-    def terms(at: Array) -> Array:
+    def terms(at: Reals) -> Reals:
         binding.differentiate(
             lambda weights, gradient: loss(weights, gradient, team, each), space.coordinates.declared(at)
         )

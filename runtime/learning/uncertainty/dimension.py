@@ -23,7 +23,7 @@ from functools import partial
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Flags, Reals
 from fgc.base.team import Team
 from fgc.compiler.emit.compiled import Compiled
 from fgc.compiler.grounding.calls import Weights
@@ -40,10 +40,10 @@ _JITTER = 2e-15  # about ten units in the last place
 _CLEAR = 20.0  # times the singular values that rounding alone gives
 _MOVES = (0.1, 1e-3, 1e-6)  # of a weight's size; the next is tried where a score has no value
 
-Combination = Callable[[np.random.Generator, float], Array]  # (random, jitter) -> coefficients, like theta
+Combination = Callable[[np.random.Generator, float], Reals]  # (random, jitter) -> coefficients, like theta
 
 
-def dimension(task: Task, x: Array, scale: Array, inference: InferenceOf) -> int | None:
+def dimension(task: Task, x: Reals, scale: Reals, inference: InferenceOf) -> int | None:
     """Near x, where `scale` is a small change of each weight. None if the slopes there are not finite."""
     free = task.penalty.lower < task.penalty.upper
     count = max(int(free.sum()) + _SPARE, _REPEATS)
@@ -56,7 +56,7 @@ def dimension(task: Task, x: Array, scale: Array, inference: InferenceOf) -> int
     return None
 
 
-def _moved(task: Task, x: Array, scale: Array, move: float) -> Array:
+def _moved(task: Task, x: Reals, scale: Reals, move: float) -> Reals:
     """Weights in general position: near x, off every bound, and with no two alike."""
     lower, upper = task.penalty.lower, task.penalty.upper
     size = np.minimum(np.minimum(scale, np.where(x == 0, 1.0, abs(x))), upper - lower)
@@ -64,13 +64,13 @@ def _moved(task: Task, x: Array, scale: Array, move: float) -> Array:
     return np.where(x + step < upper, x + step, x - step)
 
 
-def _rank(probes: Array, repeats: Array) -> int:
+def _rank(probes: Reals, repeats: Reals) -> int:
     error = np.maximum(abs(probes[: len(repeats)] - repeats).max(axis=0), _JITTER * abs(probes).max(axis=0))
     whitened = probes[:, error > 0] / error[error > 0]
     return int((np.linalg.svd(whitened, compute_uv=False) > _CLEAR * np.sqrt(len(probes))).sum())
 
 
-def _probes(part: Part, team: Team, *, space: Space, x: Array, count: int, inference: InferenceOf) -> Array:
+def _probes(part: Part, team: Team, *, space: Space, x: Reals, count: int, inference: InferenceOf) -> Reals:
     """[count + repeats, x]: one part's share of the probes, and of the first few again."""
     part = part.completed
     rows, binding = np.zeros((count + _REPEATS, len(x))), space.bind(part.ground.keys)
@@ -88,20 +88,20 @@ def _probes(part: Part, team: Team, *, space: Space, x: Array, count: int, infer
     return rows
 
 
-def _pull(ground: Ground, mu: Array, team: Team, weights: Weights, gradient: Weights) -> float:
+def _pull(ground: Ground, mu: Reals, team: Team, weights: Weights, gradient: Weights) -> float:
     ground.pull(mu, gradient, team, weights)
     return 0.0
 
 
 def _sources(
-    part: Part, team: Team, inference: InferenceOf, binding: Binding, w: Array
+    part: Part, team: Team, inference: InferenceOf, binding: Binding, w: Reals
 ) -> Iterator[tuple[Ground, Combination]]:
     """The grounds whose gradients make up a probe. Z leaves out the densities of numbers, so they get their own."""
     program, ground = part.compiled.program, part.ground
 
-    def allowed(ground: Ground) -> Array:
+    def allowed(ground: Ground) -> Flags:
         """bool, like theta: the entries that no constraint rules out."""
-        found: list[Array] = []
+        found: list[Flags] = []
 
         def note(weights: Weights, _: Weights) -> float:
             found.append(ground.problem(weights, team).theta > -np.inf)
@@ -121,7 +121,7 @@ def _sources(
         ground = Ground(part.compiled, integrated(program, ground.batch), ground.keys)
     engine, possible, spread = inference(part.problem(team, ground), team), allowed(ground), _spread(ground)
 
-    def beliefs(random: np.random.Generator, jitter: float) -> Array:
+    def beliefs(random: np.random.Generator, jitter: float) -> Reals:
         theta, mu = random.normal(size=ground.size) * spread * (1 + jitter), np.zeros(ground.size)
         engine.gradient(np.where(possible, theta, -np.inf), mu, part.totals, team)
         return mu
@@ -130,13 +130,13 @@ def _sources(
     yield ground, lambda random, jitter: beliefs(random, jitter) - first
 
 
-def _of_entries(ground: Ground, allowed: Array, random: np.random.Generator, jitter: float) -> Array:
+def _of_entries(ground: Ground, allowed: Flags, random: np.random.Generator, jitter: float) -> Reals:
     mu, varying = np.zeros(ground.size), ground.varying
     mu[varying] = random.normal(size=len(varying)) * allowed[varying] * (1 + jitter)
     return mu
 
 
-def _spread(ground: Ground) -> Array:
+def _spread(ground: Ground) -> Reals:
     """Like theta: the size of a random score, which is small in a table that some factor scales up."""
     bases, table = np.unique(ground.graph.base, return_inverse=True)
     largest = np.ones(len(bases) + 1)

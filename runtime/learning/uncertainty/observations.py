@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets
+from fgc.base.arrays import Integers, Reals, offsets
 from fgc.base.team import Team
 from fgc.compiler.batch import MISSING, Batch
 from fgc.compiler.grounding.families import Families
@@ -38,9 +38,9 @@ def scored_entries(program: Program, known: Parameters, batch: Batch) -> dict[st
     return found
 
 
-def _of_part(part: Part, _: Team, *, alone: bool) -> Array:
+def _of_part(part: Part, _: Team, *, alone: bool) -> Reals:
     """Variables with the same rows share a table, and an example counts by its longest."""
-    program, batch, tables = part.compiled.program, part.batch, dict[tuple[Axis, ...], Array]()
+    program, batch, tables = part.compiled.program, part.batch, dict[tuple[Axis, ...], Integers]()
     for field in (program.schema.fields[name] for name in program.random_variables if name in batch.columns):
         down = [not is_columns(axis, program) for axis in field.axes]
         if alone and not any(down):  # one example with a weight for each entry: the entries are all that repeats
@@ -59,15 +59,15 @@ def is_columns(axis: Axis, program: Program) -> bool:
     return not axis.is_range or any(axis == other and axis.name == other.name for other in of_weights)
 
 
-def _observed_rows(batch: Batch, field: Field, down: list[bool]) -> tuple[Array, Array]:
+def _observed_rows(batch: Batch, field: Field, down: list[bool]) -> tuple[Integers, Integers]:
     """For each observed entry: (its example, its row there)."""
     column = batch.columns[field.name]
-    cells: Array = np.flatnonzero(column.values != MISSING if field.role == "var" else ~np.isnan(column.values))
+    cells: Integers = np.flatnonzero(column.values != MISSING if field.role == "var" else ~np.isnan(column.values))
     example = np.searchsorted(column.start, cells, "right") - 1
     rest, row, stride = cells - column.start[example], np.zeros_like(cells), np.ones_like(cells)
     for axis, runs_down in zip(field.axes[::-1], down[::-1], strict=True):
-        length = batch.cells([axis]).astype(np.int64)[example]
-        rest, at = np.divmod(rest, length)
+        length: Integers = batch.cells([axis]).astype(np.int64)[example]
+        rest, at = np.divmod(rest, length, dtype=np.int64)
         if runs_down:
             row, stride = row + at * stride, stride * length
     return example, row

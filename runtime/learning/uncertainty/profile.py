@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 from fgc.runtime.learning.fitting.choice import optimiser
 from fgc.runtime.learning.objective import Smooth, Task, Total
 from fgc.runtime.learning.uncertainty.quantities import Quantity
@@ -31,7 +31,7 @@ class Point(NamedTuple):
     value: float  # of g
     loss: float  # the total
     slope: float  # of the loss in g
-    x: Array
+    x: Reals
 
 
 class Side(NamedTuple):
@@ -42,7 +42,7 @@ class Side(NamedTuple):
     failed: int
 
 
-def least(task: Task, totals: list[Total], starts: list[Array]) -> Array | None:
+def least(task: Task, totals: list[Total], starts: list[Reals]) -> Reals | None:
     """The minimum of their sum that lies downhill from the best of the starts; None if it is not reached."""
     loss, count = Smooth(totals, task.space.coordinates, task.counts.total), task.counts.total
     with np.errstate(all="ignore"):
@@ -56,14 +56,14 @@ def least(task: Task, totals: list[Total], starts: list[Array]) -> Array | None:
 
 
 def _tether(quantity: Quantity, anchor: float, slack: float) -> Total:
-    def pull(w: Array) -> float:
+    def pull(w: Reals) -> float:
         return float(quantity.at(w[None])[0, 0] - anchor) / slack**2
 
-    def function(w: Array) -> tuple[float, Array]:
+    def function(w: Reals) -> tuple[float, Reals]:
         force = pull(w)
         return np.nan_to_num(np.square(force * slack) / 2, nan=np.inf), force * quantity.slopes(w)[0]
 
-    def hessian(w: Array, directions: Array) -> Array:
+    def hessian(w: Reals, directions: Reals) -> Reals:
         """The curvature of g is taken by differences, which moves no minimum."""
         slopes, force = quantity.slopes(w)[0], pull(w)
         found = np.outer(directions @ slopes, slopes) / slack**2
@@ -162,7 +162,7 @@ class Walk:
         return point._replace(slope=(anchor - point.value) / slack**2)
 
 
-def point_at(loss: Total, quantity: Quantity, x: Array) -> Point:
+def point_at(loss: Total, quantity: Quantity, x: Reals) -> Point:
     w = quantity.space.coordinates.declared(x)
     return Point(float(quantity.at(w[None])[0, 0]), loss(w)[0], 0.0, x)
 

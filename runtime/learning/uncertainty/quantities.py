@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from fgc.base.arrays import Array, Integers, Reals
+from fgc.base.arrays import Flags, Integers, Reals
 from fgc.base.errors import Span
 from fgc.compiler import ir
 from fgc.compiler.batch import Batch
@@ -28,7 +28,7 @@ _ROWS = 2**13  # whose intervals are worked out at once
 _PROBES, _REPEATS, _EQUAL = 128, 3, 1e-9
 
 
-def ends(value: Array, reach: Array, lower: Any, upper: Any) -> tuple[Reals, Reals]:
+def ends(value: Reals, reach: Reals, lower: Any, upper: Any) -> tuple[Reals, Reals]:
     """`value` less and plus `reach`, taken by the delta method on the scale log(value - lower) - log(upper - value).
 
     An infinite bound has no term there, and with two such the scale is the value's own.
@@ -37,7 +37,7 @@ def ends(value: Array, reach: Array, lower: Any, upper: Any) -> tuple[Reals, Rea
     with np.errstate(all="ignore"):
         rate = 1 / below + 1 / above
 
-        def moved(behind: Array, ahead: Array) -> Array:
+        def moved(behind: Reals, ahead: Reals) -> Reals:
             shrink = np.expm1(-rate * reach)
             bounded = -shrink / (1 / ahead + (1 + shrink) / behind)
             return np.where(reach == 0, 0.0, np.where(rate == 0, reach, bounded))
@@ -58,7 +58,7 @@ class Quantity:
     def __len__(self) -> int:
         return len(self.rows["example"])
 
-    def intervals(self, x: Array, stderr: Callable[[Array], Array], cut: float, lower: Array, upper: Array) -> Reals:
+    def intervals(self, x: Reals, stderr: Callable[[Reals], Reals], cut: float, lower: Reals, upper: Reals) -> Reals:
         """[4, rows]: values, the `stderr` of their gradients, and the ends that lie `cut` of those away.
 
         `lower` and `upper` bound the coordinates x.
@@ -74,19 +74,19 @@ class Quantity:
                     found[2:, some] = _RISING[function](found[2:, some])
         return found
 
-    def value(self, w: Array) -> Reals:
+    def value(self, w: Reals) -> Reals:
         """[rows]. Unlike the other members, it checks the arguments of functions."""
         evaluator = Evaluator(Inputs(self.table, self.space.keys, self._binding.weights(w)), self.span)
         frame = Frame(len(self), dict(self.rows))
         return frame.full(evaluator.value(self.body, frame)) * 1.0
 
-    def at(self, points: Array) -> Reals:
+    def at(self, points: Reals) -> Reals:
         """[rows, points], for the weights [points, w]."""
         each = [self._binding.weights(w) for w in points]
         weights = {name: np.array([one[name].ravel() for one in each]) for name in self._names}
         return self._each(self._weighted, Values(self._inputs, weights), len(points))
 
-    def slopes(self, w: Array) -> Reals:
+    def slopes(self, w: Reals) -> Reals:
         """[rows, w]."""
         weights = {name: each.reshape(1, -1) for name, each in self._binding.weights(w).items()}
         found, values = np.zeros((len(self), len(w))), Values(self._inputs, weights, self._directions)
@@ -100,7 +100,7 @@ class Quantity:
             body, functions = body.args[0], [body.op, *functions]
         return replace(self, body=body), functions
 
-    def bounds(self, x: Array, lower: Array, upper: Array) -> tuple[Reals, Reals]:
+    def bounds(self, x: Reals, lower: Reals, upper: Reals) -> tuple[Reals, Reals]:
         """The ends of each row's range. `lower` and `upper` bound the coordinates x.
 
         The expression is tried at weights of all magnitudes. An extreme that several of those reach is a bound; and so
@@ -116,7 +116,7 @@ class Quantity:
             value, least, most = found[:, 0], np.fmin.reduce(found, axis=1), np.fmax.reduce(found, axis=1)
             close = _EQUAL * abs(value)
 
-            def reached(extreme: Array) -> Array:
+            def reached(extreme: Reals) -> Flags:
                 others = abs(found - extreme[:, None]) <= close[:, None]
                 return np.asarray(others.sum(axis=1) >= _REPEATS)
 
@@ -152,7 +152,7 @@ class Quantity:
         return Inputs(self.table, self.space.keys)
 
     @cached_property
-    def _directions(self) -> dict[str, Array]:
+    def _directions(self) -> dict[str, Reals]:
         stacked = self._binding.stacked((self.places[:, None] == np.arange(len(self.space))) * 1.0)
         return {name: each.reshape(len(each), each[:1].size) for name, each in stacked.items() if name in self._names}
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import AnyIntegers, Reals
 from fgc.base.team import Team
 from fgc.compiler.problem import Problem
 from fgc.runtime.core import scoring
@@ -34,11 +34,11 @@ class Reweighted:
         least, most = (max(count, 4 * calls) / graph.examples for count in (_FEW, _ENOUGH))
         self.count = int(max(min(affordable, most), least, _LEAST))
         self._problem, self._options = problem, options
-        self._states: Array | None = None
+        self._states: AnyIntegers | None = None
         self.report: Report  # of the draws, or of log Z if only that is in doubt
         self.stderr = 0.0  # of the weighted sum of log Z; NaN if the method gives none
 
-    def _draw(self, problem: Problem, weights: Array) -> Array:
+    def _draw(self, problem: Problem, weights: Reals) -> AnyIntegers:
         drawn = inference.sample(problem, self.count, self._options)
         estimate = inference.log_z if problem.graph.examples == 1 else inference.log_z_each
         found = estimate(problem, replace(self._options, method="auto", chains=None, sweeps=None))
@@ -48,7 +48,7 @@ class Reweighted:
             self.stderr = math.nan if found.stderr is None else found.stderr * float(weights.sum())
         return drawn.states
 
-    def gradient(self, theta: Array, mu: Array, weights: Array, team: Team) -> Array:
+    def gradient(self, theta: Reals, mu: Reals, weights: Reals, team: Team) -> Reals:
         """Adds `weights[example]` times the beliefs to mu, and returns each example's log Z."""
         problem = Problem(self._problem.graph, theta, self._problem.circuit)
         if self._states is None:

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import replace
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 from fgc.base.errors import LimitError
 from fgc.base.team import Team
 from fgc.runtime.core.budget import Budget
@@ -22,7 +22,7 @@ class Attempt(Engine):
     def __init__(self, exact: Algorithm, otherwise: Engine) -> None:
         self._exact, self._otherwise = exact, otherwise
 
-    def solve(self, theta: Array, want: Want, budget: Budget) -> Result:
+    def solve(self, theta: Reals, want: Want, budget: Budget) -> Result:
         apart, team = copy.copy(budget), budget.team
         apart.team = Team(1)
         with ThreadPoolExecutor(1) as pool:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array, runs
+from fgc.base.arrays import Reals, runs
 from fgc.base.errors import LimitError
 from fgc.compiler.analysis.components import components
 from fgc.compiler.graph import Graph
@@ -45,7 +45,7 @@ class Checked(Engine):
     def __init__(self, problem: Problem, engine: Engine) -> None:
         self._problem, self._engine = problem, engine
 
-    def solve(self, theta: Array, want: Want, budget: Budget) -> Result:
+    def solve(self, theta: Reals, want: Want, budget: Budget) -> Result:
         problem = replace(self._problem, theta=theta)
         sweep = kernels.seconds_per_sweep(problem, budget.options.memory, _CHAINS)
         samples = want.goal == "marginals" and _FEWEST_SWEEPS * sweep <= (1 - _SHARE) * budget.left
@@ -83,7 +83,7 @@ def _sampled(problem: Problem, found: Result, budget: Budget) -> Result:
     return found
 
 
-def _compare(chains: MarkovChains, beliefs: Array) -> Comparison:
+def _compare(chains: MarkovChains, beliefs: Reals) -> Comparison:
     """For independent chains, (their mean - belief)**2 less the variance of their mean is unbiased for bias**2."""
     summary = chains.summary
     if not (summary.independent and summary.sweeps and chains.kernel.indicators.count):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Flags, Reals
 from fgc.runtime.core.budget import Budget
 from fgc.runtime.core.engine import Algorithm, Engine, Result, Want
 from fgc.runtime.core.refusals import possible
@@ -15,12 +15,12 @@ from fgc.runtime.core.refusals import possible
 class ByComponent(Engine):
     """`easy` marks the variables that are solved as `whole` would; `rest` has the others, and gives the report."""
 
-    def __init__(self, easy: Array, whole: Algorithm, rest: Engine) -> None:
+    def __init__(self, easy: Flags, whole: Algorithm, rest: Engine) -> None:
         self._easy, self._rest = easy, rest
         self._exact = type(whole)(whole.method, whole.problem.restricted(easy), whole.want)
         self._hard_examples = len(np.unique(whole.problem.graph.example[~easy]))
 
-    def solve(self, theta: Array, want: Want, budget: Budget) -> Result:
+    def solve(self, theta: Reals, want: Want, budget: Budget) -> Result:
         easy, seconds = self._easy, self._exact.cost(budget).seconds
         start = None if want.start is None else want.start[~easy]
         known = self._exact.solve(theta, want, budget)

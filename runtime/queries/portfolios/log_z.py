@@ -14,7 +14,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import AnyIntegers, Reals
 from fgc.base.errors import LimitError, OptionError
 from fgc.compiler.analysis.forests import strengths
 from fgc.compiler.problem import Problem
@@ -50,7 +50,7 @@ class Bracket(Engine):
         self._best_state = best_state
         self._first, self._others = engines[0], engines[1:]
 
-    def solve(self, theta: Array, want: Want, budget: Budget) -> Result:
+    def solve(self, theta: Reals, want: Want, budget: Budget) -> Result:
         first, pilots = self._first, dict[Algorithm, Result]()
         if first.pauses and "sweeps" not in first.method.options:  # it goes on from there, and brings bounds
             pilots[first] = first.solve(theta, replace(want, pilot=_PILOT_SHARE * budget.left), budget)
@@ -79,7 +79,7 @@ class Bracket(Engine):
             found = replace(found, report=searched.judged(found.report))
         return _within(found, min(lower, upper), upper)  # they can cross only by rounding
 
-    def _reached(self, theta: Array, rows: Array, budget: Budget) -> Array | None:
+    def _reached(self, theta: Reals, rows: AnyIntegers, budget: Budget) -> AnyIntegers | None:
         """Those rows and the best state in which Gibbs chains end, or if they disagree the best few; best first.
 
         Hard constraints can trap chains. Under those, importance sampling probes for missed mass in every query.
@@ -96,7 +96,7 @@ class Bracket(Engine):
         return rows[np.argsort(-scores(problem, rows).sum(axis=1), kind="stable")[:count]] if count else None
 
     def _bounds(
-        self, theta: Array, want: Want, pilot: Result | None, reached: Array | None, budget: Budget
+        self, theta: Reals, want: Want, pilot: Result | None, reached: AnyIntegers | None, budget: Budget
     ) -> tuple[float, float]:
         lower, upper = (pilot.lower, pilot.upper) if pilot else (-math.inf, math.inf)
         if reached is not None:
@@ -117,7 +117,7 @@ class Bracket(Engine):
                 lower = decoded_states(self._first.at(theta), budget)[1].max(initial=lower)
         return lower, upper
 
-    def _race(self, theta: Array, want: Want, pilots: dict[Algorithm, Result], budget: Budget) -> Algorithm:
+    def _race(self, theta: Reals, want: Want, pilots: dict[Algorithm, Result], budget: Budget) -> Algorithm:
         """An unbiased estimate of Z is seldom far too high. So the pilot that vouches for the highest is the best."""
         samplers = [engine for engine in (self._first, *self._others) if engine.pauses]
         seconds = _RIVAL_SHARE * budget.left
@@ -154,7 +154,7 @@ def _within(found: Result, lower: float, upper: float) -> Result:
     return replace(found, report=report, values=np.array([value]), stderr=stderr, lower=lower, upper=upper)
 
 
-def _lower_bound(engine: MeanFieldInference, theta: Array, start: Array | None, budget: Budget) -> float:
+def _lower_bound(engine: MeanFieldInference, theta: Reals, start: AnyIntegers | None, budget: Budget) -> float:
     """That of mean field from the assignment, if one is given, and then over trees, if they are worth it."""
     problem = engine.at(theta)
     with budget.share(_LOWER_SHARE):

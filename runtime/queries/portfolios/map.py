@@ -13,7 +13,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import AnyIntegers, Reals
 from fgc.base.errors import LimitError
 from fgc.compiler.problem import Problem
 from fgc.runtime.core.budget import Budget
@@ -35,9 +35,9 @@ class Relay(Engine):
     def __init__(self, engines: Sequence[Algorithm]) -> None:
         self._engines = engines
 
-    def solve(self, theta: Array, want: Want, budget: Budget) -> Result:
+    def solve(self, theta: Reals, want: Want, budget: Budget) -> Result:
         best: Result | None = None
-        finds = list[Array]()
+        finds = list[AnyIntegers]()
         upper, first, last = math.inf, self._engines[0], self._engines[-1]
         for number, engine in enumerate(self._engines):
             try:
@@ -63,7 +63,7 @@ class Relay(Engine):
 
 
 def judged(
-    first: Algorithm, theta: Array, best: Result, upper: float, finds: Sequence[Array], budget: Budget
+    first: Algorithm, theta: Reals, best: Result, upper: float, finds: Sequence[AnyIntegers], budget: Budget
 ) -> Result:
     """The best state of a plan that began with `first`, with a report of what is proved and what is in doubt."""
     proved, method = reaches(best.value, upper), best.report.method
@@ -77,21 +77,21 @@ def judged(
     return replace(best, report=report, upper=upper)
 
 
-def _doubt(problem: Problem, best: Result, gap: float | None, finds: Sequence[Array]) -> str | None:
+def _doubt(problem: Problem, best: Result, gap: float | None, finds: Sequence[AnyIntegers]) -> str | None:
     if (gap is not None and gap <= _NEAR * _stiffness(problem, best.states)) or _found_twice(problem, best, finds):
         return None
     bound = "no bound was reached" if gap is None else f"its score is {gap:.4g} below the bound"
     return f"a better state may exist, since {bound} and no second search found this one; more `time` may help"
 
 
-def _stiffness(problem: Problem, states: Array) -> float:
+def _stiffness(problem: Problem, states: AnyIntegers) -> float:
     """The free variables times their median margin: a unit for gaps that no shift or scale of the scores changes."""
     free = np.flatnonzero(problem.graph.card > 1)
     margins = local.margins(problem.graph, problem.theta, states, free[:: 1 + len(free) // _SAMPLE].copy())
     return len(free) * float(np.median(margins[margins < np.inf])) if (margins < np.inf).any() else 0.0
 
 
-def _found_twice(problem: Problem, best: Result, finds: Sequence[Array]) -> bool:
+def _found_twice(problem: Problem, best: Result, finds: Sequence[AnyIntegers]) -> bool:
     """Whether, in each example, two finds have nearly all of the best state's labels, or its score.
 
     Among the many local optima of factors over three variables or more, scores tie by chance. So a tie counts only if

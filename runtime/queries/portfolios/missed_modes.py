@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import AnyIntegers
 from fgc.base.errors import LimitError
 from fgc.compiler.problem import Problem
 from fgc.runtime.core import factor_tables
@@ -29,7 +29,7 @@ MapSearch = Callable[[Problem, Budget], Result]  # the planner's
 
 
 class Searched(NamedTuple):
-    states: Array  # int32 [0 or 1, variables]: the best that was found
+    states: AnyIntegers  # [0 or 1, variables]: the best that was found
     doubt: str | None = None
 
     def judged(self, report: Report) -> Report:

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fgc.base.arrays import Array, offsets, runs
+from fgc.base.arrays import Integers32, Reals, offsets, runs
 from fgc.base.errors import LimitError
 from fgc.compiler.graph import Graph
 from fgc.runtime.core.budget import Budget
@@ -35,7 +35,7 @@ class Race(Engine):
         self._best_state = best_state
         self._engines = engines
 
-    def solve(self, theta: Array, want: Want, budget: Budget) -> Result:
+    def solve(self, theta: Reals, want: Want, budget: Budget) -> Result:
         searched, starts = (
             missed_modes.search(self._engines[0].at(theta), budget, self._best_state),
             self._starts(theta, budget),
@@ -44,7 +44,7 @@ class Race(Engine):
         found = self._run(theta, replace(want, start=starts), budget)
         return replace(found, report=searched.judged(found.report))
 
-    def _run(self, theta: Array, want: Want, budget: Budget) -> Result:
+    def _run(self, theta: Reals, want: Want, budget: Budget) -> Result:
         if len(self._engines) == 1:
             return self._engines[0].solve(theta, want, budget)
         pilots, graph = self._pilots(theta, want, budget), self._engines[0].problem.graph
@@ -62,7 +62,7 @@ class Race(Engine):
                 report = report.doubting(f"its marginals are {apart}, in Hellinger distance")
         return replace(found, report=report)
 
-    def _starts(self, theta: Array, budget: Budget) -> Array | None:
+    def _starts(self, theta: Reals, budget: Budget) -> Integers32 | None:
         """Chains that all begin at random may all miss a mode, and agree."""
         options, chains = budget.options, [engine for engine in self._engines if "sweeps" in engine.method.options]
         if not chains:
@@ -74,7 +74,7 @@ class Race(Engine):
         with budget.at_most(seconds):
             return starting_states(chains[0].method, problem, budget)
 
-    def _pilots(self, theta: Array, want: Want, budget: Budget) -> dict[Algorithm, Result]:
+    def _pilots(self, theta: Reals, want: Want, budget: Budget) -> dict[Algorithm, Result]:
         seconds, pilots = _PILOT_SHARE * budget.left, dict[Algorithm, Result]()
         for engine in self._engines:
             converged = [pilot.report for pilot in pilots.values() if pilot.report.converged]
@@ -116,7 +116,7 @@ def _merit(engine: Algorithm, pilot: Result) -> tuple[bool, bool, bool, float]:
     return len(pilot.mu) > 0, report.converged, not pilot.collapsed, hope
 
 
-def _hellinger(p: Array, q: Array, graph: Graph) -> float:
+def _hellinger(p: Reals, q: Reals, graph: Graph) -> float:
     """The mean over the variables that have a choice, between beliefs that are laid out as theta."""
     own = runs(graph.first, graph.card)
     distances = np.sqrt(np.add.reduceat((np.sqrt(p[own]) - np.sqrt(q[own])) ** 2, offsets(graph.card)[:-1]) / 2)

@@ -11,7 +11,7 @@ from typing import Protocol
 
 import numpy as np
 
-from fgc.base.arrays import Array
+from fgc.base.arrays import Reals
 from fgc.compiler.problem import Problem
 from fgc.runtime.core.budget import Budget
 from fgc.runtime.core.engine import Engine, Result, Want
@@ -57,7 +57,7 @@ class Presolved(Engine):
     def __init__(self, steps: Sequence[Reduction], engine: Engine) -> None:
         self._steps, self._engine = steps, engine
 
-    def solve(self, theta: Array, want: Want, budget: Budget) -> Result:
+    def solve(self, theta: Reals, want: Want, budget: Budget) -> Result:
         smaller = self._steps[-1].problem
         start = None if want.start is None else want.start * (smaller.graph.card > 1)
         found = self._engine.solve(smaller.theta, replace(want, start=start), budget)

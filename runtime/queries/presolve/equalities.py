@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fgc.base.arrays import Array, distinct, offsets, owners, runs
+from fgc.base.arrays import Bytes, Flags, Integers, Reals, distinct, offsets, owners, runs
 from fgc.base.jit import kernel
 from fgc.compiler.analysis.components import labelled
 from fgc.compiler.graph import Graph
@@ -27,11 +27,11 @@ _BELOW, _ABOVE, _SHORT, _LONG, _ANYTHING = 1, 2, 4, 8, 15
 class Merged:
     problem: Problem
     count: int
-    gone: Array  # the variables that were merged away
-    root: Array  # for each, the one that stands for it
-    opposite: Array  # bool
-    own: Array  # their entries of theta, and for each entry the root's that stands for it:
-    source: Array
+    gone: Integers  # the variables that were merged away
+    root: Integers  # for each, the one that stands for it
+    opposite: Flags
+    own: Integers  # their entries of theta, and for each entry the root's that stands for it:
+    source: Integers
 
     def restore(self, found: Result, want: Want, budget: Budget) -> Result:
         states, mu = found.states, found.mu
@@ -43,7 +43,7 @@ class Merged:
         return replace(found, states=states)
 
 
-def merged(problem: Problem, pinned: Array) -> Merged | None:
+def merged(problem: Problem, pinned: Flags) -> Merged | None:
     """None if there is nothing to merge. The variables that `pinned` marks stay as they are."""
     graph = problem.graph
     if problem.theta.min(initial=0) > -np.inf:
@@ -64,7 +64,7 @@ def merged(problem: Problem, pinned: Array) -> Merged | None:
     return Merged(smaller, len(gone), gone, root[gone], opposite, own, source)
 
 
-def _classes(graph: Graph, theta: Array, pinned: Array) -> tuple[Array, Array]:
+def _classes(graph: Graph, theta: Reals, pinned: Flags) -> tuple[Integers, Flags]:
     """(the first variable of each one's class, whether it is opposite to that). Several factors may make one tie."""
     allows = np.full(graph.factors, _ANYTHING, np.uint8)
     _allowed_regions(factors_of(graph), theta, pinned, allows)
@@ -83,7 +83,7 @@ def _classes(graph: Graph, theta: Array, pinned: Array) -> tuple[Array, Array]:
     return root, label[:, 0] != label[root, 0]
 
 
-def _substituted(graph: Graph, root: Array, flipped: Array) -> Graph:
+def _substituted(graph: Graph, root: Integers, flipped: Flags) -> Graph:
     factor, turned, var = owners(graph.start), flipped[graph.var], root[graph.var]
     base = graph.base + np.add.reduceat(turned * graph.stride * (graph.card[graph.var] - 1), graph.start[:-1])
     slots, slot = distinct([factor, var])
@@ -94,7 +94,7 @@ def _substituted(graph: Graph, root: Array, flipped: Array) -> Graph:
 
 
 @kernel
-def _allowed_regions(factors: Factors, theta: Array, pinned: Array, allows: Array) -> None:
+def _allowed_regions(factors: Factors, theta: Reals, pinned: Flags, allows: Bytes) -> None:
     """Of each factor over two variables with as many states."""
     card, _, start, var, stride, base, _ = factors
     for f in range(len(base)):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fgc.base import rng
-from fgc.base.arrays import Array, runs
+from fgc.base.arrays import Flags, Integers, Integers32, Reals, Unsigned64, runs
 from fgc.base.jit import inline, kernel
 from fgc.compiler.problem import Problem
 from fgc.runtime.core.budget import Budget
@@ -28,11 +28,11 @@ _DRAWS_TOGETHER = 256
 
 
 class _Leaves(NamedTuple):
-    degree: Array  # [variables]: the number of its factors that have other variables and are still there
-    shared: Array  # [variables]: the sum of those factors' numbers, which for a leaf is its factor
-    unary: Array  # [variables]: a factor over it alone, or -1
-    next_unary: Array  # [factors]: another over the same variable, or -1
-    order: Array  # [variables]: a queue; in the end, the dropped ones come first
+    degree: Integers  # [variables]: the number of its factors that have other variables and are still there
+    shared: Integers  # [variables]: the sum of those factors' numbers, which for a leaf is its factor
+    unary: Integers  # [variables]: a factor over it alone, or -1
+    next_unary: Integers  # [factors]: another over the same variable, or -1
+    order: Integers  # [variables]: a queue; in the end, the dropped ones come first
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +56,7 @@ class Pruned:
         return replace(found, states=states)
 
 
-def pruned(problem: Problem, pinned: Array) -> Pruned | None:
+def pruned(problem: Problem, pinned: Flags) -> Pruned | None:
     """None if there is nothing to drop. The variables that `pinned` marks stay."""
     graph, count = problem.graph, problem.graph.variables
     degree, shared = np.zeros((2, count), np.int64)
@@ -73,7 +73,7 @@ def pruned(problem: Problem, pinned: Array) -> Pruned | None:
 
 
 @inline
-def _unary(factors: Factors, theta: Array, leaves: _Leaves, v: int, scores: Array) -> None:
+def _unary(factors: Factors, theta: Reals, leaves: _Leaves, v: int, scores: Reals) -> None:
     for k in range(factors.card[v]):
         scores[k] = theta[factors.first[v] + k]
     f = leaves.unary[v]
@@ -84,7 +84,7 @@ def _unary(factors: Factors, theta: Array, leaves: _Leaves, v: int, scores: Arra
 
 
 @inline
-def _row(factors: Factors, theta: Array, f: int, at: int, step: int, card: int, room: Array) -> float:
+def _row(factors: Factors, theta: Reals, f: int, at: int, step: int, card: int, room: Reals) -> float:
     """The log sum of a leaf's row of f, or of its unary scores `room[0]` alone. `room[1]` gets the running sums."""
     peak, total = -np.inf, 0.0
     for k in range(card):
@@ -98,7 +98,7 @@ def _row(factors: Factors, theta: Array, f: int, at: int, step: int, card: int, 
 
 @kernel
 def _drop(
-    factors: Factors, theta: Array, pinned: Array, leaves: _Leaves, constant: Array, kept: Array, room: Array
+    factors: Factors, theta: Reals, pinned: Flags, leaves: _Leaves, constant: Reals, kept: Flags, room: Reals
 ) -> int:
     """Returns how many it dropped. Each gets its `constant`, and `kept` loses its factors."""
     card, _, start, var, stride, base, _ = factors
@@ -147,7 +147,7 @@ def _drop(
 
 @kernel
 def _draw(
-    factors: Factors, theta: Array, leaves: _Leaves, dropped: int, states: Array, stream: Array, room: Array
+    factors: Factors, theta: Reals, leaves: _Leaves, dropped: int, states: Integers32, stream: Unsigned64, room: Reals
 ) -> None:
     card, _, start, var, stride, base, _ = factors
     for place in range(dropped - 1, -1, -1):
