@@ -1,6 +1,7 @@
 import gc
 import operator
 import types
+from collections import Counter
 from functools import partial
 
 import numpy as np
@@ -95,3 +96,17 @@ def _settled_heap():
     """What imports and earlier files leave alive is not searched for garbage again, which took a seventh of the time."""
     gc.collect()
     gc.freeze()
+
+
+# Files that take long for their few tests. A worker that began one of them last would finish alone.
+_FIRST = ["manual", "structured_studies", "examples", "cluster_fitting", "schedules", "after_a_fit", "starts", "studies"]
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would hand out files by their counts of tests
+
+
+def pytest_collection_modifyitems(items):
+    """After those, the files that have the most tests."""
+    counts, rank = Counter(item.path for item in items), {f"test_{name}": k for k, name in enumerate(_FIRST)}
+    items.sort(key=lambda item: (rank.get(item.path.stem, len(rank)), -counts[item.path], item.path))
