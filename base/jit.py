@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import hashlib
 import importlib
 import inspect
@@ -69,6 +70,18 @@ class _Cache(caching.NullCache):  # type: ignore[misc]
         pass
 
 
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """A module's instructions all live until it is compiled, and would set off searches of the whole heap."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
 class _OnePass(compiler.CompilerBase):  # type: ignore[misc]
     """numba's compiler, with `one_pass` for its front end."""
 
@@ -78,7 +91,7 @@ class _OnePass(compiler.CompilerBase):  # type: ignore[misc]
         from fgc.base import pipeline
 
         state = self.state
-        with targetconfig.ConfigStack().enter(state.flags.copy()):
+        with targetconfig.ConfigStack().enter(state.flags.copy()), _uncollected():
             return pipeline.compiled(function, tuple(state.args), state.targetctx, state.flags, emitted=self.emitted)
 
 

@@ -20,7 +20,7 @@ import math
 import operator
 import textwrap
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache, partial
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -127,8 +127,19 @@ def _is_constant(node: ast.expr) -> bool:
     return isinstance(node, ast.Constant)
 
 
-def _assigned(node: ast.stmt) -> list[str]:
-    return [each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)]
+def _assigned(nodes: Sequence[ast.AST]) -> Iterator[str]:
+    for node in nodes:
+        match node:
+            case ast.Name(name):
+                yield name
+            case ast.Assign(parts) | ast.Tuple(parts):
+                yield from _assigned(parts)
+            case ast.AugAssign(target) | ast.AnnAssign(target):
+                yield from _assigned([target])
+            case ast.For(target, _, body, otherwise):
+                yield from _assigned([target, *body, *otherwise])
+            case ast.If(_, body, otherwise) | ast.While(_, body, otherwise):
+                yield from _assigned([*body, *otherwise])
 
 
 def _loop_hints(module: Any, *, short: bool) -> Any:
@@ -285,7 +296,7 @@ class _Lowering:
         builder, blocks, entry, outer = self._builder, self._llvm.blocks, self._here(), self._jumps
         carried: Scope = {
             name: Value(None, plain(value.type), value.region)
-            for name in (*_assigned(node), node)
+            for name in (*_assigned([node]), node)
             if (value := entry.scope.get(name))
         }
         before, exits = len(blocks), []

@@ -9,7 +9,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -45,6 +45,11 @@ def from_leaves(kind: Any, found: Iterator[Any]) -> Value:
 
 
 @cache
+def _function_type(typing: Any, function: Any) -> Any:
+    return typing.resolve_value_type(function)
+
+
+@cache
 def _signature(typing: Any, function: Any, kinds: tuple[Any, ...]) -> Any:
     """None if the function takes no such arguments."""
     with suppress(errors.TypingError):
@@ -64,6 +69,7 @@ class Operations:
     def __init__(self, context: Any, builder: Any) -> None:
         self._context, self._typing, self._builder = context, context.typing_context, builder
         self._lowerings: dict[tuple[Any, Any], Any] = {}
+        self._tag = cache(partial(_region_tag, builder.module))
 
     def constant(self, constant: Any) -> Value:
         if type(constant) is tuple:
@@ -121,7 +127,7 @@ class Operations:
         return found
 
     def apply(self, function: Any, *arguments: Value) -> Value:
-        return self.call(self._typing.resolve_value_type(function), *arguments)
+        return self.call(_function_type(self._typing, function), *arguments)
 
     def call(self, kind: Any, *arguments: Value) -> Value:
         """Calls the function of that type."""
@@ -188,5 +194,5 @@ class Operations:
         else:
             access = builder.load(place)
         if array.region:
-            access.set_metadata("tbaa", _region_tag(builder.module, array.region))
+            access.set_metadata("tbaa", self._tag(array.region))
         return stored or Value(model.from_data(builder, access), kind.dtype)

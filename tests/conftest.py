@@ -99,7 +99,16 @@ def _settled_heap():
 
 
 # Files that take long for their few tests. A worker that began one of them last would finish alone.
-_FIRST = ["manual", "structured_studies", "examples", "cluster_fitting", "schedules", "after_a_fit", "starts", "studies"]
+_FIRST = [
+    "manual",
+    "structured_studies",
+    "examples",
+    "cluster_fitting",
+    "schedules",
+    "after_a_fit",
+    "starts",
+    "studies",
+]
 
 
 def pytest_configure(config):
