@@ -93,7 +93,7 @@ def pytest_runtest_protocol(item):
 
 @pytest.fixture(autouse=True, scope="module")
 def _settled_heap():
-    """What imports and earlier files leave alive is not searched for garbage again, which took a seventh of the time."""
+    """What imports and earlier files leave alive is not searched for garbage again."""
     gc.collect()
     gc.freeze()
 
