@@ -35,7 +35,7 @@ class Problem:
         return Problem(self.graph.of_example(example), self.theta, circuit if circuit and len(circuit.gate) else None)
 
 
-class PlainForm:
+class TabularForm:
     """A problem as a graph without global factors, for any theta. This base class is that of one that has none.
 
     The problem's variables, factors and entries of theta keep their places, and any new ones come after them.

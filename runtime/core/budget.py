@@ -18,7 +18,7 @@ from numba.core import event
 from fgc.base.errors import LimitError
 from fgc.base.team import Team
 from fgc.compiler.circuit import Circuit
-from fgc.compiler.problem import PlainForm
+from fgc.compiler.problem import TabularForm
 from fgc.runtime.core.options import Options
 
 BACKSTOP = 2.5  # times `time`, after the grace
@@ -75,7 +75,7 @@ class Budget:
     def __init__(self, options: Options, team: Team | None = None, examples: int = 1) -> None:
         self.options, self.examples, self.began = options, max(examples, 1), time.perf_counter()
         self.left = options.time * self.examples
-        self.plain_forms: dict[Circuit, PlainForm | LimitError] = {}  # several methods may ask for one
+        self.tabular_forms: dict[Circuit, TabularForm | LimitError] = {}  # several methods may ask for one
         self.enough = _ESS_PER_SECOND * options.time  # the effective sample size at which a sampler stops early
         self.team = team or _Team(options.threads, _backstop(options, self.left))
 

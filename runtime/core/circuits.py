@@ -10,7 +10,7 @@ from fgc.base.arrays import AnyIntegers, Integers, Integers8, Integers32, Reals
 from fgc.base.errors import ModelError
 from fgc.base.jit import kernel
 from fgc.compiler.circuit import Circuit, Gate
-from fgc.runtime.core.factors import Factors, factors_of, plain
+from fgc.runtime.core.factors import Factors, contiguous, factors_of
 from fgc.runtime.core.gates import compute
 
 
@@ -62,7 +62,7 @@ def node_values(circuit: Circuit, states: AnyIntegers) -> Reals:
     """[assignments, nodes], for states [assignments, variables]."""
     nodes = np.empty((len(states), len(circuit.gate)))
     leaves, operands = factors_of(circuit.leaves), np.empty(len(circuit.child))
-    _forward(wiring_of(circuit), leaves, plain(states, np.int32), operands, nodes)
+    _forward(wiring_of(circuit), leaves, contiguous(states, np.int32), operands, nodes)
     return nodes
 
 

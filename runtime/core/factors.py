@@ -33,14 +33,16 @@ class Factors(NamedTuple):
     scale: Reals
 
 
-def plain(array: Array, dtype: type = np.float64) -> Array:
+def contiguous(array: Array, dtype: type = np.float64) -> Array:
     """The array in that dtype, contiguous and writable: the one form for which kernels are compiled."""
     return np.require(array, dtype, ("C", "W"))
 
 
 def factors_of(graph: Graph) -> Factors:
     dtypes = (np.int32, np.int64, np.int64, np.int32, np.int64, np.int64, np.float64)
-    return Factors(*(plain(getattr(graph, name), dtype) for name, dtype in zip(Factors._fields, dtypes, strict=True)))
+    return Factors(
+        *(contiguous(getattr(graph, name), dtype) for name, dtype in zip(Factors._fields, dtypes, strict=True))
+    )
 
 
 def constrained(graph: Graph, theta: Reals) -> bool:
@@ -65,9 +67,9 @@ def by_example(graph: Graph, of_variables: Reals | Flags, of_factors: Reals | No
 
 def scores(graph: Graph, theta: Reals, states: AnyIntegers) -> Reals:
     """[..., examples]: `Graph.scores` of states [..., variables], in one pass over each."""
-    rows = plain(states, np.int32).reshape(math.prod(states.shape[:-1]), graph.variables)
+    rows = contiguous(states, np.int32).reshape(math.prod(states.shape[:-1]), graph.variables)
     total = np.zeros((len(rows), graph.examples))
-    _score_rows(factors_of(graph), graph.example, plain(theta), rows, total)
+    _score_rows(factors_of(graph), graph.example, contiguous(theta), rows, total)
     return total.reshape(*states.shape[:-1], graph.examples)
 
 
@@ -107,7 +109,7 @@ def add_unary(graph: Graph, mu: Reals, marginals: Reals, weights: Reals) -> None
 def most_likely(card: Integers32, values: Reals) -> Integers32:
     """[variables]: the first state of each variable that has its largest value."""
     states = np.zeros(len(card), np.int32)
-    _argmax(plain(card, np.int32), plain(values), states)
+    _argmax(contiguous(card, np.int32), contiguous(values), states)
     return states
 
 

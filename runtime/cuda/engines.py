@@ -8,7 +8,7 @@ from fgc.base.errors import LimitError
 from fgc.compiler.analysis.elimination import analyse
 from fgc.compiler.analysis.linear_chains import shared_table
 from fgc.compiler.plan import Cost, Method
-from fgc.compiler.problem import PlainForm, Problem
+from fgc.compiler.problem import Problem, TabularForm
 from fgc.runtime.core.budget import Budget
 from fgc.runtime.core.engine import Want
 from fgc.runtime.cuda import chains, gibbs, variational
@@ -24,7 +24,7 @@ _ORDERING_SECONDS = 0.01  # no order is of use here
 
 class ExactOnGPU(ExactInference):
     def select(self, budget: Budget) -> Selection:
-        form = PlainForm(self.problem.graph)
+        form = TabularForm(self.problem.graph)
         analysis = analyse(form.graph, seconds=_ORDERING_SECONDS, memory=budget.options.memory)
         plain = shared_table(form.graph)
         if self.want.goal not in self.method.goals or not plain:

@@ -25,7 +25,7 @@ from fgc.runtime.core import factor_tables
 from fgc.runtime.core.budget import GRACE, Budget
 from fgc.runtime.core.engine import Algorithm, Result, Want
 from fgc.runtime.core.report import Report
-from fgc.runtime.exact.plain_forms import plain_form
+from fgc.runtime.exact.tabular_forms import tabular_form
 from fgc.runtime.search.sat import Formula
 
 _START_SECONDS, _POLL_SECONDS = 0.1, 0.05
@@ -58,13 +58,13 @@ class ModelCounting(Algorithm):
         optional("pyganak", "ganak")
         if (score := self._score(theta, budget)) is None:
             raise OptionError("ganak counts the states of a model that has only constraints, one example at a time")
-        plain = plain_form(self.problem, budget).problem(theta)
+        plain = tabular_form(self.problem, budget).problem(theta)
         count = _counted(Formula(plain.graph, plain.theta), budget)
         return Result(Report("ganak", True), np.array([score + math.log(count) if count else -math.inf]))
 
     def _score(self, theta: Reals, budget: Budget) -> float | None:
         try:
-            plain = plain_form(self.problem, budget).problem(theta)
+            plain = tabular_form(self.problem, budget).problem(theta)
         except LimitError:
             return None
         graph = factor_tables.own_factors(plain.graph)

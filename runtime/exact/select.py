@@ -17,7 +17,7 @@ from fgc.compiler.analysis.components import components
 from fgc.compiler.analysis.elimination import Analysis, analyse, eliminate
 from fgc.compiler.circuit import Circuit
 from fgc.compiler.plan import Cost, Goal
-from fgc.compiler.problem import PlainForm, Problem
+from fgc.compiler.problem import Problem, TabularForm
 from fgc.runtime.core.budget import Budget
 from fgc.runtime.core.engine import Algorithm, Result, Statistic, Want
 from fgc.runtime.core.refusals import possible
@@ -44,7 +44,7 @@ _EASY_SHARE = 0.3  # of the time, for the components that are solved exactly bes
 class Selection:
     """A dynamic program, the form of the problem that it reads, and its cost. Nothing large is allocated yet."""
 
-    form: PlainForm
+    form: TabularForm
     seconds: float  # inf if it is out of reach, and then `build` raises the reason
     build: Callable[[], DynamicProgram]
     analysis: Analysis | None = None
@@ -101,7 +101,7 @@ class ExactInference(Algorithm):
         special, at_once = self._structured(problem.circuit, memory)
         if special and at_once:
             return special
-        dense, as_it_is, passes = self._elimination(budget), PlainForm(problem.graph), _PASSES.get(goal, 1.0)
+        dense, as_it_is, passes = self._elimination(budget), TabularForm(problem.graph), _PASSES.get(goal, 1.0)
         if special and special.seconds <= dense.seconds:
             return special
         if goal in ("mean", "marginal_map"):
@@ -120,7 +120,7 @@ class ExactInference(Algorithm):
         problem, goal, statistic = self.problem, self.want.goal, self.want.statistic
         if goal == "marginal_map" or (statistic and statistic.has_counters):
             return None, False
-        form = _Posed(Problem(problem.graph, problem.theta), statistic) if statistic else PlainForm(problem.graph)
+        form = _Posed(Problem(problem.graph, problem.theta), statistic) if statistic else TabularForm(problem.graph)
         program = structured(form.graph, circuit, memory)
         if program is None:
             return None, False
@@ -134,12 +134,12 @@ class ExactInference(Algorithm):
 
     def _elimination(self, budget: Budget) -> Selection:
         problem, want, passes = self.problem, self.want, _PASSES.get(self.want.goal, 1.0)
-        form = PlainForm(problem.graph)
+        form = TabularForm(problem.graph)
         try:
             if problem.circuit is not None:
-                from fgc.runtime.exact.plain_forms import plain_form
+                from fgc.runtime.exact.tabular_forms import tabular_form
 
-                form = plain_form(problem, budget)
+                form = tabular_form(problem, budget)
             form = _Posed(form.problem(problem.theta), want.statistic) if want.statistic else form
         except LimitError as error:
             return refused(form, error)
@@ -232,14 +232,14 @@ class ExactInference(Algorithm):
         return states, scores
 
 
-def refused(form: PlainForm, refusal: Exception, analysis: Analysis | None = None) -> Selection:
+def refused(form: TabularForm, refusal: Exception, analysis: Analysis | None = None) -> Selection:
     def build() -> DynamicProgram:
         raise refusal
 
     return Selection(form, math.inf, build, analysis)
 
 
-class _Posed(PlainForm):
+class _Posed(TabularForm):
     """With the tables whose beliefs a statistic reads. It holds for one theta only."""
 
     def __init__(self, plain: Problem, statistic: Statistic) -> None:

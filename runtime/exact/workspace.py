@@ -188,9 +188,10 @@ class Workspace:
             plus = {SUM: np.add, LOG_SUM: np.logaddexp, MAX: np.maximum}[semiring]
             peak = plus.reduce(partials.reshape(pieces, size), out=self.work[at : at + size]).max()
         self.work[at - HEADER : at] = levels[0], peak, min(floors)
-        for number in range(pieces if self.tangents else 0):
-            arguments = (tables, (at, at_a, at_b), semiring, (number, pieces, partial))
-            differentiate(self.tree, self.work, self.room, self.tangents, *arguments)
+        if self.tangents:
+            for number in range(pieces):
+                arguments = (tables, (at, at_a, at_b), semiring, (number, pieces, partial))
+                differentiate(self.tree, self.work, self.room, self.tangents, *arguments)
 
 
 def unload(

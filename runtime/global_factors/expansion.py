@@ -1,4 +1,4 @@
-"""A problem with a circuit as a plain graph, for exact DP, belief propagation and mini-buckets.
+"""A problem with a circuit as a tabular graph, for exact DP, belief propagation and mini-buckets.
 
 Each reduction becomes a chain of counter variables, numbered after the model's own, and joined by factors that are 0
 where `counter[k + 1] = move(counter[k], term k)` and -inf elsewhere. Each term of the circuit becomes a table over the
@@ -19,7 +19,7 @@ from fgc.base.arrays import AnyIntegers, Array, Flags, Integers, Reals, distinct
 from fgc.base.errors import LimitError, amount
 from fgc.compiler.circuit import Circuit, Gate
 from fgc.compiler.graph import Graph
-from fgc.compiler.problem import PlainForm, Problem
+from fgc.compiler.problem import Problem, TabularForm
 from fgc.runtime.core.circuits import fault
 from fgc.runtime.core.refusals import beside_a_tree
 from fgc.runtime.global_factors.automata import CounterChain, row_classes, too_large
@@ -192,7 +192,7 @@ def _drafted(graph: Graph, circuit: Circuit, size: int, memory: int) -> _Draft:
         return _Draft(graph, relaxed, size, memory).with_counters()
 
 
-class Expansion(PlainForm):
+class Expansion(TabularForm):
     """`graph` is the expanded graph. It depends on no number in the problem's theta, only on its length.
 
     The model's variables and factors keep their numbers, and their entries of theta their places.

@@ -1,4 +1,4 @@
-"""The mean of any expression, from the beliefs of one plain graph.
+"""The mean of any expression, from the beliefs of one tabular graph.
 
 The quantity's factors and counters join the problem's graph with scores of 0, which leaves the distribution as it was.
 Then the mean is the sum over the entries of `mu * values`.
@@ -17,7 +17,7 @@ from fgc.runtime.global_factors.expansion import Expansion
 
 
 class Expectation:
-    """`problem` is the plain problem to take beliefs in. The quantity's value at a state is its score there.
+    """`problem` is the tabular problem to take beliefs in. The quantity's value at a state is its score there.
 
     The given problem has no circuit (expand it first), and its first variables are those of the quantity.
     """

@@ -16,7 +16,7 @@ from fgc.base.jit import inline, kernel
 from fgc.compiler.circuit import Gate
 from fgc.compiler.problem import Problem
 from fgc.runtime.core.circuits import Wiring, wiring_of
-from fgc.runtime.core.factors import Factors, factors_of, plain
+from fgc.runtime.core.factors import Factors, contiguous, factors_of
 from fgc.runtime.core.gates import compute
 
 _NODES, _CASES = 64, 2**16  # of one root above its counts: its nodes, and the joint values of the counts
@@ -41,7 +41,7 @@ def code_of(problem: Problem) -> Code | None:
     edges = len(graph.var) + (2 * len(circuit.child) if circuit else 0)
     start, var, odd = (np.zeros(size, np.int64) for size in (checks + 1, edges, checks))
     code = Code(start, var, odd, np.empty(graph.variables))
-    count = _read_tables(factors_of(graph), plain(problem.theta), code)
+    count = _read_tables(factors_of(graph), contiguous(problem.theta), code)
     if count >= 0 and circuit is not None:
         roots = np.concatenate([circuit.required, circuit.factor])
         scratch = _Scratch._make(

@@ -12,7 +12,7 @@ from fgc.compiler.plan import Cost
 from fgc.runtime.core.budget import Budget
 from fgc.runtime.core.engine import Algorithm, Result, Want, reaches
 from fgc.runtime.core.refusals import possible
-from fgc.runtime.exact.plain_forms import plain_form
+from fgc.runtime.exact.tabular_forms import tabular_form
 from fgc.runtime.importance.proposal import MiniBucketProposal
 from fgc.runtime.variational import minibuckets
 
@@ -23,12 +23,12 @@ _FIRST_WIDTH, _WIDENING = 16, 8
 class BeamSearch(Algorithm):
     def cost(self, budget: Budget) -> Cost:
         try:
-            return Cost(minibuckets.least_seconds(plain_form(self.problem, budget).graph))
+            return Cost(minibuckets.least_seconds(tabular_form(self.problem, budget).graph))
         except LimitError:
             return Cost(math.inf)
 
     def solve(self, theta: Reals, want: Want, budget: Budget) -> Result:
-        team, plain = budget.team, plain_form(self.problem, budget).problem(theta)
+        team, plain = budget.team, tabular_form(self.problem, budget).problem(theta)
         with budget.share(_TIGHTENING_SHARE):
             buckets, report = minibuckets.tightened(plain, budget, maximum=True)
         possible(buckets.log_z())

@@ -23,7 +23,7 @@ from fgc.runtime.core.engine import Algorithm, Result, Statistic, Want
 from fgc.runtime.core.factors import constrained, forbids, like_theta
 from fgc.runtime.core.refusals import impossible, none_found, possible
 from fgc.runtime.core.report import Report, too_rough
-from fgc.runtime.exact.plain_forms import plain_form
+from fgc.runtime.exact.tabular_forms import tabular_form
 from fgc.runtime.importance.missed import missed_log_z
 from fgc.runtime.importance.product import ProductProposal
 from fgc.runtime.importance.proposal import MiniBucketProposal, Population
@@ -60,7 +60,7 @@ class ImportanceSampling(Algorithm):
     def cost(self, budget: Budget) -> Cost:
         problem, options = self.problem, budget.options
         try:
-            graph = plain_form(problem, budget).graph
+            graph = tabular_form(problem, budget).graph
         except LimitError:
             return Cost(math.inf)
         if options.sweeps or options.chains or options.blocks != "auto":  # which ask for Markov chains
@@ -143,14 +143,14 @@ class ImportanceSampling(Algorithm):
     def _proposal(self, problem: Problem, budget: Budget) -> MiniBucketProposal | ProductProposal:
         with budget.share(_GUIDE_SHARE):
             if budget.options.blocks != "single":
-                buckets, _ = minibuckets.tightened(plain_form(problem, budget).problem(problem.theta), budget)
+                buckets, _ = minibuckets.tightened(tabular_form(problem, budget).problem(problem.theta), budget)
                 possible(buckets.log_z())
                 return MiniBucketProposal(buckets)
             q = MeanFieldInference(self.method, problem, self.want).solve(problem.theta, Want("marginals"), budget).mu
         product = ProductProposal(problem, q[runs(problem.graph.first, problem.graph.card)])
         if self.method.name == "rejection":
             with budget.share(_GUIDE_SHARE):
-                ratio = plain_form(problem, budget).problem(product.ratio.theta)
+                ratio = tabular_form(problem, budget).problem(product.ratio.theta)
                 product.bound = float(minibuckets.tightened(ratio, budget, maximum=True)[0].log_z().sum())
         return product
 

@@ -16,7 +16,7 @@ from fgc.base.arrays import AnyIntegers, Flags, Integers32, Reals
 from fgc.base.errors import LimitError
 from fgc.base.team import Team
 from fgc.compiler.analysis.arc_consistency import possible_states
-from fgc.compiler.problem import PlainForm, Problem
+from fgc.compiler.problem import Problem, TabularForm
 from fgc.runtime.core.refusals import impossible, none_found
 from fgc.runtime.core.scoring import scores
 from fgc.runtime.global_factors.expansion import Expansion
@@ -52,7 +52,7 @@ def allowed_states(
         states[~found], found[~found] = _repaired(problem, moves, states[~found], seed, team)
     if not (found.all() or team.late()):
         with suppress(LimitError):
-            form = Expansion(problem, int(min(memory, _SAT_BYTES))) if problem.circuit else PlainForm(problem.graph)
+            form = Expansion(problem, int(min(memory, _SAT_BYTES))) if problem.circuit else TabularForm(problem.graph)
             states[~found], found[~found] = sat.search(form.graph, form.theta(problem.theta), states[~found], team)
     if not found.any():
         raise none_found("the search for a start")

@@ -14,7 +14,7 @@ from fgc.base.jit import kernel
 from fgc.compiler.analysis.edges import Edges
 from fgc.compiler.analysis.incidence import Incidence, incidence
 from fgc.compiler.graph import Graph
-from fgc.runtime.core.factors import Factors, factors_of, plain
+from fgc.runtime.core.factors import Factors, contiguous, factors_of
 
 _SHRINKING = 0.8  # the share of the variables that may be left, for a level to be worth making
 
@@ -31,7 +31,7 @@ def merged(graph: Graph, theta: Reals) -> tuple[Graph, Integers32] | None:
     """
     edges, pairs, count = Edges(graph), np.diff(graph.start) == 2, graph.variables
     pulls = np.zeros((len(edges.shown), 2))
-    _find_pulls(factors_of(graph), plain(theta), edges.shown, pulls)
+    _find_pulls(factors_of(graph), contiguous(theta), edges.shown, pulls)
     if np.isnan(pulls).any():
         return None
     pull = abs(graph.scale) * pulls[edges.view, (graph.scale < 0).astype(np.int64)]

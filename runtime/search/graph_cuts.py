@@ -29,7 +29,7 @@ from fgc.compiler.graph import Graph
 from fgc.compiler.plan import Cost
 from fgc.runtime.core.budget import Budget
 from fgc.runtime.core.engine import Algorithm, Result, Want
-from fgc.runtime.core.factors import Factors, breadth_first, factors_of, most_likely, plain
+from fgc.runtime.core.factors import Factors, breadth_first, contiguous, factors_of, most_likely
 from fgc.runtime.core.links import links_of
 from fgc.runtime.core.refusals import reserve
 from fgc.runtime.core.report import Report
@@ -95,12 +95,12 @@ class Cuts:
 
     def obstacle(self, theta: Reals) -> str | None:
         """Why cuts do not apply, if they do not."""
-        verdict = self._examine(plain(theta))
+        verdict = self._examine(contiguous(theta))
         return verdict if isinstance(verdict, str) else None
 
     def run(self, theta: Reals, team: Team, states: AnyIntegers | None = None, most: float = math.inf) -> Cut:
         """Makes at `most` so many expansion moves, from `states` or else from each variable's best label."""
-        theta = plain(theta)
+        theta = contiguous(theta)
         flipped = self._examine(theta)
         if isinstance(flipped, str):
             raise _inapplicable(flipped)

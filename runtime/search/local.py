@@ -10,7 +10,7 @@ from fgc.base.simd import stopped
 from fgc.base.team import Team
 from fgc.compiler.analysis.incidence import Incidence, incidence
 from fgc.compiler.graph import Graph
-from fgc.runtime.core.factors import Factors, factors_of, plain
+from fgc.runtime.core.factors import Factors, contiguous, factors_of
 
 _TIE = 1e-10  # of two scores, relative to their size
 
@@ -18,7 +18,7 @@ _TIE = 1e-10  # of two scores, relative to their size
 def icm(graph: Graph, theta: Reals, states: AnyIntegers, iterations: int, team: Team) -> tuple[Integers32, int, bool]:
     """(the improved states, the sweeps made, whether no one variable can improve them further)."""
     states, stale, score = np.array(states, np.int32), graph.card > 1, np.empty(graph.card.max(initial=1))
-    model = (factors_of(graph), incidence(graph), plain(theta), states, iterations, stale, score, team.stop)
+    model = (factors_of(graph), incidence(graph), contiguous(theta), states, iterations, stale, score, team.stop)
     (sweeps,) = team.map(lambda _: _improve(*model), [0], 1e-7 * len(graph.var))
     return states, sweeps, not stale.any()
 
@@ -31,7 +31,9 @@ def seconds_to_improve(graph: Graph) -> float:
 def margins(graph: Graph, theta: Reals, states: AnyIntegers, chosen: Integers) -> Reals:
     """For each chosen variable, the least by which a change of it alone moves the score, ties apart; or else inf."""
     found, score = np.full(len(chosen), np.inf), np.empty(graph.card.max(initial=1))
-    _find_margins(factors_of(graph), incidence(graph), plain(theta), plain(states, np.int32), chosen, score, found)
+    _find_margins(
+        factors_of(graph), incidence(graph), contiguous(theta), contiguous(states, np.int32), chosen, score, found
+    )
     return found
 
 
@@ -41,11 +43,16 @@ def crossed(graph: Graph, theta: Reals, states: AnyIntegers, others: AnyIntegers
     Where two assignments differ, the variables fall into groups that no factor joins, and each group is taken from the
     one that scores it higher (Whitley's partition crossover).
     """
-    model, best = (factors_of(graph), incidence(graph), plain(theta)), np.array(states, np.int32)
+    model, best = (factors_of(graph), incidence(graph), contiguous(theta)), np.array(states, np.int32)
     queue = np.empty(graph.variables, np.int32)
     for row in [*others] * rounds:
         _cross(
-            *model, best, plain(row, np.int32), np.zeros(graph.variables, bool), np.zeros(graph.factors, bool), queue
+            *model,
+            best,
+            contiguous(row, np.int32),
+            np.zeros(graph.variables, bool),
+            np.zeros(graph.factors, bool),
+            queue,
         )
     return best
 

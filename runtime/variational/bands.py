@@ -27,7 +27,7 @@ from fgc.base.simd import maximum, store, store_first
 from fgc.compiler.analysis.edges import Edges
 from fgc.compiler.analysis.incidence import Incidence
 from fgc.compiler.graph import Graph
-from fgc.runtime.core.factors import factors_of, plain
+from fgc.runtime.core.factors import contiguous, factors_of
 from fgc.runtime.core.links import LANES, load, load_first, pair_tables, splat
 
 _SAMPLE = 64  # pair factors, from which the cost of all is estimated
@@ -54,7 +54,7 @@ class Bands(NamedTuple):
         return self._replace(floor=floor, values=values, ramp=np.exp(self.ramp))
 
     def rounded(self, dtype: type) -> Bands:
-        return self._replace(floor=plain(self.floor, dtype), values=plain(self.values, dtype))
+        return self._replace(floor=contiguous(self.floor, dtype), values=contiguous(self.values, dtype))
 
 
 def bands_of(graph: Graph, chosen: Integers, place: Integers, entries: Reals, sign: Reals, maximise: bool) -> Bands:
@@ -63,7 +63,7 @@ def bands_of(graph: Graph, chosen: Integers, place: Integers, entries: Reals, si
     Each factor's `sign` says which way is up.
     """
     ends = graph.card[graph.var[graph.start[chosen, None] + np.arange(2)]].astype(np.int64)
-    rows, columns, sign = ends[:, ::-1].ravel(), ends.ravel(), plain(sign).repeat(2)
+    rows, columns, sign = ends[:, ::-1].ravel(), ends.ravel(), contiguous(sign).repeat(2)
     floor, first, ramp = (
         np.full(len(rows), np.nan),
         np.zeros((len(rows), 2), np.int64),
@@ -124,7 +124,7 @@ def share_read(graph: Graph, theta: Reals, maximise: bool = True) -> float:
         return 1.0
     first, which = distinct([graph.base[pairs]])
     pairs = pairs[first]
-    tables = pair_tables(factors_of(graph), plain(theta), pairs)
+    tables = pair_tables(factors_of(graph), contiguous(theta), pairs)
     bands = bands_of(graph, pairs, *tables, np.where(graph.scale[pairs] < 0, -1.0, 1.0), maximise)
     rows, columns = (graph.card[graph.var[graph.start[pairs] + side]].astype(float) for side in (0, 1))
     diagonals = np.diff(bands.start) + _RAMP * np.count_nonzero(~np.isnan(bands.ramp[..., 0]), axis=1)

@@ -9,7 +9,7 @@ import numpy as np
 from fgc.base.arrays import Integers32, Reals
 from fgc.base.team import Team
 from fgc.compiler.graph import Graph
-from fgc.runtime.core.factors import add_own, constrained, plain
+from fgc.runtime.core.factors import add_own, constrained, contiguous
 from fgc.runtime.variational.bands import share_read
 from fgc.runtime.variational.factor_messages import FactorMessages, factor_seconds
 from fgc.runtime.variational.pair_beliefs import PairBeliefs
@@ -50,7 +50,7 @@ class BeliefPropagation:
         self._steps = 0
 
     def run(self, theta: Reals, iterations: int, tol: float, team: Team) -> Progress:
-        theta = plain(theta)
+        theta = contiguous(theta)
         if isinstance(self._messages, PairMessages) and not self._messages.load(theta, tol):
             self._messages, self._steps = FactorMessages(self.graph, self._maximum, self._memory), 0
         if isinstance(self._messages, FactorMessages):
@@ -79,7 +79,7 @@ class BeliefPropagation:
         """Adds the beliefs, which at a fixed point are the gradient of `weights @ log_z()`."""
         beliefs = self._beliefs()
         add_own(self.graph, mu, beliefs.marginals(), weights)
-        beliefs.add_tables(mu, plain(weights))
+        beliefs.add_tables(mu, contiguous(weights))
 
     def decode(self) -> Integers32:
         """One variable after another, each given those before it. That avoids zeros where it can, and breaks ties."""

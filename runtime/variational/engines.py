@@ -16,7 +16,7 @@ from fgc.base.simd import LANES
 from fgc.base.team import Team
 from fgc.compiler.graph import Graph
 from fgc.compiler.plan import Cost
-from fgc.compiler.problem import PlainForm, Problem
+from fgc.compiler.problem import Problem, TabularForm
 from fgc.runtime.core import factor_tables
 from fgc.runtime.core.budget import Budget
 from fgc.runtime.core.engine import Algorithm, Result, Statistic, Want
@@ -24,7 +24,7 @@ from fgc.runtime.core.factors import constrained, like_theta, most_likely
 from fgc.runtime.core.refusals import none_found, possible
 from fgc.runtime.core.report import Report
 from fgc.runtime.core.scoring import scores
-from fgc.runtime.exact.plain_forms import plain_form
+from fgc.runtime.exact.tabular_forms import tabular_form
 from fgc.runtime.global_factors.parity import Code, code_of
 from fgc.runtime.mcmc.annealing import climb
 from fgc.runtime.mcmc.kernels import seconds_per_sweep
@@ -76,7 +76,7 @@ class Variational(Algorithm):
     """Answers every goal from the beliefs at which an iteration settles."""
 
     step_iterations: int  # in each step of a learner but the first
-    _form: PlainForm | None = None
+    _form: TabularForm | None = None
     _warm: Iteration | None = None
     _steps = 0
 
@@ -88,8 +88,8 @@ class Variational(Algorithm):
     def settle(self, problem: Problem, want: Want, budget: Budget) -> tuple[Beliefs, Report]:
         """The iteration on the problem in its `form`, run for as long as the budget allows."""
 
-    def form(self, budget: Budget) -> PlainForm:
-        self._form = self._form or plain_form(self.problem, budget)
+    def form(self, budget: Budget) -> TabularForm:
+        self._form = self._form or tabular_form(self.problem, budget)
         return self._form
 
     def lifted(self, theta: Reals, budget: Budget) -> Problem:

@@ -21,7 +21,7 @@ from fgc.compiler.problem import Problem
 from fgc.runtime.core.budget import Budget
 from fgc.runtime.core.report import Report
 from fgc.runtime.core.scoring import scores, seconds_to_score
-from fgc.runtime.exact.plain_forms import plain_form
+from fgc.runtime.exact.tabular_forms import tabular_form
 from fgc.runtime.variational import belief_propagation
 
 NEGLIGIBLE = 10.0  # nats below the heaviest mode
@@ -58,7 +58,7 @@ def decoded_states(problem: Problem, budget: Budget) -> tuple[Integers32, Reals]
             found[states.tobytes()] = float(scores(problem, states).sum()), states
 
     with budget.share(0.75), suppress(LimitError):
-        plain = plain_form(problem, budget).problem(problem.theta)
+        plain = tabular_form(problem, budget).problem(problem.theta)
         if problem.circuit is not None and plain.graph.factors:  # so that one pass goes all along a chain of counters
             last = np.maximum.reduceat(plain.graph.var, plain.graph.start[:-1])
             plain = Problem(plain.graph.with_factors(np.argsort(last, kind="stable")), plain.theta)

@@ -24,7 +24,7 @@ from fgc.base.simd import convert, exp, lane_max, lane_sum, log, maximum, select
 from fgc.base.team import Team
 from fgc.compiler.analysis.incidence import Incidence, sweep_order
 from fgc.compiler.graph import Graph
-from fgc.runtime.core.factors import constrained, most_likely, plain
+from fgc.runtime.core.factors import constrained, contiguous, most_likely
 from fgc.runtime.core.links import LANES, aligned, load_first, splat
 from fgc.runtime.core.refusals import reserve
 from fgc.runtime.variational import fields
@@ -60,7 +60,7 @@ class MeanField:
 
     def run(self, theta: Reals, iterations: int, tol: float, team: Team, states: AnyIntegers | None = None) -> Progress:
         """Iterates to a fixed point, from the assignment `states` if it is given."""
-        model, theta = self._fields, plain(theta)
+        model, theta = self._fields, contiguous(theta)
         model.load(theta)
         self._start.prepare(self._q, theta, team, states)
         if not suits(model.split, model.around) or self._stencil is None:

@@ -24,7 +24,7 @@ from fgc.base.team import Team
 from fgc.compiler.analysis.edges import PAIR, Edges, Split
 from fgc.compiler.analysis.incidence import Incidence, incidence, sweep_order
 from fgc.compiler.graph import Graph
-from fgc.runtime.core.factors import Factors, factors_of, plain
+from fgc.runtime.core.factors import Factors, contiguous, factors_of
 from fgc.runtime.core.links import (
     LANES,
     Links,
@@ -59,7 +59,7 @@ def seems_moderate(graph: Graph, theta: Reals) -> bool:
     """Whether some of the pair factors, if typical, leave no need for log space."""
     pairs = sampled_pairs(graph)
     pairs = pairs[distinct([graph.base[pairs]])[0]]
-    places, entries = pair_tables(factors_of(graph), plain(theta), pairs)
+    places, entries = pair_tables(factors_of(graph), contiguous(theta), pairs)
     spans = np.maximum.reduceat(entries, places[:-1:2]) - np.minimum.reduceat(entries, places[:-1:2])
     return bool((spans * abs(graph.scale[pairs]) * graph.degree[graph.var[graph.start[pairs]]]).max() < _DOUBLE[0])
 
@@ -118,7 +118,12 @@ class PairMessages:
             self._message = aligned(size, dtype)
             self._message[:] = old
         self._rounded = Numbers(
-            plain(local, dtype), plain(floor, dtype), table, plain(entries, dtype), number, bands.rounded(dtype)
+            contiguous(local, dtype),
+            contiguous(floor, dtype),
+            table,
+            contiguous(entries, dtype),
+            number,
+            bands.rounded(dtype),
         )
 
     def step(self, damping: float, team: Team) -> float:

@@ -21,7 +21,7 @@ from fgc.compiler.analysis.elimination import analyse
 from fgc.compiler.analysis.forests import forest
 from fgc.compiler.graph import Graph
 from fgc.runtime.core.factor_tables import sizes
-from fgc.runtime.core.factors import plain
+from fgc.runtime.core.factors import contiguous
 from fgc.runtime.core.links import LANES, aligned
 from fgc.runtime.core.refusals import reserve
 from fgc.runtime.exact.dynamic_program import Exact
@@ -52,7 +52,7 @@ class StructuredMeanField:
 
     def __init__(self, graph: Graph, theta: Reals, memory: float = math.inf) -> None:
         reserve("structured mean field", 3 * fields.bytes_needed(graph) + 2 * theta.nbytes, memory)
-        self.graph, self.forest = graph, forest(graph, plain(theta))
+        self.graph, self.forest = graph, forest(graph, contiguous(theta))
         inside, outside = (graph.with_factors(np.flatnonzero(self.forest.inside == flag)) for flag in (True, False))
         self._fields, self._start, self._colours = Fields(outside), Start(graph, outside, memory), []
         place, end = self._fields.place, len(theta)
@@ -67,7 +67,7 @@ class StructuredMeanField:
         self._q, self._marginals = aligned(place[-1], np.float32), np.zeros(place[-1])
 
     def run(self, theta: Reals, iterations: int, tol: float, team: Team, states: AnyIntegers | None = None) -> Progress:
-        theta, self._team = plain(theta), team
+        theta, self._team = contiguous(theta), team
         self._fields.load(theta)
         self._start.prepare(self._q, theta, team, states)
         self._theta[: len(theta)] = theta

@@ -33,7 +33,7 @@ from fgc.runtime.core import factors
 from fgc.runtime.core.budget import Budget
 from fgc.runtime.core.engine import Algorithm, Result, Want, reaches
 from fgc.runtime.core.factor_tables import sizes
-from fgc.runtime.core.factors import plain
+from fgc.runtime.core.factors import contiguous
 from fgc.runtime.core.links import LANES, aligned, load, load_first, splat
 from fgc.runtime.core.refusals import possible, reserve
 from fgc.runtime.core.report import Report
@@ -184,7 +184,7 @@ class DualAscent:
 
     def run(self, theta: Reals, iterations: int, tol: float, team: Team) -> Progress:
         """The change is the share of the gap that an iteration took off the bound, or 0 once there is no gap."""
-        graph, theta, edges, around = self.graph, plain(theta), self._edges, self._around
+        graph, theta, edges, around = self.graph, contiguous(theta), self._edges, self._around
         own, values = edges.split(theta, potts=False).own, aligned(self._begin[-1], np.float64)
         model = (
             around,

@@ -13,8 +13,8 @@ from fgc.compiler.graph import tabular
 from fgc.compiler.problem import Problem
 from fgc.runtime.core.budget import Budget
 from fgc.runtime.core.options import Options
-from fgc.runtime.exact.plain_forms import plain_form
 from fgc.runtime.exact.structures.recognition import structured
+from fgc.runtime.exact.tabular_forms import tabular_form
 
 MEMORY = 2**32
 
@@ -264,4 +264,4 @@ def random_problem(seed):
 
 
 def expanded(problem):
-    return plain_form(problem, Budget(Options(memory=MEMORY))).problem(problem.theta)
+    return tabular_form(problem, Budget(Options(memory=MEMORY))).problem(problem.theta)

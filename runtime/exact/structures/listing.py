@@ -16,7 +16,7 @@ from fgc.base.jit import inline, kernel
 from fgc.compiler.analysis.components import labelled
 from fgc.compiler.circuit import Circuit, Gate
 from fgc.compiler.graph import Graph
-from fgc.runtime.core.factors import Factors, factors_of, plain
+from fgc.runtime.core.factors import Factors, contiguous, factors_of
 
 _BYTES_PER_STATE, _SECONDS_PER_READ = 64, 1e-8
 _MOST_STATES = 2**20  # of a group of several variables
@@ -49,7 +49,7 @@ def listing(graph: Graph, circuit: Circuit, terms: Integers32, memory: float) ->
     if np.bincount(of_term).max(initial=0) > 1 or bits.max(initial=0) > math.log2(_MOST_STATES):
         return None
     place, size = np.empty(graph.variables, np.int64), np.ones(count + len(fixed), np.int64)
-    _place(of_variable, plain(graph.card, np.int32), place, size)
+    _place(of_variable, contiguous(graph.card, np.int32), place, size)
     if _BYTES_PER_STATE * size[np.unique(of_variable[place > 1])].sum() > memory:
         return None
     return Listing(graph, Groups(of_variable, place, offsets(size)), of_term)

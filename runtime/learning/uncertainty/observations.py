@@ -66,8 +66,9 @@ def _observed_rows(batch: Batch, field: Field, down: list[bool]) -> tuple[Intege
     example = np.searchsorted(column.start, cells, "right") - 1
     rest, row, stride = cells - column.start[example], np.zeros_like(cells), np.ones_like(cells)
     for axis, runs_down in zip(field.axes[::-1], down[::-1], strict=True):
-        length: Integers = batch.cells([axis]).astype(np.int64)[example]
-        rest, at = np.divmod(rest, length, dtype=np.int64)
+        length = batch.cells([axis]).astype(np.int64)[example]
+        rest, at = np.divmod(rest, length)
         if runs_down:
-            row, stride = row + at * stride, stride * length
+            row += at * stride
+            stride *= length
     return example, row

@@ -17,7 +17,7 @@ from fgc.compiler.graph import Graph
 from fgc.compiler.problem import Problem
 from fgc.runtime.core.budget import Budget
 from fgc.runtime.core.engine import Result, Want
-from fgc.runtime.core.factors import Factors, factors_of, plain
+from fgc.runtime.core.factors import Factors, contiguous, factors_of
 
 # What a factor allows of its variables x and y, the lower number first: x < y, x > y, x + y < K - 1, x + y > K - 1.
 _BELOW, _ABOVE, _SHORT, _LONG, _ANYTHING = 1, 2, 4, 8, 15
@@ -48,7 +48,7 @@ def merged(problem: Problem, pinned: Flags) -> Merged | None:
     graph = problem.graph
     if problem.theta.min(initial=0) > -np.inf:
         return None
-    root, flipped = _classes(graph, plain(problem.theta), pinned)
+    root, flipped = _classes(graph, contiguous(problem.theta), pinned)
     if not len(gone := np.flatnonzero(root != np.arange(graph.variables))):
         return None
     card, opposite = graph.card[gone], flipped[gone]

@@ -18,7 +18,7 @@ from fgc.base.jit import inline, kernel
 from fgc.compiler.problem import Problem
 from fgc.runtime.core.budget import Budget
 from fgc.runtime.core.engine import Result, Want
-from fgc.runtime.core.factors import Factors, factors_of, plain
+from fgc.runtime.core.factors import Factors, contiguous, factors_of
 
 # Files give probabilities to six digits or so. This is how far apart the logarithms of the rows' sums may be, for each
 # state of one leaf; and in all leaves together, which bounds the error of log Z.
@@ -46,7 +46,7 @@ class Pruned:
         if want.goal != "draws":
             return found
         states, graph = np.array(found.states, np.int32, order="C"), self.whole.graph
-        views = (factors_of(graph), plain(self.whole.theta), self.leaves, self.count)
+        views = (factors_of(graph), contiguous(self.whole.theta), self.leaves, self.count)
 
         def draw(first: int) -> None:
             stream, room = rng.streams(budget.options.seed, 1, _KEY, first), np.empty((2, graph.card.max()))
@@ -62,7 +62,7 @@ def pruned(problem: Problem, pinned: Flags) -> Pruned | None:
     degree, shared = np.zeros((2, count), np.int64)
     leaves = _Leaves(degree, shared, np.full(count, -1), np.full(graph.factors, -1), np.arange(count))
     constant, kept, room = np.zeros(count), np.ones(graph.factors, bool), np.empty((2, graph.card.max()))
-    dropped = _drop(factors_of(graph), plain(problem.theta), pinned, leaves, constant, kept, room)
+    dropped = _drop(factors_of(graph), contiguous(problem.theta), pinned, leaves, constant, kept, room)
     if not dropped:
         return None
     gone, theta, one_state = leaves.order[:dropped], problem.theta.copy(), np.full(count, -1)

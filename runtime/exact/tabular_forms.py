@@ -1,4 +1,4 @@
-"""A problem with global factors as a plain graph, for elimination, belief propagation and mini-buckets.
+"""A problem with global factors as a tabular graph, for elimination, belief propagation and mini-buckets.
 
 Methods that move one variable at a time must not use it: the new variables would pin every other.
 """
@@ -14,7 +14,7 @@ from fgc.base.errors import LimitError
 from fgc.base.team import Team
 from fgc.compiler.analysis.elimination import analyse
 from fgc.compiler.circuit import Circuit
-from fgc.compiler.problem import PlainForm, Problem
+from fgc.compiler.problem import Problem, TabularForm
 from fgc.runtime.core.budget import Budget
 from fgc.runtime.core.scoring import scores, tally
 from fgc.runtime.exact.dynamic_program import Exact
@@ -27,27 +27,27 @@ _LISTING_SECONDS = 0.5
 _PROBING_SECONDS = 5.0
 
 
-def plain_form(problem: Problem, budget: Budget) -> PlainForm:
+def tabular_form(problem: Problem, budget: Budget) -> TabularForm:
     """The problem without global factors.
 
     Its new variables are functions of the model's, so the distribution is the same.
     Raises a LimitError if it is too large, and a ModelError if a term is NaN or +inf in an allowed state.
     """
     if problem.circuit is None:
-        return PlainForm(problem.graph)
-    if problem.circuit not in budget.plain_forms:
+        return TabularForm(problem.graph)
+    if problem.circuit not in budget.tabular_forms:
         try:
-            budget.plain_forms[problem.circuit] = _expanded(
+            budget.tabular_forms[problem.circuit] = _expanded(
                 problem, problem.circuit, budget.options.memory, budget.team
             )
         except LimitError as refusal:
-            budget.plain_forms[problem.circuit] = refusal
-    if isinstance(form := budget.plain_forms[problem.circuit], LimitError):
+            budget.tabular_forms[problem.circuit] = refusal
+    if isinstance(form := budget.tabular_forms[problem.circuit], LimitError):
         raise form
     return form
 
 
-def _expanded(problem: Problem, circuit: Circuit, memory: int, team: Team) -> PlainForm:
+def _expanded(problem: Problem, circuit: Circuit, memory: int, team: Team) -> TabularForm:
     if problem.graph.examples == 1 and overlap(one_to_one_terms(circuit, alldiffs(circuit))[1]):
         solutions = _solutions(problem, memory, team)
         if solutions is not None:
@@ -78,7 +78,7 @@ def _solutions(problem: Problem, memory: int, team: Team) -> Integers32 | None:
     return solutions if complete else None
 
 
-class _Listing(PlainForm):
+class _Listing(TabularForm):
     """With one more variable, the number of the solution, in place of the circuit."""
 
     def __init__(self, problem: Problem, solutions: Integers32) -> None:
