@@ -275,7 +275,7 @@ class TestComparison:
     def test_fits_that_fail_are_counted_but_separable_data_are_no_failure(self):
         model, rows = fgc.compile(LOGISTIC, {"d": 1}), {"x": np.arange(6.0)[:, None], "y": [0, 1, 0, 0, 1, 1]}
         models = {"null": model.fit(rows, fixed={"w": 0}), "free": model.fit(rows)}
-        test = fgc.compare(models, rows, bootstrap=30, seed=1).tests["free"]
+        test = fgc.compare(models, rows, bootstrap=120, seed=2).tests["free"]  # one in 32 splits in the middle
         assert test.failed == 0 and test.replicates.max() == pytest.approx(12 * math.log(2), abs=0.01)
         with pytest.warns(fgc.ConvergenceWarning, match="5 of the 5 replicates for free failed"):
             found = fgc.compare(models, rows, bootstrap=5, seed=1, iterations=0)
