@@ -289,8 +289,8 @@ class Scan:
             printer.line(f"total += {'math.log(size)' if semiring is SUM else 'size'}")
             printer.line(f"possible |= size > {semiring.zero}")
             self.tile.end_track_unless(f"size > {semiring.zero}")
-        if semiring is SUM:
-            with printer.block("if possible and not safe"):
+        if semiring is SUM:  # even if nothing seems possible: the only path may be the one that was lost
+            with printer.block("if not safe"):
                 printer.line("status = UNDERFLOW")
                 printer.line("break")
 

@@ -223,6 +223,14 @@ def test_a_chain_of_many_blocks_with_a_faint_state_that_dominates_later(scale):
     assert abs(draws.mean(axis=0) - np.exp(alpha + beta - log_z)[:, 1]).max() < 0.12
 
 
+@pytest.mark.parametrize("length", [3, 12, 300])
+def test_a_chain_whose_only_path_underflows_is_not_impossible(length):
+    U = np.tile([0.0, -1000.0], (length, 1))
+    posterior = fgc.compile(CHAIN).given({f"y[{length - 1}]": 1}, U=U, T=np.where(np.eye(2), 0.0, -np.inf))
+    close(posterior.log_z().value, -1000.0 * length)
+    close(posterior.marginals()["y"], np.tile([0.0, 1.0], (length, 1)))
+
+
 def test_no_ground_graph_is_built(monkeypatch):
     monkeypatch.setattr("fgc.compiler.grounding.ground.Ground.__init__", refuse)
     model, random = fgc.compile(CHAIN), np.random.default_rng(0)
