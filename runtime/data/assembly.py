@@ -71,7 +71,7 @@ def check_complete(schema: Schema, part: SourcePart, promised: Mapping[str, obje
 
 def _warn_of_misspelling(part: SourcePart, columns: list[str]) -> None:
     """A variable that no source gives is hidden, so a slip in its column's name would change answers in silence."""
-    for column in part.unused[:100]:
+    for column in part.unused[:100] if columns else ():
         if hint := nearest(column[:100], columns):
             where = f" of {file}" if (file := part.place(0).file) else ""
             warnings.warn(f"the column {shown(column)}{where} is ignored; {hint}", ModelWarning, caller_level())

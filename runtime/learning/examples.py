@@ -32,7 +32,9 @@ def equal(batch: Batch) -> tuple[Integers, Integers]:
     lengths, mixed = [*batch.sizes.values(), *(np.diff(start) for _, start in ragged)], np.zeros(batch.count, np.int64)
     for each in (*lengths, *(_hashes(*array) for array in ragged)):
         mixed = mixed * _MIXER.view(np.int64) + each
-    every, (firsts, group) = np.arange(batch.count), distinct([mixed])
+    every, (_, firsts, group) = np.arange(batch.count), np.unique(mixed, return_index=True, return_inverse=True)
+    if len(firsts) == batch.count:
+        return every, every
     first = firsts[group]
     for each in lengths:
         first = np.where(each == each[first], first, every)
