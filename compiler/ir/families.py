@@ -95,7 +95,7 @@ class Family:
             below, above = ir.choose(inside, below, _ZERO), ir.choose(inside, above, NEVER)
         return below, above
 
-    def draw(self, random: np.random.Generator, *arguments: Reals) -> Reals:
+    def draw(self, random: np.random.Generator, *arguments: Reals) -> Array:
         """One draw for each entry of the arguments. One that is out of its range raises ValueError."""
         return self._wrapped(self._frozen(arguments).rvs(size=arguments[0].shape, random_state=random), arguments)
 
@@ -123,7 +123,7 @@ class Family:
         with np.errstate(all="ignore"):
             return self.scipy(_Stats(), *(x.astype(int) if a.whole else x for x, a in pairs))
 
-    def _wrapped(self, x: Reals, arguments: tuple[Reals, ...]) -> Reals:
+    def _wrapped(self, x: Array, arguments: tuple[Reals, ...]) -> Array:
         return np.asarray((x - arguments[0] + math.pi) % math.tau + arguments[0] - math.pi if self.circular else x)
 
 

@@ -103,7 +103,7 @@ def states(schema: Schema, batch: Batch) -> Reals:
     return total
 
 
-def pieces(costs: Reals | AnyIntegers | AnyIntegers, most: float) -> list[Integers]:
+def pieces(costs: Reals | AnyIntegers, most: float) -> list[Integers]:
     """Consecutive numbers, in pieces of like cost, each of about `most` or less. Threads share 2**k pieces evenly."""
     if not len(costs):
         return []
