@@ -427,8 +427,8 @@ class _Lowering:
             case ast.Compare(left, ops, others):
                 return self._compare(self._value(left), ops, others)
             case ast.BoolOp(op, [first, *rest]):
-                found, others = self._value(first), partial(self._value, ast.BoolOp(op, rest) if rest[1:] else rest[0])
-                choices = (others, lambda: found) if isinstance(op, ast.And) else (lambda: found, others)
+                found, later = self._value(first), partial(self._value, ast.BoolOp(op, rest) if rest[1:] else rest[0])
+                choices = (later, lambda: found) if isinstance(op, ast.And) else (lambda: found, later)
                 return self._either(found, *choices)
             case ast.IfExp(test, then, otherwise):
                 return self._either(self._value(test), partial(self._value, then), partial(self._value, otherwise))
