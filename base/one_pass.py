@@ -28,7 +28,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba.core import callconv, cgutils, errors, types
 
-from fgc.base.operations import Operations, Value, from_leaves, leaves, plain, tuple_of
+from fgc.base.operations import Operations, Value, from_leaves, leaves, non_literal, tuple_of
 
 _OPERATORS: dict[type, Any] = {
     ast.Add: operator.add,
@@ -187,10 +187,10 @@ class _Lowering:
         self._block([*self._tree.body, ast.Return(None)])
         self._join(self._jumps[ast.Return])
         found = self._variable("return")
-        value = self._do.cast(found, plain(found.type))
+        value = self._do.cast(found, non_literal(found.type))
         builder.store(value, builder.bitcast(result, value.type.as_pointer()))
         builder.ret(_STATUS(0))
-        return plain(found.type)
+        return non_literal(found.type)
 
     def _block(self, statements: Sequence[ast.stmt]) -> list[_Path]:
         """Returns the path that reaches its end, if one does."""
@@ -295,7 +295,7 @@ class _Lowering:
     ) -> bool:
         builder, blocks, entry, outer = self._builder, self._llvm.blocks, self._here(), self._jumps
         carried: Scope = {
-            name: Value(None, plain(value.type), value.region)
+            name: Value(None, non_literal(value.type), value.region)
             for name in (*_assigned([node]), node)
             if (value := entry.scope.get(name))
         }
@@ -314,7 +314,7 @@ class _Lowering:
             latch = self._here() if self._join(self._jumps[ast.Continue]) else None
             # A variable that the body is the first to assign may be read in a later pass, or after the loop.
             new = {
-                name: Value(None, plain(value.type), value.region)
+                name: Value(None, non_literal(value.type), value.region)
                 for name, value in (latch.scope if latch else {}).items()
                 if name in carried or name not in entry.scope
             }
@@ -460,7 +460,7 @@ class _Lowering:
     def _call(self, node: ast.Call) -> Value:
         function, arguments = self._value(node.func), self._values(node.args)
         if isinstance(function.type, types.Dispatcher):
-            kernel, kinds = function.type.dispatcher, tuple(plain(each.type) for each in arguments)
+            kernel, kinds = function.type.dispatcher, tuple(non_literal(each.type) for each in arguments)
             callee = self._module.function(kernel.py_func, kinds, inline="forceinline" in kernel.targetoptions)
             return self._module.call(self._builder, callee, arguments)
         found = self._do.call(function.type, *arguments)

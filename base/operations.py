@@ -24,13 +24,13 @@ class Value(NamedTuple):
     region: str | None = None  # of a pointer: no other region shares memory with it
 
 
-def plain(kind: Any) -> Any:
-    """The type of a variable that holds it: 1 is an int64."""
+def non_literal(kind: Any) -> Any:
+    """The type of a variable that holds a value of this type: that of the literal 1 is int64."""
     return kind.literal_type if isinstance(kind, types.Literal) else kind
 
 
 def tuple_of(members: Sequence[Value]) -> Value:
-    return Value(tuple(members), types.Tuple([plain(member.type) for member in members]))
+    return Value(tuple(members), types.Tuple([non_literal(member.type) for member in members]))
 
 
 def leaves(values: Iterable[Value]) -> Iterator[Value]:
@@ -77,7 +77,7 @@ class Operations:
         kind = types.literal(constant) if type(constant) in (int, bool) else self._typing.resolve_value_type(constant)
         if isinstance(kind, types.Callable | types.Module):
             return Value(self._context.get_dummy_value(), kind)
-        return self.typed(self._context.get_constant_generic(self._builder, plain(kind), constant), kind)
+        return self.typed(self._context.get_constant_generic(self._builder, non_literal(kind), constant), kind)
 
     def typed(self, llvm: Any, kind: Any) -> Value:
         if isinstance(kind, types.BaseTuple):
@@ -89,12 +89,13 @@ class Operations:
         if isinstance(value.type, types.BaseTuple):
             members = [self.cast(member, each) for member, each in zip(value.llvm, kind, strict=True)]
             return self._context.make_tuple(self._builder, kind, members)
-        own = plain(value.type)
+        own = non_literal(value.type)
         return value.llvm if kind in (own, value.type) else self._context.cast(self._builder, value.llvm, own, kind)
 
     def common(self, values: Sequence[Value]) -> Value | None:
         """The type and region of a variable that may hold any of them, if there is one."""
-        kinds, regions = list(dict.fromkeys(plain(each.type) for each in values)), {each.region for each in values}
+        kinds = list(dict.fromkeys(non_literal(each.type) for each in values))
+        regions = {each.region for each in values}
         kind = self._typing.unify_types(*kinds) if kinds[1:] else kinds[0]
         if kind is None or isinstance(kind, types.Optional):
             return None
@@ -113,14 +114,14 @@ class Operations:
         )
 
     def set_attribute(self, record: Value, name: str, value: Value) -> None:
-        signature = self._typing.resolve_setattr(record.type, name, plain(value.type))
+        signature = self._typing.resolve_setattr(record.type, name, non_literal(value.type))
         self._context.get_setattr(name, signature)(self._builder, (record.llvm, self.cast(value, signature.args[1])))
 
     def signature(self, function: Any, arguments: Sequence[Value]) -> Any:
         """The signature of a call of a function's type. Few functions need to know a literal."""
         given = tuple(each.type for each in arguments)
         literal = any(getattr(each, "prefer_literal", False) for each in getattr(function, "templates", ()))
-        found = _signature(self._typing, function, given if literal else tuple(map(plain, given)))
+        found = _signature(self._typing, function, given if literal else tuple(map(non_literal, given)))
         found = found or self._typing.resolve_function_type(function, given, {})
         if found is None:
             raise errors.TypingError(f"{function} does not take {given}")
@@ -168,7 +169,7 @@ class Operations:
 
     def _extremum(self, order: Any, x: Value, y: Value) -> Value:
         """As in Python, the first of the two unless the second surpasses it."""
-        kind = self._typing.unify_types(plain(x.type), plain(y.type))
+        kind = self._typing.unify_types(non_literal(x.type), non_literal(y.type))
         x, y = (Value(self.cast(each, kind), kind) for each in (x, y))
         return Value(self._builder.select(self.apply(order, y, x).llvm, y.llvm, x.llvm), kind)
 
