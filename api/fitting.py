@@ -87,7 +87,10 @@ def task_in_memory(model: ModelState, examples: Any, options: FitOptions, team: 
 
 
 def read_weighted(model: ModelState, examples: Any, options: FitOptions, *, grow: bool) -> tuple[Batch, Reals]:
-    """With the examples' weights. Open domains take in new labels if they may `grow`; otherwise one is an error."""
+    """Reads the examples and their weights.
+
+    Open domains take in new labels if they may `grow`; otherwise one is an error.
+    """
     program, given = model._program, options.example_weights
     batch = model._binder.read(
         examples, grow=grow, schema=example_weights.schema(program.schema, given), **options.reading
@@ -122,7 +125,7 @@ def _stream(model: ModelState, examples: Any, options: FitOptions, size: int, te
 
 
 def _validation(model: ModelState, task: Task) -> Corpus:
-    """Without the examples that have a label which the training data lack."""
+    """The validation corpus, without the examples that have a label which the training data lack."""
     space, options = task.space, task.options
     if options.client is not None:
         from fgc import distributed
@@ -137,7 +140,10 @@ def _validation(model: ModelState, task: Task) -> Corpus:
 
 
 def _resumed(model: M, path: str) -> M:
-    """With the checkpoint's weights, if there is one. It is never one that another model would be written over."""
+    """The model with the checkpoint's weights, if there is a checkpoint.
+
+    That of another model is refused, so that it is not written over.
+    """
     if not os.path.exists(path):
         if not os.access(os.path.dirname(path) or ".", os.W_OK):
             raise DataError("cannot be written: its folder is missing or read-only", file=path)

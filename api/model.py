@@ -53,15 +53,19 @@ class Model(ModelState):
         return storage.reduced(self)
 
     def save(self, path: PathLike) -> None:
-        """As one .fgm file, which `fgc.load` reads. After any failure, a file that was there is still whole."""
+        """Writes the model as one .fgm file, which `fgc.load` reads.
+
+        After any failure, a file that was there is still whole.
+        """
         from fgc import storage
 
         storage.save(self, path)
 
     def fit(self, examples: Any, /, **options: Any) -> Model:
-        """With the weights that minimise `mean loss + l2/2 * sum(w**2) + l1 * sum(abs(w))`, from the present ones.
+        """A new model, with the weights that minimise `mean loss + l2/2 * sum(w**2) + l1 * sum(abs(w))`.
 
-        `examples` is a path, a data frame, a mapping, or a list of those. The manual has the options.
+        The search starts from the present weights. `examples` is a path, a data frame, a mapping, or a list of those.
+        The manual has the options.
         """
         from fgc import fitting
 
@@ -92,14 +96,17 @@ class Model(ModelState):
         return read.predict(settings)
 
     def predict_marginals(self, examples: Any, /, *targets: str, keep: bool = False, **options: Any) -> list[Marginals]:
-        """As `predict`, but with the probability of each label."""
+        """The probability of each label of the targets, for each example. The arguments are those of `predict`."""
         read, settings = self._read(examples, targets, keep, options)
         return read.marginals(settings)
 
     def predict_top(
         self, examples: Any, count: int, /, *targets: str, keep: bool = False, **options: Any
     ) -> list[list[Assignment]]:
-        """As `predict`, but with each example's `count` best assignments; fewer, if fewer are allowed."""
+        """Each example's `count` best assignments; fewer, if fewer are allowed.
+
+        The other arguments are those of `predict`.
+        """
         read, settings = self._read(examples, targets, keep, options)
         return read.top(whole(1)("count", count), settings)
 
@@ -142,7 +149,7 @@ class Model(ModelState):
         return components(self, examples, target, options)
 
     def _weighted(self, examples: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        """With a series of `example_weights` in the order of the examples."""
+        """The examples and the options, with a series of `example_weights` in the order of the examples."""
         if not hasattr(options.get("example_weights"), "iloc"):
             return examples, options
         from fgc.runtime.data.weighting import with_ordered_weights

@@ -85,7 +85,7 @@ class Posterior:
         )
 
     def given(self, /, *sources: Any, **values: Any) -> Posterior:
-        """With more data or evidence."""
+        """The posterior given more data or evidence."""
         values, reading = keywords(self._program.schema, values)
         return self._of(self.model, (*self._sources, *sources, values), {**self._reading, **reading})
 
@@ -118,7 +118,7 @@ class Posterior:
         return results.Marginals(on.variables.by_state(found.mu, chosen, 0.0), self._example, found.report)
 
     def filter(self, *targets: str, along: str | None = None, **options: Any) -> results.Marginals:
-        """As `marginals`, but each position of the axis of time has only the evidence and the factors up to it.
+        """Filtered marginals: each position of the axis of time has only the evidence and the factors up to it.
 
         That axis is the one that factors cross, or else the one that `along` names.
         """
@@ -271,7 +271,7 @@ class Posterior:
         return _estimate(inference.expect(on.problem(settings), quantity.condition(on.variables.states), settings))
 
     def score(self, assignment: Mapping[str, Any]) -> float:
-        """Its entries default to the evidence. It is -inf where the model forbids it."""
+        """The total score of an assignment, or -inf if the model forbids it. Its entries default to the evidence."""
         return float(sum(self.scores(assignment).values()))
 
     def scores(self, assignment: Mapping[str, Any]) -> dict[str, float]:
@@ -389,7 +389,7 @@ class Posterior:
         return self._ground
 
     def _whole_ground(self, options: Mapping[str, Any]) -> tuple[Grounded, Options]:
-        """For a query that concerns all the variables."""
+        """The ground graph and the options for a query that concerns all the variables."""
         self._named(())
         return self._grounded(settings := Options.of(**options)), settings
 

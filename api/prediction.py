@@ -81,7 +81,7 @@ class Examples:
 
     @cached_property
     def _weights(self) -> Reals:
-        """Unless they were given."""
+        """The examples' weights if none were given: 1 for each that is kept."""
         return self.batch.kept.astype(np.float64)
 
     @cached_property
@@ -94,7 +94,7 @@ class Examples:
         return {name: mask for name, mask in self._cells.items() if self.schema.fields[name].role == "var"}
 
     def with_all_labels(self) -> Batch:
-        """Over domains that have grown to hold the unseen labels."""
+        """The batch over domains that have grown to hold the unseen labels."""
         return self._read(grow=True) if self.batch.unseen else self.batch
 
     @property
@@ -143,7 +143,10 @@ class Examples:
                 raise unanswerable(name, self.batch.place(number))
 
     def _reported(self, answers: list[Answers]) -> list[Answers]:
-        """After one warning that names the impossible examples. If there is just one example, that is an error."""
+        """The answers with their gaps, after one warning that names the impossible examples.
+
+        If the only example is impossible, that is an error.
+        """
         answers = [_with_gaps(self.schema, each) for each in answers] if self.batch.gaps else answers
         if all(each.all_possible for each in answers):
             return answers
@@ -227,7 +230,7 @@ class Examples:
 
 
 def read_examples(model: ModelState, sources: Any, reading: Mapping[str, Any], schema: Schema | None = None) -> Batch:
-    """With the model's own labels. Any other counts as missing."""
+    """Reads examples with the model's own labels. Any other counts as missing."""
     model._warn_of_unset_weights()
     batch = model._binder.read(sources, schema=schema, **reading)
     columns = dict(batch.columns)
@@ -247,7 +250,7 @@ def _warn_of_left_out(batch: Batch) -> None:
 
 
 def _with_gaps(schema: Schema, answers: Answers) -> Answers:
-    """With no answer for the entries that depend on missing data."""
+    """The answers, with none for the entries that depend on missing data."""
     batch, values = answers.batch, dict(answers.values)
     for name in values.keys() & batch.gaps.keys():
         marks, axis = batch.gaps[name], schema.fields[name].type
@@ -301,7 +304,7 @@ def _cells(program: Program, batch: Batch, targets: Sequence[str]) -> Hidden:
 
 
 def _kinds(batch: Batch) -> tuple[list[int], list[int]]:
-    """As `distinct`, by the examples' sizes and the names of their positions."""
+    """The first example of each kind, and each example's kind, by their sizes and the names of their positions."""
     if batch.count == 1:
         return [0], [0]
     sizes = [np.zeros(batch.count, np.int64), *batch.sizes.values()]

@@ -154,7 +154,7 @@ class Summary(Displayed):
 
     @cached_property
     def _titles(self) -> dict[int, str]:
-        """By place in x. A symmetric pair has one, and an unused diagonal none."""
+        """The title of each weight, by place in x. A symmetric pair has one, and an unused diagonal none."""
         program = self._model._program
         entries, unused = self._space.entries(program, np.arange(len(self._space))), np.isnan(self._errors)
         return {
@@ -179,7 +179,7 @@ class Summary(Displayed):
         return rows
 
     def as_dict(self) -> dict[str, Any]:
-        """For JSON, in which NaN becomes `None`."""
+        """The summary as a dict for JSON, in which NaN becomes `None`."""
         header, rows = self.rows()
         weights = [dict(zip(header, row, strict=True)) for row in rows]
         return dict(display.for_json({"weights": weights, "level": self.level, **self._figures, "notes": self._notes}))
@@ -196,11 +196,11 @@ class Summary(Displayed):
 
     @cached_property
     def _errors(self) -> Reals:
-        """Like x, on the scale on which each weight was declared."""
+        """The standard error of each entry of x, on the scale on which its weight was declared."""
         return np.where(self._found.bounded, np.nan, self._stderr(np.eye(len(self._space))))
 
     def _stderr(self, slopes: Reals) -> Reals:
-        """Of functions that have those gradients in the weights as they were declared."""
+        """The standard errors of functions that have those gradients in the weights as they were declared."""
         return self._found.stderr(self._pulled(slopes))
 
     def _pulled(self, slopes: Reals) -> Reals:
@@ -221,7 +221,7 @@ class Summary(Displayed):
         return ends(self._values, cut_off(self.level) * self._errors, lower, upper)
 
     def _by_weight(self, numbers: Reals) -> Mapping[str, Reals]:
-        """From numbers like x. An entry that is not free has NaN."""
+        """Numbers that are laid out like x, as an array for each weight. An entry that is not free has NaN."""
         binding, stored = self._binding, np.full(self._binding.size, np.nan)
         stored[binding.at] = numbers[binding.places]
         return View(self._model._program, replace(self._model._parameters, values=binding.arrays(stored)))
@@ -335,7 +335,7 @@ def summarise(model: ModelState, examples: Any, given: Mapping[str, Any]) -> Sum
 
 
 def _complete(model: ModelState, task: Task) -> Parameters:
-    """With the weights that have only their declared values."""
+    """The model's parameters, completed with the weights that have only their declared values."""
     present, start = model._parameters, task.space.parameters(task.space.start)
     return replace(start, values={**start.values, **present.values}, keys={**start.keys, **present.keys})
 

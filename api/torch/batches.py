@@ -99,7 +99,7 @@ class Padded:
         return places % max(tensor.numel(), 1) if shared else places, start
 
     def batch(self, role: str, on_device: Container[str] = ()) -> Batch:
-        """Of the data or the variables. The values of those `on_device` are left out."""
+        """The batch of the data or the variables. The values of those `on_device` are left out."""
         columns = {}
         for name in self.named(role):
             cells, start = self.cells(name)
@@ -110,7 +110,7 @@ class Padded:
         return Batch(self.count, self.sizes, columns, domains=self._known.domains)
 
     def examples(self, unchecked: Container[str]) -> Batch:
-        """Of all the tensors, with each example's own copy of any data that they share."""
+        """The batch of all the tensors, with each example's own copy of any data that they share."""
         columns, known = {}, self._known
         for name, tensor in self.tensors.items():
             field, (held, shape) = self._fields[name], self._unpadded(name)
@@ -168,7 +168,7 @@ class Padded:
         return inside(field, shape, self.sizes, self._known)
 
     def _reopened(self, result: Tensor, field: Field, first: int) -> Tensor:
-        """With its positions back where the caller's masks have them."""
+        """The result, with its positions back where the caller's masks have them."""
         for size, order in self._orders.items():
             result = _moved(result, field, size, np.argsort(order, axis=1), first)
         return result
@@ -228,7 +228,10 @@ def _lengths(size: str, value: Array, count: int, widest: int) -> Integers:
 
 
 def _moved(tensor: Tensor, field: Field, size: str, order: Integers, first: int) -> Tensor:
-    """With each example's positions along that size taken in its `order`. The examples lie along the axis `first`."""
+    """The tensor with each example's positions along that size taken in its `order`.
+
+    The examples lie along the axis `first`.
+    """
     for number, axis in enumerate(field.axes, first + 1):
         if axis.count == size:
             shape = [tensor.shape[at] if at in (first, number) else 1 for at in range(tensor.ndim)]
@@ -248,7 +251,10 @@ def inside(field: Field, shape: tuple[int, ...], sizes: Mapping[str, Integers], 
 
 
 def _checked(field: Field, values: Reals, start: Integers, sizes: Mapping[str, Integers], known: Parameters) -> Array:
-    """As a batch holds them. Labels that are not numbers are given by their places in the domain."""
+    """The values, checked and as a batch holds them.
+
+    Labels that are not numbers are given by their places in the domain.
+    """
     if field.role == "observed" and (field.type == "real" or not (values % 1 > 0).any()):
         return values  # NaN is a gap
     if np.isnan(values).any() or (field.type != "real" and (values != np.round(values)).any()):

@@ -26,7 +26,10 @@ _THIRD = "log Z has two derivatives, and marginals and the entropy have one: the
 
 
 class TensorEngine(Protocol):
-    """Of one batch under one kind of evidence. `weights` and the results that are arrays are over the examples."""
+    """An engine for one batch under one kind of evidence.
+
+    `weights` and the results that are arrays are over the examples.
+    """
 
     @property
     def examples(self) -> int: ...

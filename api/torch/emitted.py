@@ -95,7 +95,10 @@ class EmittedCall:
 
 
 class _SignedLogZ(torch.autograd.Function):
-    """If `eager`, it finds the gradient at once, which serves if the examples weigh the same."""
+    """A signed sum of log Zs, for autograd.
+
+    If `eager`, it finds the gradient at once, which serves if the examples weigh the same.
+    """
 
     @staticmethod
     def forward(

@@ -158,7 +158,7 @@ class GroundCall:
             return self._approximately(lambda p, options: inference.sample(p, self.draws, options), problem).states
 
     def _approximately(self, query: Callable[[Problem, Options], R], problem: Problem | None = None) -> R:
-        """On theta's GPU, unless the model has a global factor."""
+        """Runs an approximate query: on theta's GPU, unless the model has a global factor."""
         if not self.theta.is_cuda or self.ground.circuit is not None:
             return query(problem or self._problem, self._seeded)
         with selected(self.theta.device):
@@ -171,7 +171,7 @@ class GroundCall:
         return {name: states[..., self.ground.layout.span(name)] for name in self.ground.layout.fields}
 
     def _absolute(self, states: AnyIntegers) -> Integers:
-        """From positions among the states that the labels leave."""
+        """Positions among all of a variable's states, from positions among those that the labels leave."""
         absolute: Integers = states + self.ground.graph.condition(self.states).first - self.ground.layout.first
         return absolute
 

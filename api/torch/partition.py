@@ -110,7 +110,10 @@ class MeanScore:
 
 
 class Partition:
-    """Of one ground. Its exact engine is kept from one theta to the next, unless it relies on theta's zeros."""
+    """The partition function of one ground.
+
+    Its exact engine is kept from one theta to the next, unless it relies on theta's zeros.
+    """
 
     def __init__(self, ground: Ground) -> None:
         self._ground = ground
@@ -121,7 +124,10 @@ class Partition:
         return self._conditioned(on_host(theta), states)
 
     def exact(self, theta: Tensor, states: Integers | None, options: Options) -> ExactPartition | None:
-        """On theta's GPU if that takes the graph, and otherwise on the host. `None` if it does not fit."""
+        """The exact engine, or `None` if it does not fit.
+
+        It is on theta's GPU if that takes the graph, and otherwise on the host.
+        """
         states = states if states is not None and (states[self._ground.graph.card > 1] >= 0).any() else None
         if states is None and self._kept:
             return self._kept
