@@ -136,7 +136,7 @@ class DataError(Error):
 
 
 class ImpossibleError(Error):
-    """It is proved that no state fits the constraints and the evidence."""
+    """Raised when it is proved that no state fits the constraints and the evidence."""
 
 
 class LimitError(Error):

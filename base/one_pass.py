@@ -168,7 +168,7 @@ def _copies(statements: Sequence[ast.AST]) -> float:
 
 
 class _Lowering:
-    """Of one function."""
+    """Lowers one function's syntax tree to LLVM."""
 
     def __init__(self, module: Module, llvm: Any, function: Any, emitted: bool) -> None:
         self._module, self._llvm, self._tree, self._emitted = module, llvm, _syntax(function), emitted
@@ -248,7 +248,7 @@ class _Lowering:
                 raise errors.UnsupportedError(f"a kernel cannot assign to `{ast.unparse(target)}`")
 
     def _for(self, node: ast.For) -> bool:
-        """As a `while` over a counter, whose name is the node."""
+        """Lowers a `for` as a `while` over a counter, whose name is the node."""
         builder, do = self._builder, self._do
         ends, item = self._counting(node.iter)
         kind = do.signature(do.constant(range).type, ends).return_type.dtype
@@ -446,7 +446,7 @@ class _Lowering:
         )
 
     def _either(self, test: Value, then: Callable[[], Value], otherwise: Callable[[], Value]) -> Value:
-        """Only the one that is chosen is evaluated."""
+        """The value of a conditional expression. Only the branch that is chosen is evaluated."""
         scope, name = self._scope, object()
 
         def path(choice: Callable[[], Value]) -> list[_Path]:

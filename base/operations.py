@@ -168,7 +168,7 @@ class Operations:
         return None
 
     def _extremum(self, order: Any, x: Value, y: Value) -> Value:
-        """As in Python, the first of the two unless the second surpasses it."""
+        """The maximum or minimum of two values: as in Python, the first of the two unless the second surpasses it."""
         kind = self._typing.unify_types(non_literal(x.type), non_literal(y.type))
         x, y = (Value(self.cast(each, kind), kind) for each in (x, y))
         return Value(self._builder.select(self.apply(order, y, x).llvm, y.llvm, x.llvm), kind)

@@ -32,7 +32,10 @@ _EXP += [2.7620075880109014e-07, 2.510037583265786e-08]
 
 
 def aligned(count: int, dtype: Any = np.float64, make: Callable[..., Array] = np.zeros) -> Array:
-    """By default zeros. It begins on a cache line and is followed by a spare one, so no vector straddles two."""
+    """An array that begins on a cache line, by default of zeros.
+
+    It is followed by a spare line, so no vector straddles two.
+    """
     size = count * np.dtype(dtype).itemsize
     raw = make(size + 128, np.uint8)
     skip = -raw.ctypes.data % 64
@@ -143,7 +146,7 @@ def data_of(context: Any, builder: Any, kind: Any, value: Any) -> Any:
 
 
 def address(context: Any, builder: Any, array: Any, value: Any, offset: Any, lanes: int, count: Any = None) -> Any:
-    """Of a vector, of which all lanes are used, or the first `count`."""
+    """The address in an array of a vector, of which all lanes are used, or the first `count`."""
     whole = _I64(lanes)
     used = whole if count is None else builder.select(builder.icmp_signed("<", count, whole), count, whole)
     _check(context, builder, array, value, offset, used)
