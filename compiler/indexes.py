@@ -144,7 +144,10 @@ def order_on(name: str, axis: Axis, labels: Sequence[Label] | None = None) -> Or
 
 
 def _on_range(name: str, axis: Axis, index: Index) -> Integers | None:
-    """Only integers can be labels of a range. Row numbers that increase, and any unbroken run, are in its order."""
+    """The order that puts an index's rows on a range, or None if they stay as they are.
+
+    Only integers can be labels of a range. Row numbers that increase, and any unbroken run, are in its order.
+    """
     if not (index.labels and index.is_integer and isinstance(axis.low, int)):
         return None
     if index.is_increasing and (index.name is None or index.labels[-1] - index.labels[0] == len(index.labels) - 1):

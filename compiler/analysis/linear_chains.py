@@ -26,7 +26,10 @@ _STEP_SECONDS, _GROUP_SECONDS, _STATE_SECONDS, _PRODUCT_SECONDS, _ENTRY_SECONDS 
 
 
 class Views(NamedTuple):
-    """For each v, and all y below `extent[v]`: `table[row[v], *y] += scale[v] * theta[base[v] + stride[v] @ y]`."""
+    """Strided views of theta that add up to tables.
+
+    For each v, and all y below `extent[v]`: `table[row[v], *y] += scale[v] * theta[base[v] + stride[v] @ y]`.
+    """
 
     row: Integers
     base: Integers
@@ -122,7 +125,7 @@ class Chains:
 
     @property
     def bytes(self) -> float:
-        """Of the rows and the tables, with their beliefs, and of the longest chain's history."""
+        """The bytes of the rows and the tables, with their beliefs, and of the longest chain's history."""
         each = 2 * self.clique // self.labels + self.clique * (not self.repeats)
         tables = self.clique * (5 * self.kinds + 5 if self.repeats else 2 * self.kinds + 8)
         return 8.0 * (2 * self.labels * int(self.bounds[-1]) + tables + each * int(self.lengths.max() + 32))

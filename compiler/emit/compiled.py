@@ -20,7 +20,10 @@ _COLUMNS = ("data", "child", "bounds", "items", "amounts", "scored")  # the node
 
 
 class Compiled:
-    """Given `factors`, it stands for their sum in place of the program's, and numpy fills its tables."""
+    """A program's factors, split into terms, with their recipes and schedules.
+
+    Given `factors`, it stands for their sum in place of the program's, and numpy fills its tables.
+    """
 
     def __init__(self, program: Program, factors: Iterable[Factor] | None = None) -> None:
         self.program, self.is_model = program, factors is None

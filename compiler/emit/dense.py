@@ -51,7 +51,7 @@ class _Dense:
         """Points those arrays at the table of row r."""
 
     def _place(self, entry: Node) -> Node:
-        """Of an entry of that table."""
+        """The place in the array of an entry of the step's table."""
         return entry
 
     def _pair(self, group: Node, i: Node, j: Node) -> Node:
@@ -119,7 +119,10 @@ class _Dense:
                 printer.line(f"{prefix}gamma[{printer.text(frontier.source(group, i))}] = {prefix}belief")
 
     def _beliefs_before(self) -> None:
-        """From `alpha`, where a step back has left each group's table times its ratios."""
+        """Prints the earlier step's beliefs, from `alpha`.
+
+        A step back has left there each group's table times its ratios.
+        """
         printer, frontier = self.printer, self.frontier
         with printer.loop("i", frontier.labels) as i, printer.loop("group", frontier.groups) as group:
             source, own = map(printer.text, (frontier.source(group, i), frontier.target(group, i)))
@@ -174,7 +177,7 @@ class Tabulated(_Dense):
         printer.close(depth)
 
     def _number(self) -> Node:
-        """Of the table of row r."""
+        """The number of the table of row r."""
         position, order = BEGIN + _ROW, ir.const(self.frontier.order)
         if not self.keys:
             return ir.apply("min", position, order)
@@ -189,7 +192,10 @@ class Tabulated(_Dense):
             self.printer.line(f"{name} = pointer({name}s, table)")
 
     def _copy(self, source: str, target: str, number: Node, *, transposed: bool = False) -> None:
-        """From the stage to one of the tables. A row's padding is cleared, as a subnormal number would be slow."""
+        """Prints a copy from the stage to one of the tables.
+
+        A row's padding is cleared, as a subnormal number would be slow.
+        """
         printer, labels = self.printer, self.frontier.labels
         printer.allocate(target, self.tables * self.room)
         with printer.loop("group", self.frontier.groups) as group, printer.loop("i", labels) as i:

@@ -27,12 +27,18 @@ _plus, _times = (partial(ir.apply, op) for op in "+*")
 
 
 def _first_column(weight: str | None) -> Node:
-    """Of the weights end to end. That of None is the side of H, which is a multiple of TILE."""
+    """A weight's first column, with the weights end to end.
+
+    That of None is the side of H, which is a multiple of TILE.
+    """
     return argument(Node("columns", ir.INT, (), weight))
 
 
 def add_hessian(printer: LoopPrinter, stage: Stage, share: str) -> None:
-    """To the squares on and above the diagonal. The stage holds exp(score), and `sums` the total of each row r."""
+    """Adds a block of rows to the Hessian's squares on and above the diagonal.
+
+    The stage holds exp(score), and `sums` the total of each row r.
+    """
     assert stage.rows
     side, parts = _first_column(None), _independent(stage)
     *firsts, states = accumulate((part.size for part in parts), _plus, initial=ir.ZERO)
@@ -74,7 +80,10 @@ def _marginalise(printer: LoopPrinter, stage: Stage, part: Stage) -> None:
 
 
 def _fill_design(printer: LoopPrinter, part: Stage, first: Node) -> None:
-    """It is a pull of beliefs of 1, in which each state and each row has a gradient of its own."""
+    """Fills a part's rows of the design matrix.
+
+    It is a pull of beliefs of 1, in which each state and each row has a gradient of its own.
+    """
     assert part.rows
     state = _plus(first, stages.flattened(part.axes))
     place = _plus(_times(state, COUNT), ir.apply("-", part.rows.index, BEGIN))
@@ -111,7 +120,10 @@ def _centre(printer: LoopPrinter, part: Stage, first: Node, share: str) -> None:
 
 
 def _add_outer_products(printer: LoopPrinter) -> None:
-    """Not by BLAS, whose own threads would fight the team's."""
+    """Adds the outer products of the design matrix's rows to the Hessian.
+
+    It does not use BLAS, whose own threads would fight the team's.
+    """
     side, matrix = printer.text(_first_column(None)), printer.argument(Node("hessian", ir.REAL))
     square = list(product(range(TILE), repeat=2))
     with printer.block(f"for i in range(0, {side}, {TILE})"), printer.block(f"for j in range(i, {side}, {TILE})"):

@@ -60,7 +60,7 @@ class _Lifter:
     def _statistic(
         self, statistic: SufficientStatistic, passed: Score, axes: Axes, unread: set[Node], entries: dict[Node, Node]
     ) -> SufficientStatistic:
-        """With the score's `entries`, and with columns of the data that its own loops read."""
+        """The statistic, rewritten with the score's `entries`, and with columns of the data that its own loops read."""
         counts, entries = dict[Node, Node](), dict(entries)
         for step in statistic.steps if statistic.steps and is_short(statistic.steps[0]) else ():
             outer = [n for index, n in counts.items() if step.op == "loop" and step.args == (ir.ZERO, index + 1)]
@@ -73,7 +73,10 @@ class _Lifter:
         return statistic.rewritten(partial(ir.substitute, by=entries))
 
     def _parts(self, whole: Node, states: set[Node]) -> list[Node]:
-        """Those that every pass works out, and so none within a branch."""
+        """The parts of a value that deserve stages.
+
+        Only those that every pass works out are taken, and so none within a branch.
+        """
         found, waiting, row = [], [whole], self._rows.index
         while waiting:
             if row not in (node := waiting.pop()).indices:

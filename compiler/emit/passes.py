@@ -60,7 +60,7 @@ class Passes:
         self.fill([stage for stage in level if stage.is_part and self.pulls])
 
     def pull(self, level: Sequence[Stage], belief: Node | None = None) -> None:
-        """From the last stage's beliefs back through the others."""
+        """Pulls the gradient from the last stage's beliefs back through the others."""
         *earlier, last = level
         self.clear_gradients(earlier)
         for stage in self.twins([last]):

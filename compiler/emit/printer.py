@@ -79,7 +79,7 @@ class Printer:
         self.enter(steps)
 
     def text(self, node: Node, binding: int = 0) -> str:
-        """In brackets if it binds less tightly than that."""
+        """The node's source text, in brackets if it binds less tightly than that."""
         if node.weighted:
             return self._kept(node)
         text, own = self._text(node), _BINDING.get(node.op, _ATOM)

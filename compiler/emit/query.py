@@ -181,7 +181,7 @@ class _Emitter:
         return found
 
     def _tables_vary(self, transition: Transition) -> Across | None:
-        """Between what the tables differ that a transition fills for all its steps."""
+        """Whether the tables that a transition fills for all its steps differ by track, by example or not at all."""
         read = {index for part in transition.fixed for index in part.indices}
         return "track" if read & {*map(plate_index, self.schedule.plates)} else "example" if EXAMPLE in read else None
 
@@ -250,7 +250,7 @@ class _Emitter:
         return EmittedQuery(source, tuple(names), frozenset(printer.arrays))
 
     def _answer(self, belief: Node | None = None) -> None:
-        """From the beliefs of a block's states to the marginals, or to the weights."""
+        """Turns the beliefs of a block's states into marginals, or pulls them to the weights."""
         if self.query in ("marginals", "filter") and len(self.emit[-1].axes) == len(self.schedule.at(0)) == 1:
             self._write_labels("{1}", belief or self.emit[-1].belief())  # a read of a fresh page would fault twice
         elif self.query in ("marginals", "filter"):

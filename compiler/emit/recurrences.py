@@ -241,7 +241,7 @@ class Scan:
         self.printer.line(f"raised, safe = {_FLOOR}, True") if semiring is SUM else None
 
     def forward(self, *, filtered: bool) -> None:
-        """Over one block. It may leave the `filtered` beliefs in `emit`."""
+        """Prints the forward pass over one block. It may leave the `filtered` beliefs in `emit`."""
         printer, semiring, size = self.printer, self.semiring, self.printer.text(self.frontier.size)
         emit, lines = cell(printer, self.emit, local("s"), local("r")), []
         if self.keep:
@@ -270,7 +270,7 @@ class Scan:
                 self.printer.line("break")
 
     def _rescale(self) -> None:
-        """Only when alpha drifts far, so that no division lies between one step and the next."""
+        """Rescales alpha, but only when it drifts far, so that no division lies between one step and the next."""
         printer, semiring = self.printer, self.semiring
         with printer.block(
             f"if not {'1e-16 < size < 1e16' if semiring is SUM else '-64 < size < 64'} and size > {semiring.zero}"
@@ -310,7 +310,7 @@ class Scan:
             self._states("d_gamma[s] = gamma[s] * (mean[s] - moment) if gamma[s] != 0 else 0.0")
 
     def backward(self) -> None:
-        """Over one block, whose beliefs take the place of its scores.
+        """Prints the backward pass over one block, whose beliefs take the place of its scores.
 
         With a tangent, they take the place of the tangents, and their derivatives that of the scores.
         """

@@ -39,7 +39,7 @@ class Semiring:
 
     @property
     def fold(self) -> str:
-        """That of sums, or of maxima, which also measure the scale of logarithms."""
+        """The name of the fold: that of sums, or of maxima, which also measure the scale of logarithms."""
         return "plus" if self.name == "sum" else "higher"
 
     def share(self, part: str, whole: str) -> str:

@@ -57,7 +57,10 @@ class Rows:
 
     @staticmethod
     def of(index: Node, stop: Node | None, entries: Node) -> Rows:
-        """With that many entries each. An odd number of vectors puts a row's states in different sets of the cache."""
+        """Blocks of rows that have that many entries each.
+
+        An odd number of vectors puts a row's states in different sets of the cache.
+        """
         lanes = 32 if entries.op == "const" and 32 * entries.detail <= _BLOCK_ENTRIES else 8
         pairs = ir.apply("//", ir.const(_BLOCK_ENTRIES // (2 * lanes)), ir.apply("max", entries, ir.ONE))
         pairs = ir.apply("min", pairs, ir.const(_BLOCK_ROWS // (2 * lanes)))
@@ -77,7 +80,7 @@ class Stage:
 
     @property
     def size(self) -> Node:
-        """Of one row."""
+        """The count of entries in one row."""
         return product([count for _, count in self.axes])
 
     @property
@@ -98,7 +101,7 @@ class Stage:
         return self.at(flattened(self.axes), ir.apply("-", self.rows.index, BEGIN) if self.rows else ir.ZERO)
 
     def entry(self) -> Node:
-        """Its present entry, as a weight that a later stage reads."""
+        """The stage's present entry, as a weight that a later stage reads."""
         return Node("weight", ir.REAL, (self.present,), self.arrays)
 
     def belief(self) -> Node:
@@ -248,7 +251,10 @@ def fill(printer: LoopPrinter, whole: Stage) -> None:
 
 
 def pull(printer: LoopPrinter, whole: Stage, scores: Sequence[Score], belief: Node | None = None) -> None:
-    """Of those scores, which have the stage's states. The `belief` is by default the stage's gradient."""
+    """Prints the pull of those scores, which have the stage's states.
+
+    The `belief` is by default the stage's gradient.
+    """
     first, rest = _opening(printer, whole, [score for score in scores if not is_flat(score.value)])
     for score in [first, *rest] if first else rest:
         _describe(printer, score)
@@ -265,7 +271,7 @@ def pull(printer: LoopPrinter, whole: Stage, scores: Sequence[Score], belief: No
 
 
 def _pull_entry(printer: LoopPrinter, written: Node, hoisted: Node, adjoint: Node, negligible: float) -> None:
-    """Of a value, as it is `written` and with its invariants `hoisted`. It leaves branches open."""
+    """Prints the pull of a value, as it is `written` and with its invariants `hoisted`. It leaves branches open."""
     if written.op == hoisted.op == "+" and _is_linear(written.args[0]):
         backward(printer, hoisted.args[0], adjoint)
     elif written.op == hoisted.op == "if" and is_flat(written.args[2]):
@@ -383,7 +389,7 @@ def fused(axes: Sequence[tuple[Node, Node]], adjoin: Callable[[Node, Node, Node]
 
 
 def _as_read(stage: Stage, score: Score) -> Stage:
-    """With the axes that the score does not read fused."""
+    """The stage, with the axes that the score does not read fused."""
     return replace(stage, axes=tuple(fused(stage.axes, lambda a, b, _: not {a, b} & score.indices).items()))
 
 
@@ -392,14 +398,14 @@ def _state_loops(stage: Stage) -> list[Node]:
 
 
 def _in_order(steps: Sequence[Node], states: Sequence[Node]) -> list[Node]:
-    """With the loops over states just before the first step that reads one."""
+    """The steps, with the loops over states just before the first step that reads one."""
     indices = {loop.detail for loop in states}
     cut = next((at for at, step in enumerate(steps) if step.indices & indices), len(steps))
     return [*steps[:cut], *states, *steps[cut:]]
 
 
 def _row_loop(stage: Stage, score: Score) -> list[Node]:
-    """Over the rows of the block that the score covers."""
+    """The loop over the rows of the block that the score covers."""
     if stage.rows is None:
         return []
     index, stop = stage.rows.index, stage.rows.stop

@@ -104,7 +104,10 @@ class Structured:
                 )
 
     def _fill(self) -> None:
-        """In a sum, it leaves each row's scale in `peaks`, and each piece's below that in `scale0, scale1, ...`."""
+        """Fills and exponentiates the tables that vary.
+
+        In a sum, it leaves each row's scale in `peaks`, and each piece's below that in `scale0, scale1, ...`.
+        """
         printer = self.printer
         self.passes.fill(self.varying)
         self._exponentiate(self.varying)

@@ -28,7 +28,7 @@ def padded(count: Node) -> Node:
 
 
 class Tile:
-    """Of up to `most` neighbouring examples, or tracks of one example."""
+    """The loops over lanes that step together: up to `most` neighbouring examples, or tracks of one example."""
 
     def __init__(self, printer: LoopPrinter, across: Across | None = None, most: Node = ir.ONE) -> None:
         self.printer, self.across, self.most = printer, across, printer.define("most_lanes", most)
@@ -59,7 +59,7 @@ class Tile:
 
     @contextmanager
     def loop(self, name: Across, low: str, stop: str, bind: Callable[[], None]) -> Iterator[None]:
-        """Over examples or tracks. `bind` prints the variables that follow from the counter."""
+        """A loop over examples or tracks. `bind` prints the variables that follow from the counter."""
         printer = self.printer
         if name != self.across:
             with printer.block(f"for {name} in range({low}, {stop})"):
@@ -87,7 +87,7 @@ class Tile:
 
     @contextmanager
     def tracks(self, reaching: str | None = None) -> Iterator[None]:
-        """For each lane, or each that is `reaching` a position."""
+        """Repeats the enclosed code for each lane, or each that is `reaching` a position."""
         if self.is_one:
             yield
             return
@@ -98,7 +98,10 @@ class Tile:
 
     @contextmanager
     def block(self, length: Node, rows: Node) -> Iterator[None]:
-        """For each lane that has some of the block's `rows`, with its own `end` and `count`."""
+        """Repeats the enclosed code for each lane that has some of the block's `rows`.
+
+        Each has its own `end` and `count`.
+        """
         several, text = not self.is_one, self.printer.text
         with self.tracks("begin"):
             if several:
@@ -108,7 +111,7 @@ class Tile:
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        """For each lane that has row r. Only its arrays are at hand, and not its example."""
+        """Repeats the enclosed code for each lane that has row r. Only its arrays are at hand, and not its example."""
         with self.tracks() if self.is_one else self._lanes("begin + r"):
             for line in self.at_each_step:
                 self.printer.line(line)

@@ -60,7 +60,7 @@ class Keys:
         return Keys(tuple(code), codes), rows
 
     def take(self, rows: Integers) -> Keys:
-        """Only the keys of those rows."""
+        """The keys of those rows alone."""
         used, codes = np.unique(self.codes[rows - 1], return_inverse=True)
         return Keys(
             tuple(self.words[word] for word in used.tolist()), codes.astype(np.int32).reshape(-1, self.codes.shape[1])

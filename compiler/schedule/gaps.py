@@ -163,7 +163,10 @@ def threshold(test: Node, gap: Node, side: int) -> tuple[Node, Node] | None:
 
 
 def searched(test: Node, gap: Node, side: int, count: Node, guess: Node | None) -> tuple[Node, Node] | None:
-    """As `threshold`, of any comparison that reads no other index: the kernel tries every gap on that side of 0."""
+    """The `threshold` of any comparison that reads no other index, by search.
+
+    The kernel tries every gap on that side of 0.
+    """
 
     def unguarded(part: Node) -> Node | None:
         overflows = part.op == "check" and part.detail.message == ir.OVERFLOW
