@@ -49,7 +49,10 @@ class Step(NamedTuple):
 
 
 class GPUChains:
-    """Its workspace is on the device, so it serves one thread at a time."""
+    """Exact inference on a GPU, for chains that share one transition table.
+
+    Its workspace is on the device, so it serves one thread at a time.
+    """
 
     def __init__(self, analysis: Analysis) -> None:
         plan = shared_table(analysis.graph)

@@ -42,7 +42,7 @@ class MCMCOnGPU(MCMC):
 
 
 class _MessagesOnGPU(Restarted[M]):
-    """Its iterations share one layout of the graph."""
+    """A message-passing engine on a GPU, whose iterations share one layout of the graph."""
 
     gain = 20  # of a modest card
 

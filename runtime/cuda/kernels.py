@@ -129,7 +129,7 @@ class Cooperative(Fixed):
 
 @function
 def wait(barrier: Any) -> None:
-    """Until all threads of a `Cooperative` kernel are here. `barrier` is one int64, which begins at 0.
+    """Waits until all threads of a `Cooperative` kernel are here. `barrier` is one int64, which begins at 0.
 
     The blocks together add 2**30 to it. numba-cuda's `grid.sync()` does the same, but as a call that cannot be inlined,
     which costs the kernel two more instructions for every load.

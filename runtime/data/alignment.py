@@ -33,7 +33,7 @@ class Aligner:
     _along_open: dict[tuple[str, Axis, tuple[str, ...]], None] = field(default_factory=dict)
 
     def mapping(self, source: Mapping[Any, Any]) -> Mapping[Any, Any]:
-        """With arrays for its labelled values, and with the names of positions that their indexes give."""
+        """The source with arrays for its labelled values, and the names of positions that their indexes give."""
         if SCALARS.issuperset(map(type, source.values())):
             return source
         rows = None
@@ -102,7 +102,10 @@ class _Rows:
         return self.schema.sizes.get(axis.count) if isinstance(axis.count, str) and axis.low == 0 else None
 
     def order(self, name: str, axis: Axis, index: Index) -> Integers | None:
-        """By the positions' names; or else as the first value has its rows, if this one has the same rows."""
+        """The order of a value's rows on an axis, or None if they stay as they are.
+
+        It goes by the positions' names; or else as the first value has its rows, if this one has the same rows.
+        """
         column = self.column(axis)
         if column is not None and (index.name == column or not index.is_integer):
             if column not in self.schema.fields:
@@ -124,7 +127,10 @@ class _Rows:
 
 
 def _referred_to(name: str, axis: Axis, index: Index) -> Integers | None:
-    """Along a range whose numbers other data hold, as edges hold nodes. A shuffled frame's row numbers may be those."""
+    """The order of rows along a range whose numbers other data hold, as edges hold nodes.
+
+    A shuffled frame's row numbers may be those.
+    """
     if index.name is None and index.is_integer and not index.is_increasing:
         hint = f"if it holds the numbers of `{axis.name}`, call `.sort_index()`; {BY_POSITION}"
         raise DataError(f"the index of `{name}` has no name, and is out of order", hint=hint)
@@ -132,7 +138,7 @@ def _referred_to(name: str, axis: Axis, index: Index) -> Integers | None:
 
 
 def _as_bags(value: Any) -> Any:
-    """With each series of numbers by name as a bag, and each frame of them as a bag for each row."""
+    """The value, with each series of numbers by name as a bag, and each frame of them as a bag for each row."""
     if isinstance(value, list | tuple):
         return list(map(_as_bags, value))
     if not indexes.is_labelled(type(value)) or (amounts := as_numpy(value)).dtype.kind not in "biuf":

@@ -79,7 +79,7 @@ def _warn_of_misspelling(part: SourcePart, columns: list[str]) -> None:
 
 
 def _grown(fields: Mapping[str, Field], part: SourcePart, domains: Domains, options: ReadOptions) -> Domains:
-    """With the labels that the part adds. One warning names all those that look like a slip."""
+    """The domains, with the labels that the part adds. One warning names all those that look like a slip."""
     found: dict[str, set[str]] = {}
     doubts: list[str] = []
     for name, given in part.values.items():
@@ -124,7 +124,7 @@ def prepare(
 
 
 def filled(field: Field, given: Given, context: Context) -> Given:
-    """With missing cells in the examples that gave none."""
+    """A field's given values, with missing cells in the examples that gave none."""
     shapes = np.empty_like(given.shapes)
     for k, axis in enumerate(field.axes):
         shapes[:, k] = axis.extent(context.sizes, context.domains)

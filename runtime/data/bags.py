@@ -44,7 +44,10 @@ class _Compact(Mapping[Any, Any]):
 
 
 def compacted(examples: Iterator[Any], names: Collection[str]) -> Iterator[Any]:
-    """With the lists of feature dicts under those names in a tenth of the room, so that each can be let go in turn."""
+    """The examples, with the lists of feature dicts under those names in a tenth of the room.
+
+    So each example can be let go in turn.
+    """
     known: dict[Any, Any] = {}
     for example in examples:
         for name in names if type(example) is dict else ():

@@ -52,7 +52,7 @@ def _the_example(*_: object) -> str:
 
 
 class Binder:
-    """For one schema, with the labels and sizes that a model knows."""
+    """Reads examples for one schema, with the labels and sizes that a model knows."""
 
     def __init__(self, schema: Schema, domains: Domains, sizes: Mapping[str, int]) -> None:
         self._schema, self._domains, self._sizes = schema, domains, sizes
@@ -61,7 +61,7 @@ class Binder:
         self._is_open = any(isinstance(field.type, Axis) and field.type.open for field in schema.fields.values())
 
     def read(self, sources: Any, *, grow: bool = False, schema: Schema | None = None, **options: Any) -> Batch:
-        """As `data.read`. A `schema` has more names than the model's."""
+        """Reads a batch, as `data.read` does. A `schema` has more names than the model's."""
         own = (schema or self._schema) is self._schema and not (options or (grow and self._is_open))
         one = sources[0] if type(sources) in (list, tuple) and len(sources) == 1 else sources
         return (own and self._exactly(one)) or read(
@@ -69,7 +69,7 @@ class Binder:
         )
 
     def example(self, sources: Sequence[Any], **options: Any) -> Batch:
-        """As `data.example`."""
+        """Reads one example from all the sources, as `data.example` does."""
         merged: dict[Any, Any] | None = None if options else {}
         for source in sources:
             merged = merged | source if merged is not None and type(source) is dict else None
@@ -140,7 +140,10 @@ class Binder:
 
     @cached_property
     def _positions(self) -> dict[str, dict[tuple[type, Label | None], int]]:
-        """By name, and by a label's type and value: True is not 1. For a variable, `None` is a gap."""
+        """The position of each label, by name and by the label's type and value: True is not 1.
+
+        For a variable, `None` is a gap.
+        """
         found: dict[str, dict[tuple[type, Label | None], int]] = {}
         for name, field in self._schema.fields.items():
             if not isinstance(field.type, Axis) or field.type.sizes:

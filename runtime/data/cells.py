@@ -107,7 +107,7 @@ class Cells:
         return self.values[cell if self.codes is None else self.codes[cell]]
 
     def spread(self, by_value: Array) -> Array:
-        """From one result for each value to one for each cell."""
+        """One result for each cell, from one for each value."""
         codes = self.codes
         if codes is None or len(codes) < _MANY or by_value.dtype != np.int64 or by_value.ndim > 1:
             return by_value if codes is None else by_value[codes]
@@ -177,7 +177,7 @@ class Tiled(Cells):
 
 
 def cells_of(flat: Array) -> Cells:
-    """Those of a flat array that nobody else holds."""
+    """The cells of a flat array that nobody else holds."""
     if flat.dtype.kind in NUMERIC:
         return Cells(flat)
     found = _interned(flat, len(flat) / 64) if flat.dtype.kind in "OU" and flat.itemsize else None

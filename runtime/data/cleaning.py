@@ -46,7 +46,7 @@ def check_names(fields: Mapping[str, Field], options: ReadOptions) -> None:
 
 
 def relabelled(field: Field, given: Given, options: ReadOptions) -> Given:
-    """With the options applied to its cells."""
+    """The given values, with the options for missing values, names of labels and sets applied to their cells."""
     axis = field.type if isinstance(field.type, Axis) else None
     worded = axis is not None and (axis.open is not None or any(isinstance(x, str) for x in axis.labels or ()))
     names = options.label_names.get(

@@ -115,7 +115,7 @@ def begins_with(texts: TableColumn, marks: str) -> TableColumn:
 
 
 def is_empty(column: TableColumn) -> Flags:
-    """For each cell of text without nulls."""
+    """Whether each cell is empty, in a column of text without nulls."""
     if column.type == coded_text():
         empty: Flags = is_empty(column.dictionary)[view(column.indices, np.int32)]
         return empty

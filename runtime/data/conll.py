@@ -32,10 +32,10 @@ _HEAD = 2**14  # characters that tell how many cells a token has
 
 
 def without_comments(text: str, separator: str | None) -> str:
-    """With each comment line as one that is skipped. `#` is also a token, and then its line is like any other.
+    """The text, with each comment line as one that is skipped.
 
-    A comment is metadata in a usual form, such as `# id 7` or `# text = ...`, or stands before a sentence and has
-    not the cells of a token.
+    `#` is also a token, and then its line is like any other. A comment is metadata in a usual form, such as `# id 7` or
+    `# text = ...`, or stands before a sentence and has not the cells of a token.
     """
     if "#" not in text:
         return text
@@ -64,7 +64,10 @@ class Split:
 
     @classmethod
     def of(cls, text: str, tabs: bool, skipped: int = 0) -> Split:
-        """On tabs, or on white space. That is ASCII's alone, so that a no-break space stays inside its word."""
+        """Splits lines on tabs, or on white space.
+
+        That is ASCII's alone, so that a no-break space stays inside its word.
+        """
         lines = pc.split_pattern(of_texts([text]), "\n").values
         each = pc.split_pattern(lines, "\t") if tabs else pc.ascii_split_whitespace(pc.ascii_trim_whitespace(lines))
         start, cells = view(each, np.int32, 1), pc.ascii_trim(each.values, " ") if tabs else each.values

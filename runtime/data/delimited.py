@@ -103,7 +103,10 @@ def _usual_width(rows: Sequence[Row]) -> int:
 
 
 def _has_row_names(text: str, delimiter: str, header: Row, rows: Sequence[Row]) -> bool:
-    """As R's `write.table` saves them. They are distinct, and quoted where a cell too many may have another cause."""
+    """Whether the rows begin with names, as R's `write.table` saves them.
+
+    They are distinct, and quoted where a cell too many may have another cause.
+    """
     names = {row.cells[0] for row in rows if len(row.cells) == len(header.cells) + 1}
     if len(names) < len(rows) or not any(row.cells[-1] for row in rows):
         return False
@@ -115,7 +118,7 @@ def _has_row_names(text: str, delimiter: str, header: Row, rows: Sequence[Row]) 
 
 
 def dialect(text: str, default: str, wanted: Sequence[str] | None) -> Dialect:
-    """That of the delimiter under which the header is best. A table without a header has no `wanted` names."""
+    """The dialect of the delimiter under which the header is best. A table without a header has no `wanted` names."""
     head, choices = text[: 2**16], []
     marks = [mark for mark in ",;\t|" if mark in head or mark == ";"]  # one column of decimal commas has no semicolon
     if wanted is None and default != "\t" and "\t" not in head and text.count(";") * 2 >= text.count("\n"):
@@ -147,7 +150,7 @@ class _Body:
 
     @classmethod
     def of(cls, text: str, file: str, first: int, delimiter: str) -> _Body:
-        """Without the blanks that Arrow would take for part of a cell."""
+        """The body of a table, without the blanks that Arrow would take for part of a cell."""
         if delimiter == " " and any(blanks in f"\n{text}\n" for blanks in ("\t", "  ", "\n ", " \n")):
             blanks = r"(?<![^\n])[ \t]++|[ \t]++(?![^\n])|(?<=[ \t])[ \t]++"
             text = re.sub(rf'((?<![^ \t\n]){_QUOTED}"?)|{blanks}', r"\1", text).replace("\t", " ")
@@ -201,7 +204,7 @@ class _Body:
 
 
 def _tidy(column: TableColumn, delimiter: str) -> TableColumn:
-    """With its cells as `_cleaned` leaves them."""
+    """The column, with its cells as `_cleaned` leaves them."""
     if column.type == columns.coded_text():
         texts = column.dictionary
         tidied = _tidy(texts, delimiter)

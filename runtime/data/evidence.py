@@ -181,7 +181,7 @@ def entry(
 
 
 def name_and_subscripts(text: str) -> tuple[str, list[str]]:
-    """Of a name, or of an entry such as `y[2, sun]`."""
+    """The name and the subscripts of an entry such as `y[2, sun]`. A bare name has no subscripts."""
     match = _matched(text)
     return match[1], [] if match[2] is None else _subscripts(text)
 
@@ -211,7 +211,7 @@ def _subscripts(text: str) -> list[str]:
 
 
 def _locator(field: Field, shape: list[int], context: Context) -> Callable[[str], tuple[int, list[int]]]:
-    """From an entry's text to its first cell, and the shape of the axes that it leaves free."""
+    """A function from an entry's text to its first cell, and the shape of the axes that it leaves free."""
     finders = [_position_finder(axis, context) for axis in field.axes]
 
     def locate(text: str) -> tuple[int, list[int]]:

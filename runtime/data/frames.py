@@ -133,7 +133,7 @@ def parquet_table(file: str) -> Table:
 
 
 def parquet_batches(file: str) -> Iterator[Any]:
-    """Its rows, as Arrow tables of a bounded size."""
+    """A Parquet file's rows, as Arrow tables of a bounded size."""
     with files.opened(file) as stream, _as_parquet(file):
         opened = _opened(stream)
         for batch in opened.iter_batches(

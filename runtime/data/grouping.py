@@ -74,7 +74,7 @@ def ids_in(table: Table, column: int) -> Given:
 
 
 def regrouped(table: Table, group: int) -> Table:
-    """With the rows of each id together. The ids, and the rows of each, keep their order."""
+    """The table with the rows of each id together. The ids, and the rows of each, keep their order."""
     codes = id_codes(ids_in(table, group).cells)
     for row in np.flatnonzero(codes == 0)[:1]:
         raise table.place(row, group).error("the cell to group by is empty", "`regroup` needs an id in every row")

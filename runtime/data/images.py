@@ -49,7 +49,7 @@ def image_array(file: str, field: Field, missing: Collection[str] = ()) -> Array
 
 
 def _fitted(pixels: AnyIntegers, field: Field, file: str, *, any_colour: bool = False) -> AnyIntegers:
-    """With an axis for the colours if the field has one, and otherwise without."""
+    """The pixels, with an axis for the colours if the field has one, and otherwise without."""
     if len(field.axes) == 3 and pixels.ndim == 2:
         return np.repeat(pixels[..., None], 1 if field.axes[2].count == 1 else 3, axis=2)
     if len(field.axes) == 3 or pixels.ndim == 2:

@@ -92,7 +92,7 @@ def spellings_in(declared: Field, axis: Axis, cells: Cells, domains: Domains) ->
 
 
 def finder(axis: Axis, domains: Domains) -> Callable[[str], int | None]:
-    """From a spelling to its key."""
+    """A function from a label's spelling to its key."""
     if axis.open is not None:
         return partial(_find_in_open, _positions(*(labels := domains.get(axis.open, ()))), labels)
     if axis.labels is None:

@@ -91,7 +91,7 @@ def check_header(fields: Mapping[str, Field], layout: RowLayout) -> None:
 
 
 def sums(fields: Mapping[str, Field], by_row: Mapping[str, Given], rows: slice) -> Counter[tuple[str, int]]:
-    """Of those rows, for each name that takes numbers and each of its columns."""
+    """The totals of those rows, for each name that takes numbers and each of its columns."""
     found = Counter[tuple[str, int]]()
     for name, given in by_row.items():
         if fields[name].type in ("real", "int") and len(given.cells) and (given.shapes == given.shapes[0]).all():

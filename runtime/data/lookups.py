@@ -130,7 +130,10 @@ def _spaced_key(line: str, width: int) -> str:
 
 
 def _split(lines: dict[int, str], file: str, declared: Declaration, headed: bool) -> Table:
-    """On tabs if there are any, and otherwise on spaces; but a line of a list of words is one key, as `New York` is."""
+    """The lines as a table, split on tabs if there are any, and otherwise on spaces.
+
+    But a line of a list of words is one key, as `New York` is.
+    """
     tabs = any("\t" in line for line in lines.values())
     whole = _is_plain(declared) and declared.type == "bool" and not declared.shape and not headed
     split = replace(Split.of("\n".join(lines.values()), tabs or whole), lines=np.array(list(lines)))

@@ -92,7 +92,10 @@ def stacked(shapes: Integers, lengths: Integers) -> Integers:
 
 
 def _flat(arrays: Sequence[Array]) -> Cells:
-    """This is the one copy of an array that is made, so the caller may go on changing the original."""
+    """The arrays' cells, end to end.
+
+    This is the one copy of an array that is made, so the caller may go on changing the original.
+    """
     if len(arrays) > 1:
         return cells_of(np.concatenate(arrays, axis=None))
     letters = arrays[0].dtype == "U1"  # numpy transposes them far sooner as numbers

@@ -64,7 +64,7 @@ def by_cell(field: Field, batch: Batch, values: Array) -> Given:
 
 
 def by_target(schema: Schema, assignments: Sequence[Mapping[str, Any]], targets: Iterable[str]) -> Predicted:
-    """From a mapping for each example."""
+    """The predictions of each target, from a mapping for each example."""
     found = {}
     for name in targets:
         values, axes = [assignment[name] for assignment in assignments], len(schema.fields[name].axes)
@@ -221,7 +221,10 @@ def _encoded(
 
 
 def _text_format(reader: Reader, table: Table) -> str | None:
-    """That of its file, if it is text: `txt` where the ending is CoNLL's, but the table has a header."""
+    """The format of a table's file, if it is text.
+
+    It is `txt` where the ending is CoNLL's, but the table has a header.
+    """
     kind = reader.format(table.file) if table.delimiter or table.breaks is not None else None
     return "txt" if kind == "conll" and table.delimiter else "csv" if kind == "xlsx" else kind
 

@@ -67,7 +67,7 @@ def _unpacked(field: Field, value: Any) -> Any:
 
 
 def given_for(field: Field, values: Any, place: Callable[[int], Place]) -> Given:
-    """From one value for each example."""
+    """A field's given values, from one value for each example."""
     if not isinstance(values, np.ndarray) or (values.ndim == 1 and values.dtype.kind in ("OU" if field.axes else "O")):
         kinds = set(map(type, values)) - {list, np.ndarray}
         if kinds and any(is_sparse(kind) or (field.axes and issubclass(kind, str)) for kind in kinds):

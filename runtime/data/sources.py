@@ -85,7 +85,7 @@ def read(
 
 
 def rereadable(sources: Any) -> Any:
-    """With an iterator as a list, and a lazy frame computed."""
+    """The sources in a form that can be read twice: an iterator as a list, and a lazy frame computed."""
     if type(sources) in (dict, list):
         return sources
     sources = frames.eager(sources)

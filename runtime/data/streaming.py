@@ -88,7 +88,10 @@ def shards(
 
 
 def _normal(reader: Reader, sources: Any, named: Mapping[str, Any]) -> Shard:
-    """With a list of sources. Mappings at its end that only name files, each for another name, become `named`."""
+    """A shard with a list of sources.
+
+    Mappings at its end that only name files, each for another name, become `named`.
+    """
     sources, fields = listed(sources), reader.fields
     rest, lifted = len(sources), dict(named)
     while rest and isinstance(last := sources[rest - 1], Mapping):
@@ -256,7 +259,7 @@ def excerpts(reader: Reader, file: str, name: str | None = None) -> Generator[Ex
 
 
 def _finished(part: SourcePart) -> SourcePart:
-    """Without its last example, which may go on in the next block."""
+    """The part without its last example, which may go on in the next block."""
     layout = part.layout
     if layout is not None:
         layout = replace(layout, table=layout.table.take(slice(layout.start[-2])), start=layout.start[:-1])

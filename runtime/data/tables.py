@@ -61,7 +61,10 @@ class Table:
         return np.stack(arrays, axis=1, dtype=object if mixed else None)
 
     def load_reals(self, indices: Sequence[int], gaps: Sequence[str] = ()) -> Cells | Array:
-        """The same, with text as numbers if every cell is a plain one, or one of `gaps`, which become NaN."""
+        """Those columns' cells, as `load` gives them or as numbers.
+
+        Text becomes numbers if every cell is a plain one, or one of `gaps`, which become NaN.
+        """
         numbers = []
         for column in map(self.column, indices):
             if not is_text(column) or (own := reals(column, gaps, self.delimiter == ";")) is None:
@@ -70,7 +73,7 @@ class Table:
         return Cells(np.stack(numbers, axis=1).ravel())
 
     def with_empty_rows(self, chosen: Flags) -> Table:
-        """With the chosen gaps as rows of empty cells."""
+        """The table with the chosen gaps as rows of empty cells."""
         if self.gaps is None or not chosen.any():
             return self
         rows, empty = np.concatenate([self.rows, self.gaps.rows[chosen]]), of_texts([""] * int(chosen.sum()))

@@ -21,7 +21,10 @@ _HEAD_ROWS = 100  # of each sheet, in which the model's names are looked for
 
 
 def sheet_text(file: str, sheet: str | None, wanted: Sequence[str]) -> str:
-    """That of the sheet with this name or number; or else of the only one whose header holds some `wanted` names."""
+    """The text of one sheet of a workbook.
+
+    It is the sheet with this name or number; or else the only one whose header holds some `wanted` names.
+    """
     openpyxl, content = optional("openpyxl", "excel"), io.BytesIO(files.read_bytes(file))
     try:
         if sum(member.file_size for member in zipfile.ZipFile(content).infolist()) > limits.EXPANDED_BYTES:

@@ -97,7 +97,7 @@ class Function:
         return arguments
 
     def completed(self, bound: list[Any], given: Mapping[str, Mapping[Any, Any]]) -> list[Any]:
-        """With those of one call too, which are given by their kind and their name."""
+        """The bound arguments and those of one call, which are given by their kind and their name."""
         arguments = bound.copy()
         for place, kind, name in self._per_call:
             arguments[place] = given[kind][name] if kind in _AS_GIVEN else given[kind][name].reshape(-1)
@@ -155,7 +155,7 @@ def _evidence(column: Column | None) -> Integers:
 
 
 def _likelihoods(column: Column | None, labels: int) -> Reals:
-    """In logarithms, with a row for each cell that has a set of labels or soft evidence."""
+    """Log likelihoods of the labels, with a row for each cell that has a set of labels or soft evidence."""
     if column is None or column.item_start is None or column.items is None:
         return _NO_LIKELIHOODS
     among, cell = column.values == AMONG, owners(column.item_start)

@@ -36,7 +36,7 @@ class Directions(NamedTuple):
 
 
 class Tangents(NamedTuple):
-    """Of one workspace. An entry's row begins at `width` times its place."""
+    """The tangents of one workspace. An entry's row begins at `width` times its place."""
 
     rows: Reals
     covariances: Reals  # beside the leaves' beliefs

@@ -34,7 +34,7 @@ class DynamicProgram(Protocol):
         """(int32 [count, variables], log Z): independent draws."""
 
     def max_marginals(self, theta: Reals, team: Team) -> Reals:
-        """Like theta: at each state of each variable, its example's best score with that state."""
+        """Each example's best score with each state of each variable, laid out like theta."""
 
 
 class Exact:

@@ -58,7 +58,7 @@ def axis_of_time(compiled: Compiled, targets: Sequence[Field], along: str | None
 
 
 def crossed(compiled: Compiled, axes: Iterable[Axis]) -> list[Axis]:
-    """Those along which some term reads variables a fixed number of positions apart."""
+    """The axes along which some term reads variables a fixed number of positions apart."""
     return [axis for axis in axes if any(_crosses(term, axis) for term in compiled.terms)]
 
 
@@ -70,7 +70,10 @@ def _crosses(term: Term, axis: Axis) -> bool:
 
 
 def marginals(ground: Ground, weights: Weights, axis: Axis, targets: Integers, options: Options) -> Result:
-    """Of one example. `mu` is valid at the own entries of the targets, which are variables along that axis."""
+    """The filtered marginals of one example.
+
+    `mu` is valid at the own entries of the targets, which are variables along that axis.
+    """
     budget, layout = Budget(options), ground.layout
     when = np.full(len(layout.card), _ALWAYS)
     for name, field in layout.fields.items():
@@ -105,7 +108,7 @@ def marginals(ground: Ground, weights: Weights, axis: Axis, targets: Integers, o
 
 
 def _local_terms(ground: Ground, axis: Axis, end: int) -> Iterator[Term]:
-    """With each short reduction written out. A long one is left out, and must count only at the `end`."""
+    """The terms, with each short reduction written out. A long one is left out, and must count only at the `end`."""
     for term in ground.compiled.terms:
         if not term.is_global:
             yield term

@@ -87,7 +87,7 @@ def load_tangents(
     tree: Tree, views: Leaves, domains: Domains, leaves: Integers, place: Integers, directions: Directions, work: Reals,
     rows: Reals, address: Integers, semiring: int,
 ) -> None:  # fmt: skip
-    """After `load_leaves`. A forbidden entry has none, whatever its direction."""
+    """Loads the leaves' tangents, after `load_leaves`. A forbidden entry has none, whatever its direction."""
     for t in leaves:
         for i in range(addresses(tree, views, domains, t, address)):
             value, own = work[place[t] + i], directions.along[directions.row[address[i]]]

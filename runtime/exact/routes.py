@@ -70,7 +70,10 @@ class _Choice(NamedTuple):
 
 
 class Router:
-    """For one model, with its keys and labels. What it works out for some sizes is kept for other batches of them."""
+    """Chooses the engine for each batch of one model, with its keys and labels.
+
+    What it works out for some sizes is kept for other batches of them.
+    """
 
     def __init__(self, compiled: Compiled, keys: Mapping[str, Keys]) -> None:
         self._compiled, self._program, self._keys = compiled, compiled.program, keys
@@ -119,9 +122,10 @@ class Router:
         hidden: Collection[str] = (),
         decoding: bool = False,
     ) -> Scheduled:
-        """It answers for the `wanted` variables, and takes the labels of the `hidden` ones as a mask in any case.
+        """The emitted engine for a batch.
 
-        If it is for `decoding`, its best state must be the likeliest of the wanted variables, with the rest summed out.
+        It answers for the `wanted` variables, and takes the labels of the `hidden` ones as a mask in any case. If it is
+        for `decoding`, its best state must be the likeliest of the wanted variables, with the rest summed out.
         """
         found, batch, gappy = self._schedule(batch, options, wanted, hidden, decoding=decoding)
         return self._bound(found, batch, gappy=gappy, options=options, wanted=wanted)
@@ -129,7 +133,7 @@ class Router:
     def _schedule(
         self, batch: Batch, options: Options, wanted: Collection[str], hidden: Collection[str], decoding: bool = False
     ) -> tuple[Schedule, Batch, list[str]]:
-        """With the batch as it reads that, and the observed variables that have gaps."""
+        """The schedule, the batch as the schedule reads it, and the observed variables that have gaps."""
         if options.method not in ("auto", "exact") or options.device != "cpu":
             raise Unscheduled("another method or device was asked for")
         if not batch.count or (batch.count == 1 and self._singles > _FEW_SINGLES):
@@ -154,7 +158,10 @@ class Router:
         options: Options,
         wanted: Collection[str],
     ) -> Scheduled:
-        """It runs the code of `like`, where only counts of labels that are not written into that differ."""
+        """A schedule bound to a batch.
+
+        It runs the code of `like`, where only counts of labels that are not written into that differ.
+        """
         inputs = Inputs(batch, self._keys)
         choose = partial(self._choice, found, inputs, like.functions if like else None, gappy, options, wanted)
         if batch.count > 1 or like or self._checks_read_data:
@@ -354,7 +361,7 @@ def _extent(field: Field, inputs: Inputs) -> Any:
 
 
 def _largest(node: Node, inputs: Inputs) -> float:
-    """Over the examples."""
+    """The largest value of an expression over the examples."""
     evaluator = Evaluator(inputs)
     plain = ir.rewrite(node, lambda part: part.detail if part.op == "argument" else None)
     return float(np.max(evaluator.value(plain, evaluator.examples())))

@@ -191,7 +191,7 @@ class Scheduled:
         return losses, totals
 
     def entropy(self, weights: Weights, team: Team) -> tuple[ByName, Reals]:
-        """In place of log Z."""
+        """Each example's entropy, in place of log Z."""
         return {}, self._run("entropy", {"weights": self._flat(weights)}, team)
 
     def map(self, weights: Weights, team: Team) -> tuple[ByName, Reals]:
@@ -216,13 +216,16 @@ class Scheduled:
         return cells(variable, self.inputs)
 
     def _results(self) -> tuple[Reals, Integers]:
-        """For each example's total, and for its count of finished tracks. An example that is one row has no tracks."""
+        """Arrays for each example's total, and for its count of finished tracks.
+
+        An example that is one row has no tracks.
+        """
         if self.schedule.rows is None:
             return np.empty(self.batch.count), np.zeros(1, np.int64)
         return np.zeros(self.batch.count), np.zeros(self.batch.count, np.int64)
 
     def _function(self, query: Query, logarithms: bool) -> tuple[Function, list[Any]]:
-        """With the arguments that are the same in every call."""
+        """A query's function, with the arguments that are the same in every call."""
         if (found := self._bound.get((query, logarithms))) is None:
             function = self.functions.of(query, self.tabulate, logarithms, self.inputs)
             found = self._bound[query, logarithms] = function, function.bound(self.inputs)

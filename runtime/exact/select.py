@@ -60,7 +60,10 @@ class Selection:
     def covariance(
         self, theta: Reals, varying: Integers | slice, directions: Reals, weights: Reals, team: Team
     ) -> tuple[Reals, Reals]:
-        """As `VariableElimination.covariance`. A tree, an assignment or a trellis takes one direction at a time."""
+        """The means and the covariance products that `VariableElimination.covariance` gives.
+
+        A tree, an assignment or a trellis takes one direction at a time.
+        """
         if self._elimination:
             return self._elimination.covariance(theta, varying, directions, weights, team)
         program, along, found = cast("Structured | Trellises", self.program), np.zeros(len(theta)), []
@@ -209,7 +212,10 @@ class ExactInference(Algorithm):
                 return Result(report, scores, states=states[:, : graph.variables])
 
     def _ranked(self, theta: Reals, count: int, budget: Budget) -> tuple[Integers32, Reals]:
-        """As `queries.top`, within `time` and `memory`. Under constraints only the search tells that few exist."""
+        """The best `count` states, as in `queries.top`, within `time` and `memory`.
+
+        Under constraints only the search tells that few exist.
+        """
         chosen, options = self.selection(budget), budget.options
         graph = chosen.form.graph
         seconds, size = _RANK_PASSES * chosen.seconds + _RANK_SECONDS, 20 * graph.variables + 3 * int(graph.card.sum())
@@ -240,7 +246,7 @@ def refused(form: TabularForm, refusal: Exception, analysis: Analysis | None = N
 
 
 class _Posed(TabularForm):
-    """With the tables whose beliefs a statistic reads. It holds for one theta only."""
+    """A tabular form with the tables whose beliefs a statistic reads. It holds for one theta only."""
 
     def __init__(self, plain: Problem, statistic: Statistic) -> None:
         self._posed = statistic.pose(plain)

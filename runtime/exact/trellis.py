@@ -161,7 +161,7 @@ class Trellis:
         return self._follow(shortfalls, count, lambda shape: random.gumbel(size=shape)), log_z
 
     def max_marginals(self, theta: Reals, team: Team) -> Reals:
-        """Like theta: at each own entry, the best score with the variable in that state."""
+        """The best score with each variable in each state, at its own entries of an array like theta."""
         shortfalls, best = self._backward(theta, _most)
         result = np.full(len(theta), -np.inf)
         for layer, shortfall in zip(self._layers, shortfalls, strict=True):

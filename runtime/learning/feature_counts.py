@@ -98,7 +98,7 @@ class FeatureCounts:
 
 
 def reach(graph: Graph, size: int, ruled_out: Integers, weights: Reals) -> Reals:
-    """Like mu, under even odds for the states that evidence leaves, but with each factor's scale taken as positive."""
+    """The beliefs under even odds for the states that evidence leaves, with each factor's scale taken as positive."""
     allowed = np.ones(size, bool)
     allowed[ruled_out] = False
     own, variable = runs(graph.first, graph.card), np.arange(graph.variables).repeat(graph.card)

@@ -63,13 +63,13 @@ class FeatureMoments:
 
     @cached_property
     def curved(self) -> Flags:
-        """Like x: whether a score is not linear in the weight, and its coordinate has the weight's own units."""
+        """Which entries of x some score is not linear in, among those whose coordinate has the weight's own units."""
         nonlinear = self.space.among([w.name for w in self.task.program.weights.values() if w.nonlinear])
         return np.asarray(nonlinear & (self.space.coordinates.kind == IDENTITY))
 
     @cached_property
     def indicators(self) -> Flags:
-        """Like x: whether the feature only counts, and so has no units."""
+        """Which entries of x have features that only count, and so have no units."""
         measured, weights = set[str](), self.task.program.weights
         for term in self.task.compiled.terms:
             curved = (node.detail for node in term.coefficient.walk() if node.op == "weight")

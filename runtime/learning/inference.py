@@ -87,7 +87,7 @@ class Exactly:
 
     @property
     def limits(self) -> Options:
-        """With the time that one example may take."""
+        """The options, with the time that one example may take."""
         return replace(
             self.options, method="exact" if self.seconds == math.inf else "auto", time=min(self.seconds, 1e9)
         )
@@ -113,7 +113,7 @@ def approximate(problem: Problem, team: Team, *, method: str, options: Options) 
 
 
 def seconds_per_sweep(problem: Problem, memory: int) -> float:
-    """Of 16 chains."""
+    """The time of one sweep of 16 chains."""
     from fgc.runtime.mcmc import kernels
 
     return kernels.seconds_per_sweep(problem, memory, LANES)

@@ -180,13 +180,13 @@ class Penalty:
 
     @property
     def constrained(self) -> Flags:
-        """Like x: whether the weight has a bound or an L1 penalty."""
+        """Which entries of x have a bound or an L1 penalty."""
         found: Flags = (self.l1 > 0) | np.isfinite(self.lower) | np.isfinite(self.upper)
         return found
 
     @property
     def absent(self) -> Flags:
-        """Like x: whether nothing shrinks the weight."""
+        """Which entries of x nothing shrinks."""
         found: Flags = (self.l2 == 0) & (self.l1 == 0)
         return found
 
@@ -327,7 +327,7 @@ class Task:
 
     @property
     def thresholds(self) -> Flags:
-        """Like x: the weights that are compared with something, and so may matter without having a slope."""
+        """Which entries of x are compared with something, and so may matter without having a slope."""
         parts = (part for factor in self.program.factors for part in _unchecked(factor.body))
         return self.space.among(ir.weights_in(*(part for part in parts if part.op in ir.COMPARISONS)))
 

@@ -227,11 +227,11 @@ class Space:
 
     @property
     def on_simplex(self) -> Flags:
-        """Like x: whether the weight lies on a simplex."""
+        """Which entries of x lie on a simplex."""
         return np.asarray(self.coordinates.kind == SIMPLEX)
 
     def among(self, names: Collection[str]) -> Flags:
-        """Like x: the places of those weights."""
+        """Which entries of x belong to those weights."""
         return self.by_name({name: name in names for name in self.spans}) > 0
 
     def name_at(self, place: int) -> str:

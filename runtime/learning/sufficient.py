@@ -144,5 +144,5 @@ class Statistics:
         return inside
 
     def on_bounds(self, found: Maximum) -> Flags:
-        """Like x: the means that the M-step would put on a bound or beyond it."""
+        """Which entries of x are means that the M-step would put on a bound or beyond it."""
         return np.asarray(self.mean & ((found.unclipped <= self._lower) | (found.unclipped >= self._upper)))

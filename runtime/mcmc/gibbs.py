@@ -42,7 +42,10 @@ def _site_seconds(card: Integers32, potts: Reals | AnyIntegers, tabled: Reals | 
 
 
 def seconds_per_sweep(graph: Graph) -> float:
-    """Of 16 chains of single-variable Gibbs on one core, from structure alone: pairs of one table count as Potts."""
+    """The time of a sweep of 16 chains of single-variable Gibbs on one core.
+
+    It is estimated from structure alone: pairs of one table count as Potts.
+    """
     potts, tabled = np.zeros((2, graph.variables))
     _count_edges(graph.card, graph.start, graph.var, graph.base, potts, tabled)
     return _site_seconds(graph.card, potts, tabled)
@@ -204,7 +207,7 @@ class Gibbs(AnnealingKernel):
         return self.temperatures(np.minimum(tempering.respaced(beta, lengths, sweeps + 1)[:-1], 1 - 1e-6))
 
     def path_to_mode(self, sweeps: int, pilot: int, team: Team) -> Reals:
-        """It lingers at the temperatures at which the score moves most."""
+        """An annealing schedule that lingers at the temperatures at which the score moves most."""
         unit, steps = self.layout.typical_range(), int(np.clip(sweeps // 4, 8, _MODE_PILOT))
 
         def path(beta: Reals) -> Reals:
@@ -242,7 +245,7 @@ class Gibbs(AnnealingKernel):
 
 
 def _heats(temperatures: Reals) -> Reals32:
-    """As `sweeps_of` takes them."""
+    """The temperatures as `sweeps_of` takes them."""
     heats = temperatures.astype(np.float32)
     heats[..., 1] = -temperatures[..., 1] / temperatures[..., 0]
     return heats

@@ -40,7 +40,7 @@ class _NotLinear(Exception):
 
 
 class Gaps:
-    """Those of one example. Entries are numbered as in `Families`."""
+    """The missing numbers of one example. Entries are numbered as in `Families`."""
 
     def __init__(self, ground: Ground, weights: Weights) -> None:
         self._ground, self._weights, families = ground, weights, ground.families()
@@ -54,7 +54,7 @@ class Gaps:
         self._parent, self._child = arcs[:, self._missing[arcs].all(axis=0)]  # from one gap to another
 
     def averaged(self, quantity: Factor) -> Factor | None:
-        """With the same mean, and no missing entry. None if that takes draws."""
+        """A quantity with the same mean, and no missing entry. None if that takes draws."""
         gaps = self._read_by(quantity)
         if not len(gaps):
             return quantity
@@ -64,7 +64,7 @@ class Gaps:
             return None
 
     def simulated(self, quantity: Factor, problem: Problem, options: Options) -> Result:
-        """Its mean over draws. `problem` holds the evidence."""
+        """A quantity's mean over draws. `problem` holds the evidence."""
         count = min(max(_CELLS // self._families.count, _FEWEST_DRAWS), _DRAWS)
         found = inference.sample(problem, count, options)
         evaluator = self._drawn(found.states, options)
@@ -137,7 +137,7 @@ class Gaps:
         return evaluator
 
     def _mean(self, node: Node) -> Node:
-        """As a real, with each missing entry replaced by its mean given its parents."""
+        """The expression as a real, with each missing entry replaced by its mean given its parents."""
 
         def reads(*parts: Node) -> bool:
             return not names_read(self._ground.compiled.program.schema, *parts).isdisjoint(self._names)
@@ -176,7 +176,7 @@ class Gaps:
 
 
 def in_turn(conditional: Conditional) -> Conditional:
-    """With the earlier entries of its row among each entry's parents."""
+    """The conditional, with the earlier entries of its row among each entry's parents."""
     given = (ir.choose(b.condition, each, ir.const(0.0)) for b in conditional.branches for each in b.arguments)
     return replace(conditional, arguments=tuple(given)) if conditional.row else conditional
 
@@ -202,7 +202,10 @@ def drawn(conditional: Conditional, evaluator: Evaluator, frame: Frame, random: 
 
 
 class _Drawn(Assigned):
-    """Over frames with a column "draw". `states` and each of `numbers` are [draws, entries]."""
+    """Evaluates expressions at draws, over frames with a column "draw".
+
+    `states` and each of `numbers` are [draws, entries].
+    """
 
     def __init__(self, ground: Ground, weights: Weights, states: AnyIntegers, numbers: Mapping[str, Reals]) -> None:
         super().__init__(ground, weights, states)

@@ -65,7 +65,7 @@ def plan(problem: Problem, query: str, options: Options) -> Plan:
 
 
 def marginals(problem: Problem, options: Options) -> Result:
-    """Of any number of examples."""
+    """The marginals of any number of examples."""
     return _answer(problem, "marginals", Want("marginals"), options)
 
 
@@ -107,7 +107,7 @@ def log_z(problem: Problem, options: Options) -> Result:
 
 
 def log_z_each(problem: Problem, options: Options) -> Result:
-    """Of each of any number of examples; -inf for one that is proved impossible.
+    """The log Z of each of any number of examples; -inf for one that is proved impossible.
 
     An approximate method takes them one at a time, and the report is that of one in doubt, if any is.
     """
@@ -148,7 +148,7 @@ def entropy(problem: Problem, options: Options) -> Result:
 
 
 def map(problem: Problem, options: Options) -> Result:
-    """Of any number of examples."""
+    """The MAP states of any number of examples."""
     return _answer(problem, "map", Want("map"), options)
 
 
@@ -176,7 +176,10 @@ def marginal_map(problem: Problem, variables: Integers, options: Options) -> Res
 
 
 def marginal_map_each(problem: Problem, options: Options, *, asked: Flags) -> Result:
-    """Of any number of examples. `asked` is bool [variables], and `states` has them all, of which those hold."""
+    """The marginal MAP states of any number of examples.
+
+    `asked` is bool [variables], and `states` has them all, of which those hold.
+    """
     budget, graph = Budget(options, examples=problem.graph.examples), problem.graph
     want = Want("marginal_map", targets=np.flatnonzero(asked))
     planned = planner.plan(problem, QUERIES["marginal_map"], want, budget)
@@ -238,7 +241,10 @@ def _solve(problem: Problem, query: Query, want: Want, budget: Budget) -> tuple[
 
 
 def _finished(found: Result, planned: Planned, budget: Budget) -> Result:
-    """With the report completed, whose own reason goes on from the plan's. It warns if the answer is in doubt."""
+    """The result, with its report completed.
+
+    The report's own reason goes on from the plan's. It warns if the answer is in doubt.
+    """
     options, report = budget.options, found.report
     if unused := _unused(planned, options):
         message = f"{listing(f'`{name}`' for name in unused)} had no effect on this answer, by {planned.plan.method}"

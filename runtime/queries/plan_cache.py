@@ -96,7 +96,7 @@ class Shape:
 
 
 class Shapes:
-    """Those of one model, of which the least recently used are dropped."""
+    """The cached shapes of one model, of which the least recently used are dropped."""
 
     def __init__(self, compiled: Compiled, parameters: Parameters) -> None:
         self._compiled, self._parameters = compiled, parameters

@@ -43,9 +43,10 @@ class Planned:
 def plan(
     problem: Problem, query: Query, want: Want, budget: Budget, *, full: bool = False, exact: Algorithm | None = None
 ) -> Planned:
-    """It costs only the methods that bear on the choice, unless the plan is to be shown in `full`.
+    """Chooses the method for a query.
 
-    `exact` is the exact engine, if the caller has costed it already.
+    It costs only the methods that bear on the choice, unless the plan is to be shown in `full`. `exact` is the exact
+    engine, if the caller has costed it already.
     """
     options = budget.options
     decodes = want.goal == "map" and options.method == "auto" and options.device == "cpu" and not (full or exact)
@@ -55,7 +56,7 @@ def plan(
 
 
 def _decoding_first(problem: Problem, query: Query, want: Want, budget: Budget) -> Planned | None:
-    """For the MAP state of a wide code. It is decoded in less time than the other methods take to be costed.
+    """A plan for the MAP state of a wide code. It is decoded in less time than the other methods take to be costed.
 
     So they are costed only if belief propagation does not settle.
     """
@@ -151,7 +152,7 @@ def _best_state(problem: Problem, budget: Budget) -> Result:
 
 
 def engine(problem: Problem, want: Want, options: Options, name: str) -> Algorithm:
-    """That of one method, by name."""
+    """The engine of one method, by name."""
     rows = _rows(Query(want.goal, f"the {want.goal}", want.goal), replace(options, method=name), problem)
     return algorithm(next(row for row in rows if row.name == name), problem, want)
 

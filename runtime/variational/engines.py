@@ -111,7 +111,7 @@ class Variational(Algorithm):
         return Result(report, np.array([max(beliefs.log_z().sum() - mu[reached] @ lifted.theta[reached], 0.0)]))
 
     def bounded(self, log_z: Result) -> Result:
-        """With the bounds that the method's log Z is."""
+        """The result, with its log Z as whichever bounds this method gives."""
         return log_z
 
     def average(self, theta: Reals, statistic: Statistic, budget: Budget) -> Result:
@@ -160,7 +160,7 @@ class Restarted(Variational, Generic[M]):
 
     @abstractmethod
     def run(self, iteration: M, problem: Problem, start: AnyIntegers | None, budget: Budget) -> Report:
-        """For as long as the budget allows, from that assignment or else from where the iteration is."""
+        """Iterates for as long as the budget allows, from that assignment or else from where the iteration is."""
 
     def settle(self, problem: Problem, want: Want, budget: Budget) -> tuple[Decodable, Report]:
         tables, points = want.goal in ("mean", "entropy"), []
@@ -178,7 +178,10 @@ class Restarted(Variational, Generic[M]):
         return mixture, mixture.report
 
     def relaxer(self, problem: Problem, budget: Budget, tables: bool = False) -> Relax:
-        """Only its first call can take the method's own start."""
+        """A function that finds a fixed point from a start, in a share of the budget.
+
+        Only its first call can take the method's own start.
+        """
         built = functools.cache(lambda: self.build(problem, budget))
 
         def relax(start: AnyIntegers | None, share: float) -> FixedPoint:
@@ -359,7 +362,7 @@ class LoopyBP(Restarted[Messages]):
 
 
 class MiniBucketElimination(Variational):
-    """Its log Z and max-marginals are upper bounds."""
+    """Mini-bucket elimination, whose log Z and max-marginals are upper bounds."""
 
     step_iterations = 1
 

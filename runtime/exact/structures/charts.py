@@ -197,9 +197,10 @@ def _receive(belief: Reals, item: int, amount: float, best: bool) -> None:
 
 @kernel
 def outside(steps: Integers32, goals: int, value: Reals, semiring: int, room: Reals, belief: Reals) -> None:
-    """After `inside`, if Z is not zero: the derivative of log Z in each item's log weight, which is a marginal.
+    """The outside pass: the derivative of log Z in each item's log weight, which is a marginal.
 
-    For BEST, the best score of a derivation through each item, unless the item feeds a quotient.
+    It follows `inside`, if Z is not zero. For BEST, the best score of a derivation through each item, unless the item
+    feeds a quotient.
     """
     best = semiring == BEST
     nothing = -math.inf if best else 0.0

@@ -71,7 +71,7 @@ class Listing:
         self.seconds = _SECONDS_PER_READ * float(self.sizes[groups.of_variable[self._reads.var]].sum())
 
     def values(self, circuit: Circuit, terms: Integers32) -> tuple[Integers32, Reals]:
-        """For each listed state of each term, in their order: (the term's number, its value)."""
+        """The term's number and its value, for each listed state of each term, in their order."""
         is_leaf, begin = circuit.gate[terms] == Gate.LEAF, self.groups.begin
         leaves = circuit.leaves.with_factors(circuit.constant[terms[is_leaf]].astype(np.int64))
         free, sizes = leaves.card[leaves.var[leaves.start[:-1]]] > 1, self.sizes[self.of_term]
@@ -94,7 +94,7 @@ class Listing:
         _spread(self._reads, count, self.groups, listed, False, np.empty(self._longest, np.int64), mu)
 
     def greatest(self, listed: Reals, size: int) -> Reals:
-        """Like theta: at each variable's own entries, the greatest of the listed numbers with that state."""
+        """The greatest of the listed numbers with each state of each variable, laid out like theta."""
         result, room = np.full(size, -np.inf), np.empty(self._longest, np.int64)
         _spread(self._reads, self.graph.variables, self.groups, listed, True, room, result)
         return result

@@ -41,7 +41,7 @@ class Structure(Protocol):
         """[rows]: the columns of the best choice."""
 
     def max_marginals(self, w: Reals, stop: Bytes) -> Reals | None:
-        """Like w: the best score of a choice with that cell."""
+        """The best score of a choice with each cell, laid out like w."""
 
     def draws(self, w: Reals, count: int, random: Unsigned64, stop: Bytes) -> tuple[float, AnyIntegers] | None:
         """(log Z, the columns [count, rows])."""

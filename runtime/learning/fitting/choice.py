@@ -33,7 +33,10 @@ _DECODING_SECONDS = 0.05  # that exact inference may take on a block of the stru
 
 @dataclass(frozen=True, eq=False)
 class Learner:
-    """It keeps its workspace between starts, so it serves one thread at a time."""
+    """A way to fit a model, with the reason for choosing it.
+
+    It keeps its workspace between starts, so it serves one thread at a time.
+    """
 
     steps: em.Descent
     iterations: int  # the most, unless the option says otherwise
@@ -68,7 +71,7 @@ def choose(task: Task, statistics: Statistics | None = None) -> Learner:
 
 
 def _smooth(task: Task, loss: LossOf, name: str, reason: str) -> Learner:
-    """For a loss whose value and gradient are exact."""
+    """The learner for a loss whose value and gradient are exact."""
     options = task.options
     if isinstance(task.corpus, Stream) and options.batch_size:
         steps = partial(svrg, task, task.corpus, options.batch_size, loss)

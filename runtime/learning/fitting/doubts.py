@@ -18,7 +18,7 @@ _EFFECTS = (
 
 
 def titles(task: Task, places: Integers) -> list[str]:
-    """Of those entries; or of their weights, if they are many."""
+    """The titles of those entries; or of their weights, if they are many."""
     if len(places) > 5:
         return [
             name for name, span in task.space.spans.items() if ((span.start <= places) & (places < span.stop)).any()
@@ -32,7 +32,7 @@ def _subject(task: Task, places: Integers, one: str, several: str) -> str:
 
 
 def of(task: Task, step: Step, start: Reals) -> str:
-    """Of the last step of a run from that start."""
+    """The doubt about the last step of a run from that start, in words."""
     if step.collapsed:
         return _collapse(task, step.x - start)
     if step.runaway is not None:

@@ -322,7 +322,7 @@ def _on_one_thread(task: Task) -> Task:
 
 
 def _lazily(learner: Learner) -> Function | None:
-    """Its mean loss, which is made when it is first called."""
+    """The learner's mean loss, which is made when it is first called."""
     make = learner.function
     return None if make is None else lambda x: make()(x)
 

@@ -133,7 +133,10 @@ def _steps(card: Integers32, terms: Integers, width: Integers) -> tuple[Integers
 def _copies(
     graph: Graph, own: Integers32, others: Integers, terms: Integers, keys: list[Integers]
 ) -> tuple[Integers, Integers]:
-    """As `distinct`: edges share a copy if they have the same keys, and view their tables alike."""
+    """The first edge of each copy, and each edge's copy.
+
+    Edges share a copy if they have the same keys, and view their tables alike.
+    """
     count = np.diff(terms)
     columns: list[AnyIntegers] = [*keys, graph.card[graph.var[own]], graph.stride[own]]
     for place in range(int(count.max(initial=0))):

@@ -19,7 +19,10 @@ _ENTRIES = 2**20  # of the circuit's nodes, in the assignments that are evaluate
 
 
 class Flips:
-    """For a problem at weights of 0. Its scores have the layout of the conditionals' `extra`."""
+    """The change in a circuit's score under each change of one variable, for a problem at weights of 0.
+
+    Its scores have the layout of the conditionals' `extra`.
+    """
 
     def __init__(self, problem: Problem, conditionals: Conditionals, memory: float) -> None:
         graph, circuit, assignments = problem.graph, problem.circuit, conditionals.assignments

@@ -112,7 +112,10 @@ class LogPartition:
 
 @dataclass(frozen=True, eq=False)
 class GroundHessian:
-    """Of a loss that is those terms, and something linear in theta. Linear scores need no `slopes`."""
+    """Products with the Hessian of a loss that is those terms, and something linear in theta.
+
+    Linear scores need no `slopes`.
+    """
 
     terms: Sequence[LogPartition]
     slopes: Slopes | None

@@ -120,7 +120,7 @@ def _assignments(part: Part, order: Integers) -> Assignments:
 
 
 def _scores(problem: Problem, assignments: Assignments) -> Reals:
-    """Of each assignment."""
+    """The score of each assignment."""
     graph, members = problem.graph, np.diff(assignments.start)
     found, most, step = np.empty(assignments.start[-1]), int(members.max()), max(1, _STATES // graph.variables)
     for begin in range(0, most, step):

@@ -98,7 +98,7 @@ def _steps(task: Task, coordinates: Preconditioned, loss: LossOf, method: str) -
 
 
 def _near(start: Step, records: list[Step]) -> list[Step]:
-    """Those that have made nearly all of the last one's gain."""
+    """The records that have made nearly all of the last one's gain."""
     least = records[-1].objective
     return [record for record in records if record.objective - least <= _FORGONE * (start.objective - least)]
 
@@ -180,7 +180,10 @@ class _Descent:
             return Step(iteration, self._average, self._objective, math.sqrt(dot(self._slope, self._slope)))
 
     def _sizes(self) -> Reals:
-        """Of the gradients. Entries of like size share one, or they would drift where only differences matter."""
+        """The sizes of the gradients.
+
+        Entries of like size share one, or they would drift where only differences matter.
+        """
         space, sizes = self._space, np.sqrt(self._square)
         largest = space.by_name({name: sizes[span].max(initial=0) for name, span in space.spans.items()})
         rounding = 1e-5 * np.sqrt(self._variance) + 1e-8  # which must not drive a weight that nothing depends on
@@ -203,7 +206,7 @@ class _Descent:
         return np.where(unbounded & (abs(self.x) > _FAR) & (self._outward > 5 * _STRETCH), self.x, 0.0)
 
     def widest_gap(self) -> tuple[str, float]:
-        """That of the average, with its sampling error."""
+        """The widest gap of the average, with its sampling error."""
         return self._widest(self._slope**2 + self._concentration * abs(self.gap_square - self._gap**2))
 
     def gap_at_start(self, steps: int) -> tuple[str, float]:

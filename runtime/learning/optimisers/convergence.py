@@ -71,7 +71,7 @@ def verdict(task: Task, at: Objective, step: Step, end: Curvature, trail: Sequen
     resolution = max(nat, 1e-6 * point.size)  # a descent over many examples stops short of the bound
 
     def loss(x: Reals) -> tuple[float, Reals]:
-        """With the curvature that the matrix has along the radius of each row of a simplex."""
+        """The loss, with the curvature that the matrix has along the radius of each row of a simplex."""
         there, change = at(x), x - point.x
         radial = coordinates.radial(point.x, change[None])[0] if len(coordinates.simplex) else 0 * change
         return there.value + dot(radial, change) / 2, there.gradient + radial
@@ -123,7 +123,10 @@ def _rays(
     norms, logs = np.linalg.norm(every, axis=0), np.isin(task.space.coordinates.kind, (ABOVE, BELOW)) & free
 
     def flat_part(whole: Reals, lower: Reals) -> Reals:
-        """It is cut short where undoing it would cross a bound, since a ridge may end there."""
+        """The part of a move that lies along flat directions.
+
+        It is cut short where undoing it would cross a bound, since a ridge may end there.
+        """
         amounts = np.linalg.lstsq(every / norms, (whole / found.scale)[free])[0] / norms
         travel = found.flat @ amounts[: found.flat.shape[1]] * (whole != 0)
         room = (x - np.where(travel > 0, lower, task.penalty.upper)) / travel
@@ -166,7 +169,7 @@ def hopeless(task: Task, step: Step, trail: Sequence[Point]) -> Step | None:
 
 
 def _travelled(task: Task, trail: Sequence[Point]) -> Reals:
-    """Of each logarithm."""
+    """How far each logarithmic coordinate has moved along the trail."""
     return np.asarray(abs(trail[-1].x - trail[0].x)[task.space.coordinates.logarithmic])
 
 

@@ -55,7 +55,7 @@ class _Point(NamedTuple):
     following: Maximum
 
     def square(self, change: Reals) -> float:
-        """Its squared length, in the total information."""
+        """The squared length of a change, in the total information."""
         return float(np.einsum("i,i,i", self.following.information, change, change))
 
 
@@ -174,7 +174,7 @@ class _Run:
 
     @property
     def _tolerance(self) -> float:
-        """Of what is left to gain, in the total log likelihood."""
+        """The tolerance on what is left to gain, in the total log likelihood."""
         task, best = self._task, self._best
         size = max(abs(best.value), 1e-3) * task.counts.total
         if task.options.tol is not None:

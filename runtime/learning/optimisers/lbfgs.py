@@ -24,7 +24,10 @@ _KRYLOV = 20  # products with the Hessian, in the search for negative curvature
 
 
 def lbfgs(task: Task, loss: Smooth, start: Reals) -> Iterator[Step]:
-    """It has converged when ten iterations gain less than `tol` of the objective, and the gradient promises no more."""
+    """The steps of L-BFGS.
+
+    It has converged when ten iterations gain less than `tol` of the objective, and the gradient promises no more.
+    """
     coordinates = Preconditioned(task, start)
     return coordinates.steps(_steps(task, coordinates, loss))
 

@@ -88,7 +88,10 @@ def search(at: Objective, point: Point, slope: Reals, direction: Reals, box: Box
 
 
 def bracket(at: Objective, point: Point, slope: Reals, direction: Reals, box: Box | None) -> tuple[float, Point] | None:
-    """As `search`, with the length, but by bisection: it goes on until the slope has risen, even across a kink."""
+    """A line search by bisection, which returns the step's length and its point.
+
+    Unlike `search`, it goes on until the slope has risen, even across a kink.
+    """
     low, high, length, found = 0.0, math.inf, 1.0, None
     for _ in range(_TRIALS):
         x = point.x + length * direction

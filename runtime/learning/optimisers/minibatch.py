@@ -88,7 +88,10 @@ class Stream:
         return Total(summed, hessian)
 
     def feature_counts(self) -> FeatureCounts:
-        """Those that wait are merged once they outweigh the first, so the work and the room are linear."""
+        """The feature counts of the whole stream.
+
+        Those that wait are merged once they outweigh the first, so the work and the room are linear.
+        """
         waiting: list[FeatureCounts] = []
         for corpus in self._corpora():
             waiting += corpus.map(Part.feature_counts)
@@ -125,7 +128,7 @@ def _passes(task: Task, coordinates: Preconditioned, stream: Stream, size: int, 
     squares, scratch = np.ones(len(space)), np.zeros(len(space))
 
     def slopes_at(term: PartLoss, x: Reals) -> Reals:
-        """In x, to be added at the term's places."""
+        """A term's gradient in x, to be added at the term's places."""
         w, places = space.coordinates.declared(x), term.binding.places
         if space.coordinates.is_identity:
             return term(w, team)[1]

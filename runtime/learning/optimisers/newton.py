@@ -46,7 +46,10 @@ class _Axes(NamedTuple):
 
 
 def newton(task: Task, loss: Smooth, start: Reals) -> Iterator[Step]:
-    """It ends when the Newton decrement promises less than `tol` of the objective, at no saddle."""
+    """The steps of Newton's method.
+
+    It ends when the Newton decrement promises less than `tol` of the objective, at no saddle.
+    """
     return _Newton(task, loss, start).steps()
 
 
@@ -110,7 +113,7 @@ class _Newton:
 
     @property
     def _tolerance(self) -> float:
-        """Of the gain. It allows for what rounding the weights themselves loses."""
+        """The tolerance on the gain. It allows for what rounding the weights themselves loses."""
         tol = _TOL if self._task.options.tol is None else self._task.options.tol
         return tol * self._point.size + convergence.granularity(self._point.x, self._information.size)
 
@@ -123,7 +126,10 @@ class _Newton:
     # The quadratic model
 
     def _product(self, directions: Reals) -> Reals:
-        """With a curvature of 1 along the radius of each row of a simplex, which has no slope."""
+        """The Hessian times directions.
+
+        It is given a curvature of 1 along the radius of each row of a simplex, which has no slope.
+        """
         task, (x, gradient) = self._task, (self._measured.x, self._measured.gradient)
         found: Reals = self._loss.hessian(x, gradient, directions) + task.penalty.l2 * directions
         return found + task.space.coordinates.radial(x, directions) if len(task.space.coordinates.simplex) else found
@@ -176,7 +182,7 @@ class _Newton:
         return np.asarray(np.where(size > 0, size * noise, _NOISE * (not self._task.has_kinks)) @ abs(directions))
 
     def _update(self, trial: Point) -> None:
-        """By BFGS."""
+        """Updates the curvature by BFGS."""
         point = self._point
         assert self._basis is not None
         s, y = self._inverse @ (trial.x - point.x), (trial.gradient - point.gradient) @ self._basis

@@ -153,7 +153,7 @@ class Preconditioned:
         return times
 
     def steps(self, steps: Iterator[Step]) -> Iterator[Step]:
-        """With their points, and the direction of a runaway, as weights."""
+        """The steps, with their points, and the direction of a runaway, as weights."""
         for step in steps:
             x = self.weights(step.x)
             if step.runaway is not None:

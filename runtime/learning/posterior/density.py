@@ -62,7 +62,7 @@ class Density:
         self._weights, self._slopes = self.layout.arrays(self._w), self.layout.arrays(self._gradient)
 
     def __call__(self, transform: Transform, u: Reals) -> tuple[float, Reals]:
-        """In unconstrained coordinates. Where a score has no value, it is -inf."""
+        """The log density and its gradient, in unconstrained coordinates. Where a score has no value, it is -inf."""
         log_jacobian = transform.declared(u, self._w)
         self._gradient.fill(0.0)
         if math.isfinite(value := log_jacobian - sum([call() for call in self._in_place])):

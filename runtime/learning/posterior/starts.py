@@ -74,7 +74,7 @@ def climbed(density: Density, w: Reals, held: Flags) -> Reals:
 
 
 def _best_order(density: Density, w: Reals, swaps: list[Integers]) -> Reals:
-    """With the states in the order that the prior prefers, as far as exchanges of two find it."""
+    """The weights, with the states in the order that the prior prefers, as far as exchanges of two find it."""
     while True:
         best = max([w, *(w[swap] for swap in swaps)], key=lambda w: round(density.terms(w)[0], 9))
         if best is w:

@@ -66,8 +66,9 @@ class _Aim:
 
 
 class Drawer:
-    """For one sample of the examples. `first` are the stored weights, `free` their entries that are drawn, and `hidden`
-    the variables that have no label.
+    """Draws starting weights for one sample of the examples.
+
+    `first` are the stored weights, `free` their entries that are drawn, and `hidden` the variables that have no label.
     """
 
     def __init__(

@@ -278,7 +278,10 @@ class Starts:
     # Thresholds
 
     def _scanned(self, x: Reals, loss: Function, random: np.random.Generator) -> Reals:
-        """With each weight at which a score bends or jumps moved to the best among its column's values, if any is."""
+        """The point x, with each weight at which a score bends or jumps moved to the best of its column's values.
+
+        A weight stays where it is if none of them is better.
+        """
         task, space, best = self._task, self._task.space, (loss(x)[0] + self._task.penalty(x), x)
         names = [name for name, weight in task.program.weights.items() if not weight.simplex]
         kinks = self._drawer.draw(names, 1, random, sharp=False).kinks

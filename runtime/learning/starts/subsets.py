@@ -70,7 +70,7 @@ def _loops(factor: Factor) -> frozenset[Node]:
 
 
 class Subsets:
-    """Of one hidden variable in a sample of the examples, whose weights are `amounts`."""
+    """Starting labels of one hidden variable in a sample of the examples, whose weights are `amounts`."""
 
     def __init__(self, program: Program, field: Field, inputs: Inputs, amounts: Reals) -> None:
         assert isinstance(field.type, Axis)
@@ -130,7 +130,7 @@ class Subsets:
         return _standard(ranks)
 
     def labels(self, number: int, random: np.random.Generator) -> AnyIntegers:
-        """For the start of that number. The kinds take turns."""
+        """The labels for the start of that number. The kinds take turns."""
         match number % 5:
             case 0 | 3:
                 return _k_means(self._features, self._amounts, self.states, random, greedy=number % 5 == 0)

@@ -69,7 +69,7 @@ class Uncertainty:
 
 
 def uncertainty(task: Task, options: Options, *, robust: bool = False) -> Uncertainty:
-    """At the task's initial weights. Of its options it reads only the objective."""
+    """The uncertainty of the task's initial weights. Of its options it reads only the objective."""
     exact = _exact(task, options)
     if task.options.objective == "likelihood":
         if robust and not exact:
@@ -104,7 +104,7 @@ def _total(task: Task, loss: LossOf) -> Smooth:
 
 
 def _measured(task: Task, loss: Smooth) -> Uncertainty:
-    """From the Hessian of that total loss."""
+    """The uncertainty from the Hessian of that total loss."""
     coordinates, report = task.space.coordinates, Report("exact", True)
     value, gradient = loss(x := coordinates.free(task.space.initial))
     product = partial(loss.hessian, x, gradient)
@@ -196,7 +196,10 @@ def _sandwich(task: Task, found: Uncertainty, scatter: Callable[..., Reals], *, 
 
 
 def _scores(part: Part, team: Team, *, space: Space, x: Reals, axes: Reals, options: Options) -> Reals:
-    """As `_scatter`, for the likelihood. An example's weight says how many times it was seen."""
+    """The scatter of the examples' gradients, as in `_scatter`, for the likelihood.
+
+    An example's weight says how many times it was seen.
+    """
     options, rank = replace(options, method="exact", threads=team.threads), axes.shape[1]
     predictor, found = Predictor(part.compiled, space.parameters(x)), np.zeros((rank, rank))
     for some in np.array_split(np.arange(part.batch.count), 1 + part.batch.count * rank // _MOST_SCORES):
@@ -209,7 +212,7 @@ def _scores(part: Part, team: Team, *, space: Space, x: Reals, axes: Reals, opti
 
 
 def _scatter(part: Part, team: Team, *, space: Space, x: Reals, axes: Reals, local: bool, memory: int) -> Reals:
-    """End to end: the count of independent terms, and J along the axes."""
+    """The count of independent terms and J along the axes, end to end."""
     loss, binding = PseudoLikelihood(part, team, memory=memory), space.bind(part.ground.keys)
     gather, pairs = loss.dependence(local=local)
 

@@ -137,7 +137,7 @@ def _of_entries(ground: Ground, allowed: Flags, random: np.random.Generator, jit
 
 
 def _spread(ground: Ground) -> Reals:
-    """Like theta: the size of a random score, which is small in a table that some factor scales up."""
+    """The size of a random score for each entry of theta. It is small in a table that some factor scales up."""
     bases, table = np.unique(ground.graph.base, return_inverse=True)
     largest = np.ones(len(bases) + 1)
     np.maximum.at(largest, table + 1, abs(ground.graph.scale))

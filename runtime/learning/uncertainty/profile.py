@@ -78,7 +78,10 @@ def _tether(quantity: Quantity, anchor: float, slack: float) -> Total:
 
 @dataclass
 class Walk:
-    """Along one side. `way` is 1 or -1, `bound` ends g's range that way, and `cut` is a root of the deviance."""
+    """A walk along one side of a profile likelihood.
+
+    `way` is 1 or -1, `bound` ends g's range that way, and `cut` is a root of the deviance.
+    """
 
     task: Task  # without a penalty
     loss: Total

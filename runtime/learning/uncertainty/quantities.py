@@ -128,7 +128,7 @@ class Quantity:
 
     @cached_property
     def places(self) -> Integers:
-        """Those of the weights that it reads."""
+        """The places in x of the weights that the quantity reads."""
         return np.flatnonzero(self.space.among(self._names))
 
     @cached_property

@@ -155,7 +155,10 @@ def _within(found: Result, lower: float, upper: float) -> Result:
 
 
 def _lower_bound(engine: MeanFieldInference, theta: Reals, start: AnyIntegers | None, budget: Budget) -> float:
-    """That of mean field from the assignment, if one is given, and then over trees, if they are worth it."""
+    """A lower bound on log Z.
+
+    It is that of mean field from the assignment, if one is given, and then over trees, if they are worth it.
+    """
     problem = engine.at(theta)
     with budget.share(_LOWER_SHARE):
         product, _ = engine.settle(problem, Want("log_z", start=start), budget)

@@ -25,14 +25,14 @@ class Reduction(Protocol):
 
     @property
     def count(self) -> int:
-        """Of the variables that it took out."""
+        """The count of the variables that it took out."""
 
     def restore(self, found: Result, want: Want, budget: Budget) -> Result:
         """The answer on the problem that it was made from."""
 
 
 def reductions(problem: Problem, want: Want) -> list[Reduction]:
-    """Those that apply, each to the problem that the last leaves. A graph as sparse as a forest needs none."""
+    """The reductions that apply, each to the problem that the last leaves. A graph as sparse as a forest needs none."""
     graph = problem.graph
     if len(graph.var) - graph.factors < max(int(np.count_nonzero(graph.card > 1)), 1):
         return []

@@ -95,7 +95,7 @@ def _substituted(graph: Graph, root: Integers, flipped: Flags) -> Graph:
 
 @kernel
 def _allowed_regions(factors: Factors, theta: Reals, pinned: Flags, allows: Bytes) -> None:
-    """Of each factor over two variables with as many states."""
+    """Finds the regions that each factor allows, among those over two variables with as many states."""
     card, _, start, var, stride, base, _ = factors
     for f in range(len(base)):
         s = start[f]
