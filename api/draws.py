@@ -59,7 +59,7 @@ def sample_weights(model: M, examples: Any, options: DrawOptions) -> WeightDraws
 
 @dataclass(frozen=True, eq=False, repr=False)
 class WeightDraws(Displayed, Mapping[str, Reals], Generic[M]):
-    """By weight, draws [chains, draws, its axes] from the posterior. It prints their summary."""
+    """Draws [chains, draws, its axes] of each weight from the posterior. It prints their summary."""
 
     _model: M
     _found: Draws

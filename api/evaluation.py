@@ -72,7 +72,7 @@ class Evaluation:
 
     @property
     def chunk_f1(self) -> float | None:
-        """From 0 to 1, over all variables with chunk tags."""
+        """The F1 score of the chunks, from 0 to 1, over all variables with chunk tags."""
         return total(self.chunks.values()).f1 if self.chunks else None
 
     def as_dict(self) -> dict[str, Any]:

@@ -90,7 +90,7 @@ class Posterior:
         return self._of(self.model, (*self._sources, *sources, values), {**self._reading, **reading})
 
     def do(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> Posterior:
-        """With those variables or entries set from outside: their own `~` no longer counts."""
+        """The posterior with those variables or entries set from outside: their own `~` no longer counts."""
         return self._of(self.model, (*self._sources, Intervention({**(values or {}), **more})), self._reading)
 
     def table(self, target: str) -> results.Table:

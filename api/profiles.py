@@ -159,7 +159,10 @@ class Profiler:
         return Walk(task, self._loss, quantity, top, job.way, bound, job.cut).side(job.stderr)
 
     def profile(self, wanted: Sequence[tuple[str, Written, float]], x: Reals, level: float) -> Profile:
-        """Of (a title, an expression, its standard error), about the maximum that is nearest to x."""
+        """The profile intervals of quantities, about the maximum that is nearest to x.
+
+        Each is wanted as (a title, an expression, its standard error).
+        """
         began, doubts = time.perf_counter(), list[str]()
         if (top := least(self._task, [self._loss], [x])) is None:
             top, doubts = x, ["the likelihood has no maximum near these weights"]

@@ -73,7 +73,10 @@ class Residuals(Beside, np.lib.mixins.NDArrayOperatorsMixin):
 
     @property
     def autocorrelation(self) -> Reals:
-        """At the lags from 1, within each sequence. Examples that have one entry each are taken in their order."""
+        """The residuals' autocorrelation at the lags from 1, within each sequence.
+
+        Examples that have one entry each are taken in their order.
+        """
         return self._lagged[0]
 
     @cached_property

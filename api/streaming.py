@@ -52,7 +52,7 @@ class Decoding:
         return ((sources, _labels(read, settings)) for sources, read, settings in self.blocks())
 
     def evaluate(self) -> Evaluation:
-        """Of all the examples, some of which must have labels."""
+        """The evaluation of all the examples, some of which must have labels."""
         [(_, last, _)] = deque(self.blocks(), maxlen=1)
         if not self._labelled:
             last.require_labels(discrete=True)

@@ -103,7 +103,7 @@ class Summary(Displayed):
 
     @cached_property
     def covariance(self) -> Covariance:
-        """Of the free entries, on the scale on which they were declared."""
+        """The covariance of the free entries, on the scale on which they were declared."""
         places, titles = list(self._titles), list(self._titles.values())
         spread = self._pulled(np.eye(len(self._space))[places]) @ self._found.spread
         values, loose = spread @ spread.T, np.isnan(self._errors[places])
@@ -115,9 +115,10 @@ class Summary(Displayed):
     @overload
     def of(self, expression: str, table: Any) -> Intervals: ...
     def of(self, expression: str, table: Any = None) -> Interval | Intervals:
-        """Of an expression of weights in the model's language, such as `"exp(slope[age])"`, by the delta method.
+        """The estimate and interval of an expression of weights, by the delta method.
 
-        With a table, such as `{"dose": grid}`, it may read the columns too, and there is an interval for each row.
+        The expression is in the model's language, such as `"exp(slope[age])"`. With a table, such as `{"dose": grid}`,
+        it may read the columns too, and there is an interval for each row.
         """
         columns = None if table is None else columns_of(table)
         quantity = quantity_of(self._model, self._space, _text(expression), columns)

@@ -46,7 +46,10 @@ class Variables:
         return self.layout.observed(batch)
 
     def targets(self, targets: Sequence[str] = ()) -> Targets:
-        """By default, every declared variable. A list of targets stands for its items."""
+        """The targets that the names stand for; by default, every declared variable.
+
+        A list of targets stands for its items.
+        """
         layout, chosen = self.layout, {}
         if not targets:
             return layout.runs

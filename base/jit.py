@@ -33,7 +33,7 @@ _importing = threading.Lock()
 
 @functools.cache
 def _package_digest() -> str:
-    """Of fgc's version and of all the source under its API: a kernel may take in a constant from any file."""
+    """A digest of fgc's version and of all the source under its API: a kernel may take in a constant from any file."""
     digest = hashlib.sha256(sys.modules["fgc"].__version__.encode())
     for package in ("fgc.base", "fgc.compiler", "fgc.runtime"):
         for file in sorted(Path(inspect.getfile(importlib.import_module(package))).parent.rglob("*.py")):

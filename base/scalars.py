@@ -88,14 +88,14 @@ def _where(builder: Any, x: Any, symbol: str, bound: float, then: Any, otherwise
 
 
 def _exp(builder: Any, x: Any) -> Any:
-    """Over the whole range: near its ends, exp(x) = exp(x -+ 64) * exp(+-64)."""
+    """The exponential over the whole range: near its ends, exp(x) = exp(x -+ 64) * exp(+-64)."""
     shift = _where(builder, x, ">", 700.0, 64.0, _where(builder, x, "<", -700.0, -64.0, 0.0))
     scale = _where(builder, x, ">", 700.0, math.exp(64), _where(builder, x, "<", -700.0, math.exp(-64), 1.0))
     return _where(builder, x, "<", math.inf, builder.fmul(build_exp(builder, builder.fsub(x, shift)), scale), x)
 
 
 def _log(builder: Any, x: Any) -> Any:
-    """Over the whole range: a subnormal number is first scaled up."""
+    """The logarithm over the whole range: a subnormal number is first scaled up."""
     found = build_log(builder, builder.fmul(x, _where(builder, x, "<", 1e-300, 2.0**64, 1.0)))
     found = builder.fsub(found, _where(builder, x, "<", 1e-300, 64 * math.log(2), 0.0))
     return _where(builder, x, ">=", 0.0, _where(builder, x, "<", math.inf, found, x), math.nan)

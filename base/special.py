@@ -29,7 +29,11 @@ def lgamma(x: float) -> float:
 
 @inline
 def digamma(x: float) -> float:
-    """By reflection below 0, the recurrence psi(x) = psi(x + 1) - 1/x up to 10, and then the asymptotic series."""
+    """The digamma function.
+
+    It is found by reflection below 0, the recurrence psi(x) = psi(x + 1) - 1/x up to 10, and then the asymptotic
+    series.
+    """
     total = 0.0
     if x < 0:
         total, x = -math.pi / math.tan(math.pi * x), 1.0 - x

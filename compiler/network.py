@@ -62,7 +62,7 @@ class Network:
         return list(self.scope[self.start[1:] - 1].tolist())
 
     def with_tables(self, tables: Iterable[Reals]) -> Network:
-        """With those probabilities, one array for each factor."""
+        """The network with those probabilities, one array for each factor."""
         with np.errstate(divide="ignore"):
             return replace(self, log_values=np.log(np.concatenate([table.ravel() for table in tables])))
 

@@ -113,7 +113,10 @@ def sample_weights(arguments: Namespace) -> None:
 
 
 def _on_examples(arguments: Namespace, verb: str, after: tuple[str, ...]) -> None:
-    """On the files that are named; without any, on those of the model's own such command, or else its last `learn`."""
+    """Runs a command on the files that are named.
+
+    Without any, it takes those of the model's own such command, or else of its last `learn`.
+    """
     from fgc.cli.output import Output
 
     script, output, sources = Script(arguments), Output(arguments, [verb]), _files(arguments)

@@ -87,7 +87,10 @@ class Samples(ByVariable):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Assignment(ByVariable):
-    """For marginal MAP, `score` is the log of the sum of exp(score) over the other variables."""
+    """A label for each variable, with a score.
+
+    For marginal MAP, `score` is the log of the sum of exp(score) over the other variables.
+    """
 
     score: float
 

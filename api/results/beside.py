@@ -56,7 +56,7 @@ class Beside(Displayed):
 
     @abstractmethod
     def _cells(self) -> Mapping[str, Array]:
-        """By variable, over all examples: numbers, or positions of labels."""
+        """Each variable's cells over all examples: numbers, or positions of labels."""
 
     @cached_property
     def _values(self) -> Mapping[str, Given]:

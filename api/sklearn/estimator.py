@@ -67,7 +67,10 @@ class Estimator(BaseEstimator):
         return tags
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Estimator:
-        """Without `y`, the items of `X` are mappings or rows that hold the variables too."""
+        """Fits the weights, and returns the estimator.
+
+        Without `y`, the items of `X` are mappings or rows that hold the variables too.
+        """
         model = self._unfitted()
         target = self._target(model)
         for name in [name for name in vars(self) if name.endswith("_")]:  # of an earlier fit

@@ -62,7 +62,10 @@ class ExactPartition:
 
 @dataclass(frozen=True)
 class MeanScore:
-    """Of one assignment, the log Z of that evidence; of draws, a stand-in with log Z's gradient on average."""
+    """The mean score of some assignments.
+
+    Of one, it is the log Z of that evidence; of draws, a stand-in with log Z's gradient on average.
+    """
 
     problem: Problem
     states: AnyIntegers  # [rows, variables]
@@ -120,7 +123,7 @@ class Partition:
         self._kept: ExactPartition | None = None
 
     def problem(self, theta: Tensor, states: Integers | None) -> Problem:
-        """On the host, given the states that are not negative."""
+        """The problem on the host, given the states that are not negative."""
         return self._conditioned(on_host(theta), states)
 
     def exact(self, theta: Tensor, states: Integers | None, options: Options) -> ExactPartition | None:

@@ -118,7 +118,10 @@ class Filler:
             self._terms.append((self._index(addresses), self._formula(tables.evaluator, value, entries), density))
 
     def theta(self, tensors: Mapping[str, Tensor], *, densities: bool = True) -> Tensor:
-        """Without `densities`, the `~` of `real` and `int` variables is left out, as it is from Z."""
+        """The scores, filled from the tensors.
+
+        Without `densities`, the `~` of `real` and `int` variables is left out, as it is from Z.
+        """
         flat = {name: tensor.double().reshape(-1) for name, tensor in tensors.items()}
         theta = self._zeros(self.ground.size)
         for addresses, formula, density in self._terms:

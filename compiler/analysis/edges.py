@@ -41,7 +41,7 @@ class Edges:
         self.shown = shown[:views].copy()  # [views]: the first factor that has each
 
     def split(self, theta: Reals, *, potts: bool = True) -> Split:
-        """Without `potts`, every pair is a PAIR."""
+        """The graph's pairs, split by the form of their tables. Without `potts`, every pair is a PAIR."""
         graph, is_potts = self.graph, np.zeros(len(self.shown), bool)
         factors = (graph.card, graph.start, graph.var, graph.stride, graph.base)
         if potts:

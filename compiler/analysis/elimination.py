@@ -83,8 +83,9 @@ def analyse(
     memory: float = DEFAULT_MEMORY,
     last: Flags | None = None,
 ) -> Analysis:
-    """With `theta`, the plan leaves out states that its zeros rule out, and holds only for scores with those zeros.
+    """Plans exact inference on a graph.
 
+    With `theta`, the plan leaves out states that its zeros rule out, and holds only for scores with those zeros.
     `seconds` is the time that inference may take; it bounds the search for an order. `last` marks the variables that
     marginal MAP maximises over, which are eliminated after the others.
     """

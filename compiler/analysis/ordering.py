@@ -229,7 +229,10 @@ def greedy(
 
 
 def sweep(graph: Graph, last: Flags | None = None, *, limit: float = 2**HOPELESS_BITS, begin: int = 0) -> Order:
-    """For one component: level by level towards the variable farthest from `begin`, and within a level by fill."""
+    """An elimination order for one component, level by level towards the variable farthest from `begin`.
+
+    Within a level it goes by fill.
+    """
     around, count = Neighbourhoods(graph), graph.variables
     level = around.levels(around.ball(begin, count)[-1])
     return greedy(

@@ -73,7 +73,7 @@ def _probe(around: Neighbourhoods, centre: int, count: int) -> tuple[float, int]
 
 
 def _restart(graph: Graph, last: Flags | None, best: Order, effort: Effort) -> Order:
-    """For one component: the best of `best`, sweeps and randomised min-fill."""
+    """The best order for one component, among `best`, sweeps and randomised min-fill."""
     rng, count = np.random.default_rng(0), graph.variables
     weights = (graph.card, np.ones(count), 1 + np.log2(graph.card).round())
     spent, attempt = 0.0, 0

@@ -72,7 +72,7 @@ def declaration(line: s.Const, axes: tuple[Axis | None, ...], options: Mapping[s
 
 
 def lookup(declared: Declaration, given: Any) -> Lookup:
-    """From a file's entries, a mapping from keys to values, or a collection of the keys that are true."""
+    """A lookup from a file's entries, a mapping from keys to values, or a collection of the keys that are true."""
     columns, values = given if isinstance(given, LookupEntries) else _entries(declared, given)
     values = _typed(declared, values, declared.type)
     if len(columns) != declared.axes.count(None) or any(len(column) != len(values) for column in columns):

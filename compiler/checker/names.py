@@ -143,7 +143,10 @@ class Resolver:
             yield from self.factors(line, inner, calls + 1)
 
     def weight(self, line: s.Weight, scope: Scope) -> s.Weight:
-        """With its start value, its bounds and its guard resolved. Only the guard sees the indices."""
+        """The weight's line, with its start value, its bounds and its guard resolved.
+
+        Only the guard sees the indices.
+        """
         loops, inner = self._loops(tuple(s.Loop(name.span, name, None) for name in line.indices if name), scope, 0, 0)
         refs = iter(loop.index for loop in loops)
         start, lower, upper = (part and self.resolve(part, scope) for part in (line.start, line.lower, line.upper))

@@ -104,7 +104,7 @@ def _warnings(program: Program) -> Iterator[str]:
 
 
 def of_network(network: Network, name: str) -> Program:
-    """If it is directed, its tables are simplex weights, in the order of its factors."""
+    """The program of a network. If it is directed, its tables are simplex weights, in the order of its factors."""
     source, fields = Source(name, ""), {}
     for variable, labels in zip(network.names, network.labels, strict=True):
         if isinstance(labels, range):

@@ -14,7 +14,10 @@ from fgc.compiler.schema import Axis, Label, spelling
 
 @dataclass(frozen=True)
 class Value:
-    """If it is known to be a label of `axis`, `position` is its place there, and needs no check."""
+    """A checked expression, with its place in the text.
+
+    If it is known to be a label of `axis`, `position` is its place there, and needs no check.
+    """
 
     node: Node
     span: Span

@@ -240,7 +240,7 @@ class Tabulated(_Dense):
 
     @contextmanager
     def _runs(self) -> Iterator[tuple[Node, Node]]:
-        """Over a block: yields (a table's number, the count of rows from r that have it)."""
+        """A loop over a block, which yields (a table's number, the count of rows from r that have it)."""
         first, count = ir.apply("max", self.frontier.order - BEGIN, ir.ZERO), COUNT - _ROW
         stop = COUNT if self.keys else ir.apply("min", first + 1, COUNT)
         with self.printer.block(f"for r in range({self.printer.text(stop)})"):

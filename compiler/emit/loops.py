@@ -165,7 +165,7 @@ class LoopPrinter(Printer):
         self.enter(node.args[:-1])
 
     def hoisted(self, node: Node, fixed: frozenset[Node], *, guarded: bool, flat: bool) -> Node:
-        """With each part that reads only the `fixed` indices worked out now, before the loop that is to follow.
+        """The node, with each part that reads only the `fixed` indices worked out now, before the loop that follows.
 
         A node that is `guarded` may never be reached, so its checks stay. One that is `flat` gets no gradient.
         """

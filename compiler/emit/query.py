@@ -271,7 +271,7 @@ class _Emitter:
         printer.close(depth)
 
     def _entry(self, slot: Slot) -> Node:
-        """Of its present label, among those of all its variable's cells."""
+        """The place of a slot's present label, among those of all its variable's cells."""
         return stages.flattened([(arguments.cell(self.schedule, slot.field), ir.ONE), (slot.index, slot.count)])
 
     def _marginal(self, slot: Slot) -> Score:

@@ -21,9 +21,10 @@ _FINITE = ("const", "weight", "real", "+", "-", "*", "neg", "abs", "min", "max",
 
 
 class Recipe:
-    """In `inner`, `extents`, `condition`, `coefficient` and `address`, two more ops stand for what was taken out:
+    """One local term's division between numpy and a kernel.
 
-    `input` number k is `inputs[k]`, an array or a value for each instance; `slot` number k is the state of `slots[k]`.
+    In `inner`, `extents`, `condition`, `coefficient` and `address`, two more ops stand for what was taken out: `input`
+    number k is `inputs[k]`, an array or a value for each instance; `slot` number k is the state of `slots[k]`.
     """
 
     def __init__(
@@ -55,7 +56,10 @@ class Recipe:
 
     @cached_property
     def spelt_out(self) -> tuple[list[Node], Node, Node, Node]:
-        """With an index for each state: (their loops, the entry of the table, the condition, what is added there)."""
+        """The term with an index for each state.
+
+        It is (their loops, the entry of the table, the condition, what is added there).
+        """
         states = {slot: ir.index("") for slot in self.slots}
         loops, entry = [], ir.ZERO
         for slot, counter in states.items():

@@ -302,7 +302,10 @@ class Scan:
         )
 
     def last_beliefs(self, share: str) -> None:
-        """Over maxima, a state's belief is the score of its best path, less that of the best."""
+        """Prints the beliefs of the last position.
+
+        Over maxima, a state's belief is the score of its best path, less that of the best.
+        """
         belief = "alpha[s] - size" if self.semiring is MAX else f"{share} * {self.semiring.share('alpha[s]', 'size')}"
         self._states(f"gamma[s] = {belief}")
         if self.tangent:

@@ -32,7 +32,7 @@ _minus = partial(ir.apply, "-")
 
 
 class _Arrays(NamedTuple):
-    """Of a tensor: its values, their tangents' means, its beliefs and their derivatives."""
+    """The names of a tensor's arrays: its values, their tangents' means, its beliefs and their derivatives."""
 
     value: str
     mean: str
@@ -225,7 +225,10 @@ class Structured:
         self.printer.line(f"share = {self.semiring.share('term', 'whole')}")
 
     def backward(self) -> None:
-        """With no logarithms or tangent, each belief goes back divided by its entry, which takes only products."""
+        """Prints the step back.
+
+        With no logarithms or tangent, each belief goes back divided by its entry, which takes only products.
+        """
         divided = self.semiring is not LOG and not self.tangent
         message, ahead = (
             _Arrays("kept", "means", "gamma", "d_gamma"),

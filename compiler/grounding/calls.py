@@ -45,7 +45,7 @@ class Calls:
 
     @cached_property
     def pull_linear(self) -> list[list[Call]]:
-        """For each weight, those with the most rows first."""
+        """The calls that pull each weight's linear terms, those with the most rows first."""
         groups: dict[str, list[Call]] = {}
         for term, recipe in enumerate(self._compiled.recipes):
             if recipe.term.weight:
@@ -60,7 +60,7 @@ class Calls:
 
     @cached_property
     def second(self) -> dict[str, list[Call]]:
-        """For "push" and for "curve"; and for "fill", those of the terms that are a coefficient times a weight."""
+        """The calls for "push" and "curve", and the "fill" of terms that are a coefficient times a weight."""
         recipes = list(enumerate(self._compiled.recipes))
         linear = [call for term, recipe in recipes if recipe.term.weight for call in self.of(term, "fill")]
         found = {kind: [call for term, _ in recipes for call in self.of(term, kind)] for kind in _SECOND}

@@ -62,7 +62,10 @@ class Lexicon:
 
 
 class Inputs:
-    """With `grow`, a key that a weight lacks is added to it."""
+    """The arrays and sizes that expressions read, for one batch.
+
+    With `grow`, a key that a weight lacks is added to it.
+    """
 
     most = math.inf  # instances of one factor line
 

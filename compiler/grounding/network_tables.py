@@ -36,7 +36,7 @@ class NetworkTables:
         return Views(arity, var, stride, base, np.ones(len(base)))
 
     def fill(self, theta: Reals, weights: Mapping[str, Reals] | None) -> None:
-        """Without `weights`, tables that are weights are left out."""
+        """Writes the network's tables into theta. Without `weights`, tables that are weights are left out."""
         if not self._names:
             theta[self.place] = self._network.log_values
         elif weights is not None:

@@ -52,7 +52,7 @@ def graph_of(layout: Layout, views: Sequence[Views], *, trim: bool = True) -> Gr
 
 
 class UndefinedScore(ModelError):
-    """At these weights, a score is NaN or +inf, or an argument of a distribution is out of its range."""
+    """Raised when a score is NaN or +inf at these weights, or an argument of a distribution is out of its range."""
 
 
 def bad_score(factor: Factor, place: str | None = None) -> ModelError:

@@ -264,7 +264,7 @@ _serials = itertools.count()
 
 
 def index(name: str, axis: Axis | None = None) -> Node:
-    """With an axis, its value is a position there."""
+    """A new index. With an axis, its value is a position there."""
     return Node("index", INT, (), (next(_serials), name, axis))
 
 

@@ -150,7 +150,7 @@ class _Frozen:
 
 
 def _mean_of(weight: Node, above: Node, below: Node = _ONE) -> Statistics:
-    """If the argument is a weight, its best value is the ratio of those sums."""
+    """The statistic of a mean. If the argument is a weight, its best value is the ratio of those sums."""
     return [SufficientStatistic("mean", weight, above, below)] if weight.op == "weight" else []
 
 

@@ -66,7 +66,10 @@ def with_transition(schedule: Schedule, labels: Labels, few: Labels, largest: La
 
 
 def _dense_products(schedule: Schedule, labels: Labels) -> float:
-    """Of a step: over its whole clique, or as the ground graph would take its variables, one at a time."""
+    """The count of products in a step.
+
+    It is over the whole clique, or as the ground graph would take its variables, one at a time.
+    """
     hidden, total = schedule.hidden, 0
     linked = (tuple(hidden.index(slot.field) for slot in score.slots) for score in schedule.scores)
     for fields in ([hidden[k] for k in some] for some in graphs.components(len(hidden), tuple(dict.fromkeys(linked)))):
@@ -159,7 +162,10 @@ def cost(schedule: Schedule, labels: Labels, examples: int, steps: float, larges
 
 
 def _passes(steps: Sequence[Node], body: Node, bounds: Mapping[Node, float], largest: Largest) -> float:
-    """At most, through those loops and any in the body. The items of a bag count as one, as the data bound them."""
+    """The most passes through those loops and any in the body.
+
+    The items of a bag count as one, as the data bound them.
+    """
     found, bounds = 1.0, dict(bounds)
     for loop in (step for step in steps if step.op == "loop"):
         if any(part.op == "bounds" for part in loop.walk()):

@@ -145,7 +145,7 @@ def settled(node: Node, gap: Node, settle: Settle, *, tests: bool = True) -> Nod
 
 
 def threshold(test: Node, gap: Node, side: int) -> tuple[Node, Node] | None:
-    """Of a comparison that is linear in the gap: (the gap from which on it is settled towards that side, to what)."""
+    """The gap from which on a comparison is settled towards that side, and to what. It must be linear in the gap."""
     if not (slope := _constant_rate(test, gap)):
         return None
     rest, op = ir.folded(_excess(test), {gap: ir.ZERO}), test.op if slope > 0 else _MIRRORED[test.op]

@@ -55,7 +55,7 @@ class Move:
 
     @property
     def side(self) -> int:
-        """Of a running sum, that on which the gaps are open; or else 0."""
+        """The side on which a running sum's gaps are open; 0 for any other move."""
         return (self.high is None) - (self.low is None)
 
     @property

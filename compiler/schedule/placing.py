@@ -51,7 +51,10 @@ def plate_index(number: int) -> Node:
 
 @dataclass(frozen=True, eq=False)
 class Score:
-    """At each position from `low` to before `stop`, `value` is added once for each pass through `steps`."""
+    """A term as it is placed on a schedule.
+
+    At each position from `low` to before `stop`, `value` is added once for each pass through `steps`.
+    """
 
     factor: Factor | None
     steps: tuple[Node, ...]  # the last guards may read states
@@ -171,7 +174,7 @@ def _lags(positions: Mapping[Node, Node]) -> dict[Node, int]:
 
 
 def _bound(score: Score, subscript: Node, position: Node) -> tuple[Score, Node, Node]:
-    """With the loop that the subscript follows taken out: (the score in terms of `position`, that one's range)."""
+    """The score in terms of `position`, and that one's range. The loop that the subscript follows is taken out."""
     if not subscript.indices:
         return score, subscript, shifted(subscript, 1)
     for loop in (step for step in score.steps if step.op == "loop" and not step.indices and not step.fallible):

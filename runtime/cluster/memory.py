@@ -42,7 +42,10 @@ def pin(holder: object) -> None:
 
 
 def _unpin(worker: Any) -> None:
-    """On the worker's event loop, once the holder's memory has been freed."""
+    """Releases one holder's pin on a worker.
+
+    It runs on the worker's event loop, once the holder's memory has been freed.
+    """
     with _lock:
         count, own = _pinned.pop(worker.id)
         if count > 1:

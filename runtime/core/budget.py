@@ -65,7 +65,7 @@ def _backstop(options: Options, seconds: float) -> float:
 
 
 def most_instances(options: Options) -> float:
-    """Of one factor line, that can be grounded within `memory` and before the clock strikes."""
+    """The most instances of one factor line that can be grounded within `memory` and before the clock strikes."""
     return min(max(options.memory, 2**24) / _INSTANCE_BYTES, _backstop(options, options.time) / INSTANCE_SECONDS)
 
 

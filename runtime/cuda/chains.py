@@ -194,9 +194,10 @@ def _backward(
     counts: DeviceArray,
     mu: DeviceArray,
 ) -> None:
-    """If there are `counts`, a link's weighted marginal is `shares[t](j) * exps(k, j) * scaled[t + 1](k)`.
+    """The backward pass.
 
-    That is left to `_count_links`, but where the sum was faint.
+    If there are `counts`, a link's weighted marginal is `shares[t](j) * exps(k, j) * scaled[t + 1](k)`. That is left to
+    `_count_links`, but where the sum was faint.
     """
     mine, team, tables = cuda.grid(1) % batch.team, _team(batch), len(counts) > 0
     for chain in range(cuda.grid(1) // batch.team, len(batch.total), cuda.gridsize(1) // batch.team):

@@ -130,7 +130,7 @@ class Binder:
 
     @cached_property
     def _shapes(self) -> dict[str, tuple[_Length, ...]]:
-        """For each name whose axes all have such a length, those."""
+        """The lengths of the axes of each name whose axes all have such a length."""
 
         def length(axis: Axis) -> _Length | None:
             return _length(axis.count) if axis.sizes else None if axis.open else (None, int(axis.extent({}, {})))

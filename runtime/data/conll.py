@@ -140,7 +140,10 @@ def has_header(text: str, fields: Iterable[Field]) -> bool:
 
 
 def check_title(text: str, file: str) -> None:
-    """With no header to show where tab-separated tokens begin, a title would pass for the first of them."""
+    """Warns of a title above tab-separated tokens.
+
+    With no header to show where they begin, it would pass for the first of them.
+    """
     top = [row.cells for row in top_rows(text, "\t")]
     if len(top) > 3 and sum(map(bool, top[0])) == 1 < len(top[0]) and all(map(all, top[3:])):
         Place(file).warn(

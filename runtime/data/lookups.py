@@ -83,7 +83,10 @@ def _is_plain(declared: Declaration) -> bool:
 
 
 def _delimited(text: str, file: str, delimiter: str, declared: Declaration, headed: bool | None) -> Table:
-    """Unless the declaration says whether there is a header, the first row must show it: a key can be any word."""
+    """A lookup's delimited text as a table.
+
+    Unless the declaration says whether there is a header, the first row must show it: a key can be any word.
+    """
     named = _names_columns(declared)
     if headed is None and not named:
         table = delimited.csv_table(text, file, delimiter, None)

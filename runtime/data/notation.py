@@ -20,7 +20,7 @@ _FORMULA = re.compile(r"'*[=+\-@\t\r].", re.DOTALL)  # what a spreadsheet would 
 
 
 def escaped(texts: TableColumn) -> TableColumn:
-    """With the apostrophe that makes a spreadsheet show a cell as text, wherever it needs one."""
+    """The texts, with the apostrophe that makes a spreadsheet show a cell as text, wherever it needs one."""
     with suppress(pa.ArrowInvalid):  # nearly always, the only cells that begin so are negative numbers
         if pc.all(pc.is_finite(texts.filter(begins_with(texts, "'=+-@\t\r")).cast(pa.float64())), min_count=0).as_py():
             return texts

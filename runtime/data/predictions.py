@@ -48,7 +48,10 @@ def predicted(labels: Cells, shapes: Integers) -> Given:
 
 
 def by_cell(field: Field, batch: Batch, values: Array) -> Given:
-    """From its cells in all the examples: numbers, or the positions of labels, which are negative at a gap."""
+    """A field's given values, from its cells in all the examples.
+
+    Those are numbers, or the positions of labels, which are negative at a gap.
+    """
     shapes = np.empty((batch.count, len(field.axes)), np.int64)
     for k, each in enumerate(field.axes):
         shapes[:, k] = each.extent(batch.sizes, batch.domains)

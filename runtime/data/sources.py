@@ -373,7 +373,10 @@ class Reader:
         return len(axes) == 1 and not by_number and self.format(file) == "conll" and fasta.is_alignment(text)
 
     def has_header(self, text: str, file: str) -> bool:
-        """Without the option: a .txt file has one if it names the model's columns, which then have no numbers."""
+        """Whether a file has a header.
+
+        Without the option: a .txt file has one if it names the model's columns, which then have no numbers.
+        """
         kind = self.format(file)
         if self.options.header is not None or kind not in ("tsv", "conll"):
             return self.options.header is not False

@@ -167,7 +167,7 @@ def _likelihoods(column: Column | None, labels: int) -> Reals:
 
 
 def _cells_of_keys(node: Node, schedule: Schedule) -> object:
-    """If it is the rows of keys whose every part is an array of the data, what those lie along."""
+    """What a node's cells lie along, if it is the rows of keys whose every part is an array of the data."""
     if node.op != "rows" or not all(map(_is_of_the_batch, node.args)):
         return None
     read = next(part for part in node.walk() if part.op in ("data", "items"))

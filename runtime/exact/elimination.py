@@ -70,10 +70,11 @@ class VariableElimination:
     def covariance(
         self, theta: Reals, varying: Integers | slice, directions: Reals, weights: Reals, team: Team
     ) -> tuple[Reals, Reals]:
-        """For directions that are [count, the `varying` entries of theta], and 0 at the others.
+        """The Hessian of log Z times directions.
 
-        Returns ([count, examples]: the means of their scores; like `directions`: the covariances, summed by `weights`).
-        Without any weights, only the means are worked out.
+        These are [count, the `varying` entries of theta], and 0 at the others. Returns ([count, examples]: the means of
+        their scores; like `directions`: the covariances, summed by `weights`). Without any weights, only the means are
+        worked out.
         """
         (count, rows), largest = directions.shape, max((part.bytes for part in self.schedule.parts), default=1)
         row = np.full(len(theta), rows)

@@ -169,7 +169,7 @@ def _entry(node: Node, schema: Schema) -> Iterator[tuple[Field, Node]]:
 
 
 def _times(ground: Ground, field: Field, axis: Axis) -> Integers:
-    """Of each cell: its label on the last of its axes that is that one, or that is a range over the same sizes."""
+    """Each cell's time: its label on the last of its axes that is that one, or is a range over the same sizes."""
     sizes, domains = ground.batch.sizes_of(0), ground.batch.domains
     shape = [int(each.extent(sizes, domains)) for each in field.axes]
     for number, each in reversed(list(enumerate(field.axes))):

@@ -177,7 +177,7 @@ class Scheduled:
         return {name: found[name] for name in self.wanted}, totals
 
     def max_marginals(self, weights: Weights, team: Team) -> tuple[ByName, Reals]:
-        """Of one example, laid out as the marginals are."""
+        """The max-marginals of one example, laid out as the marginals are."""
         losses, totals = self.losses(weights, team)
         return {name: each + totals[0] for name, each in losses.items()}, totals
 
@@ -200,7 +200,7 @@ class Scheduled:
         return {name: found[name] if name in found else self.batch.columns[name].values for name in self.wanted}, totals
 
     def draws(self, weights: Weights, count: int, seed: int, team: Team) -> tuple[ByName, Reals]:
-        """With that many independent states [draws, cells]."""
+        """That many independent states [draws, cells], by name, and each example's total."""
         found: dict[str, Integers] = {
             f.name: np.zeros((count, self._cells(f)), np.int64) for f in self.schedule.variables
         }

@@ -154,7 +154,10 @@ def _repeats(values: Array, count: int) -> bool:
 
 @kernel
 def _transpose(values: Integers, codes: Integers32) -> None:
-    """From a column's values to [cells, examples], a cache line at a time. Whatever is not a state becomes MISSING."""
+    """Transposes a column's values to [cells, examples], a cache line at a time.
+
+    Whatever is not a state becomes MISSING.
+    """
     cells, count = codes.shape
     for first in range(0, count, LANES):
         for cell in range(cells):

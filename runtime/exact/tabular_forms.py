@@ -79,7 +79,7 @@ def _solutions(problem: Problem, memory: int, team: Team) -> Integers32 | None:
 
 
 class _Listing(TabularForm):
-    """With one more variable, the number of the solution, in place of the circuit."""
+    """A tabular form with one more variable, the number of the solution, in place of the circuit."""
 
     def __init__(self, problem: Problem, solutions: Integers32) -> None:
         graph, size, self._problem = problem.graph, len(problem.theta), problem

@@ -37,7 +37,10 @@ class Moments(NamedTuple):
 
 
 def moments(tape: Tape, directions: Reals, blank: Flags) -> Moments:
-    """For directions that are [scores, count]. `blank` marks the variables whose own scores take no part."""
+    """The workspace of a tape's moments, for directions that are [scores, count].
+
+    `blank` marks the variables whose own scores take no part.
+    """
     scores, count = directions.shape
     rows, width, products = scores + tape.slots - tape.made, count + -count % LANES, len(tape.operands)
     mean, covariance = simd.aligned(rows * width), simd.aligned(rows * width)

@@ -109,7 +109,10 @@ class _Draft:
         self.outputs.append(output.ravel())
 
     def _leaves(self, nodes: Integers) -> View:
-        """Of leaves with one table: their variables [instances, nodes, slots], and the number of each entry's value."""
+        """The view of leaves with one table.
+
+        It has their variables [instances, nodes, slots], and the number of each entry's value.
+        """
         number = self._alphabet(int(self._template.constant[nodes[0]]))[1]
         return self.circuit.leaves.var[self._template.slots[:, nodes, None] + np.arange(number.ndim)], number
 

@@ -38,7 +38,7 @@ class Expectation:
         self.problem, self._values = Problem(graph, theta), values
 
     def mean(self, mu: Reals) -> float:
-        """From the beliefs of `problem`, those of its factors included."""
+        """The expectation, from the beliefs of `problem`, those of its factors included."""
         reached = np.flatnonzero(mu)
         if self._expansion:
             self._expansion.check(reached)

@@ -121,7 +121,7 @@ def _is_count(wiring: Wiring, node: int) -> bool:
 
 @inline
 def _term(wiring: Wiring, leaves: Factors, node: int) -> tuple[int, float, float]:
-    """Of a leaf or a constant: (its bit, its value at 0, its rise from 0 to 1). The rise is NaN if it reads several."""
+    """A leaf or a constant as (its bit, its value at 0, its rise from 0 to 1). The rise is NaN if it reads several."""
     if wiring.gate[node] == Gate.CONSTANT:
         return 0, wiring.constant[node], 0.0
     f = int(wiring.constant[node])

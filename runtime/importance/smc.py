@@ -182,7 +182,7 @@ def _inherit(people: Particles, variable: int, lives: int, before: int, count: i
 def _merge(
     people: Particles, keys: Integers, lives: int, count: int, best: bool, heads: Integers32, parts: Reals32
 ) -> None:
-    """Of particles that agree on the live variables, one is left with all their weight; if `best`, the heaviest."""
+    """Merges particles that agree on the live variables. One is left with all their weight; if `best`, the heaviest."""
     hashes, slots, weights, own = people.hashes, people.slots, people.weights, people.shares
     for i in range(count):
         hashes[i], own[i] = 0, weights[i]

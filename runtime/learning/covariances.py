@@ -58,7 +58,10 @@ class Covariances:
         self._write(half + half.mT, out)
 
     def pull(self, x: Reals, gradients: Reals, out: Reals) -> None:
-        """With G the symmetric matrix of the gradient, that in U is 2 G U D, and that in log D is diag(U' G U D)."""
+        """Pulls gradients back to the factors U and D.
+
+        With G the symmetric matrix of the gradient, that in U is 2 G U D, and that in log D is diag(U' G U D).
+        """
         (u, d), both = self._factors(x), gradients[..., self.places]
         found = both * (1 + np.eye(both.shape[-1])) @ (u * d)
         self._write(found, out, (u * found).sum(axis=-2) / 2)

@@ -94,7 +94,10 @@ class Exactly:
 
 
 def for_likelihood(options: Options) -> Exactly:
-    """Unless the method "exact" was asked for, a LimitError says that sampling would be quicker."""
+    """The settings of exact inference for the likelihood.
+
+    Unless the method "exact" was asked for, a LimitError says that sampling would be quicker.
+    """
     return Exactly(options, _EXACT_SECONDS if options.method == "auto" else math.inf, EXACT_SWEEPS)
 
 
@@ -107,7 +110,10 @@ def easily(problem: Problem, team: Team, options: Options) -> Inference | None:
 
 
 def approximate(problem: Problem, team: Team, *, method: str, options: Options) -> Inference:
-    """Unless the method was asked for, a problem that is easy is still solved exactly."""
+    """Inference by an approximate method.
+
+    Unless the method was asked for, a problem that is easy is still solved exactly.
+    """
     easy = options.method == "auto" and options.device == "cpu" and easily(problem, team, options)
     return easy or Inference(problem, method, options)
 

@@ -49,7 +49,10 @@ class Information:
 
 
 def resolved(matrix: Reals, product: Product, free: Flags, nulls: int = 0) -> Information:
-    """Of that Hessian, among the places that are `free`. It is known to have `nulls` flat directions at least."""
+    """The information in that Hessian, among the places that are `free`.
+
+    It is known to have `nulls` flat directions at least.
+    """
     size = _sizes(matrix)
     moving = free & matrix.any(axis=1)
     scale = 1 / np.where(size > 0, size, 1.0)[moving]

@@ -227,7 +227,7 @@ class Predictor:
         return Chunk(numbers, ground, free, options)
 
     def _where_possible(self, chunk: Chunk, ask: Callable[[Chunk], Answers]) -> Answers:
-        """If an example is impossible, the others are asked again without it."""
+        """A chunk's answers. If an example is impossible, the others are asked again without it."""
         batch = chunk.ground.batch
         try:
             return ask(chunk)
@@ -320,7 +320,7 @@ class Chunk:
         return Answers(self.ground.batch, values, np.zeros(len(self.numbers)), found.report)
 
     def log_z(self, seconds: float) -> Reals:
-        """Of each example, given its evidence. Exact inference takes `seconds` for each, or raises."""
+        """The log Z of each example, given its evidence. Exact inference takes `seconds` for each, or raises."""
         if (states := self._evidence[0]).min(initial=0) >= 0:
             return scoring.scores(self.free, states)
         problem, team = self._problem, Team(self.options.threads)

@@ -64,7 +64,7 @@ def tally(ground: Ground, mu: Reals, weights: Weights, zeros: Weights) -> None:
 
 
 def denominators(zeros: Weights) -> Weights:
-    """Of arrays over `Statistics.space`, those that take the sums `below`, by weight."""
+    """The arrays that take the sums `below`, by weight, among arrays over `Statistics.space`."""
     return {name: zeros.get(_below(name), own) for name, own in zeros.items()}
 
 
@@ -117,7 +117,10 @@ class Statistics:
 
     @np.errstate(all="ignore")
     def maximum(self, w: Reals, sums: Reals) -> Maximum:
-        """From [above, below]. An entry that nothing was summed for keeps the value that the fit was given."""
+        """The M-step's weights, from [above, below].
+
+        An entry that nothing was summed for keeps the value that the fit was given.
+        """
         above, below, simplex = sums[: len(w)] + self._prior_counts, sums[len(w) :], self._coordinates.simplex
         below[simplex] = self._coordinates.row_sums(above[simplex])
         counted, ratio = below > self._least, above / below

@@ -20,7 +20,10 @@ _PLANNING_SHARE = 0.15  # of the time, for finding the blocks
 
 
 def kernel_for(problem: Problem, options: Options, *, clusters: bool = False) -> AnnealingKernel:
-    """Unless told otherwise, Gibbs sampling takes blocks under hard constraints, which can bar every single move."""
+    """The MCMC kernel for a problem.
+
+    Unless told otherwise, Gibbs sampling takes blocks under hard constraints, which can bar every single move.
+    """
     if clusters and problem.circuit is not None:
         raise OptionError("cluster moves cannot take a global factor", hint='use `method="gibbs"` or `"tempering"`')
     if clusters:

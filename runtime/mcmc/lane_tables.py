@@ -107,7 +107,10 @@ class LaneLayout:
         self.theta = theta
 
     def new_sums(self) -> Reals:
-        """For a group's conditionals: an entry for each state, then one for each spin, padding, and a count."""
+        """Zeroed sums for a group's conditionals.
+
+        There is an entry for each state, then one for each spin, padding, and a count.
+        """
         return np.zeros(self.edges.first[-1] + len(self.sites.spins.var) + LANES)
 
     def unpacked(self, parts: list[Reals]) -> Reals:
@@ -239,7 +242,10 @@ def _copy_tables(
     values: Reals32,
     peaks: Reals,
 ) -> None:
-    """In the copy for one slot, that slot changes slowest, and the first of the others fastest."""
+    """Copies each table for each of its slots.
+
+    In the copy for one slot, that slot changes slowest, and the first of the others fastest.
+    """
     for view in range(len(shown)):
         low, high = start[shown[view]], start[shown[view] + 1]
         size, peak = (copies[view + 1] - copies[view]) // (high - low), -np.inf

@@ -67,7 +67,10 @@ def draw(masses: Reals32, count: int, total: Any, random: Unsigned32) -> Any:
 def _sweep_spins(
     spins: Spins, states: Bytes, beta: np.float32, random: Unsigned32, work: Reals32, live: Any, ones: Reals
 ) -> None:
-    """Unless `ones` is empty, adds p(y = 1) to each spin's entry, 16 spins at a time, and the lanes to its last."""
+    """Sweeps the spins.
+
+    Unless `ones` is empty, adds p(y = 1) to each spin's entry, 16 spins at a time, and the lanes to its last.
+    """
     for low in range(0, len(spins.var), LANES):
         for i in range(np.uint64(low), np.uint64(min(low + LANES, len(spins.var)))):
             gap = splat(spins.bias[i])

@@ -27,7 +27,10 @@ def adapted(beta: Reals, refused: Reals, most: int) -> Reals:
     from statistics import NormalDist
 
     def length(share: float) -> float:
-        """For normal scores, the gap in beta times their deviation; unlike the share, it adds up along a ladder."""
+        """The length of one rung of the ladder.
+
+        For normal scores, the gap in beta times their deviation; unlike the share, it adds up along a ladder.
+        """
         return NormalDist().inv_cdf((1 + min(max(share, 0), 0.9999)) / 2)
 
     lengths = np.array([length(share) for share in refused])

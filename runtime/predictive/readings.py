@@ -38,7 +38,10 @@ def with_child(node: Node, conditional: Conditional, label: Node) -> Node:
 
 
 def entrywise(program: Program) -> Program:
-    """With each `~` of a row as one `~` for each entry, given those before it. The distribution is the same."""
+    """The program with each `~` of a row as one `~` for each entry, given those before it.
+
+    The distribution is the same.
+    """
 
     def singly(factor: Factor) -> Factor:
         if not (own := factor.conditional) or not own.row:

@@ -109,7 +109,10 @@ def unrecorded(program: Program) -> str | None:
 
 
 class Simulator:
-    """For one batch, under any values of the weights. A number that has no `~` keeps the value that the batch gives."""
+    """Draws the variables of one batch, under any values of the weights.
+
+    A number that has no `~` keeps the value that the batch gives.
+    """
 
     def __init__(self, compiled: Compiled, known: Parameters, batch: Batch, options: Options) -> None:
         self._program = program = compiled.program

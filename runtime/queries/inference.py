@@ -129,7 +129,7 @@ def log_z_each(problem: Problem, options: Options) -> Result:
 
 
 def entropy(problem: Problem, options: Options) -> Result:
-    """In nats: log Z less the mean score."""
+    """The entropy in nats: log Z less the mean score."""
     budget = Budget(options)
     planned = planner.plan(problem, QUERIES["entropy"], Want("entropy"), budget)
     if "entropy" in planned.methods[0].goals:
@@ -211,7 +211,10 @@ def top(problem: Problem, count: int, options: Options) -> list[Result]:
 
 
 def top_each(problem: Problem, count: int, options: Options) -> Result:
-    """Of any number of examples: `states` [found, variables], and `values` [found, examples], -inf past one's last."""
+    """The best `count` assignments of any number of examples.
+
+    It has `states` [found, variables], and `values` [found, examples], -inf past one's last.
+    """
     budget, want = Budget(options, examples=problem.graph.examples), Want("top", count=count)
     planned = planner.plan(problem, QUERIES["top"], want, budget)
     return _finished(planned.solve(problem.theta, want, budget), planned, budget)

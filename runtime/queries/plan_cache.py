@@ -46,7 +46,7 @@ class Shape:
         self._free: Problem | None = None
 
     def refilled(self) -> Shape:
-        """For other data: it shares all but theta."""
+        """A copy for other data, which shares all but theta."""
         return changed(self, _free=None)
 
     def free(self, ground: Ground, threads: int | None) -> Problem:

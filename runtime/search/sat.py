@@ -55,7 +55,10 @@ class Formula:
         return [flat[a:b] for a, b in pairwise(offsets(arity).tolist())]
 
     def _exactly_one(self, literals: list[int]) -> None:
-        """By a ladder: each new Boolean is true just if one of the literals so far is."""
+        """Requires exactly one of the literals.
+
+        It builds a ladder: each new Boolean is true just if one of the literals so far is.
+        """
         self.clauses.append(literals)
         earlier = literals[0]
         for literal in literals[1:]:

@@ -24,7 +24,10 @@ _SETTLING = 10  # iterations in which new scores may cause that
 
 
 def seconds_per_iteration(graph: Graph, theta: Reals | None = None) -> float:
-    """Without theta, pair factors are taken to be free of zeros and of moderate strength."""
+    """The estimated time of one iteration.
+
+    Without theta, pair factors are taken to be free of zeros and of moderate strength.
+    """
     in_lanes = _pairwise(graph) and (theta is None or not constrained(graph, theta))
     share = 1.0
     if in_lanes and theta is not None and graph.card.max() >= _MANY_LABELS:

@@ -37,7 +37,7 @@ _BATCH_STATES = 512
 
 
 def seconds_per_iteration(graph: Graph, theta: Reals | None = None) -> float:
-    """Without theta, pair factors are taken to be free of zeros."""
+    """The estimated time of one iteration. Without theta, pair factors are taken to be free of zeros."""
     return 2e-5 + float(fields.variable_seconds(graph, theta is not None and constrained(graph, theta)).sum())
 
 

@@ -298,9 +298,10 @@ def derive(
     stack: Integers,
     chosen: Integers32,
 ) -> None:
-    """After `inside`, on a chart without quotients or extras, whose inputs are a matrix [terms, columns].
+    """Traces derivations through a chart without quotients or extras, after `inside`.
 
-    Each row of chosen[derivations, terms] gets the column of each term that one derivation uses.
+    The chart's inputs are a matrix [terms, columns]. Each row of chosen[derivations, terms] gets the column of each
+    term that one derivation uses.
     """
     for row in range(len(chosen)):
         stack[0], waiting = len(value) - 1, 1

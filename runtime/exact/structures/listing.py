@@ -31,9 +31,10 @@ class Groups(NamedTuple):
 
 
 def listing(graph: Graph, circuit: Circuit, terms: Integers32, memory: float) -> Listing | None:
-    """For the circuit's nodes `terms`; None if one is no leaf or constant, two share a group, or a group is large.
+    """The listing of the circuit's nodes `terms`.
 
-    A term that is a constant, or whose variable is observed, gets a new group of no variables.
+    It is None if one is no leaf or constant, two share a group, or a group is large. A term that is a constant, or
+    whose variable is observed, gets a new group of no variables.
     """
     gate = circuit.gate[terms]
     if (gate > Gate.CONSTANT).any():

@@ -60,7 +60,10 @@ class SpanningTrees(Charted):
         return found and (found[0], _swapped(found[1], root), _swapped(found[2], root))
 
     def max_marginals(self, w: Reals, stop: Bytes) -> Reals | None:
-        """In O(n**4): only the arcs of the last two words feed no quotient, so each word takes its turn there."""
+        """The max-marginals of the arcs, in O(n**4).
+
+        Only the arcs of the last two words feed no quotient, so each word takes its turn there.
+        """
         if (root := _root(w)) is None:
             return None
         w, result, late = _swapped(w, root), np.empty(w.shape), max(self.rows - 2, 0)

@@ -72,7 +72,7 @@ class Hinge:
 
 
 def is_binary(part: Part, team: Team) -> bool:
-    """With two labels, a graph cut is exact."""
+    """Whether every variable has at most two labels, as an exact graph cut needs."""
     return bool(part.ground.graph.card.max(initial=0) <= 2)
 
 

@@ -210,7 +210,10 @@ class _Descent:
         return self._widest(self._slope**2 + self._concentration * abs(self.gap_square - self._gap**2))
 
     def gap_at_start(self, steps: int) -> tuple[str, float]:
-        """Before any step: that of so many gradients, after as many to burn in, less what their noise explains."""
+        """The widest gap before any step.
+
+        It is that of so many gradients, after as many to burn in, less what their noise explains.
+        """
         batches = np.zeros((_BATCHES, len(self.x)))
         for step in range(-steps // 2, steps):
             gradient = self._loss(self.x)[1]
@@ -220,7 +223,10 @@ class _Descent:
         return self._widest(slope**2 - 4 * batches.var(axis=0, ddof=1) / _BATCHES)
 
     def _widest(self, error: Reals) -> tuple[str, float]:
-        """Among the named weights, each by the root mean square over its entries."""
+        """The named weight with the widest gap, and that gap.
+
+        Each is measured by the root mean square over its entries.
+        """
         spread, spans = self._variance + self._penalty.l2, self._space.spans
         squares = {name: error[span].sum() / max(spread[span].sum(), 1e-12) for name, span in spans.items()}
         gaps = [(name, math.sqrt(max(square, 0))) for name, square in squares.items()]

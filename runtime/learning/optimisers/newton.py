@@ -37,7 +37,7 @@ _WATCH = 50  # iterations between looks for weights that drift
 
 
 class _Axes(NamedTuple):
-    """Of the quadratic model, among the weights that may move."""
+    """The principal axes of the quadratic model, among the weights that may move."""
 
     curvature: Reals  # never below the floor
     slope: Reals

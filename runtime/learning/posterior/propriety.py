@@ -69,7 +69,10 @@ def refuse_improper(task: Task, density: Density, w: Reals) -> None:
 def _flat_directions(
     task: Task, density: Density, transform: Transform, w: Reals, names: Collection[str]
 ) -> Iterator[Reals]:
-    """In the sampler's coordinates: those that move several of the named entries, by a standard error at most."""
+    """Flat directions, in the sampler's coordinates.
+
+    They are those that move several of the named entries, by a standard error at most.
+    """
     space, layout, exact = (
         task.space,
         density.layout,

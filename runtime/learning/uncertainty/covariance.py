@@ -60,7 +60,10 @@ class Uncertainty:
     parameters: int = 0  # for AIC and BIC
 
     def stderr(self, slopes: Reals) -> Reals:
-        """Of functions with those gradients [..., x], by the delta method; NaN for one that is not determined."""
+        """The standard errors of functions with those gradients [..., x], by the delta method.
+
+        One that is not determined has NaN.
+        """
         flat, scale = self.information.flat, self.information.scale
         lengths = np.linalg.norm(slopes * scale, axis=-1)[..., None] * np.linalg.norm(flat / scale[:, None], axis=0)
         loose = (abs(slopes @ flat) > self.tolerance * lengths).any(axis=-1)

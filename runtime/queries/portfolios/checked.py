@@ -33,7 +33,7 @@ _MIXED = 1.15  # the variables' mean R-hat
 
 
 class Comparison(NamedTuple):
-    """Of beliefs with chains, over the states that those follow."""
+    """A comparison of beliefs with chains, over the states that those follow."""
 
     mixed: bool
     bias: float  # the beliefs' mean squared error, less the chains'
@@ -84,7 +84,10 @@ def _sampled(problem: Problem, found: Result, budget: Budget) -> Result:
 
 
 def _compare(chains: MarkovChains, beliefs: Reals) -> Comparison:
-    """For independent chains, (their mean - belief)**2 less the variance of their mean is unbiased for bias**2."""
+    """Compares beliefs with chains.
+
+    For independent chains, (their mean - belief)**2 less the variance of their mean is unbiased for bias**2.
+    """
     summary = chains.summary
     if not (summary.independent and summary.sweeps and chains.kernel.indicators.count):
         return Comparison(False, math.inf, math.inf, False)
