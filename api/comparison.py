@@ -63,7 +63,7 @@ class Test(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison(Displayed, Generic[M]):
-    """`models`, `summaries` and `tests` are by name. The first model has no test."""
+    """Fitted models, compared. `models`, `summaries` and `tests` are by name. The first model has no test."""
 
     models: Mapping[Any, M]  # fitted
     summaries: Mapping[Any, Summary]

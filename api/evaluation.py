@@ -123,7 +123,10 @@ def evaluate(
     losses: Reals,
     weights: Reals,
 ) -> Evaluation:
-    """`known` has the examples over the model's labels, and `batch` over domains grown to hold the unseen ones."""
+    """Measures predictions against the examples' labels.
+
+    `known` has the examples over the model's labels, and `batch` over domains grown to hold the unseen ones.
+    """
     names = [name for name in hidden if name in known.columns]
     wrong, entries, by_label, by_type = np.zeros(batch.count, np.int64), 0, {}, {}
     for name in names:

@@ -35,7 +35,10 @@ def fixed_names(program: Program, given: Mapping[str, Any]) -> dict[str, list[_I
 
 
 def fixed_entries(program: Program, known: Parameters, given: Mapping[str, Any]) -> dict[str, Fixed]:
-    """`known` has the labels and sizes of the examples. Of two items that name one entry, the later counts."""
+    """The entries of the weights that are held fixed.
+
+    `known` has the labels and sizes of the examples. Of two items that name one entry, the later counts.
+    """
     found = {}
     for name, items in fixed_names(program, given).items():
         try:

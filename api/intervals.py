@@ -165,7 +165,10 @@ def _rows(fields: Mapping[str, Field], columns: Mapping[str, Array], space: Spac
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Intervals(Displayed):
-    """`value`, `stderr`, `lower` and `upper` have an entry for each row of `table`."""
+    """An expression's estimates and intervals over a table.
+
+    `value`, `stderr`, `lower` and `upper` have an entry for each row of `table`.
+    """
 
     expression: str
     table: Mapping[str, Array]

@@ -209,7 +209,10 @@ class Model(ModelState):
         return by_label.ranked(self._program, self._parameters, name, count)
 
     def with_weights(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> Model:
-        """Each is an array, a number for all entries, or a mapping from labels to the entries that change."""
+        """A new model with those weights.
+
+        Each is an array, a number for all entries, or a mapping from labels to the entries that change.
+        """
         parameters = self._parameters
         for name, value in {**(values or {}), **more}.items():
             parameters = by_label.changed(self._program, parameters, name, value)

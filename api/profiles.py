@@ -50,7 +50,10 @@ class Curve(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Profile(Displayed):
-    """`curves` is by expression. `value`, `lower` and `upper` are numbers if there is one, and otherwise arrays."""
+    """Profile likelihoods and their intervals.
+
+    `curves` is by expression. `value`, `lower` and `upper` are numbers if there is one, and otherwise arrays.
+    """
 
     curves: Mapping[str, Curve]
     level: float

@@ -54,7 +54,10 @@ _HEADER = ["weight", "estimate", "stderr", "lower", "upper", "note"]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Summary(Displayed):
-    """`estimate`, `stderr`, `lower` and `upper` map each weight to an array of its shape."""
+    """Fitted weights with their standard errors and intervals.
+
+    `estimate`, `stderr`, `lower` and `upper` map each weight to an array of its shape.
+    """
 
     _model: ModelState
     _space: Space

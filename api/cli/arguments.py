@@ -53,7 +53,10 @@ _OWN_FLAGS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {  # with the co
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    """`options` holds the query and fit options that were given, as text; and `own`, those of single commands."""
+    """Parses the command line.
+
+    `options` holds the query and fit options that were given, as text; and `own`, those of single commands.
+    """
     top = argparse.ArgumentParser(prog="fgc", description="A language and compiler for discrete factor graphs.")
     top.add_argument("--version", action="version", version=f"fgc {__version__}")
     commands = top.add_subparsers(dest="action", required=True, metavar="COMMAND")

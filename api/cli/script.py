@@ -38,7 +38,7 @@ _READING = ("load", "learn", "evaluate", "sample_weights", *COMMAND_READERS)
 
 @dataclass(frozen=True)
 class Outcome:
-    """`result` is a query's result, an evaluation or, for `learn`, the fitted model."""
+    """What one command gave. `result` is a query's result, an evaluation or, for `learn`, the fitted model."""
 
     command: Command
     result: Any

@@ -103,7 +103,10 @@ def intervals(title: str, rows: Mapping[str, tuple[float, float, float]], unit: 
 def heat_map(
     title: str, values: Array, rows: Scale, columns: Scale, legend: str | Sequence[Any], *, square: bool = False
 ) -> Panel:
-    """`legend` is "p", the name of another quantity, or the labels that the values are positions among."""
+    """A panel with a heat map.
+
+    `legend` is "p", the name of another quantity, or the labels that the values are positions among.
+    """
 
     def paint(axes: Axes) -> None:
         style: dict[str, Any] = {"cmap": "RdBu_r", "norm": CenteredNorm()} if legend == "weight" else {"cmap": "Blues"}
@@ -174,7 +177,7 @@ def histograms(title: str, samples: Mapping[str, Reals], labels: Sequence[Any] |
 
 
 def curves(title: str, x: Sequence[float], lines: Reals, across: str, up: str) -> Panel:
-    """`lines` is [points] or [points, lines]."""
+    """A panel of curves. `lines` is [points] or [points, lines]."""
 
     def paint(axes: Axes) -> None:
         axes.plot(x, lines, linewidth=1.5 if lines.ndim == 1 else 0.8)

@@ -72,7 +72,10 @@ def bands(title: str, curves: Mapping[str, Reals], across: str, up: str) -> Pane
 
 
 def profile(title: str, name: str, points: Reals, cut: float, ends: Sequence[float]) -> Panel:
-    """`points` is [2, points]: values and log likelihoods. The interval's `ends` are where those cross the `cut`."""
+    """A panel with a profile likelihood.
+
+    `points` is [2, points]: values and log likelihoods. The interval's `ends` are where those cross the `cut`.
+    """
 
     def paint(axes: Axes) -> None:
         axes.plot(*points, color=BLUE, marker="o", markersize=2.5)

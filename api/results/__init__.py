@@ -58,7 +58,10 @@ class Samples(ByVariable):
     _leading = 1
 
     def by_chain(self, draws: Integers) -> Integers:
-        """[chains, draws of each, ...]. Chains take turns to give a draw, and an unfinished last round is left out."""
+        """The draws as [chains, draws of each, ...].
+
+        Chains take turns to give a draw, and an unfinished last round is left out.
+        """
         chains = min(self.report.chains or 1, len(draws))
         return draws[: len(draws) // chains * chains].reshape(-1, chains, *draws.shape[1:]).swapaxes(0, 1)
 
@@ -143,7 +146,10 @@ class Table(Displayed):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Estimate(Displayed):
-    """`lower` and `upper` are bounds that always hold. What is not known is None."""
+    """A number, with what is known of its error.
+
+    `lower` and `upper` are bounds that always hold. What is not known is None.
+    """
 
     value: float
     lower: float | None

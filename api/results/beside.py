@@ -44,7 +44,10 @@ def shaped(given: Given) -> Array:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Beside(Displayed):
-    """`rows`, `to_frame` and `save` give the examples' own table, with a column for each result."""
+    """Results that stand beside their examples.
+
+    `rows`, `to_frame` and `save` give the examples' own table, with a column for each result.
+    """
 
     _schema: Schema
     _sources: Any

@@ -122,7 +122,7 @@ class Displayed(ABC):
 
     @abstractmethod
     def rows(self) -> tuple[list[str], list[tuple[Any, ...]]]:
-        """(a header, rows)."""
+        """The result as a table: (a header, rows)."""
 
     def to_frame(self) -> Any:
         """`rows` as a pandas frame, with the report in its `attrs`."""

@@ -17,7 +17,10 @@ from fgc.runtime.data.scalars import is_missing
 
 @dataclass(frozen=True)
 class Classes:
-    """`values` are sorted, and `values[k]` is the label at `positions[k]` of the model's `labels`."""
+    """The classes that scikit-learn sees.
+
+    `values` are sorted, and `values[k]` is the label at `positions[k]` of the model's `labels`.
+    """
 
     values: Array
     positions: Integers

@@ -29,10 +29,11 @@ else:
 
 
 class Estimator(BaseEstimator):
-    """`model` is a Model, a model's text, or a path. `y` holds the variable `target`, by default the only one.
+    """A model as a scikit-learn estimator.
 
-    Each item of `X` is one example's data: a mapping by name or, if the model has one data name, its value.
-    `options` holds any other option of `fit`, and `predict_options` those of queries.
+    `model` is a Model, a model's text, or a path. `y` holds the variable `target`, by default the only one. Each item
+    of `X` is one example's data: a mapping by name or, if the model has one data name, its value. `options` holds any
+    other option of `fit`, and `predict_options` those of queries.
     """
 
     _classes: Classes | None = None  # unless the target's labels differ from one example to the next

@@ -25,7 +25,7 @@ IGNORED = -100  # a missing label, as in PyTorch's losses
 
 
 class Padded:
-    """`widest` are the sizes as they are padded, and `sizes` those of each example."""
+    """A batch of padded tensors. `widest` are the sizes as they are padded, and `sizes` those of each example."""
 
     def __init__(self, schema: Schema, known: Parameters, given: Mapping[str, Any], lengths: Any) -> None:
         if "mask" in given.keys() - schema.fields.keys():

@@ -44,7 +44,10 @@ class TensorEngine(Protocol):
 
 
 def log_z(theta: Tensor, engines: Sequence[TensorEngine], eager: Sequence[bool]) -> Tensor:
-    """[engines, examples]. An `eager` engine finds its beliefs at once; they serve if examples weigh the same."""
+    """Log Z, as [engines, examples].
+
+    An `eager` engine finds its beliefs at once; they serve if examples weigh the same.
+    """
     return _apply(_LogZ, theta, engines, eager)
 
 
@@ -56,7 +59,7 @@ def beliefs(theta: Tensor, engine: TensorEngine) -> tuple[Tensor, Reals]:
 
 
 def entropy(theta: Tensor, engine: TensorEngine, log_z: Reals) -> Tensor:
-    """[examples], given their log Z."""
+    """Each example's entropy, given its log Z."""
     return _apply(_Entropy, theta, engine, log_z)
 
 

@@ -88,7 +88,7 @@ class Module(torch.nn.Module):
         return self.nll(lengths, **tensors).mean()
 
     def nll(self, lengths: Any = None, **tensors: Any) -> Tensor:
-        """[examples]. A label of -100, or a variable that is not given, is summed out.
+        """Each example's negative log likelihood. A label of -100, or a variable that is not given, is summed out.
 
         Where exact inference does not fit, this is `mean(score(draws)) - score(truth)`: not the NLL, but with an
         estimate of its gradient.
@@ -96,11 +96,14 @@ class Module(torch.nn.Module):
         return self._ask(lengths, tensors, lambda call: {_VALUE: call.nll()}, _only(np.inf))[_VALUE]
 
     def log_z(self, lengths: Any = None, **tensors: Any) -> Tensor:
-        """[examples], over the states that fit any labels. It is an estimate where exact inference does not fit."""
+        """Each example's log Z, over the states that fit any labels.
+
+        It is an estimate where exact inference does not fit.
+        """
         return self._ask(lengths, tensors, lambda call: {_VALUE: call.log_z()}, _only(-np.inf))[_VALUE]
 
     def entropy(self, lengths: Any = None, **tensors: Any) -> Tensor:
-        """[examples], in nats, given any labels."""
+        """Each example's entropy in nats, given any labels."""
         return self._ask(lengths, tensors, lambda call: {_VALUE: call.entropy()}, _only(0.0), warn=True)[_VALUE]
 
     def marginals(self, lengths: Any = None, **tensors: Any) -> dict[str, Tensor]:
