@@ -72,7 +72,7 @@ class Evaluation:
 
     @property
     def chunk_f1(self) -> float | None:
-        """From 0 to 1, over all variables with chunk tags."""
+        """The F1 score of the chunks, from 0 to 1, over all variables with chunk tags."""
         return total(self.chunks.values()).f1 if self.chunks else None
 
     def as_dict(self) -> dict[str, Any]:
@@ -123,7 +123,10 @@ def evaluate(
     losses: Reals,
     weights: Reals,
 ) -> Evaluation:
-    """`known` has the examples over the model's labels, and `batch` over domains grown to hold the unseen ones."""
+    """Measures predictions against the examples' labels.
+
+    `known` has the examples over the model's labels, and `batch` over domains grown to hold the unseen ones.
+    """
     names = [name for name in hidden if name in known.columns]
     wrong, entries, by_label, by_type = np.zeros(batch.count, np.int64), 0, {}, {}
     for name in names:

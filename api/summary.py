@@ -54,7 +54,10 @@ _HEADER = ["weight", "estimate", "stderr", "lower", "upper", "note"]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Summary(Displayed):
-    """`estimate`, `stderr`, `lower` and `upper` map each weight to an array of its shape."""
+    """Fitted weights with their standard errors and intervals.
+
+    `estimate`, `stderr`, `lower` and `upper` map each weight to an array of its shape.
+    """
 
     _model: ModelState
     _space: Space
@@ -103,7 +106,7 @@ class Summary(Displayed):
 
     @cached_property
     def covariance(self) -> Covariance:
-        """Of the free entries, on the scale on which they were declared."""
+        """The covariance of the free entries, on the scale on which they were declared."""
         places, titles = list(self._titles), list(self._titles.values())
         spread = self._pulled(np.eye(len(self._space))[places]) @ self._found.spread
         values, loose = spread @ spread.T, np.isnan(self._errors[places])
@@ -115,9 +118,10 @@ class Summary(Displayed):
     @overload
     def of(self, expression: str, table: Any) -> Intervals: ...
     def of(self, expression: str, table: Any = None) -> Interval | Intervals:
-        """Of an expression of weights in the model's language, such as `"exp(slope[age])"`, by the delta method.
+        """The estimate and interval of an expression of weights, by the delta method.
 
-        With a table, such as `{"dose": grid}`, it may read the columns too, and there is an interval for each row.
+        The expression is in the model's language, such as `"exp(slope[age])"`. With a table, such as `{"dose": grid}`,
+        it may read the columns too, and there is an interval for each row.
         """
         columns = None if table is None else columns_of(table)
         quantity = quantity_of(self._model, self._space, _text(expression), columns)
@@ -154,7 +158,7 @@ class Summary(Displayed):
 
     @cached_property
     def _titles(self) -> dict[int, str]:
-        """By place in x. A symmetric pair has one, and an unused diagonal none."""
+        """The title of each weight, by place in x. A symmetric pair has one, and an unused diagonal none."""
         program = self._model._program
         entries, unused = self._space.entries(program, np.arange(len(self._space))), np.isnan(self._errors)
         return {
@@ -179,7 +183,7 @@ class Summary(Displayed):
         return rows
 
     def as_dict(self) -> dict[str, Any]:
-        """For JSON, in which NaN becomes `None`."""
+        """The summary as a dict for JSON, in which NaN becomes `None`."""
         header, rows = self.rows()
         weights = [dict(zip(header, row, strict=True)) for row in rows]
         return dict(display.for_json({"weights": weights, "level": self.level, **self._figures, "notes": self._notes}))
@@ -196,11 +200,11 @@ class Summary(Displayed):
 
     @cached_property
     def _errors(self) -> Reals:
-        """Like x, on the scale on which each weight was declared."""
+        """The standard error of each entry of x, on the scale on which its weight was declared."""
         return np.where(self._found.bounded, np.nan, self._stderr(np.eye(len(self._space))))
 
     def _stderr(self, slopes: Reals) -> Reals:
-        """Of functions that have those gradients in the weights as they were declared."""
+        """The standard errors of functions that have those gradients in the weights as they were declared."""
         return self._found.stderr(self._pulled(slopes))
 
     def _pulled(self, slopes: Reals) -> Reals:
@@ -221,7 +225,7 @@ class Summary(Displayed):
         return ends(self._values, cut_off(self.level) * self._errors, lower, upper)
 
     def _by_weight(self, numbers: Reals) -> Mapping[str, Reals]:
-        """From numbers like x. An entry that is not free has NaN."""
+        """Numbers that are laid out like x, as an array for each weight. An entry that is not free has NaN."""
         binding, stored = self._binding, np.full(self._binding.size, np.nan)
         stored[binding.at] = numbers[binding.places]
         return View(self._model._program, replace(self._model._parameters, values=binding.arrays(stored)))
@@ -335,7 +339,7 @@ def summarise(model: ModelState, examples: Any, given: Mapping[str, Any]) -> Sum
 
 
 def _complete(model: ModelState, task: Task) -> Parameters:
-    """With the weights that have only their declared values."""
+    """The model's parameters, completed with the weights that have only their declared values."""
     present, start = model._parameters, task.space.parameters(task.space.start)
     return replace(start, values={**start.values, **present.values}, keys={**start.keys, **present.keys})
 

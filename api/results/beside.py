@@ -44,7 +44,10 @@ def shaped(given: Given) -> Array:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Beside(Displayed):
-    """`rows`, `to_frame` and `save` give the examples' own table, with a column for each result."""
+    """Results that stand beside their examples.
+
+    `rows`, `to_frame` and `save` give the examples' own table, with a column for each result.
+    """
 
     _schema: Schema
     _sources: Any
@@ -56,7 +59,7 @@ class Beside(Displayed):
 
     @abstractmethod
     def _cells(self) -> Mapping[str, Array]:
-        """By variable, over all examples: numbers, or positions of labels."""
+        """Each variable's cells over all examples: numbers, or positions of labels."""
 
     @cached_property
     def _values(self) -> Mapping[str, Given]:

@@ -26,7 +26,10 @@ _THIRD = "log Z has two derivatives, and marginals and the entropy have one: the
 
 
 class TensorEngine(Protocol):
-    """Of one batch under one kind of evidence. `weights` and the results that are arrays are over the examples."""
+    """An engine for one batch under one kind of evidence.
+
+    `weights` and the results that are arrays are over the examples.
+    """
 
     @property
     def examples(self) -> int: ...
@@ -41,7 +44,10 @@ class TensorEngine(Protocol):
 
 
 def log_z(theta: Tensor, engines: Sequence[TensorEngine], eager: Sequence[bool]) -> Tensor:
-    """[engines, examples]. An `eager` engine finds its beliefs at once; they serve if examples weigh the same."""
+    """Log Z, as [engines, examples].
+
+    An `eager` engine finds its beliefs at once; they serve if examples weigh the same.
+    """
     return _apply(_LogZ, theta, engines, eager)
 
 
@@ -53,7 +59,7 @@ def beliefs(theta: Tensor, engine: TensorEngine) -> tuple[Tensor, Reals]:
 
 
 def entropy(theta: Tensor, engine: TensorEngine, log_z: Reals) -> Tensor:
-    """[examples], given their log Z."""
+    """Each example's entropy, given its log Z."""
     return _apply(_Entropy, theta, engine, log_z)
 
 

@@ -62,7 +62,10 @@ class ExactPartition:
 
 @dataclass(frozen=True)
 class MeanScore:
-    """Of one assignment, the log Z of that evidence; of draws, a stand-in with log Z's gradient on average."""
+    """The mean score of some assignments.
+
+    Of one, it is the log Z of that evidence; of draws, a stand-in with log Z's gradient on average.
+    """
 
     problem: Problem
     states: AnyIntegers  # [rows, variables]
@@ -110,18 +113,24 @@ class MeanScore:
 
 
 class Partition:
-    """Of one ground. Its exact engine is kept from one theta to the next, unless it relies on theta's zeros."""
+    """The partition function of one ground.
+
+    Its exact engine is kept from one theta to the next, unless it relies on theta's zeros.
+    """
 
     def __init__(self, ground: Ground) -> None:
         self._ground = ground
         self._kept: ExactPartition | None = None
 
     def problem(self, theta: Tensor, states: Integers | None) -> Problem:
-        """On the host, given the states that are not negative."""
+        """The problem on the host, given the states that are not negative."""
         return self._conditioned(on_host(theta), states)
 
     def exact(self, theta: Tensor, states: Integers | None, options: Options) -> ExactPartition | None:
-        """On theta's GPU if that takes the graph, and otherwise on the host. `None` if it does not fit."""
+        """The exact engine, or `None` if it does not fit.
+
+        It is on theta's GPU if that takes the graph, and otherwise on the host.
+        """
         states = states if states is not None and (states[self._ground.graph.card > 1] >= 0).any() else None
         if states is None and self._kept:
             return self._kept

@@ -32,7 +32,7 @@ _minus = partial(ir.apply, "-")
 
 
 class _Arrays(NamedTuple):
-    """Of a tensor: its values, their tangents' means, its beliefs and their derivatives."""
+    """The names of a tensor's arrays: its values, their tangents' means, its beliefs and their derivatives."""
 
     value: str
     mean: str
@@ -104,7 +104,10 @@ class Structured:
                 )
 
     def _fill(self) -> None:
-        """In a sum, it leaves each row's scale in `peaks`, and each piece's below that in `scale0, scale1, ...`."""
+        """Fills and exponentiates the tables that vary.
+
+        In a sum, it leaves each row's scale in `peaks`, and each piece's below that in `scale0, scale1, ...`.
+        """
         printer = self.printer
         self.passes.fill(self.varying)
         self._exponentiate(self.varying)
@@ -222,7 +225,10 @@ class Structured:
         self.printer.line(f"share = {self.semiring.share('term', 'whole')}")
 
     def backward(self) -> None:
-        """With no logarithms or tangent, each belief goes back divided by its entry, which takes only products."""
+        """Prints the step back.
+
+        With no logarithms or tangent, each belief goes back divided by its entry, which takes only products.
+        """
         divided = self.semiring is not LOG and not self.tangent
         message, ahead = (
             _Arrays("kept", "means", "gamma", "d_gamma"),

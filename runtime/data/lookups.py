@@ -83,7 +83,10 @@ def _is_plain(declared: Declaration) -> bool:
 
 
 def _delimited(text: str, file: str, delimiter: str, declared: Declaration, headed: bool | None) -> Table:
-    """Unless the declaration says whether there is a header, the first row must show it: a key can be any word."""
+    """A lookup's delimited text as a table.
+
+    Unless the declaration says whether there is a header, the first row must show it: a key can be any word.
+    """
     named = _names_columns(declared)
     if headed is None and not named:
         table = delimited.csv_table(text, file, delimiter, None)
@@ -130,7 +133,10 @@ def _spaced_key(line: str, width: int) -> str:
 
 
 def _split(lines: dict[int, str], file: str, declared: Declaration, headed: bool) -> Table:
-    """On tabs if there are any, and otherwise on spaces; but a line of a list of words is one key, as `New York` is."""
+    """The lines as a table, split on tabs if there are any, and otherwise on spaces.
+
+    But a line of a list of words is one key, as `New York` is.
+    """
     tabs = any("\t" in line for line in lines.values())
     whole = _is_plain(declared) and declared.type == "bool" and not declared.shape and not headed
     split = replace(Split.of("\n".join(lines.values()), tabs or whole), lines=np.array(list(lines)))

@@ -48,7 +48,10 @@ def predicted(labels: Cells, shapes: Integers) -> Given:
 
 
 def by_cell(field: Field, batch: Batch, values: Array) -> Given:
-    """From its cells in all the examples: numbers, or the positions of labels, which are negative at a gap."""
+    """A field's given values, from its cells in all the examples.
+
+    Those are numbers, or the positions of labels, which are negative at a gap.
+    """
     shapes = np.empty((batch.count, len(field.axes)), np.int64)
     for k, each in enumerate(field.axes):
         shapes[:, k] = each.extent(batch.sizes, batch.domains)
@@ -64,7 +67,7 @@ def by_cell(field: Field, batch: Batch, values: Array) -> Given:
 
 
 def by_target(schema: Schema, assignments: Sequence[Mapping[str, Any]], targets: Iterable[str]) -> Predicted:
-    """From a mapping for each example."""
+    """The predictions of each target, from a mapping for each example."""
     found = {}
     for name in targets:
         values, axes = [assignment[name] for assignment in assignments], len(schema.fields[name].axes)
@@ -221,7 +224,10 @@ def _encoded(
 
 
 def _text_format(reader: Reader, table: Table) -> str | None:
-    """That of its file, if it is text: `txt` where the ending is CoNLL's, but the table has a header."""
+    """The format of a table's file, if it is text.
+
+    It is `txt` where the ending is CoNLL's, but the table has a header.
+    """
     kind = reader.format(table.file) if table.delimiter or table.breaks is not None else None
     return "txt" if kind == "conll" and table.delimiter else "csv" if kind == "xlsx" else kind
 

@@ -97,7 +97,7 @@ class Function:
         return arguments
 
     def completed(self, bound: list[Any], given: Mapping[str, Mapping[Any, Any]]) -> list[Any]:
-        """With those of one call too, which are given by their kind and their name."""
+        """The bound arguments and those of one call, which are given by their kind and their name."""
         arguments = bound.copy()
         for place, kind, name in self._per_call:
             arguments[place] = given[kind][name] if kind in _AS_GIVEN else given[kind][name].reshape(-1)
@@ -155,7 +155,7 @@ def _evidence(column: Column | None) -> Integers:
 
 
 def _likelihoods(column: Column | None, labels: int) -> Reals:
-    """In logarithms, with a row for each cell that has a set of labels or soft evidence."""
+    """Log likelihoods of the labels, with a row for each cell that has a set of labels or soft evidence."""
     if column is None or column.item_start is None or column.items is None:
         return _NO_LIKELIHOODS
     among, cell = column.values == AMONG, owners(column.item_start)
@@ -167,7 +167,7 @@ def _likelihoods(column: Column | None, labels: int) -> Reals:
 
 
 def _cells_of_keys(node: Node, schedule: Schedule) -> object:
-    """If it is the rows of keys whose every part is an array of the data, what those lie along."""
+    """What a node's cells lie along, if it is the rows of keys whose every part is an array of the data."""
     if node.op != "rows" or not all(map(_is_of_the_batch, node.args)):
         return None
     read = next(part for part in node.walk() if part.op in ("data", "items"))

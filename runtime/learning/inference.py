@@ -87,14 +87,17 @@ class Exactly:
 
     @property
     def limits(self) -> Options:
-        """With the time that one example may take."""
+        """The options, with the time that one example may take."""
         return replace(
             self.options, method="exact" if self.seconds == math.inf else "auto", time=min(self.seconds, 1e9)
         )
 
 
 def for_likelihood(options: Options) -> Exactly:
-    """Unless the method "exact" was asked for, a LimitError says that sampling would be quicker."""
+    """The settings of exact inference for the likelihood.
+
+    Unless the method "exact" was asked for, a LimitError says that sampling would be quicker.
+    """
     return Exactly(options, _EXACT_SECONDS if options.method == "auto" else math.inf, EXACT_SWEEPS)
 
 
@@ -107,13 +110,16 @@ def easily(problem: Problem, team: Team, options: Options) -> Inference | None:
 
 
 def approximate(problem: Problem, team: Team, *, method: str, options: Options) -> Inference:
-    """Unless the method was asked for, a problem that is easy is still solved exactly."""
+    """Inference by an approximate method.
+
+    Unless the method was asked for, a problem that is easy is still solved exactly.
+    """
     easy = options.method == "auto" and options.device == "cpu" and easily(problem, team, options)
     return easy or Inference(problem, method, options)
 
 
 def seconds_per_sweep(problem: Problem, memory: int) -> float:
-    """Of 16 chains."""
+    """The time of one sweep of 16 chains."""
     from fgc.runtime.mcmc import kernels
 
     return kernels.seconds_per_sweep(problem, memory, LANES)

@@ -46,7 +46,7 @@ class Shape:
         self._free: Problem | None = None
 
     def refilled(self) -> Shape:
-        """For other data: it shares all but theta."""
+        """A copy for other data, which shares all but theta."""
         return changed(self, _free=None)
 
     def free(self, ground: Ground, threads: int | None) -> Problem:
@@ -96,7 +96,7 @@ class Shape:
 
 
 class Shapes:
-    """Those of one model, of which the least recently used are dropped."""
+    """The cached shapes of one model, of which the least recently used are dropped."""
 
     def __init__(self, compiled: Compiled, parameters: Parameters) -> None:
         self._compiled, self._parameters = compiled, parameters

@@ -197,9 +197,10 @@ def _receive(belief: Reals, item: int, amount: float, best: bool) -> None:
 
 @kernel
 def outside(steps: Integers32, goals: int, value: Reals, semiring: int, room: Reals, belief: Reals) -> None:
-    """After `inside`, if Z is not zero: the derivative of log Z in each item's log weight, which is a marginal.
+    """The outside pass: the derivative of log Z in each item's log weight, which is a marginal.
 
-    For BEST, the best score of a derivation through each item, unless the item feeds a quotient.
+    It follows `inside`, if Z is not zero. For BEST, the best score of a derivation through each item, unless the item
+    feeds a quotient.
     """
     best = semiring == BEST
     nothing = -math.inf if best else 0.0
@@ -297,9 +298,10 @@ def derive(
     stack: Integers,
     chosen: Integers32,
 ) -> None:
-    """After `inside`, on a chart without quotients or extras, whose inputs are a matrix [terms, columns].
+    """Traces derivations through a chart without quotients or extras, after `inside`.
 
-    Each row of chosen[derivations, terms] gets the column of each term that one derivation uses.
+    The chart's inputs are a matrix [terms, columns]. Each row of chosen[derivations, terms] gets the column of each
+    term that one derivation uses.
     """
     for row in range(len(chosen)):
         stack[0], waiting = len(value) - 1, 1

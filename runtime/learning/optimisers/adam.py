@@ -98,7 +98,7 @@ def _steps(task: Task, coordinates: Preconditioned, loss: LossOf, method: str) -
 
 
 def _near(start: Step, records: list[Step]) -> list[Step]:
-    """Those that have made nearly all of the last one's gain."""
+    """The records that have made nearly all of the last one's gain."""
     least = records[-1].objective
     return [record for record in records if record.objective - least <= _FORGONE * (start.objective - least)]
 
@@ -180,7 +180,10 @@ class _Descent:
             return Step(iteration, self._average, self._objective, math.sqrt(dot(self._slope, self._slope)))
 
     def _sizes(self) -> Reals:
-        """Of the gradients. Entries of like size share one, or they would drift where only differences matter."""
+        """The sizes of the gradients.
+
+        Entries of like size share one, or they would drift where only differences matter.
+        """
         space, sizes = self._space, np.sqrt(self._square)
         largest = space.by_name({name: sizes[span].max(initial=0) for name, span in space.spans.items()})
         rounding = 1e-5 * np.sqrt(self._variance) + 1e-8  # which must not drive a weight that nothing depends on
@@ -203,11 +206,14 @@ class _Descent:
         return np.where(unbounded & (abs(self.x) > _FAR) & (self._outward > 5 * _STRETCH), self.x, 0.0)
 
     def widest_gap(self) -> tuple[str, float]:
-        """That of the average, with its sampling error."""
+        """The widest gap of the average, with its sampling error."""
         return self._widest(self._slope**2 + self._concentration * abs(self.gap_square - self._gap**2))
 
     def gap_at_start(self, steps: int) -> tuple[str, float]:
-        """Before any step: that of so many gradients, after as many to burn in, less what their noise explains."""
+        """The widest gap before any step.
+
+        It is that of so many gradients, after as many to burn in, less what their noise explains.
+        """
         batches = np.zeros((_BATCHES, len(self.x)))
         for step in range(-steps // 2, steps):
             gradient = self._loss(self.x)[1]
@@ -217,7 +223,10 @@ class _Descent:
         return self._widest(slope**2 - 4 * batches.var(axis=0, ddof=1) / _BATCHES)
 
     def _widest(self, error: Reals) -> tuple[str, float]:
-        """Among the named weights, each by the root mean square over its entries."""
+        """The named weight with the widest gap, and that gap.
+
+        Each is measured by the root mean square over its entries.
+        """
         spread, spans = self._variance + self._penalty.l2, self._space.spans
         squares = {name: error[span].sum() / max(spread[span].sum(), 1e-12) for name, span in spans.items()}
         gaps = [(name, math.sqrt(max(square, 0))) for name, square in squares.items()]
