@@ -11,7 +11,7 @@ from fgc.base import limits
 from fgc.base.errors import LimitError, ModelError, Span, nearest
 from fgc.compiler import ir
 from fgc.compiler.checker import axes, operators, subscripts, values
-from fgc.compiler.checker.loops import Binder, Keep, axis_of_bare
+from fgc.compiler.checker.loops import Keep, OpenLoop, axis_of_bare
 from fgc.compiler.checker.names import ARGUMENTS, Index, Macro, Ref, meaning
 from fgc.compiler.checker.values import Value
 from fgc.compiler.ir import Fault, Node
@@ -29,7 +29,7 @@ class Expressions:
         self.weights: dict[str, Weight] = {}  # likewise
         self.open_labels: list[tuple[str, str, Span]] = []
         self._indices: dict[Index, Value] = {}
-        self._binders: list[Binder] = []
+        self._binders: list[OpenLoop] = []
         self._branch = 0
         self._tests = 0  # the conditions of `if` around what is being checked
 
@@ -200,9 +200,9 @@ class Expressions:
         return Value(operators.reduction(name, steps, body, node.span), node.span)
 
     @contextmanager
-    def binding(self, loops: tuple[s.Loop, ...], guard: s.Node | None, body: s.Node) -> Iterator[Binder]:
+    def binding(self, loops: tuple[s.Loop, ...], guard: s.Node | None, body: s.Node) -> Iterator[OpenLoop]:
         """Brings the indices of a `for` into scope while its body is checked."""
-        binder = Binder(self._branch)
+        binder = OpenLoop(self._branch)
         self._binders.append(binder)
         users = [node for node in (*(loop.axis for loop in loops), guard, body) if node]
         for loop in loops:

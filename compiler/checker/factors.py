@@ -8,7 +8,7 @@ from fgc.base.errors import ModelError
 from fgc.compiler import ir
 from fgc.compiler.checker import distributions, priors
 from fgc.compiler.checker.expressions import Expressions
-from fgc.compiler.checker.loops import Binder, Keep
+from fgc.compiler.checker.loops import Keep, OpenLoop
 from fgc.compiler.checker.names import Distribution
 from fgc.compiler.checker.values import Value
 from fgc.compiler.ir.program import Factor, Prior
@@ -56,7 +56,7 @@ def _distributed(checker: Expressions, line: s.Factor, node: Distribution) -> Fa
     return found.factor(line, binder.steps(binder.keeps))
 
 
-def _added(checker: Expressions, node: s.Node, binder: Binder, keeps: list[list[Keep]]) -> Value:
+def _added(checker: Expressions, node: s.Node, binder: OpenLoop, keeps: list[list[Keep]]) -> Value:
     """The value of a score, with what each of its added terms would keep."""
     if isinstance(node, s.Operation) and node.operator in ("+", "-"):
         return checker.operation(node, [_added(checker, operand, binder, keeps) for operand in node.operands])

@@ -24,7 +24,7 @@ class Keep:
 
 
 @dataclass
-class Binder:
+class OpenLoop:
     """One `for`, while its body is being checked."""
 
     branch: int  # the number of `if` branches around it

@@ -21,7 +21,7 @@ from fgc.compiler.emit.loops import local
 from fgc.compiler.emit.passes import Passes
 from fgc.compiler.emit.semirings import LOG, MAX, SUM, Semiring
 from fgc.compiler.emit.stages import COUNT, Rows, Stage
-from fgc.compiler.emit.tensors import Circuit, Edge, Loop
+from fgc.compiler.emit.tensors import Edge, Loop, PieceCircuit
 from fgc.compiler.emit.tiles import Tile
 from fgc.compiler.ir import Node
 from fgc.compiler.schedule.pieces import Piece
@@ -50,7 +50,7 @@ class Structured:
         self.passes, self.printer, self.semiring, self.tangent = passes, passes.printer, semiring, passes.tangent
         self.schedule, self.lower, self.rows, self.tile = schedule, lower, rows, Tile(passes.printer)
         self.reaches = {name: lower(node) for name, node in schedule.split.reaches.items()}
-        self.circuit = Circuit(schedule, lower, rows)
+        self.circuit = PieceCircuit(schedule, lower, rows)
         self.stages = self.circuit.stages
         self.shared, self.varying = ([s for s in self.stages if bool(s.rows) == varies] for varies in (False, True))
         self.fixed = [part for stage in self.shared for score in stage.scores for part in (*score.steps, score.value)]

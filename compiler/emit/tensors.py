@@ -71,7 +71,7 @@ class _Path:
     tables: list[Stage] = field(default_factory=list)
 
 
-class Circuit:
+class PieceCircuit:
     """`tensors` lie between the message and `ahead`, into which each piece has one of the `edges`."""
 
     def __init__(self, schedule: Schedule, lower: Lowering, rows: Rows) -> None:
