@@ -267,6 +267,8 @@ def pull(printer: LoopPrinter, whole: Stage, scores: Sequence[Score], belief: No
             for value in _nest(printer, stage, part, states, flat=False):
                 adjoint = belief or stage.belief()
                 adjoint = printer.held(ir.reduce("sum", unread, adjoint) if unread else adjoint)
+                if stage.rows is None and part.value.op != "weight":  # an entry that no row reads may have no value
+                    printer.enter([ir.apply("!=", adjoint, ir.const(0.0))])
                 _pull_entry(printer, part.value, value, adjoint, 0.0 if stage.is_part else NEGLIGIBLE)
 
 

@@ -231,6 +231,18 @@ def test_a_chain_whose_only_path_underflows_is_not_impossible(length):
     close(posterior.marginals()["y"], np.tile([0.0, 1.0], (length, 1)))
 
 
+@pytest.mark.parametrize("feature", ["(y[t-1] == y[t]) / {}", "log({}) * (y[t-1] < y[t])", "log({}) * sqrt(y[t] + 2)"])
+@pytest.mark.usefixtures("interpreted")
+def test_a_table_for_a_key_that_is_never_read_adds_nothing_to_the_gradient(feature):
+    """Those for k = 0 are infinite. The real x has the same values, and no table."""
+    random = np.random.default_rng(0)
+    example = {"k": (k := random.integers(4, size=300)), "x": k * 1.0, "y": random.integers(2, size=300)}
+    text = "size n\ndata k[n]: 4\ndata x[n]: real\nvar y[n]: 2\nweight w\nfactor for t if k[t] > 0: w * "
+    keyed, plain = (fgc.compile(text + feature.format(key)).fit([example]) for key in ("k[t]", "x[t]"))
+    close(keyed.weights["w"], plain.weights["w"])
+    close(keyed.summary([example]).stderr["w"], plain.summary([example]).stderr["w"])
+
+
 def test_no_ground_graph_is_built(monkeypatch):
     monkeypatch.setattr("fgc.compiler.grounding.ground.Ground.__init__", refuse)
     model, random = fgc.compile(CHAIN), np.random.default_rng(0)
