@@ -110,6 +110,19 @@ def test_weights_grow_without_bound_just_where_the_labels_are_separable(text, re
     assert set(said) == {(True, True), (False, False)}, said
 
 
+@pytest.mark.filterwarnings("ignore::fgc.ConvergenceWarning")
+@pytest.mark.parametrize("finite", [False, True])
+def test_a_runaway_shows_among_weights_that_cancel(finite):
+    """A class that is absent has no finite score. Nor has a chain's start, if it always differs from its end."""
+    softmax = fgc.compile("data x[2]: real\nvar y: 4\nweight b[4], w[2, 4]\nfactor: b[y] + sum(w[j, y] * x[j] for j)")
+    chain = fgc.compile("size n\nvar y[n]: 3\nweight T[3, 3]\nfactor for i: T[y[i], y[i+1]]")
+    for random in map(np.random.default_rng, range(12)):
+        rows = {"x": random.normal(5, 1, (60, 2)), "y": random.integers(3 + finite, size=60)}
+        y = np.r_[0, random.integers(3, size=58), 1]
+        for fitted in softmax.fit(rows), chain.fit([{"y": y}, {"y": y[::-1]}][: 1 + finite]):
+            assert ("without bound" in (fitted.training.doubt or "")) != finite
+
+
 @pytest.mark.usefixtures("interpreted")
 class TestWhatIsOne:
     def test_a_strict_bound(self):

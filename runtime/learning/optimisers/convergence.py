@@ -15,6 +15,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,7 @@ SHRUNK = 7.0  # a change of a logarithm that a collapse exceeds
 _VANISHED = 60.0  # and one that only a collapse makes
 _FLAT = 1e-5  # of the total loss: the curvature of a logarithm at its bound
 _LITTLE, _CRAWL = 1e-4, 5e-2  # of the total loss: the gain of a drift that has ended, and of one that goes on
+_LATE = 1e-7  # of the objective: by the time that only this is left, all but a runaway has converged
 _GROWTH = 0.3  # of a drifting weight's logarithm
 _ALIKE = 1e3  # a ratio of sizes
 
@@ -96,7 +98,11 @@ def verdict(task: Task, at: Objective, step: Step, end: Curvature, trail: Sequen
     scaled = found.flat / found.scale[:, None]
     idle = (np.linalg.qr(scaled / np.linalg.norm(scaled, axis=0))[0] ** 2).sum(axis=1) > 0.99
     idle &= coordinates.kind != SIMPLEX
-    for along, travel, whole in _rays(task, at, step.x, offset, found, ~held, idle.copy()):
+    rays = _rays(task, at, step.x, offset, found, ~held, idle.copy())
+    if task.convex:  # where weights cancel, the flat axes have too few digits; but the last steps went along the ray
+        late = (point.x - _since(trail, _LATE * max(point.size, nat)).x) * (offset != 0) * ~held
+        rays = chain(rays, [(at, late, offset)])
+    for along, travel, whole in rays:
         if line_search.runs_away(along, replace(point, x=step.x), travel, 0.5, task.penalty):
             speeds = abs(travel) / (abs(whole) + 1e-9 * found.scale)
             if not task.is_curve or dot(point.gradient, travel) < 0:
