@@ -1,7 +1,7 @@
 import pytest
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def client():
     """Two worker processes on 127.0.0.1. One that is killed is started again."""
     pytest.importorskip("distributed")

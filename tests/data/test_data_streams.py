@@ -2,10 +2,10 @@
 
 import json
 import random
-import tracemalloc
 
 import numpy as np
 import pytest
+from peaks import peaks
 from schemas import CHUNKING, CORA, TAG, contents, data, refusal, schema, var
 
 from fgc.runtime.data import join, read, shards, stream, streaming
@@ -68,19 +68,16 @@ def test_a_fault_far_into_a_stream_has_its_row(save, monkeypatch):
     )
 
 
-def test_memory_does_not_grow_with_the_stream(save, monkeypatch):
+def streamed(monkeypatch, copies):
     monkeypatch.setattr(streaming, "BLOCK", 2**13)
+    assert sum(batch.count for batch in stream(MODEL, f"{copies}.conll", examples=50)) == 60 * copies
 
-    def peak(copies):
-        save("a.conll", corpus(".conll") * copies)
-        tracemalloc.start()
-        assert sum(batch.count for batch in stream(MODEL, "a.conll", examples=50)) == 60 * copies
-        found = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return found
 
-    # The least of several, since the threads that other tests leave, such as Dask's, allocate too.
-    assert min(map(peak, [30] * 5)) < 1.5 * min(map(peak, [3] * 5))
+def test_memory_does_not_grow_with_the_stream(save):
+    for copies in (3, 30):
+        save(f"{copies}.conll", corpus(".conll") * copies)
+    _, few, many = peaks(streamed, 3, 3, 30)
+    assert many < 1.5 * few
 
 
 @pytest.mark.parametrize(("most", "count"), [(None, 4), (3, 3), (1, 1)])

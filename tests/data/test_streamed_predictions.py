@@ -2,11 +2,11 @@
 
 import json
 import random
-import tracemalloc
 from pathlib import Path
 
 import pandas as pd
 import pytest
+from peaks import peaks
 
 import fgc
 from fgc.base import files
@@ -86,15 +86,15 @@ def test_totals_and_an_impossible_example_in_the_last_block(save, monkeypatch, c
     assert capsys.readouterr().out.endswith("a,1,true\nz,5,\n")
 
 
-def test_memory_does_not_grow_with_the_file(save, monkeypatch):
+def predicted(monkeypatch, count):
     in_small_blocks(monkeypatch, 2**14)
+    assert main(["predict", "m.fg", f"{count}.csv", "-o", "b.csv"]) == 0
+
+
+def test_memory_does_not_grow_with_the_file(save):
     save("m.fg", "data x: real\nvar y: bool\nfactor: y * x")
-    peaks = []
-    for count in (10, 10_000, 100_000):
-        save("a.csv", "id,x\n" + "".join(f"{k},{k % 7 - 3}.5\n" for k in range(count)))
-        tracemalloc.start()
-        assert main(["predict", "m.fg", "a.csv", "-o", "b.csv"]) == 0
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[2] < 1.5 * peaks[1]
+    for count in (counts := (10, 10_000, 100_000)):
+        save(f"{count}.csv", "id,x\n" + "".join(f"{k},{k % 7 - 3}.5\n" for k in range(count)))
+    _, few, many = peaks(predicted, *counts)
+    assert many < 1.5 * few
     assert pd.read_csv("b.csv").eval("y_predicted == (x > 0)").all()
