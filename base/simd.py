@@ -364,7 +364,7 @@ def _integers_like(kind: Any, integer: Any) -> Any:
 def build_exp(builder: Any, x: Any, *, single: bool = False, decaying: bool = False) -> Any:
     """exp(x) = 2**n * exp(r) for |r| <= log(2) / 2. It is 0 below -87 (float32) or -708, and capped as far above.
 
-    A `decaying` x is at most 0, or NaN, which stays. It is a difference of scores, so log 2 need be no more exact.
+    A `decaying` x is at most 0, or NaN, which stays.
     """
     reach, mantissa, bias = (87.0, 23, 127) if single else (708.0, 52, 1023)
     high = 0.693359375 if single else 0.6931471803691238  # log 2 in few bits, so that n * high is exact
@@ -376,7 +376,7 @@ def build_exp(builder: Any, x: Any, *, single: bool = False, decaying: bool = Fa
     magic = 1.5 * 2**mantissa + bias  # adding it leaves n + bias in the low bits
     rounded = _polynomial(builder, x, [magic, 1 / math.log(2)])
     n = builder.fsub(rounded, _full(kind, magic))
-    for part in (math.log(2),) if decaying else (high, low):
+    for part in high, low:
         x = builder.fsub(x, builder.fmul(n, _full(kind, part), flags=_FUSED), flags=_FUSED)
     series = _polynomial(builder, x, [1 / math.factorial(k) for k in range(7)] if single else _EXP)
     power = builder.bitcast(builder.shl(builder.bitcast(rounded, bits), _full(bits, mantissa)), kind)
