@@ -122,10 +122,6 @@ def _fitting(costs: Mapping[Method, Cost], seconds: float, *, bounds: bool) -> t
 def duration(seconds: float) -> str:
     if seconds == math.inf:
         return "out of reach"
-    return (
-        f"{max(seconds * 1e3, 1e-3):.2g} ms"
-        if seconds < 0.09
-        else f"{seconds:.2g} s"
-        if seconds < 90
-        else f"{seconds:,.0f} s"
-    )
+    if seconds < 0.09:
+        return f"{max(seconds * 1e3, 1e-3):.2g} ms"
+    return f"{seconds:.2g} s" if seconds < 90 else f"{seconds:,.0f} s"

@@ -26,8 +26,7 @@ class ExactOnGPU(ExactInference):
     def select(self, budget: Budget) -> Selection:
         form = TabularForm(self.problem.graph)
         analysis = analyse(form.graph, seconds=_ORDERING_SECONDS, memory=budget.options.memory)
-        plain = shared_table(form.graph)
-        if self.want.goal not in self.method.goals or not plain:
+        if self.want.goal not in self.method.goals or not shared_table(form.graph):
             message = "on a GPU exact inference takes only chains, and gives only marginals, log Z and MAP states"
             return refused(form, LimitError(message, hint='set `device` to "cpu"'), analysis)
         return Selection(form, 0.0, lambda: chains.GPUChains(analysis), analysis)  # type: ignore[arg-type, return-value]

@@ -52,10 +52,8 @@ class GPUGibbs(Kernel):
         self._threads = self._groups * self._colouring.largest
         if self._width > BITS:
             self._threads = THREADS * max(min(self._threads, _WORK_ENTRIES // self._width // 2) // THREADS, 1)
-        work, words = (
-            (2, self._width * (self._width > BITS), self._threads),
-            self.lanes * min(self._width, BITS) // BITS,
-        )
+        work = (2, self._width * (self._width > BITS), self._threads)
+        words = self.lanes * min(self._width, BITS) // BITS
         self._bytes = 4.0 * (math.prod(work) + words * graph.variables + (self._groups + 3) * self._cells.size)
         self._bytes += self.lanes * (self._dtype.itemsize * graph.variables + 8.0 * (_PARTS + self.indicators.count))
         device.reserve(_NAME, self._bytes, memory, max(self._cells.size, self._groups * graph.variables))
@@ -146,10 +144,8 @@ class GPUGibbs(Kernel):
         integers = (self._colouring.bounds, card, self._cells.start, edges.start)
         colours, cards, cells, slices = (upload(array, np.int32) for array in integers)
         potts = (slices, edges.spread(couplings.other), edges.spread(bits * couplings.weight))
-        scores, tables = (
-            self._cells.spread(bits * own[: first[-1]], -np.inf),
-            tables._replace(scale=bits * tables.scale),
-        )
+        scores = self._cells.spread(bits * own[: first[-1]], -np.inf)
+        tables = tables._replace(scale=bits * tables.scale)
         self._model = Conditionals(colours, cards, cells, scores, *potts, LaneTables(*map(upload, tables)))
         self._sweeper = gibbs_sweep.sweeper(min(int(card.max(initial=2)), BITS + 1), edges.size > 0, len(tables.at) > 0)
 

@@ -23,7 +23,7 @@ WARP = 32
 
 
 class Colouring:
-    """`graph` is the given one with its variables in `order`: colour by colour, and last those that have no choice.
+    """`graph` is the given one with its variables renumbered: colour by colour, and last those that have no choice.
 
     No two variables of one colour share a factor. Within a colour, those with about as much work lie together.
     """
@@ -33,7 +33,7 @@ class Colouring:
         count = int(colour[graph.card > 1].max(initial=-1)) + 1
         colour[graph.card == 1] = count
         magnitudes = (np.frexp(size - 1)[1].astype(np.int8) for size in (graph.degree, graph.card))
-        self.order = order = np.lexsort((*magnitudes, colour.astype(np.min_scalar_type(count))))
+        order = np.lexsort((*magnitudes, colour.astype(np.min_scalar_type(count))))
         self.bounds = offsets(np.bincount(colour, minlength=count))[: count + 1]
         self.rank = np.empty(graph.variables, np.int32)  # each variable's new number
         self.rank[order] = np.arange(graph.variables)
