@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fgc.base.arrays import Integers, Reals, offsets
+from fgc.base.arrays import Integers, binned, offsets
 from fgc.base.errors import LimitError, amount
 from fgc.compiler.batch import Batch
 from fgc.compiler.grounding import instances
@@ -91,7 +91,7 @@ class Grounded:
         added = np.arange(free.graph.factors, graph.factors)
         found = inference.factor_marginals(problem, added, options)
         _, addresses = factor_tables.entries(problem.graph.with_factors(added))
-        table: Reals = np.bincount(addresses - len(free.theta), found.values, math.prod(shape)).astype(np.float64)
+        table = binned(addresses - len(free.theta), found.values, math.prod(shape))
         return Table(table.reshape(shape), axes, found.report)
 
     def scores(self, states: Integers) -> dict[str, float]:

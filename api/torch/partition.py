@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fgc.base.arrays import AnyIntegers, Integers, Integers32, Reals
+from fgc.base.arrays import AnyIntegers, Integers, Integers32, Reals, binned
 from fgc.base.errors import ConvergenceWarning, LimitError
 from fgc.base.team import Team
 from fgc.compiler.grounding.ground import Ground
@@ -101,7 +101,7 @@ class MeanScore:
         if self.problem.circuit is not None:
             return np.asarray(scoring.scores(replace(self.problem, theta=theta), self.states).mean(axis=0))
         at, scale, example = self._reads
-        return np.bincount(example, scale * theta[at].sum(axis=0), self.examples).astype(np.float64)
+        return binned(example, scale * theta[at].sum(axis=0), self.examples)
 
     @cached_property
     def _reads(self) -> tuple[Integers, Reals, Integers32]:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import cuda
 
-from fgc.base.arrays import Integers32, Reals, offsets
+from fgc.base.arrays import Integers32, Reals, binned, offsets
 from fgc.base.team import Team
 from fgc.compiler.analysis.elimination import Analysis
 from fgc.compiler.analysis.linear_chains import shared_table
@@ -96,7 +96,7 @@ class GPUChains:
     def _forward(self, theta: DeviceArray, maximum: bool) -> Reals:
         _fill_steps(self._states, *self._views, theta, self._ahead, self._back)
         _forward(self._threads, self._own, theta, self._batch, self._ahead, maximum)
-        return np.bincount(self._example, download(self._batch.total), self.graph.examples).astype(np.float64)
+        return binned(self._example, download(self._batch.total), self.graph.examples)
 
 
 @function

@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from fgc.base import rng
-from fgc.base.arrays import Integers, Integers32, Reals
+from fgc.base.arrays import Integers, Integers32, Reals, binned
 from fgc.base.team import Team, progress
 from fgc.compiler.analysis.arc_consistency import Domains
 from fgc.compiler.analysis.elimination import Analysis, Elimination
@@ -249,7 +249,7 @@ class VariableElimination:
         return self.domains._replace(begin=begin)
 
     def _by_example(self, values: list[Reals]) -> Reals:
-        return np.bincount(self.example, np.concatenate([[], *values]), self.graph.examples).astype(np.float64)
+        return binned(self.example, np.concatenate([[], *values]), self.graph.examples)
 
     def _by_variable(self, states: Integers32) -> Integers32:
         """[draws, variables] in the graph's states, from [ranks, draws] in those that pruning left."""

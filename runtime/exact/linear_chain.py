@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from fgc.base.arrays import Integers, Integers32, Reals
+from fgc.base.arrays import Integers, Integers32, Reals, binned
 from fgc.base.errors import ModelError, Source
 from fgc.base.jit import inline, kernel
 from fgc.base.team import Team
@@ -137,7 +137,7 @@ class LinearChains:
         _scatter(views, self.chains.labels, mu, beliefs.reshape(-1))
 
     def _by_example(self, totals: Reals) -> Reals:
-        return np.bincount(self._example, totals, self.graph.examples).astype(np.float64, copy=False)
+        return binned(self._example, totals, self.graph.examples)
 
 
 @inline

@@ -14,7 +14,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fgc.base.arrays import Bytes, Flags, Integers, Integers8, Integers32, Reals, Reals32, Unsigned32, offsets, runs
+from fgc.base.arrays import (
+    Bytes,
+    Flags,
+    Integers,
+    Integers8,
+    Integers32,
+    Reals,
+    Reals32,
+    Unsigned32,
+    binned,
+    offsets,
+    runs,
+)
 from fgc.base.jit import inline, kernel
 from fgc.base.simd import LANES, convert, gather, load, permute, select, splat, store
 from fgc.compiler.analysis.edges import PAIR, POTTS, Edges
@@ -135,7 +147,7 @@ class LaneLayout:
         graph, (_, first, own, _, _) = self.graph, self.scores
         spread = self.spreads(0.0)
         spread[self._pairs] = abs(self.scores.couplings.pair_weight)
-        ranges = np.bincount(graph.var, np.repeat(spread, np.diff(graph.start)), graph.variables).astype(float)
+        ranges = binned(graph.var, np.repeat(spread, np.diff(graph.start)), graph.variables)
         ranges -= np.minimum.reduceat(np.where(own > -np.inf, own, 0), first[:-1])
         return float(np.clip(np.quantile(ranges[ranges > 0], quantile), 1e-12, 1e9)) if ranges.any() else 1.0
 
